@@ -1,0 +1,18 @@
+"""One queue for commands and Python functions on the machines you can reach."""
+
+__version__ = "0.1.0"
+__all__ = ["Cluster", "JobmeshError"]
+
+# Exports load on first use, and `typing` not at all: agents and keepers import this package too.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from jobmesh.cluster import Cluster
+    from jobmesh.protocols.errors import JobmeshError
+
+_HOMES = {"Cluster": "jobmesh.cluster", "JobmeshError": "jobmesh.protocols.errors"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'jobmesh' has no attribute {name!r}")
+    return getattr(__import__(_HOMES[name], fromlist=[name]), name)
