@@ -1,0 +1,101 @@
+"""Where things are: the user's home for jobmesh, and the ways to spell a port."""
+
+import os
+import socket
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+from jobmesh.protocols.errors import JobmeshError
+
+AGENT_PORT = 7811
+CONTROLLER_PORT = 7810
+_T = TypeVar("_T")
+
+
+def home() -> str:
+    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return os.path.abspath(os.environ.get("JOBMESH_HOME") or os.path.join(state, "jobmesh"))
+
+
+def make_home(path: str) -> None:
+    try:
+        os.makedirs(path, mode=0o700, exist_ok=True)
+        if os.stat(path).st_mode & 0o077:
+            os.chmod(path, 0o700)
+    except OSError as error:
+        raise JobmeshError(f"cannot use {path} as JOBMESH_HOME: {error.strerror}") from None
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host or '*'}:{self.port}"
+
+
+def parse_address(text: str, default_port: int) -> Address:
+    """Reads `host`, `host:port` or `[v6]:port`."""
+    host, colon, port = text.rpartition(":")
+    if not colon or text.endswith("]"):
+        host, port = text, str(default_port)
+    if not host.strip("[]") or (":" in host and not host.startswith("[")):
+        raise JobmeshError(f"{text!r} is not an address: write HOST, HOST:PORT or [IPV6]:PORT")
+    return Address(host.strip("[]"), _port(port, text))
+
+
+def parse_listen(text: str) -> Address:
+    """Reads Twisted's way to name a TCP port: `tcp:7811:interface=127.0.0.1`, or the port alone."""
+    description, _, interface = text.partition(":interface=")
+    kind, _, port = description.rpartition(":")
+    if kind not in ("", "tcp", "tcp6"):
+        raise JobmeshError(f"cannot listen on {text!r}: write tcp:PORT or tcp:PORT:interface=ADDRESS")
+    host = interface.replace("\\", "") or ("::" if kind == "tcp6" else "")
+    return Address(host, _port(port.removeprefix("port="), text))
+
+
+def _port(port: str, text: str) -> int:
+    if not (port.isascii() and port.isdigit() and len(port) <= 5 and int(port) < 65536):
+        raise JobmeshError(f"{text!r} has no valid port: it must be a number below 65536")
+    return int(port)
+
+
+def at_unix_socket(path: str, use: Callable[[str], _T]) -> _T:
+    """Calls `use` with a name for `path` that fits the hundred bytes of a socket's address."""
+    if len(os.fsencode(path)) < 100:
+        return use(path)
+    folder = os.open(os.path.dirname(path), os.O_RDONLY)
+    try:
+        return use(f"/proc/self/fd/{folder}/{os.path.basename(path)}")
+    finally:
+        os.close(folder)
+
+
+def connect_unix(path: str) -> socket.socket:
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        connection.settimeout(1.0)
+        at_unix_socket(path, connection.connect)
+    except OSError:
+        connection.close()
+        raise
+    return connection
+
+
+def listen_unix(path: str) -> socket.socket:
+    """The caller makes sure that nothing else serves `path`, and that its folder is private."""
+    if os.path.lexists(path):
+        os.unlink(path)
+    listener = socket.socket(socket.AF_UNIX)
+    at_unix_socket(path, listener.bind)
+    listener.listen(128)
+    return listener
+
+
+def listen_tcp(address: Address) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    try:
+        return socket.create_server(address, family=family, backlog=1024)
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        raise JobmeshError(f"cannot listen on {address}: {cause}") from None

@@ -1,0 +1,73 @@
+"""Messages are named tuples. On the wire and on disk each is a msgpack pair: its code, and its fields."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import msgpack
+
+MAX_MESSAGE_BYTES = 128 * 2**20
+
+Message = tuple[Any, ...]
+_Class = TypeVar("_Class", bound=type)
+_classes: dict[int, Callable[..., Message]] = {}
+_codes: dict[type, int] = {}
+
+
+def message(code: int) -> Callable[[_Class], _Class]:
+    """Gives a message its code. Journals hold these codes, so one is never reused."""
+
+    def register(cls: _Class) -> _Class:
+        assert code not in _classes
+        _classes[code] = cls
+        _codes[cls] = code
+        return cls
+
+    return register
+
+
+def to_row(item: Message) -> tuple[int, Message]:
+    return _codes[type(item)], item
+
+
+def from_row(row: Any) -> Message:
+    code, fields = row
+    return _classes[code](*fields)
+
+
+class Encoder:
+    """For use by one thread."""
+
+    def __init__(self) -> None:
+        self._pack = msgpack.Packer(unicode_errors="surrogateescape").pack
+
+    def encode(self, item: Message) -> bytes:
+        return self._pack((_codes[type(item)], item))
+
+
+class Decoder:
+    """Turns a stream of bytes, cut anywhere, back into messages."""
+
+    def __init__(self) -> None:
+        self._unpacker = msgpack.Unpacker(
+            use_list=False,
+            unicode_errors="surrogateescape",
+            read_size=64 * 1024,
+            max_buffer_size=MAX_MESSAGE_BYTES,
+            max_array_len=2**24,
+        )
+
+    def decode(self, data: bytes) -> list[Message]:
+        """Raises ValueError if the stream holds anything but messages."""
+        try:
+            self._unpacker.feed(data)
+            return [_classes[code](*fields) for code, fields in self._unpacker]
+        except (msgpack.UnpackException, KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"malformed message ({type(error).__name__}: {error})") from None
+
+
+def pack(value: object) -> bytes:
+    return msgpack.packb(value, unicode_errors="surrogateescape")
+
+
+def unpack(data: bytes) -> Any:
+    return msgpack.unpackb(data, use_list=False, unicode_errors="surrogateescape")

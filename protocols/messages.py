@@ -1,0 +1,201 @@
+"""What a controller and an agent say to each other. docs/protocols.md describes the conversation."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jobmesh.protocols.codec import message
+
+Key = tuple[int, int]  # job and task
+AttemptKey = tuple[int, int, int]  # job, task and attempt
+# job, task, attempt, outcome, code, seconds, CPU seconds, peak memory, reason, value
+EndedRow = tuple[int, int, int, str, int, float, float, int, str, bytes]
+
+LEASE_MARGIN_SECONDS = 1.0  # attempts are suspended this long before the controller may replace them
+
+
+class Facts(NamedTuple):
+    """An agent's greeting."""
+
+    name: str
+    boot: str  # new with each agent process
+    slots: int
+    memory: int = 0
+    resources: Sequence[tuple[str, int]] = ()
+    python: str = ""
+    host: str = ""
+    pid: int = 0
+    groups: Sequence[str] = ()
+    lifetime: float | None = None  # seconds until the node is taken away
+    last_word: bytes = b""  # written raw on this link once a killed agent's tasks are dead
+
+
+# From the controller.
+
+
+@message(1)
+class Engage(NamedTuple):
+    """Opens or resumes a session. The agent answers with `Holding`, and reports nothing until `Resume`."""
+
+    controller: str
+    standing: bool
+    name: str  # the node's, as this controller knows it
+    slots: int
+    first_slot: int  # makes slot numbers unique across the mesh
+    reach: str  # "local", "ssh" or "agent"
+
+
+@message(2)
+class Resume(NamedTuple):
+    """Settles `Holding`. Held attempts that are not kept were replaced, and are killed."""
+
+    kept: Sequence[tuple[int, int, Sequence[tuple[int, int]]]]  # job, task, and bytes received by stream
+    stamp: float
+    patience: float
+
+
+@message(3)
+class Echo(NamedTuple):
+    stamp: float
+    patience: float
+
+
+@message(4)
+class Prepare(NamedTuple):
+    job: int
+    number: int
+    profile: tuple[Any, ...]
+
+
+@message(5)
+class Assign(NamedTuple):
+    job: int
+    profile: int
+    queueable: bool  # may start unannounced, the moment that another task of this profile ends
+    tasks: Sequence[tuple[int, int, bytes, Sequence[int]]]  # task, attempt, payload, blobs
+
+
+@message(6)
+class Recall(NamedTuple):
+    """Asks for tasks back. The next report returns those that have not started."""
+
+    tasks: Sequence[Key]
+
+
+@message(7)
+class Stop(NamedTuple):
+    tasks: Sequence[Key]
+    grace: float  # between TERM and KILL; 0 sends KILL alone
+
+
+@message(8)
+class Signal(NamedTuple):
+    job: int
+    task: int
+    number: int
+
+
+@message(9)
+class Input(NamedTuple):
+    """Live stdin; no data ends it. It is not stored on the way: the client repeats it until `Consumed`."""
+
+    job: int
+    task: int
+    offset: int
+    data: bytes
+
+
+@message(10)
+class Stored(NamedTuple):
+    """The agent may forget what it sent up to this report."""
+
+    report: int
+
+
+@message(11)
+class BlobData(NamedTuple):
+    job: int
+    blob: int
+    offset: int
+    data: bytes
+    last: bool
+
+
+@message(12)
+class Release(NamedTuple):
+    job: int
+    blob: int | None  # None for all that the node keeps for the job
+
+
+@message(13)
+class Dismiss(NamedTuple):
+    """Ends the session. The agent kills its tasks, and answers with `Leaving`."""
+
+    reason: str = ""
+    come_back: bool = False  # an agent that joined is to go on dialling
+
+
+# From the agent.
+
+
+@message(20)
+class Holding(NamedTuple):
+    session: str  # changes when the agent has given up an earlier session's attempts
+    stamp: float
+    attempts: Sequence[tuple[int, int, int, float | None]]  # job, task, attempt, age if started
+    jobs: Sequence[int]  # for which it keeps anything
+
+
+@message(21)
+class Beat(NamedTuple):
+    stamp: float
+    echoed: float  # the stamp that the present lease counts from
+    round_trip: float  # of the last beat that was echoed
+
+
+@message(22)
+class Output(NamedTuple):
+    job: int
+    task: int
+    attempt: int
+    stream: int
+    offset: int
+    data: bytes
+
+
+@message(23)
+class Report(NamedTuple):
+    """Follows all output of the attempts that it ends."""
+
+    number: int
+    started: Sequence[AttemptKey]
+    ended: Sequence[EndedRow]
+    returned: Sequence[AttemptKey] | None  # the answer to a `Recall`
+
+
+@message(24)
+class Fetch(NamedTuple):
+    job: int
+    blob: int
+    offset: int
+
+
+@message(25)
+class Consumed(NamedTuple):
+    job: int
+    task: int
+    offset: int  # -1 once the end of input has been passed on
+
+
+@message(26)
+class Chatter(NamedTuple):
+    """Output of a job's worker or set-up that belongs to no task."""
+
+    job: int
+    stream: int
+    data: bytes
+    node: str = ""
+
+
+@message(27)
+class Leaving(NamedTuple):
+    """The session is over, and none of its processes is left."""

@@ -1,0 +1,156 @@
+"""What a client and a controller say to each other."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jobmesh.protocols.codec import message
+from jobmesh.protocols.tasks import Result, TaskRow
+
+# The steps that build a job. The journal stores them as they are, and replays them after a restart.
+
+
+@message(40)
+class Open(NamedTuple):
+    spec: tuple[Any, ...]
+
+
+@message(41)
+class Define(NamedTuple):
+    number: int
+    profile: tuple[Any, ...]
+
+
+@message(42)
+class Add(NamedTuple):
+    tasks: Sequence[TaskRow]  # numbers rise through the job
+
+
+@message(43)
+class AddArray(NamedTuple):
+    """Tasks that differ only in their number. Each costs nothing until its turn comes."""
+
+    ranges: Sequence[tuple[int, int, int]]  # start, stop and step; no number twice
+    profile: int
+    payload: bytes
+
+
+@message(44)
+class Put(NamedTuple):
+    blob: int
+    offset: int
+    data: bytes
+
+
+@message(45)
+class Drop(NamedTuple):
+    blob: int
+
+
+@message(46)
+class Seal(NamedTuple):
+    """No more tasks will come."""
+
+
+# From the client.
+
+
+@message(50)
+class Submit(NamedTuple):
+    """One step. Its token and number let the controller store it once, however often it is sent."""
+
+    token: str
+    number: int
+    step: tuple[Any, ...]  # as `codec.to_row` gives it
+
+
+@message(51)
+class Follow(NamedTuple):
+    """Asks for a job's events from a position in its feed."""
+
+    token: str
+    position: int
+
+
+@message(52)
+class Ask(NamedTuple):
+    number: int
+    verb: str
+    arguments: dict[str, Any]
+
+
+# From the controller.
+
+
+@message(60)
+class Accepted(NamedTuple):
+    token: str
+    job: int
+    steps: int  # stored so far
+
+
+@message(61)
+class Refused(NamedTuple):
+    job: int | str  # id or token
+    reason: str
+
+
+@message(62)
+class Answer(NamedTuple):
+    number: int
+    value: Any
+    error: str = ""
+
+
+@message(63)
+class Feed(NamedTuple):
+    """A piece of a job's stored events, which may end in the middle of one."""
+
+    job: int
+    position: int
+    data: bytes
+
+
+@message(64)
+class Notice(NamedTuple):
+    """Something that the user should be told now, such as why tasks wait."""
+
+    text: str
+
+
+# A job's events, besides `messages.Output`, `Chatter` and `Consumed`.
+
+
+@message(70)
+class Started(NamedTuple):
+    """Tasks that end before their node's next report are never announced as started."""
+
+    job: int
+    node: str
+    tasks: Sequence[int]
+
+
+@message(71)
+class Restarted(NamedTuple):
+    """The task will run again: what it has sent so far is void."""
+
+    job: int
+    task: int
+    reason: str
+
+
+@message(72)
+class Ended(NamedTuple):
+    job: int
+    results: Sequence[Result]  # plain tuples on the wire; the client restores their type
+
+
+@message(73)
+class Finished(NamedTuple):
+    """The job is sealed and every task has ended. Array tasks cancelled unseen have no event of their own."""
+
+    job: int
+    succeeded: int
+    failed: int
+    cancelled: int
+    reason: str
+    round: int  # how often the job has been retried

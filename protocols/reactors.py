@@ -1,0 +1,61 @@
+"""Reactors of our own. Nothing in jobmesh imports Twisted's global one, which belongs to the host program."""
+
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+from twisted.internet.posixbase import PosixReactorBase
+
+if sys.platform == "linux":
+    from twisted.internet.epollreactor import EPollReactor as _PlatformReactor
+else:
+    from twisted.internet.selectreactor import SelectReactor as _PlatformReactor
+
+# Twisted spreads a reactor's methods over a dozen interfaces, and no one type has them all.
+Reactor = Any
+
+
+def private_reactor() -> Reactor:
+    class PrivateReactor(_PlatformReactor):
+        _registerAsIOThread = False
+
+    return use_monotonic_time(PrivateReactor())  # type: ignore[no-untyped-call]
+
+
+def use_monotonic_time(reactor: PosixReactorBase) -> Reactor:
+    """Keeps steps of the wall clock from moving timers. Call it before any timer is set."""
+    reactor.seconds = time.monotonic
+    return reactor
+
+
+class Alarm:
+    """Calls a function at the earliest time asked for since it last did."""
+
+    def __init__(self, reactor: Reactor, ring: Callable[[], object]) -> None:
+        self._reactor, self._ring = reactor, ring
+        self._call: Any = None
+        self._due = float("inf")
+
+    def at(self, when: float) -> None:
+        if when < self._due:
+            self._set(when, max(0.0, when - self._reactor.seconds()))
+
+    def soon(self) -> None:
+        """At the end of this turn of the reactor, so that all that the turn gathers is one batch."""
+        if self._due:
+            self._set(0.0, 0.0)
+
+    def cancel(self) -> None:
+        if self._call is not None:
+            self._call.cancel()
+        self._call, self._due = None, float("inf")
+
+    def _set(self, due: float, delay: float) -> None:
+        if self._call is not None:
+            self._call.cancel()
+        self._due, self._call = due, self._reactor.callLater(delay, self._fire)
+
+    def _fire(self) -> None:
+        self._call, self._due = None, float("inf")
+        self._ring()

@@ -1,0 +1,153 @@
+"""Accepting, dialling and redialling, without ever blocking the reactor."""
+
+import errno
+import os
+import socket
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from twisted.internet.interfaces import IReadDescriptor, IWriteDescriptor
+from twisted.python.failure import Failure
+from zope.interface import implementer
+
+from jobmesh.protocols.addresses import Address
+from jobmesh.protocols.reactors import Reactor
+
+# Short, so that a link is back well inside the least patience once the network is.
+CONNECT_SECONDS = 2.5
+MAX_BACKOFF_SECONDS = 1.0
+
+
+@implementer(IReadDescriptor)
+class Acceptor:
+    def __init__(self, reactor: Reactor, listener: socket.socket, accepted: Callable[[socket.socket], object]) -> None:
+        self._reactor, self._listener, self._accepted = reactor, listener, accepted
+        listener.setblocking(False)
+        reactor.addReader(self)
+
+    def fileno(self) -> int:
+        return self._listener.fileno()
+
+    def logPrefix(self) -> str:
+        return "jobmesh"
+
+    def doRead(self) -> None:
+        try:
+            connection, _ = self._listener.accept()
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                self._reactor.removeReader(self)
+                self._reactor.callLater(0.5, self._resume)
+            return
+        self._accepted(connection)
+
+    def _resume(self) -> None:
+        if self.fileno() >= 0:
+            self._reactor.addReader(self)
+
+    def close(self) -> None:
+        if self.fileno() >= 0:
+            self._reactor.removeReader(self)
+            self._listener.close()
+
+    def connectionLost(self, reason: Failure) -> None:
+        self.close()
+
+
+@implementer(IWriteDescriptor)
+class Dial:
+    """Tries each address of a host in turn, then calls `connected` or `failed` once."""
+
+    def __init__(
+        self,
+        reactor: Reactor,
+        address: Address,
+        connected: Callable[[socket.socket], object],
+        failed: Callable[[str], object],
+    ) -> None:
+        self._reactor, self._connected, self._failed = reactor, connected, failed
+        self._candidates: list[Any] = []
+        self._socket: socket.socket | None = None
+        # A thread each: the reactor's pool would let ten slow names hold up every other node.
+        threading.Thread(target=self._resolve, args=[address], daemon=True, name="jobmesh-resolver").start()
+
+    def _resolve(self, address: Address) -> None:
+        reason = ""
+        try:
+            self._candidates = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)
+        except (OSError, UnicodeError) as error:
+            reason = f"cannot look up {address.host}: {getattr(error, 'strerror', error)}"
+        self._reactor.callFromThread(self._try_next, reason)
+
+    def _try_next(self, reason: str) -> None:
+        while self._candidates:
+            family, kind, protocol, _, target = self._candidates.pop(0)
+            try:
+                self._socket = socket.socket(family, kind, protocol)
+            except OSError as error:
+                reason = os.strerror(error.errno or 0)
+                continue
+            self._socket.setblocking(False)
+            status = self._socket.connect_ex(target)
+            if status in (0, errno.EINPROGRESS):
+                self._timer = self._reactor.callLater(CONNECT_SECONDS, self._settle, errno.ETIMEDOUT)
+                self._reactor.addWriter(self)
+                return
+            self._socket.close()
+            reason = os.strerror(status)
+        self._failed(reason)
+
+    def _settle(self, status: int = 0) -> None:
+        connection = self._socket
+        assert connection is not None
+        self._reactor.removeWriter(self)
+        if self._timer.active():
+            self._timer.cancel()
+        status = status or connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        if status:
+            connection.close()
+            self._try_next(os.strerror(status))
+        else:
+            self._connected(connection)
+
+    def fileno(self) -> int:
+        return self._socket.fileno() if self._socket else -1
+
+    def logPrefix(self) -> str:
+        return "jobmesh"
+
+    def doWrite(self) -> None:
+        self._settle()
+
+    def connectionLost(self, reason: Failure) -> None:
+        self._settle()
+
+
+class Backoff:
+    """Calls `dial` again after a failure: at once the first time, then ever more slowly."""
+
+    def __init__(self, reactor: Reactor, dial: Callable[[], object], most: float = MAX_BACKOFF_SECONDS) -> None:
+        self._reactor, self._dial, self._most = reactor, dial, most
+        self._delay = 0.0
+        self._dialled = reactor.seconds()
+        self._call: Any = None
+        self.stopped = False
+
+    def retry(self, was_linked: bool) -> None:
+        if self.stopped or (self._call is not None and self._call.active()):
+            return
+        # A link that ends as soon as it is made must not be redialled in a tight loop.
+        if was_linked and self._reactor.seconds() - self._dialled > 0.25:
+            self._delay = 0.0
+        self._call = self._reactor.callLater(self._delay, self._fire)
+        self._delay = min(self._most, self._delay * 2 or 0.05)
+
+    def _fire(self) -> None:
+        self._dialled = self._reactor.seconds()
+        self._dial()
+
+    def stop(self) -> None:
+        self.stopped = True
+        if self._call is not None and self._call.active():
+            self._call.cancel()

@@ -1,0 +1,144 @@
+"""The task model, which every front end translates its input into.
+
+A job holds numbered tasks. Each task is a small payload plus a profile, which holds all that many tasks
+share and crosses to a node once. Whatever is large travels beside them, as a blob.
+
+The journal stores these tuples by position: add fields at the end, with a default.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import msgpack
+
+STOP_GRACE_SECONDS = 2.0
+MAX_ARRAY_TASKS = 10_000_000
+INLINE_BYTES = 64 * 1024  # anything larger goes down as a blob, and comes up as a stream
+
+# The streams that an attempt sends back.
+STDOUT, STDERR, NOTES, VALUE, FILES = 1, 2, 3, 4, 5
+
+# How an attempt ended.
+EXITED = "exited"  # by itself; the code is its status, or minus the signal that ended it
+TIMED_OUT = "timed out"
+CANCELLED = "cancelled"
+OUT_OF_MEMORY = "out of memory"
+BROKEN = "broken"  # it could not be started, or its output could not be kept
+UNFIT = "unfit"  # the node failed the job's set-up
+LOST = "lost"  # with its node
+SKIPPED = "skipped"  # something that it depends on failed
+
+Environment = tuple[tuple[bytes, bytes], ...]
+
+
+class Profile(NamedTuple):
+    """Where and how tasks run."""
+
+    kind: str = "command"  # or "call", which runs in a warm Python worker
+    label: str = ""  # a name for these tasks in the history
+    cpus: int = 1
+    memory: int = 0  # bytes; 0 neither reserves nor limits
+    resources: tuple[tuple[str, int], ...] = ()  # counted per node; "gpus" are handed out by id
+    counters: tuple[tuple[str, int, int], ...] = ()  # name, amount and capacity, counted per mesh
+    nodes: tuple[str, ...] = ()  # names, spellings or @groups; empty for any
+    excluded: tuple[str, ...] = ()
+    python: str = ""  # the `python_tag` that the node must have
+    priority: int = 0  # higher goes first
+    timeout: float | None = None
+    timeout_grace: float = STOP_GRACE_SECONDS
+    retries: int = 0  # extra tries after a failure; -1 for no limit
+    requeue: bool = True  # False if the task must not run twice
+    parkable: bool = True  # False if the controller must be able to hold it back until it starts
+    cwd: bytes = b"~"
+    login_cwd: bool = False  # on ssh nodes, start in the login directory instead
+    local_env: Environment | None = None  # stands in for the node's environment on ":"
+    env: Environment = ()
+    inherit_env: bool = True  # False to give the task `env` alone
+    umask: int = 0o022
+    shell: tuple[bytes, ...] = (b"/bin/sh",)
+    setup: bytes = b""  # shell text, run once per node and job; tasks get the environment that it leaves
+    sweep: bool = False  # kill what a task leaves in the background
+    blobs: tuple[int, ...] = ()  # needed by every task
+    worker: bytes = b""  # for calls: what their worker needs to know, opaque to the daemons
+
+    @property
+    def pinned(self) -> bool:
+        return len(self.nodes) == 1 and not self.nodes[0].startswith("@")
+
+    @property
+    def movable(self) -> bool:
+        """Whether the task may start again when its node is lost."""
+        return self.requeue and not self.pinned
+
+
+class JobSpec(NamedTuple):
+    name: str = ""
+    origin: str = ""  # the front end that made it
+    limit: int = 0  # tasks at once; 0 for no limit
+    limit_per_node: int = 0
+    delay: float = 0.0  # seconds between starts
+    held: bool = False
+    conditions: tuple[tuple[Any, ...], ...] = ()  # `Condition`s that must hold before any task starts
+    any_condition: bool = False  # one is enough
+    details: bytes = b""  # for the front end alone
+
+
+class Condition(NamedTuple):
+    """Something about another job that a job waits for."""
+
+    kind: str  # "succeeded", "failed", "ended", "started", "each" (task by task) or "namesakes"
+    job: int = 0
+    task: int | None = None
+    delay: float = 0.0  # seconds more, for "started"
+
+
+class Command(NamedTuple):
+    """The payload of a command. Its line, paths and environment may hold `blank`s."""
+
+    line: bytes | Sequence[bytes]  # shell text, or an argument vector
+    env: Environment = ()
+    cwd: bytes | None = None
+    stdin: bytes | int | None = None  # the data itself, or the blob that holds it
+    live_stdin: bool = False  # fed by `Input` messages
+    redirects: tuple[tuple[int, bytes, bool], ...] = ()  # descriptor, file on the node, append
+    notes: bool = False  # open descriptor 3, whose data comes back as the NOTES stream
+    staging: tuple[Any, ...] | None = None  # files to put in place before, and to send back after
+    title: str = ""  # shown in place of the line
+
+    def pack(self) -> bytes:
+        return msgpack.packb(self)
+
+    @classmethod
+    def unpack(cls, payload: bytes) -> "Command":
+        return cls(*msgpack.unpackb(payload, use_list=False))
+
+
+def blank(name: str, width: int = 0) -> bytes:
+    """Stands for a value that only the node knows, padded with zeros to `width`.
+
+    The names are NODE, JOB_ID, TASK_ID, ATTEMPT, SLOT, and a blob's number for the path of its file.
+    The marks are NUL bytes, which no argument, path or variable can hold: front ends refuse them.
+    """
+    return b"\0%s:%d\0" % (name.encode(), width)
+
+
+# number, profile, payload, blobs, and the earlier tasks of the job that must succeed first
+TaskRow = tuple[int, int, bytes, Sequence[int], Sequence[int]]
+
+
+class Result(NamedTuple):
+    task: int
+    outcome: str
+    code: int = 0
+    node: str = ""
+    attempts: int = 0
+    started: float = 0.0  # wall-clock time
+    seconds: float = 0.0
+    cpu_seconds: float = 0.0
+    peak_memory: int = 0
+    reason: str = ""  # a sentence for the user, where outcome and code do not tell it all
+    value: bytes = b""  # of a call, unless it came as the VALUE stream
+
+    @property
+    def succeeded(self) -> bool:
+        return self.code == 0 and self.outcome == EXITED

@@ -1,0 +1,184 @@
+"""Puts a link on a connected descriptor, with or without TLS in between."""
+
+import os
+import socket
+from collections import deque
+from typing import TYPE_CHECKING, Any
+
+from twisted.internet import main
+from twisted.internet.interfaces import IProtocol, IReadDescriptor, IWriteDescriptor
+from twisted.python.failure import Failure
+from zope.interface import implementer
+
+from jobmesh.protocols.reactors import Reactor
+
+if TYPE_CHECKING:
+    from jobmesh.protocols.link import Link
+
+READ_BYTES = 2**18
+LAST_WORD_BYTES = 32
+
+
+@implementer(IReadDescriptor, IWriteDescriptor)
+class Wire:
+    """A transport on a socket or a pair of pipes, which it owns.
+
+    Twisted's own transports wait for the next turn of the reactor before they write, which costs two
+    system calls and that turn on every message. This one writes at once, and waits only when it must.
+    """
+
+    def __init__(self, reactor: Reactor, protocol: Any, reading: int, writing: int | None = None) -> None:
+        self.disconnecting = False
+        self.protocol: IProtocol = protocol
+        self._reactor = reactor
+        self._reading = reading
+        self._writer = self if writing is None else _WriteEnd(self, writing)
+        self._unsent: deque[memoryview] = deque()
+        self._aborted = False
+        os.set_blocking(reading, False)
+        os.set_blocking(self._writer.fileno(), False)
+
+    def start(self) -> None:
+        self._reactor.addReader(self)
+        self.protocol.makeConnection(self)  # type: ignore[arg-type]
+
+    def fileno(self) -> int:
+        return self._reading
+
+    def logPrefix(self) -> str:
+        return "jobmesh"
+
+    def getPeer(self) -> str:
+        return "peer"
+
+    def getHost(self) -> str:
+        return "host"
+
+    def doRead(self) -> Any:
+        try:
+            data = os.read(self._reading, READ_BYTES)
+        except BlockingIOError:
+            return None
+        except OSError:
+            return main.CONNECTION_LOST
+        if not data:
+            return main.CONNECTION_DONE
+        self.received(data)
+        return None
+
+    def received(self, data: bytes) -> None:
+        self.protocol.dataReceived(data)
+
+    def write(self, data: bytes) -> None:
+        if self._aborted or not data:
+            return
+        if not self._unsent:
+            written = self._write(data)
+            if written == len(data):
+                return
+            self._reactor.addWriter(self._writer)
+            self._unsent.append(memoryview(data)[written:])
+        else:
+            self._unsent.append(memoryview(data))
+
+    def _write(self, data: bytes | memoryview) -> int:
+        try:
+            return os.write(self._writer.fileno(), data)
+        except BlockingIOError:
+            return 0
+        except OSError:
+            # What the peer sent before it went may still be unread, so leave the ending to doRead.
+            return len(data)
+
+    def doWrite(self) -> Any:
+        while self._unsent:
+            written = self._write(self._unsent[0])
+            if written < len(self._unsent[0]):
+                self._unsent[0] = self._unsent[0][written:]
+                return None
+            self._unsent.popleft()
+        self._reactor.removeWriter(self._writer)
+        if self.disconnecting:
+            self.abortConnection()
+        return None
+
+    def pauseProducing(self) -> None:
+        self._reactor.removeReader(self)
+
+    def resumeProducing(self) -> None:
+        if not self._aborted:
+            self._reactor.addReader(self)
+
+    def loseConnection(self) -> None:
+        self.disconnecting = True
+        if not self._unsent:
+            self.abortConnection()
+
+    def abortConnection(self) -> None:
+        if not self._aborted:
+            self._aborted = self.disconnecting = True
+            self._reactor.removeReader(self)
+            self._reactor.callLater(0, self.connectionLost, Failure(main.CONNECTION_DONE))
+
+    def connectionLost(self, reason: Failure) -> None:
+        if self._reading < 0:
+            return
+        self._aborted = self.disconnecting = True
+        self._reactor.removeReader(self)
+        self._reactor.removeWriter(self._writer)
+        if self._writer is not self:
+            os.close(self._writer.fileno())
+        os.close(self._reading)
+        self._reading = -1
+        self._unsent.clear()
+        self.protocol.connectionLost(reason)
+
+
+@implementer(IWriteDescriptor)
+class _WriteEnd:
+    def __init__(self, wire: Wire, descriptor: int) -> None:
+        self._wire, self._descriptor = wire, descriptor
+
+    def fileno(self) -> int:
+        return self._descriptor
+
+    def logPrefix(self) -> str:
+        return "jobmesh"
+
+    def doWrite(self) -> Any:
+        return self._wire.doWrite()
+
+    def connectionLost(self, reason: Failure) -> None:
+        self._wire.connectionLost(reason)
+
+
+class LinkWire(Wire):
+    """Listens for a killed agent's last word, which comes raw, at the very end, under any TLS."""
+
+    link: "Link | None" = None
+
+    def carry(self, link: "Link") -> None:
+        self.link = link
+        link.descriptor = self._writer.fileno()
+
+    def received(self, data: bytes) -> None:
+        link = self.link
+        if link is not None and link.last_word and data.endswith(link.last_word):
+            link.heard_last_word = True
+            link.reason = "its agent was killed"
+            self.abortConnection()
+            data = data[:-LAST_WORD_BYTES]
+        self.protocol.dataReceived(data)
+
+
+def start_plain(reactor: Reactor, link: "Link", reading: int, writing: int | None = None) -> None:
+    """For descriptors that only this user can reach: a socket pair, a private Unix socket, or ssh."""
+    wire = LinkWire(reactor, link, reading, writing)
+    wire.carry(link)
+    wire.start()
+
+
+def take_descriptor(connection: socket.socket) -> int:
+    if connection.family != socket.AF_UNIX:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return connection.detach()
