@@ -1,0 +1,48 @@
+"""What is free on this node."""
+
+import heapq
+from collections.abc import Mapping, Sequence
+
+from jobmesh.agent.model import Family, Lane
+from jobmesh.protocols.tasks import Profile
+
+
+class Capacity:
+    def __init__(self, slots: int, memory: int, resources: Mapping[str, int], gpus: Sequence[str]) -> None:
+        self.slots = self.free_cpus = slots
+        self._free_memory = memory
+        self._free_resources = dict(resources)
+        self._free_gpus = list(gpus)
+        self._free_numbers: list[int] = []
+        self._lanes = 0
+
+    def resize(self, slots: int) -> None:
+        self.free_cpus += slots - self.slots
+        self.slots = slots
+
+    def has_extras_for(self, profile: Profile) -> bool:
+        """Whether all that it needs besides CPUs is free."""
+        return profile.memory <= self._free_memory and (
+            not profile.resources
+            or all(amount <= self._free_resources.get(name, 0) for name, amount in profile.resources)
+        )
+
+    def take(self, family: Family) -> Lane:
+        profile = family.profile
+        self._count(profile, -1)
+        self._lanes += 1
+        slot = heapq.heappop(self._free_numbers) if self._free_numbers else self._lanes
+        wanted = dict(profile.resources).get("gpus", 0) if profile.resources else 0
+        return Lane(family, slot, [self._free_gpus.pop(0) for _ in range(wanted)])
+
+    def give_back(self, lane: Lane) -> None:
+        self._count(lane.family.profile, +1)
+        self._lanes -= 1
+        heapq.heappush(self._free_numbers, lane.slot)
+        self._free_gpus += lane.gpus
+
+    def _count(self, profile: Profile, sign: int) -> None:
+        self.free_cpus += sign * profile.cpus
+        self._free_memory += sign * profile.memory
+        for name, amount in profile.resources:
+            self._free_resources[name] = self._free_resources.get(name, 0) + sign * amount

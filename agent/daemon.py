@@ -1,0 +1,154 @@
+"""The agent's Twisted shell: joins the core to links, timers and the workshop."""
+
+import os
+import resource
+import socket
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from jobmesh.agent import machine
+from jobmesh.agent.capacity import Capacity
+from jobmesh.agent.core import AgentCore
+from jobmesh.agent.model import Session
+from jobmesh.agent.nursery_handle import NurseryHandle
+from jobmesh.agent.workshop import ProcessWorkshop
+from jobmesh.protocols.codec import Message
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.link import Link, Listener
+from jobmesh.protocols.messages import Dismiss, Engage, Facts
+from jobmesh.protocols.reactors import Alarm, Reactor
+from jobmesh.protocols.startup import python_tag
+from jobmesh.protocols.wire import LAST_WORD_BYTES
+
+STOP_SECONDS = 3.0  # for handing in results before an orderly exit
+
+
+def _token() -> str:
+    return os.urandom(LAST_WORD_BYTES // 2).hex()
+
+
+class Agent:
+    def __init__(
+        self,
+        reactor: Reactor,
+        nursery: NurseryHandle,
+        *,
+        name: str = "",
+        slots: int | None = None,
+        resources: Mapping[str, int] | None = None,
+        groups: Sequence[str] = (),
+        elastic: bool = False,
+        lifetime: float | None = None,
+    ) -> None:
+        """An `elastic` agent was started by one controller, and has as many slots as that one says."""
+        self.reactor, self.nursery, self.elastic = reactor, nursery, elastic
+        self.stopping = False
+        self.on_idle: Callable[[], object] | None = None  # called whenever a flush leaves no session
+        self.on_session: Callable[[], object] = lambda: None
+        gpus = machine.gpu_ids()
+        resources = {**({"gpus": len(gpus)} if gpus else {}), **(resources or {})}
+        wanted = resources.get("gpus", 0)
+        gpus = gpus[:wanted] if len(gpus) >= wanted else [str(number) for number in range(wanted)]
+        host = socket.gethostname()
+        self.facts = Facts(
+            name or host.partition(".")[0],
+            _token(),
+            slots or machine.usable_cpus(),
+            machine.usable_memory(),
+            tuple(resources.items()),
+            python_tag(),
+            host,
+            os.getpid(),
+            tuple(groups),
+        )
+        self._expiry = None if lifetime is None else reactor.seconds() + lifetime
+        self.capacity = Capacity(self.facts.slots, self.facts.memory, resources, gpus)
+        self._alarm, self._flusher = Alarm(reactor, self._flush), Alarm(reactor, self._flush)
+        workshop = ProcessWorkshop(reactor, nursery, self.act)
+        self.core = workshop.core = AgentCore(self.capacity, workshop, _token)
+        # Each slot takes three descriptors. The nursery has started, so tasks keep the user's own limit.
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+    def act(self) -> float:
+        """Call this before the core. It returns the time, and has the core flushed at the end of the turn."""
+        self._flusher.soon()
+        return self.reactor.seconds()  # type: ignore[no-any-return]
+
+    def _flush(self) -> None:
+        self.core.flush(self.reactor.seconds())
+        self._alarm.at(self.core.wake_at)
+        if self.on_idle and not self.core.sessions:
+            self.on_idle()
+
+    def new_link(self, *, dialling: bool = False) -> Link:
+        last_word = _token().encode()
+
+        def welcome(link: Link, role: str, greeting: Any) -> Listener:
+            if role != "controller":
+                raise JobmeshError(f"it is an agent, and takes no orders from a{'n' * (role == 'agent')} {role}")
+            if self.stopping:
+                raise JobmeshError("it is stopping")
+            return _ControllerLink(self, link, last_word)
+
+        lifetime = None if self._expiry is None else self._expiry - self.reactor.seconds()
+        facts = self.facts._replace(last_word=last_word, lifetime=lifetime)
+        return Link(self.reactor, "agent", facts, welcome, dialling=dialling)
+
+    def stop(self, stopped: Callable[[], object]) -> None:
+        """Kills all tasks, and tells each controller so."""
+        self.stopping = True
+
+        def finish() -> None:
+            self.on_idle = None
+            if timer.active():
+                timer.cancel()
+            self._alarm.cancel()
+            stopped()
+
+        timer = self.reactor.callLater(STOP_SECONDS, finish)
+        self.on_idle = finish
+        self.act()
+        for session in self.core.sessions.values():
+            self.core.end(session)
+
+
+class _ControllerLink:
+    def __init__(self, agent: Agent, link: Link, last_word: bytes) -> None:
+        self._agent, self._link, self._last_word = agent, link, last_word
+        self._session: Session | None = None
+        agent.nursery.witness(last_word, link.descriptor)
+
+    def _current(self) -> Session | None:
+        session = self._session
+        live = session and session.peer is self._link and self._agent.core.sessions.get(session.controller)
+        return session if live is session else None
+
+    def received(self, messages: list[Message]) -> None:
+        agent = self._agent
+        now = agent.act()
+        for message in messages:
+            if type(message) is Engage:
+                if agent.elastic:
+                    agent.capacity.resize(message.slots)
+                self._session = agent.core.engage(self._link, message, now)
+                agent.on_session()
+                if agent.stopping:
+                    agent.core.end(self._session)
+                continue
+            if type(message) is Dismiss:
+                self._link.reason = message.reason or "its controller dismissed it"
+                self._link.dismissed = not message.come_back
+            if session := self._current():
+                agent.core.received(session, message, now)
+            elif type(message) is Dismiss:
+                self._link.close()
+
+    def pulse(self) -> Message | None:
+        session = self._current()
+        return self._agent.core.beat(session, self._agent.reactor.seconds()) if session else None
+
+    def lost(self, link: Link) -> None:
+        self._agent.nursery.release(self._last_word)
+        if session := self._current():
+            self._agent.core.unlinked(session, not link.dropped, self._agent.act())

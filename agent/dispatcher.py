@@ -1,0 +1,142 @@
+"""Shares the node's slots among the sessions, and keeps each busy lane fed.
+
+Short tasks are queued on a lane behind the one that runs, so that the slot never waits for the agent.
+They are taken back as soon as a slot stands idle, or another session wants its share.
+"""
+
+from collections.abc import Callable, Collection
+
+from jobmesh.agent.capacity import Capacity
+from jobmesh.agent.model import Attempt, Lane, Session, Workshop
+
+QUEUED_SECONDS = 0.03  # of work, behind each running task
+MOST_QUEUED = 1024
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        capacity: Capacity,
+        workshop: Workshop,
+        sessions: Collection[Session],
+        began: Callable[[Lane, float], None],
+    ) -> None:
+        self._capacity, self._workshop, self._sessions, self._began = capacity, workshop, sessions, began
+        self._turn = 0
+        self.thirsty: dict[Lane, None] = {}  # lanes that have moved on since the last dispatch
+        self._deep: dict[Lane, None] = {}  # lanes that may have attempts queued
+
+    def dispatch(self, now: float) -> list[tuple[Lane, list[Attempt]]]:
+        """Returns what to hand to runners. The caller does so after it has announced the starts."""
+        if self._deep and self._is_uneven():
+            for lane in list(self._deep):
+                self.take_back(lane)
+        wanting = [s for s in self._sessions if s.waiting and s.resumed and now < s.lease]
+        # Only a session that has the node to itself may keep a lane from one task to the next.
+        alone = wanting[0] if len(wanting) == 1 else None
+        starts: dict[Lane, list[Attempt]] = {}
+        for lane in list(self.thirsty):
+            if not lane.attempts:
+                if alone is not None and alone.waiting and alone.waiting[0].family is lane.family:
+                    starts[lane] = [self._begin(lane, now)]
+                else:
+                    self.close(lane)
+        while wanting and self._capacity.free_cpus > 0 and (opened := self._open(wanting)):
+            starts[opened] = [self._begin(opened, now)]
+        if alone is not None:
+            for lane in (*self.thirsty, *starts):
+                if alone.waiting and (queued := self._top_up(lane, alone)):
+                    starts.setdefault(lane, []).extend(queued)
+        self.thirsty.clear()
+        return list(starts.items())
+
+    def _is_uneven(self) -> bool:
+        """Whether a slot would stand idle while attempts are queued on another."""
+        if self._capacity.free_cpus <= 0 and all(lane.attempts for lane in self.thirsty):
+            return False
+        for lane in [lane for lane in self._deep if len(lane.attempts) < 2]:
+            del self._deep[lane]
+        if not self._deep:
+            return False
+        family = next(iter(self._deep)).family
+        idle = sum(lane.family.profile.cpus for lane in self.thirsty if not lane.attempts)
+        session = family.session
+        room = min(self._capacity.free_cpus, session.slots - session.used_cpus) + idle
+        return room >= family.profile.cpus and not session.waiting
+
+    def _open(self, wanting: list[Session]) -> Lane | None:
+        if len(wanting) > 1:
+            wanting.sort(key=lambda session: (session.used_cpus, session.last_served))
+        for session in wanting:
+            if not session.waiting:
+                continue
+            family = session.waiting[0].family
+            cpus = family.profile.cpus
+            if session.used_cpus + cpus > session.slots or not self._capacity.has_extras_for(family.profile):
+                continue
+            if cpus > self._capacity.free_cpus:
+                return None  # Its turn has come: narrower tasks must not take the slots that it waits for.
+            lane = self._capacity.take(family)
+            session.used_cpus += cpus
+            session.lanes[lane] = None
+            lane.runner = self._workshop.runner(lane)
+            if family.movable:
+                lane.runner.lease(session.lease)
+            return lane
+        return None
+
+    def _begin(self, lane: Lane, now: float) -> Attempt:
+        session = lane.family.session
+        self._turn += 1
+        session.last_served = self._turn
+        attempt = session.waiting.popleft()
+        attempt.lane = lane
+        lane.attempts.append(attempt)
+        self._began(lane, now)
+        return attempt
+
+    def _top_up(self, lane: Lane, session: Session) -> list[Attempt]:
+        family, waiting = lane.family, session.waiting
+        if family.mean_seconds is None or not lane.attempts or lane.attempts[0].verdict:
+            return []
+        depth = min(MOST_QUEUED, int(QUEUED_SECONDS / (family.mean_seconds + 1e-6)))
+        if len(lane.attempts) - 1 > depth // 2:
+            return []
+        share = -(-len(waiting) // len(session.lanes))
+        queued = []
+        for _ in range(min(share, depth + 1 - len(lane.attempts))):
+            if waiting[0].family is not family or not waiting[0].queueable:
+                break
+            attempt = waiting.popleft()
+            attempt.lane = lane
+            queued.append(attempt)
+        if queued:
+            lane.attempts.extend(queued)
+            self._deep[lane] = None
+        return queued
+
+    def take_back(self, lane: Lane) -> None:
+        self._deep.pop(lane, None)
+        self.requeue(lane, lane.runner.take_back())
+
+    def take_back_queued(self, session: Session) -> None:
+        for lane in [lane for lane in self._deep if lane.family.session is session]:
+            self.take_back(lane)
+
+    def requeue(self, lane: Lane, count: int) -> None:
+        """Moves a lane's last attempts, which have not started, back to the front of their session's queue."""
+        for _ in range(count):
+            attempt = lane.attempts.pop()
+            attempt.lane = attempt.started = None
+            lane.family.session.waiting.appendleft(attempt)
+        if count:
+            self.thirsty[lane] = None
+
+    def close(self, lane: Lane) -> None:
+        session = lane.family.session
+        del session.lanes[lane]
+        session.used_cpus -= lane.family.profile.cpus
+        self._capacity.give_back(lane)
+        self._deep.pop(lane, None)
+        self.thirsty.pop(lane, None)
+        lane.runner.release()

@@ -1,0 +1,372 @@
+"""A keeper runs tasks one after another, and answers for every process that they make.
+
+It passes their output on, suspends them when their lease runs out, and kills them when its agent is gone.
+It never blocks on the agent, which may be frozen.
+
+Frames in:  profile, run, lease, stop, signal, input.
+Frames out: output, consumed, ended.
+"""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import _socket
+import os
+import select
+from time import monotonic
+
+from jobmesh.agent.keeper import linux
+from jobmesh.agent.keeper.frames import FrameReader, frame, take_ticket
+from jobmesh.agent.keeper.launch import Launcher, LaunchError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    from jobmesh.agent.keeper.frames import Frame
+
+NEVER = float("inf")
+READ_BYTES = 2**18
+MEMORY_CHECK_SECONDS = 0.2
+# A task that ends within this time has its output and its status sent in one write.
+FIRST_OUTPUT_SECONDS = 0.005
+_PIPE_SIZE = 1031  # F_SETPIPE_SZ
+
+
+class Task:
+    def __init__(self, ticket: int, pid: int, pipes: dict[int, int], held: list[int], stdin: int | None) -> None:
+        self.ticket, self.pid = ticket, pid
+        self.pipes = pipes  # read end to stream
+        # The write ends stay open here, which spares a wake-up at the end of each stream.
+        self.held = held
+        self.stdin, self.input, self.input_ended = stdin, b"", False
+        self.started = monotonic()
+        self.code: int | None = None
+        self.cpu_seconds, self.peak_memory = 0.0, 0
+        self.kill_at = NEVER
+        self.check_memory_at = NEVER
+        self.stopped = self.out_of_memory = False
+
+
+class Keeper:
+    def __init__(self, control: int, tickets: int, on_duty: int, passed: list[int]) -> None:
+        linux.become_subreaper(b"jobmesh-keeper")
+        self._control, self._on_duty, self._passed = control, on_duty, passed
+        self._tickets = _socket.socket(fileno=tickets)
+        self._exits = linux.child_exits()
+        self._null = os.open(os.devnull, os.O_RDONLY)
+        self._poll = select.poll()
+        self._poll.register(control, select.POLLIN)
+        self._poll.register(self._exits, select.POLLIN)
+        self._frames = FrameReader()
+        self._queue: dict[int, Frame] = {}
+        self._claimed: int | None = None
+        self._stopped_early: int | None = None
+        self._task: Task | None = None
+        self._lease = NEVER
+        self._suspended: list[int] | None = None
+        self._outbox = bytearray()
+        self._send_at = NEVER
+        self._congested = self._retired = False
+        self._handlers: dict[str, Callable[..., None]] = {
+            "profile": self._set_profile,
+            "run": self._enqueue,
+            "lease": self._renew,
+            "stop": self._stop,
+            "signal": self._signal,
+            "input": self._input,
+        }
+        os.set_blocking(control, False)
+
+    def serve(self) -> None:
+        try:
+            while not self._retired or self._outbox:
+                self._turn()
+        except (EOFError, ConnectionError):
+            pass
+        finally:
+            if not self._retired:
+                self._kill_all()
+        if self._retired:
+            self._outlast()
+
+    def _turn(self) -> None:
+        if self._outbox and not self._congested and (self._task is None or monotonic() >= self._send_at):
+            self._send()
+            if self._retired:
+                return
+        if self._task is None and not self._retired and not self._congested and self._start_next():
+            return
+        wake_at = self._watch(self._task) if self._task else NEVER
+        timeout = None if wake_at == NEVER else min(60.0, max(0.0, wake_at - monotonic())) * 1000
+        for descriptor, events in self._poll.poll(timeout):
+            task = self._task
+            if descriptor == self._exits:
+                os.read(descriptor, 1024)
+                self._reap()
+            elif descriptor == self._control:
+                if events & select.POLLOUT:
+                    self._send()
+                if events & ~select.POLLOUT:
+                    self._receive()
+            elif task is not None and descriptor == task.stdin:
+                self._feed(task)
+            elif task is not None and descriptor in task.pipes:
+                self._read(task, descriptor)
+
+    def _watch(self, task: Task) -> float:
+        """Does what is due, and returns when to look again."""
+        now = monotonic()
+        if now >= task.kill_at:
+            self._finish(task, kill=True)
+            return 0.0
+        if now >= self._lease and self._suspended is None:
+            self._suspended = linux.suspend_tree()
+        if now >= task.check_memory_at:
+            task.check_memory_at = now + MEMORY_CHECK_SECONDS
+            if linux.tree_memory(exact=False) > self._memory and (
+                (used := linux.tree_memory(exact=True)) > self._memory
+            ):
+                task.out_of_memory, task.peak_memory = True, used
+                self._finish(task, kill=True)
+                return 0.0
+        return min(
+            task.kill_at,
+            task.check_memory_at,
+            self._lease if self._suspended is None else NEVER,
+            self._send_at if self._outbox and not self._congested else NEVER,
+        )
+
+    # Talking to the agent.
+
+    def _receive(self) -> None:
+        data = os.read(self._control, READ_BYTES)
+        if not data:
+            raise EOFError
+        for name, *fields in self._frames.feed(data):
+            self._handlers[name](*fields)
+
+    def _send(self) -> None:
+        try:
+            del self._outbox[: os.write(self._control, self._outbox)]
+        except BlockingIOError:
+            pass
+        if self._congested != bool(self._outbox):
+            self._congested = not self._congested
+            self._poll.modify(self._control, select.POLLIN | (select.POLLOUT if self._congested else 0))
+            for pipe in self._task.pipes if self._task else ():
+                self._poll.modify(pipe, 0 if self._congested else select.POLLIN)
+
+    def _set_profile(self, env: dict[bytes, bytes], shell: Any, umask: int, memory: int, sweep: bool) -> None:
+        self._launcher = Launcher(env, shell, umask)
+        self._memory, self._sweep = memory, sweep
+
+    def _enqueue(self, tasks: list[Frame]) -> None:
+        for task in tasks:
+            self._queue[task[0]] = task
+
+    def _renew(self, lease: float) -> None:
+        self._lease = lease
+        if self._suspended is not None and lease > monotonic():
+            for pid in reversed(self._suspended):  # children first, so that no shell sees a stopped job
+                linux.send_signal(pid, _signal.SIGCONT)
+            self._suspended = None
+
+    def _stop(self, ticket: int, grace: float) -> None:
+        task = self._task
+        if task is None or task.ticket != ticket:
+            self._stopped_early = ticket
+        # A suspended task may have a successor by now, whose files its clean-up would harm.
+        elif grace == 0 or self._suspended is not None:
+            self._finish(task, kill=True)
+        else:
+            if not task.stopped:
+                task.stopped = True
+                linux.signal_tree(_signal.SIGTERM)
+            task.kill_at = min(task.kill_at, monotonic() + grace)
+
+    def _signal(self, ticket: int, number: int) -> None:
+        if self._task is not None and self._task.ticket == ticket and self._task.code is None:
+            linux.send_signal(self._task.pid, number)
+
+    def _input(self, ticket: int, data: bytes) -> None:
+        if self._task is None:
+            self._start_next()
+        task = self._task
+        if task is not None and task.ticket == ticket and task.stdin is not None:
+            task.input += data
+            task.input_ended |= not data
+            self._poll.register(task.stdin, select.POLLOUT)
+
+    # Running a task.
+
+    def _start_next(self) -> bool:
+        if not self._queue or monotonic() >= self._lease:
+            return False
+        if self._claimed is None:
+            self._claimed = take_ticket(self._tickets)
+            if self._claimed is None:  # Tickets are written before their tasks, so these were taken back.
+                self._queue.clear()
+                return False
+        if self._claimed not in self._queue:
+            return False
+        ticket, line, env, cwd, redirects, streams, stdin = self._queue.pop(self._claimed)
+        self._claimed = None
+        try:
+            if ticket == self._stopped_early:
+                raise LaunchError("it was stopped before it could start", -_signal.SIGKILL)
+            self._task = self._launch(ticket, line, env, cwd, redirects, streams, stdin)
+        except LaunchError as error:
+            self._outbox += frame("ended", ticket, error.code, 0.0, 0.0, 0, error.reason, False, False)
+        return True
+
+    def _launch(
+        self,
+        ticket: int,
+        line: Any,
+        env: Any,
+        cwd: bytes,
+        redirects: Any,
+        streams: int,
+        stdin: bytes | bool | None,
+    ) -> Task:
+        """`stdin` is the whole input, True for input that is still to come, or None."""
+        descriptors, pipes, held, feed = {0: self._null}, {}, [], None
+        for stream in range(1, streams + 1):
+            pipe, descriptors[stream] = os.pipe()
+            pipes[pipe] = stream
+            held.append(descriptors[stream])
+        for number, descriptor in enumerate(self._passed, streams + 1):
+            descriptors[number] = descriptor
+        if stdin is not None:
+            descriptors[0], feed = os.pipe()
+            held.append(descriptors[0])
+        try:
+            pid = self._launcher.launch(line, env, cwd, descriptors, redirects)
+        except LaunchError:
+            for descriptor in (*pipes, *held, *([] if feed is None else [feed])):
+                os.close(descriptor)
+            raise
+        task = Task(ticket, pid, pipes, held, feed)
+        self._send_at = task.started + FIRST_OUTPUT_SECONDS
+        for pipe in pipes:
+            self._poll.register(pipe, select.POLLIN)
+        if feed is not None:
+            os.set_blocking(feed, False)
+            if isinstance(stdin, bytes):
+                task.input, task.input_ended = stdin, True
+                self._poll.register(feed, select.POLLOUT)
+        if self._memory:
+            task.check_memory_at = task.started + MEMORY_CHECK_SECONDS / 4
+        return task
+
+    def _feed(self, task: Task) -> None:
+        assert task.stdin is not None
+        try:
+            written = os.write(task.stdin, task.input)
+        except BlockingIOError:
+            return
+        task.input = task.input[written:]
+        if not task.input:
+            self._poll.unregister(task.stdin)
+            if task.input_ended:
+                os.close(task.stdin)
+                task.stdin = None
+            else:
+                self._outbox += frame("consumed", task.ticket)
+
+    def _read(self, task: Task, pipe: int) -> None:
+        data = os.read(pipe, READ_BYTES)
+        self._outbox += frame("output", task.ticket, task.pipes[pipe], data)
+        if len(self._outbox) >= 2**16:
+            self._send_at = 0.0
+        if len(data) == 2**16:
+            _widen(pipe)
+
+    def _reap(self, block: bool = False) -> bool:
+        """Collects the children that have ended, and returns whether any is left."""
+        task, alive = self._task, True
+        try:
+            while True:
+                pid, status, usage = os.wait4(-1, 0 if block else os.WNOHANG)
+                if not pid:
+                    break
+                block = False
+                if task is not None:
+                    task.cpu_seconds += usage.ru_utime + usage.ru_stime
+                    task.peak_memory = max(task.peak_memory, usage.ru_maxrss * 1024)
+                    if pid == task.pid:
+                        task.code = os.waitstatus_to_exitcode(status)
+        except ChildProcessError:
+            alive = False
+        if task is not None and task.code is not None and task.kill_at and not (task.stopped and alive):
+            self._retired = alive and not self._sweep
+            self._finish(task, kill=alive and self._sweep)
+        return alive
+
+    def _kill_all(self) -> None:
+        if self._task is not None:
+            self._task.kill_at = 0.0  # keeps `_reap` from finishing it
+        while True:
+            linux.signal_tree(_signal.SIGKILL)
+            if not self._reap(block=True):
+                break
+        self._suspended = None
+
+    def _finish(self, task: Task, kill: bool) -> None:
+        if kill:
+            self._kill_all()
+        self._task = None
+        if self._congested:
+            for pipe in task.pipes:
+                self._poll.modify(pipe, select.POLLIN)
+        # One read empties a pipe, and more would let a background writer hold the result up.
+        for descriptor, _ in self._poll.poll(0):
+            if descriptor in task.pipes:
+                self._read(task, descriptor)
+        for pipe in task.pipes:
+            self._poll.unregister(pipe)
+        if task.stdin is not None:
+            self._poll.register(task.stdin)
+            self._poll.unregister(task.stdin)
+            os.close(task.stdin)
+        for descriptor in task.held:
+            os.close(descriptor)
+        if self._retired:
+            self._leftover_pipes = list(task.pipes)
+            os.close(self._on_duty)
+        else:
+            for pipe in task.pipes:
+                os.close(pipe)
+        self._outbox += frame(
+            "ended",
+            task.ticket,
+            task.code,
+            monotonic() - task.started,
+            task.cpu_seconds,
+            task.peak_memory,
+            "",
+            task.out_of_memory,
+            self._retired,
+        )
+
+    def _outlast(self) -> None:
+        """Stays with what a task left in the background, so that it meets no closed pipe."""
+        os.chdir("/")
+        self._poll.unregister(self._control)
+        for pipe in self._leftover_pipes:
+            self._poll.register(pipe, select.POLLIN)
+        while self._reap():
+            for descriptor, _ in self._poll.poll():
+                if not os.read(descriptor, READ_BYTES):
+                    self._poll.unregister(descriptor)
+
+
+def _widen(pipe: int) -> None:
+    import fcntl
+
+    try:
+        fcntl.fcntl(pipe, _PIPE_SIZE, READ_BYTES)
+    except OSError:  # past the user's allowance for pipes
+        pass

@@ -1,0 +1,115 @@
+"""Starts a task's first process, with nothing inherited that the task did not ask for."""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import errno
+import os
+
+from jobmesh.agent.keeper.shell import is_skippable, plain_words
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+_SIGNALS = tuple(set(_signal.valid_signals()) - {_signal.SIGKILL, _signal.SIGSTOP})
+
+
+class LaunchError(Exception):
+    def __init__(self, reason: str, code: int = 126) -> None:
+        self.reason, self.code = reason, code
+
+
+class Launcher:
+    """Holds what the tasks of one profile share."""
+
+    def __init__(self, env: dict[bytes, bytes], shell: tuple[bytes, ...], umask: int) -> None:
+        self._env, self._shell = env, shell
+        self._skippable = is_skippable(shell, env)
+        self._ignored = [number for number in _SIGNALS if _signal.getsignal(number) == _signal.SIG_IGN]
+        os.umask(umask)
+
+    def launch(
+        self,
+        line: bytes | Sequence[bytes],
+        extra_env: dict[bytes, bytes],
+        cwd: bytes,
+        descriptors: dict[int, int],
+        redirects: Sequence[tuple[int, bytes, bool]],
+    ) -> int:
+        """`descriptors` maps the task's to the keeper's, and `redirects` overrides them. Returns the pid."""
+        try:
+            os.chdir(cwd)
+        except OSError as error:
+            raise LaunchError(
+                f"cannot start in {os.fsdecode(cwd)}: {error.strerror}; "
+                "name a directory that this node has with --workdir (cwd= in Python)"
+            ) from None
+        opened: dict[bytes, int] = {}
+        try:
+            for number, path, append in redirects:
+                key = path if number else b""
+                if key not in opened:
+                    opened[key] = _open(number, path, append)
+                descriptors = {**descriptors, number: opened[key]}
+            return self._start(line, extra_env, descriptors)
+        finally:
+            for descriptor in opened.values():
+                os.close(descriptor)
+
+    def _start(self, line: bytes | Sequence[bytes], extra: dict[bytes, bytes], descriptors: dict[int, int]) -> int:
+        env = {**self._env, **extra}
+        if not isinstance(line, bytes):
+            argv = list(line)
+        else:
+            plain = self._skippable and is_skippable(self._shell, extra) and plain_words(line, env)
+            if plain:
+                try:
+                    return self._spawn(plain, env, descriptors)
+                except OSError:
+                    pass  # The shell knows what to say, and what to do with a script that has no #! line.
+            argv = [*self._shell, b"-c", line]
+        try:
+            return self._spawn(argv, env, descriptors)
+        except OSError as error:
+            if error.errno == errno.E2BIG:
+                raise LaunchError(
+                    "the command with its environment is longer than this node's ARG_MAX "
+                    f"({os.sysconf('SC_ARG_MAX')} bytes, and 131072 for one word or line of shell text)"
+                ) from None
+            code = 127 if error.errno == errno.ENOENT else 126
+            raise LaunchError(f"cannot run {os.fsdecode(argv[0])}: {error.strerror}", code) from None
+        except ValueError as error:
+            raise LaunchError(f"cannot run {os.fsdecode(argv[0])}: {error}") from None
+
+    def _spawn(self, argv: list[bytes], env: dict[bytes, bytes], descriptors: dict[int, int]) -> int:
+        return os.posix_spawn(
+            _find_program(argv[0], env),
+            argv,
+            env,
+            file_actions=[(os.POSIX_SPAWN_DUP2, ours, theirs) for theirs, ours in descriptors.items()],
+            setpgroup=0,
+            setsigdef=self._ignored,
+            setsigmask=(),
+        )
+
+
+def _find_program(name: bytes, env: dict[bytes, bytes]) -> bytes:
+    """Searches the task's PATH, where posix_spawnp would search the keeper's."""
+    if b"/" in name:
+        return name
+    for folder in env.get(b"PATH", b"/usr/local/bin:/usr/bin:/bin").split(b":"):
+        path = (folder or b".") + b"/" + name
+        if os.access(path, os.X_OK) and not os.path.isdir(path):
+            return path
+    raise OSError(errno.ENOENT, "no such program on the PATH")
+
+
+def _open(number: int, path: bytes, append: bool) -> int:
+    try:
+        if number == 0:
+            return os.open(path, os.O_RDONLY)
+        os.makedirs(os.path.dirname(path) or b".", exist_ok=True)
+        return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | (0 if append else os.O_TRUNC), 0o666)
+    except OSError as error:
+        raise LaunchError(f"cannot open {os.fsdecode(path)}: {error.strerror}") from None

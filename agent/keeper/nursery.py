@@ -1,0 +1,160 @@
+"""The nursery forks keepers, and is the witness to an agent's death.
+
+It holds a copy of each of the agent's links. When the agent is gone and its keepers have killed their
+tasks, the nursery writes that link's last word. Only this lets a controller move the tasks at once.
+"""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import _socket
+import marshal
+import os
+import select
+import sys
+import time
+
+from jobmesh.agent.keeper import linux
+from jobmesh.agent.keeper.keeper import Keeper
+
+FAREWELL_SECONDS = 2.0
+_MOST_DESCRIPTORS = 16
+_LOWEST_KEPT = 10  # clear of the numbers that a task's descriptors get
+
+
+class Nursery:
+    def __init__(self, requests: _socket.socket) -> None:
+        linux.become_subreaper(b"jobmesh-nursery")
+        self._requests = requests
+        self._exits = linux.child_exits()
+        # Each keeper holds the write end for as long as it answers for a task.
+        self._all_off_duty, self._on_duty = os.pipe()
+        # A copy of each keeper's socket, so that the agent sees it close only after its tree is dead.
+        self._keepers: dict[int, int] = {}
+        self._links: dict[bytes, int] = {}
+        self._folders: list[str] = []
+
+    def serve(self) -> None:
+        poll = select.poll()
+        poll.register(self._requests.fileno(), select.POLLIN)
+        poll.register(self._exits, select.POLLIN)
+        while True:
+            for descriptor, _ in poll.poll():
+                if descriptor == self._exits:
+                    os.read(descriptor, 4096)
+                    self._reap()
+                elif not self._obey():
+                    self._bear_witness()
+                    return
+
+    def _obey(self) -> bool:
+        data, ancillary, _, _ = self._requests.recvmsg(
+            8192, _socket.CMSG_SPACE(4 * _MOST_DESCRIPTORS), _socket.MSG_CMSG_CLOEXEC
+        )
+        if not data:
+            return False
+        descriptors = [descriptor for _, _, raw in ancillary for descriptor in memoryview(raw).cast("i")]
+        verb, value = marshal.loads(data)
+        if verb == "keeper":
+            self._fork(descriptors)
+        elif verb == "link":
+            self._links[value] = descriptors[0]
+        elif verb == "unlink":
+            os.close(self._links.pop(value))
+        elif verb == "folder":
+            self._folders.append(value)
+        return True
+
+    def _fork(self, descriptors: list[int]) -> None:
+        try:
+            pid = os.fork()
+        except OSError:
+            os.close(descriptors[0])  # which the agent sees, and reports
+        else:
+            if pid == 0:
+                self._become_keeper([self._on_duty, *descriptors])
+            self._keepers[pid] = descriptors[0]
+        for descriptor in descriptors[1:]:
+            os.close(descriptor)
+
+    def _become_keeper(self, descriptors: list[int]) -> None:
+        status = 1
+        try:
+            os.setsid()
+            self._requests.detach()
+            first = max(_LOWEST_KEPT, *descriptors, *self._keepers.values(), *self._links.values()) + 1
+            kept = [os.dup2(old, new, inheritable=False) for new, old in enumerate(descriptors, first)]
+            os.closerange(3, first)
+            Keeper(kept[1], kept[2], kept[0], kept[3:]).serve()
+            status = 0
+        except BaseException:
+            sys.excepthook(*sys.exc_info())
+        finally:
+            os._exit(status)
+
+    def _reap(self) -> None:
+        while self._keepers:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+            if not pid:
+                return
+            if pid in self._keepers:
+                control = self._keepers.pop(pid)
+                if status:
+                    self._kill_orphans()
+                os.close(control)
+
+    def _kill_orphans(self) -> None:
+        """A killed keeper's tree has come to us."""
+        while orphans := [pid for pid in linux.children(os.getpid()) if pid not in self._keepers]:
+            for pid in orphans:
+                linux.send_signal(pid, _signal.SIGKILL)
+            for pid in orphans:
+                os.waitpid(pid, 0)
+
+    def _bear_witness(self) -> None:
+        os.close(self._on_duty)
+        os.read(self._all_off_duty, 1)
+        time.sleep(0.001)  # a killed keeper closes its descriptors just before it hands its children over
+        self._kill_orphans()
+        listening = [link for word, link in self._links.items() if _say(link, word)]
+        if self._folders:
+            import shutil
+
+            for folder in self._folders:
+                shutil.rmtree(folder, ignore_errors=True)
+        _await_close(listening)
+
+
+def _say(link: int, word: bytes) -> bool:
+    poll = select.poll()
+    poll.register(link, select.POLLOUT)
+    try:
+        return bool(poll.poll(FAREWELL_SECONDS * 1000) and os.write(link, word))
+    except OSError:
+        return False
+
+
+def _await_close(links: list[int]) -> None:
+    """Closing a socket with input unread would reset it, and could take the last word along."""
+    deadline = time.monotonic() + FAREWELL_SECONDS
+    for link in links:
+        poll = select.poll()
+        poll.register(link, select.POLLIN)
+        try:
+            while poll.poll(max(0.0, deadline - time.monotonic()) * 1000) and os.read(link, 2**16):
+                pass
+        except OSError:
+            pass
+
+
+def main() -> None:
+    # Meant for the agent, as when a whole service is stopped. The agent's exit is what ends its helpers.
+    for number in (_signal.SIGINT, _signal.SIGTERM, _signal.SIGHUP):
+        _signal.signal(number, _signal.SIG_IGN)
+    requests = _socket.socket(fileno=os.dup(0))
+    null = os.open(os.devnull, os.O_RDWR)
+    os.dup2(null, 0)
+    os.close(null)
+    os.chdir("/")
+    Nursery(requests).serve()
+    os._exit(0)

@@ -1,0 +1,42 @@
+"""Tells when shell text can do without its shell, which costs twice as much as a small program."""
+
+_PLAIN = b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-./,:+@=% "
+# Keywords and builtins of bash and dash. Several are programs too, which behave differently.
+_SHELL_WORDS = frozenset(
+    b""". : alias bg bind break builtin caller case cd chdir command compgen complete compopt continue coproc
+    declare dirs disown do done echo elif else enable esac eval exec exit export false fc fg fi for function
+    getopts hash help history if in jobs kill let local logout mapfile popd printf pushd pwd read readarray
+    readonly return select set shift shopt source suspend test then time times trap true type typeset ulimit
+    umask unalias unset until wait while""".split()
+)
+_START_UP_VARIABLES = (b"BASH_ENV", b"SHELLOPTS", b"BASHOPTS")
+
+
+def is_skippable(shell: tuple[bytes, ...], env: dict[bytes, bytes]) -> bool:
+    """Whether this shell does nothing of its own before it runs a command."""
+    return (
+        len(shell) == 1
+        and shell[0].rpartition(b"/")[2] in (b"sh", b"bash", b"dash")
+        and not any(name in env for name in _START_UP_VARIABLES)
+    )
+
+
+def plain_words(line: bytes, env: dict[bytes, bytes]) -> list[bytes] | None:
+    """The argument vector of a line that holds only a program and literal words, or else None."""
+    if b"'" not in line:
+        if line.translate(None, _PLAIN):
+            return None
+        words = line.split()
+    else:
+        pieces = line.split(b"'")
+        if len(pieces) % 2 == 0 or b"".join(pieces[::2]).translate(None, _PLAIN):
+            return None
+        # Quoted text may hold any byte but NUL, so NUL can mark the spaces that separate words.
+        pieces[::2] = [piece.replace(b" ", b"\0") for piece in pieces[::2]]
+        words = [word.replace(b"'", b"") for word in b"'".join(pieces).split(b"\0") if word]
+    if not words:
+        return None
+    program = words[0]
+    if program in _SHELL_WORDS or b"=" in program or program[:1] in b"%-+" or b"BASH_FUNC_%s%%%%" % program in env:
+        return None
+    return words

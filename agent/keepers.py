@@ -1,0 +1,157 @@
+"""The agent's end of a keeper."""
+
+import socket
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from twisted.python.failure import Failure
+
+from jobmesh.agent.keeper.frames import TICKET_BYTES, FrameReader, frame
+from jobmesh.agent.model import NEVER, Lane
+from jobmesh.agent.nursery_handle import NurseryHandle
+from jobmesh.protocols.reactors import Alarm, Reactor
+from jobmesh.protocols.wire import Wire
+
+SHORTEST_NAP_SECONDS, LONGEST_NAP_SECONDS = 0.0005, 0.008
+
+# Given the frames that have come, or None when the channel has closed.
+FrameListener = Callable[[list[tuple[Any, ...]] | None], None]
+
+
+class Channel:
+    """Frames to and from a process of ours, and the tickets that let it start tasks."""
+
+    def __init__(self, reactor: Reactor) -> None:
+        ours, self._theirs = socket.socketpair()
+        self._issue, self._tickets = socket.socketpair()
+        self.listener: FrameListener | None = None
+        self.open = True
+        self._paused = False
+        self._next_ticket = 0
+        self._reader = FrameReader()
+        self._wire = Wire(reactor, self, ours.detach())
+        self._wire.start()
+
+    @property
+    def far_ends(self) -> list[int]:
+        """The process's descriptors, for frames and for tickets. Call `handed_over` once it has them."""
+        return [self._theirs.fileno(), self._tickets.fileno()]
+
+    def handed_over(self) -> None:
+        self._theirs.close()
+
+    def send(self, *fields: object) -> None:
+        self._wire.write(frame(*fields))
+
+    def issue(self, count: int) -> int:
+        """Returns the first of `count` new tickets. Their tasks must be sent next."""
+        first = self._next_ticket
+        self._next_ticket += count
+        if self.open:
+            tickets = range(first, self._next_ticket)
+            self._issue.sendall(b"".join([ticket.to_bytes(TICKET_BYTES, "little") for ticket in tickets]))
+        return first
+
+    def take_back(self) -> int:
+        """Returns how many tickets the process had not taken."""
+        taken = 0
+        try:
+            while self.open:
+                taken += len(self._tickets.recv(2**16, socket.MSG_DONTWAIT))
+        except BlockingIOError:
+            pass
+        return taken // TICKET_BYTES
+
+    def pause(self, paused: bool) -> None:
+        self._paused = paused
+        self.listen(not paused)
+
+    def listen(self, listening: bool) -> None:
+        if listening and not self._paused:
+            self._wire.resumeProducing()
+        else:
+            self._wire.pauseProducing()
+
+    def close(self) -> None:
+        self.listener = None
+        self._wire.abortConnection()
+
+    def makeConnection(self, transport: object) -> None:
+        pass
+
+    def dataReceived(self, data: bytes) -> None:
+        if (frames := self._reader.feed(data)) and self.listener:
+            self.listener(frames)
+
+    def connectionLost(self, reason: Failure) -> None:
+        if self.listener:
+            self.listener(None)
+        self.open = False
+        for end in (self._theirs, self._issue, self._tickets):
+            end.close()
+
+
+class KeeperHandle(Channel):
+    """Closing it kills whatever the keeper runs."""
+
+    def __init__(self, reactor: Reactor, nursery: NurseryHandle, passed: Sequence[int] = ()) -> None:
+        """The keeper's task gets the `passed` descriptors, numbered on from its output streams."""
+        super().__init__(reactor)
+        self._profile: object = None
+        self._lease = NEVER
+        nursery.fork_keeper([*self.far_ends, *passed])
+        self.handed_over()
+
+    def set_profile(self, profile: tuple[Any, ...]) -> None:
+        """`profile` is the environment, shell, umask, memory limit and whether to sweep."""
+        if profile is not self._profile and profile != self._profile:
+            self.send("profile", *profile)
+        self._profile = profile
+
+    def set_lease(self, until: float) -> None:
+        if until != self._lease:
+            self._lease = until
+            self.send("lease", until)
+
+
+class Naps:
+    """Lets news gather in the channels of lanes that have plenty of short tasks queued.
+
+    Waking for each of them would cost the agent and the controller more CPU than the tasks themselves use.
+    A lane with little queued is never napped on, so a lone task is heard of at once.
+    """
+
+    def __init__(self, reactor: Reactor) -> None:
+        self._reactor = reactor
+        self._alarm = Alarm(reactor, self._wake)
+        self._channels: list[Channel] = []
+
+    def consider(self, channel: Channel, lane: Lane) -> None:
+        """Called after the channel's frames have been handled."""
+        seconds = min(LONGEST_NAP_SECONDS, (len(lane.attempts) - 1) * (lane.family.mean_seconds or 0.0) / 2)
+        if seconds >= SHORTEST_NAP_SECONDS and len(lane.attempts) > 3 and lane.attempts[0].streams is None:
+            channel.listen(False)
+            self._channels.append(channel)
+            self._alarm.at(self._reactor.seconds() + seconds)
+
+    def _wake(self) -> None:
+        for channel in self._channels:
+            channel.listen(True)
+        self._channels.clear()
+
+
+class KeeperPool:
+    def __init__(self, reactor: Reactor, nursery: NurseryHandle) -> None:
+        self._reactor, self._nursery = reactor, nursery
+        self._idle: list[KeeperHandle] = []
+
+    def take(self) -> KeeperHandle:
+        while self._idle:
+            keeper = self._idle.pop()
+            if keeper.open:
+                return keeper
+        return KeeperHandle(self._reactor, self._nursery)
+
+    def give_back(self, keeper: KeeperHandle) -> None:
+        keeper.listener = None
+        self._idle.append(keeper)

@@ -1,0 +1,50 @@
+"""What this node has to offer."""
+
+import math
+import os
+import re
+
+
+def _cgroup_values(controller: str, name: str) -> list[list[str]]:
+    """The words in a limit's file, in this process's cgroup and in each one above it."""
+    found = []
+    with open("/proc/self/cgroup") as memberships:
+        for line in memberships:
+            _, controllers, path = line.rstrip("\n").split(":", 2)
+            if controller in controllers.split(","):
+                parts = path.split("/")
+                for depth in range(1, len(parts) + 1):
+                    try:
+                        with open("/".join(["/sys/fs/cgroup", controller, *parts[:depth], name])) as file:
+                            found.append(file.read().split())
+                    except OSError:
+                        pass
+    return found
+
+
+def usable_cpus() -> int:
+    quotas = _cgroup_values("", "cpu.max")
+    quotas += [
+        quota + period
+        for quota, period in zip(
+            _cgroup_values("cpu", "cpu.cfs_quota_us"),
+            _cgroup_values("cpu", "cpu.cfs_period_us"),
+            strict=False,
+        )
+    ]
+    limits = [math.ceil(int(quota) / int(period)) for quota, period in quotas if quota.isdigit()]
+    return min([len(os.sched_getaffinity(0)), *limits])
+
+
+def usable_memory() -> int:
+    limits = _cgroup_values("", "memory.max") + _cgroup_values("memory", "memory.limit_in_bytes")
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([installed, *(int(words[0]) for words in limits if words[0].isdigit())])
+
+
+def gpu_ids() -> list[str]:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is not None:
+        return [gpu for gpu in visible.replace(" ", "").split(",") if gpu not in ("", "-1", "NoDevFiles")]
+    devices = [name for name in os.listdir("/dev") if re.fullmatch(r"nvidia\d+", name)]
+    return [str(number) for number in range(len(devices))]

@@ -1,0 +1,148 @@
+"""What the agent's core keeps track of, and what it needs from the world around it."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from jobmesh.protocols.codec import Message
+from jobmesh.protocols.messages import EndedRow
+from jobmesh.protocols.spool import Spool
+from jobmesh.protocols.tasks import Profile
+
+NEVER = float("inf")
+
+
+class Family:
+    """The tasks of one job and profile."""
+
+    def __init__(self, session: "Session", job: int, profile: Profile) -> None:
+        self.session, self.job, self.profile = session, job, profile
+        self.movable = profile.movable
+        self.mean_seconds: float | None = None
+        self.ready = False  # its blobs and set-up are in place
+        self.shared: Any = None  # what the workshop has worked out for these tasks
+
+
+class Stream:
+    __slots__ = ("sent", "spool")
+
+    def __init__(self) -> None:
+        self.spool = Spool()  # what the controller has not yet stored
+        self.sent = 0
+
+
+class Attempt:
+    __slots__ = (
+        "announced",
+        "blobs",
+        "ending",
+        "family",
+        "input_consumed",
+        "input_offset",
+        "lane",
+        "number",
+        "payload",
+        "queueable",
+        "started",
+        "streams",
+        "task",
+        "verdict",
+    )
+
+    def __init__(
+        self, family: Family, task: int, number: int, payload: bytes, blobs: Sequence[int], queueable: bool
+    ) -> None:
+        self.family, self.task, self.number, self.payload, self.blobs = family, task, number, payload, blobs
+        self.queueable = queueable
+        self.lane: Lane | None = None
+        self.started: float | None = None
+        self.announced = False
+        self.streams: dict[int, Stream] | None = None
+        self.verdict: tuple[str, str] | None = None  # outcome and reason, if the agent has stopped it
+        self.ending: EndedRow | None = None
+        self.input_offset = self.input_consumed = 0
+
+
+class Lane:
+    """A share of the node, and the attempts that use it one after another. The first is running."""
+
+    runner: "Runner"
+
+    def __init__(self, family: Family, slot: int, gpus: list[str]) -> None:
+        self.family, self.slot, self.gpus = family, slot, gpus
+        self.attempts: deque[Attempt] = deque()
+        self.deadline = NEVER
+        self.paused = False
+
+
+class Peer(Protocol):
+    """The link to a controller."""
+
+    def send(self, messages: list[Message]) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Session:
+    """All that the agent holds for one controller. It outlasts their links."""
+
+    def __init__(self, controller: str, token: str) -> None:
+        self.controller, self.token = controller, token
+        self.standing = False
+        self.name = self.reach = ""
+        self.slots = self.first_slot = 0
+        self.peer: Peer | None = None
+        self.resumed = False  # the present link has been reconciled
+        self.ending = False
+        self.families: dict[tuple[int, int], Family] = {}
+        self.attempts: dict[tuple[int, int], Attempt] = {}
+        self.preparing: set[Attempt] = set()
+        self.waiting: deque[Attempt] = deque()
+        self.lanes: dict[Lane, None] = {}
+        self.used_cpus = 0
+        self.last_served = 0
+        self.lease = -NEVER  # when its attempts are suspended
+        self.echoed = -NEVER
+        self.patience = self.round_trip = 0.0
+        self.give_up_at = NEVER
+
+
+class Runner(Protocol):
+    """Runs a lane's attempts in order, and tells the core of their output and their ends."""
+
+    def start(self, attempts: list[Attempt]) -> None: ...
+
+    def take_back(self) -> int:
+        """Withdraws every attempt that has not started, and returns how many there were."""
+
+    def stop(self, grace: float) -> None:
+        """Stops the lane's first attempt. Called only after `take_back`."""
+
+    def signal(self, number: int) -> None: ...
+
+    def write(self, data: bytes) -> None:
+        """Live stdin for the first attempt. No data ends it."""
+
+    def lease(self, until: float) -> None: ...
+
+    def pause(self, paused: bool) -> None:
+        """Stops or resumes reading output."""
+
+    def release(self) -> None:
+        """The lane is empty, and closes."""
+
+
+class Workshop(Protocol):
+    """Everything that touches processes and files."""
+
+    def prepare(self, attempt: Attempt) -> bool:
+        """Returns whether the attempt can start. If not, it calls the core's `prepared` later."""
+
+    def runner(self, lane: Lane) -> Runner: ...
+
+    def resumed(self, session: Session) -> None: ...
+
+    def received(self, session: Session, message: Message) -> None:
+        """Handles `BlobData` and `Release`."""
+
+    def closed(self, session: Session) -> None: ...

@@ -1,0 +1,50 @@
+"""The environment and directory that a family's tasks start in."""
+
+import os
+
+from jobmesh.agent.model import Attempt, Family, Lane
+
+
+def base_environment(family: Family) -> dict[bytes, bytes]:
+    """The environment before the job's set-up has had its say."""
+    profile = family.profile
+    env: dict[bytes, bytes] = {}
+    if profile.inherit_env:
+        env.update(os.environb if profile.local_env is None else profile.local_env)
+    env.update((name, value) for name, value in profile.env if b"\0" not in value)
+    env[b"JOBMESH_NODE"] = os.fsencode(family.session.name)
+    env[b"JOBMESH_JOB_ID"] = b"%d" % family.job
+    return env
+
+
+def directory(family: Family, cwd: bytes | None = None) -> bytes:
+    if cwd is None:
+        cwd = b"~" if family.profile.login_cwd and family.session.reach == "ssh" else family.profile.cwd
+    if cwd[:1] == b"/":
+        return cwd
+    return os.path.join(os.path.expanduser(b"~"), cwd[2:] if cwd[:2] in (b"~", b"~/") else cwd)
+
+
+def lane_environment(lane: Lane) -> dict[bytes, bytes]:
+    return {b"CUDA_VISIBLE_DEVICES": ",".join(lane.gpus).encode()} if lane.gpus else {}
+
+
+def fill_blanks(text: bytes, attempt: Attempt, lane: Lane, blob_folder: bytes) -> bytes:
+    """Replaces each `tasks.blank`."""
+    pieces = text.split(b"\0")
+    session = lane.family.session
+    numbers = {
+        b"JOB_ID": lane.family.job,
+        b"TASK_ID": attempt.task,
+        b"ATTEMPT": attempt.number,
+        b"SLOT": session.first_slot + lane.slot,
+    }
+    for index in range(1, len(pieces), 2):
+        name, _, width = pieces[index].partition(b":")
+        if name in numbers:
+            pieces[index] = b"%0*d" % (int(width), numbers[name])
+        elif name == b"NODE":
+            pieces[index] = os.fsencode(session.name)
+        else:
+            pieces[index] = b"%s/%d" % (blob_folder, int(name))
+    return b"".join(pieces)

@@ -1,0 +1,133 @@
+"""`twistd agent`."""
+
+import os
+import socket
+from typing import Any, ClassVar
+
+from twisted.application.service import Service
+from twisted.internet.defer import Deferred
+from twisted.logger import Logger
+from twisted.python import usage
+
+from jobmesh.agent.daemon import Agent
+from jobmesh.agent.nursery_handle import NurseryHandle
+from jobmesh.protocols import credentials, tls
+from jobmesh.protocols.addresses import (
+    AGENT_PORT,
+    CONTROLLER_PORT,
+    Address,
+    home,
+    listen_tcp,
+    parse_address,
+    parse_listen,
+)
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.link import Link
+from jobmesh.protocols.sockets import Acceptor, Backoff
+from jobmesh.protocols.twistd import host_reactor, refuse
+
+_log = Logger(namespace="jobmesh.agent")
+
+
+class Options(usage.Options):
+    synopsis = "[options]"
+    longdesc = "Runs tasks on this machine for any controller that holds the mesh's client.pem."
+    optParameters: ClassVar = [
+        ["listen", None, None, f"Where to listen: tcp:PORT[:interface=ADDRESS]. [default: tcp:{AGENT_PORT}]"],
+        ["join", None, None, f"Dial the controller at HOST[:{CONTROLLER_PORT}], and open no port."],
+        ["slots", None, None, "How many CPUs to offer. [default: all that this process may use]"],
+        ["name", None, None, "This node's name. [default: its short host name]"],
+        ["credentials", None, None, "The mesh's agent.pem. [default: the one in JOBMESH_HOME]"],
+    ]
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self["resource"], self["group"] = [], []
+
+    def opt_resource(self, value: str) -> None:
+        """Something that tasks may ask for, as NAME=COUNT. May be repeated."""
+        self["resource"].append(value)
+
+    def opt_group(self, value: str) -> None:
+        """A group that this node belongs to. May be repeated."""
+        self["group"].append(value)
+
+
+def _count(text: str, option: str, least: int) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) < 19 and int(text) >= least):
+        raise JobmeshError(f"{option} needs a whole number of at least {least}, not {text!r}")
+    return int(text)
+
+
+class AgentService(Service):
+    def __init__(self, options: Options) -> None:
+        self._reactor = host_reactor()
+        name = options["name"] or ""
+        if name.startswith("@") or not name.isprintable() or set(name) & set(" ,") or len(name) > 255:
+            raise JobmeshError(f"--name {name!r} must be one word, with no comma and no leading @")
+        resources = [text.partition("=") for text in options["resource"]]
+        self._settings: dict[str, Any] = {
+            "name": name,
+            "slots": _count(options["slots"], "--slots", 1) if options["slots"] is not None else None,
+            "resources": {key: _count(count, f"--resource {key}=COUNT", 0) for key, _, count in resources},
+            "groups": options["group"],
+        }
+        self._credentials = credentials.load(options["credentials"] or os.path.join(home(), "agent.pem"), "agent")
+        self._controller = parse_address(options["join"], CONTROLLER_PORT) if options["join"] else None
+        self._listener: socket.socket | None = None
+        # Bound before twistd forks, so that a port in use fails the command that the user typed.
+        if options["listen"] or not self._controller:
+            self._listener = listen_tcp(parse_listen(options["listen"] or str(AGENT_PORT)))
+        self._acceptor: Acceptor | None = None
+        self._backoff: Backoff | None = None
+
+    def startService(self) -> None:
+        super().startService()  # type: ignore[no-untyped-call]
+        self._agent = agent = Agent(self._reactor, NurseryHandle(), **self._settings)
+        if self._listener is not None:
+            protocols = {tls.AMP_ALPN: agent.new_link}
+            self._acceptor = tls.serve(self._reactor, self._listener, self._credentials, ["client"], protocols)
+            address = Address(*self._listener.getsockname()[:2])
+            _log.info("{f.name} offers {f.slots} slots on {address}", f=agent.facts, address=str(address))
+        if self._controller is not None:
+            self._join(self._controller)
+
+    def _join(self, controller: Address) -> None:
+        dialler = tls.Dialler(self._reactor, self._credentials)
+        last_reason = ""
+
+        def dial() -> None:
+            link = self._agent.new_link(dialling=True)
+            link.on_end.append(ended)
+            dialler.dial(controller, "client", link)
+
+        def ended(link: Link) -> None:
+            nonlocal last_reason
+            if link.reason != last_reason:
+                _log.warn("No link to {controller}: {reason}", controller=str(controller), reason=link.reason)
+            last_reason = link.reason
+            if not link.dismissed:
+                backoff.retry(link.listener is not None)
+            elif self._listener is None and not backoff.stopped:
+                self._reactor.stop()
+
+        backoff = self._backoff = Backoff(self._reactor, dial)
+        _log.info("{f.name} offers {f.slots} slots to {controller}", f=self._agent.facts, controller=str(controller))
+        dial()
+
+    def stopService(self) -> Deferred[None]:
+        super().stopService()  # type: ignore[no-untyped-call]
+        if self._acceptor:
+            self._acceptor.close()
+        if self._backoff:
+            self._backoff.stop()
+        stopped: Deferred[None] = Deferred()
+        self._agent.stop(lambda: stopped.callback(None))
+        return stopped
+
+
+def makeService(options: Options) -> AgentService:
+    try:
+        return AgentService(options)
+    except JobmeshError as error:
+        refuse("agent", error)

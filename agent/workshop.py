@@ -1,0 +1,109 @@
+"""Gives the core real processes and files: fetches what an attempt needs, and finds its lane a runner."""
+
+import os
+import tempfile
+from collections.abc import Callable
+
+from jobmesh.agent.commands import CommandRunner
+from jobmesh.agent.core import AgentCore
+from jobmesh.agent.job_files import JobFiles
+from jobmesh.agent.keepers import KeeperPool, Naps
+from jobmesh.agent.model import Attempt, Family, Lane, Runner, Session
+from jobmesh.agent.nursery_handle import NurseryHandle
+from jobmesh.agent.surroundings import base_environment
+from jobmesh.protocols.codec import Message
+from jobmesh.protocols.messages import BlobData, Release
+from jobmesh.protocols.reactors import Reactor
+from jobmesh.protocols.spool import spool_failure
+from jobmesh.protocols.tasks import BROKEN
+
+
+class Holdings:
+    """What one job has on this node."""
+
+    def __init__(self, files: JobFiles) -> None:
+        self.files = files
+        self.awaiting: dict[int, list[Attempt]] = {}  # by blob
+        self.on_release: list[Callable[[], object]] = []
+
+    def release(self) -> None:
+        for callback in self.on_release:
+            callback()
+        self.files.remove()
+
+
+class ProcessWorkshop:
+    core: AgentCore
+
+    def __init__(self, reactor: Reactor, nursery: NurseryHandle, act: Callable[[], float]) -> None:
+        """Whoever calls the core calls `act` first, which gives the time and has the core flushed."""
+        self.reactor, self.nursery, self.act = reactor, nursery, act
+        self.keepers = KeeperPool(reactor, nursery)
+        self.naps = Naps(reactor)
+        self._holdings: dict[Session, dict[int, Holdings]] = {}
+        self._folder: str | None = None
+
+    def holdings(self, family: Family) -> Holdings:
+        session, by_job = family.session, self._holdings.setdefault(family.session, {})
+        if family.job not in by_job:
+            files = JobFiles(family.job, self._make_folder, lambda fetch: self.core.tell(session, fetch))
+            by_job[family.job] = Holdings(files)
+        return by_job[family.job]
+
+    def blob_folder(self, family: Family) -> bytes:
+        return self.holdings(family).files.folder
+
+    def blob_path(self, family: Family, blob: int) -> bytes:
+        return self.holdings(family).files.path(blob)
+
+    def environment(self, family: Family) -> dict[bytes, bytes]:
+        return base_environment(family)
+
+    def _make_folder(self) -> bytes:
+        if self._folder is None or not os.path.isdir(self._folder):
+            self._folder = tempfile.mkdtemp(prefix="jobmesh-")
+            self.nursery.remove_at_exit(self._folder)
+        return os.fsencode(tempfile.mkdtemp(dir=self._folder))
+
+    def prepare(self, attempt: Attempt) -> bool:
+        family = attempt.family
+        holdings = self.holdings(family)
+        if missing := holdings.files.missing((*family.profile.blobs, *attempt.blobs)):
+            holdings.awaiting.setdefault(missing[0], []).append(attempt)
+            return False
+        family.ready = True
+        return True
+
+    def runner(self, lane: Lane) -> Runner:
+        return CommandRunner(self, lane)
+
+    def resumed(self, session: Session) -> None:
+        for holdings in self._holdings.get(session, {}).values():
+            holdings.files.fetch_again()
+
+    def received(self, session: Session, message: Message) -> None:
+        by_job = self._holdings.get(session, {})
+        holdings = by_job.get(message[0])
+        if holdings is None:
+            return
+        if isinstance(message, BlobData):
+            self._receive_blob(session, holdings, message)
+        elif isinstance(message, Release) and message.blob is not None:
+            holdings.files.drop(message.blob)
+        else:
+            by_job.pop(message[0]).release()
+
+    def _receive_blob(self, session: Session, holdings: Holdings, piece: BlobData) -> None:
+        failure = None
+        try:
+            if not holdings.files.receive(piece):
+                return
+        except OSError as error:
+            failure = BROKEN, spool_failure(error, session.name)
+        for attempt in holdings.awaiting.pop(piece.blob, ()):
+            if attempt in session.preparing and (failure or self.prepare(attempt)):
+                self.core.prepared(attempt, failure)
+
+    def closed(self, session: Session) -> None:
+        for holdings in self._holdings.pop(session, {}).values():
+            holdings.release()
