@@ -1,0 +1,1 @@
+"""The queue: scheduling, the journal, links to nodes, and the client that front ends use."""

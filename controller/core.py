@@ -1,0 +1,71 @@
+"""The controller's core as one object: the scheduler, the roster, and the end of each turn."""
+
+from collections.abc import Callable
+
+from jobmesh.controller.explain import obstacle
+from jobmesh.controller.fit import could_run
+from jobmesh.controller.model import Family, Job, Ledger
+from jobmesh.controller.roster import Roster
+from jobmesh.controller.scheduler import Scheduler
+
+
+class ControllerCore:
+    def __init__(
+        self,
+        ledger: Ledger,
+        notify: Callable[[Job | None, str], None],
+        identity: str,
+        *,
+        standing: bool,
+        node_timeout: float | None = None,
+    ) -> None:
+        self.scheduler = Scheduler(ledger, notify)
+        self.roster = Roster(self.scheduler, identity, standing, node_timeout)
+        self.open_ended = standing  # nodes other than the listed ones may yet come
+
+    @property
+    def wake_at(self) -> float:
+        """When `flush` must be called, if nothing else happens."""
+        return min(self.roster.wake_at, self.scheduler.placer.wake_at)
+
+    def flush(self, now: float) -> None:
+        """Called once for all that a turn of the reactor has brought."""
+        scheduler, roster = self.scheduler, self.roster
+        if now >= roster.wake_at:
+            roster.tick(now)
+        if not roster.choked:
+            scheduler.place(now)
+        for shape in [shape for shape in scheduler.queue.shapes.values() if shape.checked != scheduler.version]:
+            shape.checked = scheduler.version
+            if not (shape.lines and obstacle(scheduler, roster, shape.lines[0][3].family)):
+                continue
+            for _, _, _, line in list(shape.lines):
+                if line.head() is None:
+                    continue
+                found = obstacle(scheduler, roster, line.family)
+                if self._is_hopeless(line.family):
+                    scheduler.fail_line(line, line.family.job.set_up_failure or found)
+                else:
+                    self._tell(line.family.job, found)
+        scheduler.publish_results()
+
+    def _is_hopeless(self, family: Family) -> bool:
+        """Whether every node that there will ever be is known, and none can run these tasks."""
+        job, nodes = family.job, self.roster.by_name.values()
+        able = [node for node in nodes if could_run(node, family.profile)]
+        if not all(source.greeted for source in self.roster.sources.values()):
+            return False
+        if able:
+            return bool(job.set_up_failure) and all(node.name in job.benched for node in able)
+        return not self.open_ended
+
+    def _tell(self, job: Job, found: str) -> None:
+        roster = self.roster
+        # A first connection or a redial is under way, and will have its own say if it fails.
+        pending = any(not (source.greeted or source.problem) for source in roster.sources.values()) or any(
+            node.engaging or not (node.up or node.expired or (node.source and node.source.problem))
+            for node in roster.by_name.values()
+        )
+        if found != job.notice and not pending:
+            job.notice = found
+            self.scheduler.notify(job, f"tasks are waiting: {found}")

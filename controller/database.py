@@ -1,0 +1,205 @@
+"""The journal's tables, and every statement that writes them. docs/protocols.md describes the format."""
+
+import sqlite3
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from jobmesh.protocols.codec import Message, from_row, pack, unpack
+from jobmesh.protocols.errors import JobmeshError
+
+FORMAT_VERSION = 1
+_APPLICATION_ID = 0x6A6D7368
+_SCHEMA = """
+CREATE TABLE settings (name TEXT PRIMARY KEY, value BLOB) WITHOUT ROWID;
+CREATE TABLE nodes (boot TEXT PRIMARY KEY, record BLOB) WITHOUT ROWID;
+CREATE TABLE jobs (
+    id INTEGER PRIMARY KEY, token TEXT UNIQUE, spec BLOB, submitted REAL,
+    started REAL, ended REAL, sealed INTEGER DEFAULT 0, held INTEGER DEFAULT 0, round INTEGER DEFAULT 0,
+    total INTEGER DEFAULT 0, succeeded INTEGER DEFAULT 0, failed INTEGER DEFAULT 0, cancelled INTEGER DEFAULT 0,
+    reason BLOB, dropped BLOB, feed INTEGER DEFAULT 0
+);
+CREATE INDEX unfinished_jobs ON jobs (id) WHERE ended IS NULL;
+CREATE TABLE steps (job INTEGER, number INTEGER, first_task INTEGER, step BLOB, PRIMARY KEY (job, number));
+CREATE INDEX steps_by_task ON steps (job, first_task);
+CREATE TABLE attempts (
+    job INTEGER, task INTEGER, attempt INTEGER, profile INTEGER, node TEXT, boot TEXT, verdict BLOB,
+    outcome TEXT, code INTEGER, started REAL, seconds REAL, cpu_seconds REAL, peak_memory INTEGER,
+    reason BLOB, charge INTEGER, final INTEGER,
+    PRIMARY KEY (job, task, attempt)
+) WITHOUT ROWID;
+CREATE INDEX unsuccessful_attempts ON attempts (job, task) WHERE outcome != 'exited' OR code != 0;
+CREATE TABLE output (
+    job INTEGER, task INTEGER, position INTEGER, size INTEGER, attempt INTEGER, stream INTEGER, upto INTEGER,
+    PRIMARY KEY (job, task, position)
+) WITHOUT ROWID;
+"""
+
+
+class AttemptRow(NamedTuple):
+    """An attempt that has not ended has no outcome. A task that ended on no node has a row with no node."""
+
+    job: int
+    task: int
+    attempt: int
+    profile: int
+    node: str
+    boot: str | None
+    verdict: bytes | None
+    outcome: str | None
+    code: int | None
+    started: float | None
+    seconds: float | None
+    cpu_seconds: float | None
+    peak_memory: int | None
+    reason: bytes | None
+    charge: int
+    final: int
+
+
+class JobRow(NamedTuple):
+    id: int
+    token: str
+    spec: bytes
+    submitted: float
+    started: float | None
+    ended: float | None
+    sealed: int
+    held: int
+    round: int
+    total: int
+    succeeded: int
+    failed: int
+    cancelled: int
+    reason: bytes | None
+    dropped: bytes | None
+    feed: int
+
+
+class SavedJob(NamedTuple):
+    row: JobRow
+    steps: list[Message]
+    attempts: list[AttemptRow]
+    offsets: list[tuple[int, int, int, int]]  # task, attempt, stream and bytes, of attempts that have not ended
+
+
+Statement = tuple[str, Sequence[Sequence[Any]]]  # with the rows to run it on
+
+SAVE_SETTING = "REPLACE INTO settings VALUES (?, ?)"
+SAVE_NODE = "REPLACE INTO nodes VALUES (?, ?)"
+DELETE_NODE = "DELETE FROM nodes WHERE boot = ?"
+ADD_JOB = "INSERT OR IGNORE INTO jobs (id, token, spec, submitted, held) VALUES (?, ?, ?, ?, ?)"
+UPDATE_JOB = """UPDATE jobs SET started = ?, ended = ?, sealed = ?, held = ?, round = ?, total = ?, succeeded = ?,
+    failed = ?, cancelled = ?, reason = ?, dropped = ? WHERE id = ?"""
+UPDATE_FEED = "UPDATE jobs SET feed = ? WHERE id = ?"
+ADD_STEP = "INSERT OR IGNORE INTO steps VALUES (?, ?, ?, ?)"
+SAVE_ATTEMPT = f"REPLACE INTO attempts VALUES ({', '.join('?' * len(AttemptRow._fields))})"
+DELETE_ATTEMPT = "DELETE FROM attempts WHERE job = ? AND task = ? AND attempt = ?"
+REOPEN_TASK = (
+    "DELETE FROM attempts WHERE job = ? AND task = ? AND node = ''",
+    "UPDATE attempts SET final = 0, charge = 0 WHERE job = ? AND task = ?",
+)
+ADD_OUTPUT = "INSERT INTO output VALUES (?, ?, ?, ?, ?, ?, ?)"
+VOID_OUTPUT = "DELETE FROM output WHERE job = ? AND task = ? AND position < ?"
+FORGET_JOB = (
+    "DELETE FROM jobs WHERE id = ?",
+    *(f"DELETE FROM {table} WHERE job = ?" for table in ("steps", "attempts", "output")),
+)
+
+
+def text(value: bytes | None) -> str:
+    """Reasons are stored as bytes, since they may quote file names that are not UTF-8."""
+    return value.decode(errors="surrogateescape") if value else ""
+
+
+def unusable(path: str, error: object) -> JobmeshError:
+    if isinstance(error, sqlite3.OperationalError):
+        return JobmeshError(f"cannot use the journal {path}: {error}")
+    return JobmeshError(
+        f"the journal {path} is damaged ({error}); nothing was changed. Restore it from a backup, "
+        "or move its folder away to start with an empty queue"
+    )
+
+
+class Database:
+    """One thread at a time may use it."""
+
+    def __init__(self, path: str, durable: bool = True) -> None:
+        self.path = path
+        try:
+            self.sql = sqlite3.connect(path, isolation_level=None, check_same_thread=False, timeout=0)
+            self._open(durable)
+        except sqlite3.Error as error:
+            raise unusable(path, error) from None
+
+    def _open(self, durable: bool) -> None:
+        # An exclusive lock lets WAL do without shared memory, which a home on NFS could not give it.
+        self.sql.execute("PRAGMA locking_mode = EXCLUSIVE")
+        (version,) = self.sql.execute("PRAGMA user_version").fetchone()
+        if version > FORMAT_VERSION:
+            raise JobmeshError(
+                f"the journal {self.path} has format {version}, which needs a newer jobmesh: upgrade this one"
+            )
+        if not version:
+            # The schema goes into the main file at once, so that an empty file can only mean damage.
+            self.sql.executescript(
+                f"PRAGMA auto_vacuum = INCREMENTAL; BEGIN; {_SCHEMA} PRAGMA application_id = {_APPLICATION_ID};"
+                f"PRAGMA user_version = {FORMAT_VERSION}; COMMIT;"
+            )
+        self.sql.execute("PRAGMA journal_mode = WAL")
+        self.sql.execute(f"PRAGMA synchronous = {'FULL' if durable else 'OFF'}")
+        self.sql.execute(f"PRAGMA journal_size_limit = {2**23}")
+        if (verdict := self.sql.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+            raise sqlite3.DatabaseError(" ".join(verdict.split()))
+
+    def commit(self, statements: Iterable[Statement]) -> None:
+        """All or nothing."""
+        try:
+            self.sql.execute("BEGIN")
+            for statement, rows in statements:
+                self.sql.executemany(statement, rows)
+            self.sql.execute("COMMIT")
+        finally:
+            if self.sql.in_transaction:
+                self.sql.execute("ROLLBACK")
+
+    def shrink(self) -> None:
+        self.sql.executescript("PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(TRUNCATE);")
+
+    def setting(self, name: str, default: Any = None) -> Any:
+        row = self.sql.execute("SELECT value FROM settings WHERE name = ?", [name]).fetchone()
+        return unpack(row[0]) if row else default
+
+    def save_setting(self, name: str, value: object) -> None:
+        self.commit([(SAVE_SETTING, [(name, pack(value))])])
+
+    def nodes(self) -> list[Any]:
+        return [unpack(record) for (record,) in self.sql.execute("SELECT record FROM nodes")]
+
+    def job_row(self, key: int | str) -> JobRow | None:
+        column = "id" if isinstance(key, int) else "token"
+        row = self.sql.execute(f"SELECT * FROM jobs WHERE {column} = ?", [key]).fetchone()
+        return JobRow(*row) if row else None
+
+    def progress(self, token: str) -> tuple[JobRow, int] | None:
+        """The job, and how many of its steps are stored."""
+        row = self.job_row(token)
+        return row and (
+            row,
+            self.sql.execute("SELECT count(*) FROM steps WHERE job = ?", [row.id]).fetchone()[0],
+        )
+
+    def unfinished_jobs(self) -> list[SavedJob]:
+        rows = self.sql.execute("SELECT * FROM jobs WHERE ended IS NULL ORDER BY id").fetchall()
+        return [self.load(JobRow(*row)) for row in rows]
+
+    def load(self, row: JobRow) -> SavedJob:
+        steps = self.sql.execute("SELECT step FROM steps WHERE job = ? ORDER BY number", [row.id]).fetchall()
+        attempts = self.sql.execute("SELECT * FROM attempts WHERE job = ? ORDER BY task, attempt", [row.id])
+        offsets = self.sql.execute(
+            """SELECT task, attempt, stream, max(upto) FROM attempts JOIN output USING (job, task, attempt)
+            WHERE job = ? AND outcome IS NULL GROUP BY task, stream""",
+            [row.id],
+        ).fetchall()
+        return SavedJob(
+            row, [from_row(unpack(step)) for (step,) in steps], list(map(AttemptRow._make, attempts)), offsets
+        )

@@ -1,0 +1,248 @@
+"""Where clients are served. A client in the controller's own process is served like any other."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from twisted.logger import Logger
+
+from jobmesh.controller.model import Job
+from jobmesh.controller.store import Follower
+from jobmesh.protocols import orders as o
+from jobmesh.protocols.codec import Message, from_row
+from jobmesh.protocols.messages import Input
+from jobmesh.protocols.tasks import MAX_ARRAY_TASKS, JobSpec, Profile
+
+if TYPE_CHECKING:
+    from jobmesh.controller.database import JobRow
+    from jobmesh.controller.service import Controller
+
+ORPHAN_SECONDS = 3600.0  # after which a job whose client has gone takes no more tasks
+_log = Logger(namespace="jobmesh.controller")
+
+
+class Intake:
+    """How far a job's steps have come."""
+
+    def __init__(self, id: int, stored: int) -> None:
+        self.id, self.received, self.stored = id, stored, stored
+        self.refusal = ""
+        self.clients: set[ClientSession] = set()
+        self.orphan_timer: Any = None
+
+
+class Desk:
+    def __init__(self, controller: "Controller") -> None:
+        self.controller = controller
+        self.sessions: dict[ClientSession, None] = {}
+        self.intakes: dict[str, Intake] = {}  # by token, for jobs that have not finished
+        self.on_finish: dict[int, list[Callable[[], object]]] = {}
+
+    def welcome(self, follower: Follower) -> "ClientSession":
+        session = ClientSession(self, follower)
+        self.sessions[session] = None
+        return session
+
+    def adopt(self, job: Job) -> None:
+        """For a job that was rebuilt from the journal."""
+        self.watch_for_orphan(self.intakes.setdefault(job.token, Intake(job.id, job.steps)))
+
+    def watch_for_orphan(self, intake: Intake) -> None:
+        def seal() -> None:
+            if not intake.clients and (job := self.controller.scheduler.jobs.get(intake.id)):
+                self.controller.act()
+                self.controller.scheduler.seal(job)
+
+        job = self.controller.scheduler.jobs.get(intake.id)
+        if intake.orphan_timer is not None and intake.orphan_timer.active():
+            intake.orphan_timer.cancel()
+        if job is not None and not job.sealed and not intake.clients and not self.controller.closing:
+            intake.orphan_timer = self.controller.reactor.callLater(ORPHAN_SECONDS, seal)
+
+    def notify(self, job: Job | None, text: str) -> None:
+        _log.info("{job}{text}", job=f"job {job.id}: " if job else "", text=text)
+        if not self.controller.closing:
+            for session in self.sessions:
+                if session.jobs and (job is None or job.id in session.jobs):
+                    session.follower.send([o.Notice(text)])
+
+    def standing_notices(self, job: int) -> list[str]:
+        live = self.controller.scheduler.jobs.get(job)
+        if live is not None and live.notice:
+            return [f"tasks are waiting: {live.notice}"]
+        sources = self.controller.roster.sources.values()
+        return [f"cannot reach {source.spelling}: {source.problem}" for source in sources if source.problem]
+
+    def finished(self, job: Job) -> None:
+        self.intakes.pop(job.token, None)
+        for callback in self.on_finish.pop(job.id, ()):
+            callback()
+
+
+class ClientSession:
+    def __init__(self, desk: Desk, follower: Follower) -> None:
+        self.follower, self.controller, self._desk = follower, desk.controller, desk
+        self.jobs: set[int] = set()  # that it is to hear notices about
+        self._told: set[str] = set()
+        self._tokens: dict[str, Intake] = {}
+        self._backlog: list[Message] | None = None  # while the journal is asked about a token
+
+    def pulse(self) -> None:
+        return None
+
+    def lost(self, link: object) -> None:
+        del self._desk.sessions[self]
+        for intake in self._tokens.values():
+            intake.clients.discard(self)
+            self._desk.watch_for_orphan(intake)
+
+    def received(self, messages: list[Message]) -> None:
+        self.controller.act()
+        for index, message in enumerate(messages):
+            if self._backlog is not None:
+                self._backlog += messages[index:]
+                return
+            if isinstance(message, o.Submit):
+                self._submit(message)
+            elif isinstance(message, o.Follow):
+                self._follow(message)
+            elif isinstance(message, Input):
+                self._relay(message)
+            else:
+                self._ask(o.Ask(*message))
+
+    def attend(self, job: int) -> None:
+        """Tells it what it has missed of why the job waits."""
+        if job not in self.jobs:
+            self.jobs.add(job)
+            texts = [text for text in self._desk.standing_notices(job) if text not in self._told]
+            self._told.update(texts)
+            if texts:
+                self.follower.send([o.Notice(text) for text in texts])
+
+    def _intake(self, token: str, message: Message, is_new: bool) -> Intake | None:
+        """None if the message must wait, or has been refused."""
+        desk, journal = self._desk, self.controller.journal
+        intake = self._tokens.get(token) or desk.intakes.get(token)
+        if intake is not None:
+            self._tokens[token] = intake
+            intake.clients.add(self)
+            return intake
+
+        def looked_up(found: "tuple[JobRow, int] | None", error: str) -> None:
+            if token in desk.intakes:
+                pass
+            elif found is not None:  # It has finished, and its client has not heard.
+                self._tokens[token] = Intake(found[0].id, found[1])
+            elif is_new and not error:
+                desk.intakes[token] = Intake(self.controller.store.new_job_id(), 0)
+            else:
+                self._tokens[token] = Intake(0, 0)
+                self._refuse(token, self._tokens[token], error or "the controller no longer knows this job")
+            backlog, self._backlog = self._backlog or [], None
+            self.received(backlog)
+
+        self._backlog = [message]
+        if journal is None:
+            looked_up(None, "")
+        else:
+            journal.read(lambda database: database.progress(token), looked_up)
+        return None
+
+    def _submit(self, submit: o.Submit) -> None:
+        token, number = submit.token, submit.number
+        intake = self._intake(token, submit, is_new=number == 0)
+        if intake is None or intake.refusal:
+            return
+        store = self.controller.store
+        if number < intake.received:
+            store.in_turn(lambda: self._accept(token, intake))
+            return
+        step = from_row(submit.step)
+        job = self.controller.scheduler.jobs.get(intake.id)
+        if number > intake.received:
+            self._refuse(token, intake, "the controller has lost part of this job")
+        elif intake.stored and (job is None or job.sealed):
+            if not isinstance(step, o.Seal | o.Drop):
+                self._refuse(token, intake, f"job {intake.id} takes no more tasks: it was cancelled, or left too long")
+            intake.received = intake.stored = number + 1
+            self._accept(token, intake)
+        elif fault := _fault(step):
+            self._refuse(token, intake, fault)
+        else:
+            intake.received += 1
+            store.submit(intake.id, token, number, step, lambda error: self._stored(token, intake, step, error))
+
+    def _stored(self, token: str, intake: Intake, step: Message, error: str) -> None:
+        if error or intake.refusal:
+            self._refuse(token, intake, intake.refusal or error)
+            return
+        scheduler = self.controller.scheduler
+        intake.stored += 1
+        if isinstance(step, o.Open):
+            scheduler.open(intake.id, token, JobSpec(*step.spec))
+            self.attend(intake.id)
+        elif job := scheduler.jobs.get(intake.id):
+            cancelled = job.sealed
+            scheduler.apply(job, step)
+            if cancelled:
+                scheduler.cancel(job, None, 0.0, job.reason)
+        if intake.stored == intake.received or intake.stored % 8 == 0:
+            self._accept(token, intake)
+
+    def _accept(self, token: str, intake: Intake) -> None:
+        if not intake.refusal:
+            self.follower.send([o.Accepted(token, intake.id, intake.stored)])
+
+    def _refuse(self, token: str, intake: Intake, reason: str) -> None:
+        """What was accepted of the job runs on. Nothing more is."""
+        if not intake.refusal:
+            intake.refusal = reason
+            self.follower.send([o.Refused(token, reason)])
+            if job := self.controller.scheduler.jobs.get(intake.id):
+                self.controller.scheduler.seal(job)
+            else:
+                self._desk.intakes.pop(token, None)
+
+    def _follow(self, follow: o.Follow) -> None:
+        intake = self._intake(follow.token, follow, is_new=False)
+        if intake is not None and intake.id:
+            self.attend(intake.id)
+            refuse = partial(self._refuse, follow.token, intake)
+            self.controller.store.follow(intake.id, follow.position, self.follower, refuse)
+
+    def _relay(self, message: Input) -> None:
+        job = self.controller.scheduler.jobs.get(message.job)
+        task = job.tasks.get(message.task) if job else None
+        if task is not None and task.node is not None and task.node.up and task.node.peer:
+            task.node.peer.send(message)
+
+    def _ask(self, ask: o.Ask) -> None:
+        from jobmesh.controller.requests import Request
+
+        def answer(value: object, error: str) -> None:
+            self.follower.send([o.Answer(ask.number, value, error)])
+
+        arguments = dict(ask.arguments)
+        if isinstance(job := arguments.get("job"), str):
+            if (intake := self._intake(job, ask, is_new=False)) is None:
+                return
+            arguments["job"] = intake.id
+        request = Request(self.controller, answer, self.attend)
+        self.controller.store.in_turn(lambda: request.serve(ask.verb, arguments))
+
+
+def _fault(step: Message) -> str:
+    """Why a step cannot be taken, if it cannot."""
+    if isinstance(step, o.AddArray):
+        count = sum(len(range(*row)) for row in step.ranges)
+        if count > MAX_ARRAY_TASKS:
+            return f"an array of {count:,} tasks is past the limit of {MAX_ARRAY_TASKS:,}"
+    elif isinstance(step, o.Define):
+        profile = Profile(*step.profile)
+        if profile.cpus < 1 or profile.memory < 0 or any(amount < 0 for _, amount in profile.resources):
+            return "a task needs at least one CPU, and no negative amount of anything"
+        for name, amount, capacity in profile.counters:
+            if not 0 < amount <= capacity:
+                return f"a task asks for {amount} of {name}, and there are {capacity} in all"
+    return ""

@@ -1,0 +1,74 @@
+"""Why things wait, in words."""
+
+from jobmesh.controller.fit import could_run, misfit
+from jobmesh.controller.model import ASSIGNED, RUNNING, WAITING, Family, Job, Node, Task
+from jobmesh.controller.roster import Roster
+from jobmesh.controller.scheduler import Scheduler
+
+
+def node_state(node: Node) -> str:
+    if node.up:
+        return "up" if not node.draining else "draining" if node.tasks else "drained"
+    return "lost" if node.expired else "connecting" if node.peer else "away"
+
+
+def obstacle(scheduler: Scheduler, roster: Roster, family: Family) -> str:
+    """What keeps these tasks from every node, however long they wait their turn. Empty if nothing does."""
+    nodes, job = list(roster.by_name.values()), family.job
+    able = [node for node in nodes if could_run(node, family.profile)]
+    if any(node.up and not node.draining and node.name not in job.benched for node in able):
+        return ""
+    absent = [
+        f"{source.spelling}: {source.problem or 'connecting'}"
+        for source in roster.sources.values()
+        if not any(node.source is source for node in nodes)
+    ]
+    if not able:
+        if not nodes:
+            return "no node is up" + (f" ({'; '.join(absent)})" if absent else ": the mesh has no nodes")
+        return misfit(nodes, family.profile) + (f"; not reached: {'; '.join(absent)}" if absent else "")
+    causes = [f"{node.name} is {_trouble(node, job)}" for node in able[:8]]
+    return f"no node that could run it is available ({'; '.join(causes + absent)})"
+
+
+def _trouble(node: Node, job: Job) -> str:
+    if node.name in job.benched:
+        return f"benched: {job.benched[node.name]}"
+    problem = (node.source.problem if node.source else "") or node.problem
+    return node_state(node) + (f": {problem}" if problem else "")
+
+
+def why_queued(scheduler: Scheduler, roster: Roster, family: Family) -> str:
+    job = family.job
+    if job.held:
+        return "the job is held"
+    if job.awaits:
+        return f"waiting for {job.awaits}"
+    if found := obstacle(scheduler, roster, family):
+        return found
+    if 0 < job.spec.limit <= job.active:
+        return f"the job may run only {job.spec.limit} at once"
+    if counter := scheduler.placer.scarce_counter(family):
+        return f"waiting for the resource {counter}"
+    return "waiting for a free slot"
+
+
+def task_state(task: Task) -> str:
+    node = task.node
+    if node is not None and node.expired:
+        return "suspended" if task.family.movable else "unknown"
+    return "running" if task.state is RUNNING else "waiting"
+
+
+def why(scheduler: Scheduler, roster: Roster, task: Task) -> str:
+    node = task.node
+    if task.state is WAITING:
+        return f"waiting for {task.blockers} earlier task{'s' * (task.blockers > 1)} of the job"
+    if node is None:
+        return why_queued(scheduler, roster, task.family)
+    if not node.up:
+        moves = "it moves when another node has room" if task.family.movable else "it must not run twice"
+        return f"{node.name} is {_trouble(node, task.family.job)}" + (f"; {moves}" if node.expired else "")
+    if task.verdict:
+        return "it is being stopped"
+    return f"waiting for a slot on {node.name}" if task.state is ASSIGNED else ""

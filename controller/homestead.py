@@ -1,0 +1,125 @@
+"""The standing controller's place in JOBMESH_HOME: finding it, claiming the place, and starting one."""
+
+import fcntl
+import json
+import os
+import socket
+import subprocess
+import time
+from typing import Any
+
+from jobmesh.protocols.addresses import connect_unix, make_home
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.startup import module_command
+
+SOCKET, LOCK, LOG = "controller.sock", "controller.lock", "controller.log"
+ALREADY_RUNS = 3  # the exit status of a controller that finds the place taken
+
+
+class Occupied(JobmeshError):
+    pass
+
+
+def _occupant(folder: str) -> dict[str, Any]:
+    """Who last claimed the place, unless it left in order."""
+    try:
+        with open(os.path.join(folder, LOCK)) as file:
+            return dict(json.load(file))
+    except (OSError, ValueError):
+        return {}
+
+
+def _elsewhere(folder: str, occupant: dict[str, Any]) -> str:
+    host = occupant.get("host", socket.gethostname())
+    if host == socket.gethostname():
+        return ""
+    way = f"use --controller {host}:{occupant['port']}" if occupant.get("port") else "log in there"
+    return (
+        f"the controller for {folder} runs on {host}: {way}. "
+        f"If that host is gone for good, delete {os.path.join(folder, LOCK)}"
+    )
+
+
+def claim(folder: str) -> int:
+    """Returns a descriptor that holds the place for as long as it is open."""
+    make_home(folder)
+    try:
+        lock = os.open(os.path.join(folder, LOCK), os.O_RDWR | os.O_CREAT, 0o600)
+    except OSError as error:
+        raise JobmeshError(f"cannot use {folder} as JOBMESH_HOME: {error.strerror}") from None
+    occupant = _occupant(folder)
+    try:
+        # Not every shared file system passes locks between hosts, so another host's word is enough.
+        if _elsewhere(folder, occupant):
+            raise BlockingIOError
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(lock)
+        pid = f" (process {occupant['pid']})" if "pid" in occupant else ""
+        raise Occupied(_elsewhere(folder, occupant) or f"a controller runs on {folder} already{pid}") from None
+    return lock
+
+
+def sign(lock: int, port: int | None) -> None:
+    record = {"format": 1, "host": socket.gethostname(), "pid": os.getpid(), "port": port}
+    os.pwrite(lock, json.dumps(record).encode().ljust(512), 0)
+
+
+def runs(folder: str) -> bool:
+    if elsewhere := _elsewhere(folder, _occupant(folder)):
+        raise JobmeshError(elsewhere)
+    try:
+        with open(os.path.join(folder, LOCK)) as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except FileNotFoundError:
+        pass
+    except BlockingIOError:
+        return True
+    return False
+
+
+def reach(folder: str) -> socket.socket:
+    try:
+        return connect_unix(os.path.join(folder, SOCKET))
+    except (FileNotFoundError, ConnectionRefusedError):
+        absent = f"no controller runs on {folder}: start one with `jobmesh up`"
+        raise JobmeshError(_elsewhere(folder, _occupant(folder)) or absent) from None
+    except OSError as error:
+        raise JobmeshError(f"cannot reach the controller in {folder}: {error.strerror or error}") from None
+
+
+def _answers(folder: str) -> bool:
+    try:
+        reach(folder).close()
+    except JobmeshError:
+        return False
+    return True
+
+
+def start(folder: str, options: dict[str, Any] | None) -> bool:
+    """Starts a controller in the background, with the last one's options if given none. False if one runs."""
+    if _answers(folder):
+        return False
+    make_home(folder)
+    if elsewhere := _elsewhere(folder, _occupant(folder)):
+        raise JobmeshError(elsewhere)
+    process = subprocess.Popen(
+        [*module_command("jobmesh.controller.standing"), folder, json.dumps(options)],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        start_new_session=True,
+    )
+    assert process.stdout is not None
+    with process.stdout:
+        complaint = process.stdout.read().decode(errors="replace").strip()
+    if complaint == "ready":
+        process.returncode = 0  # It is not ours to wait for.
+        return True
+    if process.wait() == ALREADY_RUNS:  # Another command is starting one at this moment.
+        deadline = time.monotonic() + 60
+        while time.monotonic() < deadline and runs(folder):
+            if _answers(folder):
+                return False
+            time.sleep(0.02)
+    raise JobmeshError(complaint or f"the controller did not start: see {os.path.join(folder, LOG)}")

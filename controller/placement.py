@@ -1,0 +1,253 @@
+"""Decides which ready task goes to which node.
+
+Free slots are filled first, in turn across the nodes. Then short tasks are parked on the nodes, enough
+to hide a round trip. Parked tasks are recalled when another node stands idle.
+"""
+
+from collections.abc import Callable, Collection, Iterable
+
+from jobmesh.controller.fit import could_run
+from jobmesh.controller.model import ASSIGNED, NEVER, Family, Job, Node, Task
+from jobmesh.controller.queues import Line, ReadyQueue, Shape
+
+PARKED_SECONDS = 0.1  # of work per slot, on top of two round trips
+MOST_PARKED_PER_SLOT = 4096
+MOST_PARKED_BYTES = 2**24
+ALL = 2**31
+
+
+class _HeldBack:
+    """What a node keeps free for a more urgent task that does not fit yet."""
+
+    def __init__(self) -> None:
+        self.cpus = self.memory = 0
+        self.resources: dict[str, int] = {}
+
+
+_NOTHING_HELD = _HeldBack()
+
+
+class Placer:
+    def __init__(
+        self,
+        queue: ReadyQueue,
+        nodes: Collection[Node],
+        assign: Callable[[Node, Line, int, float], int],
+    ) -> None:
+        """`assign` sends a node up to so many tasks of a line, and returns how many it sent."""
+        self._queue, self._nodes, self._assign = queue, nodes, assign
+        self.freed: dict[Node, None] = {}  # since the last placement
+        self._roomy: dict[Node, None] = {}  # that were left with room, least recently served first
+        self._idle: dict[Node, None] = {}  # with a free slot
+        self._parked_on: dict[Node, None] = {}
+        self._counters: dict[str, int] = {}
+        self._counter_waiters: dict[str, list[Line]] = {}
+        self._delayed: dict[Job, None] = {}
+        self.wake_at = NEVER
+
+    def place(self, now: float) -> None:
+        queue = self._queue
+        if now >= self.wake_at:
+            self.wake_at, delayed, self._delayed = NEVER, self._delayed, {}
+            for job in delayed:
+                self.unshelve(job)
+        while self.freed or queue.news:
+            self._roomy.update(self.freed)
+            nodes = list(self._roomy if queue.news and queue.shapes else self.freed)
+            freed, self.freed, queue.news = self.freed, {}, False
+            for parking in (False, True):
+                turn = nodes
+                while turn and queue.shapes:
+                    many = len(turn) > 1
+                    turn = [
+                        node
+                        for node in turn
+                        if queue.shapes and self._fill(node, parking, (16 if parking else 1) if many else ALL, now)
+                    ]
+            for node in freed:
+                self._take_stock(node)
+
+    def _take_stock(self, node: Node) -> None:
+        usable = node.up and not node.draining
+        if usable and node.used_cpus < node.slots:
+            self._idle[node] = None
+        else:
+            self._idle.pop(node, None)
+        if node.up and node.used_cpus > node.slots:
+            self._parked_on[node] = None
+        else:
+            self._parked_on.pop(node, None)
+        if not usable:
+            self._roomy.pop(node, None)
+
+    def _fill(self, node: Node, parking: bool, most: int, now: float) -> bool:
+        """Gives the node tasks from one line. Returns whether it may take more."""
+        if not node.up or node.draining or (not parking and node.used_cpus >= node.slots):
+            return False
+        held = _NOTHING_HELD
+        for shape in self._queue.shapes_for(node):
+            if not self._admits(shape, node, now):
+                continue
+            line = shape.lines[0][3]
+            allowed = self._allowance(line, now) if line.head() is not None else None
+            if not allowed:
+                self._queue.advance(shape, shelved=allowed is not None)
+                return True
+            room = self._parking_room(node, line) if parking else self._free_room(node, shape, held)
+            if room > 0:
+                self._assign(node, line, min(room, allowed, most), now)
+                if shape.reserved is node:
+                    shape.reserved = None
+                self._queue.advance(shape)
+                self._roomy[node] = self._roomy.pop(node, None)
+                self._take_stock(node)
+                return True
+            if shape.job is not None and 0 < shape.job.spec.limit_per_node <= shape.job.active_on.get(node.name, 0):
+                continue
+            profile = shape.profile
+            if profile.cpus > 1 or shape.alone or profile.memory or profile.resources:
+                if shape.reserved is None or not shape.reserved.up or shape.reserved.draining:
+                    shape.reserved = node
+                if shape.reserved is not node:
+                    continue
+                held = self._hold_back(node, shape, held)
+                if not held.cpus:
+                    continue
+            if parking:
+                break
+        return False
+
+    def _admits(self, shape: Shape, node: Node, now: float) -> bool:
+        profile = shape.profile
+        if not could_run(node, profile) or (shape.job is not None and node.name in shape.job.benched):
+            return False
+        if profile.timeout is not None and now + profile.timeout > node.ends_at:
+            return False
+        return node.name not in shape.avoid or not any(
+            other.up and not other.draining and other.name not in shape.avoid and self._admits(shape, other, now)
+            for other in self._nodes
+        )
+
+    def _allowance(self, line: Line, now: float) -> int:
+        """How many of its tasks the limits of its job and of the mesh let start. If none, it is shelved."""
+        job = line.family.job
+        spec = job.spec
+        # A displaced task holds its place under each limit, and hands it to its next attempt.
+        allowed = spec.limit - job.active if spec.limit and not line.displaced else ALL
+        if spec.delay:
+            allowed = min(allowed, int(now >= job.next_start))
+            if now < job.next_start:
+                self._delayed[job] = None
+                self.wake_at = min(self.wake_at, job.next_start)
+        if allowed <= 0 or job.held or job.awaits:
+            job.shelved.append(line)
+            return 0
+        for name, amount, capacity in () if line.displaced else line.family.profile.counters:
+            allowed = min(allowed, (capacity - self._counters.get(name, 0)) // amount)
+            if allowed <= 0:
+                self._counter_waiters.setdefault(name, []).append(line)
+                return 0
+        return allowed
+
+    def _free_room(self, node: Node, shape: Shape, held: _HeldBack) -> int:
+        profile = shape.profile
+        if shape.alone:
+            return int(not node.tasks and not held.cpus)
+        room = (node.slots - node.used_cpus - held.cpus) // profile.cpus
+        if profile.memory:
+            room = min(room, (node.facts.memory - node.used_memory - held.memory) // profile.memory)
+        for name, amount in profile.resources:
+            free = node.resources.get(name, 0) - node.used_resources.get(name, 0) - held.resources.get(name, 0)
+            room = min(room, free // amount if amount else room)
+        if shape.job is not None and shape.job.spec.limit_per_node:
+            room = min(room, shape.job.spec.limit_per_node - shape.job.active_on.get(node.name, 0))
+        return room
+
+    def _hold_back(self, node: Node, shape: Shape, before: _HeldBack) -> _HeldBack:
+        """Keeps narrower tasks from starving this one. While it waits for a GPU, say, they may use the CPUs."""
+        profile, held = shape.profile, _HeldBack()
+        held.cpus, held.memory, held.resources = before.cpus, before.memory, dict(before.resources)
+        lacks_resource = False
+        for name, amount in profile.resources:
+            held.resources[name] = held.resources.get(name, 0) + amount
+            lacks_resource |= node.used_resources.get(name, 0) + amount > node.resources.get(name, 0)
+        if shape.alone or not lacks_resource:
+            held.memory += profile.memory
+            if shape.alone or node.used_memory + profile.memory <= node.facts.memory:
+                held.cpus += node.slots if shape.alone else profile.cpus
+        return held
+
+    def _parking_room(self, node: Node, line: Line) -> int:
+        family = line.family
+        if not (family.parkable and line.parkable) or family.mean_seconds is None or node.recalling:
+            return 0
+        if len(node.tasks) == 1 and node.used_cpus > family.profile.cpus:
+            return 0  # A wide task or a suspect has the node, for who knows how long.
+        per_slot = (PARKED_SECONDS + 2 * node.round_trip) / (family.mean_seconds + 1e-6)
+        lanes = node.slots // family.profile.cpus
+        size = len(line.tasks[0].payload) if line.tasks else len(family.array_payload)
+        depth = min(int(lanes * min(per_slot, MOST_PARKED_PER_SLOT) + 0.75), MOST_PARKED_BYTES // (size + 1))
+        room = depth + (node.slots - node.used_cpus) // family.profile.cpus
+        return room if room * 2 >= depth else 0  # A few large batches cost less than many small ones.
+
+    def occupy(self, node: Node, family: Family, count: int) -> None:
+        """Counts all that `count` tasks use but their CPUs. A negative count frees it."""
+        profile, job = family.profile, family.job
+        node.used_memory += count * profile.memory
+        for name, amount in profile.resources:
+            node.used_resources[name] = node.used_resources.get(name, 0) + count * amount
+        if job.spec.limit_per_node:
+            job.active_on[node.name] = job.active_on.get(node.name, 0) + count
+        for name, amount, _ in profile.counters:
+            self._counters[name] = self._counters.get(name, 0) + count * amount
+            if count < 0:
+                self._file(self._counter_waiters.pop(name, ()))
+
+    def unshelve(self, job: Job) -> None:
+        lines, job.shelved = job.shelved, []
+        self._file(lines)
+
+    def _file(self, lines: Iterable[Line]) -> None:
+        for line in lines:
+            self._queue.file(line)
+
+    def scarce_counter(self, family: Family) -> str:
+        counters = family.profile.counters
+        return next((name for name, n, most in counters if self._counters.get(name, 0) + n > most), "")
+
+    def surplus(self) -> list[tuple[Node, list[Task]]]:
+        """Parked tasks that idle nodes could run."""
+        if not self._idle or not self._parked_on:
+            return []
+        wanted = []
+        donors = sorted(self._parked_on, key=lambda node: node.used_cpus / node.slots, reverse=True)
+        for donor, idle in zip(donors, self._idle, strict=False):
+            if donor.recalling is None:
+                parked = donor.used_cpus - donor.slots
+                share = -(-parked * idle.slots // (idle.slots + donor.slots))
+                wanted.append((donor, self._movable_tail(donor, idle, min(parked, max(share, idle.slots)))))
+        return wanted
+
+    def stuck(self, node: Node) -> list[Task]:
+        """Called for a node on which nothing has ended for a tick: its unstarted tasks that should move."""
+        if len(node.tasks) == len(node.running):
+            return []
+        if node.used_cpus > node.slots:
+            tasks = [task for task in node.tasks.values() if task.state is ASSIGNED]
+            for task in tasks:
+                task.family.mean_seconds = max(task.family.mean_seconds or 0.0, 1.0)
+            return tasks
+        # Other controllers are using its slots.
+        idle = next((other for other in self._idle if len(other.tasks) == len(other.running)), None)
+        return self._movable_tail(node, idle, idle.slots - idle.used_cpus) if idle else []
+
+    def _movable_tail(self, donor: Node, taker: Node, count: int) -> list[Task]:
+        tasks: list[Task] = []
+        for task in reversed(donor.tasks.values()):
+            job = task.family.job
+            if len(tasks) >= count or task.state is not ASSIGNED:
+                break
+            avoided = task.past is not None and taker.name in task.past.failed_on
+            if could_run(taker, task.family.profile) and taker.name not in job.benched and not avoided:
+                tasks.append(task)
+        return tasks

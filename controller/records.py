@@ -1,0 +1,130 @@
+"""Turns what the core does into rows of the journal, gathered until the next commit."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jobmesh.controller import database as db
+from jobmesh.controller.model import Job, Node, Task
+from jobmesh.protocols import orders as o
+from jobmesh.protocols.codec import Message, pack, to_row
+from jobmesh.protocols.tasks import JobSpec, Result
+
+
+def _bytes(reason: str) -> bytes | None:
+    return reason.encode(errors="surrogateescape") if reason else None
+
+
+def step_statements(job: int, token: str, number: int, step: Message, now: float) -> list[db.Statement]:
+    statements: list[db.Statement] = []
+    if isinstance(step, o.Open):
+        statements.append((db.ADD_JOB, [(job, token, pack(step.spec), now, JobSpec(*step.spec).held)]))
+        statements.append((db.SAVE_SETTING, [("last job", pack(job))]))
+    elif isinstance(step, o.Put):
+        step = step._replace(data=b"")  # which is in the blob's own file
+    first_task = step.tasks[0][0] if isinstance(step, o.Add) and step.tasks else None
+    return [*statements, (db.ADD_STEP, [(job, number, first_task, pack(to_row(step)))])]
+
+
+class Records:
+    """Only the last word on each attempt, job and node is written."""
+
+    def __init__(self) -> None:
+        self.statements: list[db.Statement] = []
+        self._attempts: dict[tuple[int, int, int], tuple[Any, ...] | None] = {}
+        self._jobs: dict[Job, None] = {}
+        self._nodes: dict[str, Node | None] = {}
+
+    @property
+    def pending(self) -> bool:
+        return bool(self.statements or self._attempts or self._jobs or self._nodes)
+
+    def assigned(self, task: Task) -> None:
+        node, family = task.node, task.family
+        assert node is not None
+        key = family.job.id, task.number, task.attempt
+        verdict = task.verdict and pack(task.verdict)
+        self._attempts[key] = (*key, family.number, node.name, node.facts.boot, verdict, *[None] * 7, 0, 0)
+
+    def unassigned(self, task: Task) -> None:
+        self._attempts[task.family.job.id, task.number, task.attempt] = None
+
+    def ended(self, task: Task, result: Result, charge: int, final: bool) -> None:
+        key = task.family.job.id, task.number, task.attempt + (task.node is None)
+        _, outcome, code, node, _, started, seconds, cpu, memory, reason, _ = result
+        self._attempts[key] = (
+            *key,
+            task.family.number,
+            node,
+            None,
+            None,
+            outcome,
+            code,
+            started or None,
+            seconds,
+            cpu,
+            memory,
+            _bytes(reason),
+            charge,
+            final,
+        )
+
+    def reopened(self, job: Job, numbers: Sequence[int]) -> None:
+        self._close_attempts()
+        self.statements += [(statement, [(job.id, number) for number in numbers]) for statement in db.REOPEN_TASK]
+
+    def job_changed(self, job: Job) -> None:
+        self._jobs[job] = None
+
+    def node_changed(self, node: Node) -> None:
+        self._nodes[node.facts.boot] = node
+
+    def node_removed(self, node: Node) -> None:
+        self._nodes[node.facts.boot] = None
+
+    def _close_attempts(self) -> None:
+        attempts, self._attempts = self._attempts, {}
+        if attempts:
+            self.statements.append((db.SAVE_ATTEMPT, [row for row in attempts.values() if row]))
+            self.statements.append((db.DELETE_ATTEMPT, [key for key, row in attempts.items() if not row]))
+
+    def take(self, wall_time: float) -> list[db.Statement]:
+        """Called between turns of the core, when its state is whole."""
+        self._close_attempts()
+        statements, self.statements = self.statements, []
+        statements.append((db.UPDATE_JOB, [_job_row(job, wall_time) for job in self._jobs]))
+        for boot, node in self._nodes.items():
+            if node is None:
+                statements.append((db.DELETE_NODE, [(boot,)]))
+            else:
+                facts = node.facts._replace(last_word=b"")
+                spelling = node.source.spelling if node.source else ""
+                record = (
+                    node.name,
+                    facts,
+                    spelling,
+                    node.session,
+                    node.recorded_patience,
+                    node.slots,
+                    node.first_slot,
+                    node.superseded,
+                )
+                statements.append((db.SAVE_NODE, [(boot, pack(record))]))
+        self._jobs, self._nodes = {}, {}
+        return [statement for statement in statements if statement[1]]
+
+
+def _job_row(job: Job, wall_time: float) -> tuple[Any, ...]:
+    return (
+        job.first_start,
+        wall_time if job.sealed and not job.unfinished else None,
+        job.sealed,
+        job.held,
+        job.round,
+        job.total,
+        job.succeeded,
+        job.failed,
+        job.cancelled,
+        _bytes(job.reason),
+        pack(job.dropped.rows()) if job.dropped else None,
+        job.id,
+    )

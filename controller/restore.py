@@ -1,0 +1,150 @@
+"""Rebuilds the core from the journal: after a restart, and to run a job's failed tasks again."""
+
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from operator import attrgetter
+from typing import Any
+
+from jobmesh.controller.core import ControllerCore
+from jobmesh.controller.database import AttemptRow, SavedJob, text
+from jobmesh.controller.model import FAILURE, LOSS, Job, Node, Past, Task
+from jobmesh.controller.numbers import Numbers
+from jobmesh.controller.queues import LOSSES_BEFORE_RUNNING_ALONE
+from jobmesh.protocols import orders as o
+from jobmesh.protocols.codec import unpack
+from jobmesh.protocols.messages import Facts
+from jobmesh.protocols.tasks import CANCELLED, EXITED, LOST, JobSpec
+
+
+def restore(core: ControllerCore, nodes: Iterable[Any], jobs: Iterable[SavedJob], now: float) -> None:
+    roster = core.roster
+    for name, facts, spelling, session, patience, slots, first_slot, superseded in nodes:
+        node = roster.enrol(Node(name, Facts(*facts), roster.sources.get(spelling)))
+        node.session, node.slots, node.first_slot = session, slots, first_slot
+        node.patience = node.recorded_patience = node.stored_patience = patience
+        # The last controller may have granted this much a moment before it died.
+        node.deadline, node.heard = now + patience, now
+        node.grants = [(-1.0, node.deadline)]
+        node.problem = "the controller has restarted"
+        node.superseded = superseded
+        if not superseded:
+            roster.by_name[name] = node
+    for saved in jobs:
+        _restore_job(core, saved, now)
+
+
+def _by_task(saved: SavedJob) -> dict[int, list[AttemptRow]]:
+    return {number: list(rows) for number, rows in groupby(saved.attempts, attrgetter("task"))}
+
+
+def _restore_job(core: ControllerCore, saved: SavedJob, now: float) -> Job:
+    scheduler, row = core.scheduler, saved.row
+    job = scheduler.open(row.id, row.token, JobSpec(*unpack(row.spec)))
+    job.held, job.round, job.reason, job.first_start = (
+        bool(row.held),
+        row.round,
+        text(row.reason),
+        row.started,
+    )
+    job.dropped = Numbers(unpack(row.dropped) if row.dropped else ())
+    job.cancelled = len(job.dropped)
+    history = _by_task(saved)
+    for number, attempts in history.items():
+        if (last := attempts[-1]).final:
+            if last.outcome == EXITED and last.code == 0:
+                job.succeeded += 1
+                continue
+            job.unsuccessful.add(number)
+            job.cancelled += last.outcome == CANCELLED
+            job.failed += last.outcome != CANCELLED
+
+    def bring_back(task: Task, after: Sequence[int]) -> None:
+        attempts = history.get(task.number)
+        if not attempts or not attempts[-1].final:
+            if attempts:
+                _recall_attempts(core, task, attempts, now)
+            if task.node is None:
+                scheduler.admit(task, after)
+
+    for step in saved.steps[1:]:
+        if isinstance(step, o.Add):
+            job.steps += 1
+            job.total += len(step.tasks)
+            for number, profile, payload, blobs, after in step.tasks:
+                bring_back(Task(job.families[profile], number, payload, blobs), after)
+            continue
+        scheduler.apply(job, step)
+        if isinstance(step, o.AddArray):
+            family = job.families[step.profile]
+            for number, attempts in history.items():
+                if family.unborn.discard(number) and not attempts[-1].final:
+                    bring_back(Task(family, number, step.payload, ()), ())
+            if job.dropped:
+                family.unborn = Numbers()
+    for number, attempt, stream, size in saved.offsets:
+        if (task := job.tasks.get(number)) is not None and task.attempt == attempt:
+            task.offsets = {**(task.offsets or {}), stream: size}
+    if row.sealed:
+        scheduler.seal(job)
+    if job.reason and row.ended is None and not job.round:
+        # Steps that were stored just as the job was cancelled.
+        scheduler.cancel(job, None, float("inf"), job.reason)
+    return job
+
+
+def _recall_attempts(core: ControllerCore, task: Task, attempts: list[AttemptRow], now: float) -> None:
+    last = attempts[-1]
+    task.attempt = last.attempt
+    if ended := [attempt for attempt in attempts if attempt.outcome is not None]:
+        past = task.past = Past()
+        past.failed_on = [attempt.node for attempt in ended if attempt.charge == FAILURE]
+        past.lost_with = [attempt.node for attempt in ended if attempt.charge == LOSS]
+        past.moved_from = next((attempt.node for attempt in reversed(ended) if attempt.outcome == LOST), "")
+    if last.outcome is None:
+        assert last.boot is not None
+        node = core.roster.by_boot[last.boot]
+        alone = task.past is not None and len(task.past.lost_with) >= LOSSES_BEFORE_RUNNING_ALONE
+        task.family.job.tasks[task.number] = task
+        task.verdict = unpack(last.verdict) if last.verdict else None
+        core.scheduler.bind(task, node, node.slots if alone else task.family.profile.cpus, now)
+
+
+def retry(core: ControllerCore, saved: SavedJob, now: float) -> int:
+    """Queues the tasks that failed, or were skipped for a failure. Returns how many."""
+    scheduler, history = core.scheduler, _by_task(saved)
+    failed = {
+        number: attempts
+        for number, attempts in history.items()
+        if (last := attempts[-1]).final and last.outcome != CANCELLED and (last.outcome != EXITED or last.code)
+    }
+    if not failed:
+        return 0
+    job = scheduler.jobs.get(saved.row.id) or _restore_job(core, saved, now)
+    numbers = [number for number in failed if number in job.unsuccessful]
+    job.unsuccessful.difference_update(numbers)
+    job.failed -= len(numbers)
+    job.round += 1
+    job.reason = job.set_up_failure = ""
+    job.benched.clear()
+    job.records.clear()
+    scheduler.ledger.reopened(job, numbers)
+    wanted = set(numbers)
+
+    def requeue(profile: int, number: int, payload: bytes, blobs: Sequence[int], after: Sequence[int]) -> None:
+        task = Task(job.families[profile], number, payload, blobs)
+        task.attempt = max((attempt.attempt for attempt in failed[number] if attempt.node), default=0)
+        scheduler.ledger.publish(job, o.Restarted(job.id, number, "it is being retried"))
+        scheduler.admit(task, after)
+
+    for step in saved.steps:
+        if isinstance(step, o.Add):
+            for number, profile, payload, blobs, after in step.tasks:
+                if number in wanted:
+                    requeue(profile, number, payload, blobs, after)
+        elif isinstance(step, o.AddArray):
+            members = Numbers(step.ranges)
+            for number in numbers:
+                if number in members:
+                    requeue(step.profile, number, step.payload, (), ())
+    scheduler.ledger.job_changed(job)
+    return len(numbers)

@@ -1,0 +1,76 @@
+"""How a mesh is described: the spellings of its nodes, and the controller's options."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from jobmesh.protocols.addresses import AGENT_PORT, parse_address
+from jobmesh.protocols.errors import JobmeshError
+
+LOCAL_NAME = "local"
+MAX_NODES = 1000
+MAX_SLOTS = 4096
+UNLIMITED_SLOTS = 250  # what `-j 0` means
+
+
+class NodeSpec(NamedTuple):
+    text: str  # as the user wrote it
+    spelling: str  # the same without slots and groups
+    reach: str  # "local", "ssh", "agent" or "slurm"
+    slots: int | None
+    groups: tuple[str, ...]
+
+
+class Settings(NamedTuple):
+    nodes: Sequence[NodeSpec] = ()
+    slots: str = ""  # on each node that has no count of its own; see `count_slots`
+    node_timeout: float | None = None
+    listen: str = ""
+    ssh: str = ""  # the command that stands in for `ssh`
+    dashboard: int | None = None  # its port
+
+
+def parse_node(text: str) -> NodeSpec:
+    """Reads `[@group+group/][slots/]where`."""
+    match = re.fullmatch(r"(?:@([^/]*)/)?(?:([0-9]{1,9})/)?(.*)", text.strip(), re.DOTALL)
+    assert match is not None
+    groups, slots, where = match.groups()
+    scheme, separator, rest = where.partition("://")
+    if where == ":":
+        reach = "local"
+    elif not separator and where and where.isprintable() and not where.startswith(("-", "@")):
+        reach = "ssh"
+    elif separator and scheme.lower() in ("agent", "slurm"):
+        reach = scheme.lower()
+        where = f"{reach}://{rest.rstrip('/')}"
+        if reach == "agent":
+            parse_address(where.removeprefix("agent://"), AGENT_PORT)
+    else:
+        raise JobmeshError(f"{text!r} is not a node: write :, [USER@]HOST, agent://HOST[:PORT] or slurm://PARTITION")
+    if slots is not None and not 0 < int(slots) <= MAX_SLOTS:
+        raise JobmeshError(f"{text!r}: a node has from 1 to {MAX_SLOTS} slots")
+    return NodeSpec(
+        text.strip(), where, reach, int(slots) if slots else None, tuple(groups.split("+")) if groups else ()
+    )
+
+
+def parse_nodes(lists: str | Iterable[str]) -> list[NodeSpec]:
+    """Each list is separated by commas. A node that is named twice counts once."""
+    texts = [text for entry in ([lists] if isinstance(lists, str) else lists) for text in entry.split(",")]
+    specs = {spec.spelling: spec for spec in (parse_node(text) for text in texts if text.strip())}
+    if len(specs) > MAX_NODES:
+        raise JobmeshError(f"{len(specs)} nodes are named, and one controller takes at most {MAX_NODES}")
+    return list(specs.values())
+
+
+def count_slots(rule: str, cpus: int) -> int:
+    """Applies `N`, `N%`, `+N` or `-N` to a node's CPUs. Zero stands for as many as is sensible."""
+    match = re.fullmatch(r"([+-]?)([0-9]{1,9}(?:\.[0-9]+(?=%))?)(%?)", rule.strip() or "100%")
+    if not match:
+        raise JobmeshError(f"{rule!r} is not a number of slots: write N, N%, +N or -N")
+    sign, number, percent = match.groups()
+    amount = int(cpus * float(number) / 100) if percent else int(number)
+    if not sign and not percent and amount > MAX_SLOTS:
+        raise JobmeshError(f"{rule} slots are too many: a node has at most {MAX_SLOTS}")
+    slots = {"+": cpus + amount, "-": cpus - amount, "": amount if amount or percent else UNLIMITED_SLOTS}[sign]
+    return max(1, min(MAX_SLOTS, slots))

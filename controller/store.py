@@ -1,0 +1,125 @@
+"""Where a controller keeps what its core does not: steps, blobs and jobs' events.
+
+A standing controller has a `Journal`. One that lives and dies with its client needs only `Transient`.
+"""
+
+import socket
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol
+
+from jobmesh.controller.model import Job, Ledger, Node, Task
+from jobmesh.protocols import orders as o
+from jobmesh.protocols.codec import Message
+from jobmesh.protocols.messages import BlobData
+from jobmesh.protocols.spool import CHUNK_BYTES, Spool, spool_failure
+from jobmesh.protocols.tasks import Result
+
+
+class Follower(Protocol):
+    """The link to a client."""
+
+    @property
+    def open(self) -> bool: ...
+
+    def send(self, messages: list[Message]) -> None: ...
+
+    def send_lazily(self, messages: Iterator[Message]) -> None: ...
+
+
+class Store(Ledger, Protocol):
+    def new_job_id(self) -> int: ...
+
+    def submit(self, job: int, token: str, number: int, step: Message, stored: Callable[[str], None]) -> None:
+        """Calls `stored` in the order of submission, with the reason if the step could not be kept."""
+
+    def in_turn(self, callback: Callable[[], object]) -> None:
+        """Calls back after every step submitted so far has been stored or refused."""
+
+    def follow(self, job: int, position: int, follower: Follower, refuse: Callable[[str], object]) -> None: ...
+
+    def blob(self, job: int, blob: int, offset: int) -> Iterator[Message]: ...
+
+    def finished(self, job: Job) -> None: ...
+
+    def commit(self) -> None:
+        """Called at the end of each turn."""
+
+
+def blob_pieces(job: int, blob: int, offset: int, size: int, read: Callable[[int], bytes]) -> Iterator[Message]:
+    while True:
+        data = read(offset)
+        yield BlobData(job, blob, offset, data, offset + len(data) >= size)
+        offset += CHUNK_BYTES
+        if offset >= size:
+            return
+
+
+class Transient:
+    def __init__(self) -> None:
+        self._last_job = 0
+        self._blobs: dict[int, dict[int, Spool]] = {}
+        self._follower: Follower | None = None
+        self._events: list[Message] = []
+
+    def new_job_id(self) -> int:
+        self._last_job += 1
+        return self._last_job
+
+    def submit(self, job: int, token: str, number: int, step: Message, stored: Callable[[str], None]) -> None:
+        try:
+            if isinstance(step, o.Put):
+                self._blobs.setdefault(job, {}).setdefault(step.blob, Spool()).append(step.data)
+            elif isinstance(step, o.Drop):
+                self._blobs.get(job, {}).pop(step.blob, None)
+        except OSError as error:
+            stored(spool_failure(error, socket.gethostname()))
+        else:
+            stored("")
+
+    def in_turn(self, callback: Callable[[], object]) -> None:
+        callback()
+
+    after_commit = in_turn
+
+    def follow(self, job: int, position: int, follower: Follower, refuse: Callable[[str], object]) -> None:
+        self._follower = follower
+
+    def blob(self, job: int, blob: int, offset: int) -> Iterator[Message]:
+        spool = self._blobs.get(job, {}).get(blob)
+        if spool is None:  # It has been dropped, with the tasks that wanted it.
+            return iter(())
+        return blob_pieces(job, blob, offset, spool.end, spool.read)
+
+    def finished(self, job: Job) -> None:
+        self._blobs.pop(job.id, None)
+
+    def publish(self, job: Job, event: Message) -> None:
+        self._events.append(event)
+
+    def commit(self) -> None:
+        if self._events and self._follower:
+            events, self._events = self._events, []
+            self._follower.send(events)
+
+    def wall_time(self) -> float:
+        return time.time()
+
+    def assigned(self, task: Task) -> None:
+        pass
+
+    unassigned = assigned
+
+    def ended(self, task: Task, result: Result, charge: int, final: bool) -> None:
+        pass
+
+    def reopened(self, job: Job, numbers: Sequence[int]) -> None:
+        pass
+
+    def job_changed(self, job: Job) -> None:
+        pass
+
+    def node_changed(self, node: Node) -> None:
+        pass
+
+    node_removed = node_changed

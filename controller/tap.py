@@ -1,0 +1,62 @@
+"""`twistd controller`."""
+
+from typing import ClassVar
+
+from twisted.application.service import Service
+from twisted.internet.defer import Deferred
+from twisted.python import usage
+
+from jobmesh.controller.standing import Standing
+from jobmesh.protocols.addresses import CONTROLLER_PORT, home
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.quantities import parse_node_timeout
+from jobmesh.protocols.twistd import host_reactor, refuse
+
+
+class Options(usage.Options):
+    synopsis = "[options]"
+    longdesc = "Keeps a queue in JOBMESH_HOME. Its nodes are those that are named, and those that join."
+    optParameters: ClassVar = [
+        ["listen", None, "", f"Take agents and clients over TLS, as in tcp:{CONTROLLER_PORT}."],
+        ["node-timeout", None, None, "Seconds of silence after which a node's tasks may move."],
+    ]
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self["nodes"] = []
+
+    def opt_nodes(self, value: str) -> None:
+        """Nodes to use, separated by commas. May be repeated."""
+        self["nodes"].append(value)
+
+    opt_S = opt_nodes
+
+
+class ControllerService(Service):
+    def __init__(self, options: Options) -> None:
+        self._reactor = host_reactor()
+        timeout = parse_node_timeout(options["node-timeout"]) if options["node-timeout"] else None
+        self._standing = Standing(
+            home(), {"nodes": options["nodes"], "listen": options["listen"], "node_timeout": timeout}
+        )
+        self._standing.check_journal()
+
+    def startService(self) -> None:
+        try:
+            self._standing.start(self._reactor, self._reactor.stop)
+        except JobmeshError as error:
+            refuse("controller", error)
+        super().startService()  # type: ignore[no-untyped-call]
+
+    def stopService(self) -> Deferred[None]:
+        super().stopService()  # type: ignore[no-untyped-call]
+        stopped: Deferred[None] = Deferred()
+        self._standing.stop(lambda: stopped.callback(None))
+        return stopped
+
+
+def makeService(options: Options) -> ControllerService:
+    try:
+        return ControllerService(options)
+    except JobmeshError as error:
+        refuse("controller", error)
