@@ -1,0 +1,40 @@
+"""What tasks take over from the process that submits them."""
+
+import os
+
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.tasks import Profile
+
+
+def directory() -> bytes:
+    """By the name that the user's shell has for it, which other nodes are likelier to share."""
+    try:
+        logical = os.environb.get(b"PWD", b"")
+        if logical.startswith(b"/") and os.path.exists(logical) and os.path.samefile(logical, "."):
+            return logical
+        return os.getcwdb()
+    except FileNotFoundError:
+        raise JobmeshError("the current directory has been deleted") from None
+
+
+def node_directory(workdir: str | bytes | os.PathLike[str]) -> bytes:
+    """`~` is left for the node to fill in, and any other relative path starts at the caller's directory."""
+    path = os.fsencode(workdir)
+    return (
+        path if path == b"~" or path.startswith((b"~/", b"/")) else os.path.join(directory(), path).removesuffix(b"/.")
+    )
+
+
+def umask() -> int:
+    mask = os.umask(0o077)  # It can be read only by setting it. Other threads meanwhile get the safer one.
+    os.umask(mask)
+    return mask
+
+
+def shell() -> tuple[bytes, ...]:
+    """bash, where there is one: users' command lines and exported functions assume it."""
+    return (b"/bin/bash" if os.path.exists("/bin/bash") else b"/bin/sh",)
+
+
+def profile() -> Profile:
+    return Profile(cwd=directory(), local_env=tuple(os.environb.items()), umask=umask(), shell=shell())

@@ -1,0 +1,83 @@
+"""The `jobmesh` command. Each subcommand's module is loaded only when it is used."""
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import NoReturn
+
+USAGE_STATUS = 255
+
+# Name: the module, its function, and a summary. The function takes the arguments and returns the status.
+COMMANDS = {
+    "run": ("jobmesh.run.command", "main", "run a command once per value, as GNU parallel does"),
+    "init": ("jobmesh.cli.mesh", "init", "make the mesh's credentials"),
+    "up": ("jobmesh.cli.mesh", "up", "start your standing controller"),
+    "down": ("jobmesh.cli.mesh", "down", "stop it"),
+    "nodes": ("jobmesh.cli.mesh", "nodes", "list, drain, resume, add or remove nodes"),
+    "jobs": ("jobmesh.cli.listing", "jobs", "list jobs"),
+    "show": ("jobmesh.cli.listing", "show", "show a job's tasks, their attempts, and why they wait"),
+    "logs": ("jobmesh.cli.queue", "logs", "print a job's output"),
+    "wait": ("jobmesh.cli.queue", "wait", "wait for jobs, and exit with their status"),
+    "cancel": ("jobmesh.cli.queue", "cancel", "cancel jobs or tasks"),
+    "retry": ("jobmesh.cli.queue", "retry", "run a job's failed tasks again"),
+    "forget": ("jobmesh.cli.queue", "forget", "delete finished jobs and their output"),
+}
+
+
+def say(text: str) -> None:
+    """A line for the user, on stderr."""
+    try:
+        os.write(2, os.fsencode(f"jobmesh: {text}\n"))
+    except OSError:
+        pass
+
+
+def _usage() -> str:
+    lines = [f"  {name:10} {summary}" for name, (_, _, summary) in COMMANDS.items()]
+    return "\n".join(["usage: jobmesh COMMAND [options]", "", *lines, "", "`jobmesh COMMAND --help` says more."])
+
+
+def _dispatch(arguments: list[str]) -> int:
+    name = arguments[0] if arguments else ""
+    if name in COMMANDS:
+        module, function, _ = COMMANDS[name]
+        status: int = getattr(__import__(module, fromlist=[function]), function)(arguments[1:])
+        return status
+    if name == "--version":
+        print("jobmesh", sys.modules["jobmesh"].__version__)
+    elif name in ("-h", "--help", "help"):
+        print(_usage())
+    else:
+        say(f"there is no command {name!r}; `jobmesh --help` lists them" if name else f"name a command\n{_usage()}")
+        return USAGE_STATUS
+    return 0
+
+
+def main() -> "NoReturn":
+    from jobmesh.protocols.errors import JobmeshError
+
+    for descriptor in (0, 1, 2):  # If one is closed, a link would take its number, and be written to.
+        try:
+            os.fstat(descriptor)
+        except OSError:
+            os.open(os.devnull, os.O_RDONLY)
+    try:
+        try:
+            status = _dispatch(sys.argv[1:])
+        except SystemExit as leaving:
+            status = int(leaving.code or 0)
+        if sys.stdout is not None:
+            sys.stdout.flush()
+    except JobmeshError as error:
+        say(str(error))
+        status = USAGE_STATUS
+    except KeyboardInterrupt:
+        status = 130
+    except BrokenPipeError:
+        status = 141
+    except OSError as error:
+        say(f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error))
+        status = USAGE_STATUS
+    os._exit(status)  # All is written and closed, and tearing the interpreter down would only take time.

@@ -1,0 +1,111 @@
+"""Options that several commands share, under the same names."""
+
+import argparse
+import os
+import re
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
+
+from jobmesh.controller import embed
+from jobmesh.controller.client import Client
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.quantities import parse_node_timeout
+
+_T = TypeVar("_T")
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, description: str, examples: str = "", **options: Any) -> None:
+        super().__init__(
+            prog=f"jobmesh {command}",
+            description=description,
+            epilog=examples and "examples:\n" + "\n".join(f"  {line}" for line in examples.splitlines()),
+            formatter_class=lambda prog: argparse.RawDescriptionHelpFormatter(prog, width=100),
+            **options,
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise JobmeshError(f"{message} (see `{self.prog} --help`)")
+
+
+def checked(parse: Callable[[str], _T]) -> Callable[[str], _T]:
+    """Has argparse name the option whose value `parse` refuses."""
+
+    def convert(text: str) -> _T:
+        try:
+            return parse(text)
+        except JobmeshError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return convert
+
+
+@checked
+def whole_number(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,18}", text.strip()):
+        raise JobmeshError(f"{text!r} is not a whole number")
+    return int(text)
+
+
+def add_controller_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--controller",
+        metavar="HOST:PORT",
+        default="",
+        help="a standing controller, or `home` for your own (default: $JOBMESH_CONTROLLER)",
+    )
+
+
+def add_node_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-S",
+        "--nodes",
+        "--sshlogin",
+        action="append",
+        default=[],
+        metavar="NODES",
+        help="where tasks run, separated by commas (default: `:`, this machine)",
+    )
+    parser.add_argument(
+        "--node-timeout",
+        type=checked(parse_node_timeout),
+        metavar="DURATION",
+        help="the silence after which a node's tasks may move (default: 7 s to 5 min, by their age)",
+    )
+
+
+def is_standing(options: argparse.Namespace) -> bool:
+    """Whether the options send a job to a standing controller. `-S` overrides JOBMESH_CONTROLLER."""
+    return bool(
+        options.controller
+        or getattr(options, "detach", False)
+        or (os.environ.get("JOBMESH_CONTROLLER") and not options.nodes)
+    )
+
+
+def open_client(options: argparse.Namespace, **settings: Any) -> Client:
+    """For a command that has the node options and `--controller`. `settings` are for an embedded controller."""
+    if not is_standing(options):
+        nodes = embed.parse_nodes(options.nodes or ":")
+        return embed.embed(embed.Settings(nodes, node_timeout=options.node_timeout, **settings), own_process=True)
+    if options.nodes or options.node_timeout:
+        option = "-S" if options.nodes else "--node-timeout"
+        raise JobmeshError(f"a standing controller has its own nodes: give {option} to `jobmesh up`")
+    return embed.connect(options.controller, start=getattr(options, "detach", False), own_process=True)
+
+
+def open_standing(options: argparse.Namespace) -> Client:
+    """For a command that only asks questions. Notices go to stderr."""
+    from jobmesh.cli import say
+
+    client = embed.connect(options.controller, own_process=True)
+    client.on_notice = say
+    return client
+
+
+@checked
+def job_and_task(text: str) -> tuple[int, int | None]:
+    match = re.fullmatch(r"([0-9]{1,18})(?:_([0-9]{1,18}))?", text.strip())
+    if not match:
+        raise JobmeshError(f"{text!r} is not a job: write its number, as in 12, or 12_3 for one task")
+    return int(match[1]), None if match[2] is None else int(match[2])

@@ -1,0 +1,98 @@
+"""The commands that follow and change a standing controller's jobs."""
+
+from jobmesh.cli import say
+from jobmesh.cli.options import Parser, add_controller_option, job_and_task, open_standing, whole_number
+from jobmesh.cli.streams import write_all
+from jobmesh.protocols.errors import JobmeshError
+
+MOST_FAILURES_COUNTED = 101
+
+
+def logs(arguments: list[str]) -> int:
+    parser = Parser(
+        "logs",
+        "Prints the tasks' stdout on stdout and their stderr on stderr, in task order.",
+        "jobmesh logs -f 12",
+    )
+    parser.add_argument("job", type=job_and_task, metavar="JOB[_TASK]")
+    parser.add_argument("-f", "--follow", action="store_true", help="go on until the job has finished")
+    add_controller_option(parser)
+    options = parser.parse_args(arguments)
+    job, task = options.job
+    only = {} if task is None else {"last": task}
+    cursor, showing = (task or 0, -1), (-1, 0)
+    with open_standing(options) as client:
+        if task is not None:
+            found = client.ask("show", job=job, first=task, limit=1)["tasks"]
+            if not found or found[0]["task"] != task:
+                raise JobmeshError(f"job {job} has no task {task}")
+        while True:
+            pieces, cursor = client.ask("output", job=job, cursor=cursor, follow=options.follow, **only)
+            if not pieces:
+                return 0
+            for number, attempt, stream, data in pieces:
+                if number == showing[0] and attempt != showing[1]:
+                    say(f"task {number} was restarted, and its output begins again")
+                showing = number, attempt
+                write_all(stream, data)
+
+
+def wait(arguments: list[str]) -> int:
+    parser = Parser(
+        "wait",
+        "Waits for jobs, and exits with the highest of their statuses. The status of a `run` job is the\n"
+        "number of its tasks that did not succeed, up to 101.",
+        "jobmesh wait $(jobmesh run --detach gzip ::: *.log)",
+    )
+    parser.add_argument("jobs", type=whole_number, nargs="+", metavar="JOB")
+    add_controller_option(parser)
+    options = parser.parse_args(arguments)
+    statuses = []
+    with open_standing(options) as client:
+        for job in options.jobs:
+            view = client.ask("wait", job=job)
+            unsuccessful = view["failed"] + view["cancelled"]
+            status = min(unsuccessful, MOST_FAILURES_COUNTED) if view["origin"] == "run" else view["code"]
+            statuses.append(status or int(view["state"] != "succeeded"))
+    return max(statuses)
+
+
+def cancel(arguments: list[str]) -> int:
+    parser = Parser(
+        "cancel",
+        "Cancels jobs or tasks. Those that run get TERM, and KILL 2 s later.",
+        "jobmesh cancel 12 13_4",
+    )
+    parser.add_argument("jobs", type=job_and_task, nargs="+", metavar="JOB[_TASK]")
+    add_controller_option(parser)
+    options = parser.parse_args(arguments)
+    with open_standing(options) as client:
+        for job, task in options.jobs:
+            if not client.ask("cancel", job=job, tasks=None if task is None else [task]):
+                say(f"job {job} has finished already" if task is None else f"job {job} has no unfinished task {task}")
+    return 0
+
+
+def retry(arguments: list[str]) -> int:
+    parser = Parser("retry", "Runs a job's failed tasks again, and those that were skipped because of them.")
+    parser.add_argument("jobs", type=whole_number, nargs="+", metavar="JOB")
+    add_controller_option(parser)
+    options = parser.parse_args(arguments)
+    with open_standing(options) as client:
+        for job in options.jobs:
+            count = client.ask("retry", job=job)
+            say(f"job {job}: retrying {count} task{'s' * (count > 1)}" if count else f"job {job} has no failed task")
+    return 0
+
+
+def forget(arguments: list[str]) -> int:
+    parser = Parser("forget", "Deletes finished jobs, with their output and history.")
+    parser.add_argument("jobs", type=whole_number, nargs="*", metavar="JOB")
+    parser.add_argument("--all", action="store_true", help="every job that has finished")
+    add_controller_option(parser)
+    options = parser.parse_args(arguments)
+    if options.all == bool(options.jobs):
+        parser.error("name the jobs, or give --all")
+    with open_standing(options) as client:
+        client.ask("forget", jobs=options.jobs or None)
+    return 0

@@ -1,0 +1,1 @@
+"""`jobmesh run`, which takes over from GNU parallel."""
