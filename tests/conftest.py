@@ -1,0 +1,70 @@
+import gc
+import os
+import shutil
+import time
+import uuid
+
+import pytest
+from twisted.logger import formatEvent, globalLogPublisher
+
+from jobmesh.protocols.credentials import create_mesh
+from tests.support.daemons import Mesh
+from tests.support.processes import BIN, MARK, command_line, jobmesh, kill, marked_processes
+from tests.support.proxy import Proxy
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path_factory, tmp_path, monkeypatch):
+    """Each test has a JOBMESH_HOME and a directory of its own, and may leave no process and no logged failure."""
+    folder, mark = tmp_path_factory.mktemp("home"), uuid.uuid4().hex
+    monkeypatch.setenv("JOBMESH_HOME", str(folder))
+    monkeypatch.setenv(MARK, mark)
+    monkeypatch.setenv("PATH", f"{BIN}:{os.environ['PATH']}")
+    for name in ("JOBMESH_CONTROLLER", "PYTHONDONTWRITEBYTECODE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.chdir(tmp_path)
+    environment, failures = dict(os.environ), []
+
+    def observe(event):
+        if "log_failure" in event:
+            failures.append(f"{formatEvent(event)}\n{event['log_failure'].getTraceback()}")
+
+    globalLogPublisher.addObserver(observe)
+    yield folder
+    gc.collect(1)
+    globalLogPublisher.removeObserver(observe)
+    if (folder / "controller.sock").exists():
+        jobmesh("down", "--kill", status=None, env=environment, cwd="/")
+    deadline = time.monotonic() + 15
+    while (left := marked_processes(mark)) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    described = [command_line(pid) for pid in left]
+    for pid in left:
+        kill(pid)
+    assert not described, "processes were left running"
+    assert not failures, failures[0]
+    for log in folder.glob("*.log"):
+        assert "Traceback" not in log.read_text(errors="replace"), log.read_text(errors="replace")
+
+
+@pytest.fixture(scope="session")
+def shared_credentials(tmp_path_factory):
+    return create_mesh(str(tmp_path_factory.mktemp("credentials")))
+
+
+@pytest.fixture
+def mesh(home, shared_credentials, tmp_path_factory):
+    for path in shared_credentials:
+        shutil.copy(path, home)
+    mesh = Mesh(tmp_path_factory.mktemp("logs"))
+    yield mesh
+    mesh.stop()
+
+
+@pytest.fixture
+def proxy():
+    """Makes proxies to ports."""
+    proxies = []
+    yield lambda port: proxies.append(Proxy(port)) or proxies[-1]
+    for made in proxies:
+        made.close()
