@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from jobmesh.controller.conditions import Conditions
 from jobmesh.controller.explain import obstacle
 from jobmesh.controller.fit import could_run
 from jobmesh.controller.model import Family, Job, Ledger
@@ -21,20 +22,30 @@ class ControllerCore:
     ) -> None:
         self.scheduler = Scheduler(ledger, notify)
         self.roster = Roster(self.scheduler, identity, standing, node_timeout)
+        self.conditions = Conditions(self.scheduler)
         self.open_ended = standing  # nodes other than the listed ones may yet come
 
     @property
     def wake_at(self) -> float:
         """When `flush` must be called, if nothing else happens."""
-        return min(self.roster.wake_at, self.scheduler.placer.wake_at)
+        return min(self.roster.wake_at, self.scheduler.placer.wake_at, self.conditions.wake_at)
 
     def flush(self, now: float) -> None:
         """Called once for all that a turn of the reactor has brought."""
         scheduler, roster = self.scheduler, self.roster
         if now >= roster.wake_at:
             roster.tick(now)
-        if not roster.choked:
-            scheduler.place(now)
+        self.conditions.tick(now)
+        while True:
+            if not roster.choked:
+                scheduler.place(now)
+            self._look_for_obstacles()
+            scheduler.publish_results()  # which may let jobs go that waited for these
+            if roster.choked or not (scheduler.queue.news or scheduler.placer.freed):
+                return
+
+    def _look_for_obstacles(self) -> None:
+        scheduler, roster = self.scheduler, self.roster
         for shape in [shape for shape in scheduler.queue.shapes.values() if shape.checked != scheduler.version]:
             shape.checked = scheduler.version
             if not (shape.lines and obstacle(scheduler, roster, shape.lines[0][3].family)):
@@ -47,7 +58,6 @@ class ControllerCore:
                     scheduler.fail_line(line, line.family.job.set_up_failure or found)
                 else:
                     self._tell(line.family.job, found)
-        scheduler.publish_results()
 
     def _is_hopeless(self, family: Family) -> bool:
         """Whether every node that there will ever be is known, and none can run these tasks."""

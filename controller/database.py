@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from jobmesh.protocols.codec import Message, from_row, pack, unpack
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.tasks import JobSpec
 
 FORMAT_VERSION = 1
 _APPLICATION_ID = 0x6A6D7368
@@ -80,6 +81,7 @@ class SavedJob(NamedTuple):
     steps: list[Message]
     attempts: list[AttemptRow]
     offsets: list[tuple[int, int, int, int]]  # task, attempt, stream and bytes, of attempts that have not ended
+    awaited: list[tuple[JobRow, list[int]]]  # the `summaries` of the jobs that its conditions name
 
 
 Statement = tuple[str, Sequence[Sequence[Any]]]  # with the rows to run it on
@@ -188,6 +190,12 @@ class Database:
             self.sql.execute("SELECT count(*) FROM steps WHERE job = ?", [row.id]).fetchone()[0],
         )
 
+    def summaries(self, jobs: Iterable[int]) -> list[tuple[JobRow, list[int]]]:
+        """Those of the jobs that have finished, each with its tasks that did not succeed."""
+        rows = [row for job in set(jobs) if 0 < job < 2**63 and (row := self.job_row(job)) and row.ended is not None]
+        query = "SELECT task FROM attempts WHERE job = ? AND (outcome != 'exited' OR code != 0) AND final"
+        return [(row, [task for (task,) in self.sql.execute(query, [row.id])]) for row in rows]
+
     def unfinished_jobs(self) -> list[SavedJob]:
         rows = self.sql.execute("SELECT * FROM jobs WHERE ended IS NULL ORDER BY id").fetchall()
         return [self.load(JobRow(*row)) for row in rows]
@@ -200,6 +208,6 @@ class Database:
             WHERE job = ? AND outcome IS NULL GROUP BY task, stream""",
             [row.id],
         ).fetchall()
-        return SavedJob(
-            row, [from_row(unpack(step)) for (step,) in steps], list(map(AttemptRow._make, attempts)), offsets
-        )
+        awaited = self.summaries(JobSpec(*unpack(row.spec)).awaited_jobs)
+        decoded = [from_row(unpack(step)) for (step,) in steps]
+        return SavedJob(row, decoded, list(map(AttemptRow._make, attempts)), offsets, awaited)

@@ -146,6 +146,13 @@ class ClientSession:
         if journal is None:
             looked_up(None, "")
         else:
+            from jobmesh.controller.restore import remember_finished
+
+            step = from_row(message.step) if isinstance(message, o.Submit) and is_new else None
+            awaited = JobSpec(*step.spec).awaited_jobs if isinstance(step, o.Open) else []
+            if awaited:
+                core = self.controller.core
+                journal.read(lambda db: db.summaries(awaited), lambda found, _: remember_finished(core, found or ()))
             journal.read(lambda database: database.progress(token), looked_up)
         return None
 

@@ -44,6 +44,8 @@ def why_queued(scheduler: Scheduler, roster: Roster, family: Family) -> str:
         return "the job is held"
     if job.awaits:
         return f"waiting for {job.awaits}"
+    if family.array_held:
+        return "waiting for the task of the same number in another job"
     if found := obstacle(scheduler, roster, family):
         return found
     if 0 < job.spec.limit <= job.active:

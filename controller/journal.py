@@ -109,14 +109,10 @@ class Journal(Records):
         feed, data = self.feed(job.id), self._encode(event)
         self._group.feeds[feed] = 0
         if isinstance(event, Output):
-            position = self._keep("output", len(data), lambda: feed.append_now(data))
-            upto = event.offset + len(event.data)
-            row = job.id, event.task, position, len(data), event.attempt, event.stream, upto
-            self.statements.append((db.ADD_OUTPUT, [row]))
-            return
-        if isinstance(event, o.Restarted):
-            self.statements.append((db.VOID_OUTPUT, [(job.id, event.task, feed.end)]))
-        feed.append(data)
+            self.index(job, event, self._keep("output", len(data), lambda: feed.append_now(data)), len(data))
+        else:
+            self.index(job, event, feed.end, len(data))
+            feed.append(data)
 
     def _keep(self, what: str, size: int, write: Callable[[], Any]) -> Any:
         try:

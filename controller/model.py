@@ -31,7 +31,7 @@ class Job:
         self.round = 0
         self.sealed = False
         self.held = spec.held
-        self.awaits = ""  # the other jobs that it waits for, in words
+        self.awaits = "other jobs" if spec.conditions else ""  # the other jobs that it waits for, in words
         self.reason = ""  # why it was cancelled
         self.families: dict[int, Family] = {}
         self.tasks: dict[int, Task] = {}  # those that have not ended
@@ -49,11 +49,18 @@ class Job:
         self.set_up_failure = ""
         self.results: list[Result] = []  # not yet published
         self.notice = ""
-        self.watched = False  # by another job's conditions
 
     @property
     def unfinished(self) -> int:
         return self.total - self.succeeded - self.failed - self.cancelled
+
+    def summary(self) -> "Job":
+        """What other jobs' conditions need to know of it once it has finished."""
+        job = Job(self.id, self.token, JobSpec())
+        job.sealed, job.first_start = True, self.first_start
+        job.total, job.succeeded, job.failed, job.cancelled = self.total, self.succeeded, self.failed, self.cancelled
+        job.unsuccessful, job.dropped = self.unsuccessful, self.dropped
+        return job
 
 
 class NodeRecord:

@@ -7,6 +7,7 @@ from jobmesh.controller import database as db
 from jobmesh.controller.model import Job, Node, Task
 from jobmesh.protocols import orders as o
 from jobmesh.protocols.codec import Message, pack, to_row
+from jobmesh.protocols.messages import Output
 from jobmesh.protocols.tasks import JobSpec, Result
 
 
@@ -71,6 +72,14 @@ class Records:
     def reopened(self, job: Job, numbers: Sequence[int]) -> None:
         self._close_attempts()
         self.statements += [(statement, [(job.id, number) for number in numbers]) for statement in db.REOPEN_TASK]
+
+    def index(self, job: Job, event: Message, position: int, size: int) -> None:
+        """Notes where in the job's feed the output of each task's latest attempt is."""
+        if isinstance(event, Output):
+            row = job.id, event.task, position, size, event.attempt, event.stream, event.offset + len(event.data)
+            self.statements.append((db.ADD_OUTPUT, [row]))
+        elif isinstance(event, o.Restarted):
+            self.statements.append((db.VOID_OUTPUT, [(job.id, event.task, position)]))
 
     def job_changed(self, job: Job) -> None:
         self._jobs[job] = None

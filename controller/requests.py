@@ -283,8 +283,13 @@ class Request:
         def then(found: list[int]) -> None:
             if live := [job for job in found if job in self._scheduler.jobs]:
                 raise JobmeshError(f"job {live[0]} has not finished: cancel it first")
+            awaited = {job: other.id for other in self._scheduler.jobs.values() for job in other.spec.awaited_jobs}
+            if needed := [job for job in jobs or () if job in awaited]:
+                raise JobmeshError(f"job {awaited[needed[0]]} depends on job {needed[0]}, and has not finished")
+            found = [job for job in found if job not in awaited]
             for job in found:
                 self._journal.forget(job)
+                self._controller.core.conditions.finished.pop(job, None)
             self._read(lambda history, database: database.shrink(), lambda _: self._confirm(found))
 
         self._read(query, then)

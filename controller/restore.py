@@ -6,7 +6,7 @@ from operator import attrgetter
 from typing import Any
 
 from jobmesh.controller.core import ControllerCore
-from jobmesh.controller.database import AttemptRow, SavedJob, text
+from jobmesh.controller.database import AttemptRow, JobRow, SavedJob, text
 from jobmesh.controller.model import FAILURE, LOSS, Job, Node, Past, Task
 from jobmesh.controller.numbers import Numbers
 from jobmesh.controller.queues import LOSSES_BEFORE_RUNNING_ALONE
@@ -33,12 +33,22 @@ def restore(core: ControllerCore, nodes: Iterable[Any], jobs: Iterable[SavedJob]
         _restore_job(core, saved, now)
 
 
+def remember_finished(core: ControllerCore, summaries: Iterable[tuple[JobRow, list[int]]]) -> None:
+    for row, unsuccessful in summaries:
+        job = Job(row.id, row.token, JobSpec())
+        job.first_start, job.unsuccessful = row.started, set(unsuccessful)
+        job.total, job.succeeded, job.failed, job.cancelled = row.total, row.succeeded, row.failed, row.cancelled
+        job.dropped = Numbers(unpack(row.dropped) if row.dropped else ())
+        core.conditions.remember(job.summary())
+
+
 def _by_task(saved: SavedJob) -> dict[int, list[AttemptRow]]:
     return {number: list(rows) for number, rows in groupby(saved.attempts, attrgetter("task"))}
 
 
 def _restore_job(core: ControllerCore, saved: SavedJob, now: float) -> Job:
     scheduler, row = core.scheduler, saved.row
+    remember_finished(core, saved.awaited)
     job = scheduler.open(row.id, row.token, JobSpec(*unpack(row.spec)))
     job.held, job.round, job.reason, job.first_start = (
         bool(row.held),

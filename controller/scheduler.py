@@ -55,6 +55,7 @@ class Scheduler:
         self.placer = Placer(self.queue, self.nodes.keys(), self._assign)
         self.version = 0  # rises when the answer to "could any node run this?" may have changed
         self.on_finished: list[Callable[[Job], None]] = []
+        self.on_changed: Callable[[Job, Sequence[Result]], None] = lambda job, results: None
         self._changed: dict[Job, None] = {}
 
     # Building jobs.
@@ -203,7 +204,7 @@ class Scheduler:
             job.notice = ""
             if job.first_start is None:
                 job.first_start = self.ledger.wall_time()
-                self._touch(job)
+            self._touch(job)
         return len(rows)
 
     def bind(self, task: Task, node: Node, cpus: int, now: float) -> None:
@@ -383,11 +384,12 @@ class Scheduler:
         while self._changed:
             changed, self._changed = self._changed, {}
             for job in changed:
-                if job.results:
-                    results, job.results = job.results, []
+                results, job.results = job.results, []
+                if results:
                     self.ledger.publish(job, o.Ended(job.id, results))
+                self.on_changed(job, results)
                 self.ledger.job_changed(job)
-                if job.sealed and not job.unfinished and job.id in self.jobs:
+                if job.sealed and not job.unfinished and self.jobs.get(job.id) is job:
                     del self.jobs[job.id]
                     self._finish(job)
 

@@ -82,6 +82,10 @@ class JobSpec(NamedTuple):
     any_condition: bool = False  # one is enough
     details: bytes = b""  # for the front end alone
 
+    @property
+    def awaited_jobs(self) -> list[int]:
+        return [Condition(*row).job for row in self.conditions]
+
 
 class Condition(NamedTuple):
     """Something about another job that a job waits for."""
