@@ -1,0 +1,45 @@
+"""Reading the files that people write, and writing those that a crash must not tear."""
+
+import contextlib
+import os
+
+from jobmesh.protocols.errors import JobmeshError
+
+MAX_FILE_BYTES = 16 * 2**20
+Path = str | os.PathLike[str]
+
+
+def read_text(path: Path) -> str:
+    """Whatever ended its lines, they end in a newline."""
+    try:
+        with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
+            text = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise JobmeshError(f"cannot read {path}: {error.strerror}") from None
+    if len(text) > MAX_FILE_BYTES:
+        raise JobmeshError(f"{path} is larger than the limit of 16 MiB")
+    if "\0" in text:
+        raise JobmeshError(f"{path} holds NUL bytes, so it is not plain text: save it as UTF-8")
+    return text
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """After a crash or a power cut, the file holds either all of this or what it held before."""
+    target = os.path.realpath(path)
+    draft = f"{target}.{os.urandom(4).hex()}.tmp"
+    try:
+        with open(draft, "xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, target)
+        folder = os.open(os.path.dirname(target), os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+    except OSError as error:
+        raise JobmeshError(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(draft)
