@@ -1,0 +1,128 @@
+"""A real one-node Slurm, in a network namespace that has only loopback."""
+
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+from tests.support.processes import MARK, missing, needs, wait_until
+
+TUNED = ("SchedulerParameters=batch_sched_delay=0,sched_min_interval=0", "Epilog=/bin/true")
+_STAND_IN_GPUS = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random")
+# Slurm's resolver wants an address other than 127.0.0.1 on some interface.
+_NAMESPACE = "ip link set lo up && ip address add 127.0.0.2/8 dev lo && hostname localhost && echo ready && exec cat"
+
+
+class Slurm:
+    """Its node is `localhost`, and its default partition `short`. Use it in a `with` statement.
+
+    Whatever talks to it must be started behind `prefix`.
+    """
+
+    def __init__(self, cpus=2, gpus=0, settings=TUNED):
+        needs("slurmctld", "slurmd", "sbatch", "munged", "unshare", "nsenter", "ip")
+        if os.geteuid() != 0:
+            missing("root, to run Slurm")
+        self._shape = cpus, gpus, settings
+        self._daemons = []
+
+    def __enter__(self):
+        self._scratch = tempfile.TemporaryDirectory(prefix="slurm-")  # short, since it holds sockets
+        self.folder = Path(self._scratch.name)
+        self._holder = subprocess.Popen(
+            ["unshare", "--net", "--uts", "sh", "-c", _NAMESPACE],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=self._daemon_environment(),
+        )
+        self.prefix = ["nsenter", f"--target={self._holder.pid}", "--net", "--uts"]
+        self.prefix += ["env", f"SLURM_CONF={self.folder}/slurm.conf"]
+        try:
+            if self._holder.stdout.readline() != b"ready\n":
+                missing("network namespaces")
+            self._start()
+        except BaseException:
+            self._stop()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        try:
+            self.run("scancel", "--user=root", "--full", "--signal=KILL", status=None)
+            self.run("scancel", "--user=root", status=None)
+            wait_until(lambda: not self.jobs(), 60, "Slurm's jobs to end")
+        finally:
+            self._stop()
+
+    def run(self, *command, status=0, **options):
+        """Runs a command in the namespace. `status=None` accepts any."""
+        options = {"text": True, "capture_output": True, "timeout": 120, **options}
+        if "input" not in options:
+            options.setdefault("stdin", subprocess.DEVNULL)
+        done = subprocess.run([*self.prefix, *map(str, command)], **options)
+        assert status in (None, done.returncode), f"status {done.returncode}: {done.stderr}"
+        return done
+
+    def jobs(self):
+        """The state of each job that has not ended, by id."""
+        return dict(line.split() for line in self.run("squeue", "-h", "-o", "%i %T").stdout.splitlines())
+
+    def _start(self):
+        folder = self.folder
+        self._configure(*self._shape)
+        self.run("/usr/sbin/mungekey", "-c", "-k", folder / "munge.key")
+        files = [f"--{name}-file={folder}/munge.{name}" for name in ("key", "seed", "pid", "log")]
+        self._daemon("munged", "-Ff", "-S", f"{folder}/munge.socket", *files)
+        wait_until((folder / "munge.socket").exists, 60, "munged")
+        self._daemon("slurmctld", "-D")
+        wait_until(lambda: "Running as primary" in (folder / "slurmctld.out").read_text(), 60, "slurmctld")
+        self._daemon("slurmd", "-D")
+        wait_until(lambda: self.run("sinfo", "-h", "-o", "%t", status=None).stdout.split() == ["idle"], 60, "slurmd")
+
+    def _configure(self, cpus, gpus, settings):
+        folder = self.folder
+        lines = [
+            "ClusterName=test",
+            "SlurmctldHost=localhost",
+            f"AuthInfo=socket={folder}/munge.socket",
+            f"StateSaveLocation={folder}/state",
+            f"SlurmdSpoolDir={folder}/spool",
+            f"SlurmctldPidFile={folder}/slurmctld.pid",
+            f"SlurmdPidFile={folder}/slurmd.pid",
+            "MailProg=/bin/true",
+            "ProctrackType=proctrack/pgid",
+            "SelectType=select/cons_tres",
+            "SelectTypeParameters=CR_CPU",
+            "SlurmdParameters=config_overrides",
+            *(["GresTypes=gpu"] if gpus else []),
+            f"NodeName=localhost CPUs={cpus} RealMemory=8000" + (f" Gres=gpu:{gpus}" if gpus else ""),
+            "PartitionName=short Nodes=ALL Default=YES State=UP",
+            *settings,
+        ]
+        (folder / "slurm.conf").write_text("\n".join(lines) + "\n")
+        (folder / "gres.conf").write_text("".join(f"Name=gpu File={path}\n" for path in _STAND_IN_GPUS[:gpus]))
+        for name in ("state", "spool"):
+            (folder / name).mkdir()
+
+    def _daemon(self, name, *arguments):
+        with open(self.folder / f"{name}.out", "wb") as log:
+            self._daemons.append(
+                subprocess.Popen(
+                    [*self.prefix, name, *arguments],
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    cwd=self.folder,
+                    env=self._daemon_environment(),
+                )
+            )
+
+    def _daemon_environment(self):
+        """The daemons may outlast a test, so they do not carry its mark."""
+        return {**{k: v for k, v in os.environ.items() if k != MARK}, "PATH": "/usr/sbin:/usr/bin:/sbin:/bin"}
+
+    def _stop(self):
+        for process in (*reversed(self._daemons), self._holder):
+            process.kill()
+            process.communicate()
+        self._scratch.cleanup()
