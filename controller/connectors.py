@@ -64,7 +64,7 @@ class ChildConnector(Connector):
 
     def __init__(self, controller: "Controller", spec: NodeSpec, started: Child | None) -> None:
         super().__init__(controller, spec)
-        self.source.name = LOCAL_NAME
+        self.source.name = spec.spelling.partition("://")[2] or LOCAL_NAME
         self._started = started
         self._processes: list[subprocess.Popen[bytes]] = []
 
@@ -130,5 +130,7 @@ def make_connector(controller: "Controller", spec: NodeSpec, started: Child | No
         connector: Connector = module.make_connector(controller, spec)
         return connector
     if controller.home is not None:
+        if spec.spelling != ":":
+            raise JobmeshError(f"{spec.text}: a standing controller has one node on its own machine, `:`")
         return DetachedConnector(controller, spec, controller.home)
     return ChildConnector(controller, spec, started)

@@ -36,7 +36,8 @@ def embed(settings: Settings, *, own_process: bool = False) -> Client:
     count_slots(settings.slots, 1)
     if not settings.nodes:
         raise JobmeshError("the list of nodes is empty")
-    child = start_child() if any(spec.reach == "local" for spec in settings.nodes) else None
+    first_local = next((spec for spec in settings.nodes if spec.reach == "local"), None)
+    child = first_local and start_child()
     if own_process:
         import_twisted()
     from jobmesh.controller.connections import EmbeddedConnection
@@ -47,7 +48,7 @@ def embed(settings: Settings, *, own_process: bool = False) -> Client:
     client = Client(reactor.callFromThread)
     try:
         controller = Controller(reactor, settings)
-        connectors = [controller.add_node(spec, child) for spec in settings.nodes]
+        connectors = [controller.add_node(spec, child if spec is first_local else None) for spec in settings.nodes]
     except BaseException:
         if child is not None:
             child[1].close()

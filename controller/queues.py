@@ -10,6 +10,8 @@ from collections import deque
 from jobmesh.controller.model import RUNNING, Family, Job, Node, Past, Task
 
 LOSSES_BEFORE_RUNNING_ALONE = 2
+# A suspect's last chance comes this many tasks later, when whatever else is killing nodes may be over.
+SUSPECT_SETBACK = 1000
 
 
 class Line:
@@ -118,7 +120,7 @@ class ReadyQueue:
             shape = self.shapes[key] = Shape(key, line, particular)
             self._by_pin.setdefault(_pin(shape), {})[shape] = None
         shape.checked = -1
-        heapq.heappush(shape.lines, (job.id, number, id(line), line))
+        heapq.heappush(shape.lines, (job.id, number + line.alone * SUSPECT_SETBACK, id(line), line))
         self.news = True
 
     def advance(self, shape: Shape, shelved: bool = False) -> None:
@@ -126,7 +128,7 @@ class ReadyQueue:
         job, _, _, line = shape.lines[0]
         number = None if shelved else line.head()
         if number is not None:
-            heapq.heapreplace(shape.lines, (job, number, id(line), line))
+            heapq.heapreplace(shape.lines, (job, number + line.alone * SUSPECT_SETBACK, id(line), line))
             return
         heapq.heappop(shape.lines)
         line.filed = shelved

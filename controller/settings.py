@@ -36,7 +36,7 @@ def parse_node(text: str) -> NodeSpec:
     assert match is not None
     groups, slots, where = match.groups()
     scheme, separator, rest = where.partition("://")
-    if where == ":":
+    if where == ":" or (scheme == "local" and rest):  # `local://NAME` is one more node on this machine
         reach = "local"
     elif not separator and where and where.isprintable() and not where.startswith(("-", "@")):
         reach = "ssh"

@@ -168,7 +168,8 @@ class LinkWire(Wire):
             link.reason = "its agent was killed"
             self.abortConnection()
             data = data[:-LAST_WORD_BYTES]
-        self.protocol.dataReceived(data)
+        if data:
+            self.protocol.dataReceived(data)
 
 
 def start_plain(reactor: Reactor, link: "Link", reading: int, writing: int | None = None) -> None:

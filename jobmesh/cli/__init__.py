@@ -12,6 +12,9 @@ USAGE_STATUS = 255
 # Name: the module, its function, and a summary. The function takes the arguments and returns the status.
 COMMANDS = {
     "run": ("jobmesh.run.command", "main", "run a command once per value, as GNU parallel does"),
+    "submit": ("jobmesh.batch.submit", "main", "queue a batch script, as sbatch does"),
+    "exec": ("jobmesh.batch.execute", "main", "run one command and stream its input and output, as srun does"),
+    "shims": ("jobmesh.batch.shims", "main", "write sbatch, squeue, parallel, mario and the like into a folder"),
     "init": ("jobmesh.cli.mesh", "init", "make the mesh's credentials"),
     "up": ("jobmesh.cli.mesh", "up", "start your standing controller"),
     "down": ("jobmesh.cli.mesh", "down", "stop it"),

@@ -19,7 +19,7 @@ DRAIN_SECONDS = 3000
 
 class Host:
     def __init__(self, mesh, name):
-        self.world, self.referee, self.name = mesh.world, mesh.referee, name
+        self.mesh, self.world, self.referee, self.name = mesh, mesh.world, mesh.referee, name
         self.slots = self.world.random.randint(2, 3)
         self.on_pipe = self.world.random.random() < 0.2  # its link is never dropped for silence
         self.up, self.down = Path(), Path()
@@ -33,7 +33,7 @@ class Host:
 
     def disturbed(self, seconds):
         """A fault lasts until the link has been dialled and reconciled again."""
-        start, end = self.world.now, self.world.now + seconds + 2.2
+        start, end = self.world.now, max(self.world.now + seconds, self.mesh.controller.thaws_at) + 2.2
         if self.outages and self.outages[-1][1] + 1.0 >= start:
             start, end = self.outages[-1][0], max(end, self.outages.pop()[1])
         self.outages.append((start, end))
@@ -133,6 +133,7 @@ class Mesh:
     def _stall(self, process, hosts):
         if process.alive and not process.stalled:
             seconds, process.stalled = self._outage(), True
+            process.thaws_at = self.world.now + seconds
             for host in hosts:
                 host.disturbed(seconds)
             self.world.later(seconds, process.thaw)

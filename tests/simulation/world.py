@@ -35,6 +35,7 @@ class Process:
     def __init__(self, world):
         self.world = world
         self.alive, self.stalled = True, False
+        self.thaws_at = 0.0
         self._backlog = []
         self._flush_due = False
         self._alarm = float("inf")

@@ -6,7 +6,7 @@ import re
 import signal
 import subprocess
 
-from tests.support.processes import BIN, jobmesh, kill, wait_until
+from tests.support.processes import BIN, free_port, jobmesh, kill, wait_until
 
 
 class Daemon:
@@ -83,6 +83,12 @@ class Mesh:
         controller = self._start(Daemon, "controller", ["controller", *arguments], **options)
         controller.logged("The controller is serving")
         return controller
+
+    def listening_controller(self, *arguments):
+        """Returns its port."""
+        port = free_port()
+        self.controller("--listen", f"tcp:{port}:interface=127.0.0.1", *arguments)
+        return port
 
     def stop(self):
         for daemon in reversed(self.daemons):

@@ -1,0 +1,142 @@
+"""What was acknowledged is never lost, and damage is never passed over."""
+
+import os
+import resource
+import shutil
+import sqlite3
+import subprocess
+import threading
+
+import pytest
+
+from jobmesh.controller import embed
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.tasks import Command, JobSpec, Profile
+from tests.support.daemons import ask, detach
+from tests.support.processes import jobmesh, missing, wait_until
+
+
+def submit(client, payload=b"true"):
+    job = client.open(JobSpec(name="sample"), follow=False)
+    job.add(1, job.define(Profile()), Command(payload).pack())
+    job.seal()
+    return job.wait_until_stored()
+
+
+@pytest.fixture
+def acknowledged(mesh):
+    """The jobs that a controller had acknowledged when it was killed in the middle of submissions."""
+    controller, ids = mesh.controller(), []
+
+    def keep_submitting():
+        try:
+            while True:
+                ids.append(submit(client))
+        except JobmeshError:
+            pass
+
+    with embed.connect("home") as client:
+        thread = threading.Thread(target=keep_submitting)
+        thread.start()
+        wait_until(lambda: len(ids) > 30)
+        controller.kill()
+    thread.join()
+    return ids
+
+
+def test_acknowledged_jobs_survive_a_kill(acknowledged):
+    jobmesh("up", "-S", ":")
+    jobmesh("wait", *map(str, acknowledged))
+
+
+@pytest.mark.parametrize("name", ["journal.db", "journal.db-wal"])
+def test_damage_is_refused_or_harmless(acknowledged, home, tmp_path, monkeypatch, name):
+    def cut(data):
+        return data[:-8192]
+
+    def zero_the_tail(data):
+        return data[:-8192] + bytes(8192)
+
+    def zero_the_middle(data):
+        return data[: len(data) // 2] + bytes(8192) + data[len(data) // 2 + 8192 :]
+
+    for damage in (cut, zero_the_tail, zero_the_middle, lambda data: b""):
+        copy = tmp_path / damage.__name__
+        shutil.copytree(home, copy, ignore=shutil.ignore_patterns("*.sock"))
+        (copy / name).write_bytes(damage((copy / name).read_bytes()))
+        monkeypatch.setenv("JOBMESH_HOME", str(copy))
+        started = jobmesh("up", status=None)
+        if started.returncode:
+            assert "is damaged" in started.stderr and str(copy) in started.stderr
+        else:
+            assert {job["id"] for job in ask("jobs") if job["total"] == 1} >= set(acknowledged)
+            jobmesh("down")
+
+
+def test_a_journal_from_a_later_version_is_left_alone(home):
+    jobmesh("up")
+    jobmesh("down")
+    with sqlite3.connect(home / "journal.db") as database:
+        assert database.execute("PRAGMA user_version").fetchone() == (1,)
+        database.execute("PRAGMA user_version = 2")
+    database.close()
+    assert "needs a newer jobmesh" in jobmesh("up", status=255).stderr
+
+
+def test_forgetting_frees_the_disk(home):
+    def size():
+        return sum(path.stat().st_size for path in home.rglob("*") if path.is_file())
+
+    job = detach("head -c 20000 /dev/zero; :", ":::", *["x" * 1000] * 500)
+    jobmesh("wait", job)
+    assert size() > 10_000_000
+    jobmesh("forget", job)
+    assert size() < 300_000
+
+
+def test_output_past_a_file_size_limit_fails_its_task_alone(mesh, home):
+    mesh.controller(
+        "-S", mesh.agent().url, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (2 * 10**6,) * 2)
+    )
+    done = jobmesh("run", "--controller", "home", "head /dev/zero -c", ":::", "9000000", status=1)
+    assert all(part in done.stderr for part in (os.uname().nodename, str(home), "JOBMESH_HOME"))
+    assert jobmesh("run", "--controller", "home", "echo", ":::", "a").stdout == "a\n"
+
+
+def test_no_submission_is_acknowledged_unless_it_is_stored(mesh):
+    controller = mesh.controller(preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (10**6,) * 2))
+    ids = []
+    with embed.connect("home") as client, pytest.raises(JobmeshError, match="JOBMESH_HOME"):
+        for _ in range(100):
+            ids.append(submit(client, b": " + b"x" * 50_000))
+    assert {job["id"] for job in ask("jobs")} >= set(ids)
+    controller.kill()
+    jobmesh("up", "-S", ":")
+    jobmesh("wait", *map(str, ids))
+
+
+@pytest.fixture
+def small_disk(tmp_path, monkeypatch):
+    (disk := tmp_path / "disk").mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16m", "tmpfs", disk], capture_output=True).returncode:
+        missing("the right to mount a file system")
+    monkeypatch.setenv("JOBMESH_HOME", str(disk / "home"))
+    yield disk
+    jobmesh("down", "--kill", status=None)
+    subprocess.run(["umount", "-l", disk], check=True)
+
+
+def test_a_disk_that_something_else_fills_loses_nothing(small_disk):
+    job = detach("until test -e go; do sleep 0.05; done; touch ended{}", ":::", *"abcd")
+    wait_until(lambda: ask("jobs")[0]["running"])
+    subprocess.run(["dd", "if=/dev/zero", f"of={small_disk}/filler", "bs=4k"], capture_output=True)
+    assert "JOBMESH_HOME" in jobmesh("run", "--detach", "true", ":::", "a", status=255).stderr
+    open("go", "w").close()
+    wait_until(lambda: os.path.exists("endeda"))
+    assert [found["id"] for found in ask("jobs")] == [int(job)]
+    (small_disk / "filler").unlink()
+    jobmesh("wait", job)
+    assert [len(task["attempts"]) for task in ask("show", job)["tasks"]] == [1] * 4
+    assert (
+        "the disk is full" in jobmesh("run", "--controller", "home", "head /dev/zero -c", ":::", "20M", status=1).stderr
+    )
