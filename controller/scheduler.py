@@ -343,6 +343,8 @@ class Scheduler:
             task.state, task.line = DONE, None
             del job.tasks[task.number]
             job.results.append(result)
+            if job.spec.hold_after and _is_last_before_hold(job, result):
+                job.held = True
             if result.code == 0 and result.outcome == EXITED:
                 job.succeeded += 1
                 for dependant in task.dependants or ():
@@ -411,3 +413,12 @@ class Scheduler:
 
     def _touch(self, job: Job) -> None:
         self._changed[job] = None
+
+
+def _is_last_before_hold(job: Job, result: Result) -> bool:
+    """Decided here, because the next task would have started before a client could ask for the hold."""
+    assert job.spec.hold_after is not None
+    kind, count = job.spec.hold_after
+    if result.outcome == CANCELLED or kind == ("failed" if result.succeeded else "succeeded"):
+        return False
+    return (kind != "failed") * job.succeeded + (kind != "succeeded") * job.failed + 1 == count

@@ -81,6 +81,7 @@ class JobSpec(NamedTuple):
     conditions: tuple[tuple[Any, ...], ...] = ()  # `Condition`s that must hold before any task starts
     any_condition: bool = False  # one is enough
     details: bytes = b""  # for the front end alone
+    hold_after: tuple[str, int] | None = None  # the job is held when so many have "succeeded", "failed" or "ended"
 
     @property
     def awaited_jobs(self) -> list[int]:
