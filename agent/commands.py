@@ -70,7 +70,7 @@ class CommandRunner:
         if type(stdin) is int:
             redirects.append((0, self._workshop.blob_path(attempt.family, stdin), False))
             stdin = None
-        return ticket, line, env, cwd, redirects, NOTES if command.notes else STDERR, stdin
+        return ticket, line, env, cwd, redirects, NOTES if command.notes else STDERR, stdin, command.product
 
     def _fill(self, text: bytes, attempt: Attempt) -> bytes:
         if b"\0" not in text:

@@ -109,6 +109,7 @@ class Command(NamedTuple):
     notes: bool = False  # open descriptor 3, whose data comes back as the NOTES stream
     staging: tuple[Any, ...] | None = None  # files to put in place before, and to send back after
     title: str = ""  # shown in place of the line
+    product: tuple[Any, ...] | None = None  # a `Product`
 
     def pack(self) -> bytes:
         return msgpack.packb(self)
@@ -116,6 +117,18 @@ class Command(NamedTuple):
     @classmethod
     def unpack(cls, payload: bytes) -> "Command":
         return cls(*msgpack.unpackb(payload, use_list=False))
+
+
+class Product(NamedTuple):
+    """The file that a command makes. Before each attempt its folder is made, and what is in its place is moved."""
+
+    path: bytes
+    shelf: bytes  # where the file from before goes; empty to move nothing
+    scrap: bytes  # where an earlier attempt's file goes
+    marker: bytes  # a file that exists from the start of an attempt until one has succeeded
+    permit: bytes  # a file on which each attempt holds a shared lock; without it none starts
+    wait: float  # seconds that the product has to appear after the command has succeeded; 0 if it need not
+    reads: Sequence[bytes]  # folders in which other nodes may just have made the command's input
 
 
 def blank(name: str, width: int = 0) -> bytes:

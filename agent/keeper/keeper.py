@@ -18,6 +18,7 @@ from time import monotonic
 from jobmesh.agent.keeper import linux
 from jobmesh.agent.keeper.frames import FrameReader, frame, take_ticket
 from jobmesh.agent.keeper.launch import Launcher, LaunchError
+from jobmesh.agent.keeper.product import LOOK_AGAIN_SECONDS, Guard
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -46,7 +47,9 @@ class Task:
         self.cpu_seconds, self.peak_memory = 0.0, 0
         self.kill_at = NEVER
         self.check_memory_at = NEVER
-        self.stopped = self.out_of_memory = False
+        self.stopped = self.out_of_memory = self.produced = False
+        self.guard: Guard | None = None
+        self.look_at = NEVER  # for a product that has yet to appear
 
 
 class Keeper:
@@ -121,6 +124,10 @@ class Keeper:
         if now >= task.kill_at:
             self._finish(task, kill=True)
             return 0.0
+        if now >= task.look_at:
+            task.look_at = NEVER
+            self._reap()
+            return 0.0
         if now >= self._lease and self._suspended is None:
             self._suspended = linux.suspend_tree()
         if now >= task.check_memory_at:
@@ -133,6 +140,7 @@ class Keeper:
                 return 0.0
         return min(
             task.kill_at,
+            task.look_at,
             task.check_memory_at,
             self._lease if self._suspended is None else NEVER,
             self._send_at if self._outbox and not self._congested else NEVER,
@@ -211,13 +219,16 @@ class Keeper:
                 return False
         if self._claimed not in self._queue:
             return False
-        ticket, line, env, cwd, redirects, streams, stdin = self._queue.pop(self._claimed)
+        ticket, line, env, cwd, redirects, streams, stdin, product = self._queue.pop(self._claimed)
         self._claimed = None
+        guard = None if product is None else Guard(*product)
         try:
             if ticket == self._stopped_early:
                 raise LaunchError("it was stopped before it could start", -_signal.SIGKILL)
-            self._task = self._launch(ticket, line, env, cwd, redirects, streams, stdin)
+            self._task = self._launch(ticket, line, env, cwd, redirects, streams, stdin, guard)
         except LaunchError as error:
+            if guard is not None:
+                guard.end(succeeded=False)
             self._outbox += frame("ended", ticket, error.code, 0.0, 0.0, 0, error.reason, False, False)
         return True
 
@@ -230,6 +241,7 @@ class Keeper:
         redirects: Any,
         streams: int,
         stdin: bytes | bool | None,
+        guard: Guard | None,
     ) -> Task:
         """`stdin` is the whole input, True for input that is still to come, or None."""
         descriptors, pipes, held, feed = {0: self._null}, {}, [], None
@@ -243,12 +255,13 @@ class Keeper:
             descriptors[0], feed = os.pipe()
             held.append(descriptors[0])
         try:
-            pid = self._launcher.launch(line, env, cwd, descriptors, redirects)
+            pid = self._launcher.launch(line, env, cwd, descriptors, redirects, guard.begin if guard else None)
         except LaunchError:
             for descriptor in (*pipes, *held, *([] if feed is None else [feed])):
                 os.close(descriptor)
             raise
         task = Task(ticket, pid, pipes, held, feed)
+        task.guard = guard
         self._send_at = task.started + FIRST_OUTPUT_SECONDS
         for pipe in pipes:
             self._poll.register(pipe, select.POLLIN)
@@ -301,8 +314,18 @@ class Keeper:
         except ChildProcessError:
             alive = False
         if task is not None and task.code is not None and task.kill_at and not (task.stopped and alive):
-            self._retired = alive and not self._sweep
-            self._finish(task, kill=alive and self._sweep)
+            sweep = self._sweep
+            if task.guard is not None and not task.stopped:
+                now = monotonic()
+                if task.code:
+                    sweep = True  # What it left in the background may still be writing the product.
+                elif now >= self._lease or task.guard.is_awaited(now):  # Past the lease it may be a successor's.
+                    task.look_at = now + LOOK_AGAIN_SECONDS
+                    return alive
+                else:
+                    task.produced = True
+            self._retired = alive and not sweep
+            self._finish(task, kill=alive and sweep)
         return alive
 
     def _kill_all(self) -> None:
@@ -346,7 +369,7 @@ class Keeper:
             monotonic() - task.started,
             task.cpu_seconds,
             task.peak_memory,
-            "",
+            task.guard.end(task.produced) if task.guard else "",
             task.out_of_memory,
             self._retired,
         )

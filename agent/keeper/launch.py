@@ -10,7 +10,7 @@ from jobmesh.agent.keeper.shell import is_skippable, plain_words
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Callable, Sequence
 
 _SIGNALS = tuple(set(_signal.valid_signals()) - {_signal.SIGKILL, _signal.SIGSTOP})
 
@@ -36,6 +36,7 @@ class Launcher:
         cwd: bytes,
         descriptors: dict[int, int],
         redirects: Sequence[tuple[int, bytes, bool]],
+        prepare: Callable[[], None] | None = None,
     ) -> int:
         """`descriptors` maps the task's to the keeper's, and `redirects` overrides them. Returns the pid."""
         try:
@@ -45,6 +46,8 @@ class Launcher:
                 f"cannot start in {os.fsdecode(cwd)}: {error.strerror}; "
                 "name a directory that this node has with --workdir (cwd= in Python)"
             ) from None
+        if prepare is not None:
+            prepare()
         opened: dict[bytes, int] = {}
         try:
             for number, path, append in redirects:

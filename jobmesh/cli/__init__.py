@@ -15,6 +15,7 @@ COMMANDS = {
     "submit": ("jobmesh.batch.submit", "main", "queue a batch script, as sbatch does"),
     "exec": ("jobmesh.batch.execute", "main", "run one command and stream its input and output, as srun does"),
     "shims": ("jobmesh.batch.shims", "main", "write sbatch, squeue, parallel, mario and the like into a folder"),
+    "make": ("jobmesh.make.command", "main", "build the targets of a MarioFile"),
     "init": ("jobmesh.cli.mesh", "init", "make the mesh's credentials"),
     "up": ("jobmesh.cli.mesh", "up", "start your standing controller"),
     "down": ("jobmesh.cli.mesh", "down", "stop it"),
