@@ -13,10 +13,9 @@ from jobmesh.protocols import messages as m
 from jobmesh.protocols import orders as o
 from jobmesh.protocols.codec import Message
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.messages import LEAST_PATIENCE_SECONDS, MOST_PATIENCE_SECONDS
 from jobmesh.protocols.tasks import BROKEN, CANCELLED, Result
 
-LEAST_PATIENCE_SECONDS = 7.0
-MOST_PATIENCE_SECONDS = 300.0
 MOST_ROUND_TRIP_SECONDS = 0.5  # a longer one was a stall
 TICK_SECONDS = 1.0
 
@@ -196,7 +195,7 @@ class Roster:
     def _grant(self, node: Node, stamp: float, now: float) -> float:
         oldest = next(iter(node.running), None)
         age = now - oldest.since if oldest else 0.0
-        wanted = self._node_timeout or min(MOST_PATIENCE_SECONDS, max(LEAST_PATIENCE_SECONDS, age / 10))
+        wanted = self._node_timeout or m.patience_for(age)
         # A restarted controller must wait as long as any lease may last, so none outgrows the journal.
         bound = wanted if wanted <= LEAST_PATIENCE_SECONDS else min(MOST_PATIENCE_SECONDS, wanted * 1.25)
         if wanted * 1.05 > node.recorded_patience < (self._node_timeout or bound):

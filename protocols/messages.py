@@ -11,6 +11,13 @@ AttemptKey = tuple[int, int, int]  # job, task and attempt
 EndedRow = tuple[int, int, int, str, int, float, float, int, str, bytes]
 
 LEASE_MARGIN_SECONDS = 1.0  # attempts are suspended this long before the controller may replace them
+LEAST_PATIENCE_SECONDS = 7.0
+MOST_PATIENCE_SECONDS = 300.0
+
+
+def patience_for(age: float) -> float:
+    """How long a peer may be silent before work that has run for `age` seconds is given up."""
+    return min(MOST_PATIENCE_SECONDS, max(LEAST_PATIENCE_SECONDS, age / 10))
 
 
 class Facts(NamedTuple):
