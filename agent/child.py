@@ -1,14 +1,16 @@
 """An agent that a controller starts for itself, and that serves no other.
 
 With no argument it talks on the socket that is its stdin, and dies with that socket. Given a path, it
-outlives its links and takes new ones on the Unix socket there. A connection may send `D` with the two
-descriptors that the link is to use, and is then held open as long as that link; or `L`, and be the link.
+outlives its links and takes new ones on the Unix socket there. A connection may send `L`, and be the link.
+Or it may send `D` with the two descriptors that the link is to use: it is answered with one byte, and
+held open as long as that link.
 """
 
 import os
 import signal
 import socket
 import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from jobmesh.agent.nursery_handle import NurseryHandle
@@ -17,14 +19,34 @@ from jobmesh.protocols.startup import import_twisted
 
 if TYPE_CHECKING:
     from jobmesh.agent.daemon import Agent
+    from jobmesh.protocols.link import Link
 
 FIRST_LINK_SECONDS = 30.0
 
 
 def main() -> None:
+    if len(sys.argv) > 1:
+        path = os.path.abspath(sys.argv[1])
+        serve(listen_unix(path), on_exit=lambda: os.unlink(path))
+        return
+    agent = start_agent(leave, elastic=True)
+    from jobmesh.protocols.wire import start_plain
+
+    link = agent.new_link()
+    link.on_end.append(lambda _: leave())
+    start_plain(agent.reactor, link, 0)
+    agent.reactor.run(installSignalHandlers=False)
+
+
+def leave() -> None:
+    if staging := sys.modules.get("jobmesh.agent.staging"):
+        staging.finish_chores()
+    os._exit(0)  # The keepers see to the tasks.
+
+
+def start_agent(stopped: Callable[[], object], **settings: object) -> "Agent":
+    """Makes this process an agent, which TERM stops in order. The caller runs its reactor."""
     nursery = NurseryHandle()
-    path = sys.argv[1] if len(sys.argv) > 1 else None
-    listener = listen_unix(path) if path else None
     os.chdir("/")
     import_twisted()
     from twisted.logger import LogLevel, formatEventAsClassicLogText, globalLogBeginner
@@ -38,50 +60,58 @@ def main() -> None:
 
     globalLogBeginner.beginLoggingTo([log], redirectStandardIO=False)  # type: ignore[list-item]
     reactor = private_reactor()
-    agent = Agent(reactor, nursery, elastic=True)
-
-    def leave() -> None:
-        if path:
-            os.unlink(path)
-        os._exit(0)  # The keepers see to the tasks.
-
+    agent = Agent(reactor, nursery, **settings)  # type: ignore[arg-type]
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: reactor.callFromThread(agent.stop, leave))
-    if listener is None:
-        from jobmesh.protocols.wire import start_plain
-
-        link = agent.new_link()
-        link.on_end.append(lambda _: leave())
-        start_plain(reactor, link, 0)
-    else:
-        _serve(agent, listener)
-
-        def leave_when_idle() -> None:
-            agent.on_idle = agent.on_idle or leave
-            agent.act()
-
-        agent.on_session = leave_when_idle
-        reactor.callLater(FIRST_LINK_SECONDS, leave_when_idle)
-    reactor.run(installSignalHandlers=False)
+        signal.signal(number, lambda *_: reactor.callFromThread(agent.stop, stopped))
+    return agent
 
 
-def _serve(agent: "Agent", listener: socket.socket) -> None:
+def serve(
+    listener: socket.socket, on_ready: Callable[[], object] = lambda: None, on_exit: Callable[[], object] = lambda: None
+) -> None:
+    """Never returns. The process ends when it has nothing to hold for its controller."""
+
+    def stopped() -> None:
+        listener.close()
+        on_exit()
+        leave()
+
+    agent = start_agent(stopped, elastic=True)
+    from jobmesh.agent.bootstrap import is_own
     from jobmesh.protocols.sockets import Acceptor
     from jobmesh.protocols.wire import start_plain
 
-    def accepted(connection: socket.socket) -> None:
-        try:
-            connection.settimeout(1.0)  # The byte is sent along with the connection, by a process of this user.
-            kind, descriptors, _, _ = socket.recv_fds(connection, 1, 2)
-        except OSError:
-            kind = b""
-        link = agent.new_link()
-        if kind == b"L":
-            start_plain(agent.reactor, link, connection.detach())
-        elif kind == b"D":
-            link.on_end.append(lambda _: connection.close())
-            start_plain(agent.reactor, link, *descriptors)
-        else:
-            connection.close()
+    links: set[Link] = set()
 
+    def leave_when_idle() -> None:
+        agent.on_idle = agent.on_idle or stopped
+        agent.act()
+
+    def ended(link: "Link") -> None:
+        links.remove(link)
+        if not links:
+            leave_when_idle()
+
+    def accepted(connection: socket.socket) -> None:
+        kind, descriptors = b"", list[int]()
+        try:
+            if is_own(connection):
+                connection.settimeout(1.0)  # The byte is sent along with the connection.
+                kind, descriptors, _, _ = socket.recv_fds(connection, 1, 2)
+            if kind == b"D":
+                connection.send(b"D")
+        except OSError:
+            pass  # If the descriptors came, their link will end by itself.
+        if kind not in (b"L", b"D"):
+            connection.close()
+            return
+        link = agent.new_link()
+        links.add(link)
+        link.on_end += [lambda _: connection.close(), ended]
+        start_plain(agent.reactor, link, *(descriptors or [connection.detach()]))
+
+    agent.on_session = leave_when_idle
+    agent.reactor.callLater(FIRST_LINK_SECONDS, leave_when_idle)
     Acceptor(agent.reactor, listener, accepted)
+    on_ready()
+    agent.reactor.run(installSignalHandlers=False)
