@@ -2,6 +2,7 @@
 
 import os
 import socket
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 from twisted.application.service import Service
@@ -26,6 +27,7 @@ from jobmesh.protocols.link import Link
 from jobmesh.protocols.sockets import Acceptor, Backoff
 from jobmesh.protocols.twistd import host_reactor, refuse
 
+PB_ALPN = b"jobmesh-pb"
 _log = Logger(namespace="jobmesh.agent")
 
 
@@ -85,12 +87,17 @@ class AgentService(Service):
         super().startService()  # type: ignore[no-untyped-call]
         self._agent = agent = Agent(self._reactor, NurseryHandle(), **self._settings)
         if self._listener is not None:
-            protocols = {tls.AMP_ALPN: agent.new_link}
+            protocols: dict[bytes, Callable[[], Any]] = {tls.AMP_ALPN: agent.new_link, PB_ALPN: self._new_broker}
             self._acceptor = tls.serve(self._reactor, self._listener, self._credentials, ["client"], protocols)
             address = Address(*self._listener.getsockname()[:2])
             _log.info("{f.name} offers {f.slots} slots on {address}", f=agent.facts, address=str(address))
         if self._controller is not None:
             self._join(self._controller)
+
+    def _new_broker(self) -> object:
+        from jobmesh.agent.pb.broker import AgentBroker  # Few agents are ever asked for it.
+
+        return AgentBroker(self._agent)
 
     def _join(self, controller: Address) -> None:
         dialler = tls.Dialler(self._reactor, self._credentials)

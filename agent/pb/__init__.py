@@ -1,0 +1,1 @@
+"""The agent's Perspective Broker interface. Each client is one more session of the core."""

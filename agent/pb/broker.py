@@ -1,0 +1,109 @@
+"""One client's connection, its root object and its keepalives."""
+
+import sys
+from typing import Any
+
+from twisted.logger import Logger
+from twisted.python.failure import Failure
+from twisted.spread import pb
+
+from jobmesh.agent.daemon import Agent
+from jobmesh.agent.pb import calls
+from jobmesh.agent.pb.process import Process
+from jobmesh.agent.pb.session import ClientSession
+from jobmesh.protocols.link import PULSE_SECONDS
+from jobmesh.protocols.messages import patience_for
+
+INTERFACE_VERSION = 1
+_log = Logger(namespace="jobmesh.agent")
+
+
+class Root(calls.Checked):
+    def __init__(self, agent: Agent, session: ClientSession, broker: pb.Broker) -> None:
+        self._agent, self._session, self._broker = agent, session, broker
+
+    def remote_ping(self) -> str:
+        return "pong"
+
+    def remote_info(self) -> dict[str, object]:
+        facts = self._agent.facts
+        return {
+            **{field: getattr(facts, field) for field in ("name", "host", "pid", "slots", "memory", "python")},
+            "free": self._agent.capacity.free_cpus,
+            "resources": dict(facts.resources),
+            "groups": list(facts.groups),
+            "version": sys.modules["jobmesh"].__version__,
+            "interface": INTERFACE_VERSION,
+        }
+
+    def remote_spawn(
+        self,
+        argv: object,
+        *,
+        cwd: object = None,
+        env: object = None,
+        observer: object = None,
+        timeout: object = None,
+        cpus: object = 1,
+        memory: object = 0,
+        resources: object = None,
+    ) -> Process:
+        if not isinstance(observer, pb.RemoteReference | None):
+            raise pb.Error("observer must be a pb.Referenceable")
+        if self._agent.stopping:
+            raise pb.Error("the agent is stopping")
+        # PB would refuse only when it sends the answer, and leave a process that nobody can reach.
+        if len(self._broker.localObjects) > pb.MAX_BROKER_REFS:
+            raise pb.Error(f"one connection can hold {pb.MAX_BROKER_REFS} references to processes: drop some")
+        profile = calls.profile(self._agent.facts, cwd or "~", env, timeout, cpus, memory, resources)
+        return self._session.spawn(calls.command(argv), profile, observer)
+
+
+class AgentBroker(pb.Broker):
+    factory: Any = pb.PBServerFactory(pb.Root())  # type: ignore[no-untyped-call]  # PB reads its settings there
+
+    def __init__(self, agent: Agent) -> None:
+        super().__init__(isClient=False)  # type: ignore[no-untyped-call]
+        self._agent = agent
+        self._silent_pulses = 0
+
+    def connectionMade(self) -> None:
+        self._session = ClientSession(self._agent, self._wire.loseConnection)
+        root = Root(self._agent, self._session, self)
+        self.setNameForLocal("root", root)  # type: ignore[no-untyped-call]
+        self._timer = self._agent.reactor.callLater(PULSE_SECONDS, self._tick)
+        super().connectionMade()  # type: ignore[no-untyped-call]
+
+    @property
+    def _wire(self) -> Any:
+        return self.transport
+
+    def _tick(self) -> None:
+        # Counting pulses, not seconds, keeps a stall of the agent from passing for the client's silence.
+        self._timer = self._agent.reactor.callLater(PULSE_SECONDS, self._tick)
+        self._silent_pulses += 1
+        self._session.renew()
+        if self._silent_pulses * PULSE_SECONDS > (patience := patience_for(self._session.oldest_age())):
+            self._drop(f"it answered no keepalive for {patience:.0f} s")
+        elif self._silent_pulses == 1 and self.currentDialect:
+            # Any broker answers a call to an object that it lacks, so clients need no code for this.
+            keepalive = self.remoteForName("keepalive").callRemote("ping")  # type: ignore[no-untyped-call]
+            keepalive.addErrback(lambda _: None)
+
+    def _drop(self, reason: str) -> None:
+        _log.warn("Dropping a PB client, and killing its processes: {reason}", reason=reason)
+        self._session.end()
+        self._wire.abortConnection()
+
+    def dataReceived(self, data: bytes) -> None:
+        self._silent_pulses = 0
+        try:
+            super().dataReceived(data)  # type: ignore[no-untyped-call]
+        except Exception as error:
+            self._drop(f"it sent what PB cannot read ({error!r:.200})")
+
+    def connectionLost(self, reason: Failure) -> None:  # type: ignore[override]
+        if self._timer.active():
+            self._timer.cancel()
+        self._session.end()
+        super().connectionLost(reason)  # type: ignore[no-untyped-call]

@@ -1,0 +1,167 @@
+"""A client's reference to one command."""
+
+import os
+import signal
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from twisted.internet.defer import Deferred
+from twisted.spread import banana, pb
+
+from jobmesh.agent.pb.calls import Checked
+from jobmesh.protocols import messages as m
+from jobmesh.protocols.codec import Message
+from jobmesh.protocols.spool import MEMORY_BYTES, Spool, spool_failure
+from jobmesh.protocols.tasks import BROKEN, EXITED, STDERR, STDOUT
+
+TASK = 1  # Each command is the one task of a job of its own.
+PUSH_BYTES = 2**17  # Banana takes time in the square of a string's length.
+_NO_STDIN = "the process has ended, or its stdin is closed"
+
+
+class Process(Checked):
+    def __init__(self, job: int, node: str, order: Callable[[Message], object], observer: Any) -> None:
+        self.on_progress: Callable[[], object] = lambda: None  # the observer has taken some output
+        self._job, self._node, self._order, self._observer = job, node, order, observer
+        self._output = {STDOUT: Spool(), STDERR: Spool()}
+        self._observed = observer is not None  # so that its output goes there, and not to `read`
+        self._pushing = self._started = self._stdin_closed = False
+        self._code: int | None = None
+        self._failure = ""
+        self._waiters: list[Deferred[int]] = []
+        self._early_signals: list[int] = []
+        self._writes: deque[tuple[bytes, Deferred[None]]] = deque()  # only the first is with the core
+        self._written = 0
+
+    # For the client.
+
+    def remote_poll(self) -> int | None:
+        return self._code
+
+    def remote_wait(self) -> int | Deferred[int]:
+        if self._code is not None:
+            return self._code
+        self._waiters.append(Deferred())
+        return self._waiters[-1]
+
+    def remote_read(self) -> tuple[bytes, ...]:
+        pieces = self._peek(0 if self._observed else banana.SIZE_LIMIT)
+        self._discard(pieces)
+        return pieces
+
+    def remote_write(self, data: object) -> Deferred[None] | None:
+        if not isinstance(data, bytes):
+            raise pb.Error("write takes bytes")
+        if self._stdin_closed:
+            raise pb.Error(_NO_STDIN)
+        return self._write(data) if data else None
+
+    def remote_close_stdin(self) -> None:
+        if not self._stdin_closed:
+            self._stdin_closed = True
+            self._write(b"")
+
+    def remote_signal(self, number: object) -> None:
+        """Names suit a client whose system numbers its signals differently."""
+        if isinstance(number, str):
+            number = signal.Signals.__members__.get("SIG" + number.upper().removeprefix("SIG"))
+        if not isinstance(number, int) or number not in signal.valid_signals():
+            raise pb.Error("signal takes a signal's number, or a name such as 'TERM'")
+        if self._started:
+            self._order(m.Signal(self._job, TASK, int(number)))
+        else:
+            self._early_signals.append(int(number))
+
+    def remote_kill(self) -> None:
+        self._order(m.Stop([(self._job, TASK)], 0))
+
+    # From the core.
+
+    def started(self) -> None:
+        self._started = True
+        while self._early_signals:
+            self.remote_signal(self._early_signals.pop(0))
+        self._send_input()
+
+    def received(self, stream: int, data: bytes) -> None:
+        try:
+            if not self._failure:
+                self._output[stream].append(data)
+        except OSError as error:
+            self._failure = spool_failure(error, self._node)
+            self.remote_kill()
+        self._push()
+
+    def consumed(self) -> None:
+        if self._writes:
+            data, written = self._writes.popleft()
+            self._written += len(data)
+            self._send_input()
+            written.callback(None)
+
+    def ended(self, outcome: str, code: int, reason: str) -> None:
+        if self._failure:
+            outcome, code, reason = BROKEN, -signal.SIGKILL, self._failure
+        if reason:
+            self._explain(reason)
+        self._code = int(code if outcome == EXITED else code or -signal.SIGTERM)
+        self._stdin_closed = True
+        while self._writes:
+            data, written = self._writes.popleft()
+            if data:
+                written.errback(pb.Error(_NO_STDIN))
+        self._push()
+        while self._waiters:
+            self._waiters.pop(0).callback(self._code)
+
+    def _explain(self, reason: str) -> None:
+        try:
+            self._output[STDERR].append(os.fsencode(f"jobmesh: {reason}\n"))
+        except OSError:
+            self._output[STDERR].close()  # The reason matters more than what filled the disk.
+            self._output[STDERR].append(os.fsencode(f"jobmesh: {reason}\n"))
+
+    @property
+    def observer_is_behind(self) -> bool:
+        return self._observed and any(len(spool) > MEMORY_BYTES // 2 for spool in self._output.values())
+
+    def _write(self, data: bytes) -> Deferred[None]:
+        written: Deferred[None] = Deferred()
+        self._writes.append((data, written))
+        if len(self._writes) == 1:
+            self._send_input()
+        return written
+
+    def _send_input(self) -> None:
+        if self._started and self._writes:
+            self._order(m.Input(self._job, TASK, self._written, self._writes[0][0]))
+
+    def _peek(self, size: int) -> tuple[bytes, ...]:
+        return tuple(spool.read(spool.start, size) for spool in self._output.values())
+
+    def _discard(self, pieces: tuple[bytes, ...]) -> None:
+        for spool, piece in zip(self._output.values(), pieces, strict=True):
+            spool.discard(spool.start + len(piece))
+
+    def _push(self) -> None:
+        """One call at a time, so the observer sets the pace. What it fails to take is left for `read`."""
+        if self._observer is None or self._pushing or self._observer.broker.disconnected:
+            return
+        pieces = self._peek(PUSH_BYTES if self._observed else 0)
+        if any(pieces):
+            self._pushing = True
+            call = self._observer.callRemote("output", *pieces)
+            call.addCallbacks(lambda _: self._pushed(pieces), lambda _: self._pushed(None))
+        elif self._code is not None:
+            observer, self._observer = self._observer, None
+            observer.callRemote("ended", self._code).addErrback(lambda _: None)
+
+    def _pushed(self, taken: tuple[bytes, ...] | None) -> None:
+        self._pushing = False
+        if taken is None:
+            self._observed = False
+        else:
+            self._discard(taken)
+        self._push()
+        self.on_progress()

@@ -1,0 +1,94 @@
+"""Plays the controller's part towards the core, on behalf of one client."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from jobmesh.agent.core import HOLD_SECONDS
+from jobmesh.agent.daemon import Agent
+from jobmesh.agent.pb.process import TASK, Process
+from jobmesh.protocols import messages as m
+from jobmesh.protocols.codec import Message
+from jobmesh.protocols.reactors import Alarm
+from jobmesh.protocols.tasks import Command, Profile
+
+
+class ClientSession:
+    """The core's `Peer`. It answers in a later turn of the reactor, since the core is not re-entrant."""
+
+    def __init__(self, agent: Agent, hang_up: Callable[[], object]) -> None:
+        self._agent, self._hang_up = agent, hang_up
+        self._processes: dict[int, Process] = {}  # that have not ended, by job
+        self._talking: set[Process] = set()  # whose observers may be behind
+        self._jobs = self._report = self._stored = 0
+        self._inbox: list[Message] = []
+        self._reader = Alarm(agent.reactor, self._read_inbox)
+        self._over = False
+        now, facts = agent.act(), agent.facts
+        engage = m.Engage(f"pb-{os.urandom(8).hex()}", False, facts.name, facts.slots, 0, "agent")
+        self._session = agent.core.engage(self, engage, now)
+        self.order(m.Resume((), now, HOLD_SECONDS))
+        if agent.stopping:
+            agent.core.end(self._session)
+
+    def order(self, message: Message) -> None:
+        if not self._over:
+            self._agent.core.received(self._session, message, self._agent.act())
+
+    def renew(self) -> None:
+        """Its commands can move nowhere, so the lease need never suspend them."""
+        self.order(m.Echo(self._agent.reactor.seconds(), HOLD_SECONDS))
+
+    def oldest_age(self) -> float:
+        now = self._agent.reactor.seconds()
+        starts = [attempt.started for lane in self._session.lanes for attempt in lane.attempts]
+        return max((now - start for start in starts if start is not None), default=0.0)
+
+    def spawn(self, command: Command, profile: Profile, observer: Any) -> Process:
+        job = self._jobs = self._jobs + 1
+        process = self._processes[job] = Process(job, self._session.name, self.order, observer)
+        process.on_progress = self._reader.soon
+        self.order(m.Prepare(job, 0, profile))
+        self.order(m.Assign(job, 0, False, [(TASK, 1, command.pack(), ())]))
+        return process
+
+    def end(self) -> None:
+        """Kills all of the client's processes."""
+        if not self._over:
+            self._over = True
+            self._agent.core.unlinked(self._session, True, self._agent.act())
+            self._agent.core.end(self._session)
+
+    def send(self, messages: list[Message]) -> None:
+        self._inbox += messages
+        self._reader.soon()
+
+    def close(self) -> None:
+        self._over = True
+        self._hang_up()
+
+    def _read_inbox(self) -> None:
+        messages, self._inbox = self._inbox, []
+        if self._over:
+            return
+        for message in messages:
+            if isinstance(message, m.Output):
+                self._talking.add(self._processes[message.job])
+                self._processes[message.job].received(message.stream, message.data)
+            elif isinstance(message, m.Consumed):
+                self._processes[message.job].consumed()
+            elif isinstance(message, m.Report):
+                self._settle(message)
+        # Until the core hears that output is stored, it holds up whichever process writes too much.
+        self._talking = {process for process in self._talking if process.observer_is_behind}
+        if self._stored < self._report and not self._talking:
+            self._stored = self._report
+            self.order(m.Stored(self._stored))
+
+    def _settle(self, report: m.Report) -> None:
+        self._report = report.number
+        for job, _, _ in report.started:
+            self._processes[job].started()
+        for job, _, _, outcome, code, _, _, _, reason, _ in report.ended:
+            self._processes.pop(job).ended(outcome, code, reason)
+            self.order(m.Release(job, None))
