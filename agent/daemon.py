@@ -142,6 +142,7 @@ class _ControllerLink:
             if session := self._current():
                 agent.core.received(session, message, now)
             elif type(message) is Dismiss:
+                agent.on_session()
                 self._link.close()
 
     def pulse(self) -> Message | None:

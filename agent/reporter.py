@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterable
 
 from jobmesh.agent.model import Attempt, Session, Stream
-from jobmesh.protocols.codec import Message
+from jobmesh.protocols.codec import BATCH_RESULTS, Message
 from jobmesh.protocols.messages import AttemptKey, EndedRow, Output, Report
 
 IN_FLIGHT_BYTES = 2**20  # per stream
@@ -49,6 +49,9 @@ class Reporter:
                 attempt.announced = True
                 started.append((attempt.family.job, attempt.task, attempt.number))
         self.started.clear()
+        while len(ended) > BATCH_RESULTS:
+            messages.append(Report(self._number, started, ended[:BATCH_RESULTS], None))
+            started, ended = [], ended[BATCH_RESULTS:]
         if marks or ended or started or self.returned is not None:
             self._number += 1
             messages.append(Report(self._number, started, ended, self.returned))

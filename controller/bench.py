@@ -1,40 +1,58 @@
 """Notices a node that fails what succeeds elsewhere, before it has eaten the whole queue.
 
-The evidence is kept per job: a node that lacks one job's program may be fine for the next.
+Failing is quick and succeeding slow, so such a node cannot wait for proof. It is benched on suspicion while
+another node is at work without a failure, and let go if that one fails too. The evidence is kept per job:
+a node that lacks one job's program may be fine for the next.
 """
 
-from jobmesh.controller.model import Job, NodeRecord, Task
+from jobmesh.controller.model import Job, Node, NodeRecord, Task
 
 OUTDONE_LIMIT = 3
 FAILURES_IN_A_ROW = 8
 
 
-def judge(job: Job, task: Task, node: str, succeeded: bool) -> dict[str, str] | None:
-    """Takes note of an attempt's end. Returns the nodes to bench, each with the reason."""
+def may_park(job: Job, node: Node) -> bool:
+    """Not while it has only failed, unless it has long done so and is not the only one."""
+    record = job.records.get(node.name)
+    return record is not None and (record.succeeded > 0 or record.failed_in_a_row > FAILURES_IN_A_ROW)
+
+
+def judge(job: Job, task: Task, node: str, succeeded: bool) -> dict[str, str | None] | None:
+    """Takes note of an attempt's end. Returns nodes to bench, each with the reason, or with None to let go."""
     record = job.records.get(node) or job.records.setdefault(node, NodeRecord())
     if not succeeded:
         record.succeeded_in_a_row = 0
         record.failed_in_a_row += 1
-        return _hopeless(job) if record.failed_in_a_row >= FAILURES_IN_A_ROW else None
+        if job.suspects and not _has_flawless_node(job):
+            return dict.fromkeys(job.suspects)
+        if record.succeeded or record.failed_in_a_row < FAILURES_IN_A_ROW or task.family.profile.pinned:
+            return None
+        if node in job.benched or not _has_flawless_node(job):
+            return None
+        job.suspects.add(node)
+        return {node: f"all {record.failed_in_a_row} tasks that ran there failed, and none has elsewhere"}
     record.succeeded += 1
     record.succeeded_in_a_row += 1
     record.failed_in_a_row = record.outdone = 0
-    if task.past is not None:
-        for name in set(task.past.failed_on) - {node}:
-            other = job.records.setdefault(name, NodeRecord())
-            other.outdone += bool(other.failed_in_a_row)
-            # Where the good node fails often too, the tasks are flaky, and no node is to blame.
-            if other.outdone >= OUTDONE_LIMIT <= record.succeeded_in_a_row and name not in job.benched:
-                return {name: f"{other.outdone} tasks that failed there then succeeded elsewhere"}
-    return _hopeless(job) if record.succeeded == 2 else None
+    if node in job.suspects:
+        return {node: None}
+    if record.succeeded_in_a_row == FAILURES_IN_A_ROW:
+        job.suspects.clear()  # They stay benched.
+    for name in set(task.past.failed_on) - {node} if task.past else ():
+        other = job.records.setdefault(name, NodeRecord())
+        other.outdone += bool(other.failed_in_a_row)
+        # Where the good node fails often too, the tasks are flaky, and no node is to blame.
+        if other.outdone >= OUTDONE_LIMIT <= record.succeeded_in_a_row and name not in job.benched:
+            return {name: f"{other.outdone} tasks that failed there then succeeded elsewhere"}
+    return None
 
 
-def _hopeless(job: Job) -> dict[str, str]:
-    records = job.records
-    if not any(record.succeeded >= 2 and record.succeeded == record.succeeded_in_a_row for record in records.values()):
-        return {}
-    return {
-        name: f"all {record.failed_in_a_row} tasks that ran there failed, and none has on another node"
-        for name, record in records.items()
-        if not record.succeeded and record.failed_in_a_row >= FAILURES_IN_A_ROW and name not in job.benched
-    }
+def _has_flawless_node(job: Job) -> bool:
+    for node in job.nodes:
+        record = job.records.get(node.name)
+        if record is None:
+            if any(task.family.job is job for task in node.tasks.values()):
+                return True
+        elif record.succeeded and record.succeeded == record.succeeded_in_a_row and not record.failed_in_a_row:
+            return True
+    return False

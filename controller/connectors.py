@@ -106,6 +106,11 @@ class DetachedConnector(Connector):
         else:
             start_plain(self.controller.reactor, link, connection.detach())
 
+    def stop(self) -> None:
+        super().stop()
+        if self._process is not None and not self.source.greeted:
+            self._process.kill()  # It is still starting, and would wait for a controller in vain.
+
 
 class AgentConnector(Connector):
     owns_agent = False

@@ -1,6 +1,6 @@
 """Why things wait, in words."""
 
-from jobmesh.controller.fit import could_run, misfit
+from jobmesh.controller.fit import could_run, is_benched, misfit
 from jobmesh.controller.model import ASSIGNED, RUNNING, WAITING, Family, Job, Node, Task
 from jobmesh.controller.roster import Roster
 from jobmesh.controller.scheduler import Scheduler
@@ -16,7 +16,7 @@ def obstacle(scheduler: Scheduler, roster: Roster, family: Family) -> str:
     """What keeps these tasks from every node, however long they wait their turn. Empty if nothing does."""
     nodes, job = list(roster.by_name.values()), family.job
     able = [node for node in nodes if could_run(node, family.profile)]
-    if any(node.up and not node.draining and node.name not in job.benched for node in able):
+    if any(node.up and not node.draining and not is_benched(node, job, family.profile) for node in able):
         return ""
     absent = [
         f"{source.spelling}: {source.problem or 'connecting'}"

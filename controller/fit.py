@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from jobmesh.controller.model import Node
+from jobmesh.controller.model import Job, Node
 from jobmesh.protocols.tasks import Profile
 
 
@@ -20,6 +20,11 @@ def could_run(node: Node, profile: Profile) -> bool:
         and (not profile.python or profile.python == node.facts.python)
         and (not profile.resources or all(n <= node.resources.get(name, 0) for name, n in profile.resources))
     )
+
+
+def is_benched(node: Node, job: Job, profile: Profile) -> bool:
+    """A pinned task has nowhere else to go, so only a failed set-up keeps it off."""
+    return node.name in job.benched and (not profile.pinned or bool(job.set_up_failure))
 
 
 def misfit(nodes: Collection[Node], profile: Profile) -> str:

@@ -46,6 +46,7 @@ class Job:
         self.nodes: set[Node] = set()  # that keep something of it
         self.records: dict[str, NodeRecord] = {}
         self.benched: dict[str, str] = {}  # node, and why
+        self.suspects: set[str] = set()  # benched, until another node fails as well
         self.set_up_failure = ""
         self.results: list[Result] = []  # not yet published
         self.notice = ""

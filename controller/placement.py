@@ -6,7 +6,8 @@ to hide a round trip. Parked tasks are recalled when another node stands idle.
 
 from collections.abc import Callable, Collection, Iterable
 
-from jobmesh.controller.fit import could_run
+from jobmesh.controller.bench import may_park
+from jobmesh.controller.fit import could_run, is_benched
 from jobmesh.controller.model import ASSIGNED, NEVER, Family, Job, Node, Task
 from jobmesh.controller.queues import Line, ReadyQueue, Shape
 
@@ -119,7 +120,7 @@ class Placer:
 
     def _admits(self, shape: Shape, node: Node, now: float) -> bool:
         profile = shape.profile
-        if not could_run(node, profile) or (shape.job is not None and node.name in shape.job.benched):
+        if not could_run(node, profile) or (shape.job is not None and is_benched(node, shape.job, profile)):
             return False
         if profile.timeout is not None and now + profile.timeout > node.ends_at:
             return False
@@ -180,6 +181,8 @@ class Placer:
     def _parking_room(self, node: Node, line: Line) -> int:
         family = line.family
         if not (family.parkable and line.parkable) or family.mean_seconds is None or node.recalling:
+            return 0
+        if not may_park(family.job, node):
             return 0
         if len(node.tasks) == 1 and node.used_cpus > family.profile.cpus:
             return 0  # A wide task or a suspect has the node, for who knows how long.

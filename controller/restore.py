@@ -136,6 +136,7 @@ def retry(core: ControllerCore, saved: SavedJob, now: float) -> int:
     job.round += 1
     job.reason = job.set_up_failure = ""
     job.benched.clear()
+    job.suspects.clear()
     job.records.clear()
     scheduler.ledger.reopened(job, numbers)
     wanted = set(numbers)

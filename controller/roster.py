@@ -347,6 +347,7 @@ class Roster:
         whole_tick = self._tick_at is None or now >= self._tick_at
         if whole_tick:
             self._tick_at = now + TICK_SECONDS
+            self._scheduler.tell_of_benchings()
         assert self._tick_at is not None
         self.wake_at = self._tick_at
         for node in list(self._scheduler.nodes):

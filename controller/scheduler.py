@@ -4,7 +4,7 @@ Clients' steps come in through `open` and `apply`, and nodes' news through the r
 through the nodes' peers and a ledger.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 
 from jobmesh.controller import bench
@@ -29,7 +29,7 @@ from jobmesh.controller.placement import Placer
 from jobmesh.controller.queues import Line, ReadyQueue, bear
 from jobmesh.protocols import messages as m
 from jobmesh.protocols import orders as o
-from jobmesh.protocols.codec import Message
+from jobmesh.protocols.codec import BATCH_BYTES, BATCH_RESULTS, Message
 from jobmesh.protocols.tasks import (
     BROKEN,
     CANCELLED,
@@ -56,6 +56,7 @@ class Scheduler:
         self.version = 0  # rises when the answer to "could any node run this?" may have changed
         self.on_finished: list[Callable[[Job], None]] = []
         self.on_changed: Callable[[Job, Sequence[Result]], None] = lambda job, results: None
+        self._untold: dict[Job, set[str]] = {}  # benchings
         self._changed: dict[Job, None] = {}
 
     # Building jobs.
@@ -171,6 +172,7 @@ class Scheduler:
 
     def unbench(self, name: str) -> None:
         for job in self.jobs.values():
+            job.suspects.discard(name)
             if job.benched.pop(name, None):
                 job.records.pop(name, None)
                 self.queue.refile(job)
@@ -182,7 +184,9 @@ class Scheduler:
         family = line.family
         rows: list[tuple[int, int, bytes, Sequence[int]]] = []
         job, cpus = family.job, node.slots if line.alone else family.profile.cpus
-        while len(rows) < most and (task := line.pop()):
+        size = 0
+        while len(rows) < most and size < BATCH_BYTES and (task := line.pop()):
+            size += len(task.payload)
             if task.node is not None:
                 self.lose(task, f"{task.node.name} was silent for too long", blame=True, replacing=True)
                 if task.state is DONE:
@@ -293,8 +297,8 @@ class Scheduler:
             job.set_up_failure = result.reason
             self._restart(task, result, NO_CHARGE)
             return
-        if len(self.nodes) > 1 and not family.profile.nodes:
-            self._bench(job, bench.judge(job, task, result.node, succeeded))
+        if verdicts := bench.judge(job, task, result.node, succeeded):
+            self._bench(job, verdicts)
         if succeeded:
             self.conclude(task, result)
             return
@@ -309,16 +313,28 @@ class Scheduler:
             result = result._replace(reason=f"{result.reason}; {rerun}" if result.reason else rerun)
         self.conclude(task, result, FAILURE)
 
-    def _bench(self, job: Job, nodes: dict[str, str] | None) -> None:
-        for name, reason in (nodes or {}).items():
-            if name not in job.benched:
+    def _bench(self, job: Job, verdicts: Mapping[str, str | None]) -> None:
+        for name, reason in verdicts.items():
+            if reason is None:
+                job.suspects.discard(name)
+                job.benched.pop(name, None)
+            elif name not in job.benched:
                 job.benched[name] = reason
-                self.version += 1
-                self.notify(job, f"{name} gets no more of this job's tasks: {reason}")
-                self.queue.refile(job)
-                for node in self.nodes:
+                self._untold.setdefault(job, set()).add(name)
+                for node in job.nodes:
                     if node.name == name:
-                        self.recall(node, [t for t in node.tasks.values() if t.family.job is job])
+                        self.recall(node, [task for task in node.tasks.values() if task.family.job is job])
+        self.version += 1
+        self.queue.refile(job)
+        if not job.suspects:
+            self.tell_of_benchings()
+
+    def tell_of_benchings(self) -> None:
+        """A suspicion is told only at the next tick, since it is often over by then."""
+        untold, self._untold = self._untold, {}
+        for job, names in untold.items():
+            for name in sorted(names & job.benched.keys()):
+                self.notify(job, f"{name} gets no more of this job's tasks: {job.benched[name]}")
 
     def _restart(self, task: Task, result: Result, charge: int, queue: bool = True) -> None:
         assert task.node is not None
@@ -387,8 +403,8 @@ class Scheduler:
             changed, self._changed = self._changed, {}
             for job in changed:
                 results, job.results = job.results, []
-                if results:
-                    self.ledger.publish(job, o.Ended(job.id, results))
+                for at in range(0, len(results), BATCH_RESULTS):
+                    self.ledger.publish(job, o.Ended(job.id, results[at : at + BATCH_RESULTS]))
                 self.on_changed(job, results)
                 self.ledger.job_changed(job)
                 if job.sealed and not job.unfinished and self.jobs.get(job.id) is job:
@@ -396,6 +412,8 @@ class Scheduler:
                     self._finish(job)
 
     def _finish(self, job: Job) -> None:
+        if job in self._untold:
+            self.tell_of_benchings()
         finished = o.Finished(job.id, job.succeeded, job.failed, job.cancelled, job.reason, job.round)
         self.ledger.publish(job, finished)
         self._release(job, None)

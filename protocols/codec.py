@@ -6,6 +6,9 @@ from typing import Any, TypeVar
 import msgpack
 
 MAX_MESSAGE_BYTES = 128 * 2**20
+# Senders end a batch here, which keeps every message below that.
+BATCH_BYTES = 16 * 2**20
+BATCH_RESULTS = 1024
 
 Message = tuple[Any, ...]
 _Class = TypeVar("_Class", bound=type)

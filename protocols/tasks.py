@@ -11,8 +11,11 @@ from typing import Any, NamedTuple
 
 import msgpack
 
+from jobmesh.protocols.errors import JobmeshError
+
 STOP_GRACE_SECONDS = 2.0
 MAX_ARRAY_TASKS = 10_000_000
+MAX_COMMAND_BYTES = 32 * 2**20
 INLINE_BYTES = 64 * 1024  # anything larger goes down as a blob, and comes up as a stream
 
 # The streams that an attempt sends back.
@@ -112,11 +115,14 @@ class Command(NamedTuple):
     product: tuple[Any, ...] | None = None  # a `Product`
 
     def pack(self) -> bytes:
-        return msgpack.packb(self)
+        payload = msgpack.packb(self, unicode_errors="surrogateescape")
+        if len(payload) > MAX_COMMAND_BYTES:
+            raise JobmeshError(f"a command of {len(payload):,} bytes with its environment is past any node's ARG_MAX")
+        return payload
 
     @classmethod
     def unpack(cls, payload: bytes) -> "Command":
-        return cls(*msgpack.unpackb(payload, use_list=False))
+        return cls(*msgpack.unpackb(payload, use_list=False, unicode_errors="surrogateescape"))
 
 
 class Product(NamedTuple):

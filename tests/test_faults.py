@@ -137,7 +137,7 @@ def test_cuts_and_a_controller_restart_start_nothing_twice(mesh, proxy):
     links = [proxy(mesh.agent(name).port) for name in "ab"]
     chance = random.Random(19)
     for link in links:
-        link.cut_after = lambda: chance.randint(2500, 5000)  # A handshake takes about 2,000 of these bytes.
+        link.cut_after = lambda: chance.randint(6000, 9000)  # A handshake takes about 5,000 of these bytes.
     arguments = "-S", ",".join(link.url for link in links), "--node-timeout", "60"
     controller = mesh.controller(*arguments)
     blocker = detach(f"{ANNOUNCE}; sleep", ":::", "600")
@@ -190,11 +190,20 @@ def test_retries_prefer_another_node_and_a_bad_node_is_benched(mesh):
     assert Counter(lines("ran"))["good"] == 100
 
 
-def test_a_node_that_fails_everything_does_not_eat_the_queue(mesh):
+def test_a_node_that_fails_everything_does_not_eat_the_queue(mesh, caplog):
     with Cluster([mesh.agent(name).url for name in ("good", "bad")]) as cluster:
         cluster.nodes()
-        processes = [cluster.spawn("test $JOBMESH_NODE = good && sleep 0.05") for _ in range(200)]
-        assert sum(process.wait() != 0 for process in processes) <= 30
+        processes = [cluster.spawn(f"test $JOBMESH_NODE = good || exit; {UNTIL_GO}") for _ in range(200)]
+        wait_until(lambda: "bad gets no more of this job's tasks" in caplog.text)
+        go()
+        assert sum(process.wait() != 0 for process in processes) <= 10
+
+
+def test_tasks_that_fail_everywhere_bench_nobody(mesh):
+    with Cluster([mesh.agent(name).url for name in ("quick", "slow")]) as cluster:
+        cluster.nodes()
+        processes = [cluster.spawn("test $JOBMESH_NODE = quick || sleep 0.3; false") for _ in range(200)]
+        assert Counter(process.result().node for process in processes)["quick"] > 100
 
 
 def test_steps_of_the_wall_clock_change_nothing(mesh, tmp_path):

@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from jobmesh import Cluster
+from jobmesh import Cluster, JobmeshError
 from tests.support.processes import jobmesh, peak_memory, start_jobmesh, wait_until
 
 BINARY = """
@@ -52,13 +52,18 @@ def test_sizes_around_the_limit_of_an_amp_value(mesh, size):
     text = "x" * size
     with Cluster(mesh.agent().url) as cluster:
         assert cluster.spawn(["cat"], stdin=data).result().stdout == data
-        for process in (
-            cluster.spawn(["printf", "%s", text]),
-            cluster.spawn(["printenv", "-0", "BIG"], env={"BIG": text}),
-            cluster.spawn(f"printf %s {text}"),
+        for args, env in (
+            (["printf", "%s", text], {}),
+            (["printenv", "-0", "BIG"], {"BIG": text}),
+            (f"printf %s {text}", {}),
         ):
-            result = process.result()
-            assert result.stdout.rstrip(b"\0") == text.encode() if size < 100_000 else "ARG_MAX" in result.reason
+            if size > 10**8:
+                with pytest.raises(JobmeshError, match="ARG_MAX"):
+                    cluster.spawn(args, env=env)
+            elif size > 10**5:
+                assert "ARG_MAX" in cluster.spawn(args, env=env).result().reason
+            else:
+                assert cluster.spawn(args, env=env).result().stdout.rstrip(b"\0") == text.encode()
         assert [node.state for node in cluster.nodes()] == ["up"]
 
 

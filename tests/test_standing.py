@@ -90,7 +90,7 @@ def test_a_killed_controller_adopts_its_tasks_and_its_clients_carry_on(home):
 
 def test_a_submission_that_is_sent_twice_is_stored_once(mesh, proxy):
     link = proxy(mesh.listening_controller("-S", ":"))
-    sizes = iter(range(2500, 10**9, 173))
+    sizes = iter(range(8000, 10**9, 173))
     link.cut_after = lambda: next(sizes)
     with Cluster.connect(f"127.0.0.1:{link.port}") as cluster:
         for number in range(100):
