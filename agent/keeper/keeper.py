@@ -195,6 +195,8 @@ class Keeper:
             task.kill_at = min(task.kill_at, monotonic() + grace)
 
     def _signal(self, ticket: int, number: int) -> None:
+        if self._task is None:
+            self._start_next()
         if self._task is not None and self._task.ticket == ticket and self._task.code is None:
             linux.send_signal(self._task.pid, number)
 
