@@ -29,6 +29,14 @@ CREATE TABLE attempts (
     PRIMARY KEY (job, task, attempt)
 ) WITHOUT ROWID;
 CREATE INDEX unsuccessful_attempts ON attempts (job, task) WHERE outcome != 'exited' OR code != 0;
+CREATE INDEX lost_attempts ON attempts (job, task) WHERE outcome = 'lost';
+CREATE TABLE rules (
+    job INTEGER, profile INTEGER, label BLOB, kind TEXT, step INTEGER, array_step INTEGER, dependent INTEGER DEFAULT 0,
+    total INTEGER DEFAULT 0, succeeded INTEGER DEFAULT 0, failed INTEGER DEFAULT 0, cancelled INTEGER DEFAULT 0,
+    runs INTEGER DEFAULT 0, seconds REAL DEFAULT 0, cpu_seconds REAL DEFAULT 0, longest REAL DEFAULT 0,
+    peak_memory INTEGER DEFAULT 0,
+    PRIMARY KEY (job, profile)
+) WITHOUT ROWID;
 CREATE TABLE output (
     job INTEGER, task INTEGER, position INTEGER, size INTEGER, attempt INTEGER, stream INTEGER, upto INTEGER,
     PRIMARY KEY (job, task, position)
@@ -104,7 +112,7 @@ ADD_OUTPUT = "INSERT INTO output VALUES (?, ?, ?, ?, ?, ?, ?)"
 VOID_OUTPUT = "DELETE FROM output WHERE job = ? AND task = ? AND position < ?"
 FORGET_JOB = (
     "DELETE FROM jobs WHERE id = ?",
-    *(f"DELETE FROM {table} WHERE job = ?" for table in ("steps", "attempts", "output")),
+    *(f"DELETE FROM {table} WHERE job = ?" for table in ("steps", "attempts", "rules", "output")),
 )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from twisted.logger import Logger
@@ -235,7 +236,8 @@ class ClientSession:
             if (intake := self._intake(job, ask, is_new=False)) is None:
                 return
             arguments["job"] = intake.id
-        request = Request(self.controller, answer, self.attend)
+        verbs = Request if hasattr(Request, ask.verb) else import_module("jobmesh.controller.reports").Reports
+        request = verbs(self.controller, answer, self.attend)
         self.controller.store.in_turn(lambda: request.serve(ask.verb, arguments))
 
 

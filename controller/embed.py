@@ -47,8 +47,17 @@ def embed(settings: Settings, *, own_process: bool = False) -> Client:
     reactor = shared_reactor()
     client = Client(reactor.callFromThread)
     try:
-        controller = Controller(reactor, settings)
+        store = None
+        if settings.dashboard is not None:
+            from jobmesh.controller.diary import Diary
+
+            store = Diary(reactor)
+        controller = Controller(reactor, settings, store=store)
         connectors = [controller.add_node(spec, child if spec is first_local else None) for spec in settings.nodes]
+        if settings.dashboard is not None:
+            from jobmesh.controller.dashboard import Dashboard, listen
+
+            controller.dashboard = Dashboard(controller, listen(settings.dashboard))
     except BaseException:
         if child is not None:
             child[1].close()

@@ -1,24 +1,24 @@
 """Views of what the journal holds. These run on the journal's thread."""
 
-import heapq
-import os
-import re
-import shlex
-from collections.abc import Iterator
+from collections.abc import Sequence
 from itertools import islice
 from typing import Any
 
 from jobmesh.controller.database import AttemptRow, Database, JobRow, text
+from jobmesh.controller.definitions import Definitions, spell
 from jobmesh.controller.feeds import read_exactly
 from jobmesh.controller.numbers import Numbers
-from jobmesh.protocols import orders as o
 from jobmesh.protocols.codec import from_row, unpack
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.tasks import CANCELLED, EXITED, STDERR, Command, JobSpec, Profile
+from jobmesh.protocols.messages import Output
+from jobmesh.protocols.tasks import CANCELLED, EXITED, STDERR, Command, JobSpec, TaskRow
 
 View = dict[str, Any]
 OUTPUT_PAGE_BYTES = 2**21
-_UNSUCCESSFUL = "(outcome != 'exited' OR code != 0)"
+TAIL_BYTES = 2**16
+LONGEST_LINE = 2**16
+MOST_NEIGHBOURS = 50
+UNSUCCESSFUL = "(outcome != 'exited' OR code != 0)"
 
 
 def known_job(database: Database, job: int) -> JobRow:
@@ -45,13 +45,15 @@ def job(row: JobRow) -> View:
         "submitted": row.submitted,
         "started": row.started,
         "ended": row.ended,
+        "sealed": True,
+        "seconds_left": None,
     }
 
 
 def verdict(database: Database, id: int) -> View:
     """The job, with the highest exit status of its tasks. One that a signal ended counts as 128 plus that."""
     query = f"""SELECT max(CASE WHEN code < 0 THEN 128 - code ELSE code END) FROM attempts
-        WHERE job = ? AND {_UNSUCCESSFUL} AND final"""
+        WHERE job = ? AND {UNSUCCESSFUL} AND final"""
     return {**job(known_job(database, id)), "code": database.sql.execute(query, [id]).fetchone()[0] or 0}
 
 
@@ -65,53 +67,53 @@ def jobs(database: Database, finished: int) -> list[View]:
     return [job(JobRow(*row)) for row in rows]
 
 
-def _steps(database: Database, job: int, where: str, *values: int) -> Iterator[Any]:
-    rows = database.sql.execute(f"SELECT step FROM steps WHERE job = ? AND {where}", [job, *values]).fetchall()
-    return (from_row(unpack(step)) for (step,) in rows)
-
-
-def _listed_tasks(database: Database, job: int, first: int) -> Iterator[tuple[int, int, bytes, Any]]:
-    (start,) = database.sql.execute(
-        "SELECT coalesce(max(first_task), -1) FROM steps WHERE job = ? AND first_task <= ?", [job, first]
-    ).fetchone()
-    while step := next(_steps(database, job, "first_task >= ? ORDER BY first_task LIMIT 1", start), None):
-        yield from ((n, profile, payload, after) for n, profile, payload, _, after in step.tasks if n >= first)
-        start = step.tasks[0][0] + 1
-
-
-def _array_tasks(step: o.AddArray, first: int) -> Iterator[tuple[int, int, bytes, Any]]:
-    ranges = Numbers(step.ranges).upward_of(first)
-    return ((number, step.profile, step.payload, ()) for number in heapq.merge(*ranges))
+def some_jobs(database: Database, unfinished: Sequence[int], finished: int, before: int) -> list[View]:
+    """The jobs that are named, and then the latest that have finished, with ids below `before`."""
+    query = "SELECT * FROM jobs WHERE ended IS NOT NULL AND id < ? ORDER BY id DESC LIMIT ?"
+    latest = [JobRow(*row) for row in database.sql.execute(query, [before, finished]) if row[0] not in unfinished]
+    return [job(row) for row in (*map(database.job_row, unfinished), *latest) if row]
 
 
 def tasks(database: Database, job: int, first: int, limit: int, unsuccessful: bool = False) -> list[View]:
     """From the task numbered `first`. Those that have not ended lack what only the core knows."""
-    others = list(_steps(database, job, "first_task IS NULL"))
-    profiles = {step.number: Profile(*step.profile) for step in others if isinstance(step, o.Define)}
-
-    def definitions(first: int) -> Iterator[tuple[int, int, bytes, Any]]:
-        arrays = [_array_tasks(step, first) for step in others if isinstance(step, o.AddArray)]
-        return heapq.merge(_listed_tasks(database, job, first), *arrays)
-
+    definitions = Definitions(database, job)
     if unsuccessful:
         query = (
-            f"SELECT task FROM attempts WHERE job = ? AND task >= ? AND {_UNSUCCESSFUL} AND final ORDER BY task LIMIT ?"
+            f"SELECT task FROM attempts WHERE job = ? AND task >= ? AND {UNSUCCESSFUL} AND final ORDER BY task LIMIT ?"
         )
-        rows = [next(definitions(number)) for (number,) in database.sql.execute(query, [job, first, limit]).fetchall()]
+        numbers = [number for (number,) in database.sql.execute(query, [job, first, limit]).fetchall()]
+        rows = list(filter(None, map(definitions.get, numbers)))
     else:
-        rows = list(islice(definitions(first), limit if limit >= 0 else None))
+        rows = list(islice(definitions.upward_of(first), limit if limit >= 0 else None))
+    return task_views(database, known_job(database, job), definitions, rows)
+
+
+def dropped(job: JobRow) -> Numbers:
+    """The array tasks that were cancelled before their turn, which have no row of their own."""
+    return Numbers(unpack(job.dropped) if job.dropped else ())
+
+
+def task_views(database: Database, job: JobRow, definitions: Definitions, rows: Sequence[TaskRow]) -> list[View]:
+    numbers = ", ".join(str(int(row[0])) for row in rows)
+    found = database.sql.execute(
+        f"SELECT * FROM attempts WHERE job = ? AND task IN ({numbers}) ORDER BY task, attempt", [job.id]
+    )
+    by_task: dict[int, list[AttemptRow]] = {}
+    for attempt in map(AttemptRow._make, found):
+        by_task.setdefault(attempt.task, []).append(attempt)
+    unborn = dropped(job)
     views = []
-    for number, profile, payload, after in rows:
-        query = "SELECT * FROM attempts WHERE job = ? AND task = ? ORDER BY attempt"
-        attempts = list(map(AttemptRow._make, database.sql.execute(query, [job, number])))
+    for row in rows:
+        number, profile, _, _, after = row
+        attempts = by_task.get(number, [])
         last = attempts[-1] if attempts and attempts[-1].final else None
         views.append(
             {
                 "task": number,
-                "label": profiles[profile].label,
-                "command": _describe(profiles[profile], payload),
+                "label": definitions.rule(profile).label,
+                "command": definitions.describe(row),
                 "after": list(after),
-                "state": _state(last) if last else CANCELLED,
+                "state": state_of(last.outcome, last.code) if last else CANCELLED if number in unborn else "waiting",
                 "why": text(last.reason) if last else "",
                 "code": last.code if last and last.node else None,
                 "attempts": [_attempt(attempt) for attempt in attempts if attempt.node],
@@ -120,28 +122,114 @@ def tasks(database: Database, job: int, first: int, limit: int, unsuccessful: bo
     return views
 
 
-def _state(attempt: AttemptRow) -> str:
-    if attempt.outcome is None:
+def state_of(outcome: str | None, code: int | None) -> str:
+    if outcome is None:
         return "running"
-    return attempt.outcome if attempt.outcome != EXITED else "failed" if attempt.code else "succeeded"
+    return outcome if outcome != EXITED else "failed" if code else "succeeded"
 
 
 def _attempt(attempt: AttemptRow) -> View:
     fields = ("attempt", "node", "code", "started", "seconds", "cpu_seconds", "peak_memory")
     return {
         **{name: getattr(attempt, name) for name in fields},
-        "state": _state(attempt),
+        "state": state_of(attempt.outcome, attempt.code),
         "why": text(attempt.reason),
     }
 
 
-def _describe(profile: Profile, payload: bytes) -> str:
-    if profile.kind != "command":
-        return profile.label or "a Python call"
-    command = Command.unpack(payload)
-    line = command.line
-    shown = command.title or (os.fsdecode(line) if isinstance(line, bytes) else shlex.join(map(os.fsdecode, line)))
-    return re.sub(r"\0(\w+):\d+\0", r"${\1}", shown[:4096])
+def task(database: Database, job: JobRow, number: int) -> View:
+    """One task in full, with the first of the tasks that it comes after."""
+    definitions = Definitions(database, job.id)
+    if (row := definitions.get(number)) is None:
+        raise JobmeshError(f"job {job.id} has no task {number}")
+    earlier = filter(None, map(definitions.get, sorted(row[4])[:MOST_NEIGHBOURS]))
+    view, *needs = task_views(database, job, definitions, [row, *earlier])
+    profile = definitions.profile(row[1])
+    command = Command.unpack(row[2]) if profile.kind == "command" else Command(b"")
+    return {
+        **view,
+        "job": job.id,
+        "line": spell(command.line, LONGEST_LINE),
+        "directory": spell(command.cwd or (profile.cwd if not profile.login_cwd else b"")),
+        "files": {str(descriptor): spell(path) for descriptor, path, _ in command.redirects},
+        **{name: getattr(profile, name) for name in ("cpus", "memory", "timeout", "retries")},
+        "resources": {name: amount for name, amount, *_ in (*profile.resources, *profile.counters)},
+        "needs": needs,
+    }
+
+
+def rules(database: Database, job: int) -> list[View]:
+    """A job's tasks, counted by their label."""
+    rows = database.sql.execute(
+        """SELECT label, sum(total), sum(succeeded), sum(failed), sum(cancelled), max(dependent) FROM rules
+        WHERE job = ? AND total GROUP BY label ORDER BY min(profile)""",
+        [job],
+    )
+    fields = ("total", "succeeded", "failed", "cancelled", "dependent")
+    return [{"rule": text(label), **dict(zip(fields, counts, strict=True))} for label, *counts in rows]
+
+
+def labels(database: Database, job: int) -> dict[int, str]:
+    """By profile."""
+    rows = database.sql.execute("SELECT profile, label FROM rules WHERE job = ?", [job])
+    return {profile: text(label) for profile, label in rows}
+
+
+def usage(database: Database, name: str, latest: int) -> list[View]:
+    """Run time and memory by job name and rule, over the `latest` jobs. A negative count takes all."""
+    rows = database.sql.execute(
+        """SELECT spec, label, id, submitted, sum(rules.succeeded), sum(rules.failed), sum(runs), sum(seconds),
+        sum(cpu_seconds), max(longest), max(peak_memory)
+        FROM (SELECT id, spec, submitted FROM jobs ORDER BY id DESC LIMIT ?) JOIN rules ON job = id
+        WHERE total GROUP BY id, label ORDER BY id DESC""",
+        [latest],
+    )
+    groups: dict[tuple[str, bytes], list[list[Any]]] = {}
+    for spec, label, *figures in rows:
+        groups.setdefault((JobSpec(*unpack(spec)).name, label), []).append(figures)
+    return [_usage(key[0], text(key[1]), jobs) for key, jobs in groups.items() if name.lower() in key[0].lower()]
+
+
+def _usage(name: str, rule: str, jobs: list[list[Any]]) -> View:
+    ids, submitted, succeeded, failed, runs, seconds, cpu_seconds, longest, memory = zip(*jobs, strict=True)
+    return {
+        "name": name,
+        "rule": rule,
+        "jobs": len(ids),
+        "succeeded": sum(succeeded),
+        "failed": sum(failed),
+        "runs": sum(runs),
+        "mean_seconds": sum(seconds) / sum(runs) if any(runs) else None,
+        "longest_seconds": max(longest) if any(runs) else None,
+        "total_seconds": sum(seconds),
+        "cpu_seconds": sum(cpu_seconds),
+        "peak_memory": max(memory) or None,
+        "last_job": ids[0],
+        "last_submitted": submitted[0],
+    }
+
+
+def tail(database: Database, path: str, job: int, task: int, after: int) -> tuple[list[Output], int]:
+    """The last of a task's output that lies past the cursor `after`, and the next cursor."""
+    rows = database.sql.execute(
+        """SELECT position, size FROM output WHERE job = ? AND task = ? AND position > ? AND stream <= ?
+        ORDER BY position DESC LIMIT 4096""",
+        [job, task, after, STDERR],
+    ).fetchall()
+    pieces, total = [], 0
+    for position, size in rows:
+        piece = _read_output(path, task, position, size)
+        pieces.append(piece)
+        if (total := total + len(piece.data)) >= TAIL_BYTES:
+            break
+    return pieces[::-1], rows[0][0] if rows else after
+
+
+def _read_output(path: str, task: int, position: int, size: int) -> Output:
+    try:
+        return Output(*from_row(unpack(read_exactly(path, position, size))))
+    except (ValueError, TypeError, KeyError):
+        raise JobmeshError(f"the output of task {task} in {path} is damaged") from None
 
 
 def output(
@@ -155,11 +243,8 @@ def output(
     ).fetchall()
     pieces, total = [], 0
     for task, position, size in rows:
-        try:
-            _, _, attempt, stream, _, data = from_row(unpack(read_exactly(path, position, size)))
-        except (ValueError, TypeError, KeyError):
-            raise JobmeshError(f"the output of task {task} in {path} is damaged") from None
-        pieces.append((task, attempt, stream, data))
+        piece = _read_output(path, task, position, size)
+        pieces.append((task, piece.attempt, piece.stream, piece.data))
         cursor, total = (task, position), total + size
         if total >= OUTPUT_PAGE_BYTES:
             break

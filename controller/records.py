@@ -1,10 +1,13 @@
 """Turns what the core does into rows of the journal, gathered until the next commit."""
 
+import time
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 from jobmesh.controller import database as db
-from jobmesh.controller.model import Job, Node, Task
+from jobmesh.controller import tally
+from jobmesh.controller.model import RUNNING, Job, Node, Task
 from jobmesh.protocols import orders as o
 from jobmesh.protocols.codec import Message, pack, to_row
 from jobmesh.protocols.messages import Output
@@ -16,7 +19,7 @@ def _bytes(reason: str) -> bytes | None:
 
 
 def step_statements(job: int, token: str, number: int, step: Message, now: float) -> list[db.Statement]:
-    statements: list[db.Statement] = []
+    statements = tally.submitted(job, number, step)
     if isinstance(step, o.Open):
         statements.append((db.ADD_JOB, [(job, token, pack(step.spec), now, JobSpec(*step.spec).held)]))
         statements.append((db.SAVE_SETTING, [("last job", pack(job))]))
@@ -32,6 +35,7 @@ class Records:
     def __init__(self) -> None:
         self.statements: list[db.Statement] = []
         self._attempts: dict[tuple[int, int, int], tuple[Any, ...] | None] = {}
+        self.ended_counts: Counter[str] = Counter()
         self._jobs: dict[Job, None] = {}
         self._nodes: dict[str, Node | None] = {}
 
@@ -52,6 +56,9 @@ class Records:
     def ended(self, task: Task, result: Result, charge: int, final: bool) -> None:
         key = task.family.job.id, task.number, task.attempt + (task.node is None)
         _, outcome, code, node, _, started, seconds, cpu, memory, reason, _ = result
+        if not started and task.state is RUNNING:  # Its node never reported, so it ran until it was given up.
+            seconds = max(0.0, time.monotonic() - task.since)
+            started = time.time() - seconds
         self._attempts[key] = (
             *key,
             task.family.number,
@@ -71,7 +78,8 @@ class Records:
 
     def reopened(self, job: Job, numbers: Sequence[int]) -> None:
         self._close_attempts()
-        self.statements += [(statement, [(job.id, number) for number in numbers]) for statement in db.REOPEN_TASK]
+        keys = [(job.id, number) for number in numbers]
+        self.statements += [(statement, keys) for statement in (tally.REOPEN, *db.REOPEN_TASK)]
 
     def index(self, job: Job, event: Message, position: int, size: int) -> None:
         """Notes where in the job's feed the output of each task's latest attempt is."""
@@ -93,7 +101,8 @@ class Records:
     def _close_attempts(self) -> None:
         attempts, self._attempts = self._attempts, {}
         if attempts:
-            self.statements.append((db.SAVE_ATTEMPT, [row for row in attempts.values() if row]))
+            rows = [row for row in attempts.values() if row]
+            self.statements += [(db.SAVE_ATTEMPT, rows), tally.ended(rows, self.ended_counts)]
             self.statements.append((db.DELETE_ATTEMPT, [key for key, row in attempts.items() if not row]))
 
     def take(self, wall_time: float) -> list[db.Statement]:

@@ -1,7 +1,6 @@
 """What clients may ask of a controller. Each public method of `Request` is a verb."""
 
 import os
-import time
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -138,7 +137,7 @@ class Request:
     # Looking at jobs.
 
     def _complete(self, found: list[views.View]) -> list[views.View]:
-        live = views.live_jobs(self._controller.core)
+        live = views.live_jobs(self._controller.core, [view["id"] for view in found])
         return [{**view, **live.get(view["id"], {})} for view in found]
 
     def jobs(self, finished: int = -1) -> None:
@@ -154,17 +153,7 @@ class Request:
 
         def then(found: tuple[views.View, list[views.View]]) -> None:
             view, tasks = self._complete([found[0]])[0], found[1]
-            if (live := self._scheduler.jobs.get(job)) is not None:
-                offset = time.time() - self._controller.reactor.seconds()
-                states = views.live_tasks(self._controller.core, live, [task["task"] for task in tasks], offset)
-                for task in tasks:
-                    if state := states.get(task["task"]):
-                        started = state.pop("started")
-                        task.update(state, code=None)
-                        if task["attempts"] and task["attempts"][-1]["state"] == "running":
-                            task["attempts"][-1].update(state=state["state"], started=started)
-                    elif task["attempts"] and task["attempts"][-1]["state"] == "running":
-                        task["state"] = "running"  # It has ended since the journal was read.
+            views.bring_up_to_date(self._controller.core, job, tasks)
             self._reply({**view, "tasks": tasks})
 
         self._read(query, then)

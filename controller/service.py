@@ -21,6 +21,7 @@ from jobmesh.protocols.messages import Dismiss, Facts, Fetch
 from jobmesh.protocols.reactors import Alarm, Reactor
 
 if TYPE_CHECKING:
+    from jobmesh.controller.dashboard import Dashboard
     from jobmesh.controller.journal import Journal
     from jobmesh.protocols.credentials import Credentials
     from jobmesh.protocols.tls import Dialler
@@ -38,10 +39,12 @@ class Controller:
         *,
         identity: str = "",
         home: str | None = None,
+        store: Store | None = None,
     ) -> None:
         """A controller with a `home` is a standing one, and has a journal."""
         self.reactor, self.settings, self.journal, self.home = reactor, settings, journal, home
-        self.store: Store = journal or Transient()
+        self.store: Store = journal or store or Transient()
+        self.dashboard: Dashboard | None = None
         self.identity = identity or os.urandom(16).hex()
         self.connectors: dict[str, Connector] = {}
         self.added_nodes: set[str] = set()  # by `jobmesh nodes add`, and so kept whatever -S says next time
@@ -159,6 +162,8 @@ class Controller:
         """Dismisses the agents. With `keep_work`, those that hold attempts keep them for the next controller."""
         self.closing = True
         self._alarm.cancel()
+        if self.dashboard is not None:
+            self.dashboard.close()
         self.act()
         for connector in self.connectors.values():
             connector.stop()

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from jobmesh.controller import homestead
+from jobmesh.controller import dashboard, homestead
 from jobmesh.controller.database import unusable
 from jobmesh.controller.settings import Settings, count_slots, parse_nodes
 from jobmesh.protocols.addresses import listen_tcp, listen_unix, parse_listen
@@ -33,6 +33,8 @@ class Standing:
             from jobmesh.protocols.credentials import load
 
             load(os.path.join(self._folder, "client.pem"), "client")
+        port = options.get("dashboard")
+        self._dashboard_listener = None if port is None else dashboard.listen(port)
         return listen_tcp(parse_listen(options["listen"])) if options.get("listen") else None
 
     def check_journal(self) -> None:
@@ -101,6 +103,8 @@ class Standing:
             protocols = {tls.AMP_ALPN: controller.new_link}
             roles = ["client", "agent"]
             self._acceptors.append(tls.serve(reactor, self._listener, controller.credentials(), roles, protocols))
+        if self._dashboard_listener is not None:
+            controller.dashboard = dashboard.Dashboard(controller, self._dashboard_listener)
         private = listen_unix(os.path.join(self._folder, homestead.SOCKET))
         self._acceptors.append(
             Acceptor(reactor, private, lambda peer: start_plain(reactor, controller.new_link(), peer.detach()))

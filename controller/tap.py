@@ -7,7 +7,7 @@ from twisted.internet.defer import Deferred
 from twisted.python import usage
 
 from jobmesh.controller.standing import Standing
-from jobmesh.protocols.addresses import CONTROLLER_PORT, home
+from jobmesh.protocols.addresses import CONTROLLER_PORT, home, parse_port
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.quantities import parse_node_timeout
 from jobmesh.protocols.twistd import host_reactor, refuse
@@ -18,6 +18,7 @@ class Options(usage.Options):
     longdesc = "Keeps a queue in JOBMESH_HOME. Its nodes are those that are named, and those that join."
     optParameters: ClassVar = [
         ["listen", None, "", f"Take agents and clients over TLS, as in tcp:{CONTROLLER_PORT}."],
+        ["dashboard", None, None, "Serve the dashboard on this port of 127.0.0.1; 0 picks a free one."],
         ["node-timeout", None, None, "Seconds of silence after which a node's tasks may move."],
     ]
 
@@ -36,8 +37,9 @@ class ControllerService(Service):
     def __init__(self, options: Options) -> None:
         self._reactor = host_reactor()
         timeout = parse_node_timeout(options["node-timeout"]) if options["node-timeout"] else None
+        port = None if options["dashboard"] is None else parse_port(options["dashboard"])
         self._standing = Standing(
-            home(), {"nodes": options["nodes"], "listen": options["listen"], "node_timeout": timeout}
+            home(), {"nodes": options["nodes"], "listen": options["listen"], "node_timeout": timeout, "dashboard": port}
         )
         self._standing.check_journal()
 

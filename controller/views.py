@@ -1,16 +1,26 @@
 """The mesh as plain data, for tables, `--json` and the API. No view ever holds an environment."""
 
+import heapq
+import time
+from collections import Counter
+from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
 from jobmesh.controller import explain
 from jobmesh.controller.core import ControllerCore
-from jobmesh.controller.model import RUNNING, Job, Node
+from jobmesh.controller.model import RUNNING, Job, Node, Task
 
 View = dict[str, Any]
 
 
 def nodes(core: ControllerCore, now: float) -> list[View]:
-    views = [_node(core, node, now) for node in core.roster.by_name.values()]
+    benched = {
+        name: f"for job {job.id}: {reason}"
+        for job in core.scheduler.jobs.values()
+        for name, reason in job.benched.items()
+    }
+    views = [_node(node, benched, now) for node in core.roster.by_name.values()]
     reached = {node.source for node in core.roster.by_name.values()}
     for source in core.roster.sources.values():
         if source not in reached:
@@ -23,18 +33,18 @@ def nodes(core: ControllerCore, now: float) -> list[View]:
                     **dict.fromkeys(("slots", "busy", "parked", "memory"), 0),
                     **dict.fromkeys(("host", "pid", "python", "heartbeat_age")),
                     "resources": {},
+                    "jobs": [],
                     "groups": list(source.groups),
                 }
             )
     return views
 
 
-def _node(core: ControllerCore, node: Node, now: float) -> View:
+def _node(node: Node, benched: dict[str, str], now: float) -> View:
     state = explain.node_state(node)
     reason = "" if node.up else (node.source.problem if node.source else "") or node.problem
-    for job in core.scheduler.jobs.values() if node.up else ():
-        if job.benched and node.name in job.benched:
-            state, reason = "benched", f"for job {job.id}: {job.benched[node.name]}"
+    if node.up and node.name in benched:
+        state, reason = "benched", benched[node.name]
     return {
         "name": node.name,
         "address": node.source.spelling if node.source else "joined",
@@ -49,20 +59,57 @@ def _node(core: ControllerCore, node: Node, now: float) -> View:
         "python": node.facts.python,
         "heartbeat_age": round(max(0.0, now - node.heard), 3),
         "resources": dict(node.resources),
+        "jobs": [
+            {"id": job.id, "name": job.spec.name, "running": count}
+            for job, count in Counter(task.family.job for task in node.running).items()
+        ],
         "groups": sorted(label[1:] for label in node.labels if label.startswith("@")),
     }
 
 
-def live_jobs(core: ControllerCore) -> dict[int, View]:
-    """What only the core knows of the jobs that have not finished."""
-    running = dict.fromkeys(core.scheduler.jobs, 0)
+def running_tasks(core: ControllerCore) -> dict[int, list[Task]]:
+    """By job."""
+    running: dict[int, list[Task]] = {}
     for node in core.scheduler.nodes:
         for task in node.running:
-            running[task.family.job.id] += 1
-    return {id: _live_job(core, core.scheduler.jobs[id], count) for id, count in running.items()}
+            running.setdefault(task.family.job.id, []).append(task)
+    return running
 
 
-def _live_job(core: ControllerCore, job: Job, running: int) -> View:
+def live_jobs(core: ControllerCore, ids: Iterable[int] | None = None) -> dict[int, View]:
+    """What only the core knows of the jobs that have not finished, or of those among `ids`."""
+    jobs, running = core.scheduler.jobs, running_tasks(core)
+    return {id: _live_job(core, jobs[id], running.get(id, [])) for id in (jobs if ids is None else ids) if id in jobs}
+
+
+def counts(core: ControllerCore) -> View:
+    """Of all that has not finished."""
+    jobs, running = core.scheduler.jobs, running_tasks(core)
+    busy = sum(map(len, running.values()))
+    return {
+        "running_jobs": len(running),
+        "waiting_jobs": len(jobs) - len(running),
+        "running_tasks": busy,
+        "waiting_tasks": sum(job.unfinished for job in jobs.values()) - busy,
+    }
+
+
+def _seconds_left(job: Job, running: list[Task]) -> float | None:
+    """For the tasks that the job has so far."""
+    done = job.succeeded + job.failed
+    if not (done and job.active and job.first_start):
+        return None
+    means = [mean for task in running if (mean := task.family.mean_seconds)]
+    mean = sum(means) / len(means) if means else 0.0
+    if mean < 0.1:  # The pace of such short tasks is set by what happens between them.
+        return round(max(0.0, time.time() - job.first_start) * job.unfinished / done, 1)
+    now = time.monotonic()
+    behind = sum(min(now - task.since, mean) for task in running)
+    return round((job.unfinished * mean - behind) / len(running), 1)
+
+
+def _live_job(core: ControllerCore, job: Job, tasks: list[Task]) -> View:
+    running = len(tasks)
     why = ""
     if not running:
         first = next(iter(job.tasks.values()), None)
@@ -73,9 +120,7 @@ def _live_job(core: ControllerCore, job: Job, running: int) -> View:
             why = explain.why_queued(core.scheduler, core.roster, family)
         else:
             why = "waiting for its client to send tasks"
-    elif stranded := next(
-        (task for node in job.nodes if not node.up for task in node.running if task.family.job is job), None
-    ):
+    elif stranded := next((task for task in tasks if task.node and not task.node.up), None):
         why = explain.why(core.scheduler, core.roster, stranded)
     return {
         "state": "running" if running or (job.active and job.succeeded) else "held" if job.held else "waiting",
@@ -87,6 +132,8 @@ def _live_job(core: ControllerCore, job: Job, running: int) -> View:
         "failed": job.failed,
         "cancelled": job.cancelled,
         "ended": None,
+        "sealed": job.sealed,
+        "seconds_left": _seconds_left(job, tasks),
     }
 
 
@@ -104,3 +151,27 @@ def live_tasks(core: ControllerCore, job: Job, numbers: list[int], wall_offset: 
             why = explain.why_queued(core.scheduler, core.roster, family)
             views[number] = {"state": "waiting", "why": why, "started": None}
     return views
+
+
+def bring_up_to_date(core: ControllerCore, id: int, tasks: list[View]) -> None:
+    """Adds what only the core knows to tasks that were read from the journal."""
+    job = core.scheduler.jobs.get(id)
+    states = live_tasks(core, job, [task["task"] for task in tasks], time.time() - time.monotonic()) if job else {}
+    for task in tasks:
+        open_attempt = task["attempts"] and task["attempts"][-1]["state"] == "running"
+        if state := states.get(task["task"]):
+            started = state.pop("started")
+            task.update(state, code=None)
+            if open_attempt:
+                task["attempts"][-1].update(state=state["state"], started=started)
+        elif open_attempt:
+            task["state"] = "running"  # It has ended since the journal was read.
+
+
+def waiting_numbers(job: Job, first: int, most: int) -> list[int]:
+    """The lowest numbers, from `first` on, of the tasks that have neither started nor ended."""
+    numbers = (number for number, task in job.tasks.items() if number >= first and task.state is not RUNNING)
+    arrays = [family.unborn for family in job.families.values() if family.array_payload]
+    # Only retries and arrays put tasks out of order, and to sort a million would hold the mesh up.
+    listed = heapq.nsmallest(most, numbers) if job.round or arrays else numbers
+    return list(islice(heapq.merge(listed, *(part for array in arrays for part in array.upward_of(first))), most))

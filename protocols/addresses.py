@@ -54,6 +54,10 @@ def parse_listen(text: str) -> Address:
     return Address(host, _port(port.removeprefix("port="), text))
 
 
+def parse_port(text: str) -> int:
+    return _port(text.strip(), text)
+
+
 def _port(port: str, text: str) -> int:
     if not (port.isascii() and port.isdigit() and len(port) <= 5 and int(port) < 65536):
         raise JobmeshError(f"{text!r} has no valid port: it must be a number below 65536")

@@ -22,6 +22,8 @@ COMMANDS = {
     "nodes": ("jobmesh.cli.mesh", "nodes", "list, drain, resume, add or remove nodes"),
     "jobs": ("jobmesh.cli.listing", "jobs", "list jobs"),
     "show": ("jobmesh.cli.listing", "show", "show a job's tasks, their attempts, and why they wait"),
+    "history": ("jobmesh.cli.listing", "history", "run time and peak memory, by job name and rule"),
+    "dashboard": ("jobmesh.cli.listing", "dashboard", "print the address of the dashboard"),
     "logs": ("jobmesh.cli.queue", "logs", "print a job's output"),
     "wait": ("jobmesh.cli.queue", "wait", "wait for jobs, and exit with their status"),
     "cancel": ("jobmesh.cli.queue", "cancel", "cancel jobs or tasks"),

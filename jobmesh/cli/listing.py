@@ -1,25 +1,42 @@
-"""`jobmesh jobs` and `jobmesh show`."""
+"""`jobmesh jobs`, `show`, `history` and `dashboard`."""
 
+import os
 import time
 from collections.abc import Iterator
+from datetime import datetime
 from typing import Any
+from urllib.parse import urlsplit
 
+from jobmesh.cli import say
 from jobmesh.cli.options import Parser, add_controller_option, job_and_task, open_standing, whole_number
-from jobmesh.cli.tables import duration, moment, print_json, print_table, printable, shorten
+from jobmesh.cli.tables import duration, moment, print_csv, print_json, print_table, printable, shorten, size
 from jobmesh.controller.client import Client
 from jobmesh.protocols.errors import JobmeshError
 
 RECENT_JOBS = 20
 PAGE_TASKS = 1000
+_USAGE_COLUMNS = (
+    *("name", "rule", "jobs", "succeeded", "failed", "runs", "mean_seconds", "longest_seconds", "total_seconds"),
+    *("cpu_seconds", "peak_memory", "last_job", "last_submitted"),
+)
+_ATTEMPT_FIELDS = ("attempt", "node", "state", "code", "started", "seconds", "cpu_seconds", "peak_memory", "why")
 
 
 def jobs(arguments: list[str]) -> int:
     parser = Parser("jobs", f"Lists the jobs that have not finished, and the last {RECENT_JOBS} that have.")
+    form = parser.add_mutually_exclusive_group()
     parser.add_argument("-a", "--all", action="store_true", help="list every job")
-    parser.add_argument("--json", action="store_true", help="print every job as JSON")
+    form.add_argument("--json", action="store_true", help="print every job as JSON")
+    form.add_argument("-w", "--watch", action="store_true", help="show the nodes and jobs as they change, until Ctrl-C")
     add_controller_option(parser)
     options = parser.parse_args(arguments)
+    if options.watch and options.all:
+        parser.error("--watch shows what fits the screen, and takes no --all")
     with open_standing(options) as client:
+        if options.watch:
+            from jobmesh.cli.watch import watch
+
+            watch(client, RECENT_JOBS)
         found = client.ask("jobs", finished=-1 if options.all or options.json else RECENT_JOBS)
     if options.json:
         print_json(found)
@@ -61,14 +78,19 @@ def show(arguments: list[str]) -> int:
 
 
 def _fetch(client: Client, job: int, first: int, limit: int, unsuccessful: bool) -> dict[str, Any]:
-    tasks: list[dict[str, Any]] = []
+    pages = list(_pages(client, job, first, limit, unsuccessful))
+    return {**pages[-1], "tasks": [task for page in pages for task in page["tasks"]]}
+
+
+def _pages(client: Client, job: int, first: int, limit: int, unsuccessful: bool) -> Iterator[dict[str, Any]]:
     while True:
-        size = min(PAGE_TASKS, limit - len(tasks))
-        view = client.ask("show", job=job, first=first, limit=size, unsuccessful=unsuccessful)
-        tasks += view["tasks"]
-        if len(view["tasks"]) < size or len(tasks) >= limit:
-            return {**view, "tasks": tasks}
-        first = tasks[-1]["task"] + 1
+        wanted = min(PAGE_TASKS, limit)
+        view = client.ask("show", job=job, first=first, limit=wanted, unsuccessful=unsuccessful)
+        yield view
+        limit -= wanted
+        if len(view["tasks"]) < wanted or not limit:
+            return
+        first = view["tasks"][-1]["task"] + 1
 
 
 def _task_rows(task: dict[str, Any], whole: bool) -> Iterator[list[object]]:
@@ -89,3 +111,77 @@ def _task_rows(task: dict[str, Any], whole: bool) -> Iterator[list[object]]:
         ]
     if not task["attempts"] or task["attempts"][-1]["state"] != task["state"]:
         yield [task["task"], None, task["state"], None, None, None, command, task["why"]]
+
+
+def history(arguments: list[str]) -> int:
+    parser = Parser(
+        "history",
+        "Shows run time and peak memory by job name and rule, for all the jobs that the controller remembers.",
+        "jobmesh history --csv > usage.csv\njobmesh history --csv --attempts align > align.csv",
+    )
+    parser.add_argument("name", nargs="?", default="", metavar="NAME", help="only jobs whose name holds this text")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--csv", action="store_true", help="print CSV")
+    form.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--attempts", action="store_true", help="with --csv: a row for each attempt of each task")
+    add_controller_option(parser)
+    options = parser.parse_args(arguments)
+    if options.attempts and not options.csv:
+        parser.error("--attempts goes with --csv")
+    with open_standing(options) as client:
+        if options.attempts:
+            print_csv(("job", "name", "task", "rule", "command", *_ATTEMPT_FIELDS), _attempts(client, options.name))
+            return 0
+        found = client.ask("history", name=options.name)
+    if options.json:
+        print_json(found)
+    elif options.csv:
+        dated = ({**row, "last_submitted": _iso(row["last_submitted"])} for row in found)
+        print_csv(_USAGE_COLUMNS, ([row[column] for column in _USAGE_COLUMNS] for row in dated))
+    else:
+        headings = ("NAME", "RULE", "JOBS", "SUCCEEDED", "FAILED", "MEAN", "LONGEST", "TOTAL", "MEMORY", "LAST")
+        print_table(headings, map(_usage_row, found))
+    return 0
+
+
+def _usage_row(row: dict[str, Any]) -> list[object]:
+    return [
+        shorten(row["name"], 32),
+        shorten(row["rule"], 32) or None,
+        *(row[count] for count in ("jobs", "succeeded", "failed")),
+        *(duration(row[f"{which}_seconds"]) for which in ("mean", "longest", "total")),
+        size(row["peak_memory"]),
+        moment(row["last_submitted"]),
+    ]
+
+
+def _attempts(client: Client, name: str) -> Iterator[list[object]]:
+    for job in client.ask("jobs"):
+        for page in _pages(client, job["id"], 0, 2**62, False) if name.lower() in job["name"].lower() else ():
+            for task in page["tasks"]:
+                for attempt in task["attempts"]:
+                    dated = {**attempt, "started": _iso(attempt["started"])}
+                    fields = (dated[field] for field in _ATTEMPT_FIELDS)
+                    yield [job["id"], job["name"], task["task"], task["label"], task["command"], *fields]
+
+
+def _iso(wall_time: float | None) -> str | None:
+    if wall_time is None:
+        return None
+    return datetime.fromtimestamp(wall_time).astimezone().isoformat(timespec="milliseconds")
+
+
+def dashboard(arguments: list[str]) -> int:
+    parser = Parser(
+        "dashboard",
+        "Prints the address of the standing controller's dashboard. If it serves none, it begins to, on a free port.",
+        'xdg-open "$(jobmesh dashboard)"',
+    )
+    add_controller_option(parser)
+    with open_standing(parser.parse_args(arguments)) as client:
+        address = client.ask("dashboard")
+        if not client.connection.is_local and (host := client.ask("info")["host"]) != os.uname().nodename:
+            port = urlsplit(address).port
+            say(f"that address is on {host}: reach it through `ssh -L {port}:127.0.0.1:{port} {host}`")
+    print(address)
+    return 0

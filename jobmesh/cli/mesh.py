@@ -3,7 +3,7 @@
 import time
 
 from jobmesh.cli import say
-from jobmesh.cli.options import Parser, add_controller_option, add_node_options, open_standing
+from jobmesh.cli.options import Parser, add_controller_option, add_node_options, announce_dashboard, open_standing
 from jobmesh.cli.tables import duration, print_json, print_table
 from jobmesh.controller import embed
 from jobmesh.protocols.addresses import home, parse_listen
@@ -37,6 +37,7 @@ def up(arguments: list[str]) -> int:
         "nodes": options.nodes or [":"],
         "listen": options.listen,
         "node_timeout": options.node_timeout,
+        "dashboard": options.dashboard,
     }
     if not embed.start_standing(settings if arguments else None):
         if arguments:
@@ -46,6 +47,7 @@ def up(arguments: list[str]) -> int:
         say("the controller is up already")
     options.controller = "home"
     with open_standing(options) as client:
+        announce_dashboard(client, options)
         for node in client.ask("nodes", settled=3.0):
             if node["state"] == "unreachable":
                 say(f"cannot reach {node['address']}: {node['reason']}")

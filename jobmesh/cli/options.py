@@ -8,6 +8,7 @@ from typing import Any, NoReturn, TypeVar
 
 from jobmesh.controller import embed
 from jobmesh.controller.client import Client
+from jobmesh.protocols.addresses import parse_port
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.quantities import parse_node_timeout
 
@@ -72,6 +73,12 @@ def add_node_options(parser: argparse.ArgumentParser) -> None:
         metavar="DURATION",
         help="the silence after which a node's tasks may move (default: 7 s to 5 min, by their age)",
     )
+    parser.add_argument(
+        "--dashboard",
+        type=checked(parse_port),
+        metavar="PORT",
+        help="serve the dashboard on this port of 127.0.0.1, and print its address; 0 picks a free port",
+    )
 
 
 def is_standing(options: argparse.Namespace) -> bool:
@@ -85,8 +92,26 @@ def is_standing(options: argparse.Namespace) -> bool:
 
 def open_client(options: argparse.Namespace, **settings: Any) -> Client:
     """For a command that has the node options and `--controller`. `settings` are for an embedded controller."""
+    client = _reach(options, settings)
+    try:
+        announce_dashboard(client, options)
+    except BaseException:
+        client.close()
+        raise
+    return client
+
+
+def announce_dashboard(client: Client, options: argparse.Namespace) -> None:
+    if (port := getattr(options, "dashboard", None)) is not None:
+        from jobmesh.cli import say
+
+        say(f"the dashboard is at {client.ask('dashboard', port=port)}")
+
+
+def _reach(options: argparse.Namespace, settings: dict[str, Any]) -> Client:
     if not is_standing(options):
         nodes = embed.parse_nodes(options.nodes or ":")
+        settings["dashboard"] = getattr(options, "dashboard", None)
         return embed.embed(embed.Settings(nodes, node_timeout=options.node_timeout, **settings), own_process=True)
     if options.nodes or options.node_timeout:
         option = "-S" if options.nodes else "--node-timeout"

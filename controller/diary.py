@@ -1,0 +1,162 @@
+"""The store of an embedded controller that serves a dashboard.
+
+It delivers as `Transient` does, and on the side keeps a journal's tables in a nameless temporary file. The
+work never waits for that file, and never fails for it. Of the output it keeps only the ends, in memory.
+"""
+
+import queue
+import sqlite3
+import threading
+import time
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterator
+from itertools import chain, count
+from typing import Any
+
+from jobmesh.controller import database as db
+from jobmesh.controller.history import TAIL_BYTES
+from jobmesh.controller.model import Job
+from jobmesh.controller.records import Records, step_statements
+from jobmesh.controller.store import Transient
+from jobmesh.protocols import orders as o
+from jobmesh.protocols.codec import Message
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.messages import Output
+from jobmesh.protocols.reactors import Alarm, Reactor
+from jobmesh.protocols.tasks import STDERR, Profile
+
+WRITE_SECONDS = 0.25
+KEPT_OUTPUT_BYTES = 32 * 2**20
+_PIECE_OVERHEAD_BYTES = 200
+_TAIL_OVERHEAD_BYTES = 800
+_MOST_VARIABLES = 32766 if sqlite3.sqlite_version_info >= (3, 32) else 999
+
+
+class _Tail:
+    def __init__(self) -> None:
+        self.pieces: deque[tuple[int, Output]] = deque()  # each with its cursor
+        self.size = _TAIL_OVERHEAD_BYTES
+
+    def add(self, cursor: int, piece: Output) -> None:
+        if (excess := len(piece.data) - TAIL_BYTES) > 0:
+            piece = piece._replace(offset=piece.offset + excess, data=piece.data[excess:])
+        self.pieces.append((cursor, piece))
+        self.size += len(piece.data) + _PIECE_OVERHEAD_BYTES
+        while self.size > 3 * TAIL_BYTES:
+            self.size -= len(self.pieces.popleft()[1].data) + _PIECE_OVERHEAD_BYTES
+
+
+class Diary(Records, Transient):
+    def __init__(self, reactor: Reactor) -> None:
+        Records.__init__(self)
+        Transient.__init__(self)
+        self._reactor = reactor
+        self._database = db.Database("", durable=False)
+        self._work: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._alarm = Alarm(reactor, self.write)
+        self._trouble = ""
+        self._calls: set[tuple[int, int]] = set()  # jobs and profiles
+        # Oldest first. Those of tasks that failed are let go only when no others are left.
+        self._tails: OrderedDict[tuple[int, int], _Tail] = OrderedDict()
+        self._failed_tails: OrderedDict[tuple[int, int], _Tail] = OrderedDict()
+        self._kept_bytes = 0
+        self._cursors = count()
+        self._thread = threading.Thread(target=self._serve, name="jobmesh-diary", daemon=True)
+
+    def _put(self, work: Callable[[], object] | None) -> None:
+        if self._thread.ident is None:
+            self._thread.start()
+        self._work.put(work)
+
+    def _serve(self) -> None:
+        while work := self._work.get():
+            work()
+
+    def submit(self, job: int, token: str, number: int, step: Message, stored: Callable[[str], None]) -> None:
+        noted = step
+        if isinstance(step, o.Define) and Profile(*step.profile).kind != "command":
+            self._calls.add((job, step.number))
+        elif isinstance(step, o.Add) and self._calls:  # Nothing shows a call's arguments.
+            calls = self._calls
+            noted = o.Add([(t[0], t[1], b"", (), t[4]) if (job, t[1]) in calls else t for t in step.tasks])
+        if not isinstance(step, o.Put | o.Drop):
+            self.statements += step_statements(job, token, number, noted, time.time())
+        super().submit(job, token, number, step, stored)
+
+    def publish(self, job: Job, event: Message) -> None:
+        super().publish(job, event)
+        if isinstance(event, Output) and event.stream <= STDERR:
+            self._keep(event)
+        elif isinstance(event, o.Restarted) and (tail := self._tails.pop((job.id, event.task), None)):
+            self._kept_bytes -= tail.size
+        elif isinstance(event, o.Ended) and job.failed:
+            for result in event.results:
+                if result.task in job.unsuccessful and (tail := self._tails.pop((job.id, result.task), None)):
+                    self._failed_tails[job.id, result.task] = tail
+
+    def _keep(self, piece: Output) -> None:
+        key = piece.job, piece.task
+        if tail := self._tails.pop(key, None):
+            self._kept_bytes -= tail.size
+        tail = self._tails[key] = tail or _Tail()
+        tail.add(next(self._cursors), piece)
+        self._kept_bytes += tail.size
+        while self._kept_bytes > KEPT_OUTPUT_BYTES:
+            oldest = self._tails if len(self._tails) > 100 or not self._failed_tails else self._failed_tails
+            self._kept_bytes -= oldest.popitem(last=False)[1].size
+
+    def tail(self, job: int, task: int, after: int) -> tuple[list[Output], int]:
+        tail = self._tails.get((job, task)) or self._failed_tails.get((job, task))
+        if tail is None:
+            return [], after
+        return [piece for cursor, piece in tail.pieces if cursor > after], tail.pieces[-1][0]
+
+    def commit(self) -> None:
+        super().commit()
+        if self.pending:
+            self._alarm.at(self._reactor.seconds() + WRITE_SECONDS)
+
+    def write(self) -> None:
+        if self.pending:
+            statements = self.take(time.time())
+            self._put(lambda: self._store(statements))
+
+    def _store(self, statements: list[db.Statement]) -> None:
+        try:
+            if not self._trouble:
+                self._database.commit(chain.from_iterable(map(_widened, statements)))
+        except sqlite3.Error as error:
+            self._trouble = f"the dashboard has stopped following the work, which goes on: {error} (see TMPDIR)"
+
+    def read(self, query: Callable[[db.Database], Any], done: Callable[[Any, str], object]) -> None:
+        def run() -> None:
+            try:
+                value, error = (None, self._trouble) if self._trouble else (query(self._database), "")
+            except (JobmeshError, sqlite3.Error) as failure:
+                value, error = None, str(failure)
+            except Exception as failure:
+                value, error = None, f"the query failed: {failure!r}"
+            self._reactor.callFromThread(done, value, error)
+
+        self.write()
+        self._put(run)
+
+    def close(self) -> None:
+        self._alarm.cancel()
+        self._trouble = "the controller has stopped"
+        self._put(self._database.sql.close)
+        self._put(None)
+
+
+def _widened(statement: db.Statement) -> Iterator[db.Statement]:
+    """Many attempts to a statement. After each one the thread has to win the GIL back from the user's program."""
+    sql, rows = statement
+    if sql != db.SAVE_ATTEMPT:
+        yield statement
+        return
+    head, marks = sql.split("VALUES ")
+    at, most = 0, _MOST_VARIABLES // len(rows[0])
+    while at < len(rows):
+        size = 1 << min(most, len(rows) - at).bit_length() - 1  # Powers of two need few statements compiled.
+        yield f"{head}VALUES {', '.join([marks] * size)}", [list(chain.from_iterable(rows[at : at + size]))]
+        at += size

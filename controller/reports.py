@@ -1,0 +1,185 @@
+"""The verbs that the dashboard, `jobmesh history` and `jobmesh jobs --watch` add to those of `Request`."""
+
+import base64
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from itertools import chain, groupby, islice
+from typing import Any
+
+from jobmesh.controller import explain, history, outline, views
+from jobmesh.controller.database import Database
+from jobmesh.controller.diary import Diary
+from jobmesh.controller.requests import LAST_TASK, Request
+from jobmesh.controller.search import STORED_STATES, Filter, Search
+from jobmesh.controller.views import View
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.messages import Output
+from jobmesh.protocols.tasks import STDOUT
+
+STATES = ("running", "waiting", *STORED_STATES)
+MOST_PAGE_TASKS = 1000
+MOST_LISTED_JOBS = 50
+_MOST_CANDIDATES = 5000
+
+
+class Reports(Request):
+    def _read(self, query: Callable[[Any, Database], Any], then: Callable[[Any], object]) -> None:
+        if not isinstance(diary := self._controller.store, Diary):
+            return super()._read(query, then)
+
+        def done(value: object, error: str) -> None:
+            self._answer(None, error) if error else self._guard(lambda: then(value))
+
+        diary.read(lambda database: query(history, database), done)
+
+    def _read_job(self, job: int, query: Callable[[Database, Any], Any], then: Callable[[Any], object]) -> None:
+        self._read(lambda _, database: query(database, history.known_job(database, job)), then)
+
+    def dashboard(self, port: int = 0) -> None:
+        """Its address. A standing controller that serves none begins to."""
+        controller = self._controller
+        if controller.dashboard is None:
+            if controller.home is None:
+                raise JobmeshError("this controller was started without a dashboard")
+            from jobmesh.controller.dashboard import Dashboard, listen
+
+            controller.dashboard = Dashboard(controller, listen(port))
+        if port not in (0, controller.dashboard.port):
+            raise JobmeshError(f"the controller serves its dashboard on port {controller.dashboard.port} already")
+        self._reply(controller.dashboard.url)
+
+    def overview(self, finished: int = 20, before: int = LAST_TASK) -> None:
+        """The nodes, the first unfinished jobs with those that run ahead, and the latest finished ones."""
+        core = self._controller.core
+        running = sorted(views.running_tasks(core))
+        ids = list(dict.fromkeys(chain(running, islice(self._scheduler.jobs, MOST_LISTED_JOBS))))[:MOST_LISTED_JOBS]
+
+        def then(jobs: list[View]) -> None:
+            dashboard = self._controller.dashboard
+            self._reply(
+                {
+                    **views.counts(core),
+                    "nodes": views.nodes(core, self._controller.reactor.seconds()),
+                    "jobs": self._complete(jobs),
+                    "throughput": list(dashboard.throughput) if dashboard else [],
+                }
+            )
+
+        self._read(lambda _, database: history.some_jobs(database, ids, min(finished, 1000), before), then)
+
+    def next_overview(self, finished: int) -> None:
+        """The same, a second from now: the controller sets the pace for those who watch it."""
+        self._controller.reactor.callLater(1.0, self.serve, "overview", {"finished": finished})
+
+    def tasks(
+        self,
+        job: int,
+        first: int = 0,
+        limit: int = 50,
+        state: str = "",
+        rule: str | None = None,
+        node: str = "",
+        text: str = "",
+    ) -> None:
+        if state and state not in STATES:
+            raise JobmeshError(f"there is no state {state!r}: choose from {', '.join(STATES)}")
+        if not 0 < limit <= MOST_PAGE_TASKS:
+            raise JobmeshError(f"a page holds from 1 to {MOST_PAGE_TASKS} tasks")
+        wanted, among, more = Filter(state, rule, node, text), None, None
+        if state in ("running", "waiting"):
+            most = _MOST_CANDIDATES if text or rule is not None else limit + 1
+            among = self._unfinished_numbers(job, wanted, first, most + 1)
+            more = among.pop() if len(among) > most else None
+
+        def then(page: View) -> None:
+            views.bring_up_to_date(self._controller.core, job, page["tasks"])
+            self._reply(page)
+
+        self._read_job(job, lambda database, row: Search(database, row, wanted).page(first, limit, among, more), then)
+
+    def _unfinished_numbers(self, job: int, wanted: Filter, first: int, most: int) -> list[int]:
+        if (live := self._scheduler.jobs.get(job)) is None:
+            return []
+        if wanted.state == "waiting" and not wanted.node:
+            return views.waiting_numbers(live, first, most)
+        nodes = [node for node in live.nodes if wanted.node in ("", node.name)]
+        numbers = [
+            number
+            for node in nodes
+            for (id, number), task in node.tasks.items()
+            if id == job and number >= first and (task in node.running) == (wanted.state == "running")
+        ]
+        return sorted(numbers)[:most]
+
+    def task(self, job: int, task: int) -> None:
+        def then(view: View) -> None:
+            views.bring_up_to_date(self._controller.core, job, [view, *view["needs"]])
+            live = self._scheduler.jobs.get(job)
+            found = live.tasks.get(task) if live else None
+            dependants = (found.dependants if found else None) or []
+            self._reply({**view, "awaited_by": [later.number for later in dependants[: history.MOST_NEIGHBOURS]]})
+
+        self._read_job(job, lambda database, row: history.task(database, row, task), then)
+
+    def tail(self, job: int, task: int, after: int = -1) -> None:
+        """The end of the output of a task's latest attempt, or what has been added since the cursor `after`."""
+
+        def query(database: Database, row: Any) -> tuple[list[Output], int] | None:
+            history.task(database, row, task) if after < 0 else None
+            journal = self._controller.journal
+            return history.tail(database, journal.path(job, "feed"), job, task, after) if journal else None
+
+        def then(found: tuple[list[Output], int] | None) -> None:
+            store = self._controller.store
+            pieces, cursor = store.tail(job, task, after) if isinstance(store, Diary) else found or ([], after)
+            self._reply({"cursor": cursor, "pieces": _last_pieces(pieces)})
+
+        self._read_job(job, query, then)
+
+    def graph(self, job: int, fold: bool = False) -> None:
+        def then(view: View) -> None:
+            core = self._controller.core
+            running = Counter(task.family.profile.label for task in views.running_tasks(core).get(job, ()))
+            outline.count_unfinished(view["rules"], running, job in self._scheduler.jobs)
+            views.bring_up_to_date(core, job, view["tasks"])
+            self._reply(view)
+
+        self._read_job(job, lambda database, row: outline.graph(database, row, fold), then)
+
+    def timeline(self, job: int, first: int = 0, last: int = LAST_TASK) -> None:
+        def then(view: View) -> None:
+            core, now, wall = self._controller.core, self._controller.reactor.seconds(), time.time()
+            for task in views.running_tasks(core).get(job, [])[: outline.MOST_ATTEMPTS]:
+                if task.node and first <= task.number <= last:
+                    age, state = now - task.since, explain.task_state(task)
+                    entry = outline.timeline_entry(task.number, task.attempt, task.node.name, state, wall - age, age)
+                    view["attempts"].append(entry)
+            lanes = {attempt["node"] for attempt in view["attempts"]}
+            self._reply({**view, "nodes": [node for node in views.nodes(core, now) if node["name"] in lanes]})
+
+        self._read_job(job, lambda database, _: outline.timeline(database, job, first, last), then)
+
+    def history(self, name: str = "", latest: int = -1) -> None:
+        self._read(lambda _, database: history.usage(database, name, latest), self._reply)
+
+
+def _last_pieces(pieces: Sequence[Output]) -> list[View]:
+    """Joins neighbours of one stream, so that no character is split, and keeps the last `TAIL_BYTES`."""
+    excess = sum(len(piece.data) for piece in pieces) - history.TAIL_BYTES
+    joined = []
+    for (attempt, stream), group in groupby(pieces, lambda piece: (piece.attempt, piece.stream)):
+        run = list(group)
+        whole = b"".join(piece.data for piece in run)
+        data, excess = whole[max(0, excess) :], excess - len(whole)
+        if data:
+            joined.append(
+                {
+                    "attempt": attempt,
+                    "stream": "stdout" if stream == STDOUT else "stderr",
+                    "offset": run[0].offset + len(whole) - len(data),
+                    "text": data.decode(errors="replace"),
+                    "base64": base64.b64encode(data).decode(),
+                }
+            )
+    return joined
