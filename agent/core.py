@@ -86,7 +86,9 @@ class AgentCore:
     def end(self, session: Session) -> None:
         """Kills the session's tasks. Results that were reached already are still handed in."""
         session.ending = True
-        self._abandon([attempt for attempt in session.attempts.values() if attempt.ending is None])
+        unfinished = [attempt for attempt in session.attempts.values() if attempt.ending is None]
+        self._abandon(unfinished)
+        session.killed += [(attempt.family.job, attempt.task) for attempt in unfinished if attempt.lane]
 
     def tell(self, session: Session, message: Message) -> None:
         """Sends a message that may be lost with the link."""
@@ -380,11 +382,12 @@ class AgentCore:
                 lane.runner.pause(False)
 
     def _close(self, session: Session) -> None:
+        session.killed += session.attempts
         self._abandon(list(session.attempts.values()))
         del self.sessions[session.controller], self._reporters[session]
         self._workshop.closed(session)
         if session.peer is not None:
-            session.peer.send([m.Leaving()])
+            session.peer.send([m.Leaving(session.killed)])
             session.peer.close()
 
 

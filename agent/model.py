@@ -94,6 +94,7 @@ class Session:
         self.peer: Peer | None = None
         self.resumed = False  # the present link has been reconciled
         self.ending = False
+        self.killed: list[tuple[int, int]] = []  # by its ending
         self.families: dict[tuple[int, int], Family] = {}
         self.attempts: dict[tuple[int, int], Attempt] = {}
         self.preparing: set[Attempt] = set()

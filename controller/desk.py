@@ -11,8 +11,8 @@ from jobmesh.controller.model import Job
 from jobmesh.controller.store import Follower
 from jobmesh.protocols import orders as o
 from jobmesh.protocols.codec import Message, from_row
-from jobmesh.protocols.messages import Input
-from jobmesh.protocols.tasks import MAX_ARRAY_TASKS, JobSpec, Profile
+from jobmesh.protocols.messages import LEAST_PATIENCE_SECONDS, Input
+from jobmesh.protocols.tasks import MAX_ARRAY_TASKS, STOP_GRACE_SECONDS, JobSpec, Profile
 
 if TYPE_CHECKING:
     from jobmesh.controller.database import JobRow
@@ -48,17 +48,24 @@ class Desk:
         """For a job that was rebuilt from the journal."""
         self.watch_for_orphan(self.intakes.setdefault(job.token, Intake(job.id, job.steps)))
 
-    def watch_for_orphan(self, intake: Intake) -> None:
-        def seal() -> None:
-            if not intake.clients and (job := self.controller.scheduler.jobs.get(intake.id)):
-                self.controller.act()
-                self.controller.scheduler.seal(job)
+    def watch_for_orphan(self, intake: Intake, hung_up: bool = False) -> None:
+        """A job outlives its client, but must not wait for ever for tasks or input that will not come."""
+        scheduler = self.controller.scheduler
 
-        job = self.controller.scheduler.jobs.get(intake.id)
+        def give_up() -> None:
+            if not intake.clients and (job := scheduler.jobs.get(intake.id)):
+                self.controller.act()
+                if job.spec.attached:
+                    scheduler.cancel(job, None, STOP_GRACE_SECONDS, "its client has gone")
+                else:
+                    scheduler.seal(job)
+
+        job = scheduler.jobs.get(intake.id)
         if intake.orphan_timer is not None and intake.orphan_timer.active():
             intake.orphan_timer.cancel()
-        if job is not None and not job.sealed and not intake.clients and not self.controller.closing:
-            intake.orphan_timer = self.controller.reactor.callLater(ORPHAN_SECONDS, seal)
+        if job is not None and (job.spec.attached or not job.sealed) and not intake.clients:
+            seconds = LEAST_PATIENCE_SECONDS if hung_up and job.spec.attached else ORPHAN_SECONDS
+            intake.orphan_timer = self.controller.reactor.callLater(seconds, give_up)
 
     def notify(self, job: Job | None, text: str) -> None:
         _log.info("{job}{text}", job=f"job {job.id}: " if job else "", text=text)
@@ -95,7 +102,7 @@ class ClientSession:
         del self._desk.sessions[self]
         for intake in self._tokens.values():
             intake.clients.discard(self)
-            self._desk.watch_for_orphan(intake)
+            self._desk.watch_for_orphan(intake, hung_up=True)
 
     def received(self, messages: list[Message]) -> None:
         self.controller.act()

@@ -6,6 +6,7 @@ shapes, however many tasks wait, and one that is pinned is seen by its own node 
 
 import heapq
 from collections import deque
+from collections.abc import Iterable
 
 from jobmesh.controller.model import RUNNING, Family, Job, Node, Past, Task
 
@@ -67,6 +68,7 @@ class ReadyQueue:
     def __init__(self) -> None:
         self.shapes: dict[tuple[object, ...], Shape] = {}
         self.news = False  # there is work that the nodes with room have not been offered
+        self._time_limits_matter = False
         self._by_pin: dict[str, dict[Shape, None]] = {}
 
     def push(self, task: Task, front: bool = False) -> None:
@@ -110,7 +112,7 @@ class ReadyQueue:
             profile.nodes,
             profile.excluded,
             profile.python,
-            profile.timeout,
+            self._time_limits_matter and profile.timeout,
             line.avoid,
             line.alone,
             particular,
@@ -147,6 +149,13 @@ class ReadyQueue:
                     self._remove(shape)
         for line in lines:
             self.file(line)
+
+    def tell_time_limits_apart(self, jobs: Iterable[Job]) -> None:
+        """They matter only once a node has a lifetime, and a shape for each would slow every placement."""
+        if not self._time_limits_matter:
+            self._time_limits_matter = True
+            for job in jobs:
+                self.refile(job)
 
     def _remove(self, shape: Shape) -> None:
         del self.shapes[shape.key]

@@ -67,6 +67,7 @@ class Roster:
             source.greeted = True
         if facts.lifetime is not None:
             node.ends_at = now + facts.lifetime
+            self._scheduler.queue.tell_time_limits_apart(self._scheduler.jobs.values())
         if namesake is not None and namesake is not node and self.by_name.get(name) is namesake:
             node.first_slot = namesake.first_slot if node.slots <= namesake.slots else self._next_slot()
             namesake.superseded = True
@@ -104,7 +105,7 @@ class Roster:
             self._expire(node)
             lost = len(node.running)
             for task in reversed(list(node.tasks.values())):
-                # An agent that leaves in order has announced all that it started.
+                # An agent that leaves in order has named all that it started.
                 if task.state is ASSIGNED and not blame and was_up:
                     self._scheduler.take_back(task)
                 else:
@@ -178,6 +179,9 @@ class Roster:
             self._reconcile(node, m.Holding(*message), now)
         elif kind is m.Leaving:
             peer = node.peer
+            for key in m.Leaving(*message).killed:
+                if key in node.tasks:
+                    self._started(node, node.tasks[key], now)
             self.unlinked(node, "its agent was stopped", dead=True, now=now, blame=False)
             if peer is not None:
                 peer.drop("its agent was stopped")

@@ -206,3 +206,5 @@ class Chatter(NamedTuple):
 @message(27)
 class Leaving(NamedTuple):
     """The session is over, and none of its processes is left."""
+
+    killed: Sequence[Key] = ()  # the attempts that had started

@@ -13,6 +13,7 @@ def import_twisted() -> None:
     if "twisted.internet.tcp" in sys.modules:
         return
     gc.disable()
+    _import_lazily("http.cookiejar")  # Twisted only names it, and it brings an HTTP client and a mail parser along.
     sys.modules["OpenSSL"] = None  # type: ignore[assignment]
     try:
         import jobmesh.protocols.link  # noqa: F401
@@ -20,6 +21,17 @@ def import_twisted() -> None:
         del sys.modules["OpenSSL"]
         gc.freeze()
         gc.enable()
+
+
+def _import_lazily(name: str) -> None:
+    from importlib import util
+
+    if name not in sys.modules and (spec := util.find_spec(name)) and spec.loader:
+        spec.loader = util.LazyLoader(spec.loader)
+        module = sys.modules[name] = util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        package, _, attribute = name.rpartition(".")
+        setattr(sys.modules[package], attribute, module)
 
 
 def python_tag() -> str:

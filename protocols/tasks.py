@@ -85,6 +85,7 @@ class JobSpec(NamedTuple):
     any_condition: bool = False  # one is enough
     details: bytes = b""  # for the front end alone
     hold_after: tuple[str, int] | None = None  # the job is held when so many have "succeeded", "failed" or "ended"
+    attached: bool = False  # it is of no use without its client, and is cancelled when that has gone
 
     @property
     def awaited_jobs(self) -> list[int]:

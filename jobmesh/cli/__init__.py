@@ -27,6 +27,7 @@ COMMANDS = {
     "logs": ("jobmesh.cli.queue", "logs", "print a job's output"),
     "wait": ("jobmesh.cli.queue", "wait", "wait for jobs, and exit with their status"),
     "cancel": ("jobmesh.cli.queue", "cancel", "cancel jobs or tasks"),
+    "release": ("jobmesh.batch.scontrol", "release", "let held jobs start"),
     "retry": ("jobmesh.cli.queue", "retry", "run a job's failed tasks again"),
     "forget": ("jobmesh.cli.queue", "forget", "delete finished jobs and their output"),
 }

@@ -10,11 +10,11 @@ from tests.support.processes import BIN, free_port, jobmesh, kill, wait_until
 
 
 class Daemon:
-    def __init__(self, log, arguments, prefix=(), **options):
+    def __init__(self, log, arguments, prefix=(), bin=BIN, **options):
         self.log_path = log
         with open(log, "wb") as output:
             self.process = subprocess.Popen(
-                [*prefix, BIN / "twistd", "-n", "--pidfile=", *arguments],
+                [*prefix, bin / "twistd", "-n", "--pidfile=", *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,
