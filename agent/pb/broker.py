@@ -60,7 +60,7 @@ class Root(calls.Checked):
 
 
 class AgentBroker(pb.Broker):
-    factory: Any = pb.PBServerFactory(pb.Root())  # type: ignore[no-untyped-call]  # PB reads its settings there
+    factory: Any = pb.PBServerFactory(pb.Root())  # PB reads its settings there
 
     def __init__(self, agent: Agent) -> None:
         super().__init__(isClient=False)  # type: ignore[no-untyped-call]
