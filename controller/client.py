@@ -35,6 +35,7 @@ class Connection(Protocol):
     """The way to a controller. All but `wait_until_gone` are called on the reactor's thread."""
 
     is_local: bool  # the controller runs on this machine
+    in_process: bool
 
     def send(self, messages: list[Message]) -> None: ...
 
@@ -94,6 +95,14 @@ class JobHandle:
             offset += len(chunk)
         if not offset:
             self._step(o.Put(blob, 0, b""))
+        return blob
+
+    def lend(self, read: Callable[[], Iterable[bytes]]) -> int:
+        """Like `put`, but an embedded controller keeps no copy: it calls `read`, which must not raise, per node."""
+        if not self._client.connection.in_process:
+            return self.put(read())
+        blob = next(self._blob_numbers)
+        self._step(o.Lend(blob, read))
         return blob
 
     def drop(self, blob: int) -> None:

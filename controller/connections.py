@@ -32,7 +32,7 @@ class _InProcessFollower:
 
 
 class EmbeddedConnection:
-    is_local = True
+    is_local = in_process = True
 
     def __init__(self, client: Client, controller: "Controller") -> None:
         self.controller = controller
@@ -57,6 +57,8 @@ class EmbeddedConnection:
 
 
 class RemoteConnection:
+    in_process = False
+
     def __init__(
         self, client: Client, reactor: Reactor, name: str, dial: Callable[[Link], object], is_local: bool
     ) -> None:

@@ -5,7 +5,7 @@ A standing controller has a `Journal`. One that lives and dies with its client n
 
 import socket
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol
 
 from jobmesh.controller.model import Job, Ledger, Node, Task
@@ -55,10 +55,21 @@ def blob_pieces(job: int, blob: int, offset: int, size: int, read: Callable[[int
             return
 
 
+def _lent_pieces(job: int, blob: int, offset: int, chunks: Iterable[bytes]) -> Iterator[Message]:
+    end = 0
+    for data in chunks:
+        end += len(data)
+        if end > offset:
+            yield BlobData(job, blob, offset, data[offset - end :], False)
+            offset = end
+    yield BlobData(job, blob, offset, b"", True)
+
+
 class Transient:
     def __init__(self) -> None:
         self._last_job = 0
         self._blobs: dict[int, dict[int, Spool]] = {}
+        self._lent: dict[int, dict[int, o.Lend]] = {}
         self._follower: Follower | None = None
         self._events: list[Message] = []
 
@@ -70,7 +81,10 @@ class Transient:
         try:
             if isinstance(step, o.Put):
                 self._blobs.setdefault(job, {}).setdefault(step.blob, Spool()).append(step.data)
+            elif isinstance(step, o.Lend):
+                self._lent.setdefault(job, {})[step.blob] = step
             elif isinstance(step, o.Drop):
+                self._lent.get(job, {}).pop(step.blob, None)
                 self._blobs.get(job, {}).pop(step.blob, None)
         except OSError as error:
             stored(spool_failure(error, socket.gethostname()))
@@ -86,6 +100,8 @@ class Transient:
         self._follower = follower
 
     def blob(self, job: int, blob: int, offset: int) -> Iterator[Message]:
+        if lent := self._lent.get(job, {}).get(blob):
+            return _lent_pieces(job, blob, offset, lent.read())
         spool = self._blobs.get(job, {}).get(blob)
         if spool is None:  # It has been dropped, with the tasks that wanted it.
             return iter(())
@@ -93,6 +109,7 @@ class Transient:
 
     def finished(self, job: Job) -> None:
         self._blobs.pop(job.id, None)
+        self._lent.pop(job.id, None)
 
     def publish(self, job: Job, event: Message) -> None:
         self._events.append(event)

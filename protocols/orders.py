@@ -1,6 +1,6 @@
 """What a client and a controller say to each other."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from jobmesh.protocols.codec import message
@@ -39,6 +39,14 @@ class Put(NamedTuple):
     blob: int
     offset: int
     data: bytes
+
+
+@message(49)
+class Lend(NamedTuple):
+    """A blob that is read afresh whenever a node fetches it. Only for a controller in the client's process."""
+
+    blob: int
+    read: Callable[[], Iterable[bytes]]
 
 
 @message(45)

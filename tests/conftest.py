@@ -11,6 +11,7 @@ from jobmesh.protocols.credentials import create_mesh
 from tests.support.daemons import Mesh
 from tests.support.processes import BIN, MARK, command_line, jobmesh, kill, marked_processes
 from tests.support.proxy import Proxy
+from tests.support.sshd import sshd  # noqa: F401
 
 
 @pytest.fixture(autouse=True)
