@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from jobmesh.agent.model import NEVER, Attempt, Family, Lane
+from jobmesh.agent.programs import with_programs
 from jobmesh.agent.surroundings import directory, fill_blanks, lane_environment
 from jobmesh.protocols.tasks import BROKEN, EXITED, NOTES, OUT_OF_MEMORY, STDERR, Command
 
@@ -32,7 +33,10 @@ class CommandRunner:
         self._workshop, self._core, self._lane = workshop, workshop.core, lane
         family = lane.family
         if family.shared is None:
-            family.shared = _Shared(family, workshop.environment(family))
+            env = workshop.environment(family)
+            if family.profile.programs:
+                env = with_programs(env, family.profile.programs, workshop.blob_folder(family))
+            family.shared = _Shared(family, env)
         self._shared: _Shared = family.shared
         self._env = lane_environment(lane)
         self._spent = False
@@ -85,8 +89,8 @@ class CommandRunner:
     def stop(self, grace: float) -> None:
         self._keeper.send("stop", self._tickets[-1], grace)
 
-    def signal(self, number: int) -> None:
-        self._keeper.send("signal", self._tickets[0], number)
+    def signal(self, number: int, below: str = "") -> None:
+        self._keeper.send("signal", self._tickets[0], number, below)
 
     def write(self, data: bytes) -> None:
         self._keeper.send("input", self._tickets[0], data)

@@ -165,7 +165,7 @@ class AgentCore:
 
     def _signal(self, session: Session, message: m.Signal, now: float) -> None:
         if lane := self._running(session, message.job, message.task):
-            lane.runner.signal(message.number)
+            lane.runner.signal(message.number, message.below)
 
     def _input(self, session: Session, message: m.Input, now: float) -> None:
         if lane := self._running(session, message.job, message.task):

@@ -119,7 +119,7 @@ class Runner(Protocol):
     def stop(self, grace: float) -> None:
         """Stops the lane's first attempt. Called only after `take_back`."""
 
-    def signal(self, number: int) -> None: ...
+    def signal(self, number: int, below: str) -> None: ...
 
     def write(self, data: bytes) -> None:
         """Live stdin for the first attempt. No data ends it."""

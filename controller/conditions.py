@@ -95,6 +95,8 @@ class Conditions:
                 return True
             self._watch(namesake, job)
             return None
+        if condition.kind == "time":
+            return self._has_come(job, condition.delay)
         if other is None:
             return False
         if condition.task is None:
@@ -110,10 +112,12 @@ class Conditions:
         return (condition.kind != "failed" or unsuccessful) if ended else None
 
     def _is_past(self, job: Job, other: Job, delay: float) -> bool | None:
-        wall = self._scheduler.ledger.wall_time()
-        other.first_start = other.first_start or wall
-        left = other.first_start + delay - wall
-        if left <= 0 or not delay:
+        other.first_start = other.first_start or self._scheduler.ledger.wall_time()
+        return not delay or self._has_come(job, other.first_start + delay)
+
+    def _has_come(self, job: Job, moment: float) -> bool | None:
+        left = moment - self._scheduler.ledger.wall_time()
+        if left <= 0:
             return True
         self._timed[job] = None
         self.wake_at = min(self.wake_at, self._now + left)
@@ -149,6 +153,8 @@ def _was_unsuccessful(job: Job, number: int) -> bool:
 def _describe(condition: Condition) -> str:
     if condition.kind == "namesakes":
         return "earlier jobs of the same name to end"
+    if condition.kind == "time":
+        return "the time at which it is to begin"
     what = f"job {condition.job}" if condition.task is None else f"task {condition.job}_{condition.task}"
     later = f", and {condition.delay:g} s more" if condition.delay else ""
     return f"{what} to {_VERBS[condition.kind]}{later}"

@@ -11,7 +11,7 @@ from jobmesh.controller.model import RUNNING, Job
 from jobmesh.controller.settings import parse_nodes
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import Dismiss, Signal
-from jobmesh.protocols.tasks import STOP_GRACE_SECONDS
+from jobmesh.protocols.tasks import STOP_GRACE_SECONDS, Profile
 
 if TYPE_CHECKING:
     from jobmesh.controller.database import Database
@@ -158,6 +158,23 @@ class Request:
 
         self._read(query, then)
 
+    def records(self, jobs: Sequence[int] | None = None, since: float | None = None) -> None:
+        from jobmesh.controller import accounts
+
+        offset = time.time() - self._controller.reactor.seconds()
+        live = accounts.unfinished(self._controller.core, None if jobs is None else set(jobs), offset)
+        self._read(lambda _, database: accounts.records(database, jobs, since, live), self._reply)
+
+    def results(self, job: int, first: int = 0, last: int = LAST_TASK) -> None:
+        from jobmesh.controller import accounts
+
+        self._read(lambda _, database: accounts.results(database, job, first, last), self._reply)
+
+    def refusal(self, profile: Sequence[Any]) -> None:
+        from jobmesh.controller import accounts
+
+        self._reply(accounts.refusal(self._controller.core, Profile(*profile)))
+
     def notices(self, job: int) -> None:
         """What a client that followed the job would have been told by now."""
         self._controller.after_flush.append(lambda: self._reply(self._controller.desk.standing_notices(job)))
@@ -227,13 +244,13 @@ class Request:
 
         self._with_live_job(job, act, otherwise=[])
 
-    def signal(self, job: int, number: int, tasks: Sequence[int] | None = None) -> None:
+    def signal(self, job: int, number: int, tasks: Sequence[int] | None = None, below: str = "") -> None:
         def act(live: Job) -> None:
             for node in live.nodes:
                 for task in node.tasks.values():
                     chosen = task.family.job is live and (tasks is None or task.number in tasks)
                     if chosen and task.state is RUNNING and node.up and node.peer:
-                        node.peer.send(Signal(job, task.number, number))
+                        node.peer.send(Signal(job, task.number, number, below))
             self._confirm(True)
 
         self._with_live_job(job, act)

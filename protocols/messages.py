@@ -99,6 +99,7 @@ class Signal(NamedTuple):
     job: int
     task: int
     number: int
+    below: str = ""  # "" for its first process, "*" for all, or the name of the processes whose descendants get it
 
 
 @message(9)

@@ -63,6 +63,7 @@ class Profile(NamedTuple):
     sweep: bool = False  # kill what a task leaves in the background
     blobs: tuple[int, ...] = ()  # needed by every task
     worker: bytes = b""  # for calls: what their worker needs to know, opaque to the daemons
+    programs: tuple[tuple[bytes, int], ...] = ()  # some of `blobs`, by the names under which they lead the PATH
 
     @property
     def pinned(self) -> bool:
@@ -95,10 +96,10 @@ class JobSpec(NamedTuple):
 class Condition(NamedTuple):
     """Something about another job that a job waits for."""
 
-    kind: str  # "succeeded", "failed", "ended", "started", "each" (task by task) or "namesakes"
+    kind: str  # "succeeded", "failed", "ended", "started", "each" (task by task), "namesakes" or "time"
     job: int = 0
     task: int | None = None
-    delay: float = 0.0  # seconds more, for "started"
+    delay: float = 0.0  # seconds more, for "started"; the wall-clock time itself, for "time"
 
 
 class Command(NamedTuple):

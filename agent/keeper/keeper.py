@@ -194,11 +194,12 @@ class Keeper:
                 linux.signal_tree(_signal.SIGTERM)
             task.kill_at = min(task.kill_at, monotonic() + grace)
 
-    def _signal(self, ticket: int, number: int) -> None:
+    def _signal(self, ticket: int, number: int, below: str = "") -> None:
         if self._task is None:
             self._start_next()
         if self._task is not None and self._task.ticket == ticket and self._task.code is None:
-            linux.send_signal(self._task.pid, number)
+            for pid in linux.descendants_of_named(below) if below else [self._task.pid]:
+                linux.send_signal(pid, number)
 
     def _input(self, ticket: int, data: bytes) -> None:
         if self._task is None:

@@ -53,12 +53,18 @@ def children(pid: int) -> list[int]:
     return [int(child) for thread in threads for child in _read(f"/proc/{pid}/task/{thread}/children").split()]
 
 
-def descendants() -> list[int]:
-    """Of this process, parents first."""
-    found = children(os.getpid())
+def descendants(root: int = 0) -> list[int]:
+    """Of `root` or of this process, parents first."""
+    found = children(root or os.getpid())
     for pid in found:
         found += children(pid)
     return found
+
+
+def descendants_of_named(name: str) -> set[int]:
+    """Of those of this process's descendants that have the name; with "*", of this process."""
+    roots = [0] if name == "*" else [p for p in descendants() if _read(f"/proc/{p}/comm") == f"{name}\n".encode()]
+    return {pid for root in roots for pid in descendants(root)}
 
 
 def send_signal(pid: int, number: int) -> None:
