@@ -1,6 +1,7 @@
 """What clients may ask of a controller. Each public method of `Request` is a verb."""
 
 import os
+import time
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
