@@ -1,0 +1,1 @@
+"""`jobmesh make`: builds the targets of a MarioFile on the mesh."""

@@ -1,0 +1,182 @@
+"""Follows a build's job, and keeps the records as the results come in."""
+
+import os
+import signal
+from collections import deque
+from collections.abc import Sequence
+
+from jobmesh.cli import USAGE_STATUS, say
+from jobmesh.cli.grouping import Grouper
+from jobmesh.cli.interrupts import Interrupts
+from jobmesh.cli.progress import Progress
+from jobmesh.cli.streams import write_all
+from jobmesh.controller.client import Client, JobHandle
+from jobmesh.make import files
+from jobmesh.make.claims import FINISHED, UNFINISHED, Claim, unfinished
+from jobmesh.make.graph import File, shown
+from jobmesh.make.plan import command_digest
+from jobmesh.make.store import Changes
+from jobmesh.make.submitter import Options, Submitter, Work
+from jobmesh.protocols import orders as o
+from jobmesh.protocols.codec import Message
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.messages import Output
+from jobmesh.protocols.tasks import CANCELLED, EXITED, SKIPPED, Result
+
+FAILURE_STATUS = 1
+
+
+class Build:
+    def __init__(self, client: Client, job: JobHandle, work: Work, options: Options) -> None:
+        self._client, self._job, self._work = client, job, work
+        self._submitter = Submitter(job, work, options)
+        self._grouper = Grouper()
+        self._progress = Progress() if options.bar else None
+        self._ended = self._made = self._failed = 0
+        self._kept: list[Claim] = []
+        self._events: deque[Message] = deque()
+        self._interrupts = Interrupts(job)
+
+    def run(self) -> int:
+        interrupts = self._interrupts
+        self._advance()
+        while True:
+            try:
+                finished = self._follow()
+                break
+            except (JobmeshError, OSError) as error:
+                if self._client.failure or (self._job.refusal and not self._job.id):
+                    raise
+                # The tasks must stop, and their targets be put right, whatever has become of our output.
+                if not interrupts.status:
+                    self._progress = None
+                    if not isinstance(error, BrokenPipeError):
+                        say(str(error))
+                    interrupts.stop(141 if isinstance(error, BrokenPipeError) else USAGE_STATUS)
+        self._work.journal.close()
+        return self._conclude(finished)
+
+    def _advance(self) -> None:
+        submitter = self._submitter
+        if not self._interrupts.status:
+            submitter.advance(self._ended)
+        while submitter.refused:
+            self._failed += 1
+            self._say(submitter.refused.pop(0))
+
+    def _follow(self) -> o.Finished:
+        progress = self._progress
+        while True:
+            if not self._events:
+                self._events += self._client.next_events(progress.interval if progress else None)
+            while self._events:
+                event = self._events.popleft()
+                if isinstance(event, o.Ended):
+                    self._record(event.results)
+                elif isinstance(event, Output):
+                    self._grouper.add(event)
+                elif isinstance(event, o.Restarted):
+                    self._grouper.void(event.task)
+                    self._say(f"{shown(self._submitter.sent[event.task - 1].name)} starts again: {event.reason}")
+                elif isinstance(event, o.Notice):
+                    self._say(event.text)
+                elif isinstance(event, o.Refused) and not self._interrupts.status:
+                    raise JobmeshError(event.reason)
+                elif isinstance(event, o.Finished):
+                    return event
+            self._advance()
+            if progress:
+                progress.total, progress.failed = len(self._work.plan.targets), self._failed
+                progress.done = self._made + self._failed
+                progress.update()
+
+    def _record(self, results: Sequence[Result]) -> None:
+        """All is recorded before anything is printed, which may block or fail."""
+        self._ended += len(results)
+        ended = [(self._submitter.sent[result.task - 1], result) for result in results if result.attempts]
+        for folder in {file.path.rpartition("/")[0] for file, _ in ended}:
+            files.refresh(folder)
+        changes: Changes = {}
+        made, complaints = [], {}
+        for file, result in ended:
+            if not result.succeeded:
+                complaints[file] = self._fail(file, result, changes)
+                continue
+            self._submitter.succeeded(file)
+            if file.is_group:
+                file.look()
+                file.version = self._work.plan.group_version(file)
+                continue
+            claim = self._work.claims[file]
+            versions = self._work.plan.source_versions(file)
+            changes[file.path] = claim.record(built=True)._replace(command=command_digest(file), versions=versions)
+            made.append((claim, file.record))
+        self._work.journal.note(changes)
+        self._made += len(made)
+        self._kept += [claim for claim, earlier in made if claim.tidy(earlier)]
+        for result in results:
+            file = self._submitter.sent[result.task - 1]
+            if not result.attempts and result.outcome not in (SKIPPED, CANCELLED):
+                complaints[file] = self._fail(file, result, changes)
+            self._print(result.task)
+            if complaint := complaints.get(file):
+                self._say(complaint)
+
+    def _fail(self, file: File, result: Result, changes: Changes) -> str:
+        """Puts the target right, and returns what to tell the user."""
+        self._failed += result.outcome != CANCELLED
+        remarks = [result.reason or _ending(result.code)]
+        claim = self._work.claims.get(file)
+        if claim is not None and result.attempts:
+            files.refresh(os.path.dirname(claim.marker))
+            progress = claim.progress()
+            if progress == FINISHED:  # just before it was stopped
+                changes[file.path] = claim.record(built=True)
+                claim.tidy(file.record)
+            elif progress == UNFINISHED:
+                if claim.put_back():
+                    remarks.append(f"what it wrote is in {shown(claim.scrap)}")
+                if claim.existed and claim.movable:
+                    remarks.append("the one from before is back")
+                # With nothing left and nothing running, a file that appears later is the user's own.
+                is_clear = result.outcome == EXITED and not files.exists(claim.path)
+                changes[file.path] = None if is_clear else unfinished(file.record)
+        if result.outcome == CANCELLED:
+            return ""
+        assert file.rule is not None
+        node = f" on {result.node}" if result.node else ""
+        return f"{file.rule.where}: {shown(file.name)} failed{node}: {'; '.join(remarks)}"
+
+    def _print(self, task: int) -> None:
+        if self._grouper.has(task):
+            if self._progress:
+                self._progress.clear()
+            for stream, data in self._grouper.take(task):
+                write_all(stream, data)
+
+    def _say(self, text: str) -> None:
+        if self._progress:
+            self._progress.clear()
+        say(text)
+
+    def _conclude(self, finished: o.Finished) -> int:
+        total, status = len(self._work.plan.targets), self._interrupts.status
+        if self._progress:
+            self._progress.total, self._progress.failed = total, self._failed
+            self._progress.done = self._made + self._failed
+            self._progress.finish()
+        if self._kept:
+            first, more = self._kept[0], len(self._kept) - 1
+            others = f", and {more} more likewise" if more else ""
+            say(f"no build could restore the earlier {shown(first.path)}: it is kept as {shown(first.shelf)}{others}")
+        if self._made == total:
+            return status
+        if finished.reason and not status:
+            say(finished.reason)
+        if status != 141:
+            say(f"{self._made} made, {self._failed} failed, {max(0, total - self._made - self._failed)} left undone")
+        return status or FAILURE_STATUS
+
+
+def _ending(code: int) -> str:
+    return f"exit status {code}" if code > 0 else f"signal {-code} ({signal.strsignal(-code)})"

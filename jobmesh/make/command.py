@@ -1,0 +1,189 @@
+"""Reads the options, plans the build, and sees it through."""
+
+import argparse
+import gc
+import os
+from collections.abc import Iterable
+
+from jobmesh.cli import say
+from jobmesh.cli.options import (
+    Parser,
+    add_controller_option,
+    add_node_options,
+    checked,
+    is_standing,
+    open_client,
+    whole_number,
+)
+from jobmesh.cli.streams import write_all
+from jobmesh.make import mariofile, reports, store
+from jobmesh.make.build import Build
+from jobmesh.make.claims import Records
+from jobmesh.make.graph import Graph, shown
+from jobmesh.make.plan import Plan, is_disabled
+from jobmesh.make.resources import Counters, Resources
+from jobmesh.make.rules import Rule, Rulebook
+from jobmesh.make.submitter import ENCLOSING_BUILDS, Options, Work
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.quantities import parse_duration
+from jobmesh.protocols.tasks import JobSpec
+
+LATENCY_SECONDS = 10.0
+_LEAST_LATENCY_SECONDS = 0.001
+_MOST_NOTES = 5
+
+
+def _parser() -> Parser:
+    parser = Parser(
+        "make",
+        "Builds the targets of a MarioFile, on any nodes that share this directory.",
+        "jobmesh make\njobmesh make -f mario.ini --workers 8 -S :,node2 north-south.csv\njobmesh make -n --explain",
+    )
+    add = parser.add_argument
+    add("targets", nargs="*", metavar="TARGET", help="default: DEFAULT, or else the first rule's target")
+    add("-f", "--file", "--mariofile", default="mario.ini", metavar="PATH", help="default: mario.ini")
+    add("--workers", type=whole_number, metavar="N", help="commands at once (default: one in every slot)")
+    add("--force", action="append", default=[], metavar="TARGET", help="make it even if it is up to date")
+    add("-n", "--dry-run", action="store_true", help="print the commands, and touch nothing")
+    add("--explain", action="store_true", help="print why each target is made")
+    add("--graph", action="store_true", help="print the graph in DOT, and touch nothing")
+    add("--print-ns", action="store_true", help="print the MarioFile with its includes merged in")
+    add("--bar", action=argparse.BooleanOptionalAction, help="show progress on stderr; on a terminal it is shown")
+    add("--no-requeue", action="store_true", help="never start a command again after a lost node")
+    add(
+        "--latency-wait",
+        type=checked(parse_duration),
+        default=LATENCY_SECONDS,
+        metavar="DURATION",
+        help="how long a target has to appear after its command has ended (default: 10 s)",
+    )
+    add("--local-scheduler", action="store_true", help="use no standing controller")
+    add("-p", "--port", type=whole_number, help="whatever the number: use your standing controller")
+    add_node_options(parser)
+    add_controller_option(parser)
+    return parser
+
+
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    parser = _parser()
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    options = parser.parse_intermixed_args(arguments[:end])
+    options.targets += arguments[end + 1 :]
+    if options.workers == 0:
+        parser.error("--workers must be at least 1")
+    if not all((*options.targets, *options.force)):
+        parser.error("the name of a target is empty")
+    if options.local_scheduler and options.controller:
+        parser.error("--local-scheduler and --controller exclude each other")
+    options.only_here = not options.nodes and (options.local_scheduler or not is_standing(options))
+    if options.local_scheduler:
+        options.nodes = options.nodes or [":"]
+    elif options.port is not None and not options.controller:
+        options.controller, options.detach, options.only_here = "home", True, False  # `detach` starts one if need be
+    return options
+
+
+def main(arguments: list[str]) -> int:
+    options = _parse(arguments)
+    gc.disable()  # Planning makes many objects and no garbage.
+    sections = mariofile.read(options.file)
+    rules = Rulebook(sections)
+    if options.print_ns:
+        _print([os.fsencode(mariofile.unparse(sections))])
+        return 0
+    if not options.targets and (default := rules.default_target()):
+        options.targets = [default]
+    if not options.targets and not options.force:
+        raise JobmeshError(f"name a target: {options.file} has no rule for DEFAULT, and no plain name at its top")
+    if options.graph or options.dry_run:
+        plan = _plan(rules, store.peek(), options)
+        _demands(plan)
+        _comment(plan, options)
+        _print(reports.dot(plan) if options.graph else reports.script(plan, options.explain))
+        return 0
+    work = _claim(rules, options)
+    if work is None:
+        return 0
+    gc.freeze()
+    gc.enable()
+    return _build(work, options)
+
+
+def _print(pieces: Iterable[bytes]) -> None:
+    write_all(1, b"".join(pieces))
+
+
+def _plan(rules: Rulebook, records: Records, options: argparse.Namespace) -> Plan:
+    return Plan(Graph(rules, records, options.targets, options.force), store.new_build_id())
+
+
+def _demands(plan: Plan) -> dict[Rule, tuple[int, Counters]]:
+    resources = Resources()
+    rules = dict.fromkeys(file.rule for file in plan.targets if not is_disabled(file))
+    return {rule: resources.demand(rule) for rule in rules if rule is not None}
+
+
+def _comment(plan: Plan, options: argparse.Namespace) -> None:
+    notes = plan.graph.notes
+    for note in notes[:_MOST_NOTES]:
+        say(note)
+    if len(notes) > _MOST_NOTES:
+        say(f"and {len(notes) - _MOST_NOTES} more such")
+    if not plan.targets and not options.graph:
+        say("nothing to do")
+
+
+def _claim(rules: Rulebook, options: argparse.Namespace) -> Work | None:
+    """Plans the build, once no other is in its way. None if there is nothing to do."""
+    awaited = ""
+    while True:
+        with store.locked():
+            records, others = store.load()
+            plan = _plan(rules, records, options)
+            obstacle = _obstacle(plan, others)
+            if obstacle is None:
+                demands, claims = _demands(plan), plan.claims()
+                if plan.adopted:
+                    store.save({**records, **plan.adopted})
+                uses = (file.path for file in plan.graph.files)
+                journal = store.Journal(plan.build, list(claims.values()), uses) if claims else None
+                break
+        other, path = obstacle
+        if other.id != awaited:
+            say(f"waiting for the build of {other.owner}, which uses {shown(path)}")
+        awaited = other.id
+        other.wait()
+    _comment(plan, options)
+    return None if journal is None else Work(plan, claims, demands, journal)
+
+
+def _obstacle(plan: Plan, others: list[store.Other]) -> tuple[store.Other, str] | None:
+    """A build that has yet to make a file of ours, or that counts on one that we would replace."""
+    for other in others:
+        claimed = {claim.path for claim in other.claims}
+        path = next((file.path for file in plan.graph.files if file.path in claimed), None)
+        if other.id in os.environ.get(ENCLOSING_BUILDS, "").split():
+            if path is not None:
+                raise JobmeshError(f"{shown(path)} is also to be made by the build that runs this one")
+            continue
+        used = set(other.uses)
+        if path := path or next((file.path for file in plan.targets if file.path in used), None):
+            return other, path
+    return None
+
+
+def _build(work: Work, options: argparse.Namespace) -> int:
+    if options.explain:
+        _print(map(reports.explanation, work.plan.targets))
+    slots, limit = "", options.workers or 0
+    if limit and options.only_here:
+        # As with mariobros, this machine runs so many at once even if it has fewer CPUs.
+        if all(cpus == 1 for cpus, _ in work.demands.values()):
+            slots, limit = str(limit), 0
+        elif limit > (os.cpu_count() or 1):
+            slots = str(limit)
+    name = " ".join(map(shown, (*options.targets, *options.force)))[:200]
+    bar = os.isatty(2) if options.bar is None else options.bar
+    settings = Options(not options.no_requeue, max(options.latency_wait, _LEAST_LATENCY_SECONDS), bar)
+    with open_client(options, slots=slots) as client:
+        return Build(client, client.open(JobSpec(name=name, origin="make", limit=limit)), work, settings).run()

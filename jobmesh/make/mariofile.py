@@ -1,0 +1,208 @@
+"""Reads a MarioFile and its includes into sections. Nothing is rendered here."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from jobmesh.protocols.errors import JobmeshError
+
+MAX_BYTES = 16 * 2**20
+MAX_INCLUDE_DEPTH = 32
+TOP = "DEFAULT"  # the section before the first header
+
+EXPRESSION = r"\$\{(?:[^{}]|\{[^{}]*\})*\}"
+_UP_TO_COMMENT = re.compile(rf"""{EXPRESSION}|\\\S|'[^']*'|"(?:[^"\\]|\\.)*"|(?<!\S)(#)""")
+_RULE_TOKEN = re.compile(rf"{EXPRESSION}|\\[^:]|\(\?[a-zA-Z-]*:|\[\^?:\]|(:)")
+_ASSIGNMENT = re.compile(r"([\w.-]+)(\s*)=(\s*)(.*)")
+_INCLUDE = re.compile(r"include\s+([^=:\s].*)")
+
+
+class Text(NamedTuple):
+    """A piece of a MarioFile, which knows where each of its lines came from."""
+
+    text: str
+    path: str
+    numbers: Sequence[int]
+
+    def where(self, line: int = 0) -> str:
+        return f"{self.path}:{self.numbers[min(line, len(self.numbers) - 1)]}"
+
+
+class RuleText(NamedTuple):
+    pattern: Text
+    sources: Text
+    command: Text
+
+
+class Section(NamedTuple):
+    variables: dict[str, Text]
+    rule: RuleText | None
+
+
+class _Statement(NamedTuple):
+    lines: list[str]  # the first has lost its comment
+    numbers: list[int]
+
+
+def read(path: str) -> dict[str, Section]:
+    """The sections in their order of precedence, lowest first."""
+    return _read(path, "", (), {})
+
+
+def _read(path: str, site: str, chain: tuple[str, ...], known: dict[str, dict[str, Section]]) -> dict[str, Section]:
+    """`site` is the include line that names the file, and `chain` the files that led to that line."""
+    identity = os.path.realpath(path)
+    if identity in map(os.path.realpath, chain):
+        raise JobmeshError(f"{site}the includes form a cycle: {' -> '.join((*chain, path))}")
+    if len(chain) > MAX_INCLUDE_DEPTH:
+        raise JobmeshError(f"{site}includes are nested deeper than the limit of {MAX_INCLUDE_DEPTH}")
+    if identity in known:
+        return known[identity]
+    sections = {TOP: Section({}, None)}
+    name, body, at_top = TOP, list[_Statement](), True
+    for statement in _statements(path, _lines(path, site)):
+        first, where = statement.lines[0], f"{path}:{statement.numbers[0]}: "
+        if at_top and (include := _INCLUDE.fullmatch(first)):
+            _refuse_indented(path, statement)
+            included = os.path.join(os.path.dirname(path), include[1])
+            for included_name, section in _read(included, where, (*chain, path), known).items():
+                _merge(sections, included_name, section)
+            continue
+        at_top = False
+        if first.startswith("[") and ((first.endswith("]") and ": " not in first) or _colon(first) is None):
+            _refuse_indented(path, statement)
+            _merge(sections, name, _section(path, name, body))
+            name, body = first[1:-1].strip(), []
+            if not first.endswith("]") or not name.isidentifier():
+                raise JobmeshError(f"{where}a header is [NAME] alone on its line, with letters, digits and _ in NAME")
+        else:
+            body.append(statement)
+    _merge(sections, name, _section(path, name, body))
+    known[identity] = sections
+    return sections
+
+
+def _lines(path: str, site: str) -> list[str]:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise JobmeshError(f"{site}cannot read {path}: {error.strerror}") from None
+    if len(data) > MAX_BYTES:
+        raise JobmeshError(f"{site}{path} is larger than the limit of 16 MiB")
+    if b"\0" in data:
+        raise JobmeshError(f"{site}{path} holds NUL bytes: save it as UTF-8 text")
+    return re.split(r"\r\n?|\n", data.decode("utf-8-sig", "surrogateescape"))
+
+
+def _statements(path: str, lines: list[str]) -> Iterator[_Statement]:
+    """Blank lines belong to a statement only if an indented line follows them."""
+    statement: _Statement | None = None
+    blanks: list[int] = []
+    for number, line in enumerate(map(str.rstrip, lines), 1):
+        if not line:
+            blanks.append(number)
+        elif line[0].isspace() and statement is not None:
+            statement.lines.extend([""] * len(blanks) + [line])
+            statement.numbers.extend([*blanks, number])
+            blanks = []
+        elif line[0].isspace() and not line.lstrip().startswith("#"):
+            raise JobmeshError(f"{path}:{number}: this line is indented, but no rule or assignment is above it")
+        elif not line.lstrip().startswith("#"):
+            if statement is not None:
+                yield statement
+            statement, blanks = _Statement([_without_comment(line)], [number]), []
+    if statement is not None:
+        yield statement
+
+
+def _without_comment(line: str) -> str:
+    if "#" not in line:
+        return line
+    return next((line[: token.start()].rstrip() for token in _UP_TO_COMMENT.finditer(line) if token[1]), line)
+
+
+def _continuation(statement: _Statement) -> list[tuple[str, int]]:
+    """The indented lines that are more than a comment, with their numbers."""
+    lines = zip(map(_without_comment, statement.lines[1:]), statement.numbers[1:], strict=True)
+    return [(line, number) for line, number in lines if line]
+
+
+def _refuse_indented(path: str, statement: _Statement) -> None:
+    for _, number in _continuation(statement):
+        raise JobmeshError(f"{path}:{number}: this line is indented, but no rule or assignment is above it")
+
+
+def _colon(line: str) -> int | None:
+    """Where a rule's pattern ends: at the last colon before a space or the end, or else the last not of a URL."""
+    colons = [token.start() for token in _RULE_TOKEN.finditer(line) if token[1]]
+    spaced = [at for at in colons if not line[at + 1 : at + 2].strip()]
+    return max(spaced or [at for at in colons if not line.startswith("://", at)], default=None)
+
+
+def _could_be_rule(name: str, statement: _Statement, assignment: re.Match[str]) -> bool:
+    """For a line such as `year=2020/out: in`, which reads as an assignment too."""
+    line = statement.lines[0]
+    colon = _colon(line)
+    if assignment[2] or assignment[3] or colon is None or line[colon + 1 : colon + 2].strip():
+        return False
+    return len(line[:colon].split()) == 1 and (name != TOP or "/" in line[:colon] or bool(_continuation(statement)))
+
+
+def _section(path: str, name: str, body: list[_Statement]) -> Section:
+    assignments = [_ASSIGNMENT.fullmatch(statement.lines[0]) for statement in body]
+    if all(assignments):
+        for index in reversed(range(len(body))):
+            if (assignment := assignments[index]) and _could_be_rule(name, body[index], assignment):
+                assignments[index] = None
+                break
+    variables = {}
+    rule: RuleText | None = None
+    for statement, assignment in zip(body, assignments, strict=True):
+        if assignment:
+            lines, numbers = zip((assignment[4], statement.numbers[0]), *_continuation(statement), strict=True)
+            variables[assignment[1]] = Text("\n".join(lines).strip(), path, numbers)
+            continue
+        earlier, rule = rule, _rule(path, statement)
+        if earlier is not None:
+            raise JobmeshError(
+                f"{rule.pattern.where()}: a section has one rule, and [{name}] has its own at line "
+                f"{earlier.pattern.numbers[0]}: put a [NAME] header above this one"
+            )
+    return Section(variables, rule)
+
+
+def _rule(path: str, statement: _Statement) -> RuleText:
+    line, first = statement.lines[0], statement.numbers[:1]
+    colon = _colon(line)
+    if colon is None or not line[:colon].strip():
+        if _INCLUDE.fullmatch(line):
+            raise JobmeshError(f"{path}:{first[0]}: an include must stand above all other statements")
+        raise JobmeshError(f"{path}:{first[0]}: {line[:80]!r} is neither `NAME = VALUE` nor `TARGET: SOURCES`")
+    if line[colon + 1 :].startswith("=") and line[:colon].strip().isidentifier():
+        raise JobmeshError(f"{path}:{first[0]}: write `=` to assign; a MarioFile has no `:=`")
+    command = "\n".join(statement.lines[1:]) if _continuation(statement) else ""
+    return RuleText(
+        Text(line[:colon].strip(), path, first),
+        Text(line[colon + 1 :].strip(), path, first),
+        Text(command, path, statement.numbers[1:] or first),
+    )
+
+
+def _merge(sections: dict[str, Section], name: str, later: Section) -> None:
+    earlier = sections.get(name, later)
+    rule = later.rule or (earlier.rule if name == TOP else None)
+    sections[name] = Section({**earlier.variables, **later.variables}, rule)
+
+
+def unparse(sections: dict[str, Section]) -> str:
+    """One MarioFile that does what the sections do."""
+    blocks = []
+    for name, (variables, rule) in sections.items():
+        lines = [] if name == TOP else [f"[{name}]"]
+        lines += [f"{variable} = {value.text}".rstrip() for variable, value in variables.items()]
+        if rule is not None:
+            lines += filter(None, [f"{rule.pattern.text}: {rule.sources.text}".rstrip(), rule.command.text])
+        blocks.append("".join(f"{line}\n" for line in lines))
+    return "\n".join(filter(None, blocks))

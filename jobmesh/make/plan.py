@@ -1,0 +1,242 @@
+"""Decides which targets are to be made, and why. It changes no file."""
+
+import os
+from collections.abc import Iterator, Sequence
+
+from jobmesh.make import files
+from jobmesh.make.claims import Claim, Record, Records, Version
+from jobmesh.make.graph import FOLDER, MISSING, REGULAR, SPECIAL, File, Graph, shown
+from jobmesh.protocols.errors import JobmeshError
+
+_THERE = 0  # the version of a folder whose contents do not count
+_UNKNOWN_COMMAND = b"?"  # differs from every digest
+
+
+class Plan:
+    def __init__(self, graph: Graph, build: str) -> None:
+        self.graph, self.build = graph, build
+        self.adopted: Records = {}
+        for file in graph.files:
+            if file.rule is not None:
+                self._judge(file)
+        for file in _through_groups(graph.goals):
+            if file.kind == MISSING and file.problem:
+                raise JobmeshError(file.problem)
+            if file.kind == MISSING and not file.is_group:
+                file.reason = "it is missing"
+        for file in _through_groups(list(graph.forced)):
+            if file.rule is not None:
+                file.reason = "it is forced"
+        self._spread([file for file in graph.files if file.reason])
+        self.steps = self._steps()  # each after those that it needs
+        self.targets = [file for file in self.steps if not file.is_group]
+        for file in self.steps:
+            self.adopted.pop(file.path, None)
+            file.version = self.group_version(file) if file.is_group else _THERE if file.is_place else build
+            if not file.is_group and not is_disabled(file) and not is_late(file):
+                render(file)
+
+    # What has changed.
+
+    def _judge(self, file: File) -> None:
+        record = file.record
+        if file.is_group:
+            file.version = self.group_version(file)
+            file.newest = max(_newest(file, file.sources), _time(file) if file.kind == REGULAR else 0)
+        elif is_disabled(file) or (file.is_place and file.kind != MISSING) or (file.problem and record is None):
+            pass
+        elif record is None:
+            self._adopt(file)
+        else:
+            file.newest = _newest(file, file.sources) if file.kind == MISSING and not file.is_place else 0
+            file.reason = self._change(file, record)
+
+    def _adopt(self, file: File) -> None:
+        """Also a missing intermediate gets a record, through which later changes of its sources are seen."""
+        if file.kind == MISSING:
+            file.newest = 0 if file.is_place else _newest(file, file.sources)
+        else:
+            for source in file.sources:
+                if _newest(file, [source]) > _time(file):
+                    file.reason = f"it has no record, and {shown(source.name)} is newer"
+                    return
+            if file.kind == SPECIAL:
+                return
+        if not file.dependants and file.kind == MISSING:
+            return
+        version = _THERE if file.is_place else _own_version(file) or f"before {self.build}"
+        command = command_digest(file) if _can_render(file) else b""
+        record = Record(command, _paths(file), self.source_versions(file), version, file.signature)
+        file.record = self.adopted[file.path] = record
+
+    def _change(self, file: File, record: Record) -> str:
+        if not record.finished:
+            return "its last attempt did not finish"
+        if file.kind == REGULAR and record.signature and file.signature != record.signature:
+            size, time = file.signature or record.signature
+            if time == record.signature[1] and size < record.signature[0]:
+                return "it has lost data since it was made"
+        if _paths(file) != record.sources:
+            return "its list of sources has changed"
+        for source, version, recorded in zip(file.sources, self.source_versions(file), record.versions, strict=True):
+            if version != recorded and not (source.kind == MISSING and (source.rule is None or source.problem)):
+                return f"{shown(source.name)} has changed"
+        if record.command and _can_render(file) and command_digest(file) != record.command:
+            return "its command has changed"
+        return ""
+
+    def source_versions(self, file: File) -> tuple[Version, ...]:
+        return tuple([_version(source, file) for source in file.sources])
+
+    def group_version(self, group: File) -> Version:
+        """A file of the group's name counts too: its members' commands may write it on the side."""
+        own = _own_version(group) if group.kind == REGULAR else None
+        return files.digest(ascii((own, self.source_versions(group))).encode())
+
+    # What follows from it.
+
+    def _spread(self, due: list[File]) -> None:
+        """All that depends on a target is made after it, and what it needs is made first if that is missing."""
+        groups: set[File] = set()
+        for file in due:
+            if file.problem:
+                raise JobmeshError(file.problem)
+            for dependant in () if file.is_place else file.dependants:
+                if not dependant.reason and not (dependant.is_place and dependant.kind != MISSING):
+                    dependant.reason = f"{shown(file.name)} is to be made"
+                    due.append(dependant)
+            for source in () if file.is_group else _through_groups(file.sources, groups):
+                if source.kind == MISSING and not source.reason and not source.is_group:
+                    source.reason = f"it is missing, and {shown(file.name)} needs it"
+                    due.append(source)
+
+    def _steps(self) -> list[File]:
+        """A group is a step only where it stands between commands."""
+        for file in self.graph.files:
+            if file.is_group:
+                file.reason = next((source.reason for source in file.sources if source.reason), "")
+        steps: dict[File, None] = {}
+        for file in reversed(self.graph.files):
+            if file.reason and (not file.is_group or any(f in steps for f in file.dependants)):
+                steps[file] = None
+        return list(reversed(steps))
+
+    def claims(self) -> dict[File, Claim]:
+        fixed = self._made_in_place()
+        return {
+            file: Claim(
+                self.build,
+                number,
+                file.path,
+                file not in fixed,
+                file.kind != MISSING,
+                _UNKNOWN_COMMAND if file.command is None else command_digest(file),
+                _paths(file),
+                self.source_versions(file),
+            )
+            for number, file in enumerate(self.targets)
+        }
+
+    def _made_in_place(self) -> set[File]:
+        """Setting a folder aside would take along whatever is in it and is not made after it."""
+        here = os.getcwd() + "/"
+        fixed = {
+            file
+            for file in self.targets
+            if file.is_place
+            or file.kind == SPECIAL
+            or (file.kind == FOLDER and (here.startswith(_real(file.path)) or os.path.ismount(file.path)))
+        }
+        by_path = {file.path: file for file in self.targets}
+        follows: set[tuple[File, File]] = set()  # a file, and a folder around it on which it depends
+        for file in self.graph.files:
+            path = file.path
+            while path := path.rpartition("/")[0]:
+                if (folder := by_path.get(path)) is not None:
+                    if any(source is folder or (source, folder) in follows for source in file.sources):
+                        follows.add((file, folder))
+                    else:
+                        fixed.add(folder)
+        return fixed
+
+
+def is_disabled(file: File) -> bool:
+    return file.rule is not None and file.rule.disabled
+
+
+def is_late(file: File) -> bool:
+    """Whether its command can be rendered only once its sources are made."""
+    return _reads_files(file) and any(source.reason for source in file.sources)
+
+
+def render(file: File) -> bytes:
+    assert file.rule is not None
+    if file.command is None:
+        try:
+            file.command = file.rule.command(file.name, file.source_names, file.shell)
+        except JobmeshError as error:
+            raise JobmeshError(f"{error} (in the command for {shown(file.name)})") from None
+    return file.command
+
+
+def command_digest(file: File) -> bytes:
+    return files.digest(b"\0".join((*file.shell, render(file))))
+
+
+def _reads_files(file: File) -> bool:
+    return bool(file.shell) and file.rule is not None and file.rule.script(file.shell).reads_files
+
+
+def _can_render(file: File) -> bool:
+    return not _reads_files(file) or all(source.kind != MISSING for source in file.sources)
+
+
+def _real(path: str) -> str:
+    return os.path.realpath(path).rstrip("/") + "/"
+
+
+def _paths(file: File) -> tuple[str, ...]:
+    return tuple([source.path for source in file.sources])
+
+
+def _own_version(file: File) -> Version:
+    signature = file.signature
+    return signature and (*signature, files.checksum(file.path, signature[0]))
+
+
+def _version(source: File, dependant: File) -> Version:
+    """A made file keeps the version that its build gave it, even when it is deleted, until it is changed."""
+    record = source.record
+    if source.is_place:
+        return _THERE
+    if source.kind == FOLDER and not source.is_group and source.holds(dependant):
+        return source.version if isinstance(source.version, str) else _THERE if record is None else record.version
+    if source.version is None:
+        unchanged = record is not None and source.signature in (None, record.signature)
+        source.version = record.version if record is not None and unchanged else _own_version(source)
+    return source.version
+
+
+def _time(file: File) -> int:
+    return file.signature[1] if file.signature else 0
+
+
+def _newest(dependant: File, sources: Sequence[File]) -> int:
+    """Looks through groups and missing intermediates."""
+    times = [
+        source.newest if source.kind == MISSING or source.is_group else _time(source)
+        for source in sources
+        if not source.is_place and not (source.kind == FOLDER and source.holds(dependant))
+    ]
+    return max(times, default=0)
+
+
+def _through_groups(start: Sequence[File], seen: set[File] | None = None) -> Iterator[File]:
+    """The files, and the members of each group that has not been `seen`."""
+    seen = set() if seen is None else seen
+    todo = list(start)
+    for file in todo:
+        yield file
+        if file.is_group and file not in seen:
+            seen.add(file)
+            todo += file.sources

@@ -1,0 +1,48 @@
+"""A plan as text: its reasons, its commands, or its graph."""
+
+import os
+import re
+from collections.abc import Iterator
+
+from jobmesh.make.graph import MISSING, File, shown
+from jobmesh.make.plan import Plan, is_disabled, is_late, render
+from jobmesh.make.rules import DEFAULT_SHELL
+from jobmesh.quoting import quote
+
+_LEAVES_ITS_SHELL_ALONE = re.compile(rb"(?!(?:cd|exit|exec|export|set|source|\.|trap|umask|unset) )[^\n;&|=]*")
+
+
+def explanation(file: File) -> bytes:
+    return os.fsencode(f"# {shown(file.name)}: {file.reason}\n")
+
+
+def script(plan: Plan, explain: bool) -> Iterator[bytes]:
+    """What a shell would have to be given to make the same files."""
+    folders = {""}
+    for file in plan.targets:
+        if explain:
+            yield explanation(file)
+        if is_disabled(file) or is_late(file):
+            why = "its rule is disabled" if is_disabled(file) else "its command is known once its sources are made"
+            yield os.fsencode(f"# {shown(file.name)}: {why}\n")
+            continue
+        if (folder := os.path.dirname(file.path)) not in folders and not os.path.isdir(folder):
+            yield b"mkdir -p -- %s\n" % quote(os.fsencode(folder))
+        folders.update((folder, file.path))
+        command = render(file)
+        if file.shell != (DEFAULT_SHELL.encode(),):
+            yield b" ".join(map(quote, (*file.shell, b"-c", command))) + b"\n"
+        else:
+            yield (b"%s\n" if _LEAVES_ITS_SHELL_ALONE.fullmatch(command) else b"(\n%s\n)\n") % command
+
+
+def dot(plan: Plan) -> Iterator[bytes]:
+    """Boxes are targets, filled if they are to be made. Dashed ones are groups or deleted intermediates."""
+    numbers = {file: number for number, file in enumerate(plan.graph.files)}
+    yield b"digraph build {\n    rankdir=LR\n"
+    for file, number in numbers.items():
+        label = shown(file.name).replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;")
+        style = "filled" if file.reason and not file.is_group else "dashed" if file.kind == MISSING else "solid"
+        yield f'    n{number} [label="{label}", shape={"box" if file.rule else "note"}, style={style}]\n'.encode()
+        yield from (b"    n%d -> n%d\n" % (numbers[source], number) for source in file.sources)
+    yield b"}\n"

@@ -1,0 +1,57 @@
+"""What a rule's `RESOURCES_` variables ask of the mesh, given the capacities in Luigi's configuration."""
+
+import os
+import re
+from functools import cached_property
+
+from jobmesh.make.rules import Rule
+from jobmesh.protocols.errors import JobmeshError
+
+CONFIGURATIONS = ("/etc/luigi/client.cfg", "/etc/luigi/luigi.cfg", "client.cfg", "luigi.cfg")
+Counters = tuple[tuple[str, int, int], ...]
+
+
+class Resources:
+    @cached_property
+    def _capacities(self) -> dict[str, tuple[int, str]]:
+        """Each with the file that declares it."""
+        capacities = {}
+        for path in filter(os.path.isfile, (*CONFIGURATIONS, os.environ.get("LUIGI_CONFIG_PATH", ""))):
+            for name, value in _declarations(path):
+                if not re.fullmatch(r"[0-9]{1,15}", value):
+                    raise JobmeshError(f"{path}: the capacity of {name} must be a whole number, and is {value!r}")
+                capacities[name] = int(value), path
+        return capacities
+
+    def demand(self, rule: Rule) -> tuple[int, Counters]:
+        """The slots that each of the rule's tasks takes, and what it takes of the mesh's counters."""
+        cpus, counters = 1, []
+        for spelling, amount in rule.resources.items():
+            name = spelling.lower()
+            if name in self._capacities:
+                capacity, path = self._capacities[name]
+                if amount > capacity:
+                    raise JobmeshError(
+                        f"{rule.where}: [{rule.name}] needs {amount} of {spelling}, and {path} declares only {capacity}"
+                    )
+                counters.append((name, amount, capacity))
+            elif name == "cpus":
+                cpus = amount
+            else:
+                counters.append((name, 1, 1))
+        return cpus, tuple(counters)
+
+
+def _declarations(path: str) -> list[tuple[str, str]]:
+    import configparser
+
+    # No section stands in for the others, so that the settings in [DEFAULT] are not taken for resources.
+    parser = configparser.ConfigParser(
+        interpolation=None, strict=False, inline_comment_prefixes=("#", ";"), default_section=""
+    )
+    try:
+        with open(path, encoding="utf-8-sig", errors="replace") as file:
+            parser.read_file(file)
+    except configparser.Error as error:
+        raise JobmeshError(f"cannot read {path}: {' '.join(str(error).split())}") from None
+    return [item for section in parser.sections() if section.lower() == "resources" for item in parser.items(section)]

@@ -1,0 +1,183 @@
+"""Turns a rule's command into shell text, in which each file name is one word and the author's text is as written.
+
+An expression may cut names up and mix them with the author's text, as in `${' -i '.join(SOURCES)}`. To tell
+the two apart, a command with odd names is rendered twice: first with each character that means something to
+a shell replaced by a mask. Wherever masks come out, a name went in, and that word is quoted for its place.
+"""
+
+import os
+import re
+import shlex
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+from jobmesh import quoting
+from jobmesh.make.mariofile import Text
+from jobmesh.make.templates import CODE, Namespace, Template, items, joined
+from jobmesh.protocols.errors import JobmeshError
+
+_ODD = re.compile(r"[^\w./+:@=,%\x80-\U0010ffff-]")
+# Lone surrogates, of a kind that no decoded file name holds.
+_MASKS = {code: 0xD800 + code for code in range(128) if _ODD.match(chr(code))}
+_UNMASKS = {mask: code for code, mask in _MASKS.items()}
+_MASK = re.compile("[\ud800-\ud87f]")
+_WORD = re.compile("\\$\\w+|~\\w*/|\\\\[ -~]|([\\w./+\ud800-\ud87f-]+)")
+_POSIX_SHELLS = re.compile(r"(?:^|[/ ])(?:ba|da|a|k|mk|z)?sh(?: |$)")
+_TROUBLESOME_COMMENT = re.compile(r"(?<!\S)#(?=.*(?:\$\{|<%))|(?<=\\)[ \t]+#")
+_HERE_DOCUMENT = re.compile(r"""(?<!<)<<-?[ \t]*['"\\]?(\w+)(?=.*^[ \t]*\1$)""", re.DOTALL | re.MULTILINE)
+_PURE_CALL = re.compile(
+    r"\b(?:re|math|shlex|string|itertools)\.|\bos\.(?:environ|getenv|path\.(?:basename|dirname|split|join|normpath))"
+)
+
+
+def is_posix(shell: str) -> bool:
+    return bool(_POSIX_SHELLS.search(shell))
+
+
+class Script:
+    def __init__(self, command: Text, namespace: Namespace, posix: bool) -> None:
+        text = _without_troublesome_comments(command.text)
+        if not posix or _HERE_DOCUMENT.search(text):
+            text = _dedented(text)
+        self._template, self._posix = Template(command._replace(text=text)), posix
+        self._variables = self._template.pick(namespace)
+        self.uses_match = "MATCH" in self._template.names
+        self.reads_files = _may_read_files(text, self._variables)
+        self.only_makes_folders = bool(re.fullmatch(r"\s*mkdir\s[^;&|\n<>]*", text))
+
+    def render(self, target: str, sources: tuple[str, ...], match: re.Match[str] | None) -> bytes:
+        values = {**self._variables, "TARGET": target, "SOURCES": sources, "MATCH": match}
+        if not _ODD.search(target + "".join(sources)):
+            text = self._template.render(values)
+        elif self._posix:
+            return self._render_odd(values)
+        else:
+            text = self._render_foreign(values)
+        if "\0" in text:
+            raise JobmeshError(f"{self._template.source.where()}: a command cannot hold a NUL byte")
+        return os.fsencode(text.strip())
+
+    def _render_odd(self, values: dict[str, Any]) -> bytes:
+        masked = self._masked_values(values)
+        names = [name for name in (values["TARGET"], *values["SOURCES"]) if _ODD.search(name)]
+
+        def show(value: Any) -> str:
+            parts = list(map(str, items(value)))
+            text, candidate = " ".join(parts), next(masked, None)
+            if "\0" in text:
+                raise ValueError("a command cannot hold a NUL byte")
+            if candidate is None or not _says_the_same(candidate, text):
+                if any(value is variable for variable in self._variables.values()):
+                    return text
+                candidate = " ".join(_masked_by_guess(part, names) for part in parts)
+            return _WORD.sub(lambda word: f"\0{word[0]}\0" if _MASK.search(word[0]) else word[0], candidate)
+
+        pieces = os.fsencode(self._template.render(values, show).strip().translate(_UNMASKS)).split(b"\0")
+        try:
+            return quoting.fill(pieces[::2], pieces[1::2])
+        except JobmeshError as error:
+            raise JobmeshError(f"{self._template.source.where()}: {error}") from None
+
+    def _masked_values(self, values: dict[str, Any]) -> Iterator[str]:
+        """What each expression gives for the masked names, as far as the template gets with them."""
+        shown: list[str] = []
+
+        def show(value: Any) -> str:
+            shown.append(joined(value))
+            return ""
+
+        masked = {
+            "TARGET": values["TARGET"].translate(_MASKS),
+            "SOURCES": tuple(source.translate(_MASKS) for source in values["SOURCES"]),
+            "MATCH": values["MATCH"] and _MaskedMatch(values["MATCH"]),
+        }
+        try:
+            self._template.render({**values, **masked}, show)
+        except JobmeshError:
+            pass  # It needs the real names, as to open a file.
+        return iter(shown)
+
+    def _render_foreign(self, values: dict[str, Any]) -> str:
+        """For an interpreter whose quoting we do not know, names may hold nothing that could leave a string."""
+        if self._template.names.isdisjoint(("TARGET", "SOURCES", "MATCH")):
+            return self._template.render(values)
+        for name in (values["TARGET"], *values["SOURCES"]):
+            if re.search(r"""['"`\\$\n{]""", name):
+                where = self._template.source.where()
+                raise JobmeshError(f"{where}: {name!r} cannot be quoted for a SHELL that is no Bourne shell")
+        return self._template.render(values)
+
+
+class _MaskedMatch:
+    def __init__(self, match: re.Match[str]) -> None:
+        self._match = match
+
+    def __getitem__(self, group: int | str) -> Any:
+        return _masked(self._match[group])
+
+    def __getattr__(self, method: str) -> Any:
+        return lambda *arguments: _masked(getattr(self._match, method)(*arguments))
+
+
+def _masked(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _masked(item) for name, item in value.items()}
+    if isinstance(value, tuple):
+        return tuple(map(_masked, value))
+    return value.translate(_MASKS) if isinstance(value, str) else value
+
+
+def _says_the_same(masked: str, text: str) -> bool:
+    if masked.translate(_UNMASKS) == text:
+        return True
+    try:  # The author may have quoted the name, as with shlex.quote.
+        return "'" in masked and [word.translate(_UNMASKS) for word in shlex.split(masked)] == shlex.split(text)
+    except ValueError:
+        return False
+
+
+def _masked_by_guess(text: str, names: list[str]) -> str:
+    """For a value that depends on the names' real characters. In doubt it is one word of text."""
+    odd = set(_ODD.findall("".join(names)))
+    if odd.isdisjoint(text):
+        return text
+    whole = sorted((name for name in names if name in text), key=len, reverse=True)
+    for name in whole:
+        text = text.replace(name, name.translate(_MASKS))
+    return text.translate({ord(char): _MASKS[ord(char)] for char in odd - {" "}} if whole else _MASKS)
+
+
+def _without_troublesome_comments(text: str) -> str:
+    """The shell ignores a comment. But Mako would evaluate what is in it, and one after a backslash undoes that."""
+    if "#" not in text:
+        return text
+    shell_text = CODE.sub(lambda code: "x" * len(code[0]), text)
+    end = len(text)
+    for comment in reversed(list(_TROUBLESOME_COMMENT.finditer(text))):
+        if shell_text[comment.end() - 1] == "#" and _ends_in_comment(shell_text[: comment.end()]):
+            line_end = text.find("\n", comment.start(), end)
+            text = text[: comment.start()].rstrip(" \t") + text[end if line_end < 0 else line_end :]
+            end = len(text)
+    return text
+
+
+def _ends_in_comment(shell_text: str) -> bool:
+    """Only there does a newline have no spelling."""
+    try:
+        return b"\n" not in quoting.quoters([os.fsencode(shell_text), b""])[0](b"a\nb")
+    except JobmeshError:
+        return False
+
+
+def _dedented(text: str) -> str:
+    """Takes the first line's indentation from every line but those that a backslash joins to the one before."""
+    indentation = re.match(r"\n*([ \t]*)", text)
+    assert indentation is not None
+    return re.sub(rf"(?<!\\\n)^{indentation[1]}", "", text, flags=re.MULTILINE)
+
+
+def _may_read_files(text: str, variables: Namespace) -> bool:
+    """Whether the template's own code may look at its sources, and so must wait until they are made."""
+    doors = {"open", "import", "__import__", *(name for name in variables if isinstance(variables[name], ModuleType))}
+    return not doors.isdisjoint(re.findall(r"\w+", _PURE_CALL.sub("", " ".join(CODE.findall(text)))))
