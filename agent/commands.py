@@ -1,15 +1,26 @@
-"""Runs a lane of commands on a keeper."""
+"""Runs a lane of commands on a keeper.
 
+Commands queue on the keeper itself. One that has files to stage waits here until it is first in the lane.
+"""
+
+import os
+from collections import deque
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
+
+from twisted.internet.defer import Deferred, succeed
 
 from jobmesh.agent.model import NEVER, Attempt, Family, Lane
 from jobmesh.agent.programs import with_programs
 from jobmesh.agent.surroundings import directory, fill_blanks, lane_environment
+from jobmesh.protocols.staging import Staging, kernel_id
 from jobmesh.protocols.tasks import BROKEN, EXITED, NOTES, OUT_OF_MEMORY, STDERR, Command
 
 if TYPE_CHECKING:
+    from jobmesh.agent.staging import Ending, Stage
     from jobmesh.agent.workshop import ProcessWorkshop
+
+_KEEPER_LOST = "the process that kept it was killed, or could not be started"
 
 
 class _Shared:
@@ -18,6 +29,7 @@ class _Shared:
     def __init__(self, family: Family, env: dict[bytes, bytes]) -> None:
         profile = family.profile
         self.cwd = directory(family)
+        self.made_cwd = b""
         self.keeper_profile = (
             {**env, b"PWD": self.cwd},
             profile.shell,
@@ -40,7 +52,11 @@ class CommandRunner:
         self._shared: _Shared = family.shared
         self._env = lane_environment(lane)
         self._spent = False
-        self._tickets: list[int] = []  # of the lane's attempts
+        self._tickets: list[int] = []  # of the attempts that the keeper has
+        self._held: deque[Attempt] = deque()  # the rest
+        self._stage: Stage | None = None
+        self._staged_command: Deferred[Ending] | None = None  # while it runs
+        self._early_input: list[bytes] = []
         self._keeper = workshop.keepers.take()
         self._keeper.listener = self._heard
         self._keeper.set_profile(self._shared.keeper_profile)
@@ -48,12 +64,67 @@ class CommandRunner:
             self._keeper.set_lease(NEVER)
 
     def start(self, attempts: list[Attempt]) -> None:
-        first = self._keeper.issue(len(attempts))
-        self._tickets += range(first, first + len(attempts))
-        self._keeper.send("run", [self._task(ticket, attempt) for ticket, attempt in enumerate(attempts, first)])
+        held, ready = self._held, list[tuple[Attempt, Command]]()
+        held += attempts
+        while held and self._stage is None:
+            command = Command.unpack(held[0].payload)
+            if command.staging is None or not self._has_chores(held[0], command):
+                ready.append((held.popleft(), command))
+            elif ready or self._tickets:
+                break
+            else:
+                self._begin_stage(held.popleft(), command)
+        if ready:
+            self._run(ready)
 
-    def _task(self, ticket: int, attempt: Attempt) -> tuple[Any, ...]:
-        command = Command.unpack(attempt.payload)
+    def _run(self, commands: list[tuple[Attempt, Command]]) -> None:
+        first = self._keeper.issue(len(commands))
+        self._tickets += range(first, first + len(commands))
+        self._keeper.send("run", [self._task(ticket, *pair) for ticket, pair in enumerate(commands, first)])
+
+    def _cwd(self, attempt: Attempt, command: Command) -> bytes:
+        if command.cwd is None:
+            return self._shared.cwd
+        cwd = self._fill(command.cwd, attempt)
+        if cwd == b"~" or cwd.startswith(b"~/"):
+            return directory(attempt.family, cwd)
+        return os.path.join(self._shared.cwd, cwd).removesuffix(b"/.") or b"/"
+
+    def _is_at_home(self, staging: Staging, cwd: bytes) -> bool:
+        """On the caller's own node and in the caller's directory, nothing is copied."""
+        return cwd == staging.origin and self._lane.family.session.reach == "local" and staging.kernel == kernel_id()
+
+    def _has_chores(self, attempt: Attempt, command: Command) -> bool:
+        staging, cwd = Staging(*command.staging or ()), self._cwd(attempt, command)
+        if staging.outputs or staging.fault:
+            return True
+        return not self._is_at_home(staging, cwd) and bool(staging.inputs or cwd != self._shared.made_cwd)
+
+    def _begin_stage(self, attempt: Attempt, command: Command) -> None:
+        from jobmesh.agent.staging import Ending, Stage
+
+        staging, cwd = Staging(*command.staging or ()), self._cwd(attempt, command)
+
+        def launch() -> Deferred[Ending]:
+            if self._spent:
+                return succeed(Ending(BROKEN, -9, reason=_KEEPER_LOST))
+            if staging.make_cwd and not staging.scratch:
+                self._shared.made_cwd = cwd
+            self._run([(attempt, command)])
+            while self._early_input:
+                self.write(self._early_input.pop(0))
+            self._staged_command = Deferred()
+            return self._staged_command
+
+        def staged(ending: Ending) -> None:
+            self._stage = None
+            self._early_input.clear()
+            self._ended(self._workshop.act(), *ending)
+
+        self._stage = Stage(self._workshop, self._lane, attempt, staging, cwd, self._is_at_home(staging, cwd))
+        Deferred.fromCoroutine(self._stage.run(launch)).addCallback(staged)
+
+    def _task(self, ticket: int, attempt: Attempt, command: Command) -> tuple[Any, ...]:
         env = {
             b"JOBMESH_TASK_ID": b"%d" % attempt.task,
             b"JOBMESH_ATTEMPT": b"%d" % attempt.number,
@@ -66,7 +137,7 @@ class CommandRunner:
             line = [self._fill(word, attempt) for word in line]
         cwd = self._shared.cwd
         if command.cwd is not None:
-            cwd = env[b"PWD"] = directory(attempt.family, self._fill(command.cwd, attempt))
+            cwd = env[b"PWD"] = self._cwd(attempt, command)
         for name, value in (*self._shared.blank_env, *command.env):
             env[name] = self._fill(value, attempt)
         redirects = [(number, self._fill(path, attempt), append) for number, path, append in command.redirects]
@@ -82,24 +153,35 @@ class CommandRunner:
         return fill_blanks(text, attempt, self._lane, self._workshop.blob_folder(attempt.family))
 
     def take_back(self) -> int:
-        count = self._keeper.take_back()
+        count = 0 if self._stage else self._keeper.take_back()
         del self._tickets[len(self._tickets) - count :]
+        count += len(self._held)
+        self._held.clear()
         return count
 
     def stop(self, grace: float) -> None:
-        self._keeper.send("stop", self._tickets[-1], grace)
+        if self._stage is not None:
+            self._stage.stop()
+        if self._tickets:
+            self._keeper.send("stop", self._tickets[-1], grace)
 
     def signal(self, number: int, below: str = "") -> None:
-        self._keeper.send("signal", self._tickets[0], number, below)
+        if self._tickets:
+            self._keeper.send("signal", self._tickets[0], number, below)
 
     def write(self, data: bytes) -> None:
-        self._keeper.send("input", self._tickets[0], data)
+        if self._tickets:
+            self._keeper.send("input", self._tickets[0], data)
+        else:
+            self._early_input.append(data)
 
     def lease(self, until: float) -> None:
         self._keeper.set_lease(until)
 
     def pause(self, paused: bool) -> None:
         self._keeper.pause(paused)
+        if self._stage is not None and not paused:
+            self._stage.resume()
 
     def release(self) -> None:
         if self._spent:
@@ -123,18 +205,31 @@ class CommandRunner:
                         f"it used {peak >> 20} MiB of its {limit >> 20} MiB of memory",
                     )
                 del self._tickets[0]
-                core.ended(lane, now, outcome, code, seconds, cpu_seconds, peak, reason, spent=self._spent)
+                self._ended(now, outcome, code, seconds, cpu_seconds, peak, reason)
             elif frame[0] == "output":
                 core.output(lane, frame[2], frame[3], now)
             else:
                 core.consumed(lane)
-        self._workshop.naps.consider(self._keeper, lane)
+        if not self._held:
+            self._workshop.naps.consider(self._keeper, lane)
+
+    def _ended(
+        self, now: float, outcome: str, code: int, seconds: float, cpu_seconds: float, peak: int, reason: str
+    ) -> None:
+        if self._staged_command is not None:
+            from jobmesh.agent.staging import Ending
+
+            command, self._staged_command = self._staged_command, None
+            command.callback(Ending(outcome, code, seconds, cpu_seconds, peak, reason))
+            return
+        self._core.ended(self._lane, now, outcome, code, seconds, cpu_seconds, peak, reason, spent=self._spent)
+        if self._held and not self._spent:
+            self.start([])
 
     def _keeper_lost(self, now: float) -> None:
         self._spent = True
+        self._tickets.clear()
         if not self._lane.attempts:
             self._core.runner_lost(self._lane)
-            return
-        seconds = now - (self._lane.attempts[0].started or now)
-        reason = "the process that kept it was killed, or could not be started"
-        self._core.ended(self._lane, now, BROKEN, -9, seconds, reason=reason, spent=True)
+        elif self._stage is None or self._staged_command is not None:
+            self._ended(now, BROKEN, -9, now - (self._lane.attempts[0].started or now), 0.0, 0, _KEEPER_LOST)

@@ -3,6 +3,9 @@
 import os
 import shutil
 from collections.abc import Callable, Iterable
+from typing import Any
+
+from twisted.internet.defer import Deferred, succeed
 
 from jobmesh.protocols.messages import BlobData, Fetch
 from jobmesh.protocols.spool import write_at
@@ -14,6 +17,9 @@ class JobFiles:
         self._folder: bytes | None = None
         self._complete: set[int] = set()
         self._arriving: dict[int, int] = {}  # bytes so far
+        self._awaited: dict[int, list[Deferred[None]]] = {}
+        self.on_remove: list[Callable[[], object]] = []
+        self.staged: Any = None  # what staging keeps for the job
 
     @property
     def folder(self) -> bytes:
@@ -33,6 +39,16 @@ class JobFiles:
                 self._send(Fetch(self._job, blob, 0))
         return missing
 
+    def when_whole(self, blob: int) -> Deferred[None]:
+        """Fails with OSError if the blob cannot be kept."""
+        if not self.missing([blob]):
+            return succeed(None)
+        self._awaited.setdefault(blob, []).append(waiter := Deferred[None]())
+        return waiter
+
+    def _waiters(self, blob: int) -> list[Deferred[None]]:
+        return [waiter for waiter in self._awaited.pop(blob, ()) if not waiter.called]
+
     def fetch_again(self) -> None:
         for blob, size in self._arriving.items():
             self._send(Fetch(self._job, blob, size))
@@ -47,13 +63,17 @@ class JobFiles:
                 write_at(descriptor, piece.data, piece.offset)
             finally:
                 os.close(descriptor)
-        except OSError:
+        except OSError as error:
             self.drop(piece.blob)
+            for waiter in self._waiters(piece.blob):
+                waiter.errback(error)
             raise
         self._arriving[piece.blob] += len(piece.data)
         if piece.last:
             del self._arriving[piece.blob]
             self._complete.add(piece.blob)
+            for waiter in self._waiters(piece.blob):
+                waiter.callback(None)
         return piece.last
 
     def drop(self, blob: int) -> None:
@@ -63,5 +83,7 @@ class JobFiles:
             os.unlink(self.path(blob))
 
     def remove(self) -> None:
+        for callback in self.on_remove:
+            callback()
         if self._folder is not None:
             shutil.rmtree(self._folder, ignore_errors=True)

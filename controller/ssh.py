@@ -21,10 +21,10 @@ from twisted.python.failure import Failure
 
 from jobmesh.controller.bundle import bundle
 from jobmesh.controller.connectors import Connector
-from jobmesh.controller.roster import MOST_PATIENCE_SECONDS
 from jobmesh.controller.settings import LOCAL_NAME, NodeSpec
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.link import Link
+from jobmesh.protocols.messages import MOST_PATIENCE_SECONDS
 from jobmesh.protocols.reactors import Reactor
 from jobmesh.protocols.wire import Wire, start_plain
 

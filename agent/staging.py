@@ -1,0 +1,356 @@
+"""Puts an attempt's input files in place, has its command run, sends its outputs back, and cleans up.
+
+Each step that touches the user's files runs on a thread: a slow disk must not hold up the heartbeats.
+"""
+
+import os
+from collections import Counter
+from collections.abc import Callable
+from concurrent import futures
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from twisted.internet.defer import CancelledError, Deferred
+from twisted.logger import Logger
+
+from jobmesh.agent.claims import Claim, Stamp, listing, remove_empty
+from jobmesh.agent.job_files import JobFiles
+from jobmesh.agent.model import Attempt, Lane
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.parcels import Parcel, Receiver, describe, survey
+from jobmesh.protocols.spool import CHUNK_BYTES, spool_failure
+from jobmesh.protocols.staging import CALLERS, NODES, PERHAPS_CALLERS, Anchor, Staging, Transfer, kernel_id
+from jobmesh.protocols.tasks import BROKEN, CANCELLED, EXITED, FILES
+
+if TYPE_CHECKING:
+    from jobmesh.agent.workshop import ProcessWorkshop
+
+TIDY_SECONDS = 0.25  # that the reactor waits for a job's last clean-up, so that a run seldom ends before it
+_T = TypeVar("_T")
+_log = Logger()
+_threads = futures.ThreadPoolExecutor(32, "jobmesh-staging")
+
+
+def finish_chores() -> None:
+    _threads.shutdown()
+
+
+class Ending(NamedTuple):
+    outcome: str
+    code: int
+    seconds: float = 0.0
+    cpu_seconds: float = 0.0
+    peak_memory: int = 0
+    reason: str = ""
+
+    def broken(self, reason: str) -> "Ending":
+        """A command's own failure says more than what followed from it."""
+        if self.code or self.outcome != EXITED:
+            return self
+        return self._replace(outcome=BROKEN, code=1, reason=reason)
+
+
+class _Paths:
+    """The input paths that this agent's tasks are using, so that none is replaced under a task."""
+
+    def __init__(self) -> None:
+        self.placed: dict[bytes, tuple[bytes, bytes]] = {}  # the caller's version, and that of our copy
+        self.filling: set[bytes] = set()
+        self.versions: dict[bytes, bytes] = {}
+        self.users: Counter[bytes] = Counter()
+        self.waiting: list[Deferred[None]] = []
+
+    def wake(self) -> None:
+        waiting, self.waiting = self.waiting, []
+        for waiter in waiting:
+            if not waiter.called:
+                waiter.callback(None)
+
+
+_paths = _Paths()
+
+
+class _Leftovers:
+    """What a job keeps on this node until it ends."""
+
+    def __init__(self, files: JobFiles) -> None:
+        self.bases: dict[bytes, Claim] = {}
+        self.claims: list[Claim] = []
+        self.folders: set[bytes] = set()
+        self.remembered: set[bytes] = set()
+        self.users = 1  # the job itself, and each of its stages
+        files.on_remove.append(self.let_go)
+
+    def let_go(self) -> None:
+        self.users -= 1
+        if not self.users:
+            for path in self.remembered:
+                _paths.placed.pop(path, None)
+            futures.wait([_threads.submit(self._tidy)], TIDY_SECONDS)
+
+    def _tidy(self) -> None:
+        for claim in (*self.claims, *self.bases.values()):
+            self.folders.update(claim.release())
+        remove_empty(self.folders)
+
+
+class _Output(NamedTuple):
+    transfer: Transfer
+    path: bytes
+    owner: int
+    before: dict[bytes, Stamp] | None  # None if it is not to be cleaned up
+
+
+class Stage:
+    def __init__(
+        self, workshop: "ProcessWorkshop", lane: Lane, attempt: Attempt, staging: Staging, cwd: bytes, at_home: bool
+    ) -> None:
+        self._workshop, self._lane, self._attempt, self._staging, self._cwd = workshop, lane, attempt, staging, cwd
+        self._files = files = workshop.holdings(attempt.family).files
+        self._leftovers: _Leftovers = files.staged or _Leftovers(files)
+        files.staged = self._leftovers
+        self._leftovers.users += 1
+        self._at_home = at_home
+        self._inputs: dict[bytes, tuple[Transfer, bool]] = {}  # to copy, and whether the disk may be the caller's
+        self._outputs: list[_Output] = []
+        self._claims: list[Claim] = []
+        self._folders: set[bytes] = set()  # that were not there before
+        self._used: list[bytes] = []
+        self._waiting: Deferred[Any] | None = None
+        self._returned: dict[bytes, dict[bytes, Stamp]] = {}  # what the task made, and has been sent
+        self._sending = self._stopped = False
+
+    def stop(self) -> None:
+        self._stopped = True
+        if self._waiting is not None:
+            self._waiting.cancel()
+
+    def resume(self) -> None:
+        """The lane's output is being taken again."""
+        if self._waiting is not None and self._sending and not self._waiting.called:
+            self._waiting.callback(None)
+
+    async def run(self, launch: Callable[[], Deferred[Ending]]) -> Ending:
+        ending = Ending(EXITED, 0)
+        try:
+            await self._off(self._look)
+            await self._take_paths()
+            for path in self._inputs:
+                await self._bring(path)
+            self._check()
+            ending = await launch()
+            if self._outputs and ending.outcome == EXITED:
+                await self._send_outputs()
+        except CancelledError:
+            ending = ending._replace(outcome=CANCELLED, code=ending.code or -9)
+        except JobmeshError as error:
+            ending = ending.broken(str(error))
+        except OSError as error:
+            ending = ending.broken(f"cannot stage {describe(error, error.filename or self._cwd)}")
+        except Exception as error:
+            _log.failure("Staging has failed")
+            ending = ending.broken(f"staging has failed: {error!r}")
+        await self._finish()
+        return ending
+
+    def _check(self) -> None:
+        if self._stopped:
+            raise CancelledError
+
+    def _off(self, work: Callable[..., _T], *arguments: object) -> Deferred[_T]:
+        done: Deferred[_T] = Deferred()
+
+        def report(future: futures.Future[_T]) -> None:
+            error = future.exception()
+            call = (done.errback, error) if error else (done.callback, future.result())
+            self._workshop.reactor.callFromThread(*call)
+
+        _threads.submit(work, *arguments).add_done_callback(report)
+        return done
+
+    async def _wait(self, waiting: Deferred[_T]) -> _T:
+        self._check()
+        self._waiting = waiting
+        try:
+            return await waiting
+        finally:
+            self._waiting = None
+
+    async def _wait_for_paths(self, are_busy: Callable[[], bool]) -> None:
+        while are_busy():
+            _paths.waiting.append(waiter := Deferred[None]())
+            await self._wait(waiter)
+
+    # Before the command.
+
+    def _look(self) -> None:
+        staging = self._staging
+        if staging.fault:
+            raise JobmeshError(os.fsdecode(staging.fault))
+        if staging.make_cwd:
+            try:
+                self._make_folder(self._cwd)
+            except OSError as error:
+                raise JobmeshError(f"cannot make the working directory {describe(error, self._cwd)}") from None
+        if not os.path.isdir(self._cwd):
+            return  # The keeper will say so.
+        cwd, same_kernel = os.path.realpath(self._cwd), staging.kernel == kernel_id()
+
+        def locate(row: tuple[Any, ...]) -> tuple[Transfer, bytes, int]:
+            transfer = Transfer(*row)
+            path = os.path.normpath(os.path.join(cwd, transfer.path))
+            return transfer, path, CALLERS if self._at_home else Anchor(*transfer.anchor).owner(path, same_kernel)
+
+        for transfer, path, owner in map(locate, staging.inputs):
+            if owner == CALLERS or (owner == PERHAPS_CALLERS and _version(path) == transfer.version):
+                continue
+            if self._inputs.setdefault(path, (transfer, owner != NODES))[0].version != transfer.version:
+                raise JobmeshError(f"two different inputs would both go to {os.fsdecode(path)}")
+        for transfer, path, owner in map(locate, staging.outputs):
+            before = None
+            if staging.cleanup and owner == NODES:
+                self._claims.append(Claim(path, cleanup=True))
+                self._folders.update(_missing_folders(os.path.dirname(path)))
+                before = listing(path)
+            self._outputs.append(_Output(transfer, path, owner, before))
+
+    def _make_folder(self, folder: bytes) -> None:
+        for missing in _missing_folders(folder):
+            os.makedirs(missing, 0o777 & ~self._lane.family.profile.umask | 0o700, exist_ok=True)
+            self._folders.add(missing)
+
+    async def _take_paths(self) -> None:
+        """All at once, so that no two tasks wait for each other."""
+        wanted = {path: transfer.version for path, (transfer, _) in self._inputs.items()}
+        await self._wait_for_paths(lambda: any(_paths.versions.get(p, new) != new for p, new in wanted.items()))
+        self._used = list(wanted)
+        _paths.versions.update(wanted)
+        _paths.users.update(self._used)
+
+    async def _bring(self, path: bytes) -> None:
+        transfer, _ = self._inputs[path]
+        await self._wait_for_paths(lambda: path in _paths.filling)
+        _paths.filling.add(path)
+        try:
+            claim = None
+            version, copy = _paths.placed.get(path, (b"", b""))
+            if version == transfer.version:
+                if transfer.base and path in self._leftovers.bases:
+                    return
+                claim = await self._off(self._claim, path)
+                if await self._off(_version, path) == copy:
+                    return
+            try:
+                await self._wait(self._files.when_whole(transfer.blob))
+            except OSError as error:
+                raise JobmeshError(spool_failure(error, self._lane.family.session.name)) from None
+            _paths.placed.pop(path, None)
+            if copy := await self._off(self._place, path, claim):
+                _paths.placed[path] = transfer.version, copy
+                self._leftovers.remembered.add(path)
+        finally:
+            _paths.filling.remove(path)
+            _paths.wake()
+
+    def _claim(self, path: bytes) -> Claim:
+        self._make_folder(os.path.dirname(path))
+        if self._inputs[path][0].base and not self._staging.scratch:
+            bases = self._leftovers.bases
+            return bases.get(path) or bases.setdefault(path, Claim(path, self._staging.cleanup))
+        self._claims.append(Claim(path, self._staging.cleanup))
+        return self._claims[-1]
+
+    def _place(self, path: bytes, claim: Claim | None) -> bytes:
+        """Returns the version of the copy, if that is worth remembering."""
+        transfer, perhaps_shared = self._inputs[path]
+        claim = claim or self._claim(path)
+        receiver = Receiver([path], self._make_folder, perhaps_shared)
+        try:
+            with open(self._files.path(transfer.blob), "rb", buffering=0) as parcel:
+                while not self._stopped and (data := parcel.read(CHUNK_BYTES)):
+                    receiver.feed(data)
+            self._check()
+            if not receiver.whole:
+                raise JobmeshError(f"{os.fsdecode(transfer.path)} changed while it was being sent")
+            new = receiver.deliver(spare_equal=True)
+        finally:
+            receiver.discard()
+        if self._staging.cleanup:
+            claim.made(listing(*new), however_changed=True)
+        return _version(path) if (transfer.large or transfer.base) and not self._staging.scratch else b""
+
+    # After it.
+
+    async def _send_outputs(self) -> None:
+        self._check()
+        self._sending = True
+        items, missing, made = await self._off(self._find_outputs)
+        parcel = Parcel(items)
+        chunks = iter(parcel)
+        while items and (data := await self._off(next, chunks, b"")):
+            self._check()
+            self._workshop.core.output(self._lane, FILES, data, self._workshop.act())
+            if self._lane.paused:
+                await self._wait(Deferred())
+        self._check()
+        if parcel.fault:
+            raise JobmeshError(parcel.fault)
+        self._returned = made
+        if missing:
+            raise JobmeshError(f"it did not make {', '.join(map(os.fsdecode, missing))}, which it was to return")
+
+    def _find_outputs(self) -> tuple[list[tuple[int, bytes, bool]], list[bytes], dict[bytes, dict[bytes, Stamp]]]:
+        """What to send, what is missing, and what the task has made under each path."""
+        items, missing, made = [], [], {}
+        for number, (transfer, path, owner, before) in enumerate(self._outputs):
+            if not os.path.exists(path):
+                missing.append(transfer.path)
+            elif owner != CALLERS:
+                items.append((number, path, owner == PERHAPS_CALLERS))
+                if before is not None:
+                    made[path] = {entry: stamp for entry, stamp in listing(path).items() if entry not in before}
+        return items, missing, made
+
+    async def _finish(self) -> None:
+        attempt, session = self._attempt, self._lane.family.session
+        replaced = session.attempts.get((attempt.family.job, attempt.task)) is not attempt and not session.ending
+        try:
+            # Always by way of a thread: the core may be calling us, and must not be called back before it returns.
+            await self._off(self._put_off if replaced else self._clean_up)
+        except OSError:
+            _log.failure("Could not clean up after a task")
+        if self._staging.cleanup:
+            self._leftovers.folders |= self._folders
+        for path in self._used:
+            _paths.users[path] -= 1
+            if not _paths.users[path]:
+                del _paths.users[path], _paths.versions[path]
+        _paths.wake()
+        self._leftovers.let_go()
+
+    def _put_off(self) -> None:
+        """The task has a later attempt, perhaps on this very disk."""
+        self._leftovers.claims.extend(self._claims)
+
+    def _clean_up(self) -> None:
+        for path, made in self._returned.items():
+            self._claims.append(Claim(path, cleanup=True))  # Its folder may not have been there for the first.
+            self._claims[-1].made(made)
+        for claim in self._claims:
+            self._folders.update(claim.release())
+        if self._staging.scratch and self._staging.cleanup:
+            tops = (self._cwd + b"/", os.path.realpath(self._cwd) + b"/")
+            inside = {folder for folder in self._folders if (folder + b"/").startswith(tops)}
+            self._folders -= inside
+            remove_empty(inside)
+
+
+def _version(path: bytes) -> bytes:
+    try:
+        return survey(path)[0]
+    except OSError:
+        return b""
+
+
+def _missing_folders(folder: bytes) -> list[bytes]:
+    """From the outermost in."""
+    return [] if os.path.isdir(folder) else [*_missing_folders(os.path.dirname(folder)), folder]

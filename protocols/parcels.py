@@ -1,0 +1,273 @@
+"""Files and folders as a stream of bytes: the one way that they move, to a node or back.
+
+A parcel is a run of msgpack records. It names each item by a number and holds no path that leads out of
+one, so the receiver alone decides where anything goes. An item is built under a hidden name beside its
+destination, and is moved there only when it is whole.
+"""
+
+import filecmp
+import hashlib
+import os
+import shutil
+import stat
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, BinaryIO
+
+import msgpack
+
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.spool import CHUNK_BYTES
+
+FORMAT_VERSION = 1
+PART_PREFIX, CLAIM_PREFIX = b".jobmesh-part-", b".jobmesh-use-"
+_ITEM, _FOLDER, _LINK, _FILE, _DATA, _FILE_END, _ITEM_END, _FAULT = range(8)
+_COARSEST_CLOCK_NS = 2 * 10**9  # that a file system keeps times by
+
+
+def describe(error: OSError, path: bytes) -> str:
+    return f"{os.fsdecode(path)}: {error.strerror or error}"
+
+
+def names_in(folder: bytes) -> list[bytes]:
+    return sorted(name for name in os.listdir(folder) if not name.startswith((PART_PREFIX, CLAIM_PREFIX)))
+
+
+def _stays_inside(name: bytes, target: bytes) -> bool:
+    """Only leading `..`s can be judged by their count, since a later one may follow another link."""
+    steps = [step for step in target.split(b"/") if step not in (b"", b".")]
+    ups = steps.count(b"..")
+    return bool(name) and not target.startswith(b"/") and ups <= name.count(b"/") and b".." not in steps[ups:]
+
+
+def _walk(top: bytes) -> Iterator[tuple[bytes, bytes, os.stat_result]]:
+    """The name, path and status of all that travels. A link that leads out of `top` stands for its target."""
+    pending: list[tuple[bytes, bytes, tuple[tuple[int, int], ...]]] = [(b"", top, ())]
+    while pending:
+        name, path, above = pending.pop()
+        status = os.lstat(path)
+        if stat.S_ISLNK(status.st_mode) and not _stays_inside(name, os.readlink(path)):
+            if name and not os.path.exists(path):
+                continue
+            status = os.stat(path)
+        if stat.S_ISDIR(status.st_mode):
+            if (status.st_dev, status.st_ino) in above:
+                raise OSError(0, "a link in it leads to a folder that holds it", path)
+            above += ((status.st_dev, status.st_ino),)
+            pending += [(os.path.join(name, inner), path + b"/" + inner, above) for inner in names_in(path)]
+        elif not (stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)):
+            if name:
+                continue
+            raise OSError(0, "it is neither a file nor a folder", path)
+        yield name, path, status
+
+
+def survey(path: bytes) -> tuple[bytes, int]:
+    """A digest that changes when anything under `path` does, and about how many bytes its parcel has."""
+    digest, size = hashlib.blake2b(digest_size=16), 0
+    for name, _, status in _walk(path):
+        digest.update(b"%s\0%d %d\0" % (name, status.st_ino, status.st_mode))
+        size += len(name) + 32
+        if not stat.S_ISDIR(status.st_mode):
+            digest.update(b"%d %d %d\0" % (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+            size += status.st_size
+    return digest.digest(), size
+
+
+class Parcel:
+    """Reads its items as it is iterated. What cannot be read becomes `fault`, and ends the stream."""
+
+    def __init__(self, items: Iterable[tuple[int, bytes, bool]]) -> None:
+        """Each item is its number, its path, and whether the receiver may be looking at the same disk."""
+        self._items = items
+        self.fault = ""
+
+    def __iter__(self) -> Iterator[bytes]:
+        chunk, pack = bytearray(), msgpack.Packer().pack
+        for record in self._records():
+            chunk += pack(record)
+            if len(chunk) >= CHUNK_BYTES:
+                yield bytes(chunk)
+                chunk.clear()
+        if chunk:
+            yield bytes(chunk)
+
+    def _records(self) -> Iterator[tuple[Any, ...]]:
+        for number, top, perhaps_shared in self._items:
+            yield _ITEM, FORMAT_VERSION, number, perhaps_shared
+            try:
+                for name, path, status in _walk(top):
+                    if stat.S_ISDIR(status.st_mode):
+                        yield _FOLDER, name, status.st_mode
+                    elif stat.S_ISLNK(status.st_mode):
+                        yield _LINK, name, os.readlink(path)
+                    else:
+                        yield from _file_records(name, path)
+            except OSError as error:
+                self.fault = f"cannot read {describe(error, error.filename or top)}"
+                yield _FAULT, os.fsencode(self.fault)
+                return
+            yield (_ITEM_END,)
+
+
+def _file_records(name: bytes, path: bytes) -> Iterator[tuple[Any, ...]]:
+    with open(path, "rb", buffering=0) as file:
+        status = os.fstat(file.fileno())
+        yield _FILE, name, status.st_mode, status.st_mtime_ns
+        left, checksum = status.st_size, 0
+        while left:
+            if not (data := file.read(min(left, CHUNK_BYTES))):
+                raise OSError(0, "it shrank while it was being sent", path)
+            left, checksum = left - len(data), zlib.crc32(data, checksum)
+            yield _DATA, data
+    yield _FILE_END, checksum
+
+
+class _Item:
+    def __init__(self, destination: bytes, perhaps_shared: bool) -> None:
+        self.destination, self.perhaps_shared = destination, perhaps_shared
+        # Inside a folder that exists: that may be a mount point, or in one that cannot be written.
+        beside = destination if os.path.isdir(destination) else os.path.dirname(destination)
+        self.part = os.path.join(beside, PART_PREFIX + os.urandom(8).hex().encode())
+        self.folders: dict[bytes, int] = {}  # by name, with their modes
+        self.whole = False
+
+    def path(self, name: bytes) -> bytes:
+        """Raises ValueError unless the name is the item's own, or lies in a folder that the item has made."""
+        folder, _, last = name.rpartition(b"/")
+        if name and (folder not in self.folders or last in (b"", b".", b"..") or name.startswith(b"/")):
+            raise ValueError(name)
+        return self.part + b"/" + name if name else self.part
+
+
+class Receiver:
+    """Unpacks a parcel. Its methods raise JobmeshError, and `discard` must follow whatever happens."""
+
+    def __init__(
+        self, destinations: Sequence[bytes], make_folder: Callable[[bytes], object], perhaps_shared: bool = False
+    ) -> None:
+        self._destinations, self._make_folder, self._perhaps_shared = destinations, make_folder, perhaps_shared
+        self._records = msgpack.Unpacker(use_list=False, max_buffer_size=16 * CHUNK_BYTES)
+        self._items: list[_Item] = []
+        self._file: BinaryIO | None = None
+        self._mode = self._modified = self._checksum = 0
+
+    def feed(self, data: bytes) -> None:
+        try:
+            self._records.feed(data)
+            for kind, *fields in self._records:
+                self._take(kind, fields)
+        except OSError as error:
+            raise JobmeshError(f"cannot write {describe(error, self._items[-1].destination)}") from None
+        except (msgpack.UnpackException, ValueError, TypeError, IndexError, AttributeError, OverflowError):
+            raise JobmeshError("files came that were not asked for, or that changed on the way") from None
+
+    def _take(self, kind: int, fields: list[Any]) -> None:
+        if kind == _FAULT:
+            raise JobmeshError(os.fsdecode(fields[0]))
+        if self._file is not None:
+            self._continue_file(self._file, kind, *fields)
+        elif kind == _ITEM:
+            version, number, perhaps_shared = fields
+            if version != FORMAT_VERSION:
+                raise JobmeshError("the files were packed by another version of jobmesh")
+            self._items.append(item := _Item(self._destinations[number], perhaps_shared or self._perhaps_shared))
+            self._make_folder(os.path.dirname(item.destination))
+        elif kind == _ITEM_END:
+            self._items[-1].whole = True
+        elif kind == _FILE:
+            name, self._mode, self._modified = fields
+            self._file = open(os.open(self._items[-1].path(name), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb")  # noqa: SIM115
+            self._checksum = 0
+        elif kind == _FOLDER:
+            name, mode = fields
+            os.mkdir(self._items[-1].path(name), 0o700)
+            os.chmod(self._items[-1].path(name), mode & 0o777 | 0o700)
+            self._items[-1].folders[name] = mode & 0o777
+        elif kind == _LINK and _stays_inside(*fields):
+            os.symlink(fields[1], self._items[-1].path(fields[0]))
+        else:
+            raise ValueError(kind)
+
+    def _continue_file(self, file: BinaryIO, kind: int, value: Any) -> None:
+        if kind == _DATA:
+            file.write(value)
+            self._checksum = zlib.crc32(value, self._checksum)
+            return
+        # A lent parcel is read anew after a cut link, so its two parts could be of different contents.
+        if (kind, value) != (_FILE_END, self._checksum):
+            raise ValueError(value)
+        file.flush()
+        os.fchmod(file.fileno(), self._mode & 0o777)
+        os.utime(file.fileno(), ns=(self._modified, self._modified))
+        self._file = None
+        file.close()
+
+    @property
+    def whole(self) -> bool:
+        return bool(self._items) and all(item.whole for item in self._items)
+
+    def deliver(self, spare_equal: bool) -> list[bytes]:
+        """Moves the whole items into place, and returns the paths at which nothing had been."""
+        new: list[bytes] = []
+        for item in [item for item in self._items if item.whole]:
+            try:
+                _merge(item, b"", new, spare_equal or item.perhaps_shared)
+            except OSError as error:
+                raise JobmeshError(f"cannot write {describe(error, error.filename2 or item.destination)}") from None
+        return new
+
+    def discard(self) -> None:
+        try:
+            if self._file is not None:
+                self._file.close()
+        except OSError:
+            pass  # The disk is full, and that has been reported.
+        for item in self._items:
+            if item.folders:
+                shutil.rmtree(item.part, ignore_errors=True)
+            elif os.path.lexists(item.part):
+                os.unlink(item.part)
+
+
+def _merge(item: _Item, name: bytes, new: list[bytes], spare_equal: bool) -> None:
+    source, target = item.path(name), item.destination + b"/" + name if name else item.destination
+    existed = os.path.lexists(target)
+    if name not in item.folders:
+        if existed and os.path.isdir(target):
+            raise OSError(0, "a folder is in its place", source, None, target)
+        if not (existed and spare_equal and _is_as_good(target, source, item.perhaps_shared)):
+            os.rename(source, target)
+        new += [] if existed else [target]
+        return
+    if not existed:
+        try:
+            os.rename(source, target)
+        except OSError:
+            if not os.path.isdir(target):  # or else a host that shares this disk was quicker
+                raise
+        else:
+            new.append(target)
+            for inner, mode in reversed(item.folders.items()):
+                if ~mode & 0o700 and (not name or (inner + b"/").startswith(name + b"/")):
+                    os.chmod(os.path.join(item.destination, inner), mode)
+            return
+    if not os.path.isdir(target) or (name and os.path.islink(target) and not spare_equal):
+        raise OSError(0, "it is not a folder", source, None, target)
+    for inner in names_in(source):
+        _merge(item, os.path.join(name, inner), new, spare_equal)
+
+
+def _is_as_good(present: bytes, arrived: bytes, perhaps_shared: bool) -> bool:
+    if os.path.islink(arrived):
+        return os.path.islink(present) and os.readlink(present) == os.readlink(arrived)
+    if not os.path.isfile(present):
+        return False
+    ours, theirs = os.stat(present), os.stat(arrived)
+    if perhaps_shared and ours.st_mtime_ns > theirs.st_mtime_ns:
+        return True  # It may be the very file that was sent, and have been changed since.
+    return (
+        abs(ours.st_mtime_ns - theirs.st_mtime_ns) < _COARSEST_CLOCK_NS
+        and ours.st_mode & 0o777 == theirs.st_mode & 0o777
+        and filecmp.cmp(present, arrived, shallow=False)
+    )

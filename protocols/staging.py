@@ -1,0 +1,67 @@
+"""What a command says about its files, and how a node tells whether it sees the caller's own."""
+
+import os
+from functools import cache
+from typing import Any, NamedTuple
+
+# Whose file a path on the node names.
+NODES, CALLERS, PERHAPS_CALLERS = range(3)
+
+
+class Anchor(NamedTuple):
+    """Pins a path to a disk: the nearest folder above it that exists, and the way down from there."""
+
+    tail: bytes
+    device: int
+    inode: int
+
+    @classmethod
+    def of(cls, real_path: bytes) -> "Anchor":
+        folder = os.path.dirname(real_path)
+        while not os.path.isdir(folder):
+            folder = os.path.dirname(folder)
+        status = os.stat(folder)
+        return cls(real_path[len(folder.rstrip(b"/")) :], status.st_dev, status.st_ino)
+
+    def owner(self, path: bytes, same_kernel: bool) -> int:
+        """Network disks show one inode number on every host. So do cloned machines, which share nothing."""
+        real_path = os.path.realpath(path)
+        try:
+            status = os.stat(real_path.removesuffix(self.tail) or b"/")
+        except OSError:
+            return NODES
+        if not real_path.endswith(self.tail) or status.st_ino != self.inode:
+            return NODES
+        return CALLERS if same_kernel and status.st_dev == self.device else PERHAPS_CALLERS
+
+
+class Transfer(NamedTuple):
+    """A file or folder. All but the first two fields are for inputs."""
+
+    path: bytes  # on the node, from the task's directory
+    anchor: tuple[Any, ...]  # of the caller's path
+    blob: int = 0  # a parcel
+    version: bytes = b""  # its `parcels.survey` when the task was submitted
+    large: bool = False  # fetched only by a node that turns out to need it
+    base: bool = False  # kept for the whole job
+
+
+class Staging(NamedTuple):
+    inputs: tuple[tuple[Any, ...], ...]
+    outputs: tuple[tuple[Any, ...], ...]
+    kernel: bytes
+    origin: bytes  # the caller's directory
+    cleanup: bool = False
+    make_cwd: bool = False
+    scratch: bool = False  # no other task uses the directory
+    fault: bytes = b""  # why the task cannot run
+
+
+@cache
+def kernel_id() -> bytes:
+    """Equal only where device numbers mean the same. Empty on a system that can be no node."""
+    try:
+        with open("/proc/sys/kernel/random/boot_id", "rb") as file:
+            return file.read().strip()
+    except OSError:
+        return b""

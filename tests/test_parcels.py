@@ -1,0 +1,79 @@
+import os
+import zlib
+from pathlib import Path
+
+import msgpack
+import pytest
+
+from jobmesh.protocols import parcels as p
+from jobmesh.protocols.errors import JobmeshError
+
+ITEM, TOP = (p._ITEM, p.FORMAT_VERSION, 0, False), (p._FOLDER, b"", 0o755)
+
+
+def file(name, data=b"x", mode=0o644):
+    return [(p._FILE, name, mode, 0), (p._DATA, data), (p._FILE_END, zlib.crc32(data))]
+
+
+def receive(chunks):
+    receiver = p.Receiver([os.path.abspath(b"here/out")], lambda folder: os.makedirs(folder, exist_ok=True))
+    try:
+        for chunk in chunks:
+            receiver.feed(chunk)
+        receiver.deliver(spare_equal=False)
+    finally:
+        receiver.discard()
+
+
+def receive_records(records):
+    receive([b"".join(map(msgpack.packb, [*records, (p._ITEM_END,)]))])
+
+
+@pytest.mark.parametrize(
+    "records",
+    [
+        [(p._ITEM, p.FORMAT_VERSION, 1, False), *file(b"")],
+        [(p._ITEM, p.FORMAT_VERSION + 1, 0, False), *file(b"")],
+        [ITEM, TOP, *file(b"../escaped")],
+        [ITEM, TOP, *file(b"/escaped")],
+        [ITEM, TOP, (p._FOLDER, b"..", 0o755), *file(b"../escaped")],
+        [ITEM, (p._LINK, b"", b"elsewhere")],
+        [ITEM, TOP, (p._LINK, b"link", b"..")],
+        [ITEM, TOP, (p._LINK, b"self", b"."), (p._LINK, b"link", b"self/..")],
+        [ITEM, TOP, (p._LINK, b"self", b"."), *file(b"self/x")],
+        [ITEM, TOP, (p._LINK, b"a", b"b"), *file(b"a")],
+        [ITEM, (p._FILE, b"", 0o644, 0), (p._DATA, b"two versions"), (p._FILE_END, 1)],
+        [*file(b"")],
+        [ITEM, 7],
+    ],
+)
+def test_a_parcel_can_write_only_what_was_asked_for(records):
+    with pytest.raises(JobmeshError):
+        receive_records(records)
+    assert [path for path in Path().rglob("*") if path != Path("here")] == []
+
+
+def test_set_id_bits_do_not_travel():
+    receive_records([ITEM, *file(b"", mode=0o6755)])
+    assert os.stat("here/out").st_mode & 0o7777 == 0o755
+
+
+def test_a_parcel_cut_anywhere_leaves_the_old_result_whole():
+    Path("source/inner").mkdir(parents=True)
+    Path("source/inner/a").write_text("new")
+    Path("source/b").write_text("new")
+    Path("here/out").mkdir(parents=True)
+    Path("here/out/b").write_text("old")
+    data = b"".join(p.Parcel([(0, b"source", False)]))
+    for length in range(len(data)):
+        receive([data[:length]])
+        assert (os.listdir("here/out"), Path("here/out/b").read_text()) == (["b"], "old")
+    receive(data[at : at + 1] for at in range(len(data)))
+    assert Path("here/out/b").read_text() == Path("here/out/inner/a").read_text() == "new"
+
+
+def test_a_link_to_a_folder_that_holds_it_is_refused():
+    Path("top/source").mkdir(parents=True)
+    os.symlink("..", "top/source/up")
+    with pytest.raises(JobmeshError, match="leads to a folder that holds it"):
+        receive(p.Parcel([(0, b"top/source", False)]))
