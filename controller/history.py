@@ -1,6 +1,6 @@
 """Views of what the journal holds. These run on the journal's thread."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from itertools import islice
 from typing import Any
 
@@ -85,7 +85,7 @@ def tasks(database: Database, job: int, first: int, limit: int, unsuccessful: bo
         rows = list(filter(None, map(definitions.get, numbers)))
     else:
         rows = list(islice(definitions.upward_of(first), limit if limit >= 0 else None))
-    return task_views(database, known_job(database, job), definitions, rows)
+    return task_views(database, known_job(database, job), definitions, rows, None)
 
 
 def dropped(job: JobRow) -> Numbers:
@@ -93,7 +93,7 @@ def dropped(job: JobRow) -> Numbers:
     return Numbers(unpack(job.dropped) if job.dropped else ())
 
 
-def task_views(database: Database, job: JobRow, definitions: Definitions, rows: Sequence[TaskRow]) -> list[View]:
+def task_views(database: Database, job: JobRow, definitions: Definitions, rows: Sequence[TaskRow], most_after: int | None = MOST_NEIGHBOURS) -> list[View]:
     numbers = ", ".join(str(int(row[0])) for row in rows)
     found = database.sql.execute(
         f"SELECT * FROM attempts WHERE job = ? AND task IN ({numbers}) ORDER BY task, attempt", [job.id]
@@ -112,7 +112,8 @@ def task_views(database: Database, job: JobRow, definitions: Definitions, rows: 
                 "task": number,
                 "label": definitions.rule(profile).label,
                 "command": definitions.describe(row),
-                "after": list(after),
+                "after": list(after[:most_after]),
+                "after_count": len(after),
                 "state": state_of(last.outcome, last.code) if last else CANCELLED if number in unborn else "waiting",
                 "why": text(last.reason) if last else "",
                 "code": last.code if last and last.node else None,
@@ -137,13 +138,19 @@ def _attempt(attempt: AttemptRow) -> View:
     }
 
 
-def task(database: Database, job: JobRow, number: int) -> View:
-    """One task in full, with the first of the tasks that it comes after."""
-    definitions = Definitions(database, job.id)
+def known_task(definitions: Definitions, job: int, number: int) -> TaskRow:
     if (row := definitions.get(number)) is None:
-        raise JobmeshError(f"job {job.id} has no task {number}")
-    earlier = filter(None, map(definitions.get, sorted(row[4])[:MOST_NEIGHBOURS]))
-    view, *needs = task_views(database, job, definitions, [row, *earlier])
+        raise JobmeshError(f"job {job} has no task {number}")
+    return row
+
+
+def task(database: Database, job: JobRow, number: int, unfinished: Container[int]) -> View:
+    """One task in full, with some of the tasks that it comes after: first those that it still waits for."""
+    definitions = Definitions(database, job.id)
+    row = known_task(definitions, job.id, number)
+    awaited = list(islice(filter(unfinished.__contains__, row[4]), MOST_NEIGHBOURS))
+    shown = list(dict.fromkeys([*awaited, *row[4][:MOST_NEIGHBOURS]]))[:MOST_NEIGHBOURS]
+    view, *needs = task_views(database, job, definitions, [row, *filter(None, map(definitions.get, shown))])
     profile = definitions.profile(row[1])
     command = Command.unpack(row[2]) if profile.kind == "command" else Command(b"")
     return {

@@ -50,7 +50,7 @@ def graph(database: Database, job: JobRow, fold: bool) -> View:
     dependent = any(rule["dependent"] for rule in rules)
     view = {"tasks": [], "rules": [], "edges": [], "dependent": dependent, "complete": True, "other_rules": 0}
     if dependent and not fold and sum(rule["total"] for rule in rules) <= MOST_GRAPH_TASKS:
-        tasks = history.task_views(database, job, definitions, list(definitions.upward_of(0)))
+        tasks = history.task_views(database, job, definitions, list(definitions.upward_of(0)), None)
         edges = [(earlier, task["task"]) for task in tasks for earlier in task["after"]]
         return {**view, "folded": False, "tasks": tasks, "edges": edges}
     kept = {rule["rule"] for rule in sorted(rules, key=lambda r: (-r["failed"], -r["total"]))[:MOST_GRAPH_RULES]}

@@ -9,6 +9,7 @@ from typing import Any
 
 from jobmesh.controller import explain, history, outline, views
 from jobmesh.controller.database import Database
+from jobmesh.controller.definitions import Definitions
 from jobmesh.controller.diary import Diary
 from jobmesh.controller.requests import LAST_TASK, Request
 from jobmesh.controller.search import STORED_STATES, Filter, Search
@@ -98,6 +99,15 @@ class Reports(Request):
 
         self._read_job(job, lambda database, row: Search(database, row, wanted).page(first, limit, among, more), then)
 
+    def choices(self, job: int) -> None:
+        """The rules and nodes that its tasks can be filtered by."""
+
+        def then(labels: dict[int, str]) -> None:
+            rules = list(dict.fromkeys(labels.values()))[:MOST_PAGE_TASKS]
+            self._reply({"rules": rules, "nodes": sorted(self._roster.by_name)})
+
+        self._read_job(job, lambda database, _: history.labels(database, job), then)
+
     def _unfinished_numbers(self, job: int, wanted: Filter, first: int, most: int) -> list[int]:
         if (live := self._scheduler.jobs.get(job)) is None:
             return []
@@ -113,20 +123,22 @@ class Reports(Request):
         return sorted(numbers)[:most]
 
     def task(self, job: int, task: int) -> None:
+        live = self._scheduler.jobs.get(job)
+        unfinished = live.tasks if live else {}
+
         def then(view: View) -> None:
             views.bring_up_to_date(self._controller.core, job, [view, *view["needs"]])
-            live = self._scheduler.jobs.get(job)
-            found = live.tasks.get(task) if live else None
+            found = unfinished.get(task)
             dependants = (found.dependants if found else None) or []
             self._reply({**view, "awaited_by": [later.number for later in dependants[: history.MOST_NEIGHBOURS]]})
 
-        self._read_job(job, lambda database, row: history.task(database, row, task), then)
+        self._read_job(job, lambda database, row: history.task(database, row, task, unfinished), then)
 
     def tail(self, job: int, task: int, after: int = -1) -> None:
         """The end of the output of a task's latest attempt, or what has been added since the cursor `after`."""
 
         def query(database: Database, row: Any) -> tuple[list[Output], int] | None:
-            history.task(database, row, task) if after < 0 else None
+            history.known_task(Definitions(database, job), job, task)
             journal = self._controller.journal
             return history.tail(database, journal.path(job, "feed"), job, task, after) if journal else None
 

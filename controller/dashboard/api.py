@@ -52,6 +52,7 @@ ROUTES = [
     Route("GET", "/api/jobs/{job}/tasks", "tasks", ("first", "limit", "state", "rule", "node", "text")),
     Route("GET", "/api/jobs/{job}/tasks/{task}", "task"),
     Route("GET", "/api/jobs/{job}/tasks/{task}/output", "tail", ("after",)),
+    Route("GET", "/api/jobs/{job}/choices", "choices"),
     Route("GET", "/api/jobs/{job}/graph", "graph", ("fold",)),
     Route("GET", "/api/jobs/{job}/timeline", "timeline", ("first", "last")),
     Route("GET", "/api/history", "history", ("name", "latest")),

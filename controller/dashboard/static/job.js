@@ -1,0 +1,49 @@
+// One job: how far it is, what can be done to it, and its three views.
+
+import { html } from "./vendor/preact.js";
+import { HEARTBEAT, now, useGet } from "./api.js";
+import { count, duration, moment, timeLeft, tone } from "./format.js";
+import { Graph } from "./graph.js";
+import { Action, Heading, Pending, Progress, State, fraction, jobLink } from "./parts.js";
+import { Tasks } from "./tasks.js";
+import { Timeline } from "./timeline.js";
+
+const TABS = { tasks: ["Tasks", Tasks], graph: ["Graph", Graph], timeline: ["Timeline", Timeline] };
+
+export function Job({ id, tab, query, info }) {
+  const { data: job, error } = useGet(`jobs/${id}`, { limit: 0 }, HEARTBEAT);
+  if (!job) return html`<${Pending} error=${error} />`;
+  const live = job.ended == null;
+  const title = job.name || `job ${id}`;
+  const times = [
+    `submitted ${moment(job.submitted)}`,
+    job.started && `${live ? "running for" : "took"} ${duration((job.ended ?? now()) - job.started)}`,
+    timeLeft(job) && `${timeLeft(job)} left`,
+  ];
+  const View = TABS[tab][1];
+  return html`
+    <p class="crumbs"><a href="#/">Overview</a> / job ${id}</p>
+    <div class="title">
+      <${Heading} title=${title} />
+      <${State} state=${job.state} />
+      <span class="actions">
+        ${job.failed > 0 && info?.standing && html`<${Action} path="jobs/${id}/retry">Retry failed tasks<//>`}
+        ${live && html`<${Action} path="jobs/${id}/cancel" question="Cancel job ${id} (${title}), and stop its running tasks?">Cancel job<//>`}
+      </span>
+    </div>
+    ${job.why && html`<p class="note">${job.why}</p>`}
+    <section class="standing">
+      <${Progress} counts=${job} />
+      <p>
+        <b>${fraction(job)} done</b>
+        ${["succeeded", "failed", "cancelled", "running", "waiting"].filter((state) => job[state]).map((state) => html`
+          <a key=${state} class="legend" href=${jobLink(id, { state })}><i class=${tone(state)} />${count(job[state])} ${state}</a>`)}
+        <small>${times.filter(Boolean).join(" · ")}</small>
+      </p>
+    </section>
+    <nav class="tabs" aria-label="Views of the job">
+      ${Object.entries(TABS).map(([name, [text]]) => html`
+        <a href="#/jobs/${id}${name === "tasks" ? "" : `/${name}`}" aria-current=${name === tab && "page"}>${text}</a>`)}
+    </nav>
+    <section><${View} job=${job} live=${live} query=${query} /></section>`;
+}
