@@ -34,7 +34,7 @@ CREATE TABLE rules (
     job INTEGER, profile INTEGER, label BLOB, kind TEXT, step INTEGER, array_step INTEGER, dependent INTEGER DEFAULT 0,
     total INTEGER DEFAULT 0, succeeded INTEGER DEFAULT 0, failed INTEGER DEFAULT 0, cancelled INTEGER DEFAULT 0,
     runs INTEGER DEFAULT 0, seconds REAL DEFAULT 0, cpu_seconds REAL DEFAULT 0, longest REAL DEFAULT 0,
-    peak_memory INTEGER DEFAULT 0,
+    peak_memory INTEGER DEFAULT 0, skipped INTEGER DEFAULT 0,
     PRIMARY KEY (job, profile)
 ) WITHOUT ROWID;
 CREATE TABLE output (
