@@ -19,11 +19,12 @@ class Grouper:
 
     def add(self, output: Output) -> None:
         streams = self._running.setdefault(output.task, {})
-        _append(streams.get(output.stream) or streams.setdefault(output.stream, Spool()), output.data)
+        keep(streams.get(output.stream) or streams.setdefault(output.stream, Spool()), output.data)
 
     def void(self, task: int) -> None:
         for spool in self._running.pop(task, {}).values():
             spool.close()
+        self._shelved.pop(task, None)
 
     def has(self, task: int) -> bool:
         return task in self._running or task in self._shelved
@@ -34,7 +35,7 @@ class Grouper:
             extents = []
             for stream, data in self.take(task):
                 extents.append((stream, self._shelf.end, self._shelf.end + len(data)))
-                _append(self._shelf, data)
+                keep(self._shelf, data)
             self._shelved[task] = extents
 
     def take(self, task: int) -> Pieces:
@@ -49,7 +50,7 @@ class Grouper:
                 self._shelf.close()
 
 
-def _append(spool: Spool, data: bytes) -> None:
+def keep(spool: Spool, data: bytes) -> None:
     try:
         spool.append(data)
     except OSError as error:

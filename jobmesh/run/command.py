@@ -1,188 +1,199 @@
-"""Reads the options, feeds the values to a job, and prints what comes back."""
+"""`jobmesh run`: puts the parts together, and works out the exit status."""
 
-import argparse
 import os
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
-from jobmesh import caller
 from jobmesh.cli import USAGE_STATUS, say
-from jobmesh.cli.grouping import Grouper
-from jobmesh.cli.interrupts import Interrupts
-from jobmesh.cli.options import (
-    Parser,
-    add_controller_option,
-    add_node_options,
-    checked,
-    is_standing,
-    open_client,
-    whole_number,
-)
-from jobmesh.cli.progress import Progress
-from jobmesh.cli.streams import write_all
+from jobmesh.cli.options import is_standing, open_client
 from jobmesh.controller.client import Client, JobHandle
 from jobmesh.controller.embed import count_slots
-from jobmesh.protocols import orders as o
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.messages import Output
-from jobmesh.protocols.quantities import parse_duration
-from jobmesh.protocols.tasks import CANCELLED, Command, JobSpec, Result
-from jobmesh.run.template import Template
+from jobmesh.protocols.tasks import STDOUT, JobSpec
+from jobmesh.run import nodes, surroundings
+from jobmesh.run.backlog import ReadAhead
+from jobmesh.run.feeder import Feeder
+from jobmesh.run.files import Files
+from jobmesh.run.joblog import log_path
+from jobmesh.run.limits import MOST_FAILURES_COUNTED, Halt, MedianLimit
+from jobmesh.run.options import Options, parse, usage
+from jobmesh.run.plan import Plan, Task, on_every_node, shown
+from jobmesh.run.printer import Outlet, tagged
+from jobmesh.run.reporter import Reporter, results_store, tagger
+from jobmesh.run.rows import Row
+from jobmesh.run.watcher import Watcher
 
-MAX_LINE_BYTES = 16 * 2**20
-MOST_UNFINISHED = 20_000
-MOST_FAILURES_COUNTED = 101
-
-
-def _parser() -> Parser:
-    parser = Parser("run", "Runs a command once per value.", "jobmesh run gzip -k ::: *.log")
-    parser.add_argument("-j", "--jobs", default="", metavar="N", help="tasks at once on each node")
-    parser.add_argument("-k", "--keep-order", action="store_true", help="print output in the order of the input")
-    parser.add_argument("--workdir", metavar="DIR", help="where tasks start; ~ is the node's home")
-    parser.add_argument("--timeout", type=checked(parse_duration), metavar="DURATION")
-    parser.add_argument("--retries", type=whole_number, default=1, metavar="N", help="tries in all; 0 for no limit")
-    parser.add_argument("--no-requeue", action="store_true", help="never start a task again after a lost node")
-    parser.add_argument("--bar", "--eta", action="store_true", help="show progress on stderr")
-    parser.add_argument("--detach", action="store_true", help="hand the job to the standing controller; print its id")
-    add_node_options(parser)
-    add_controller_option(parser)
-    parser.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND ::: VALUES")
-    return parser
-
-
-def _stdin_values() -> Iterator[bytes]:
-    with open(0, "rb", closefd=False) as stdin:
-        while line := stdin.readline(MAX_LINE_BYTES + 1):
-            if len(line) > MAX_LINE_BYTES:
-                raise JobmeshError("a line of the input is longer than the limit of 16 MiB")
-            if b"\0" in line:
-                raise JobmeshError("the input holds a NUL byte, which no argument can")
-            if value := line.removeprefix(b"\xef\xbb\xbf").removesuffix(b"\n").removesuffix(b"\r"):
-                yield value
-
-
-class Run:
-    def __init__(self, client: Client, job: JobHandle, options: argparse.Namespace) -> None:
-        self._client, self._job, self._options = client, job, options
-        self._room = threading.Semaphore(MOST_UNFINISHED)
-        self._grouper = Grouper()
-        self._progress = Progress() if options.bar else None
-        self._waiting: dict[int, Result] = {}
-        self._next = 1
-        self._added = 0
-        self._input_error = ""
-
-    def feed(self, profile: int, lines: Iterable[bytes]) -> None:
-        try:
-            for line in lines:
-                if not self._options.detach:
-                    self._room.acquire()
-                self._added += 1
-                self._job.add(self._added, profile, Command(line).pack())
-        except (JobmeshError, OSError) as error:
-            self._input_error = str(error)
-        self._job.seal()
-
-    def detach(self) -> int:
-        id = self._job.wait_until_stored()
-        why = self._client.ask("notices", job=id)
-        print(id)
-        for text in filter(None, [*why, self._input_error]):
-            say(text)
-        return USAGE_STATUS if self._input_error else 0
-
-    def watch(self) -> int:
-        interrupts = Interrupts(self._job)
-        try:
-            finished = self._print_events()
-        except (JobmeshError, BrokenPipeError) as error:
-            if isinstance(error, JobmeshError):
-                say(str(error))
-            interrupts.stop(USAGE_STATUS if isinstance(error, JobmeshError) else 141)
-            if self._job.id and not self._client.failure:
-                next(event for event in self._client.events() if isinstance(event, o.Finished))
-            return interrupts.status
-        for text in filter(None, [self._input_error, "" if interrupts.status else finished.reason]):
-            say(text)
-        if self._input_error:
-            return USAGE_STATUS
-        return interrupts.status or min(finished.failed + finished.cancelled, MOST_FAILURES_COUNTED)
-
-    def _print_events(self) -> o.Finished:
-        progress = self._progress
-        while True:
-            for event in self._client.next_events(progress.interval if progress else None):
-                if isinstance(event, o.Ended):
-                    self._ended(event.results)
-                elif isinstance(event, Output):
-                    self._grouper.add(event)
-                elif isinstance(event, o.Restarted):
-                    self._grouper.void(event.task)
-                elif isinstance(event, o.Notice):
-                    self._say(event.text)
-                elif isinstance(event, o.Refused):
-                    raise JobmeshError(event.reason)
-                elif isinstance(event, o.Finished):
-                    if progress:
-                        progress.finish()
-                    return event
-            if progress:
-                progress.total = self._added
-                progress.update()
-
-    def _ended(self, results: Sequence[Result]) -> None:
-        self._room.release(len(results))
-        if self._progress:
-            self._progress.total = self._added
-            self._progress.done += len(results)
-            self._progress.failed += sum(not result.succeeded for result in results)
-        for result in results:
-            if not self._options.keep_order:
-                self._print(result)
-                continue
-            self._waiting[result.task] = result
-            if result.task != self._next:
-                self._grouper.shelve(result.task)
-            while self._next in self._waiting:
-                self._print(self._waiting.pop(self._next))
-                self._next += 1
-
-    def _print(self, result: Result) -> None:
-        if self._grouper.has(result.task):
-            if self._progress:
-                self._progress.clear()
-            for stream, data in self._grouper.take(result.task):
-                write_all(stream, data)
-        if result.reason and result.outcome != CANCELLED:
-            self._say(f"task {result.task}{' on ' * bool(result.node)}{result.node}: {result.reason}")
-
-    def _say(self, text: str) -> None:
-        if self._progress:
-            self._progress.clear()
-        say(text)
+if TYPE_CHECKING:
+    from jobmesh.run.resume import PastLog
 
 
 def main(arguments: list[str]) -> int:
-    options = _parser().parse_args(arguments)
-    words = [os.fsencode(word) for word in options.words]
-    at = words.index(b":::") if b":::" in words else len(words)
-    template = Template(words[:at])
-    lines = map(template.fill, words[at + 1 :] if at < len(words) else _stdin_values())
-    profile = caller.profile()._replace(
-        timeout=options.timeout or None,
-        retries=options.retries - 1,
-        requeue=not options.no_requeue,
-        login_cwd=not options.workdir,
-    )
-    if options.workdir:
-        profile = profile._replace(cwd=caller.node_directory(options.workdir))
-    per_node = count_slots(options.jobs, os.cpu_count() or 1) if options.jobs and is_standing(options) else 0
-    spec = JobSpec(name=os.fsdecode(b" ".join(words[:at]))[:200], origin="run", limit_per_node=per_node)
-    with open_client(options, slots=options.jobs) as client:
+    options = parse(arguments)
+    if options.help:
+        print(usage())
+        return 0
+    run = Run(options)
+    if options.dry_run:
+        return run.print_commands()
+    every_node = options.onall or options.nonall
+    with open_client(options, slots="" if every_node else options.jobs, ssh=options.ssh) as client:
+        return run.detach(client) if options.detach else run.follow(client)
+
+
+class Run:
+    """Making one refuses whatever can be refused before a node is started."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._groups = nodes.choose_nodes(options)
+        self._plan = Plan(options)
+        self._files = Files(options, self._plan)
+        self._profile = self._files.adjust(surroundings.profile(options, self._groups))
+        self._every_node = options.onall or options.nonall
+        self._unreached = 0
+        self._skipped = 0  # as done already
+        self._read_ahead: ReadAhead[Row] | None = None
+        self._past: PastLog | None = None
+        if options.resume and options.joblog:
+            from jobmesh.run.resume import read_log
+
+            self._past = read_log(log_path(options.joblog), must_exist=options.resume == "logged")
+
+    def _tasks(self, slots: Callable[[], int], count: bool) -> Iterator[Task]:
+        """`count` has the input read ahead, for its length."""
+        options, plan = self._options, self._plan
+        if self._past and options.resume == "logged":
+            return self._past.failed_tasks()
+        values = plan.values(slots)
+        if count and plan.rows and not self._every_node:
+            self._read_ahead = ReadAhead(values)
+            values = iter(self._read_ahead)
+        tasks = plan.tasks(values)
+        if self._past:
+            tasks = self._past.remaining(tasks, plan.command, failed_too=options.resume == "failed")
+        elif options.resume:
+            from jobmesh.run.results import ResultFiles
+
+            if not isinstance(store := results_store(options, plan, Outlet()), ResultFiles):
+                raise JobmeshError("--resume needs --joblog when --results is a table")
+            tasks = (task for task in tasks if not store.has(task))
+        return self._counting_skipped(tasks) if options.resume else tasks
+
+    def _counting_skipped(self, tasks: Iterator[Task]) -> Iterator[Task]:
+        for given, task in enumerate(tasks, 1):
+            self._skipped = task.seq - given
+            yield task
+
+    def _slots(self, client: Client) -> int:
+        if self._every_node:
+            return 1
+        if is_standing(self._options) and self._options.jobs:
+            return nodes.guess_slots(self._options)
+        return sum(view["slots"] for view in nodes.settled_nodes(client, self._groups)) or 1
+
+    def _remarks(self) -> list[str]:
+        remarks = [self._plan.skipped()]
+        if self._past and self._past.other_commands:
+            remarks.append(f"of the tasks that were skipped, {self._past.other_commands} had run with another command")
+        return [remark for remark in remarks if remark]
+
+    def print_commands(self) -> int:
+        options, outlet = self._options, Outlet()
+        slots, tag = 1 if self._every_node else nodes.guess_slots(options), tagger(options, self._plan)
+        tasks = self._tasks(lambda: slots, count=False)
+        if self._every_node:
+            tasks = on_every_node(tasks, nodes.spellings(options))
+        try:
+            for task in tasks:
+                slot = b"%d" % ((task.seq - 1) % slots + 1)
+                line = [(STDOUT, shown(task.line, slot) + b"\n")]
+                for _, data in tagged(line, tag(task, slot)) if tag else line:
+                    outlet.write(STDOUT, data)
+                outlet.flush()
+        finally:
+            for remark in self._remarks():
+                say(remark)
+        return 0
+
+    def _open(self, client: Client, halt: Halt | None) -> tuple[JobHandle, Feeder]:
+        options = self._options
+        given = count_slots(options.jobs, nodes.local_cpus()) if options.jobs else 0
+        spec = JobSpec(
+            name=os.fsdecode(b" ".join(self._plan.words))[:200],
+            origin="run",
+            limit=given if self._every_node else 0,
+            limit_per_node=1 if self._every_node else given if is_standing(options) else 0,
+            delay=options.delay,
+            hold_after=(halt.counted, halt.count) if halt else None,
+        )
         job = client.open(spec, follow=not options.detach)
-        run = Run(client, job, options)
-        if options.detach:
-            run.feed(job.define(profile), lines)
-            return run.detach()
-        threading.Thread(target=run.feed, args=[job.define(profile), lines], daemon=True).start()
-        return run.watch()
+        feeder = Feeder(job, self._profile, self._files.preparer(job))
+        feeder.renumber = self._every_node
+        return job, feeder
+
+    def detach(self, client: Client) -> int:
+        job, feeder = self._open(client, None)
+        feeder.run(self._tasks(lambda: self._slots(client), count=False), watched=False)
+        id = job.wait_until_stored()
+        why = client.ask("notices", job=id)
+        print(id)
+        for text in filter(None, [*why, *self._remarks(), feeder.error]):
+            say(text)
+        return USAGE_STATUS if feeder.error else 0
+
+    def _reachable(self, client: Client) -> list[str]:
+        views = list(nodes.settled_nodes(client, self._groups))
+        for view in views:
+            if not view["slots"]:
+                self._unreached += 1
+                say(f"nothing runs on {view['name']}: {view['reason'] or view['state']}")
+        return sorted((view["name"] for view in views if view["slots"]), key=nodes.host)
+
+    def follow(self, client: Client) -> int:
+        options = self._options
+        metered, rule = options.bar or options.progress, options.halt
+        needs_total = rule is not None and rule.percent
+        tasks = self._tasks(lambda: self._slots(client), count=metered or needs_total)
+        if self._every_node:
+            tasks = on_every_node(tasks, self._reachable(client))
+        total = 0
+        if needs_total:
+            tasks, total = (tasks, self._read_ahead.total()) if self._read_ahead else _counted(tasks)
+        halt = Halt(rule, total) if rule else None
+        job, feeder = self._open(client, halt)
+        meter = None
+        if metered:
+            from jobmesh.run.meter import Meter
+
+            meter = Meter(lambda: self._total(feeder), by_node=options.progress)
+        outlet = Outlet(meter.bar.clear) if meter else Outlet()
+        watcher = Watcher(client, job, feeder, Reporter(options, self._plan, feeder, outlet), outlet)
+        watcher.meter, watcher.halt = meter, halt
+        if options.timeout.times_median:
+            watcher.median = MedianLimit(options.timeout.times_median)
+        threading.Thread(target=feeder.run, args=[tasks, True], daemon=True).start()
+        return self._conclude(watcher.watch(), watcher, feeder)
+
+    def _total(self, feeder: Feeder) -> int:
+        if self._read_ahead is None or feeder.exhausted:
+            return feeder.added
+        return len(self._read_ahead) - self._skipped
+
+    def _conclude(self, cut_short: int, watcher: Watcher, feeder: Feeder) -> int:
+        finished, halt = watcher.finished, watcher.halt
+        if finished is None or cut_short:
+            return cut_short
+        for text in filter(None, [*self._remarks(), feeder.error, "" if halt and halt.reached else finished.reason]):
+            say(text)
+        if feeder.error:
+            return USAGE_STATUS
+        if halt and (halt.reached or not finished.cancelled):
+            return halt.status() or self._unreached
+        failures = len(watcher.failed_nodes) if self._every_node else finished.failed + finished.cancelled
+        return min(failures + self._unreached, MOST_FAILURES_COUNTED)
+
+
+def _counted(tasks: Iterator[Task]) -> tuple[Iterator[Task], int]:
+    listed = list(tasks)
+    return iter(listed), len(listed)

@@ -1,16 +1,219 @@
-"""Turns a value into a line of shell text."""
+"""Replacement strings: turns a task's values into its command, its tag, or the names of its files."""
 
-import os
-import shlex
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.tasks import blank
+from jobmesh.quoting import Quoter, quote, quoters
+
+SLOT = blank("SLOT")
+_MOST_LAYOUTS_KEPT = 64
+
+
+def _without_extension(path: bytes) -> bytes:
+    stem, dot, extension = path.rpartition(b".")
+    return stem if dot and b"/" not in extension else path
+
+
+def _base_name(path: bytes) -> bytes:
+    return path.rpartition(b"/")[2]
+
+
+def _folder(path: bytes) -> bytes:
+    head, slash, _ = path.rstrip(b"/").rpartition(b"/")
+    return head.rstrip(b"/") or (b"/" if slash or path.startswith(b"/") else b".")
+
+
+_MODIFIERS: dict[bytes, Callable[[bytes], bytes]] = {
+    b"": bytes,
+    b".": _without_extension,
+    b"/": _base_name,
+    b"//": _folder,
+    b"/.": lambda path: _without_extension(_base_name(path)),
+}
+
+
+class Field(NamedTuple):
+    position: int  # from 1, or from -1 backwards; 0 for every value
+    kind: bytes  # a modifier, `#` or `%`
+
+    @property
+    def repeats(self) -> bool:
+        return not self.position and self.kind in _MODIFIERS
+
+
+class Syntax(NamedTuple):
+    whole: bytes = b"{}"
+    names: Sequence[bytes] = ()  # of the columns
+    repeat_words: bool = False  # with several values, the word around {} is repeated for each
+
+    def parts(self, text: bytes) -> list[bytes | Field]:
+        if perl := re.search(rb"\{(?:-?\d+\s*)?=.*=\}", text, re.DOTALL):
+            raise JobmeshError(f"Perl expressions are not supported: {perl[0].decode(errors='replace')}")
+        if b"\0" in text:
+            raise JobmeshError("a template cannot hold a NUL byte")
+        endings = {kind + b"}": kind for kind in _MODIFIERS if kind}
+        if self.whole.startswith(b"{"):
+            endings[self.whole[1:]] = b""
+        plain = {b"{" + ending: kind for ending, kind in endings.items()}
+        plain |= {b"{#}": b"#", b"{%}": b"%", self.whole: b""}
+        named = {
+            b"{" + name + kind + b"}": Field(position, kind)
+            for kind in reversed(_MODIFIERS)
+            for position, name in reversed(list(enumerate(self.names, 1)))
+            if name
+        }
+        known = {spelling: Field(0, kind) for spelling, kind in plain.items()} | named
+        pattern = rb"(%s)|\{(-?[0-9]{1,9})\s*(%s)" % tuple(
+            b"|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) for spellings in (known, endings)
+        )
+        pieces = re.split(pattern, text)
+        parts: list[bytes | Field] = [pieces[0]]
+        for at in range(1, len(pieces), 4):
+            spelling, position, ending, following = pieces[at : at + 4]
+            parts += [known[spelling] if spelling else Field(int(position), endings[ending]), following]
+        return parts
+
+
+# A template laid out for some number of values: text, a field with its position made definite, or None
+# between one value and the next.
+Layout = list[bytes | Field | None]
+
+
+def _lay_out(parts: Sequence[bytes | Field], count: int, repeat_words: bool) -> Layout:
+    layout: Layout = []
+    for word in _words(parts) if repeat_words else ([part] for part in parts):
+        repeats = any(isinstance(part, Field) and part.repeats for part in word)
+        for turn in range(1, max(count, 1) + 1 if repeats else 2):
+            if turn > 1:
+                layout.append(None)
+            for part in word:
+                if isinstance(part, bytes) or part.kind not in _MODIFIERS:
+                    layout.append(part)
+                    continue
+                position = part.position + count + 1 if part.position < 0 else part.position or turn
+                if 0 < position <= count:
+                    layout.append(Field(position, part.kind))
+    return layout
+
+
+def _words(parts: Sequence[bytes | Field]) -> list[list[bytes | Field]]:
+    """The space between words counts as a word too."""
+    words: list[list[bytes | Field]] = [[]]
+    for part in parts:
+        for at, piece in enumerate(re.split(rb"(\s+)", part) if isinstance(part, bytes) else [part]):
+            if at:
+                words.append([])
+            words[-1].append(piece)
+    return words
 
 
 class Template:
-    def __init__(self, words: Sequence[bytes]) -> None:
-        text = b" ".join(words)
-        # With no command, or `{}` for a command, the values are the commands.
-        self._raw = not words or (b"{}" in words[0] and b"=" not in words[0].partition(b"{}")[0])
-        self._pieces = (text if b"{}" in text else (text + b" {}").lstrip()).split(b"{}")
+    """Text in which values are not quoted."""
 
-    def fill(self, value: bytes) -> bytes:
-        return (value if self._raw else os.fsencode(shlex.quote(os.fsdecode(value)))).join(self._pieces)
+    def __init__(self, text: bytes, syntax: Syntax) -> None:
+        self._parts, self._repeat_words = syntax.parts(text), syntax.repeat_words
+        self.fields = [part for part in self._parts if isinstance(part, Field)]
+
+    @property
+    def needs_slot(self) -> bool:
+        return any(field.kind == b"%" for field in self.fields)
+
+    def words(self, values: Sequence[bytes], number: int, slot: bytes = SLOT) -> list[bytes]:
+        """It is cut between one value and the next."""
+        return _fill(_lay_out(self._parts, len(values), self._repeat_words), values, number, slot)
+
+    def fill(self, values: Sequence[bytes], number: int, slot: bytes = SLOT) -> bytes:
+        return b" ".join(self.words(values, number, slot))
+
+    def names(self, values: Sequence[bytes], number: int) -> list[bytes]:
+        """With `{}` in it, the whole of it once for each value."""
+        names = []
+        for turn in range(1, len(values) + 1) if any(field.repeats for field in self.fields) else [1]:
+            parts = [p._replace(position=turn) if isinstance(p, Field) and p.repeats else p for p in self._parts]
+            names += _fill(_lay_out(parts, len(values), False), values, number, SLOT)
+        return names
+
+
+def _fill(layout: Layout, values: Sequence[bytes], number: int, slot: bytes) -> list[bytes]:
+    words = [b""]
+    for part in layout:
+        if part is None:
+            words.append(b"")
+        elif isinstance(part, bytes):
+            words[-1] += part
+        elif part.position:
+            words[-1] += _MODIFIERS[part.kind](values[part.position - 1])
+        else:
+            words[-1] += b"%d" % number if part.kind == b"#" else slot
+    return words
+
+
+class CommandTemplate:
+    """Shell text in which each value stays one word of text, unless the values are the command."""
+
+    def __init__(self, words: Sequence[bytes], syntax: Syntax, quote_words: bool, append: bool) -> None:
+        self._whole = Template(b" ".join(words), syntax)
+        if append and not self._whole.fields:
+            words = [*words, syntax.whole]
+            self._whole = Template(b" ".join(words), syntax)
+        self._parts, self._repeat_words = syntax.parts(b" ".join(words)), syntax.repeat_words
+        self._arguments = [Template(word, syntax) for word in words] if quote_words else None
+        first = self._parts[0]
+        self.values_are_code = not quote_words and isinstance(first, bytes) and not re.search(rb"[\s=]", first)
+        self.needs_slot = self._whole.needs_slot
+        self._layouts: dict[int, tuple[bytes, list[tuple[Field, Quoter, bytes]]]] = {}
+
+    def fill(self, values: Sequence[bytes], number: int, slot: bytes = SLOT) -> bytes:
+        if self._arguments is not None:
+            return b" ".join([quote(word) for each in self._arguments for word in each.words(values, number, slot)])
+        start, gaps = self._layouts.get(len(values)) or self._prepare(len(values))
+        pieces = [start]
+        for (position, kind), quoter, following in gaps:
+            if position:
+                value = values[position - 1]
+                pieces.append(quoter(_MODIFIERS[kind](value) if kind else value))
+            else:
+                pieces.append(quoter(b"%d" % number) if kind == b"#" else quoter(b"1").replace(b"1", slot))
+            pieces.append(following)
+        return b"".join(pieces)
+
+    def pieces(self, count: int) -> list[bytes]:
+        """The text around the fields, with that many values."""
+        start, gaps = self._layouts.get(count) or self._prepare(count)
+        return [start, *(following for _, _, following in gaps)]
+
+    def inserted(self, values: Sequence[bytes]) -> list[bytes]:
+        """What the command holds of the values, before quoting."""
+        _, gaps = self._layouts.get(len(values)) or self._prepare(len(values))
+        return [_MODIFIERS[kind](values[position - 1]) for (position, kind), _, _ in gaps if position]
+
+    def _prepare(self, count: int) -> tuple[bytes, list[tuple[Field, Quoter, bytes]]]:
+        pieces, fields = [b""], []
+        for part in _lay_out(self._parts, count, self._repeat_words):
+            if isinstance(part, Field):
+                fields.append(part)
+                pieces.append(b"")
+            else:
+                pieces[-1] += b" " if part is None else part
+        found = quoters(pieces)
+        if self.values_are_code:
+            found = [bytes if _is_outside_quotes(quoter) else quoter for quoter in found]
+        if len(self._layouts) >= _MOST_LAYOUTS_KEPT:
+            self._layouts.clear()
+        layout = self._layouts[count] = pieces[0], list(zip(fields, found, pieces[1:], strict=True))
+        return layout
+
+    def growth(self) -> tuple[int, int]:
+        """How many bytes of text each further value brings, and how often it is inserted."""
+        one, two = self.pieces(100), self.pieces(101)
+        return sum(map(len, two)) - sum(map(len, one)), len(two) - len(one)
+
+
+def _is_outside_quotes(quoter: Quoter) -> bool:
+    try:
+        return quoter(b" ") == b"' '"
+    except JobmeshError:
+        return False

@@ -1,0 +1,48 @@
+"""Gathers rows into the values of one task: -n, -N, -L, -m and -X."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+from jobmesh.quoting import quote
+from jobmesh.run.options import Options
+from jobmesh.run.rows import Row
+from jobmesh.run.template import CommandTemplate
+
+# Half of what Linux takes in one argument, which leaves room for quoting that turns out longer.
+LINE_BYTES = 2**16
+
+
+def batches(rows: Iterable[Row], options: Options, command: CommandTemplate, slots: Callable[[], int]) -> Iterator[Row]:
+    """`slots` gives the number of tasks that can run at once."""
+    counts = [n for n in (options.max_replace_args, options.max_args, options.max_lines) if n is not None]
+    fills = options.multiple or options.context
+    most = counts[0] if counts else None if fills else 1
+    if most == 0:
+        return (() for _ in rows)
+    return iter(rows) if most == 1 else _gathered(rows, most, command, slots if fills else None)
+
+
+def _gathered(
+    rows: Iterable[Row], most: int | None, command: CommandTemplate, slots: Callable[[], int] | None
+) -> Iterator[Row]:
+    text, copies = command.growth()
+    room = LINE_BYTES - sum(map(len, command.pieces(0)))
+    batch: list[Row] = []
+    used = 0
+    for row in rows:
+        size = sum([text + copies * len(quote(value)) for value in row]) or 1
+        if batch and (len(batch) == most or (used + size > room and (copies or not most))):
+            yield _joined(batch)
+            batch, used = [], 0
+        batch.append(row)
+        used += size
+        if len(batch) == most and not slots:
+            yield _joined(batch)
+            batch, used = [], 0
+    if batch:
+        # The last batch is spread over the slots, so that a short list keeps them all busy.
+        each = -(-len(batch) // slots()) if slots else len(batch)
+        yield from (_joined(batch[at : at + each]) for at in range(0, len(batch), each))
+
+
+def _joined(rows: list[Row]) -> Row:
+    return tuple([value for row in rows for value in row])

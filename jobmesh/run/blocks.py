@@ -1,0 +1,94 @@
+"""Cuts stdin into the blocks of --pipe, between records."""
+
+import math
+import re
+from collections.abc import Callable, Iterator
+
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.run import values
+from jobmesh.run.options import Options
+
+MAX_BLOCK_BYTES = 2**31
+_READ_BYTES = 2**20
+
+
+class Blocks:
+    def __init__(self, read: Callable[[int], bytes], options: Options) -> None:
+        """`read` gives up to so many bytes, and none at the end."""
+        self._read, self._block, self._header = read, options.block, options.header
+        end = options.recend if options.recend is not None else b"" if options.recstart else b"\n"
+        self._boundary, self._cut = end + (options.recstart or b""), len(end)  # records meet so far into it
+        self._multiple = options.max_lines or 1
+        self._records = (options.max_replace_args or options.max_args or 0) * self._multiple
+        self._buffer = bytearray()
+        self._ended = False
+        if not self._boundary and (self._records or options.max_lines):
+            raise JobmeshError("--pipe cannot count records when --recstart and --recend are empty")
+
+    def __iter__(self) -> Iterator[bytes]:
+        header = self._take(self._header_length())
+        while length := self._counted(self._records) if self._records else self._sized():
+            yield header + self._take(length)
+
+    def _take(self, length: int) -> bytes:
+        with memoryview(self._buffer) as view:
+            data = bytes(view[:length])
+        del self._buffer[:length]
+        return data
+
+    def _more(self, size: int = _READ_BYTES) -> bool:
+        if len(self._buffer) > MAX_BLOCK_BYTES:
+            raise JobmeshError("a block of stdin is larger than the limit of 2 GiB: check --recstart and --recend")
+        if not self._ended:
+            data = self._read(min(size, _READ_BYTES))
+            self._buffer += data
+            self._ended = not data
+        return not self._ended
+
+    def _fill(self, size: int) -> bool:
+        while len(self._buffer) < size:
+            if not self._more(size - len(self._buffer)):
+                return False
+        return True
+
+    def _header_length(self) -> int:
+        if self._header is None:
+            return 0
+        if self._header == ":" or (self._header.isascii() and self._header.isdigit()):
+            return self._counted(int(self._header.replace(":", "1")), b"\n")
+        self._fill(max(self._block, _READ_BYTES))
+        if not (match := values.pattern(self._header).match(bytes(self._buffer))) and self._buffer:
+            raise JobmeshError(f"stdin does not start with the --header {self._header!r}")
+        return match.end() if match else 0
+
+    def _counted(self, records: int, separator: bytes = b"") -> int:
+        """The length of so many records, or of all that are left."""
+        boundary, cut = (separator, len(separator)) if separator else (self._boundary, self._cut)
+        buffer, end, start = self._buffer, 0, int(not cut)
+        while records:
+            if (at := buffer.find(boundary, start)) >= 0:
+                end, start, records = at + cut, at + len(boundary), records - 1
+                continue
+            start = max(start, len(buffer) - len(boundary) + 1)
+            if not self._more():
+                return len(buffer)
+        return end
+
+    def _sized(self) -> int:
+        """The length of the whole records that fit a block. The block grows for good if none does."""
+        while self._fill(self._block):
+            if length := self._whole_records():
+                return length
+            self._block = math.ceil(self._block * 1.3) + 1
+        return self._whole_records() or len(self._buffer) if self._multiple > 1 else len(self._buffer)
+
+    def _whole_records(self) -> int:
+        if not self._boundary:
+            return min(len(self._buffer), self._block)
+        if self._multiple == 1:
+            at = self._buffer.rfind(self._boundary, 0, self._block)
+            return 0 if at < 0 else at + self._cut
+        ends = [m.start() + self._cut for m in re.finditer(re.escape(self._boundary), self._buffer[: self._block])]
+        ends = [end for end in ends if end]
+        whole = len(ends) - len(ends) % self._multiple
+        return ends[whole - 1] if whole else 0

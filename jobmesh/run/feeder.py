@@ -1,0 +1,123 @@
+"""Hands tasks to the job no faster than they start, so that endless input takes bounded memory."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+
+from jobmesh.controller.client import JobHandle
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.tasks import Command, Profile
+from jobmesh.run.plan import Task
+from jobmesh.run.template import SLOT
+
+WINDOW_BYTES = 2**24  # of tasks that have not started
+TASK_BYTES = 1000  # what one costs besides its payload
+MOST_UNPRINTED = 50_000  # behind a slow task, with -k
+INLINE_STDIN_BYTES = 2**21
+
+# Only the node knows a task's slot, and says so on descriptor 3 if the output or a log is to show it.
+_TELL_SLOT = b"printf " + SLOT + b" >&3; exec 3>&-; "
+
+
+class Feeder:
+    """`run` has a thread of its own, and the rest is for the thread that watches the job."""
+
+    def __init__(self, job: JobHandle, profile: Profile, prepare: Callable[[Task, Command], Command] | None) -> None:
+        """`prepare` adds a task's directory and files to its command."""
+        self.tasks: dict[int, Task] = {}  # by number, until they are printed
+        self.order: deque[int] | None = None  # set it to have the numbers noted
+        self.sent: dict[int, int] = {}  # bytes of stdin
+        self.added = 0
+        self.error = ""
+        self.exhausted = False  # all of the input has been read
+        self.tell_slots = self.renumber = False
+        self._job, self._profile, self._prepare = job, profile, prepare
+        self._profiles = {profile.nodes: job.define(profile)}
+        self._weights: dict[int, int] = {}
+        self._blobs: dict[int, int] = {}
+        self._weight_added = self._weight_gone = 0  # each is written by one thread alone
+        self._room = threading.Event()
+        self._adding = threading.Lock()
+        self._sealed = False
+
+    def run(self, tasks: Iterable[Task], watched: bool) -> None:
+        try:
+            for task in tasks:
+                number = self.added + 1 if self.renumber else task.seq
+                profile, payload, blobs = self._compose(number, task)
+                with self._adding:
+                    if self._sealed:
+                        return
+                    if watched:
+                        self._remember(number, task, len(payload))
+                    self.added += 1
+                    self._job.add(number, profile, payload, blobs)
+                if self._weight_added - self._weight_gone > WINDOW_BYTES or len(self.tasks) > MOST_UNPRINTED:
+                    self._wait_for_room()
+                elif not watched and self.added % 10_000 == 0:
+                    self._job.wait_until_stored()
+            self.exhausted = True
+        except JobmeshError as error:
+            self.error = str(error)
+        except OSError as error:
+            self.error = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+        finally:
+            if not self.exhausted and not self._sealed:
+                self.error = self.error or "the input could not be read to its end"
+            self.seal()
+
+    def _compose(self, number: int, task: Task) -> tuple[int, bytes, tuple[int, ...]]:
+        command = Command(_TELL_SLOT + task.line, notes=True) if self.tell_slots else Command(task.line)
+        blobs: tuple[int, ...] = ()
+        if task.stdin is not None:
+            if len(task.stdin) > INLINE_STDIN_BYTES:
+                self._blobs[number] = self._job.put(task.stdin)
+                blobs = (self._blobs[number],)
+            command = command._replace(stdin=blobs[0] if blobs else task.stdin)
+        if number != task.seq:
+            command = command._replace(env=((b"PARALLEL_SEQ", b"%d" % task.seq),))
+        if self._prepare is not None:
+            command = self._prepare(task, command)
+        nodes = task.nodes or self._profile.nodes
+        if nodes not in self._profiles:
+            self._profiles[nodes] = self._job.define(self._profile._replace(nodes=nodes))
+        return self._profiles[nodes], command.pack(), blobs
+
+    def _remember(self, number: int, task: Task, size: int) -> None:
+        if task.stdin is not None:
+            size = self.sent[number] = len(task.stdin)
+            task = task._replace(stdin=None)
+        self.tasks[number] = task
+        self._weights[number] = size + TASK_BYTES
+        self._weight_added += size + TASK_BYTES
+        if self.order is not None:
+            self.order.append(number)
+
+    def _has_room(self) -> bool:
+        """Only once there is plenty, since a few large batches cost less than many small ones."""
+        return self._weight_added - self._weight_gone <= WINDOW_BYTES * 0.75 and len(self.tasks) <= MOST_UNPRINTED
+
+    def _wait_for_room(self) -> None:
+        self._room.clear()
+        if not self._has_room():
+            self._room.wait()
+
+    def started(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            self._weight_gone += self._weights.pop(number, 0)
+
+    def ended(self, number: int) -> None:
+        self._weight_gone += self._weights.pop(number, 0)
+        if number in self._blobs:
+            self._job.drop(self._blobs.pop(number))
+
+    def wake(self) -> None:
+        if self._has_room():
+            self._room.set()
+
+    def seal(self) -> None:
+        """No task is added after this."""
+        with self._adding:
+            if not self._sealed:
+                self._sealed = True
+                self._job.seal()

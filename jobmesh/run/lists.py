@@ -1,0 +1,87 @@
+"""One source of values: a file, stdin, or words of the command line. It is read as a stream."""
+
+import codecs
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+
+from jobmesh.protocols.errors import JobmeshError
+
+MAX_LINE_BYTES = 16 * 2**20
+_READ_BYTES = 2**16
+
+Entry = bytes | None  # None stands for a blank line
+
+
+class Source:
+    def __init__(self, name: str, entries: Iterator[Entry], paired: bool) -> None:
+        self.name, self.entries = name, entries
+        self.paired = paired  # with the source before it
+
+
+def file_source(path: str, delimiter: bytes | None, paired: bool = False) -> Source:
+    name = "stdin" if path == "-" else path
+    try:
+        descriptor = 0 if path == "-" else os.open(path, os.O_RDONLY)
+    except OSError as error:
+        raise JobmeshError(f"cannot read {name}: {error.strerror}") from None
+    blocks = iter(partial(read_block, descriptor, name, _READ_BYTES), b"")
+    return Source(name, _entries(blocks, name, delimiter), paired)
+
+
+def word_source(words: Sequence[bytes], delimiter: bytes | None, paired: bool) -> Source:
+    """A word that holds several lines, as `"$(ls)"` does, is a list. Any other is a value as it stands."""
+
+    def entries() -> Iterator[Entry]:
+        for word in words:
+            if (delimiter or b"\n") in word:
+                yield from _entries([word], ":::", delimiter)
+            else:
+                yield word
+
+    return Source(":::", entries(), paired)
+
+
+def read_block(descriptor: int, name: str, size: int) -> bytes:
+    """Whatever has arrived, so that a slow writer's lines are not kept waiting."""
+    while True:
+        try:
+            return os.read(descriptor, size)
+        except BlockingIOError:  # Another program that shares it has made it non-blocking.
+            import select
+
+            select.select([descriptor], [], [])
+        except OSError as error:
+            raise JobmeshError(f"cannot read {name}: {error.strerror}") from None
+
+
+def _entries(blocks: Iterable[bytes], name: str, delimiter: bytes | None) -> Iterator[Entry]:
+    number = 0
+    for lines in _split(blocks, name, delimiter or b"\n"):
+        if not number and delimiter is None:
+            if lines[0].startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+                raise JobmeshError(f"{name} is in UTF-16: save it as UTF-8")
+            lines[0] = lines[0].removeprefix(codecs.BOM_UTF8)
+        for line in lines:
+            number += 1
+            if 0 in line:
+                raise JobmeshError(
+                    f"line {number} of {name} holds a NUL byte, which no argument can; if NULs end the values, add -0"
+                )
+            yield line if delimiter else line.rstrip(b"\r") if line.strip() else None
+
+
+def _split(blocks: Iterable[bytes], name: str, separator: bytes) -> Iterator[list[bytes]]:
+    unfinished = bytearray()
+    for block in blocks:
+        searched = max(0, len(unfinished) - len(separator))
+        unfinished += block
+        end = unfinished.find(separator, searched)
+        if (len(unfinished) if end < 0 else end) > MAX_LINE_BYTES:
+            raise JobmeshError(f"a line of {name} is longer than the limit of 16 MiB")
+        if end >= 0:
+            *lines, rest = bytes(unfinished).split(separator)
+            unfinished[:] = rest
+            yield lines
+    if unfinished:
+        yield [bytes(unfinished)]

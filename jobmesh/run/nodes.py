@@ -1,0 +1,88 @@
+"""Which nodes a run uses: -S, --slf and groups."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from jobmesh.cli.options import is_standing
+from jobmesh.controller.client import Client
+from jobmesh.controller.embed import count_slots, parse_nodes
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.run.lists import file_source
+from jobmesh.run.options import Options
+
+SETTLE_SECONDS = 120.0
+_USUAL_LISTS = {"..": "~/.parallel/sshloginfile", ".": "/etc/parallel/sshloginfile"}
+
+
+def choose_nodes(options: Options) -> tuple[str, ...]:
+    """Leaves the nodes to start in `options.nodes`, and returns the groups that a standing controller is to use."""
+    entries = [entry.strip() for text in options.nodes for entry in text.split(",")]
+    lists = [*options.node_files, *(entry for entry in entries if entry in ("..", "-"))]
+    groups = [name for entry in entries if _is_group(entry) for name in entry.strip("@/").split("+")]
+    named = [entry for entry in entries if entry not in ("..", "-") and not _is_group(entry)]
+    options.nodes = named = [*named, *(entry for path in lists for entry in _listed(path))]
+    if groups and not is_standing(options):
+        specs = parse_nodes(named)
+        options.nodes = [spec.text for spec in specs if {spec.spelling, *spec.groups} & {*groups}]
+        if not options.nodes:
+            raise JobmeshError(f"no node that -S or --slf names is in the group {' or '.join(groups)}")
+        return ()
+    return tuple(f"@{group}" for group in groups)
+
+
+def _is_group(entry: str) -> bool:
+    return entry.startswith("@") and "/" not in entry.rstrip("/")
+
+
+def _listed(path: str) -> list[str]:
+    from jobmesh.recipes.clusterdesc import ClusterDesc, get_compute_nodes, is_clusterdesc
+
+    path = os.path.expanduser(_USUAL_LISTS.get(path, path))
+    lines = [os.fsdecode(line) for line in file_source(path, None).entries if line]
+    if is_clusterdesc("\n".join(lines)):
+        entries = get_compute_nodes(ClusterDesc(path))
+    else:
+        entries = [entry for line in lines if (entry := line.partition("#")[0].strip())]
+    if not entries:
+        raise JobmeshError(f"{path} names no node")
+    try:
+        parse_nodes(entries)
+    except JobmeshError as error:
+        raise JobmeshError(f"{path}: {error}") from None
+    return entries
+
+
+def is_local(options: Options) -> bool:
+    """Whether every task runs on this machine, under a controller of our own."""
+    return not is_standing(options) and all(spec.reach == "local" for spec in parse_nodes(options.nodes))
+
+
+def uses_ssh(options: Options) -> bool:
+    return any(spec.reach == "ssh" for spec in parse_nodes(options.nodes))
+
+
+def spellings(options: Options) -> list[str]:
+    return sorted(spec.spelling for spec in parse_nodes(options.nodes or ":"))
+
+
+def local_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def guess_slots(options: Options) -> int:
+    """Without asking the nodes."""
+    each = count_slots(options.jobs, local_cpus())
+    return sum(spec.slots or each for spec in parse_nodes(options.nodes)) or each
+
+
+def settled_nodes(client: Client, groups: tuple[str, ...]) -> Iterator[dict[str, Any]]:
+    """Waits until each has been reached, or has failed."""
+    for view in client.ask("nodes", settled=SETTLE_SECONDS):
+        if not groups or any(f"@{group}" in groups for group in view["groups"]):
+            yield view
+
+
+def host(node: str) -> str:
+    """A node as GNU parallel spells it."""
+    return ":" if node == "local" else node

@@ -1,0 +1,297 @@
+"""The options, read as Perl's Getopt::Long reads GNU parallel's.
+
+argparse will not do: it takes a value such as `-1` or `--` for an option, and options end at the first word
+that is none.
+"""
+
+import argparse
+import os
+import re
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.quantities import parse_duration, parse_node_timeout
+from jobmesh.run import values
+from jobmesh.run.values import HaltRule, Timeout
+
+
+class Options(argparse.Namespace):
+    words: Sequence[bytes] = ()  # the command and its sources
+    help = False
+
+    arg_files: Sequence[str] = ()
+    link = no_run_if_empty = False
+    delimiter: bytes | None = None
+    colsep: re.Pattern[bytes] | None = None
+    header: str | None = None
+    max_args: int | None = None
+    max_replace_args: int | None = None
+    max_lines: int | None = None
+    multiple = context = False
+    pipe = False
+    block = 2**20
+    recstart: bytes | None = None
+    recend: bytes | None = None
+
+    replace = "{}"
+    quote = dry_run = False
+    env: Sequence[str] = ()
+    workdir = setup = ""
+
+    keep_order = tag = False
+    grouping = "task"  # or "line", or "none"
+    tagstring: bytes | None = None
+    results = joblog = ""
+    resume = ""  # or "unlogged", "failed" for those too, or "logged" to rerun the failed commands of the log
+    bar = progress = False
+
+    jobs = ""
+    halt: HaltRule | None = None
+    retries = 1
+    timeout = Timeout()
+    delay = 0.0
+
+    nodes: Sequence[str] = ()
+    node_files: Sequence[str] = ()
+    ssh = ""
+    hostgroups = onall = nonall = False
+    transfer = cleanup = False
+    transfer_files: Sequence[str] = ()
+    returns: Sequence[str] = ()
+    trc: Sequence[str] = ()
+    basefiles: Sequence[str] = ()
+
+    controller = ""
+    detach = no_requeue = False
+    node_timeout: float | None = None
+
+
+class Option(NamedTuple):
+    names: str  # the first long one is shown. Dashes inside a name may be left out
+    field: str
+    help: str
+    argument: str = ""  # what to call it, if the option takes one
+    read: Callable[[str], object] = str
+    constant: object = True  # for an option that takes none
+
+
+SECTIONS = {
+    "input": [
+        Option("a arg-file", "arg_files", "a source of values, one a line; - is stdin", "FILE"),
+        Option("link xapply", "link", "pair the sources, and repeat the shorter ones"),
+        Option("0 null", "delimiter", "values end at NUL bytes", constant=b"\0"),
+        Option("d delimiter", "delimiter", "values end at this text", "TEXT", values.delimiter),
+        Option("r no-run-if-empty", "no_run_if_empty", "leave out empty values"),
+        Option("C colsep col-sep", "colsep", "split each value into {1}, {2}, ...", "REGEX", values.pattern),
+        Option("header", "header", "with `:`, the first line names the columns", ":"),
+        Option("n max-args", "max_args", "N values a task", "N", values.size),
+        Option("N max-replace-args", "max_replace_args", "the same, repeating the word around {}", "N", values.size),
+        Option("L", "max_lines", "N lines a task", "N", values.size),
+        Option("m", "multiple", "as many values as fit a command"),
+        Option("X", "context", "the same, repeating the word around {}"),
+        Option("pipe spreadstdin", "pipe", "give each task a block of stdin"),
+        Option("block block-size", "block", "about how large (default: 1M)", "SIZE", values.block_size),
+        Option("recstart", "recstart", "what a record starts with", "TEXT", values.unescaped),
+        Option("recend", "recend", "what it ends with (default: a newline)", "TEXT", values.unescaped),
+    ],
+    "the command": [
+        Option("I", "replace", "stands in for {}", "TEXT"),
+        Option("q quote", "quote", "the command's words are arguments, not shell text"),
+        Option("env", "env", "give other nodes this variable or exported function", "NAME"),
+        Option("workdir work-dir wd", "workdir", "where tasks start; ~ is the node's home", "DIR"),
+        Option("dry-run dr", "dry_run", "print the commands, and run nothing"),
+    ],
+    "output": [
+        Option("k keep-order", "keep_order", "print in the order of the input"),
+        Option("group", "grouping", "print a task's output when it ends (the default)", constant="task"),
+        Option("line-buffer line-buffered lb", "grouping", "print whole lines as they come", constant="line"),
+        Option("u ungroup", "grouping", "print bytes as they come", constant="none"),
+        Option("tag", "tag", "start each line with the task's values"),
+        Option("tagstring tag-string", "tagstring", "or with this", "TEMPLATE", values.unescaped),
+        Option("results result res", "results", "keep output in a folder, or a .csv, .tsv or .json file", "NAME"),
+        Option("bar", "bar", "show a progress bar on stderr"),
+        Option("progress eta", "progress", "the same, with a row for each node"),
+    ],
+    "limits and failures": [
+        Option("j P jobs max-procs", "jobs", "tasks at once on each node: N, N%, +N, -N, 0", "N", values.slots),
+        Option("delay", "delay", "between one start and the next", "DURATION", parse_duration),
+        Option("timeout", "timeout", "for each task, or a percentage of the median", "DURATION", values.timeout),
+        Option("retries", "retries", "tries in all; 0 for no limit", "N", values.size),
+        Option("halt halt-on-error", "halt", "stop early, as in now,fail=1", "RULE", values.halt_rule),
+        Option("joblog jl", "joblog", "log each task that ends; +FILE appends", "FILE"),
+        Option("resume", "resume", "skip the tasks in the log", constant="unlogged"),
+        Option("resume-failed", "resume", "skip only those that succeeded", constant="failed"),
+        Option("retry-failed", "resume", "run the log's failed commands again", constant="logged"),
+        Option("no-requeue", "no_requeue", "never start a task again after a lost node"),
+    ],
+    "nodes": [
+        Option("S sshlogin nodes", "nodes", "where tasks run (default: `:`, this machine)", "NODES"),
+        Option("slf sshloginfile", "node_files", "a list of nodes, or a cluster description", "FILE"),
+        Option("ssh", "ssh", "stands in for ssh", "COMMAND"),
+        Option("hostgroups hostgroup hostgrp hgrp", "hostgroups", "VALUE@GROUP runs only in that group"),
+        Option("onall", "onall", "run every task on every node"),
+        Option("nonall", "nonall", "run the command once on every node"),
+        Option("node-timeout", "node_timeout", "silence after which tasks may move", "DURATION", parse_node_timeout),
+        Option("controller", "controller", "a standing controller, or `home` for your own", "HOST:PORT"),
+        Option("detach", "detach", "hand the job to the standing controller, and print its id"),
+    ],
+    "files": [
+        Option("transferfile transfer-file transfer-files tf", "transfer_files", "send it first", "TEMPLATE"),
+        Option("transfer", "transfer", "--transferfile {}"),
+        Option("return", "returns", "fetch it afterwards", "TEMPLATE"),
+        Option("cleanup", "cleanup", "delete the copies on the node"),
+        Option("trc", "trc", "--transfer --return TEMPLATE --cleanup", "TEMPLATE"),
+        Option("basefile bf", "basefiles", "send it once to each node", "FILE"),
+    ],
+    "others": [
+        Option("will-cite no-notice nn gnu", "ignored", "accepted, and without effect"),
+        Option("h help", "help", "print this"),
+    ],
+}
+
+# The rest of GNU parallel's options. They also decide whether an abbreviation is unique.
+_REFUSED = """
+    B D E H J M T U V W Y e g i l o p s t v x arg-file-sep arg-sep basenameextensionreplace basenamereplace bg
+    bibtex bin block-timeout bner bnr bt bug cat cf citation color color-fail color-failed colour colour-fail
+    colour-failed compress compress-program controlmaster csv ctag ctag-string ctrl-c debug decompress-program
+    dirnamereplace dnr embed eof er exit extensionreplace fg fifo files filter filter-host filter-hosts group-by
+    hashbang id interactive latest-line limit link-input-source ll load max-chars max-line-length-allowed
+    max-lines memfree memsuspend min-version nice no-ctrl-c no-k no-keep-order noswap number-of-cores
+    number-of-cpus number-of-sockets number-of-threads open-tty output-as-files parens pipe-part plain plus
+    process-slot-var profile record-env regex regexp remove-rec-sep replace round round-robin rpl rrs rsync-opts
+    semaphore semaphore-name semaphore-timeout seqreplace session shard shebang shebang-wrap shell-completion
+    shell-quote show-limits shuf silent skip-first-line slotreplace sql sql-and-worker sql-master sql-worker
+    ssh-delay st tee tempdir template term-seq tmpdir tmpl tmux tmux-pane tollef total total-jobs trim tty
+    use-compress-program use-cores-instead-of-threads use-cpus-instead-of-cores use-decompress-program
+    use-sockets-instead-of-threads verbose version wait xapply-input-source xargs
+"""
+_BY_NAME: dict[str, Option | None] = {
+    spelling: option
+    for option, names in [(None, _REFUSED), *((each, each.names) for listed in SECTIONS.values() for each in listed)]
+    for name in names.split()
+    for spelling in (name, name.replace("-", ""))
+}
+
+
+def parse(arguments: Sequence[str]) -> Options:
+    options = Options()
+    if (defaults := os.environ.get("PARALLEL", "").strip()).startswith("-"):
+        _read_defaults(options, defaults)
+    options.words = [os.fsencode(word) for word in _read(options, arguments)]
+    if options.trc:
+        options.transfer = options.cleanup = True
+        options.returns = [*options.returns, *options.trc]
+    if options.transfer:
+        options.transfer_files = [*options.transfer_files, options.replace]
+    if options.header == "0":
+        options.header = None
+    if not options.help:
+        _check(options)
+    return options
+
+
+def _read_defaults(options: Options, text: str) -> None:
+    import shlex
+
+    try:
+        if rest := _read(options, shlex.split(text)):
+            raise JobmeshError(f"{rest[0]!r} is not an option")
+    except (JobmeshError, ValueError) as error:
+        raise JobmeshError(f"in the variable PARALLEL: {error}") from None
+
+
+def _read(options: Options, arguments: Sequence[str]) -> list[str]:
+    """Returns the words that follow the options."""
+    rest = list(reversed(arguments))
+    while rest and rest[-1].startswith("-") and rest[-1] != "-":
+        word = rest.pop()
+        if word == "--":
+            break
+        if word.startswith("--"):
+            name, equals, value = word.partition("=")
+            option = _find(name)
+            if equals and not option.argument:
+                raise JobmeshError(f"{name} takes no value")
+            _apply(options, option, name, [value] if equals else rest)
+            continue
+        for at, letter in enumerate(word[1:], 2):
+            option = _find(f"-{letter}")
+            _apply(options, option, f"-{letter}", [word[at:]] if word[at:] else rest)
+            if option.argument:
+                break
+    return rest[::-1]
+
+
+def _find(typed: str) -> Option:
+    name = typed[1:] if len(typed) == 2 else typed[2:] if len(typed) == 3 else typed[2:].lower()
+    names = [name] if name in _BY_NAME else [known for known in _BY_NAME if len(typed) > 3 and known.startswith(name)]
+    found = {_BY_NAME[known] for known in names}
+    if len(found) > 1:
+        raise JobmeshError(f"{typed} could be any of {', '.join(f'--{known}' for known in sorted(names))}")
+    if not found:
+        raise JobmeshError(f"there is no option {typed} (see `jobmesh run --help`)")
+    if (option := found.pop()) is None:
+        raise JobmeshError(f"GNU parallel's option {typed} is not supported (see `jobmesh run --help`)")
+    return option
+
+
+def _apply(options: Options, option: Option, typed: str, rest: list[str]) -> None:
+    value = option.constant
+    if option.argument:
+        if not rest:
+            raise JobmeshError(f"{typed} needs a value: {option.argument}")
+        try:
+            value = option.read(rest.pop())
+        except JobmeshError as error:
+            raise JobmeshError(f"{typed}: {error}") from None
+    if getattr(Options, option.field, None) == ():
+        value = [*getattr(options, option.field), value]
+    setattr(options, option.field, value)
+
+
+def _check(options: Options) -> None:
+    if not options.replace:
+        raise JobmeshError("-I: the text that stands in for {} is empty")
+    if options.resume and not (options.joblog or (options.results and options.resume == "unlogged")):
+        raise JobmeshError("--resume needs --joblog or --results, and --resume-failed and --retry-failed need --joblog")
+    every_node = "--onall" if options.onall else "--nonall" if options.nonall else ""
+    conflicts: dict[str, dict[str, object]] = {
+        "--detach": {
+            "--halt": options.halt,
+            "--joblog": options.joblog,
+            "--results": options.results,
+            "--tag": options.tag or options.tagstring is not None,
+            "--timeout with a percentage": options.timeout.times_median,
+            "--return": options.returns,
+            "--onall or --nonall": every_node,
+        },
+        "--pipe": {"--retry-failed": options.resume == "logged", "--hostgroups": options.hostgroups},
+        "--onall or --nonall": {"--resume": options.resume, "--pipe": options.pipe, "--hostgroups": options.hostgroups},
+    }
+    for given, (name, others) in zip((options.detach, options.pipe, every_node), conflicts.items(), strict=True):
+        for other, also_given in others.items():
+            if given and also_given:
+                raise JobmeshError(f"{name} cannot be used with {other}")
+
+
+def usage() -> str:
+    lines = [
+        "usage: jobmesh run [options] COMMAND [::: VALUES | :::+ VALUES | :::: FILES | ::::+ FILES]...",
+        "",
+        "Runs a command once per value, as GNU parallel does. With no source, the values are the lines of stdin.",
+        "In the command, {} is the value, {.} lacks its extension, {/} its folder and {/.} both; {//} is the folder,",
+        "{2} the second value, {#} the task's number and {%} its slot.",
+    ]
+    for title, options in SECTIONS.items():
+        lines += ["", f"{title}:"]
+        for option in options:
+            names = [f"-{name}" if len(name) == 1 else f"--{name}" for name in option.names.split()]
+            shown = names[: 1 + next((at for at, name in enumerate(names) if len(name) > 2), 0)]
+            lines.append(f"  {', '.join(shown) + ' ' + option.argument:28}{option.help}")
+    examples = [
+        "gzip -k ::: *.log",
+        "-k convert {} {.}.png :::: pictures.txt",
+        "-S :,host1 --trc {.}.out ./fit ::: *.in",
+    ]
+    return "\n".join([*lines, "", "examples:", *(f"  jobmesh run {example}" for example in examples)])

@@ -1,0 +1,86 @@
+"""From the command line and the input to a stream of tasks."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.run.batches import batches
+from jobmesh.run.lists import file_source, read_block
+from jobmesh.run.options import Options
+from jobmesh.run.rows import Row, Rows, open_sources
+from jobmesh.run.template import SLOT, CommandTemplate, Syntax, Template
+
+
+class Task(NamedTuple):
+    seq: int  # {#}, from 1
+    values: Row
+    line: bytes  # shell text, which may hold `SLOT`
+    stdin: bytes | None = None
+    nodes: tuple[str, ...] = ()  # where it may run; empty for anywhere
+
+
+class Plan:
+    """Opens the sources and reads their header at once."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self.words, sources = open_sources(options)
+        without_values = options.pipe or options.nonall
+        if without_values and sources:
+            option = "--pipe reads stdin" if options.pipe else "--nonall runs the command as it is"
+            raise JobmeshError(f"{option}, and takes no :::, :::: or -a")
+        if without_values and not self.words:
+            raise JobmeshError("name a command")
+        self.rows: Rows | None = None
+        if not without_values and options.resume != "logged":
+            self.rows = Rows(sources or [file_source("-", options.delimiter)], options)
+        self.syntax = Syntax(
+            os.fsencode(options.replace),
+            self.rows.names if self.rows else (),
+            options.context or options.max_replace_args is not None or options.max_lines is not None,
+        )
+        self.command = CommandTemplate(self.words, self.syntax, options.quote, append=not options.pipe)
+
+    def template(self, text: str | bytes) -> Template:
+        return Template(os.fsencode(text), self.syntax)
+
+    def values(self, slots: Callable[[], int]) -> Iterator[Row]:
+        """Of each task."""
+        if self.rows is None:
+            return iter([()])
+        return batches(self.rows, self._options, self.command, slots)
+
+    def tasks(self, values: Iterator[Row]) -> Iterator[Task]:
+        fill = self.command.fill
+        if self._options.pipe:
+            from jobmesh.run.blocks import Blocks
+
+            blocks = Blocks(partial(read_block, 0, "stdin"), self._options)
+            return (Task(seq, (), fill((), seq), block) for seq, block in enumerate(blocks, 1))
+        if self._options.hostgroups:
+            return (self._grouped(seq, row) for seq, row in enumerate(values, 1))
+        return (Task(seq, row, fill(row, seq)) for seq, row in enumerate(values, 1))
+
+    def _grouped(self, seq: int, row: Row) -> Task:
+        """`value@fast+big` runs in either group. A node's own name counts as a group."""
+        split = [value.rpartition(b"@") if b"@" in value else (value, b"", b"") for value in row]
+        groups = {os.fsdecode(name) for _, _, names in split for name in names.split(b"+") if name}
+        row = tuple(value for value, _, _ in split)
+        nodes = tuple(label for group in sorted(groups) for label in (f"@{group}", group))
+        return Task(seq, row, self.command.fill(row, seq), None, nodes)
+
+    def skipped(self) -> str:
+        return self.rows.skipped() if self.rows else ""
+
+
+def on_every_node(tasks: Iterator[Task], nodes: Sequence[str]) -> Iterator[Task]:
+    """All of one node's tasks, then all of the next one's."""
+    listed = list(tasks)
+    for node in nodes:
+        yield from (task._replace(nodes=(node,)) for task in listed)
+
+
+def shown(line: bytes, slot: bytes) -> bytes:
+    return line.replace(SLOT, slot)

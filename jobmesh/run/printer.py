@@ -1,0 +1,138 @@
+"""Brings tasks' output to stdout and stderr: whole, by the line, or as it comes; with or without tags."""
+
+import os
+import re
+from collections.abc import Callable, Iterable
+
+from jobmesh.cli import say
+from jobmesh.cli.grouping import Grouper, Pieces, keep
+from jobmesh.cli.streams import write_all
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.messages import Output
+from jobmesh.protocols.spool import Spool
+from jobmesh.protocols.tasks import STDERR, STDOUT
+
+_BUFFER_BYTES = 2**16
+_LINE_END = re.compile(rb"(?<=[\r\n])")
+
+
+class Outlet:
+    """Joins small writes until `flush`, and keeps the order of the two streams."""
+
+    def __init__(self, before_writing: Callable[[], object] = lambda: None) -> None:
+        self._before_writing = before_writing
+        self._stream, self._buffer = STDOUT, bytearray()
+
+    def write(self, stream: int, data: bytes) -> None:
+        if stream != self._stream or len(self._buffer) + len(data) > _BUFFER_BYTES:
+            self.flush()
+            self._stream = stream
+        if len(data) < _BUFFER_BYTES:
+            self._buffer += data
+        else:
+            self._before_writing()
+            write_all(stream, data)
+
+    def flush(self) -> None:
+        if self._buffer:
+            data, self._buffer = bytes(self._buffer), bytearray()
+            self._before_writing()
+            write_all(self._stream, data)
+
+    def say(self, text: str) -> None:
+        self.flush()
+        self._before_writing()
+        say(text)
+
+    def abandon(self, reason: str) -> None:
+        """Says why the run ends, even if nothing else can be written."""
+        try:
+            self.flush()
+            self._before_writing()
+        except (JobmeshError, OSError):
+            pass
+        say(reason)
+
+
+def tagged(pieces: Iterable[tuple[int, bytes]], tag: bytes) -> Pieces:
+    """Each stream starts at the start of a line. A carriage return ends a line too."""
+    tag += b"\t"
+    within_line = set()
+    for stream, data in pieces:
+        body, last = data[:-1], data[-1:]
+        body = tag.join(_LINE_END.split(body)) if b"\r" in body else body.replace(b"\n", b"\n" + tag)
+        yield stream, (b"" if stream in within_line else tag) + body + last
+        if last in b"\r\n":
+            within_line.discard(stream)
+        else:
+            within_line.add(stream)
+
+
+class Printer:
+    def __init__(self, outlet: Outlet, grouping: str, tag: Callable[[int], bytes] | None) -> None:
+        """`grouping` is "task", "line" or "none". `tag` gives a task's."""
+        self.grouper = Grouper()
+        self._outlet, self._grouping = outlet, grouping
+        self._tag = tag if grouping != "none" else None
+        self._begun: dict[int, dict[int, Spool]] = {}  # each live task's unfinished lines
+
+    def add(self, output: Output, may_show: bool) -> None:
+        if self._grouping == "task" or not may_show:
+            self.grouper.add(output)
+        else:
+            self.catch_up(output.task)
+            self._show(output.task, output.stream, output.data)
+
+    def catch_up(self, task: int) -> None:
+        """Shows what a running task wrote before it might."""
+        if self._grouping != "task" and self.grouper.has(task):
+            for stream, data in self.grouper.take(task):
+                self._show(task, stream, data)
+
+    def _show(self, task: int, stream: int, data: bytes) -> None:
+        begun = self._begun.setdefault(task, {})
+        if self._grouping == "none":
+            self._outlet.write(stream, data)
+            return
+        end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+        if end:
+            earlier = begun.pop(stream, None)
+            self._write(task, _pieces(stream, earlier, data[:end]))
+        if end < len(data):
+            keep(begun.get(stream) or begun.setdefault(stream, Spool()), data[end:])
+
+    def _write(self, task: int, pieces: Iterable[tuple[int, bytes]]) -> None:
+        for stream, data in tagged(pieces, self._tag(task)) if self._tag else pieces:
+            self._outlet.write(stream, data)
+
+    def finish(self, task: int) -> None:
+        """Prints all that is left of a task that has ended."""
+        self.catch_up(task)
+        if self.grouper.has(task):
+            self._write(task, self.grouper.take(task))
+        if begun := self._begun.pop(task, None):
+            for stream in (STDOUT, STDERR):
+                self._write(task, _pieces(stream, begun.get(stream), b""))
+
+    def void(self, task: int) -> bool:
+        """Returns whether some of its output has been shown, and cannot be taken back."""
+        self.grouper.void(task)
+        begun = self._begun.pop(task, None)
+        for spool in (begun or {}).values():
+            spool.close()
+        return begun is not None
+
+
+def _pieces(stream: int, earlier: Spool | None, last: bytes) -> Pieces:
+    if earlier is not None:
+        yield from ((stream, data) for data in earlier.chunks())
+        earlier.close()
+    if last:
+        yield stream, last
+
+
+def readable(line: bytes) -> str:
+    """A command for a message."""
+    from jobmesh.cli.tables import printable, shorten
+
+    return printable(shorten(os.fsdecode(line[:1000]), 200))

@@ -1,0 +1,145 @@
+"""What the user gets of each task, in the right order: its output, its row in the log, its results."""
+
+import os
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from jobmesh.protocols.messages import Output
+from jobmesh.protocols.tasks import CANCELLED, NOTES, STDOUT, Result
+from jobmesh.run.feeder import Feeder
+from jobmesh.run.joblog import JobLog, Record, status_and_signal
+from jobmesh.run.nodes import host
+from jobmesh.run.options import Options
+from jobmesh.run.plan import Plan, Task, shown
+from jobmesh.run.printer import Outlet, Printer
+
+if TYPE_CHECKING:
+    from jobmesh.run.results import ResultFiles, ResultTable
+
+Tagger = Callable[[Task, bytes], bytes]  # from a task and its slot
+
+
+def tagger(options: Options, plan: Plan) -> Tagger | None:
+    if options.tagstring is not None:
+        template = plan.template(options.tagstring)
+        return lambda task, slot: template.fill(task.values, task.seq, slot)
+    if options.tag and (options.onall or options.nonall):
+        return lambda task, slot: os.fsencode(host(task.nodes[0]))
+    return (lambda task, slot: b" ".join(task.values)) if options.tag else None
+
+
+def results_store(options: Options, plan: Plan, outlet: Outlet) -> "ResultFiles | ResultTable | None":
+    if not options.results:
+        return None
+    from jobmesh.run.results import ResultFiles, ResultTable, is_table
+
+    if is_table(options.results):
+        return ResultTable(options.results, plan, outlet, bool(options.resume))
+    return ResultFiles(options.results, plan, options.onall or options.nonall)
+
+
+class Reporter:
+    def __init__(self, options: Options, plan: Plan, feeder: Feeder, outlet: Outlet) -> None:
+        """Opens the log and the results."""
+        self.drop_cancelled = False  # whether the output of a task that was stopped is left out
+        self._feeder, self._outlet = feeder, outlet
+        tag = tagger(options, plan)
+        self._results = results_store(options, plan, outlet)
+        if self._results is not None:
+            self._results.prepare()
+        self._log = JobLog(options.joblog, bool(options.resume)) if options.joblog else None
+        self._recording = bool(self._log or self._results)
+        grouping = "task" if self._results else options.grouping
+        self._printer = Printer(outlet, grouping, tag and (lambda n: tag(feeder.tasks[n], self._slots.get(n, b""))))
+        in_order = options.keep_order or ((options.onall or options.nonall) and grouping == "task")
+        self._order = feeder.order = deque[int]() if in_order and grouping != "none" else None
+        self._waiting: dict[int, Result] = {}  # for their turn
+        self._slots: dict[int, bytes] = {}
+        self._received: dict[int, int] = {}
+        feeder.tell_slots = (
+            (self._recording and plan.command.needs_slot)
+            or (self._results is not None and self._results.needs_slot)
+            or (options.tagstring is not None and plan.template(options.tagstring).needs_slot)
+        )
+
+    def output(self, output: Output) -> None:
+        task = output.task
+        if output.stream == NOTES:
+            self._slots[task] = output.data
+            if self._may_show(task):
+                self._printer.catch_up(task)
+            return
+        if self._recording and output.stream == STDOUT:
+            self._received[task] = output.offset + len(output.data)
+        self._printer.add(output, self._may_show(task))
+
+    def _may_show(self, task: int) -> bool:
+        return (not self._order or self._order[0] == task) and (not self._feeder.tell_slots or task in self._slots)
+
+    def restarted(self, task: int, reason: str) -> None:
+        self._slots.pop(task, None)
+        self._received.pop(task, None)
+        if self._printer.void(task):
+            self._outlet.say(
+                f"task {self._feeder.tasks[task].seq} starts again, and its output so far is void: {reason}"
+            )
+
+    def ended(self, result: Result) -> None:
+        order = self._order
+        if order is None:
+            self._deliver(result)
+        elif order[0] != result.task:
+            self._waiting[result.task] = result
+            self._printer.grouper.shelve(result.task)
+        else:
+            order.popleft()
+            self._deliver(result)
+            while order and order[0] in self._waiting:
+                self._deliver(self._waiting.pop(order.popleft()))
+            if order and self._may_show(order[0]):
+                self._printer.catch_up(order[0])
+
+    def _deliver(self, result: Result) -> None:
+        number = result.task
+        task = self._feeder.tasks[number]
+        if result.outcome == CANCELLED:  # It is not recorded, so that a resumed run does it again.
+            if self.drop_cancelled or self._results:
+                self._printer.void(number)
+        elif self._recording:
+            self._record(task, result)
+        self._printer.finish(number)
+        if result.reason and result.outcome != CANCELLED:
+            self._outlet.say(f"task {task.seq}{' on ' * bool(result.node)}{result.node}: {result.reason}")
+        del self._feeder.tasks[number]
+        for noted in (self._slots, self._received, self._feeder.sent):
+            if noted:
+                noted.pop(number, None)
+
+    def _record(self, task: Task, result: Result) -> None:
+        number, slot = result.task, self._slots.get(result.task, b"0")
+        record = Record(
+            task.seq,
+            os.fsencode(host(result.node)),
+            result.started,
+            result.seconds,
+            self._feeder.sent.get(number, 0),
+            self._received.get(number, 0),
+            *status_and_signal(result),
+            shown(task.line, slot),
+        )
+        if self._results is not None:
+            self._results.add(task, slot, record, self._printer.grouper.take(number))
+        if self._log is not None:
+            self._log.add(record)
+
+    def flush(self) -> None:
+        self._outlet.flush()
+        if self._log is not None:
+            self._log.flush()
+
+    def close(self) -> None:
+        """Gives up waiting for tasks that were added too late to get a result."""
+        for number in sorted(self._waiting):
+            self._deliver(self._waiting.pop(number))
+        self.flush()

@@ -1,0 +1,198 @@
+"""Combines the sources into rows of values: pairs, products, columns and their names."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, zip_longest
+
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.run.backlog import Replay
+from jobmesh.run.lists import Entry, Source, file_source, word_source
+from jobmesh.run.options import Options
+
+Row = tuple[bytes, ...]
+
+SEPARATORS = (b":::", b":::+", b"::::", b"::::+")
+
+
+def open_sources(options: Options) -> tuple[Sequence[bytes], list[Source]]:
+    """Returns the command's words too. With no source named, there is none."""
+    words, delimiter = options.words, options.delimiter
+    starts = [at for at, word in enumerate(words) if word in SEPARATORS]
+    files = [*options.arg_files]
+    sources = [file_source(path, delimiter) for path in files]
+    for start, end in zip(starts, [*starts[1:], len(words)], strict=False):
+        paired, following = words[start].endswith(b"+"), words[start + 1 : end]
+        if words[start].startswith(b"::::"):
+            files += map(os.fsdecode, following)
+            sources += [file_source(os.fsdecode(path), delimiter, paired) for path in following]
+        else:
+            sources.append(word_source(following, delimiter, paired))
+    if files.count("-") > 1:
+        raise JobmeshError("stdin is named as a source twice")
+    if starts and not sources:
+        raise JobmeshError(":::: needs the name of a file")
+    return words[: starts[0]] if starts else words, sources
+
+
+class Rows:
+    """Reads the header at once, and the rest as it is iterated over."""
+
+    def __init__(self, sources: list[Source], options: Options) -> None:
+        self.blank_lines = self.unpaired_lines = 0  # skipped so far
+        self.names: list[bytes] = []
+        self._sources, self._options = sources, options
+        self._colsep = options.colsep or (re.compile(b"\t") if options.header is not None else None)
+        self.width = 0 if self._colsep else len(sources)  # values in a row, if all rows have the same number
+        if options.header is not None:
+            self.names = [name for source in sources for name in self._columns(next(self._values(source), b""))]
+            self.width = len(self.names)
+        if options.max_lines:
+            for source in sources:
+                source.entries = _continued(source.entries)
+
+    def __iter__(self) -> Iterator[Row]:
+        groups: list[list[Source]] = []
+        for source in self._sources:
+            if groups and (source.paired or self._options.link):
+                groups[-1].append(source)
+            else:
+                groups.append([source])
+        rows = _product([self._group(group) for group in groups], [len(group) for group in groups])
+        if self._options.no_run_if_empty:
+            rows = (row for row in rows if all(map(bytes.strip, row)))
+        if self._colsep is not None:
+            rows = (tuple([column for value in row for column in self._columns(value)]) for row in rows)
+        return rows
+
+    def _columns(self, value: bytes) -> list[bytes]:
+        assert self._colsep is not None
+        columns = [column or b"" for column in self._colsep.split(value)]
+        if value and (first := self._colsep.match(value)) and not first.end():
+            del columns[0]  # as in Perl, where an empty match at the start makes no column
+        return [column.strip() for column in columns] if self._options.colsep else columns
+
+    def _values(self, source: Source) -> Iterator[bytes]:
+        for entry in source.entries:
+            if entry is None:
+                self.blank_lines += 1
+            else:
+                yield entry
+
+    def _group(self, sources: list[Source]) -> Iterator[Row]:
+        if len(sources) == 1:
+            return zip(self._values(sources[0]))
+        return self._paired(sources)
+
+    def _paired(self, sources: list[Source]) -> Iterator[Row]:
+        """Line by line, for as long as the sources have their blank lines in the same places."""
+        recycle = self._options.link
+        streams = [_Recycler(source.entries, recycle) for source in sources]
+        while True:
+            entries = [stream.take() for stream in streams]
+            if (all if recycle else any)(stream.ended for stream in streams):
+                return
+            live = [entry for stream, entry in zip(streams, entries, strict=True) if not stream.ended]
+            if None not in live:
+                yield tuple([stream.keep(entry) for stream, entry in zip(streams, entries, strict=True)])
+            elif live.count(None) == len(live):
+                self.blank_lines += len(live)
+            else:
+                rests = [[] if s.ended else [entry, *s.entries] for s, entry in zip(streams, entries, strict=True)]
+                for stream, rest in zip(streams, self._realigned(sources, rests), strict=True):
+                    stream.entries = iter(rest)
+
+    def _realigned(self, sources: list[Source], rests: list[list[Entry]]) -> list[list[bytes]]:
+        """A blank line in one source alone is a stray one if that makes the counts agree, or else a missing value."""
+        for rest in rests:
+            self.blank_lines += rest.count(None)
+            while rest and rest[-1] is None:
+                rest.pop()
+        cleaned = [[entry for entry in rest if entry is not None] for rest in rests]
+        if cleaned == rests:
+            return cleaned
+        same_count = len({len(values) for values in cleaned if values}) <= 1
+        same_length = len({len(rest) for rest in rests if rest}) == 1
+        if same_count and not same_length:
+            return cleaned
+        if same_count or (self._options.link and not same_length):
+            raise JobmeshError(
+                f"{' and '.join(source.name for source in sources)} have blank lines in different places, so their "
+                "pairs are in doubt: remove the blank lines, or add -d '\\n' to take them as empty values"
+            )
+        whole = [None not in row for row in zip_longest(*rests, fillvalue=b"")]
+        self.unpaired_lines += whole.count(False)
+        return [[entry or b"" for entry, kept in zip(rest, whole, strict=False) if kept] for rest in rests]
+
+    def skipped(self) -> str:
+        """What to tell the user once the input has been read."""
+        if not self.blank_lines:
+            return ""
+        text = f"skipped {self.blank_lines} blank line{'s' * (self.blank_lines != 1)}"
+        pairs = self.unpaired_lines
+        return f"{text}, and {pairs} pair{'s' * (pairs != 1)} that lacked a value" if pairs else text
+
+
+class _Recycler:
+    """One of several paired sources, which starts over when it has ended if it is to be recycled."""
+
+    def __init__(self, entries: Iterator[Entry], recycle: bool) -> None:
+        self.entries, self.ended = entries, False
+        self._seen: Replay[bytes] | None = Replay() if recycle else None
+        self._again: Iterator[bytes] = iter(())
+
+    def take(self) -> Entry:
+        if not self.ended:
+            for entry in self.entries:
+                return entry
+            self.ended = True
+        return None
+
+    def keep(self, entry: Entry) -> bytes:
+        if entry is not None:
+            if self._seen is not None:
+                self._seen.append(entry)
+            return entry
+        for value in self._again:
+            return value
+        self._again = iter(self._seen or ())
+        return next(self._again, b"")
+
+
+def _continued(entries: Iterator[Entry]) -> Iterator[Entry]:
+    """With -L, a line that ends in a space goes on in the next."""
+    begun: list[bytes] = []
+    for entry in entries:
+        if entry is None:
+            yield None
+            continue
+        begun.append(entry)
+        if not entry[-1:].isspace():
+            yield b"".join(begun)
+            begun = []
+    if begun:
+        yield b"".join(begun)
+
+
+def _product(groups: list[Iterator[Row]], widths: list[int]) -> Iterator[Row]:
+    """The last varies fastest. An empty group counts as one row of empty values, unless all are empty."""
+    if len(groups) == 1:
+        yield from groups[0]
+        return
+    firsts = [next(group, None) for group in groups]
+    if any(firsts):
+        whole = [chain([first or (b"",) * n], group) for first, group, n in zip(firsts, groups, widths, strict=True)]
+        rows: Iterator[Row] = whole[0]
+        for group in whole[1:]:
+            rows = _times(rows, group)
+        yield from rows
+
+
+def _times(heads: Iterable[Row], tails: Iterable[Row]) -> Iterator[Row]:
+    seen: Replay[Row] = Replay()
+    for head in heads:
+        for tail in seen:
+            yield head + tail
+        for tail in tails:  # only the first time round
+            seen.append(tail)
+            yield head + tail

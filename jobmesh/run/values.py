@@ -1,0 +1,98 @@
+"""The values that options take, from the text that GNU parallel accepts for them."""
+
+import os
+import re
+from typing import NamedTuple
+
+from jobmesh.controller.embed import count_slots
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.quantities import parse_duration
+
+_ESCAPES = {b"n": b"\n", b"t": b"\t", b"r": b"\r", b"\\": b"\\"}
+_LEGACY_HALTS = {"0": "never", "1": "soon,fail=1", "2": "now,fail=1", "-1": "soon,success=1", "-2": "now,success=1"}
+
+
+class HaltRule(NamedTuple):
+    now: bool  # running tasks are killed
+    kind: str  # "fail", "success" or "done"
+    amount: float
+    percent: bool
+
+
+class Timeout(NamedTuple):
+    seconds: float | None = None
+    times_median: float | None = None
+
+
+def size(text: str) -> int:
+    """`k` is 1000, and `K`, `Ki` and `ki` are 1024."""
+    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]*)?|\.[0-9]+)(?:([kmgtKMGT])(i?))?", text.strip())
+    if not match:
+        raise JobmeshError(f"{text!r} is not a number: write something like 500, 10k or 2M")
+    number, prefix, binary = match.groups("")
+    base: int = 1024 if binary or prefix.isupper() else 1000
+    return int(float(number) * base ** " kmgt".index(prefix.lower() or " "))
+
+
+def block_size(text: str) -> int:
+    if not 0 < (amount := size(text)) <= 2**31:
+        raise JobmeshError(f"a block holds from 1 byte to 2G, and {text!r} is outside that")
+    return amount
+
+
+def unescaped(text: str) -> bytes:
+    r"""Reads `\n`, `\t`, `\r`, `\\`, and a byte in octal or hexadecimal."""
+
+    def byte(match: re.Match[bytes]) -> bytes:
+        code = match[1]
+        return _ESCAPES.get(code) or bytes([int(code[1:], 16) if code[:1] == b"x" else int(code, 8)])
+
+    return re.sub(rb"\\([ntr\\]|[0-3]?[0-7]{1,2}|x[0-9a-fA-F]{2})", byte, os.fsencode(text))
+
+
+def delimiter(text: str) -> bytes:
+    if not text:
+        raise JobmeshError("the delimiter is empty")
+    return unescaped(text)
+
+
+def pattern(text: str) -> re.Pattern[bytes]:
+    """A regular expression, with those of Perl's classes that Python spells differently."""
+    classes = {"space": r"\s", "blank": r" \t", "digit": "0-9", "alpha": "a-zA-Z", "alnum": "a-zA-Z0-9"}
+
+    def spell(match: re.Match[str]) -> str:
+        if match[1] not in classes:
+            raise JobmeshError(f"{text!r}: write out the characters of {match[0]}")
+        return classes[match[1]]
+
+    try:
+        return re.compile(os.fsencode(re.sub(r"\[:(\w+):\]", spell, text)))
+    except (re.error, OverflowError, RecursionError) as error:
+        raise JobmeshError(f"{text!r} is not a regular expression: {error}") from None
+
+
+def slots(text: str) -> str:
+    """The rule itself, or a file that holds it."""
+    if not re.fullmatch(r"[-+0-9.%]*", text) and os.path.isfile(text):
+        with open(text, encoding="utf-8-sig", errors="replace") as file:
+            text = file.read(100).strip()
+    count_slots(text, 1)
+    return text
+
+
+def timeout(text: str) -> Timeout:
+    if re.fullmatch(r"[0-9]{1,9}(\.[0-9]*)?%", text):
+        return Timeout(times_median=float(text[:-1]) / 100 or None)
+    return Timeout(seconds=parse_duration(text) or None)
+
+
+def halt_rule(text: str) -> HaltRule | None:
+    spelled = _LEGACY_HALTS.get(text, text.lower())
+    if re.fullmatch(r"[0-9.]+%", spelled):
+        spelled = f"soon,fail={spelled}"
+    if spelled.partition(",")[0] == "never":
+        return None
+    match = re.fullmatch(r"(now|soon),(fail|success|done)=([0-9]{1,12}(?:\.[0-9]+(?=%))?)(%?)", spelled)
+    if not match or not float(match[3]) or (match[4] and float(match[3]) > 100):
+        raise JobmeshError(f"{text!r} is no rule: write now or soon, then fail, success or done, as in now,fail=1")
+    return HaltRule(match[1] == "now", match[2], float(match[3]), bool(match[4]))

@@ -1,0 +1,124 @@
+"""Follows a job's events to its end."""
+
+import math
+import time
+from typing import TYPE_CHECKING
+
+from jobmesh.cli import USAGE_STATUS
+from jobmesh.cli.interrupts import Interrupts
+from jobmesh.controller.client import Client, JobHandle
+from jobmesh.protocols import orders as o
+from jobmesh.protocols.codec import Message
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.messages import Output
+from jobmesh.protocols.tasks import CANCELLED, TIMED_OUT, Result
+from jobmesh.run.feeder import Feeder
+from jobmesh.run.limits import Halt, MedianLimit
+from jobmesh.run.plan import shown
+from jobmesh.run.printer import Outlet, readable
+from jobmesh.run.reporter import Reporter
+
+if TYPE_CHECKING:
+    from jobmesh.run.meter import Meter
+
+CLOSED_PIPE_STATUS = 141
+
+
+class Watcher:
+    def __init__(self, client: Client, job: JobHandle, feeder: Feeder, reporter: Reporter, outlet: Outlet) -> None:
+        self.meter: Meter | None = None
+        self.halt: Halt | None = None
+        self.median: MedianLimit | None = None
+        self.failed_nodes: set[str] = set()
+        self.finished: o.Finished | None = None
+        self._client, self._job = client, job
+        self._feeder, self._reporter, self._outlet = feeder, reporter, outlet
+
+    def watch(self) -> int:
+        """Returns a status only if the run was cut short by a signal, a closed pipe or an error."""
+        interrupts = Interrupts(self._job)
+        try:
+            while self.finished is None:
+                self._turn(interrupts)
+            self._reporter.close()
+        except (JobmeshError, BrokenPipeError) as error:
+            if isinstance(error, JobmeshError):
+                self._outlet.abandon(str(error))
+            interrupts.stop(USAGE_STATUS if isinstance(error, JobmeshError) else CLOSED_PIPE_STATUS)
+            if self._job.id and not self._client.failure and self.finished is None:
+                next(event for event in self._client.events() if isinstance(event, o.Finished))
+        return interrupts.status
+
+    def _turn(self, interrupts: Interrupts) -> None:
+        patience = self.meter.bar.interval if self.meter else math.inf
+        if self.median:
+            patience = min(patience, self.median.time_left(time.monotonic()))
+        events = self._client.next_events(None if patience == math.inf else patience)
+        self.finished = next((event for event in events if type(event) is o.Finished), None)
+        for event in events:
+            if type(event) is not o.Refused:
+                self._handle(event)
+            elif not interrupts.status:  # A cancelled job refuses the tasks that were on their way.
+                raise JobmeshError(event.reason)
+        self._reporter.flush()
+        self._feeder.wake()
+        # Events that wait unread may hold the end of a task that looks overdue.
+        if self.median and not events and (overdue := self.median.take_overdue(time.monotonic())):
+            self._job.cancel(overdue)
+        if self.meter:
+            self.meter.update(last=self.finished is not None)
+
+    def _handle(self, event: Message) -> None:
+        if type(event) is Output:
+            self._reporter.output(event)
+        elif type(event) is o.Ended:
+            for result in event.results:
+                self._ended(result)
+        elif type(event) is o.Started:
+            self._feeder.started(event.tasks)
+            if self.meter:
+                self.meter.started(event.node, event.tasks)
+            if self.median:
+                self.median.started(event.tasks, time.monotonic())
+        elif type(event) is o.Restarted:
+            self._reporter.restarted(event.task, event.reason)
+            if self.meter:
+                self.meter.stopped(event.task)
+            if self.median:
+                self.median.ended(event.task, None)
+        elif type(event) is o.Notice:
+            self._outlet.say(event.text)
+
+    def _ended(self, result: Result) -> None:
+        task = self._feeder.tasks.get(result.task)
+        if task is None:  # Another client has had the job's failed tasks run again.
+            return
+        if self.median:
+            self.median.ended(result.task, result.seconds if result.succeeded else None)
+            if (limit := self.median.stopped.pop(result.task, None)) and result.outcome == CANCELLED:
+                result = result._replace(outcome=TIMED_OUT, reason=f"it ran past its time limit of {limit:.3g} s")
+        if task.nodes and not result.succeeded:
+            self.failed_nodes.add(task.nodes[0])
+        self._feeder.ended(result.task)
+        self._reporter.ended(result)
+        if self.meter:
+            self.meter.ended(result)
+        if self.halt and result.outcome != CANCELLED and self.halt.is_last(result):
+            self._stop_early(self.halt, task.seq, task.line, result)
+
+    def _stop_early(self, halt: Halt, seq: int, line: bytes, result: Result) -> None:
+        """The controller has held the job since that result, so nothing has started in the meantime."""
+        self._feeder.seal()
+        self._reporter.drop_cancelled = True
+        if halt.rule.now:
+            self._job.cancel()
+        else:
+            client, job = self._client, self._job.token
+
+            def let_retries_go_on(answer: o.Answer) -> None:
+                client.ask_later("hold", {"job": job, "held": False})
+
+            client.ask_later("withdraw", {"job": job, "tasks": list(self._feeder.tasks)}, let_retries_go_on)
+        how = "succeeded" if result.succeeded else "failed"
+        then = "stopping" if halt.rule.now else "starting no more tasks"
+        self._outlet.say(f"{then}, since task {seq} {how}: {readable(shown(line, b'{%}'))}")
