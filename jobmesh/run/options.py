@@ -10,6 +10,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from jobmesh.protocols.addresses import parse_port
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.quantities import parse_duration, parse_node_timeout
 from jobmesh.run import values
@@ -65,6 +66,7 @@ class Options(argparse.Namespace):
     controller = ""
     detach = no_requeue = False
     node_timeout: float | None = None
+    dashboard: int | None = None
 
 
 class Option(NamedTuple):
@@ -112,6 +114,7 @@ SECTIONS = {
         Option("results result res", "results", "keep output in a folder, or a .csv, .tsv or .json file", "NAME"),
         Option("bar", "bar", "show a progress bar on stderr"),
         Option("progress eta", "progress", "the same, with a row for each node"),
+        Option("dashboard", "dashboard", "serve the dashboard on 127.0.0.1; 0 picks a free port", "PORT", parse_port),
     ],
     "limits and failures": [
         Option("j P jobs max-procs", "jobs", "tasks at once on each node: N, N%, +N, -N, 0", "N", values.slots),
