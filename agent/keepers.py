@@ -1,5 +1,6 @@
 """The agent's end of a keeper."""
 
+import select
 import socket
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from jobmesh.agent.keeper.frames import TICKET_BYTES, FrameReader, frame
 from jobmesh.agent.model import NEVER, Lane
 from jobmesh.agent.nursery_handle import NurseryHandle
 from jobmesh.protocols.reactors import Alarm, Reactor
+from jobmesh.protocols.tasks import STDERR
 from jobmesh.protocols.wire import Wire
 
 SHORTEST_NAP_SECONDS, LONGEST_NAP_SECONDS = 0.0005, 0.008
@@ -62,6 +64,14 @@ class Channel:
             pass
         return taken // TICKET_BYTES
 
+    def drain(self) -> None:
+        """Hands the listener all that a process wrote before it died."""
+        poll = select.poll()
+        if self.open:
+            poll.register(self._wire.fileno(), select.POLLIN)
+        while poll.poll(0) and self._wire.doRead() is None:
+            pass
+
     def pause(self, paused: bool) -> None:
         self._paused = paused
         self.listen(not paused)
@@ -107,6 +117,10 @@ class KeeperHandle(Channel):
         if profile is not self._profile and profile != self._profile:
             self.send("profile", *profile)
         self._profile = profile
+
+    def run_one(self, argv: list[bytes], cwd: bytes, streams: int = STDERR) -> None:
+        """For a keeper that is to run nothing else. The ticket is 0."""
+        self.send("run", [(self.issue(1), argv, {}, cwd, (), streams, None, None)])
 
     def set_lease(self, until: float) -> None:
         if until != self._lease:

@@ -1,8 +1,16 @@
 """The environment and directory that a family's tasks start in."""
 
+import functools
 import os
+import shutil
+import sys
+from weakref import WeakKeyDictionary
 
 from jobmesh.agent.model import Attempt, Family, Lane
+
+
+search_paths: "WeakKeyDictionary[Family, bytes]" = WeakKeyDictionary()  # each one's PATH, after its set-up
+_THREADS, _OUR_THREADS = b"OMP_NUM_THREADS", b"JOBMESH_THREADS"
 
 
 def base_environment(family: Family) -> dict[bytes, bytes]:
@@ -12,9 +20,17 @@ def base_environment(family: Family) -> dict[bytes, bytes]:
     if profile.inherit_env:
         env.update(os.environb if profile.local_env is None else profile.local_env)
     env.update((name, value) for name, value in profile.env if b"\0" not in value)
+    if env.get(_THREADS) == env.pop(_OUR_THREADS, b""):  # The caller is itself a task, and never chose it.
+        del env[_THREADS]
     env[b"JOBMESH_NODE"] = os.fsencode(family.session.name)
     env[b"JOBMESH_JOB_ID"] = b"%d" % family.job
     return env
+
+
+def limit_threads(env: dict[bytes, bytes], cpus: int) -> None:
+    """OpenBLAS, MKL, BLIS and numexpr all fall back on this one variable, so any that the user sets wins."""
+    if _THREADS not in env:
+        env[_THREADS] = env[_OUR_THREADS] = b"%d" % cpus
 
 
 def directory(family: Family, cwd: bytes | None = None) -> bytes:
@@ -22,11 +38,17 @@ def directory(family: Family, cwd: bytes | None = None) -> bytes:
         cwd = b"~" if family.profile.login_cwd and family.session.reach == "ssh" else family.profile.cwd
     if cwd[:1] == b"/":
         return cwd
-    return os.path.join(os.path.expanduser(b"~"), cwd[2:] if cwd[:2] in (b"~", b"~/") else cwd)
+    home, rest = os.path.expanduser(b"~"), cwd[2:] if cwd[:2] in (b"~", b"~/") else cwd
+    return os.path.join(home, rest) if rest else home
 
 
 def lane_environment(lane: Lane) -> dict[bytes, bytes]:
     return {b"CUDA_VISIBLE_DEVICES": ",".join(lane.gpus).encode()} if lane.gpus else {}
+
+
+@functools.lru_cache(maxsize=64)
+def _python_on(path: bytes) -> bytes:
+    return b"python" if shutil.which(b"python", path=path) else os.fsencode(sys.executable)
 
 
 def fill_blanks(text: bytes, attempt: Attempt, lane: Lane, blob_folder: bytes) -> bytes:
@@ -45,6 +67,10 @@ def fill_blanks(text: bytes, attempt: Attempt, lane: Lane, blob_folder: bytes) -
             pieces[index] = b"%0*d" % (int(width), numbers[name])
         elif name == b"NODE":
             pieces[index] = os.fsencode(session.name)
+        elif name == b"PYTHON":
+            pieces[index] = _python_on(search_paths[lane.family])
+        elif name == b"IMPORTS":
+            pieces[index] = os.fsencode(":".join(filter(os.path.isabs, sys.path)))
         else:
             pieces[index] = b"%s/%d" % (blob_folder, int(name))
     return b"".join(pieces)

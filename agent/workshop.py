@@ -4,18 +4,23 @@ import os
 import tempfile
 from collections.abc import Callable
 
+from jobmesh.agent.calls import CallRunner
 from jobmesh.agent.commands import CommandRunner
 from jobmesh.agent.core import AgentCore
 from jobmesh.agent.job_files import JobFiles
 from jobmesh.agent.keepers import KeeperPool, Naps
 from jobmesh.agent.model import Attempt, Family, Lane, Runner, Session
 from jobmesh.agent.nursery_handle import NurseryHandle
-from jobmesh.agent.surroundings import base_environment
+from jobmesh.agent.set_up import SetUp
+from jobmesh.agent.surroundings import base_environment, limit_threads, search_paths
+from jobmesh.agent.workers import WorkerPool
 from jobmesh.protocols.codec import Message
 from jobmesh.protocols.messages import BlobData, Release
 from jobmesh.protocols.reactors import Reactor
 from jobmesh.protocols.spool import spool_failure
-from jobmesh.protocols.tasks import BROKEN
+from jobmesh.protocols.tasks import BROKEN, UNFIT
+
+SECOND_CHANCE_SECONDS = 5.0
 
 
 class Holdings:
@@ -41,6 +46,8 @@ class ProcessWorkshop:
         self.keepers = KeeperPool(reactor, nursery)
         self.naps = Naps(reactor)
         self._holdings: dict[Session, dict[int, Holdings]] = {}
+        self.workers = WorkerPool(self)
+        self._set_ups: dict[tuple[Session, int, bytes], SetUp] = {}
         self._folder: str | None = None
 
     def holdings(self, family: Family) -> Holdings:
@@ -57,7 +64,12 @@ class ProcessWorkshop:
         return self.holdings(family).files.path(blob)
 
     def environment(self, family: Family) -> dict[bytes, bytes]:
-        return base_environment(family)
+        env = base_environment(family)
+        if family.profile.setup:
+            self._set_ups[_set_up_key(family)].apply(env)
+        limit_threads(env, family.profile.cpus)
+        search_paths[family] = env.get(b"PATH", b"")
+        return env
 
     def _make_folder(self) -> bytes:
         if self._folder is None or not os.path.isdir(self._folder):
@@ -71,10 +83,37 @@ class ProcessWorkshop:
         if missing := holdings.files.missing((*family.profile.blobs, *attempt.blobs)):
             holdings.awaiting.setdefault(missing[0], []).append(attempt)
             return False
+        if family.profile.setup:
+            set_up = self._set_up(family)
+            if not set_up.done or set_up.failure:
+                set_up.waiting.append(attempt)
+                if set_up.done:
+                    self.reactor.callLater(0, self._set_up_ended, set_up)
+                return False
         family.ready = True
         return True
 
+    def _set_up(self, family: Family) -> SetUp:
+        key = _set_up_key(family)
+        set_up = self._set_ups.get(key)
+        # The controller sends nothing more to a node that has failed, until the user has put it back in service.
+        if set_up is None or (set_up.failure and self.reactor.seconds() > set_up.ended_at + SECOND_CHANCE_SECONDS):
+            if set_up is None and key[1]:
+                self.holdings(family).on_release.append(lambda: self._set_ups.pop(key).abandon())
+            set_up = self._set_ups[key] = SetUp(self, family, self._set_up_ended)
+        return set_up
+
+    def _set_up_ended(self, set_up: SetUp) -> None:
+        self.act()
+        waiting, set_up.waiting = set_up.waiting, []
+        for attempt in waiting:
+            if attempt in attempt.family.session.preparing and (set_up.failure or self.prepare(attempt)):
+                self.core.prepared(attempt, (UNFIT, set_up.failure) if set_up.failure else None)
+
     def runner(self, lane: Lane) -> Runner:
+        if lane.family.profile.kind == "call":
+            return CallRunner(self, lane)
+        self.workers.vacate_gpus(lane)
         return CommandRunner(self, lane)
 
     def resumed(self, session: Session) -> None:
@@ -107,3 +146,10 @@ class ProcessWorkshop:
     def closed(self, session: Session) -> None:
         for holdings in self._holdings.pop(session, {}).values():
             holdings.release()
+        for key in [key for key in self._set_ups if key[0] is session]:
+            self._set_ups.pop(key).abandon()
+
+
+def _set_up_key(family: Family) -> tuple[Session, int, bytes]:
+    """All the jobs of an embedded controller come from one program, and share their set-up."""
+    return family.session, family.job if family.session.standing else 0, family.profile.setup

@@ -1,15 +1,15 @@
 """One queue for commands and Python functions on the machines you can reach."""
 
 __version__ = "0.1.0"
-__all__ = ["Cluster", "JobmeshError"]
+__all__ = ["BrokenCluster", "CallCrashed", "CallKilled", "CallTimedOut", "Cluster", "JobmeshError", "RemoteError"]
 
 # Exports load on first use, and `typing` not at all: agents and keepers import this package too.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from jobmesh.cluster import Cluster
+    from jobmesh.cluster import BrokenCluster, CallCrashed, CallKilled, CallTimedOut, Cluster, RemoteError
     from jobmesh.protocols.errors import JobmeshError
 
-_HOMES = {"Cluster": "jobmesh.cluster", "JobmeshError": "jobmesh.protocols.errors"}
+_HOMES = {**dict.fromkeys(__all__, "jobmesh.cluster"), "JobmeshError": "jobmesh.protocols.errors"}
 
 
 def __getattr__(name: str) -> object:

@@ -1,6 +1,22 @@
 """The mesh as a Python object."""
 
-from jobmesh.cluster.cluster import Cluster, NodeInfo
-from jobmesh.cluster.process import Process, ProcessResult
+from jobmesh.cluster.call import Call
+from jobmesh.cluster.cluster import Cluster
+from jobmesh.cluster.errors import BrokenCluster, CallCrashed, CallKilled, CallTimedOut, RemoteError
+from jobmesh.cluster.executor import MeshExecutor, NodeInfo
+from jobmesh.cluster.process import Process, ProcessResult, Template
 
-__all__ = ["Cluster", "NodeInfo", "Process", "ProcessResult"]
+__all__ = [
+    "BrokenCluster",
+    "Call",
+    "CallCrashed",
+    "CallKilled",
+    "CallTimedOut",
+    "Cluster",
+    "MeshExecutor",
+    "NodeInfo",
+    "Process",
+    "ProcessResult",
+    "RemoteError",
+    "Template",
+]

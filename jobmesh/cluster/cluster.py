@@ -1,160 +1,128 @@
 import os
 import sys
-import threading
-import weakref
-from collections.abc import Iterable, Mapping, Sequence
-from types import TracebackType
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
 
-from jobmesh import caller
-from jobmesh.cluster.process import Process
-from jobmesh.cluster.session import Session
+from jobmesh.cluster.berth import Berth, granted_cpus, refuse_own_node
+from jobmesh.cluster.executor import MeshExecutor
+from jobmesh.cluster.options import Options, Variables, Word, whole_number, word
+from jobmesh.cluster.submitter import Preparation
 from jobmesh.controller import embed
 from jobmesh.controller.client import Client
 from jobmesh.protocols.quantities import parse_node_timeout
-from jobmesh.protocols.tasks import INLINE_BYTES, Command, Profile
-
-Word = str | bytes | os.PathLike[str]
-SETTLE_SECONDS = 30.0
+from jobmesh.protocols.tasks import JobSpec
 
 
-class NodeInfo(NamedTuple):
-    name: str
-    address: str
-    state: str
-    reason: str
-    slots: int
-    busy: int
-    memory: int
-    resources: dict[str, int]
+class Cluster(MeshExecutor):
+    """Runs functions and commands on this machine, or on the nodes that are named. Any thread may use it."""
 
-
-class Cluster:
-    """Runs commands on this machine, or on the nodes that are named. Any thread may use it."""
+    dashboard_url: str | None = None
 
     def __init__(
         self,
-        nodes: str | Iterable[str] | None = None,
+        nodes: str | Iterable[str] | int | None = None,
+        mp_context: object = None,
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[Any] = (),
         *,
         slots: int | None = None,
+        max_workers: int | None = None,
+        max_tasks_per_child: int | None = None,
+        setup: str | bytes = "",
+        env: Variables | None = None,
+        cwd: Word | None = None,
         node_timeout: float | None = None,
+        dashboard: bool | int = False,
+        _controller: str | None = None,
+        _own_process: bool = False,
     ) -> None:
-        if slots is not None and slots <= 0:
-            raise ValueError("slots must be greater than 0")
-        if nodes is None and slots is None and os.environ.get("JOBMESH_CONTROLLER"):
-            self._begin(embed.connect())
-            return
-        timeout = None if node_timeout is None else parse_node_timeout(str(node_timeout))
-        specs = embed.parse_nodes(":" if nodes is None else nodes)
-        self._begin(embed.embed(embed.Settings(specs, str(slots or ""), timeout)))
+        """A number in place of the nodes is `max_workers`, and `mp_context` is ignored: both as a pool is called."""
+        if hasattr(nodes, "__index__"):
+            nodes, max_workers = None, nodes  # type: ignore[assignment]
+        assert not isinstance(nodes, int)
+        if max_workers is not None and slots not in (None, max_workers):
+            raise ValueError("max_workers is another name for slots: give only one of them")
+        if max_workers is not None or slots is not None:
+            slots = whole_number("slots", slots, 1) if max_workers is None else whole_number("max_workers", max_workers, 1)
+        if initializer is not None and not callable(initializer):
+            raise TypeError("initializer must be a callable")
+        if max_tasks_per_child is not None:
+            max_tasks_per_child = whole_number("max_tasks_per_child", max_tasks_per_child, 1)
+        preparation = Preparation(word(setup or "").replace(b"\r\n", b"\n"), initializer, tuple(initargs), max_tasks_per_child)
+        options = Options().changed(env, cwd=cwd)
+        port = None if dashboard is False or dashboard is None else 0 if dashboard is True else dashboard
+        if nodes is None and slots is None and _controller is None:
+            slots = granted_cpus()
+            _controller = None if slots else os.environ.get("JOBMESH_CONTROLLER") or None
+        reach: Callable[[], Client]
+        if _controller is None:
+            timeout = None if node_timeout is None else parse_node_timeout(str(node_timeout))
+            settings = embed.Settings(embed.parse_nodes(":" if nodes is None else nodes), str(slots or ""), timeout)
+            reach = partial(embed.embed, settings, own_process=_own_process)
+        else:
+            reach = partial(embed.connect, _controller, own_process=_own_process)
+        super().__init__(Berth(partial(_checked, reach, _controller is not None), preparation), options)
+        if port is not None:
+            self._show_dashboard(port)
+        if "joblib" in sys.modules:
+            from jobmesh import joblib
+
+            joblib.offer(self)
 
     @classmethod
-    def connect(cls, address: str = "") -> "Cluster":
+    def connect(cls, address: str = "", **options: Any) -> "Cluster":
         """Uses a standing controller: `host:port`, or `home`. The default is JOBMESH_CONTROLLER, then `home`."""
-        client = embed.connect(address)
+        if settled := options.keys() & {"nodes", "slots", "max_workers", "node_timeout"}:
+            raise TypeError(f"a standing controller has its own {settled.pop()}")
+        return cls(_controller=address, **options)
+
+    @property
+    def closed(self) -> bool:
+        return self._berth.submitter.session.closed
+
+    def _show_dashboard(self, port: int) -> None:
         try:
-            client.ask("info")
+            self.dashboard_url = self._berth.open().session.client.ask("dashboard", port=port)
         except BaseException:
-            client.close()
+            self.shutdown()
             raise
-        cluster = cls.__new__(cls)
-        cluster._begin(client)
-        return cluster
+        print(f"jobmesh: the dashboard is at {self.dashboard_url}", file=sys.stderr)
 
-    def _begin(self, client: Client) -> None:
-        self._session = Session(client)
-        self._profiles: dict[tuple[object, ...], int] = {}
-        self._surroundings: object = None
-        _sessions.add(self._session)
-        weakref.finalize(self, self._session.shutdown, wait=False).atexit = False
+    def group(self, name: str = "", limit_per_node: int = 0) -> "Cluster":
+        """A cluster on the same nodes, with a job of its own. Shutting it down leaves the nodes up."""
+        spec = JobSpec(name=name, origin="cluster", limit_per_node=whole_number("limit_per_node", limit_per_node, 0))
+        group = Cluster.__new__(Cluster)
+        MeshExecutor.__init__(group, Berth(self._berth, self._berth.preparation, spec), self._options)
+        return group
 
-    def spawn(
-        self,
-        args: str | bytes | Sequence[Word],
-        *,
-        cwd: Word | None = None,
-        env: Mapping[str, str] | Mapping[bytes, bytes] | None = None,
-        stdin: bytes | str | None = None,
-        timeout: float | None = None,
-        retries: int = 0,
-        node: str | None = None,
-        requeue: bool = True,
-    ) -> Process:
-        """Queues a list of arguments, or a string for the shell. `env` adds to the node's environment."""
-        self._session.check_open()
-        line = _word(args) if isinstance(args, str | bytes) else [_word(word) for word in args]
-        if not line:
-            raise ValueError("the command is empty")
-        if retries < 0 or (timeout is not None and not timeout > 0):
-            raise ValueError("retries must not be negative, and timeout must be greater than 0")
-        variables = tuple((_word(name), _word(value)) for name, value in env.items()) if env else ()
-        if any(b"=" in name or not name for name, _ in variables):
-            raise ValueError("illegal environment variable name")
-        process = Process(self._session, args)
-        data: bytes | int | None = stdin.encode() if isinstance(stdin, str) else stdin
-        if isinstance(data, bytes | bytearray | memoryview) and len(data) > INLINE_BYTES:
-            data = self._session.job.put(memoryview(data))
-            process.blobs = (data,)
-        elif not isinstance(stdin, bytes | bytearray | memoryview | str | None):
-            raise TypeError("stdin must be bytes or str")
-        command = Command(line, variables, None if cwd is None else _word(caller.node_directory(cwd)), data)
-        self._session.add(process, self._profile(timeout, retries, node, requeue), command.pack())
-        return process
+    def add_nodes(self, nodes: str | Iterable[str]) -> None:
+        self._berth.open().session.client.ask("add_nodes", nodes=[nodes] if isinstance(nodes, str) else list(nodes))
 
-    def _profile(self, timeout: float | None, retries: int, node: str | None, requeue: bool) -> int:
-        # The dictionary behind os.environ: comparing it costs a tenth of reading the environment anew.
-        surroundings = (os.getcwdb(), getattr(os.environ, "_data"))  # noqa: B009
-        if surroundings != self._surroundings:
-            self._surroundings, self._profiles = (surroundings[0], dict(surroundings[1])), {}
-        key = timeout, retries, node, requeue
-        if (number := self._profiles.get(key)) is None:
-            profile: Profile = caller.profile()._replace(
-                timeout=timeout, retries=retries, nodes=(node,) if node else (), requeue=requeue
-            )
-            number = self._profiles[key] = self._session.job.define(profile)
-        return number
-
-    def nodes(self) -> list[NodeInfo]:
-        """Waits until each node has been reached, or has failed once."""
-        self._session.check_open()
-        found = self._session.client.ask("nodes", settled=SETTLE_SECONDS)
-        return [NodeInfo(*(node[field] for field in NodeInfo._fields)) for node in found]
+    def share(self, data: bytes) -> int:
+        """Sends a blob for `Template`s to name, and returns its number. It is kept until the cluster ends."""
+        return self._berth.open().session.job.put(data)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Takes no more work, and ends the cluster once what it has taken is done."""
+        session = self._berth.submitter.session
         try:
-            self._session.shutdown(wait, cancel_futures)
+            session.shutdown(wait, cancel_futures)
         except KeyboardInterrupt:
-            self._session.shutdown(wait, kill=True)
+            session.shutdown(wait, kill=True)
             raise
 
-    def __enter__(self) -> "Cluster":
-        return self
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        if isinstance(error, KeyboardInterrupt):
-            self._session.shutdown(wait=True, kill=True)
-        else:
-            self.shutdown()
+    def _interrupt(self) -> None:
+        self._berth.submitter.session.shutdown(wait=True, kill=True)
 
 
-def _word(value: Any) -> bytes:
-    word = os.fsencode(value)
-    if b"\0" in word:
-        raise ValueError("embedded null byte")
-    return word
-
-
-_sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
-
-
-def _finish_at_exit() -> None:
-    interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
-    for session in list(_sessions):
-        session.shutdown(wait=True, kill=interrupted)
-
-
-# As the standard executors do: `atexit` would come too late for threads that wait on a future.
-getattr(threading, "_register_atexit")(_finish_at_exit)  # noqa: B009
+def _checked(reach: Callable[[], Client], standing: bool) -> Client:
+    client = reach()
+    try:
+        if standing:
+            client.ask("info")
+        refuse_own_node(client)
+    except BaseException:
+        client.close()
+        raise
+    return client

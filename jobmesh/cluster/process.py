@@ -1,21 +1,22 @@
 """A command on the mesh, as a future that also behaves like `subprocess.Popen`."""
 
-import logging
 import os
 import signal
 import subprocess
+from collections.abc import Callable, Sequence
 from concurrent import futures
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from jobmesh.cluster.future import MeshFuture
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.tasks import BROKEN, EXITED, LOST, STDERR, STDOUT, STOP_GRACE_SECONDS, Result
+from jobmesh.protocols.tasks import BROKEN, EXITED, LOST, STDERR, STDOUT, Result
 
 if TYPE_CHECKING:
     from jobmesh.cluster.session import Session
 
 MAX_CAPTURED_BYTES = 2**31
 LOST_STATUS = 255
-_log = logging.getLogger("jobmesh")
+Listener = Callable[[int, bytes], object]
 
 
 class ProcessResult(NamedTuple):
@@ -26,16 +27,23 @@ class ProcessResult(NamedTuple):
     attempts: int
     outcome: str  # "exited", "timed out", "cancelled", "out of memory", "broken" or "lost"
     reason: str
+    seconds: float
 
 
-class Process(futures.Future[ProcessResult]):
-    def __init__(self, session: "Session", args: object) -> None:
-        super().__init__()
-        self.args = args
-        self.number = 0
-        self.blobs: tuple[int, ...] = ()
+class Template(NamedTuple):
+    """Shell text that may hold `tasks.blank`s, and the blobs from `Cluster.share` that it needs."""
+
+    line: bytes
+    blobs: Sequence[int] = ()
+
+
+class Process(MeshFuture[ProcessResult]):
+    def __init__(
+        self, session: "Session", owner: object, blobs: Sequence[object], args: object, listener: Listener | None
+    ) -> None:
+        super().__init__(session, owner, blobs)
+        self.args, self._listener = args, listener
         self.restarts = 0  # how often it has begun again, and `read` with it
-        self._session = session
         self._output = {STDOUT: bytearray(), STDERR: bytearray()}
         self._overflowed = False
 
@@ -60,43 +68,30 @@ class Process(futures.Future[ProcessResult]):
         output = self._output[{"stdout": STDOUT, "stderr": STDERR}[stream]]
         return bytes(output)
 
-    def kill(self) -> None:
-        """Kills it with all that it has started, or keeps it from starting. Does not wait."""
-        if not self.done():
-            self._session.job.cancel([self.number], grace=0)
-
-    def terminate(self) -> None:
-        """Like `kill`, but sends TERM two seconds before."""
-        if not self.done():
-            self._session.job.cancel([self.number], grace=STOP_GRACE_SECONDS)
-
-    def cancel(self) -> bool:
-        """Succeeds only if the command has never started, which its node may have to confirm."""
-        if self.running() or self.done():
-            return self.cancelled()
-        return bool(self._session.withdraw([self]))
-
     # From the session.
 
-    def withdrawn(self) -> None:
-        super().cancel()
-        self.set_running_or_notify_cancel()
-
-    def started(self) -> None:
-        if not self.running():
-            self.set_running_or_notify_cancel()
-
     def received(self, stream: int, data: bytes) -> None:
-        if sum(map(len, self._output.values())) + len(data) <= MAX_CAPTURED_BYTES:
+        if self._listener is not None:
+            self._tell(self._listener, stream, data)
+        elif sum(map(len, self._output.values())) + len(data) <= MAX_CAPTURED_BYTES:
             self._output[stream] += data
         elif not self._overflowed:
             self._overflowed = True
             self.kill()
 
+    def _tell(self, listener: Listener, stream: int, data: bytes) -> None:
+        try:
+            listener(stream, data)
+        except Exception as error:
+            self.kill()
+            self.set_exception(error)
+
     def restarted(self, reason: str) -> None:
         self.restarts += 1
-        if any(self._output.values()):
-            _log.warning("%s starts again, and so does its output: %s", self.args, reason)
+        if self._listener is not None:
+            self._tell(self._listener, 0, os.fsencode(reason))
+        elif any(self._output.values()):
+            self._session.notice(f"{self.args} starts again, and so does its output: {reason}")
         self._output = {STDOUT: bytearray(), STDERR: bytearray()}
 
     def ended(self, result: Result) -> None:
@@ -111,5 +106,5 @@ class Process(futures.Future[ProcessResult]):
         if result.outcome != EXITED:
             code = LOST_STATUS if result.outcome == LOST else code or -signal.SIGTERM
         self.set_result(
-            ProcessResult(code, stdout, stderr, result.node, result.attempts, result.outcome, result.reason)
+            ProcessResult(code, stdout, stderr, result.node, result.attempts, result.outcome, result.reason, result.seconds)
         )

@@ -1,4 +1,4 @@
-"""A cluster's job, and the thread that turns its events into the states of futures.
+"""A cluster's job with its unfinished tasks, and the thread that turns events into the states of futures.
 
 Futures are completed on that thread, never on the reactor's, so a slow callback cannot stall the mesh.
 """
@@ -7,132 +7,285 @@ import logging
 import os
 import sys
 import threading
-from collections.abc import Sequence
-from concurrent.futures import BrokenExecutor
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
-from jobmesh.cluster.process import Process
+from jobmesh.cluster.call import breaks_cluster
+from jobmesh.cluster.errors import BrokenCluster
+from jobmesh.cluster.relay import relay
 from jobmesh.controller.client import Client
 from jobmesh.protocols import orders as o
+from jobmesh.protocols.codec import Message
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.messages import Output
-from jobmesh.protocols.tasks import CANCELLED, JobSpec, Result
+from jobmesh.protocols.messages import Chatter, Output
+from jobmesh.protocols.tasks import BROKEN, CANCELLED, JobSpec, Result
 
 _log = logging.getLogger("jobmesh")
 
 
-class BrokenCluster(JobmeshError, BrokenExecutor):
-    """The cluster can run nothing more."""
+class Work(Protocol):
+    """What stands for one task in the caller."""
+
+    number: int
+    owner: object  # the executor that took it
+
+    def running(self) -> bool: ...
+
+    def started(self, node: str) -> None: ...
+
+    def received(self, stream: int, data: bytes) -> None: ...
+
+    def restarted(self, reason: str) -> None: ...
+
+    def ended(self, result: Result) -> None: ...
+
+    def withdrawn(self) -> None: ...
+
+    def failed(self, error: BaseException) -> None: ...
 
 
 class Session:
-    def __init__(self, client: Client) -> None:
-        self.client = client
-        self.job = client.open(JobSpec(name=os.path.basename(sys.argv[0]) or "python", origin="cluster"))
-        self.pid = os.getpid()
+    def __init__(self, pump: "Pump", spec: JobSpec) -> None:
+        self.pump, self.client = pump, pump.client
+        self.inherited = False  # from the parent, across fork()
+        self.closed = False
+        self.failure = ""
+        self.feeders: dict[Callable[[], object], object] = {}  # how to halt each `map` in progress, and its owner
         self._lock = threading.RLock()
-        self._pending: dict[int, Process] = {}
+        self._progress = threading.Condition(self._lock)
+        self._pending: dict[int, Work] = {}
         self._withdrawing: dict[int, Result | None] = {}  # with the result, if it came before the answer
+        self._chatter: dict[tuple[str, int], bytearray] = {}
         self._count = 0
-        self._closed = False
-        self._failure = ""
-        self._thread = threading.Thread(target=self._pump, name="jobmesh-cluster", daemon=True)
-        self._thread.start()
+        self._sealed = False
+        self._finished = threading.Event()
+        with pump.lock:
+            if pump.ended:
+                raise RuntimeError("cannot schedule new futures after shutdown")
+            self.job = self.client.open(spec)
+            pump.sessions[self.job.token] = self
+        _sessions.add(self)
+
+    def check_process(self) -> None:
+        if self.inherited:
+            raise RuntimeError("this work was submitted before fork(), and only the parent can wait for it")
 
     def check_open(self) -> None:
-        if self.pid != os.getpid():
-            raise RuntimeError("a Cluster cannot be used across fork(): make a new one in the child")
-        if self._failure:
-            raise BrokenCluster(self._failure)
-        if self._closed:
+        if self.failure:
+            raise BrokenCluster(self.failure)
+        if self.closed:
             raise RuntimeError("cannot schedule new futures after shutdown")
 
-    def add(self, future: Process, profile: int, payload: bytes) -> None:
+    def add(self, work: Work, profile: int, payload: bytes, blobs: Sequence[int], accepted: bool = False) -> None:
+        """Work that was `accepted` before a shutdown may still be added."""
         with self._lock:
-            self.check_open()
-            self._count += 1
-            future.number = self._count
-            self._pending[future.number] = future
-            self.job.add(future.number, profile, payload, future.blobs)
+            if self._sealed or (not accepted and (self.closed or self.failure)):
+                self.check_open()
+            work.number = self._count = self._count + 1
+            self._pending[work.number] = work
+            self.job.add(work.number, profile, payload, blobs)
 
-    def withdraw(self, futures: Sequence[Process]) -> list[Process]:
+    def notice(self, text: str) -> None:
+        _log.warning("%s", text)
+
+    def unfinished(self, owner: object = None) -> list[Work]:
+        return [work for work in list(self._pending.values()) if owner is None or work.owner is owner]
+
+    def cancel_unstarted(self, owner: object = None) -> None:
+        self._halt_feeders(owner)
+        self.withdraw([work for work in self.unfinished(owner) if not work.running()])
+
+    def stop(self, owner: object) -> None:
+        self._halt_feeders(owner)
+        if numbers := [work.number for work in self.unfinished(owner)]:
+            self.job.cancel(numbers)
+
+    def _halt_feeders(self, owner: object = None) -> None:
+        for halt, its_owner in list(self.feeders.items()):
+            if owner is None or its_owner is owner:
+                halt()
+
+    def withdraw(self, works: Sequence[Any]) -> None:
+        if self.inherited:
+            return
         with self._lock:
-            asked = {f.number: f for f in futures if f.number in self._pending and f.number not in self._withdrawing}
+            asked = {w.number: w for w in works if w.number in self._pending and w.number not in self._withdrawing}
             self._withdrawing.update(dict.fromkeys(asked))
+        numbers: set[int] = set()
         try:
-            numbers = set(self.job.withdraw(list(asked)))
+            numbers.update(self.job.withdraw(list(asked)) if asked else ())
         except JobmeshError:
-            numbers = set()
-        withdrawn = []
-        for number, future in asked.items():
-            with self._lock:
-                result = self._withdrawing.pop(number)
-                still_ours = (number in numbers or result) and self._pending.pop(number, None)
-            if still_ours and number in numbers:
-                future.withdrawn()
-                withdrawn.append(future)
-            elif still_ours and result:
-                future.ended(result)
-        return withdrawn
+            pass
+        finally:
+            for number, work in asked.items():
+                with self._lock:
+                    result = self._withdrawing.pop(number)
+                    still_ours = (number in numbers or result) and self._pending.pop(number, None)
+                if still_ours and number in numbers:
+                    work.withdrawn()
+                elif still_ours and result:
+                    work.ended(result)
+            self._take_stock()
+
+    def wait_for(self, owner: object) -> None:
+        while not self.pump.is_current() and (works := self.unfinished(owner)):
+            with self._progress:
+                for work in works:
+                    while work.number in self._pending:
+                        self._progress.wait()
 
     def shutdown(self, wait: bool, cancel_futures: bool = False, kill: bool = False) -> None:
-        if self.pid != os.getpid():
+        if self.inherited:
             return
+        self.closed = True
         if kill:
+            self._halt_feeders()
+            self._sealed = True
             self.job.cancel()
         elif cancel_futures:
-            self.withdraw([future for future in list(self._pending.values()) if not future.running()])
+            self.cancel_unstarted()
+        self._take_stock()
+        if wait and not self.pump.is_current():
+            self._finished.wait()
+            self.pump.join_if_ended()
+
+    def _take_stock(self) -> None:
         with self._lock:
-            if not self._closed:
-                self._closed = True
+            # Not before: a chunk that ends early leaves items to be sent again.
+            if self.closed and not self._pending and not self._sealed:
+                self._sealed = True
                 self.job.seal()
-        if wait and threading.current_thread() is not self._thread:
-            self._thread.join()
+            self._progress.notify_all()
 
-    @property
-    def alive(self) -> bool:
-        return self._thread.is_alive()
+    # On the pump's thread.
 
-    def _pump(self) -> None:
-        reason = "the cluster was shut down"
-        try:
-            for event in self.client.events():
-                if isinstance(event, o.Finished):
-                    reason = f"the cluster's job has ended: {event.reason or 'its client was away too long'}"
-                    break
-                self._handle(event)
-        except JobmeshError as error:
-            reason = str(error)
-        finally:
-            with self._lock:
-                self._failure = "" if self._closed else reason
-                orphans, self._pending = self._pending, {}
-            for future in orphans.values():
-                future.set_exception(BrokenCluster(reason))
-            self.client.close()
-
-    def _handle(self, event: tuple[object, ...]) -> None:
+    def handle(self, event: Message) -> None:
+        pending = self._pending
         if isinstance(event, o.Ended):
             for result in event.results:
-                self._ended(result)
-        elif isinstance(event, Output):
-            self._pending[event.task].received(event.stream, event.data)
+                if (work := pending.get(result.task)) is None:
+                    continue
+                if result.outcome == CANCELLED and self._is_left_to_withdrawer(result):
+                    continue
+                if result.outcome == BROKEN and breaks_cluster(result):
+                    self.failure = result.reason
+                work.ended(result)
+                pending.pop(result.task, None)
+            self._take_stock()
         elif isinstance(event, o.Started):
             for number in event.tasks:
-                self._pending[number].started()
+                if (work := pending.get(number)) is not None:
+                    work.started(event.node)
+        elif isinstance(event, Output):
+            pending[event.task].received(event.stream, event.data)
         elif isinstance(event, o.Restarted):
-            self._pending[event.task].restarted(event.reason)
-        elif isinstance(event, o.Notice):
-            _log.warning("%s", event.text)
-        elif isinstance(event, o.Refused):
-            raise JobmeshError(event.reason)
+            pending[event.task].restarted(event.reason)
+        elif isinstance(event, Chatter):
+            held = self._chatter.setdefault((event.node, event.stream), bytearray())
+            held += event.data
+            relay(event.node, event.stream, held)
 
-    def _ended(self, result: Result) -> None:
+    def _is_left_to_withdrawer(self, result: Result) -> bool:
         with self._lock:
-            if result.outcome == CANCELLED and result.task in self._withdrawing:
+            if result.task in self._withdrawing:
                 self._withdrawing[result.task] = result
+                return True
+            return result.task not in self._pending
+
+    def finish(self, reason: str) -> None:
+        with self._lock:
+            self.failure = self.failure or ("" if self.closed else reason)
+            self._sealed = True
+        for work in self.unfinished():
+            try:
+                work.failed(BrokenCluster(reason))
+            except BaseException:
+                _log.exception("a future's callback has failed")
+        self._pending.clear()
+        for (node, stream), held in self._chatter.items():
+            relay(node, stream, held, final=True)
+        self._take_stock()
+        self._finished.set()
+
+
+class Pump:
+    """Serves the sessions of one client, and closes the client when the last has finished."""
+
+    def __init__(self, client: Client) -> None:
+        self.client = client
+        self.lock = threading.RLock()
+        self.sessions: dict[str, Session] = {}  # by token
+        self.ended = False
+        self._by_id: dict[int | str, Session] = {}
+        self._thread = threading.Thread(target=self._run, name="jobmesh-cluster", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def is_current(self) -> bool:
+        return threading.current_thread() is self._thread
+
+    def join_if_ended(self) -> None:
+        if self.ended:
+            self._thread.join()
+
+    def _run(self) -> None:
+        reason = "the cluster was shut down"
+        try:
+            while not self.ended:
+                for event in self.client.next_events():
+                    self._route(event)
+        except BaseException as error:
+            reason = str(error) if isinstance(error, JobmeshError) else f"the cluster's thread has failed: {error!r}"
+        finally:
+            for session in list(self.sessions.values()):
+                self._finish(session, reason)
+            self.client.close()
+
+    def _route(self, event: Message) -> None:
+        if isinstance(event, o.Notice):
+            _log.warning("%s", event.text)
+            return
+        if (session := self._by_id.get(event[0])) is None:
+            with self.lock:
+                self._by_id = {key: s for s in self.sessions.values() for key in (s.job.id, s.job.token)}
+            if (session := self._by_id.get(event[0])) is None:
                 return
-            future = self._pending.pop(result.task, None)
-        if future is not None:
-            for blob in future.blobs:
-                self.job.drop(blob)
-            future.ended(result)
+        if isinstance(event, o.Finished):
+            self._finish(session, f"the cluster's job has ended: {event.reason or 'its client was away too long'}")
+        elif isinstance(event, o.Refused):
+            session.job.cancel()
+            self._finish(session, event.reason)
+        else:
+            session.handle(event)
+
+    def _finish(self, session: Session, reason: str) -> None:
+        with self.lock:
+            del self.sessions[session.job.token]
+            self.ended, self._by_id = not self.sessions, {}
+        session.finish(reason)
+
+
+_sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
+
+
+def _finish_at_exit() -> None:
+    interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
+    sessions = list(_sessions)
+    try:
+        for session in sessions:
+            session.shutdown(wait=True, kill=interrupted)
+    except KeyboardInterrupt:
+        for session in sessions:
+            session.shutdown(wait=True, kill=True)
+
+
+def _disown() -> None:
+    for session in _sessions:
+        session.inherited = True
+
+
+# As the standard executors do: `atexit` would come too late for threads that wait on a future.
+getattr(threading, "_register_atexit")(_finish_at_exit)  # noqa: B009
+os.register_at_fork(after_in_child=_disown)

@@ -1,0 +1,152 @@
+"""Runs a lane of Python calls on a warm worker."""
+
+import os
+import signal
+import struct
+from typing import TYPE_CHECKING, Any
+
+from jobmesh.agent.model import NEVER, Attempt, Lane
+from jobmesh.agent.workers import Death
+from jobmesh.protocols.calls import INITIALIZER_FAILED, TRAY_BYTES, TRAY_HEAD_BYTES, YIELDED
+from jobmesh.protocols.tasks import EXITED, OUT_OF_MEMORY, UNFIT, VALUE
+
+if TYPE_CHECKING:
+    from jobmesh.agent.workshop import ProcessWorkshop
+
+
+class CallRunner:
+    def __init__(self, workshop: "ProcessWorkshop", lane: Lane) -> None:
+        self._workshop, self._core, self._lane = workshop, workshop.core, lane
+        self._spent = self._stopping = False
+        # Of the first attempt's value: the bytes that the worker has sent, and those that have been passed on.
+        self._heard_bytes = self._passed_bytes = 0
+        self._last_seen: tuple[int, int] | None = None  # the chunk in the tray and its progress, a round ago
+        self._has_yielded = False
+        self._worker = workshop.workers.take(lane, self)
+        if not lane.family.movable:
+            self._worker.keeper.set_lease(NEVER)
+
+    def start(self, attempts: list[Attempt]) -> None:
+        channel = self._worker.channel
+        numbered = enumerate(attempts, channel.issue(len(attempts)))
+        channel.send("run", [(ticket, attempt.task, attempt.number, attempt.payload) for ticket, attempt in numbered])
+        if not self._worker.ready:
+            self._lane.deadline = NEVER  # A time limit is for the call, and not for the initializer.
+
+    def take_back(self) -> int:
+        untaken, self._worker.untaken = self._worker.untaken, 0
+        return untaken + self._worker.channel.take_back()
+
+    def stop(self, grace: float) -> None:
+        self._stopping = True
+        self._worker.keeper.send("stop", 0, grace)
+
+    def signal(self, number: int) -> None:
+        self._worker.keeper.send("signal", 0, number)
+
+    def write(self, data: bytes) -> None:
+        """Calls have no stdin."""
+
+    def lease(self, until: float) -> None:
+        self._worker.keeper.set_lease(until)
+
+    def pause(self, paused: bool) -> None:
+        self._worker.pause(paused)
+
+    def release(self) -> None:
+        self._workshop.workers.give_back(self._worker, wanted=not (self._spent or self._stopping))
+
+    # From the worker.
+
+    def wrote(self, stream: int, data: bytes) -> bool:
+        if not (self._lane.attempts and self._worker.ready):
+            return False
+        self._core.output(self._lane, stream, data, self._workshop.act())
+        return True
+
+    def heard(self, frames: list[tuple[Any, ...]]) -> None:
+        core, lane, now = self._core, self._lane, self._workshop.act()
+        for frame in frames:
+            if frame[0] == "ended":
+                if self._stopping and len(lane.attempts) == 1:
+                    return  # It ends when all its processes have.
+                _, code, seconds, value, self._spent = frame
+                if self._passed_bytes or self._has_yielded:
+                    value = value[self._passed_bytes - self._heard_bytes :]
+                    self._heard_bytes, self._passed_bytes, self._has_yielded = 0, 0, False
+                core.ended(lane, now, EXITED, code, seconds, 0.0, 0, "", value, spent=self._spent)
+            elif frame[0] == "value":
+                self._pass_on(self._heard_bytes, frame[1], now)
+                self._heard_bytes += len(frame[1])
+            elif frame[0] == "ready" and lane.attempts and lane.family.profile.timeout is not None:
+                lane.deadline = now + lane.family.profile.timeout
+                core.wake_at = min(core.wake_at, lane.deadline)
+        if not self._spent:
+            self._workshop.naps.consider(self._worker.channel, lane)
+
+    def _pass_on(self, offset: int, data: bytes, now: float) -> None:
+        """Part of it may have been fetched from the tray already."""
+        if new := data[self._passed_bytes - offset :]:
+            self._passed_bytes += len(new)
+            self._core.output(self._lane, VALUE, new, now)
+
+    def _tray_head(self) -> tuple[int, ...]:
+        return struct.unpack("4q", os.pread(self._worker.tray, TRAY_HEAD_BYTES, 0))
+
+    def _empty_tray(self, now: float) -> bool:
+        """Passes on the records of the first attempt that lie there. Returns False if the worker has moved on."""
+        head = task, _, base, end = self._tray_head()
+        records = os.pread(self._worker.tray, max(0, min(end - base, TRAY_BYTES)), TRAY_HEAD_BYTES)
+        attempt = self._lane.attempts[0]
+        if (task, 1) != (attempt.task, attempt.number) or base > self._passed_bytes or head != self._tray_head():
+            return False
+        self._pass_on(base, records, now)
+        return self._passed_bytes == end
+
+    def look_in(self) -> None:
+        """One slow item must hold up neither the results before it in its chunk, nor the items after it.
+
+        A chunk that has made no progress for a round is past its budget, and so starts no further item.
+        """
+        if self._has_yielded or not self._lane.attempts:
+            return
+        task, elastic, _, end = self._tray_head()
+        stalled, self._last_seen = self._last_seen == (task, end), (task, end)
+        if stalled and task == self._lane.attempts[0].task:
+            now = self._workshop.act()
+            if self._empty_tray(now) and elastic:
+                self._has_yielded = True
+                self._core.output(self._lane, VALUE, YIELDED, now)
+
+    def died(self, death: Death) -> None:
+        core, lane, worker, now = self._core, self._lane, self._worker, self._workshop.act()
+        self._spent = True
+        started = len(lane.attempts) > self.take_back() or self._stopping
+        if not lane.attempts or (worker.ready and not started):
+            core.runner_lost(lane)
+            return
+        outcome, reason = EXITED, ""
+        if death.out_of_memory:
+            used, limit = death.out_of_memory >> 20, lane.family.profile.memory >> 20
+            outcome, reason = OUT_OF_MEMORY, f"it used {used} MiB of its {limit} MiB of memory"
+        elif not worker.ready:
+            outcome, reason = UNFIT, _why_unfit(worker.complaint.strip(), death.code)
+        self._empty_tray(now)
+        seconds = now - (lane.attempts[0].started or now)
+        # `os._exit(0)` is no success, and must be retried like any crash.
+        core.ended(lane, now, outcome, death.code or 1, seconds, reason=reason or _how(death.code), spent=True)
+
+
+def _how(code: int) -> str:
+    if code >= 0:
+        return f"its worker exited with status {code}"
+    name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+    return f"its worker was killed by {name}"
+
+
+def _why_unfit(complaint: str, code: int) -> str:
+    if complaint.startswith(INITIALIZER_FAILED):
+        return complaint
+    if complaint:
+        return f"its Python worker could not start: {complaint}"
+    return f"{INITIALIZER_FAILED}: {_how(code)}"

@@ -1,0 +1,71 @@
+"""Turns what a call returned or raised into a record."""
+
+import os
+import traceback
+from typing import Any
+
+from jobmesh.protocols.calls import main_globals, records
+from jobmesh.protocols.calls.pickler import Pickler, Piece, check_size, sent_class, sent_classes
+
+_OUR_FOLDER = os.path.dirname(__file__)
+
+
+class _ResultPickler(Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type) and value in main_globals.tokens:
+            sent_classes[main_globals.tokens[value]] = value  # so that an exception can be tried out here
+            return sent_class, (main_globals.tokens[value],)
+        return super().reducer_override(value)
+
+
+_pickler = _ResultPickler()
+
+
+def returned(result: object) -> list[Piece]:
+    (pieces,), buffers = _pickler.split(result)
+    if buffers or len(pieces) > 1:
+        check_size("result", pieces, buffers)
+    return records.with_buffers(pieces, buffers) if buffers else pieces
+
+
+def raised(error: BaseException, unloadable: bool = False) -> list[Piece]:
+    if unloadable and isinstance(error, ImportError):
+        node = os.environ.get("JOBMESH_NODE")
+        error.msg = f"{error.msg} on {node}: install it there, or name an environment that has it with setup="
+        error.args = (error.msg,)
+    summary = "".join(traceback.format_exception_only(error)).strip()
+    return [records.Raised(_pickle_exception(error), summary, describe(error), unloadable).pack()]
+
+
+def describe(error: BaseException) -> str:
+    """Its traceback, from where the user's code begins."""
+    frames = error.__traceback__
+    while frames is not None and frames.tb_frame.f_code.co_filename.startswith(_OUR_FOLDER):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames))
+
+
+class _Bare:
+    """Pickles an exception so that it is rebuilt without its `__init__`, which need not accept its `args`."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        error = self._error
+        return records.bare_exception, (type(error), error.args), vars(error)
+
+
+def _pickle_exception(error: BaseException) -> bytes:
+    """The first way that gives back its type and its words. Failing that, one that gives back its type."""
+    fallback = b""
+    for form in (error, _Bare(error)):
+        try:
+            record = bytearray().join(returned(form))
+            copy = records.load(record)
+            if type(copy) is type(error) and str(copy) == str(error):
+                return bytes(record)
+            fallback = fallback or (bytes(record) if isinstance(copy, BaseException) else b"")
+        except BaseException:
+            continue
+    return fallback

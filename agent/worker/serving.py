@@ -1,0 +1,199 @@
+"""Runs calls one after another."""
+
+import _socket
+import ctypes
+import marshal
+import mmap
+import os
+import pickle
+import sys
+from collections import deque
+from time import monotonic
+from typing import Any, NoReturn
+
+from jobmesh.agent.keeper.frames import FrameReader, frame, take_ticket
+from jobmesh.agent.worker import logs, modules, outcomes
+from jobmesh.agent.worker.loader import Loader
+from jobmesh.protocols import calls
+from jobmesh.protocols.calls import BASE, ELASTIC, END, LENGTH_BYTES, TASK, TRAY_BYTES, TRAY_HEAD_BYTES, main_globals
+from jobmesh.protocols.calls.main_globals import ATOMS
+from jobmesh.protocols.calls.pickler import Piece
+from jobmesh.protocols.spool import CHUNK_BYTES
+from jobmesh.protocols.tasks import INLINE_BYTES
+
+
+class _Variable:
+    """A number in the environment that changes with each call. `os.environ` would leak each value."""
+
+    def __init__(self, name: bytes) -> None:
+        self._name, self._start = name, len(name) + 1
+        self._entry = ctypes.create_string_buffer(name + b"=0", self._start + 24)
+        self._view = memoryview(self._entry).cast("B")
+        self._known: dict[bytes, bytes] = getattr(os.environ, "_data")  # noqa: B009
+        ctypes.CDLL(None).putenv(self._entry)
+        self.set(0)
+
+    def set(self, number: int) -> None:
+        self._known[self._name] = digits = b"%d" % number
+        self._view[self._start : self._start + len(digits) + 1] = digits + b"\0"
+
+
+class Worker:
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._channel = _socket.socket(fileno=calls.FRAMES_FD)
+        self._tickets = _socket.socket(fileno=calls.TICKETS_FD)
+        self._tray = mmap.mmap(calls.TRAY_FD, TRAY_HEAD_BYTES + TRAY_BYTES)
+        self._words = memoryview(self._tray)[:TRAY_HEAD_BYTES].cast("q")
+        self._loader = Loader(folder)
+        self._task, self._attempt = _Variable(b"JOBMESH_TASK_ID"), _Variable(b"JOBMESH_ATTEMPT")
+        self._attempt_number = 0
+        self._calls_left = -1
+        self._refusal = ""
+        self._forked = False
+        os.register_at_fork(after_in_child=self._note_fork)
+
+    def _note_fork(self) -> None:
+        self._forked = True
+
+    def prepare(self, settings: bytes, callers_machine: bool, lacks_directory: bool) -> None:
+        version, plan_blob, required_directory = marshal.loads(settings)
+        if version != calls.FORMAT:
+            self._give_up("the caller has another version of jobmesh than this node: install the same on both")
+        plan = marshal.loads(self._loader.read(plan_blob))
+        sys.modules["__main__"], sys.argv = main_globals.module, plan["argv"]
+        path = plan["path"] if callers_machine else plan["own_path"]
+        modules.install(plan["modules"], f"{self._folder}/modules-{plan_blob}", path)
+        logs.forward(plan["logs_configured"])
+        self._calls_left = plan["calls_per_worker"] or -1
+        if required_directory and lacks_directory:
+            self._refusal = f"{os.environ['JOBMESH_NODE']} has no directory {required_directory}, which cwd= names"
+        elif plan["initializer"] is not None:
+            logs.adopt_levels(plan["levels"])
+            try:
+                self._loader.initialize(plan["initializer"])
+            except BaseException as error:
+                self._give_up(f"{calls.INITIALIZER_FAILED}:\n{outcomes.describe(error).rstrip()}")
+        _flush()
+        self._channel.sendall(frame("ready"))
+
+    def _give_up(self, reason: str) -> NoReturn:
+        _flush()
+        self._channel.sendall(frame("unfit", reason))
+        os._exit(1)
+
+    def serve(self) -> None:
+        reader, ticket = FrameReader(), None
+        queue: deque[tuple[int, int, int, bytes]] = deque()
+        while data := self._channel.recv(2**16):
+            for _, tasks in reader.feed(data):
+                queue.extend(tasks)
+            while queue:
+                if ticket is None and (ticket := take_ticket(self._tickets)) is None:
+                    queue.clear()  # Tickets are written before their tasks, so these were taken back.
+                elif (task := queue.popleft())[0] == ticket:
+                    ticket = None
+                    self._run(task[1], task[2], task[3])
+
+    def _run(self, task: int, attempt: int, payload: bytes) -> None:
+        began = monotonic()
+        self._task.set(task)
+        if attempt != self._attempt_number:
+            self._attempt.set(attempt)
+            self._attempt_number = attempt
+        mode, head, parcel = marshal.loads(payload)
+        if mode == calls.SINGLE:
+            code, value = self._call(head, parcel)
+            if type(value) is list:
+                self._stream(value)
+                value = b""
+        elif attempt == 1:
+            code, value = 0, self._run_chunk(task, mode, head, parcel, began)
+        else:
+            code, value = 0, b""  # Only the caller knows which of the items are still to be run.
+        self._calls_left -= 1
+        _flush()
+        self._channel.sendall(frame("ended", code, monotonic() - began, value, not self._calls_left))
+        if not self._calls_left:
+            os._exit(0)
+
+    def _call(self, head: bytes | int, parcel: Any) -> tuple[int, bytes | list[Piece]]:
+        """Returns the exit code, and the record: as bytes if it is small."""
+        code, function = 0, None
+        try:
+            if self._refusal:
+                raise FileNotFoundError(self._refusal)
+            loaded = self._loader.function(head)
+            *arguments, keywords = pickle.loads(parcel) if type(parcel) is bytes else self._loader.load(parcel)
+            function = loaded
+            result = function(*arguments, **keywords) if keywords else function(*arguments)
+            if self._forked:
+                os._exit(0)
+            if type(result) in ATOMS and (type(result) not in (str, bytes) or len(result) < INLINE_BYTES // 4):
+                return 0, pickle.dumps(result, 5)
+            pieces = outcomes.returned(result)
+        except BaseException as error:
+            if self._forked:  # A child of the function has come back here, and must not answer for its parent.
+                os._exit(error.code if isinstance(error, SystemExit) and type(error.code) is int else 1)
+            code, pieces = 1, outcomes.raised(error, function is None and isinstance(error, ImportError))
+        return code, b"".join(pieces) if sum(map(len, pieces)) <= INLINE_BYTES else pieces
+
+    def _run_chunk(self, task: int, mode: int, head: bytes | int, parcels: list[Any], began: float) -> bytes:
+        tray, words, call = self._tray, self._words, self._call
+        elastic = mode == calls.ELASTIC_CHUNK
+        deadline = began + calls.CHUNK_BUDGET_SECONDS if elastic else float("inf")
+        words[TASK] = -1
+        words[ELASTIC], words[BASE], words[END], words[TASK] = elastic, 0, 0, task
+        sent, at = 0, TRAY_HEAD_BYTES
+        for parcel in parcels:
+            _, record = call(head, parcel)
+            if type(record) is bytes and (end := at + LENGTH_BYTES + len(record)) <= TRAY_HEAD_BYTES + TRAY_BYTES:
+                tray[at:end] = len(record).to_bytes(LENGTH_BYTES, "little") + record
+                at = end
+            else:
+                pieces: list[Piece] = record if isinstance(record, list) else [record]
+                length = sum(map(len, pieces)).to_bytes(LENGTH_BYTES, "little")
+                sent += self._stream([tray[TRAY_HEAD_BYTES:at], length, *pieces])
+                words[BASE], at = sent, TRAY_HEAD_BYTES
+            words[END] = sent + at - TRAY_HEAD_BYTES
+            if monotonic() > deadline:
+                break
+        if at - TRAY_HEAD_BYTES <= INLINE_BYTES:
+            return tray[TRAY_HEAD_BYTES:at]
+        self._stream([tray[TRAY_HEAD_BYTES:at]])
+        return b""
+
+    def _stream(self, pieces: list[Piece]) -> int:
+        for view in map(memoryview, pieces):
+            for start in range(0, len(view), CHUNK_BYTES):
+                self._channel.sendall(frame("value", view[start : start + CHUNK_BYTES]))
+        return sum(map(len, pieces))
+
+
+def _flush() -> None:
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    except (AttributeError, OSError, ValueError):  # The function has replaced or closed them.
+        pass
+
+
+def _take_over_output() -> None:
+    """The agent reads these pipes itself, and so can pass a call's output on ahead of its result."""
+    for ours, standard, name in ((calls.STDOUT_FD, 1, "stdout"), (calls.STDERR_FD, 2, "stderr")):
+        os.dup2(ours, standard)
+        os.close(ours)
+        stream = open(standard, "w", buffering=1, encoding="utf-8", errors="backslashreplace", closefd=False)  # noqa: SIM115
+        setattr(sys, name, stream)
+        setattr(sys, f"__{name}__", stream)
+    for descriptor in (calls.FRAMES_FD, calls.TICKETS_FD, calls.TRAY_FD, calls.LOG_FD):
+        os.set_inheritable(descriptor, False)
+
+
+def main() -> NoReturn:
+    folder, settings, callers_machine, lacks_directory = sys.argv[1:]
+    _take_over_output()
+    worker = Worker(folder)
+    worker.prepare(bytes.fromhex(settings), bool(callers_machine), bool(lacks_directory))
+    worker.serve()
+    os._exit(0)

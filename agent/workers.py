@@ -1,0 +1,272 @@
+"""The agent's end of a Python worker, and the workers that stay warm between calls."""
+
+import importlib.util
+import os
+import select
+import shutil
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from twisted.python.failure import Failure
+
+from jobmesh.agent.keepers import Channel, KeeperHandle
+from jobmesh.agent.model import NEVER, Family, Lane, Session
+from jobmesh.agent.surroundings import directory, lane_environment
+from jobmesh.protocols import calls
+from jobmesh.protocols.messages import Chatter
+from jobmesh.protocols.reactors import Alarm
+from jobmesh.protocols.tasks import NOTES, STDERR, STDOUT
+from jobmesh.protocols.wire import Wire
+
+if TYPE_CHECKING:
+    from jobmesh.agent.workshop import ProcessWorkshop
+
+ROUND_SECONDS = 2 * calls.CHUNK_BUDGET_SECONDS
+IDLE_PER_SLOT = 2
+COMPLAINT_BYTES = 4096
+
+
+class Kind(NamedTuple):
+    """Workers of one kind can stand in for each other."""
+
+    session: Session
+    job: int
+    settings: bytes
+    cwd: bytes
+    env: frozenset[tuple[bytes, bytes]]
+    umask: int
+    memory: int
+
+
+class Death(NamedTuple):
+    code: int
+    out_of_memory: int = 0  # the bytes that it used, if it was killed for them
+
+
+class User(Protocol):
+    """Whoever has a worker at present."""
+
+    def heard(self, frames: list[tuple[Any, ...]]) -> None: ...
+
+    def wrote(self, stream: int, data: bytes) -> bool:
+        """Returns whether the output belongs to a task."""
+
+    def died(self, death: Death) -> None: ...
+
+    def look_in(self) -> None:
+        """Called every `ROUND_SECONDS`."""
+
+
+class _Outlet:
+    """A pipe that a worker writes to."""
+
+    def __init__(self, workshop: "ProcessWorkshop", received: Callable[[bytes], None]) -> None:
+        reading, self.far_end = os.pipe()
+        self.dataReceived = received
+        self.wire = Wire(workshop.reactor, self, reading)
+        self.wire.start()
+
+    def makeConnection(self, transport: object) -> None:
+        pass
+
+    def connectionLost(self, reason: Failure) -> None:
+        pass
+
+
+class WorkerHandle:
+    def __init__(self, workshop: "ProcessWorkshop", kind: Kind, gpus: list[str]) -> None:
+        self.kind, self.gpus = kind, gpus
+        self.user: User | None = None
+        self.ready = self.gone = False
+        self.complaint = ""  # why it could not get ready
+        self.untaken = 0  # tickets, once its channel has closed
+        self._workshop = workshop
+        self.channel = Channel(workshop.reactor)
+        self.channel.listener = self._heard
+        self.tray = os.memfd_create("jobmesh-tray")
+        os.ftruncate(self.tray, calls.TRAY_HEAD_BYTES + calls.TRAY_BYTES)
+        outlets = [_Outlet(workshop, self._writer(stream)) for stream in (STDOUT, STDERR, NOTES)]
+        far_ends = [outlet.far_end for outlet in outlets]
+        self.keeper = KeeperHandle(workshop.reactor, workshop.nursery, [*self.channel.far_ends, self.tray, *far_ends])
+        self.keeper.listener = self._heard_keeper
+        self.channel.handed_over()
+        self._outlets = {outlet.wire.fileno(): outlet.wire for outlet in outlets}
+        self._poll = select.poll()
+        for descriptor, far_end in zip(self._outlets, far_ends, strict=True):
+            self._poll.register(descriptor, select.POLLIN)
+            os.close(far_end)
+
+    def launch(self, family: Family, env: dict[bytes, bytes]) -> None:
+        profile, workshop, cwd = family.profile, self._workshop, self.kind.cwd
+        folder = workshop.blob_folder(family)
+        if lacks_directory := not os.path.isdir(cwd):
+            cwd = folder + b"/scratch"
+            try:
+                os.makedirs(cwd, exist_ok=True)
+            except OSError:
+                pass  # The keeper will say that it cannot start there.
+        env = {**env, b"PWD": cwd}
+        env[calls.WORKER_VARIABLE.encode()] = b"%s %d %d" % (os.fsencode(os.uname().nodename), os.getpid(), profile.cpus)
+        flags = [b"1" * (profile.local_env is not None), b"1" * lacks_directory]
+        python = _interpreter(family, env)
+        self.keeper.set_profile((env, profile.shell, profile.umask, profile.memory, True))
+        # -u reaches the buffers of C code too.
+        self.keeper.run_one([python, b"-u", b"-c", _boot(), folder, profile.worker.hex().encode(), *flags], cwd)
+
+    def pause(self, paused: bool) -> None:
+        self.channel.pause(paused)
+        for wire in self._outlets.values():
+            wire.pauseProducing() if paused else wire.resumeProducing()
+
+    def close(self) -> None:
+        """Kills it, with all that it has started."""
+        if self.tray >= 0:
+            self.gone, self.user = True, None
+            self.keeper.close()
+            self.channel.close()
+            for wire in self._outlets.values():
+                wire.abortConnection()
+            os.close(self.tray)
+            self.tray = -1
+
+    def _writer(self, stream: int) -> Callable[[bytes], None]:
+        def wrote(data: bytes) -> None:
+            if self.user is None or not self.user.wrote(stream, data):
+                self._workshop.act()
+                self._workshop.core.tell(self.kind.session, Chatter(self.kind.job, stream, data))
+
+        return wrote
+
+    def _collect_output(self) -> None:
+        for descriptor, _ in self._poll.poll(0):
+            self._outlets[descriptor].doRead()
+
+    def _heard(self, frames: list[tuple[Any, ...]] | None) -> None:
+        if frames is None:
+            self.untaken = self.channel.take_back()
+            return
+        self._collect_output()
+        if not self.ready:
+            self.ready = frames[0][0] == "ready"
+            self.complaint = "" if self.ready else frames[0][1]
+        if self.user is not None:
+            self.user.heard(frames)
+
+    def _heard_keeper(self, frames: list[tuple[Any, ...]] | None) -> None:
+        if frames is None:
+            self._died(Death(-9))
+        for frame in frames or ():
+            if frame[0] == "output":  # Only an interpreter that fails to start writes here.
+                self.complaint = (self.complaint + os.fsdecode(frame[3]))[-COMPLAINT_BYTES:]
+            elif frame[0] == "ended":
+                _, _, code, _, _, peak, reason, out_of_memory, _ = frame
+                self.complaint += reason
+                self._died(Death(code, peak if out_of_memory else 0))
+
+    def _died(self, death: Death) -> None:
+        self.gone = True
+        self.channel.drain()
+        self._collect_output()
+        if self.user is not None:
+            self.user.died(death)
+        self.close()
+
+
+def _interpreter(family: Family, env: dict[bytes, bytes]) -> bytes:
+    """The agent's own, unless the set-up has put another of the same version first, as by activating a virtualenv."""
+    if family.profile.setup:
+        name = b"python%d.%d" % sys.version_info[:2]
+        before = dict(family.profile.local_env or os.environb).get(b"PATH", b"")
+        found = shutil.which(name, path=env.get(b"PATH", b""))
+        if found and found != shutil.which(name, path=before):
+            return found
+    return os.fsencode(sys.executable)
+
+
+def _boot() -> bytes:
+    """Finds this very jobmesh and cloudpickle, and then lets the interpreter's own packages come first."""
+    origins = [getattr(importlib.util.find_spec(name), "origin", "") for name in ("jobmesh", "cloudpickle")]
+    roots = [os.path.dirname(os.path.dirname(origin)) for origin in origins]
+    return (
+        f"import sys; own = [p for p in sys.path if p]; roots = {roots!a}; "
+        "sys.path[:] = roots; import jobmesh; sys.path[:] = own + [p for p in roots if p not in own]; "
+        "from jobmesh.agent.worker.serving import main; main()"
+    ).encode()
+
+
+class WorkerPool:
+    def __init__(self, workshop: "ProcessWorkshop") -> None:
+        self._workshop = workshop
+        self._idle: list[WorkerHandle] = []  # longest idle first
+        self._busy: dict[WorkerHandle, None] = {}
+        self._jobs: set[tuple[Session, int]] = set()
+        self._alarm = Alarm(workshop.reactor, self._make_round)
+        self._in_use = False  # since the last round
+
+    def take(self, lane: Lane, user: User) -> WorkerHandle:
+        family, workshop = lane.family, self._workshop
+        if family.shared is None:
+            profile, env = family.profile, workshop.environment(family)
+            fields = profile.worker, directory(family), frozenset(env.items()), profile.umask, profile.memory
+            family.shared = Kind(family.session, family.job, *fields)
+        kind: Kind = family.shared
+        for worker in reversed(self._idle):
+            if not worker.gone and worker.kind == kind and worker.gpus == lane.gpus:
+                family.shared = worker.kind  # The next comparison is one of identities.
+                self._idle.remove(worker)
+                break
+        else:
+            self.vacate_gpus(lane)
+            worker = WorkerHandle(workshop, kind, lane.gpus)
+            worker.launch(family, {**dict(kind.env), **lane_environment(lane)})
+            self._watch_job(family)
+        worker.user, self._busy[worker] = user, None
+        if not self._in_use:
+            self._in_use = True
+            self._alarm.at(workshop.reactor.seconds() + ROUND_SECONDS)
+        return worker
+
+    def give_back(self, worker: WorkerHandle, wanted: bool) -> None:
+        del self._busy[worker]
+        worker.user = None
+        if not wanted or worker.kind[:2] not in self._jobs:
+            worker.close()
+            return
+        self._idle.append(worker)
+        if len(self._idle) > IDLE_PER_SLOT * worker.kind.session.slots:
+            own = [other for other in self._idle if other.kind.session is worker.kind.session and not other.gone]
+            surplus = own[: -IDLE_PER_SLOT * worker.kind.session.slots]
+            self._close(lambda other: other.gone or other in surplus)
+
+    def vacate_gpus(self, lane: Lane) -> None:
+        """An idle worker holds on to the memory of its GPUs."""
+        if lane.gpus:
+            self._close(lambda worker: not set(worker.gpus).isdisjoint(lane.gpus))
+
+    def _watch_job(self, family: Family) -> None:
+        job = family.session, family.job
+
+        def released() -> None:
+            self._jobs.discard(job)
+            self._close(lambda worker: worker.kind[:2] == job)
+
+        if job not in self._jobs:
+            self._jobs.add(job)
+            self._workshop.holdings(family).on_release.append(released)
+
+    def _close(self, unwanted: Callable[[WorkerHandle], bool]) -> None:
+        for worker in [worker for worker in self._idle if unwanted(worker)]:
+            self._idle.remove(worker)
+            worker.close()
+
+    def _make_round(self) -> None:
+        for worker in list(self._busy):
+            if worker.user is not None:
+                worker.user.look_in()
+        for worker in self._idle:
+            # Not as each call ends: that would wake the keeper twice for every one.
+            worker.keeper.set_lease(NEVER)
+        self._in_use = bool(self._busy)
+        if self._busy:
+            self._alarm.at(self._workshop.reactor.seconds() + ROUND_SECONDS)

@@ -1,0 +1,98 @@
+"""A function call on the mesh, as a future."""
+
+import pickle
+from concurrent.futures._base import FINISHED
+from concurrent.futures.process import _RemoteTraceback
+from typing import TypeVar
+
+from jobmesh.cluster.errors import BrokenCluster, CallCrashed, CallKilled, CallTimedOut, RemoteError
+from jobmesh.cluster.future import MeshFuture
+from jobmesh.cluster.relay import relay
+from jobmesh.protocols.calls import INITIALIZER_FAILED, records
+from jobmesh.protocols.calls.pickler import Piece
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.tasks import BROKEN, CANCELLED, EXITED, TIMED_OUT, VALUE, Result
+
+T = TypeVar("T")
+
+
+class Streams:
+    """What a worker sends back while a task runs."""
+
+    node = ""
+    _held: dict[int, bytearray] | None = None
+
+    def received(self, stream: int, data: bytes) -> None:
+        if self._held is None:
+            self._held = {}
+        held = self._held.setdefault(stream, bytearray())
+        held += data
+        if stream != VALUE:
+            relay(self.node, stream, held)
+
+    def close_streams(self) -> bytearray:
+        """Returns what is left of the value."""
+        streams, self._held = self._held or {}, None
+        value = streams.pop(VALUE, bytearray())
+        for stream, held in streams.items():
+            relay(self.node, stream, held, final=True)
+        return value
+
+
+class Call(Streams, MeshFuture[T]):
+    def started(self, node: str) -> None:
+        self.node = node
+        super().started(node)
+
+    def restarted(self, reason: str) -> None:
+        if self._held is not None:
+            if self._held.keys() - {VALUE}:
+                self._session.notice(f"a call starts again, and so does its output: {reason}")
+            self.close_streams()
+
+    def ended(self, result: Result) -> None:
+        self.node = result.node
+        record: Piece = result.value
+        if self._held is not None:
+            record = self.close_streams() or record
+        try:
+            if result.code == 0 and result.outcome == EXITED:
+                value = pickle.loads(record) if record[0] == records.PLAIN else records.load(record)
+            else:
+                self.set_exception(failure(result, record))
+                return
+        except BaseException as error:
+            self.set_exception(error.with_traceback(None))
+        else:
+            self._settle(FINISHED, value, None)
+
+
+def failure(result: Result, record: Piece = b"") -> BaseException:
+    """Why a task has not succeeded."""
+    if result.outcome == EXITED and record[:1] == b"E" and not result.reason.startswith("its worker"):
+        return raised(record, result.node, result.reason)
+    call = f"the call on {result.node}" if result.node else "the call"
+    if result.outcome == CANCELLED:
+        return CallKilled(f"{call} was killed" + (f": {result.reason}" if result.reason else ""))
+    if result.outcome == TIMED_OUT:
+        return CallTimedOut(f"{call} was stopped: {result.reason}")
+    if result.outcome == BROKEN:
+        return (BrokenCluster if breaks_cluster(result) else JobmeshError)(result.reason)
+    return CallCrashed(f"{call} did not finish: {result.reason}")
+
+
+def breaks_cluster(result: Result) -> bool:
+    return result.outcome == BROKEN and result.reason.startswith((INITIALIZER_FAILED, "the set-up failed"))
+
+
+def raised(record: Piece, node: str, remark: str = "") -> BaseException:
+    found = records.Raised.unpack(record)
+    error: BaseException = RemoteError(found.summary)
+    try:
+        if found.pickled:
+            error = records.load(bytearray(found.pickled))
+    except BaseException:  # Its class is not to be had here.
+        pass
+    cause = _RemoteTraceback(f'on {node}{remark and f" ({remark})"}\n"""\n{found.traceback}"""')
+    BaseException.__setattr__(error, "__cause__", cause)  # Its own class may be frozen.
+    return error

@@ -1,0 +1,204 @@
+"""The ways to put work on a cluster, under one set of options."""
+
+import marshal
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent import futures
+from itertools import repeat
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
+
+from jobmesh import caller
+from jobmesh.cluster import mapping
+from jobmesh.cluster.blobs import Blob
+from jobmesh.cluster.call import Call
+from jobmesh.cluster.options import Options, Variables, Word, variables, whole_number, word
+from jobmesh.cluster.process import Listener, Process, Template
+from jobmesh.protocols.calls import SINGLE
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.tasks import INLINE_BYTES, Command
+
+if TYPE_CHECKING:
+    from jobmesh.cluster.berth import Berth
+
+T = TypeVar("T")
+Self = TypeVar("Self", bound="MeshExecutor")
+SETTLE_SECONDS = 30.0
+
+
+class NodeInfo(NamedTuple):
+    name: str
+    address: str
+    state: str
+    reason: str
+    slots: int
+    busy: int
+    memory: int
+    resources: dict[str, int]
+
+
+class MeshExecutor(futures.Executor):
+    """Any thread may use it."""
+
+    def __init__(self, berth: "Berth", options: Options) -> None:
+        self._berth, self._options = berth, options
+        self._token = object()  # by which its tasks are known, without keeping it alive
+
+    def options(
+        self,
+        cpus: int | None = None,
+        memory: int | str | None = None,
+        resources: Mapping[str, int] | None = None,
+        timeout: float | None = None,
+        retries: int | None = None,
+        node: str | Iterable[str] | None = None,
+        *,
+        requeue: bool | None = None,
+        env: Variables | None = None,
+        cwd: Word | None = None,
+    ) -> "MeshExecutor":
+        """An executor on the same nodes, whose tasks ask for this. What is not given stays as it is here."""
+        given = {"cpus": cpus, "memory": memory, "resources": resources, "timeout": timeout, "retries": retries}
+        return MeshExecutor(self._berth, self._options.changed(env, node=node, requeue=requeue, cwd=cwd, **given))
+
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Call[T]:
+        submitter = self._berth.open()
+        try:
+            head = submitter.head(fn)
+            parcel, blobs = submitter.packer.arguments((*args, kwargs or None))
+        except Exception as error:
+            submitter.session.check_open()
+            call: Call[T] = Call(submitter.session, self._token, ())
+            call.set_exception(error)
+            return call
+        numbers = (*head.numbers, *(blob.number for blob in blobs)) if blobs else head.numbers
+        call = Call(submitter.session, self._token, (*head.blobs, *blobs) if blobs else head.blobs)
+        payload = marshal.dumps((SINGLE, head.value, parcel))
+        submitter.session.add(call, submitter.profile(self._options, True), payload, numbers)
+        return call
+
+    def map(
+        self,
+        fn: Callable[..., T],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int | None = None,
+        buffersize: int | None = None,
+        progress: bool = False,
+    ) -> Iterator[T]:
+        """With no `chunksize`, it follows how long the calls take. `buffersize` bounds how far input is read ahead."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        chunksize = None if chunksize is None else whole_number("chunksize", chunksize, 1)
+        ahead = None if buffersize is None else whole_number("buffersize", buffersize, 1) * (chunksize or 1)
+        options = self._options._replace(label=str(getattr(fn, "__qualname__", "")))
+        run = mapping.Mapping(self._berth.open(), self._token, options, fn, chunksize)
+        if progress:
+            from jobmesh.cli.progress import Progress
+
+            run.progress = Progress()
+        items = zip(*iterables, repeat(None), strict=False) if iterables else iter(())
+        try:
+            run.collect(items, ahead)
+        except BaseException:
+            run.abandon()
+            raise
+        return run.results(items, deadline, None if ahead is None else self)
+
+    def spawn(
+        self,
+        args: str | bytes | Sequence[Word] | Template,
+        *,
+        cwd: Word | None = None,
+        env: Variables | None = None,
+        stdin: bytes | str | None = None,
+        timeout: float | None = None,
+        retries: int | None = None,
+        node: str | None = None,
+        requeue: bool | None = None,
+        listener: Listener | None = None,
+    ) -> Process:
+        """Queues a list of arguments, or a string for the shell. `env` adds to the node's environment.
+
+        A `listener` is given each piece of output in place of its being kept, and descriptor 3 as a third stream.
+        Stream 0 brings the reason when the command starts again.
+        """
+        submitter = self._berth.open()
+        line: bytes | list[bytes]
+        if isinstance(args, Template):
+            line, numbers = args.line, list(args.blobs)
+        else:
+            line, numbers = word(args) if isinstance(args, str | bytes) else [word(item) for item in args], []
+        if not line:
+            raise ValueError("the command is empty")
+        options = self._options.changed(timeout=timeout, retries=retries, node=node, requeue=requeue)
+        if not isinstance(stdin, bytes | bytearray | memoryview | str | None):
+            raise TypeError("stdin must be bytes or str")
+        data: bytes | int | None = stdin.encode() if isinstance(stdin, str) else stdin
+        blobs = []
+        if isinstance(data, bytes | bytearray | memoryview) and len(data) > INLINE_BYTES:
+            blobs.append(Blob(submitter.session.job, [data]))
+            numbers.append(data := blobs[0].number)
+        directory = None if cwd is None else word(caller.node_directory(cwd))
+        command = Command(line, variables(env) if env else (), directory, data, notes=listener is not None)
+        process = Process(submitter.session, self._token, blobs, args, listener)
+        submitter.session.add(process, submitter.profile(options, False), command.pack(), numbers)
+        return process
+
+    def on_each_node(self, work: Any, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """Calls a function or spawns a command once on each node that is up. Returns the results by node."""
+        found = self._node_views()
+        wanted = set(self._options.node)
+        names = [
+            node["name"]
+            for node in found
+            if node["state"] == "up"
+            and (not wanted or wanted & {node["name"], node["address"], *(f"@{group}" for group in node["groups"])})
+        ]
+        if not names:
+            raise JobmeshError("no node is up" + "".join(f"\n  {n['name']}: {n['reason'] or n['state']}" for n in found))
+        views = {name: self.options(node=name) for name in names}
+        start = MeshExecutor.submit if callable(work) else MeshExecutor.spawn
+        started = {name: start(view, work, *args, **kwargs) for name, view in views.items()}
+        futures.wait(started.values())
+        return {name: future.result() for name, future in started.items()}
+
+    def nodes(self) -> list[NodeInfo]:
+        """Waits until each node has been reached, or has failed once."""
+        return [NodeInfo(*(node[field] for field in NodeInfo._fields)) for node in self._node_views()]
+
+    def _node_views(self) -> Sequence[dict[str, Any]]:
+        views: Sequence[dict[str, Any]] = self._berth.open().session.client.ask("nodes", settled=SETTLE_SECONDS)
+        return views
+
+    @property
+    def _max_workers(self) -> int:
+        """Dask reads this, to know how many tasks to keep in flight."""
+        return max(1, sum(node.slots // self._options.cpus for node in self.nodes()))
+
+    @property
+    def _broken(self) -> str:
+        return self._berth.submitter.session.failure
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Concerns only the tasks that this executor took. The cluster goes on."""
+        session = self._berth.submitter.session
+        if cancel_futures:
+            session.cancel_unstarted(self._token)
+        if wait and not session.inherited:
+            session.wait_for(self._token)
+
+    def _interrupt(self) -> None:
+        self._berth.submitter.session.stop(self._token)
+
+    def __enter__(self: Self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if isinstance(error, KeyboardInterrupt):
+            self._interrupt()
+        self.shutdown()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Cluster cannot be sent to a function: let the function make a Cluster() of its own")

@@ -1,0 +1,133 @@
+"""What the futures of calls and commands have in common."""
+
+import _thread
+from collections.abc import Sequence
+from concurrent import futures
+from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING, RUNNING
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from jobmesh.protocols.tasks import STOP_GRACE_SECONDS
+
+if TYPE_CHECKING:
+    from jobmesh.cluster.session import Session
+
+T = TypeVar("T")
+_DONE = (FINISHED, CANCELLED_AND_NOTIFIED)
+
+
+class _Sleeper:
+    """A waiter in the sense of `concurrent.futures.wait`."""
+
+    def __init__(self) -> None:
+        self.lock = _thread.allocate_lock()
+        self.lock.acquire()
+
+    def add_result(self, future: object) -> None:
+        self.lock.release()
+
+    add_exception = add_cancelled = add_result
+
+
+class MeshFuture(futures.Future[T]):
+    """The standard future's condition variable costs more than a whole short call, so this has only its lock.
+
+    `wait`, `as_completed` and the inherited methods ask no more of it than that.
+    """
+
+    _state = PENDING
+    _result: Any = None
+    _exception: BaseException | None = None
+    _done_callbacks: Any = ()
+    number = 0
+
+    def __init__(self, session: "Session", owner: object, blobs: Sequence[object]) -> None:
+        self._condition = _thread.RLock()  # type: ignore[assignment]
+        self._waiters: list[Any] = []
+        self._session, self.owner, self._blobs = session, owner, blobs
+
+    def result(self, timeout: float | None = None) -> T:
+        if self._state is not FINISHED:
+            self._wait(timeout)
+        if self._exception is None:
+            return self._result  # type: ignore[no-any-return]
+        try:
+            raise self._exception
+        finally:
+            del self  # The traceback would hold the future, and the future the traceback.
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self._wait(timeout)
+        return self._exception
+
+    def _wait(self, timeout: float | None) -> None:
+        sleeper = _Sleeper()
+        with self._condition:
+            if waits := self._state not in _DONE:
+                self._session.check_process()
+                self._waiters.append(sleeper)
+        if waits:
+            try:
+                sleeper.lock.acquire(True, -1 if timeout is None else max(timeout, 0))
+            finally:
+                with self._condition:
+                    self._waiters.remove(sleeper)
+        if self._state is not FINISHED:
+            raise futures.CancelledError if self._state is CANCELLED_AND_NOTIFIED else futures.TimeoutError
+
+    def add_done_callback(self, fn: Any) -> None:
+        with self._condition:
+            self._done_callbacks = self._done_callbacks or []
+        super().add_done_callback(fn)
+
+    def cancel(self) -> bool:
+        """Succeeds only if the task has never started, which its node may have to confirm."""
+        if self._state is PENDING:
+            self._session.withdraw([self])
+        return self.cancelled()
+
+    def kill(self) -> None:
+        """Kills it with all that it has started, or keeps it from starting. Does not wait."""
+        self._stop(0)
+
+    def terminate(self) -> None:
+        """Like `kill`, but sends TERM two seconds before."""
+        self._stop(STOP_GRACE_SECONDS)
+
+    def _stop(self, grace: float) -> None:
+        if not self.done():
+            self._session.job.cancel([self.number], grace=grace)
+
+    def set_result(self, result: T) -> None:
+        self._settle(FINISHED, result, None)
+
+    def set_exception(self, exception: BaseException | None) -> None:
+        self._settle(FINISHED, None, exception)
+
+    def _settle(self, state: str, result: object, exception: BaseException | None) -> None:
+        with self._condition:
+            if self._state in _DONE:
+                return
+            self._result, self._exception, self._blobs = result, exception, ()
+            self._state = state
+            for waiter in self._waiters:
+                if state is not FINISHED:
+                    waiter.add_cancelled(self)
+                elif exception is None:
+                    waiter.add_result(self)
+                else:
+                    waiter.add_exception(self)
+        if self._done_callbacks:
+            self._invoke_callbacks()  # type: ignore[attr-defined]
+
+    # From the session.
+
+    def started(self, node: str) -> None:
+        with self._condition:
+            if self._state is PENDING:
+                self._state = RUNNING
+
+    def withdrawn(self) -> None:
+        self._settle(CANCELLED_AND_NOTIFIED, None, None)
+
+    def failed(self, error: BaseException) -> None:
+        self.set_exception(error)

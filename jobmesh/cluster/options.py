@@ -1,0 +1,110 @@
+"""What a task asks for, as the user says it and as a profile."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from jobmesh import caller
+from jobmesh.protocols.tasks import Environment, Profile
+
+Word = str | bytes | os.PathLike[str]
+Variables = Mapping[str, str] | Mapping[bytes, bytes]
+
+
+class Options(NamedTuple):
+    cpus: int = 1
+    memory: int = 0
+    resources: tuple[tuple[str, int], ...] = ()
+    timeout: float | None = None
+    retries: int = 0
+    node: tuple[str, ...] = ()
+    requeue: bool = True
+    env: Environment = ()
+    cwd: bytes | None = None
+    label: str = ""
+    excluded: tuple[str, ...] = ()
+
+    def changed(self, env: Variables | None = None, **given: Any) -> "Options":
+        """What is None stays as it is. Raises ValueError or TypeError for what makes no sense."""
+        changes = {name: _READERS[name](value) for name, value in given.items() if value is not None}
+        if env:
+            changes["env"] = tuple({**dict(self.env), **dict(variables(env))}.items())
+        return self._replace(**changes) if changes else self
+
+    def profile(self) -> Profile:
+        base = caller.profile()
+        return base._replace(
+            label=self.label,
+            cpus=self.cpus,
+            memory=self.memory,
+            resources=self.resources,
+            timeout=self.timeout,
+            retries=self.retries,
+            nodes=self.node,
+            excluded=self.excluded,
+            requeue=self.requeue,
+            env=self.env,
+            cwd=self.cwd or base.cwd,
+        )
+
+
+def word(value: Any) -> bytes:
+    encoded = os.fsencode(value)
+    if b"\0" in encoded:
+        raise ValueError("embedded null byte")
+    return encoded
+
+
+def variables(env: Variables) -> Environment:
+    pairs = tuple((word(name), word(value)) for name, value in env.items())
+    if any(b"=" in name or not name for name, _ in pairs):
+        raise ValueError("illegal environment variable name")
+    return pairs
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    if not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if value < least:
+        raise ValueError(f"{name} must be greater than 0" if least else f"{name} must not be negative")
+    if value >= 2**62:
+        raise ValueError(f"{name} is too large")
+    return int(value)
+
+
+def _memory(value: Any) -> int:
+    if isinstance(value, str):
+        found = re.fullmatch(r"(\d+\.?\d*|\.\d+) *(?:([kmgt])i?)?b?", value.strip().lower())
+        if found is None:
+            raise ValueError(f"memory is a number of bytes, or something like '4G', not {value!r}")
+        value = float(found[1]) * 1024 ** " kmgt".index(found[2] or " ")
+    size = whole_number("memory", int(value) if isinstance(value, float) else value, 0)
+    if 0 < size < 2**20:
+        raise ValueError(f"memory is in bytes, and nothing runs in {size}: write something like '4G'")
+    return size
+
+
+def _seconds(value: float) -> float | None:
+    if not value > 0:
+        raise ValueError("timeout must be greater than 0")
+    return None if value == float("inf") else float(value)
+
+
+def _nodes(value: str | Iterable[str]) -> tuple[str, ...]:
+    names = (value,) if isinstance(value, str) else tuple(value)
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError("node must be a node's name, or a list of names")
+    return tuple(filter(None, names))
+
+
+_READERS: dict[str, Any] = {
+    "cpus": lambda value: whole_number("cpus", value, 1),
+    "memory": _memory,
+    "resources": lambda value: tuple(sorted((str(name), whole_number(name, n, 0)) for name, n in dict(value).items())),
+    "timeout": _seconds,
+    "retries": lambda value: whole_number("retries", value, 0),
+    "node": _nodes,
+    "requeue": bool,
+    "cwd": lambda value: word(caller.node_directory(value)),
+}

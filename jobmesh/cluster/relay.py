@@ -1,0 +1,53 @@
+"""Shows what functions print and log as the caller's own output, marked with the node."""
+
+import logging
+import re
+import sys
+
+from jobmesh.protocols.tasks import NOTES, STDOUT
+
+LONGEST_LINE_BYTES = 2**20
+_LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)")
+
+
+def relay(node: str, stream: int, held: bytearray, final: bool = False) -> None:
+    """Takes the whole lines out of `held`, and if `final` the rest too."""
+    if held and not held.endswith(b"\n") and (final or (stream != NOTES and len(held) > LONGEST_LINE_BYTES)):
+        held += b"\n"
+    end = max(held.rfind(b"\n"), held.rfind(b"\r")) + 1
+    lines = _LINE.findall(held[:end].decode(errors="backslashreplace"))
+    del held[:end]
+    if stream == NOTES:
+        for line in lines:
+            _log(node, line)
+    elif lines:
+        file = sys.stdout if stream == STDOUT else sys.stderr
+        text = "".join(f"[{node}] {line}" for line in lines)
+        try:
+            encoding = getattr(file, "encoding", None) or "utf-8"
+            file.write(text.encode(encoding, "backslashreplace").decode(encoding))
+            file.flush()
+        except (AttributeError, OSError, ValueError):  # There is nowhere to show it, which is no fault of the call.
+            pass
+
+
+def _log(node: str, line: str) -> None:
+    import json
+
+    try:
+        handled_there, fields = json.loads(line)
+    except ValueError:  # Its writer was killed halfway.
+        return
+    record = logging.makeLogRecord({**fields, "msg": f"[{node}] {fields['msg']}", "node": node})
+    if logging.root.manager.disable >= record.levelno:
+        return
+    if not handled_there:
+        logging.getLogger(record.name).handle(record)
+    elif logging.root.handlers:
+        logging.root.callHandlers(record)
+
+
+def log_levels() -> tuple[tuple[str, int], ...]:
+    loggers = list(logging.root.manager.loggerDict.items())
+    named = [(name, logger.level) for name, logger in loggers if isinstance(logger, logging.Logger) and logger.level]
+    return ("", logging.root.level), *named

@@ -1,0 +1,85 @@
+"""cloudpickle, without copies of large buffers. Only callers and workers import this."""
+
+import marshal
+import pickle
+import sys
+import types
+import weakref
+from typing import Any
+
+import cloudpickle
+
+from jobmesh.protocols.calls import MAX_PICKLE_BYTES
+from jobmesh.protocols.errors import JobmeshError
+
+SEPARATE_BYTES = 2**20  # a buffer of this size stays outside the pickle
+Piece = bytes | bytearray | memoryview
+
+sent_classes: "weakref.WeakValueDictionary[int, type]" = weakref.WeakValueDictionary()  # by token
+
+
+def sent_class(token: int) -> type:
+    """Were a class sent back by value, cloudpickle would replace the methods of the caller's own with copies."""
+    return sent_classes[token]
+
+
+class Overflow(BaseException):
+    """No Exception, so that a `__reduce__` cannot take it for its own."""
+
+
+def check_size(what: str, *groups: list[Piece]) -> None:
+    if sum(len(piece) for pieces in groups for piece in pieces) > MAX_PICKLE_BYTES:
+        raise JobmeshError(f"the pickled {what} is past the limit of 2 GiB: pass it in a file")
+
+
+class _Sink:
+    def __init__(self) -> None:
+        self.pieces: list[Piece] = []
+        self.buffers: list[Piece] = []
+        self.room = sys.maxsize
+
+    def write(self, data: bytes | pickle.PickleBuffer) -> None:
+        piece = data.raw() if isinstance(data, pickle.PickleBuffer) else data
+        self.room -= len(piece)
+        if self.room < 0:
+            raise Overflow
+        self.pieces.append(piece)
+
+    def keeps_inside(self, buffer: pickle.PickleBuffer) -> bool:
+        view = buffer.raw()
+        if len(view) >= SEPARATE_BYTES:
+            self.buffers.append(view)
+        return len(view) < SEPARATE_BYTES
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Meant for reuse: making one costs more than a small pickle does."""
+
+    def __init__(self) -> None:
+        self._sink = _Sink()
+        super().__init__(self._sink, 5, self._sink.keeps_inside)
+
+    def split(self, *values: object, room: int = sys.maxsize) -> tuple[list[list[Piece]], list[Piece]]:
+        """Each value's pickle in pieces, and the buffers of all. Raises Overflow if the pieces need more room.
+
+        A later pickle refers to the objects of an earlier one, so one unpickler must load them in turn.
+        """
+        sink, pickles = self._sink, []
+        sink.room = room
+        try:
+            for value in values:
+                self.dump(value)
+                pickles.append(sink.pieces)
+                sink.pieces = []
+            return pickles, sink.buffers
+        finally:
+            sink.pieces, sink.buffers = [], []
+            # Clearing a memo keeps its table, which every later pickle would then pay for.
+            self.memo: dict[int, Any] = {}
+            self.globals_ref.clear()
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is types.CodeType:
+            # This keeps the file's name for tracebacks. Version 2 gives equal code equal bytes.
+            return marshal.loads, (marshal.dumps(value, 2),)
+        return super().reducer_override(value)

@@ -1,0 +1,72 @@
+"""How a call ended, as bytes: a pickle of its result, or one of two kinds that a letter introduces."""
+
+import marshal
+import pickle
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from jobmesh.protocols.calls import LENGTH_BYTES, YIELDED
+from jobmesh.protocols.calls.pickler import Piece
+
+PLAIN, WITH_BUFFERS, RAISED = 0x80, ord("B"), ord("E")
+_ALIGNMENT = 64
+
+
+class Raised(NamedTuple):
+    pickled: bytes  # a record of the exception; empty if it does not survive pickling
+    summary: str
+    traceback: str
+    unloadable: bool  # the node lacks a module, and the function has not started
+
+    def pack(self) -> bytes:
+        return b"E" + marshal.dumps(tuple(self))
+
+    @classmethod
+    def unpack(cls, record: Piece) -> "Raised":
+        return cls(*marshal.loads(record[1:]))
+
+
+def bare_exception(cls: type[BaseException], args: tuple[object, ...]) -> BaseException:
+    error = cls.__new__(cls)
+    error.args = args
+    return error
+
+
+def with_buffers(pieces: list[Piece], buffers: list[Piece]) -> list[Piece]:
+    """The buffers are aligned, so that arrays can use them where they lie."""
+    sizes = marshal.dumps([sum(map(len, pieces)), *map(len, buffers)])
+    record: list[Piece] = [b"B", len(sizes).to_bytes(LENGTH_BYTES, "little"), sizes, *pieces]
+    offset = sum(map(len, record))
+    for buffer in buffers:
+        record += [bytes(-offset % _ALIGNMENT), buffer]
+        offset += -offset % _ALIGNMENT + len(buffer)
+    return record
+
+
+def load(record: Piece) -> Any:
+    """The result in a record that is not `Raised`."""
+    if record[0] == PLAIN:
+        return pickle.loads(record)
+    view = memoryview(record)
+    start = 1 + LENGTH_BYTES + int.from_bytes(view[1 : 1 + LENGTH_BYTES], "little")
+    first, *sizes = marshal.loads(view[1 + LENGTH_BYTES : start])
+    ends = list(accumulate(sizes, lambda end, size: end + -end % _ALIGNMENT + size, initial=start + first))
+    buffers = [view[end - size : end] for end, size in zip(ends[1:], sizes, strict=True)]
+    return pickle.loads(view[start : start + first], buffers=buffers)
+
+
+def take_records(value: bytearray) -> tuple[Sequence[bytearray], bool]:
+    """Removes the whole records from the front of a chunk's value. Also tells whether they end in `YIELDED`."""
+    records, offset, size, yielded = [], 0, len(value), False
+    while (start := offset + LENGTH_BYTES) <= size and not yielded:
+        end = start + int.from_bytes(value[offset:start], "little")
+        if end <= size:
+            records.append(value[start:end])
+            offset = end
+        elif yielded := value[offset:start] == YIELDED:
+            offset = start
+        else:
+            break
+    del value[:offset]
+    return records, yielded
