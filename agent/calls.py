@@ -41,8 +41,8 @@ class CallRunner:
         self._stopping = True
         self._worker.keeper.send("stop", 0, grace)
 
-    def signal(self, number: int) -> None:
-        self._worker.keeper.send("signal", 0, number)
+    def signal(self, number: int, below: str) -> None:
+        self._worker.keeper.send("signal", 0, number, below)
 
     def write(self, data: bytes) -> None:
         """Calls have no stdin."""

@@ -8,7 +8,6 @@ from weakref import WeakKeyDictionary
 
 from jobmesh.agent.model import Attempt, Family, Lane
 
-
 search_paths: "WeakKeyDictionary[Family, bytes]" = WeakKeyDictionary()  # each one's PATH, after its set-up
 _THREADS, _OUR_THREADS = b"OMP_NUM_THREADS", b"JOBMESH_THREADS"
 
@@ -48,7 +47,7 @@ def lane_environment(lane: Lane) -> dict[bytes, bytes]:
 
 @functools.lru_cache(maxsize=64)
 def _python_on(path: bytes) -> bytes:
-    return b"python" if shutil.which(b"python", path=path) else os.fsencode(sys.executable)
+    return b"python" if shutil.which(b"python", path=os.fsdecode(path)) else os.fsencode(sys.executable)
 
 
 def fill_blanks(text: bytes, attempt: Attempt, lane: Lane, blob_folder: bytes) -> bytes:

@@ -107,7 +107,11 @@ class WorkerHandle:
             except OSError:
                 pass  # The keeper will say that it cannot start there.
         env = {**env, b"PWD": cwd}
-        env[calls.WORKER_VARIABLE.encode()] = b"%s %d %d" % (os.fsencode(os.uname().nodename), os.getpid(), profile.cpus)
+        env[calls.WORKER_VARIABLE.encode()] = b"%s %d %d" % (
+            os.fsencode(os.uname().nodename),
+            os.getpid(),
+            profile.cpus,
+        )
         flags = [b"1" * (profile.local_env is not None), b"1" * lacks_directory]
         python = _interpreter(family, env)
         self.keeper.set_profile((env, profile.shell, profile.umask, profile.memory, True))
@@ -177,8 +181,8 @@ def _interpreter(family: Family, env: dict[bytes, bytes]) -> bytes:
     """The agent's own, unless the set-up has put another of the same version first, as by activating a virtualenv."""
     if family.profile.setup:
         name = b"python%d.%d" % sys.version_info[:2]
-        before = dict(family.profile.local_env or os.environb).get(b"PATH", b"")
-        found = shutil.which(name, path=env.get(b"PATH", b""))
+        before = os.fsdecode(dict(family.profile.local_env or os.environb).get(b"PATH", b""))
+        found = shutil.which(name, path=os.fsdecode(env.get(b"PATH", b"")))
         if found and found != shutil.which(name, path=before):
             return found
     return os.fsencode(sys.executable)

@@ -4,8 +4,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from joblib import ParallelBackendBase, register_parallel_backend
-from joblib.parallel import AutoBatchingMixin
+from joblib import ParallelBackendBase, register_parallel_backend  # type: ignore[import-untyped]
+from joblib.parallel import AutoBatchingMixin  # type: ignore[import-untyped]
 
 from jobmesh.cluster import Call, Cluster, MeshExecutor
 

@@ -55,7 +55,7 @@ class Loader:
         if head != self._head or main_globals.arrivals:
             self._select(head)
         function = self._current
-        return self.load(function.parcel)[0] if function.kept is None else function.kept  # type: ignore[no-any-return]
+        return self.load(function.parcel)[0] if function.kept is None else function.kept
 
     def _select(self, head: bytes | int) -> None:
         self._head = None

@@ -164,7 +164,8 @@ class Worker:
         return b""
 
     def _stream(self, pieces: list[Piece]) -> int:
-        for view in map(memoryview, pieces):
+        for piece in pieces:
+            view = memoryview(piece)
             for start in range(0, len(view), CHUNK_BYTES):
                 self._channel.sendall(frame("value", view[start : start + CHUNK_BYTES]))
         return sum(map(len, pieces))

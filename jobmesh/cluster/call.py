@@ -93,6 +93,7 @@ def raised(record: Piece, node: str, remark: str = "") -> BaseException:
             error = records.load(bytearray(found.pickled))
     except BaseException:  # Its class is not to be had here.
         pass
-    cause = _RemoteTraceback(f'on {node}{remark and f" ({remark})"}\n"""\n{found.traceback}"""')
+    where = f"on {node} ({remark})" if remark else f"on {node}"
+    cause = _RemoteTraceback(f'{where}\n"""\n{found.traceback}"""')  # type: ignore[arg-type]
     BaseException.__setattr__(error, "__cause__", cause)  # Its own class may be frozen.
     return error

@@ -39,17 +39,21 @@ class Cluster(MeshExecutor):
     ) -> None:
         """A number in place of the nodes is `max_workers`, and `mp_context` is ignored: both as a pool is called."""
         if hasattr(nodes, "__index__"):
-            nodes, max_workers = None, nodes  # type: ignore[assignment]
+            nodes, max_workers = None, nodes
         assert not isinstance(nodes, int)
         if max_workers is not None and slots not in (None, max_workers):
             raise ValueError("max_workers is another name for slots: give only one of them")
         if max_workers is not None or slots is not None:
-            slots = whole_number("slots", slots, 1) if max_workers is None else whole_number("max_workers", max_workers, 1)
+            slots = (
+                whole_number("slots", slots, 1) if max_workers is None else whole_number("max_workers", max_workers, 1)
+            )
         if initializer is not None and not callable(initializer):
             raise TypeError("initializer must be a callable")
         if max_tasks_per_child is not None:
             max_tasks_per_child = whole_number("max_tasks_per_child", max_tasks_per_child, 1)
-        preparation = Preparation(word(setup or "").replace(b"\r\n", b"\n"), initializer, tuple(initargs), max_tasks_per_child)
+        preparation = Preparation(
+            word(setup or "").replace(b"\r\n", b"\n"), initializer, tuple(initargs), max_tasks_per_child
+        )
         options = Options().changed(env, cwd=cwd)
         port = None if dashboard is False or dashboard is None else 0 if dashboard is True else dashboard
         if nodes is None and slots is None and _controller is None:
@@ -58,7 +62,8 @@ class Cluster(MeshExecutor):
         reach: Callable[[], Client]
         if _controller is None:
             timeout = None if node_timeout is None else parse_node_timeout(str(node_timeout))
-            settings = embed.Settings(embed.parse_nodes(":" if nodes is None else nodes), str(slots or ""), timeout)
+            specs = embed.parse_nodes(":" if nodes is None else nodes)
+            settings = embed.Settings(specs, str(slots or ""), timeout, dashboard=port)
             reach = partial(embed.embed, settings, own_process=_own_process)
         else:
             reach = partial(embed.connect, _controller, own_process=_own_process)

@@ -12,7 +12,7 @@ from jobmesh import caller
 from jobmesh.cluster import mapping
 from jobmesh.cluster.blobs import Blob
 from jobmesh.cluster.call import Call
-from jobmesh.cluster.options import Options, Variables, Word, variables, whole_number, word
+from jobmesh.cluster.options import Options, Variables, Word, paths, variables, whole_number, word
 from jobmesh.cluster.process import Listener, Process, Template
 from jobmesh.protocols.calls import SINGLE
 from jobmesh.protocols.errors import JobmeshError
@@ -115,15 +115,18 @@ class MeshExecutor(futures.Executor):
         retries: int | None = None,
         node: str | None = None,
         requeue: bool | None = None,
+        inputs: Word | Iterable[Word] = (),
+        outputs: Word | Iterable[Word] = (),
         listener: Listener | None = None,
     ) -> Process:
         """Queues a list of arguments, or a string for the shell. `env` adds to the node's environment.
 
+        `inputs` are files and folders to copy to the node first, and `outputs` those to bring back.
         A `listener` is given each piece of output in place of its being kept, and descriptor 3 as a third stream.
         Stream 0 brings the reason when the command starts again.
         """
         submitter = self._berth.open()
-        line: bytes | list[bytes]
+        line: bytes | Sequence[bytes]
         if isinstance(args, Template):
             line, numbers = args.line, list(args.blobs)
         else:
@@ -141,6 +144,10 @@ class MeshExecutor(futures.Executor):
         directory = None if cwd is None else word(caller.node_directory(cwd))
         command = Command(line, variables(env) if env else (), directory, data, notes=listener is not None)
         process = Process(submitter.session, self._token, blobs, args, listener)
+        if inputs or outputs:
+            stager, named_cwd = submitter.session.stager(), bool(directory or options.cwd)
+            command, process.staged = stager.prepare(command, paths(inputs), paths(outputs), named_cwd)
+            numbers += process.staged.blobs if process.staged else ()
         submitter.session.add(process, submitter.profile(options, False), command.pack(), numbers)
         return process
 
@@ -155,7 +162,9 @@ class MeshExecutor(futures.Executor):
             and (not wanted or wanted & {node["name"], node["address"], *(f"@{group}" for group in node["groups"])})
         ]
         if not names:
-            raise JobmeshError("no node is up" + "".join(f"\n  {n['name']}: {n['reason'] or n['state']}" for n in found))
+            raise JobmeshError(
+                "no node is up" + "".join(f"\n  {n['name']}: {n['reason'] or n['state']}" for n in found)
+            )
         views = {name: self.options(node=name) for name in names}
         start = MeshExecutor.submit if callable(work) else MeshExecutor.spawn
         started = {name: start(view, work, *args, **kwargs) for name, view in views.items()}

@@ -56,6 +56,10 @@ def word(value: Any) -> bytes:
     return encoded
 
 
+def paths(given: Word | Iterable[Word]) -> list[bytes]:
+    return [word(given)] if isinstance(given, str | bytes | os.PathLike) else [word(path) for path in given]
+
+
 def variables(env: Variables) -> Environment:
     pairs = tuple((word(name), word(value)) for name, value in env.items())
     if any(b"=" in name or not name for name, _ in pairs):

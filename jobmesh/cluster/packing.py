@@ -5,7 +5,7 @@ import pickle
 import sys
 import types
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 from jobmesh.cluster.blobs import Blob, Blobs
@@ -123,7 +123,7 @@ class Packer:
 
         stream: list[bytes | int] = []
         room = INLINE_BYTES
-        for pieces in (run for pieces in pickles for run in _runs(pieces)):
+        for pieces in chain.from_iterable(map(_runs, pickles)):
             if (size := sum(map(len, pieces))) <= max(room, _TINY_BYTES):
                 room -= size
                 stream.append(b"".join(pieces))
@@ -142,5 +142,6 @@ def _is_large(pickler: Pickler, value: object) -> bool:
 
 def _runs(pieces: list[Piece]) -> Iterator[list[Piece]]:
     """A long string stands alone, since other calls may share it and nothing else."""
-    for separate, run in groupby(pieces, lambda piece: len(piece) >= SEPARATE_BYTES):
-        yield from ([piece] for piece in run) if separate else [list(run)]
+    for separate, group in groupby(pieces, lambda piece: len(piece) >= SEPARATE_BYTES):
+        run = list(group)
+        yield from [[piece] for piece in run] if separate else [run]

@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from jobmesh.cluster.future import MeshFuture
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.tasks import BROKEN, EXITED, LOST, STDERR, STDOUT, Result
+from jobmesh.protocols.messages import Output
+from jobmesh.protocols.tasks import BROKEN, CANCELLED, EXITED, FILES, LOST, STDERR, STDOUT, Result
 
 if TYPE_CHECKING:
     from jobmesh.cluster.session import Session
+    from jobmesh.staging import Staged, Stager
 
 MAX_CAPTURED_BYTES = 2**31
 LOST_STATUS = 255
@@ -31,9 +33,9 @@ class ProcessResult(NamedTuple):
 
 
 class Template(NamedTuple):
-    """Shell text that may hold `tasks.blank`s, and the blobs from `Cluster.share` that it needs."""
+    """Shell text or arguments that may hold `tasks.blank`s, and the blobs from `Cluster.share` that it needs."""
 
-    line: bytes
+    line: bytes | Sequence[bytes]
     blobs: Sequence[int] = ()
 
 
@@ -43,6 +45,7 @@ class Process(MeshFuture[ProcessResult]):
     ) -> None:
         super().__init__(session, owner, blobs)
         self.args, self._listener = args, listener
+        self.staged: Staged | None = None
         self.restarts = 0  # how often it has begun again, and `read` with it
         self._output = {STDOUT: bytearray(), STDERR: bytearray()}
         self._overflowed = False
@@ -70,8 +73,21 @@ class Process(MeshFuture[ProcessResult]):
 
     # From the session.
 
+    def _stager(self) -> "Stager":
+        assert self.staged is not None
+        stager = self._session.stager()
+        stager.track(self.number, self.staged)
+        return stager
+
+    def withdrawn(self) -> None:
+        if self.staged is not None:
+            self._stager().ended(Result(self.number, CANCELLED))
+        super().withdrawn()
+
     def received(self, stream: int, data: bytes) -> None:
-        if self._listener is not None:
+        if stream == FILES:
+            self._stager().received(Output(0, self.number, 0, stream, 0, data))
+        elif self._listener is not None:
             self._tell(self._listener, stream, data)
         elif sum(map(len, self._output.values())) + len(data) <= MAX_CAPTURED_BYTES:
             self._output[stream] += data
@@ -88,6 +104,8 @@ class Process(MeshFuture[ProcessResult]):
 
     def restarted(self, reason: str) -> None:
         self.restarts += 1
+        if self.staged is not None:
+            self._stager().restarted(self.number)
         if self._listener is not None:
             self._tell(self._listener, 0, os.fsencode(reason))
         elif any(self._output.values()):
@@ -95,6 +113,8 @@ class Process(MeshFuture[ProcessResult]):
         self._output = {STDOUT: bytearray(), STDERR: bytearray()}
 
     def ended(self, result: Result) -> None:
+        if self.staged is not None:
+            result = self._stager().ended(result)
         if self._overflowed:
             self.set_exception(JobmeshError("the command's output is past the limit of 2 GiB: redirect it to a file"))
             return
@@ -106,5 +126,7 @@ class Process(MeshFuture[ProcessResult]):
         if result.outcome != EXITED:
             code = LOST_STATUS if result.outcome == LOST else code or -signal.SIGTERM
         self.set_result(
-            ProcessResult(code, stdout, stderr, result.node, result.attempts, result.outcome, result.reason, result.seconds)
+            ProcessResult(
+                code, stdout, stderr, result.node, result.attempts, result.outcome, result.reason, result.seconds
+            )
         )

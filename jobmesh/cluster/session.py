@@ -9,7 +9,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from jobmesh.cluster.call import breaks_cluster
 from jobmesh.cluster.errors import BrokenCluster
@@ -20,6 +20,9 @@ from jobmesh.protocols.codec import Message
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import Chatter, Output
 from jobmesh.protocols.tasks import BROKEN, CANCELLED, JobSpec, Result
+
+if TYPE_CHECKING:
+    from jobmesh.staging import Stager
 
 _log = logging.getLogger("jobmesh")
 
@@ -57,6 +60,7 @@ class Session:
         self._pending: dict[int, Work] = {}
         self._withdrawing: dict[int, Result | None] = {}  # with the result, if it came before the answer
         self._chatter: dict[tuple[str, int], bytearray] = {}
+        self._stager: Stager | None = None
         self._count = 0
         self._sealed = False
         self._finished = threading.Event()
@@ -85,6 +89,13 @@ class Session:
             work.number = self._count = self._count + 1
             self._pending[work.number] = work
             self.job.add(work.number, profile, payload, blobs)
+
+    def stager(self) -> "Stager":
+        from jobmesh.staging import Stager
+
+        with self._lock:
+            self._stager = self._stager or Stager(self.job, cleanup=True)
+            return self._stager
 
     def notice(self, text: str) -> None:
         _log.warning("%s", text)
@@ -203,6 +214,8 @@ class Session:
             except BaseException:
                 _log.exception("a future's callback has failed")
         self._pending.clear()
+        if self._stager is not None:
+            self._stager.close()
         for (node, stream), held in self._chatter.items():
             relay(node, stream, held, final=True)
         self._take_stock()

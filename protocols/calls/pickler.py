@@ -7,7 +7,7 @@ import types
 import weakref
 from typing import Any
 
-import cloudpickle
+import cloudpickle  # type: ignore[import-untyped]
 
 from jobmesh.protocols.calls import MAX_PICKLE_BYTES
 from jobmesh.protocols.errors import JobmeshError
