@@ -126,9 +126,15 @@ class Run:
             limit_per_node=1 if self._every_node else given if is_standing(options) else 0,
             delay=options.delay,
             hold_after=(halt.counted, halt.count) if halt else None,
+            attached=bool(halt or options.returns),
         )
         job = client.open(spec, follow=not options.detach)
-        feeder = Feeder(job, self._profile, self._files.preparer(job))
+        try:
+            self._files.start(job)
+        except JobmeshError:
+            job.cancel()
+            raise
+        feeder = Feeder(job, self._profile, self._files)
         feeder.renumber = self._every_node
         return job, feeder
 
@@ -190,7 +196,8 @@ class Run:
             return USAGE_STATUS
         if halt and (halt.reached or not finished.cancelled):
             return halt.status() or self._unreached
-        failures = len(watcher.failed_nodes) if self._every_node else finished.failed + finished.cancelled
+        failed_tasks = finished.failed + finished.cancelled + watcher.failed_here
+        failures = len(watcher.failed_nodes) if self._every_node else failed_tasks
         return min(failures + self._unreached, MOST_FAILURES_COUNTED)
 
 

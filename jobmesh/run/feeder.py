@@ -2,11 +2,12 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from jobmesh.controller.client import JobHandle
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.tasks import Command, Profile
+from jobmesh.run.files import Files
 from jobmesh.run.plan import Task
 from jobmesh.run.template import SLOT
 
@@ -22,16 +23,16 @@ _TELL_SLOT = b"printf " + SLOT + b" >&3; exec 3>&-; "
 class Feeder:
     """`run` has a thread of its own, and the rest is for the thread that watches the job."""
 
-    def __init__(self, job: JobHandle, profile: Profile, prepare: Callable[[Task, Command], Command] | None) -> None:
-        """`prepare` adds a task's directory and files to its command."""
+    def __init__(self, job: JobHandle, profile: Profile, files: Files) -> None:
         self.tasks: dict[int, Task] = {}  # by number, until they are printed
         self.order: deque[int] | None = None  # set it to have the numbers noted
-        self.sent: dict[int, int] = {}  # bytes of stdin
+        self.sent: dict[int, int] = {}  # bytes of stdin and files
         self.added = 0
         self.error = ""
         self.exhausted = False  # all of the input has been read
         self.tell_slots = self.renumber = False
-        self._job, self._profile, self._prepare = job, profile, prepare
+        self._job, self._profile, self._files = job, profile, files
+        self.stager = files.stager
         self._profiles = {profile.nodes: job.define(profile)}
         self._weights: dict[int, int] = {}
         self._blobs: dict[int, int] = {}
@@ -76,8 +77,9 @@ class Feeder:
             command = command._replace(stdin=blobs[0] if blobs else task.stdin)
         if number != task.seq:
             command = command._replace(env=((b"PARALLEL_SEQ", b"%d" % task.seq),))
-        if self._prepare is not None:
-            command = self._prepare(task, command)
+        if self.stager is not None:
+            command, staged = self._files.stage(number, task, command)
+            blobs += staged
         nodes = task.nodes or self._profile.nodes
         if nodes not in self._profiles:
             self._profiles[nodes] = self._job.define(self._profile._replace(nodes=nodes))

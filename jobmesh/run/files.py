@@ -1,29 +1,67 @@
-"""A task's directory."""
+"""A task's directory, and the files that go to its node and come back."""
 
-from collections.abc import Callable
+import os
+from typing import TYPE_CHECKING
 
 from jobmesh import caller
 from jobmesh.controller.client import JobHandle
-from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.tasks import Command, Profile
+from jobmesh.run.nodes import uses_ssh
 from jobmesh.run.options import Options
 from jobmesh.run.plan import Plan, Task
+
+if TYPE_CHECKING:
+    from jobmesh.staging import Stager
+
+FRESH = "..."  # as a --workdir: a new one for each task
 
 
 class Files:
     def __init__(self, options: Options, plan: Plan) -> None:
+        self.stager: Stager | None = None  # once started, if any task needs one
         self._options = options
-        self._workdir = plan.template(options.workdir)
-        if options.transfer_files or options.returns or options.basefiles:
-            raise JobmeshError("files cannot be transferred")
+        self._inputs = [plan.template(text) for text in options.transfer_files]
+        self._outputs = [plan.template(text) for text in options.returns]
+        self._moves = bool(self._inputs or self._outputs or options.basefiles)
+        workdir = options.workdir
+        if workdir == FRESH:
+            workdir = f"~/.parallel/tmp/{os.uname().nodename}-{os.getpid()}-{os.urandom(4).hex()}-{{#}}"
+        self._workdir = plan.template(workdir)
+        self._from_home = workdir.startswith("~")
+        # A fixed place that a node lacks is more likely a missing mount or a slip than a folder to be made.
+        self._fixed = not self._workdir.fields and (workdir in (".", "~") or workdir.startswith(("/", "~/")))
 
     def adjust(self, profile: Profile) -> Profile:
-        if self._options.workdir and not self._workdir.fields:
-            return profile._replace(cwd=caller.node_directory(self._options.workdir), login_cwd=False)
-        return profile
+        if not self._fixed:
+            return profile
+        cwd = caller.node_directory(self._options.workdir)
+        home = os.path.expanduser(b"~").rstrip(b"/")
+        if self._options.workdir == "." and home and (cwd + b"/").startswith(home + b"/") and uses_ssh(self._options):
+            cwd = b"~" + cwd[len(home) :]
+        return profile._replace(cwd=cwd, login_cwd=False)
 
-    def preparer(self, job: JobHandle) -> Callable[[Task, Command], Command] | None:
-        return self._prepare if self._workdir.fields else None
+    def start(self, job: JobHandle) -> None:
+        options = self._options
+        if self._moves or (options.workdir and not self._fixed):
+            from jobmesh.staging import Stager
 
-    def _prepare(self, task: Task, command: Command) -> Command:
-        return command._replace(cwd=caller.node_directory(self._workdir.fill(task.values, task.seq)))
+            self.stager = Stager(
+                job,
+                base=map(os.fsencode, options.basefiles),
+                cleanup=options.cleanup,
+                make_cwd=bool(options.workdir),
+                scratch=options.workdir == FRESH,
+            )
+
+    def stage(self, number: int, task: Task, command: Command) -> tuple[Command, tuple[int, ...]]:
+        """Returns the command with its directory and files, and the blobs that it needs."""
+        assert self.stager is not None
+        if self._options.workdir and not self._fixed:
+            cwd = self._workdir.fill(task.values, number if self._options.workdir == FRESH else task.seq) or b"."
+            command = command._replace(cwd=b"./" + cwd if cwd.startswith(b"~") and not self._from_home else cwd)
+        inputs, outputs = (
+            [name for template in templates for name in template.names(task.values, task.seq)]
+            for templates in (self._inputs, self._outputs)
+        )
+        command, blobs = self.stager.stage(number, command, inputs, outputs)
+        return command, tuple(blobs)

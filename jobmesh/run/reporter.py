@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from jobmesh.protocols.messages import Output
-from jobmesh.protocols.tasks import CANCELLED, NOTES, STDOUT, Result
+from jobmesh.protocols.tasks import CANCELLED, FILES, NOTES, STDOUT, Result
 from jobmesh.run.feeder import Feeder
 from jobmesh.run.joblog import JobLog, Record, status_and_signal
 from jobmesh.run.nodes import host
@@ -43,7 +43,7 @@ class Reporter:
     def __init__(self, options: Options, plan: Plan, feeder: Feeder, outlet: Outlet) -> None:
         """Opens the log and the results."""
         self.drop_cancelled = False  # whether the output of a task that was stopped is left out
-        self._feeder, self._outlet = feeder, outlet
+        self._feeder, self._outlet, self._stager = feeder, outlet, feeder.stager
         tag = tagger(options, plan)
         self._results = results_store(options, plan, outlet)
         if self._results is not None:
@@ -70,6 +70,9 @@ class Reporter:
             if self._may_show(task):
                 self._printer.catch_up(task)
             return
+        if output.stream == FILES and self._stager:
+            self._stager.received(output)
+            return
         if self._recording and output.stream == STDOUT:
             self._received[task] = output.offset + len(output.data)
         self._printer.add(output, self._may_show(task))
@@ -80,10 +83,20 @@ class Reporter:
     def restarted(self, task: int, reason: str) -> None:
         self._slots.pop(task, None)
         self._received.pop(task, None)
+        if self._stager:
+            self._stager.restarted(task)
         if self._printer.void(task):
             self._outlet.say(
                 f"task {self._feeder.tasks[task].seq} starts again, and its output so far is void: {reason}"
             )
+
+    def collect(self, result: Result) -> Result:
+        """Puts the files that came back in place. If that fails, so has the task."""
+        if not self._stager:
+            return result
+        for counts, size in zip((self._feeder.sent, self._received), self._stager.traffic(result.task), strict=True):
+            counts[result.task] = counts.get(result.task, 0) + size
+        return self._stager.ended(result)
 
     def ended(self, result: Result) -> None:
         order = self._order

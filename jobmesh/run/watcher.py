@@ -30,6 +30,7 @@ class Watcher:
         self.halt: Halt | None = None
         self.median: MedianLimit | None = None
         self.failed_nodes: set[str] = set()
+        self.failed_here = 0  # tasks that the controller counts as successes, and whose files could not be kept
         self.finished: o.Finished | None = None
         self._client, self._job = client, job
         self._feeder, self._reporter, self._outlet = feeder, reporter, outlet
@@ -47,6 +48,9 @@ class Watcher:
             interrupts.stop(USAGE_STATUS if isinstance(error, JobmeshError) else CLOSED_PIPE_STATUS)
             if self._job.id and not self._client.failure and self.finished is None:
                 next(event for event in self._client.events() if isinstance(event, o.Finished))
+        finally:
+            if self._feeder.stager:
+                self._feeder.stager.close()
         return interrupts.status
 
     def _turn(self, interrupts: Interrupts) -> None:
@@ -97,6 +101,8 @@ class Watcher:
             self.median.ended(result.task, result.seconds if result.succeeded else None)
             if (limit := self.median.stopped.pop(result.task, None)) and result.outcome == CANCELLED:
                 result = result._replace(outcome=TIMED_OUT, reason=f"it ran past its time limit of {limit:.3g} s")
+        ran_well, result = result.succeeded, self._reporter.collect(result)
+        self.failed_here += ran_well and not result.succeeded
         if task.nodes and not result.succeeded:
             self.failed_nodes.add(task.nodes[0])
         self._feeder.ended(result.task)
@@ -105,20 +111,22 @@ class Watcher:
             self.meter.ended(result)
         if self.halt and result.outcome != CANCELLED and self.halt.is_last(result):
             self._stop_early(self.halt, task.seq, task.line, result)
+        elif self.halt and self.failed_here and not self.halt.reached:
+            self._let_go_on()  # The controller has counted more successes, and may have held the job too soon.
+
+    def _let_go_on(self) -> None:
+        self._client.ask_later("hold", {"job": self._job.token, "held": False})
 
     def _stop_early(self, halt: Halt, seq: int, line: bytes, result: Result) -> None:
-        """The controller has held the job since that result, so nothing has started in the meantime."""
+        """The controller holds the job at that result, so nothing has started in the meantime."""
         self._feeder.seal()
         self._reporter.drop_cancelled = True
         if halt.rule.now:
             self._job.cancel()
         else:
-            client, job = self._client, self._job.token
-
-            def let_retries_go_on(answer: o.Answer) -> None:
-                client.ask_later("hold", {"job": job, "held": False})
-
-            client.ask_later("withdraw", {"job": job, "tasks": list(self._feeder.tasks)}, let_retries_go_on)
+            # What cannot be withdrawn has started, and keeps its right to be tried again.
+            unstarted = {"job": self._job.token, "tasks": list(self._feeder.tasks)}
+            self._client.ask_later("withdraw", unstarted, lambda answer: self._let_go_on())
         how = "succeeded" if result.succeeded else "failed"
         then = "stopping" if halt.rule.now else "starting no more tasks"
         self._outlet.say(f"{then}, since task {seq} {how}: {readable(shown(line, b'{%}'))}")
