@@ -3,9 +3,11 @@
 import os
 import resource
 import socket
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from jobmesh import __version__
 from jobmesh.agent import machine
 from jobmesh.agent.capacity import Capacity
 from jobmesh.agent.core import AgentCore
@@ -92,7 +94,7 @@ class Agent:
             return _ControllerLink(self, link, last_word)
 
         lifetime = None if self._expiry is None else self._expiry - self.reactor.seconds()
-        facts = self.facts._replace(last_word=last_word, lifetime=lifetime)
+        facts = self.facts._replace(last_word=last_word, lifetime=lifetime, version=__version__, clock=time.time())
         return Link(self.reactor, "agent", facts, welcome, dialling=dialling)
 
     def stop(self, stopped: Callable[[], object]) -> None:

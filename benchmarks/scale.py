@@ -95,5 +95,7 @@ def main():
         task, node, oldest = cpu_per_task(nodes, slots, tasks, seconds)
         mesh = f"{nodes:,} nodes of {slots} slots, {tasks:,} tasks of {seconds:g} s"
         rows.append([mesh, f"{task * 1e6:.0f} µs", f"{node * 1e6:.0f} µs/s", f"{oldest:.1f} s"])
-    print_table("The controller's CPU, with TLS and the journal", ["", "Per task", "Per idle node", "Oldest beat"], rows)
+    print_table(
+        "The controller's CPU, with TLS and the journal", ["", "Per task", "Per idle node", "Oldest beat"], rows
+    )
     print(f"\nMemory per queued task, with a million queued: {memory_per_task(1_000_000):.0f} bytes")

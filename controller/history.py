@@ -93,7 +93,13 @@ def dropped(job: JobRow) -> Numbers:
     return Numbers(unpack(job.dropped) if job.dropped else ())
 
 
-def task_views(database: Database, job: JobRow, definitions: Definitions, rows: Sequence[TaskRow], most_after: int | None = MOST_NEIGHBOURS) -> list[View]:
+def task_views(
+    database: Database,
+    job: JobRow,
+    definitions: Definitions,
+    rows: Sequence[TaskRow],
+    most_after: int | None = MOST_NEIGHBOURS,
+) -> list[View]:
     numbers = ", ".join(str(int(row[0])) for row in rows)
     found = database.sql.execute(
         f"SELECT * FROM attempts WHERE job = ? AND task IN ({numbers}) ORDER BY task, attempt", [job.id]

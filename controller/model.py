@@ -175,6 +175,8 @@ class Node:
         self.patience = 0.0
         self.recorded_patience = self.stored_patience = 0.0  # the most that a restart will wait for it
         self.ends_at = NEVER
+        self.clock_offset = 0.0  # how far its wall clock is ahead, less the time that its greeting took
+        self.certified_until: float | None = None
         self.tasks: dict[tuple[int, int], Task] = {}  # in the order sent
         self.running: dict[Task, None] = {}
         self.used_cpus = self.used_memory = 0

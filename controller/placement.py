@@ -5,6 +5,7 @@ to hide a round trip. Parked tasks are recalled when another node stands idle.
 """
 
 from collections.abc import Callable, Collection, Iterable
+from itertools import islice
 
 from jobmesh.controller.bench import may_park
 from jobmesh.controller.fit import could_run, is_benched
@@ -241,7 +242,7 @@ class Placer:
                 task.family.mean_seconds = max(task.family.mean_seconds or 0.0, 1.0)
             return tasks
         # Other controllers are using its slots.
-        idle = next((other for other in self._idle if len(other.tasks) == len(other.running)), None)
+        idle = next((other for other in islice(self._idle, 16) if len(other.tasks) == len(other.running)), None)
         return self._movable_tail(node, idle, idle.slots - idle.used_cpus) if idle else []
 
     def _movable_tail(self, donor: Node, taker: Node, count: int) -> list[Task]:

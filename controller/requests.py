@@ -92,6 +92,15 @@ class Request:
         else:
             self._reply(found)
 
+    def diagnose(self) -> None:
+        """What the nodes said of themselves when they were last reached."""
+        self._reply(
+            {
+                name: {"version": node.facts.version, "clock": node.clock_offset, "expires": node.certified_until}
+                for name, node in self._roster.by_name.items()
+            }
+        )
+
     def _node_name(self, node: str) -> str:
         names = [n.name for n in self._roster.by_name.values() if node in n.labels and not node.startswith("@")]
         if not names and node not in self._roster.drained:

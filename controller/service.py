@@ -1,6 +1,8 @@
 """The controller's Twisted shell: joins the core to links, timers and a store."""
 
 import os
+import resource
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +13,7 @@ from jobmesh.controller.core import ControllerCore
 from jobmesh.controller.desk import Desk
 from jobmesh.controller.local_agent import Child
 from jobmesh.controller.model import Node, Source
-from jobmesh.controller.settings import NodeSpec, Settings
+from jobmesh.controller.settings import MAX_NODES, NodeSpec, Settings
 from jobmesh.controller.store import Store, Transient
 from jobmesh.protocols.addresses import home
 from jobmesh.protocols.codec import Message
@@ -67,6 +69,7 @@ class Controller:
         self._alarm, self._flusher = Alarm(reactor, self._flush), Alarm(reactor, self._flush)
         self._credentials: Credentials | None = None
         self._dialler: Dialler | None = None
+        _make_room_for(MAX_NODES if home or settings.listen else len(settings.nodes))
         if journal is not None:
             journal.start(reactor, self.act, lambda text: self.desk.notify(None, text))
 
@@ -192,6 +195,13 @@ class Controller:
         timer: Any = self.reactor.callLater(CLOSE_SECONDS if leaving else 0, after_last_commit)
 
 
+def _make_room_for(nodes: int) -> None:
+    """Raises the limit on descriptors no further than need be, since local tasks inherit it."""
+    allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= allowed < (needed := 4 * nodes + 128):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (needed if most < 0 else min(needed, most), most))
+
+
 def _send_all(batches: list[tuple[Link, list[Message]]]) -> None:
     for link, messages in batches:
         link.send(messages)
@@ -203,6 +213,13 @@ class _AgentLink:
         self._messages: list[Message] = []
         self.node: Node = controller.roster.greeted(self, facts, source, controller.act())
         link.last_word = facts.last_word
+        self.node.clock_offset = facts.clock - time.time()
+        if link.certified_until is not None and link.certified_until != self.node.certified_until:
+            from jobmesh.protocols.credentials import expiry_warning
+
+            self.node.certified_until = link.certified_until
+            if warning := expiry_warning(f"{self.node.name}'s certificate", link.certified_until):
+                controller.desk.notify(None, warning)
         if source is None:
             link.silence_limit = 6  # The agent gives up first, and dials again.
         _log.info("Linked to {name}", name=self.node.name)

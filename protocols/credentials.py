@@ -1,9 +1,11 @@
 """A mesh's three credential files: making them, and reading one with a clear word on what is wrong."""
 
 import datetime
+import logging
 import os
 import re
 import secrets
+import time
 from typing import NamedTuple
 
 from cryptography import x509
@@ -18,6 +20,9 @@ from jobmesh.protocols.errors import JobmeshError
 FORMAT_VERSION = 1
 ROLES = ("authority", "client", "agent")
 LIFETIME = datetime.timedelta(days=3650)
+AUTHORITY_LIFETIME = 10 * LIFETIME  # It never leaves its folder, and everything depends on it.
+WARNING_DAYS = 30
+_RENEW = "run `jobmesh init --renew` where authority.pem is, and copy the new files"
 
 
 class Credentials(NamedTuple):
@@ -78,11 +83,27 @@ def create_mesh(folder: str) -> list[str]:
             "for a second mesh, set JOBMESH_HOME to another folder"
         )
     make_home(folder)
-    authority = issue("authority")
+    authority = issue("authority", lifetime=AUTHORITY_LIFETIME)
     contents = [authority, issue("client", authority), issue("agent", authority)]
+    _write_all(folder, dict(zip(paths, contents, strict=True)))
+    return paths
+
+
+def renew_mesh(folder: str) -> list[str]:
+    """Replaces the client's and the agent's files. The old ones work beside the new until they expire."""
+    authority = load(os.path.join(folder, "authority.pem"), "authority")
+    paths = {os.path.join(folder, f"{role}.pem"): issue(role, authority) for role in ROLES[1:]}
+    suffix = f".{secrets.token_hex(4)}.new"
+    _write_all(folder, {path + suffix: credentials for path, credentials in paths.items()})
+    for path in paths:
+        os.replace(path + suffix, path)
+    return list(paths)
+
+
+def _write_all(folder: str, files: dict[str, Credentials]) -> None:
     written = []
     try:
-        for path, credentials in zip(paths, contents, strict=True):
+        for path, credentials in files.items():
             with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
                 written.append(path)
                 file.write(credentials.to_pem())
@@ -92,7 +113,6 @@ def create_mesh(folder: str) -> list[str]:
         for path in written:
             os.unlink(path)
         raise JobmeshError(f"cannot write credentials in {folder}: {error.strerror}") from None
-    return paths
 
 
 def load(path: str, role: str) -> Credentials:
@@ -124,7 +144,14 @@ def load(path: str, role: str) -> Credentials:
         raise JobmeshError(f"{path} holds the {role_of(certificate)}'s certificate, where {role}.pem is needed")
     now = datetime.datetime.now(datetime.timezone.utc)
     if now > certificate.not_valid_after_utc:
-        raise JobmeshError(f"the certificate in {path} expired on {certificate.not_valid_after_utc:%Y-%m-%d}")
+        raise JobmeshError(f"the certificate in {path} expired on {certificate.not_valid_after_utc:%Y-%m-%d}: {_RENEW}")
     if now < certificate.not_valid_before_utc:
         raise JobmeshError(f"the certificate in {path} is not valid yet: check this machine's clock")
+    if warning := expiry_warning(f"the certificate in {path}", certificate.not_valid_after_utc.timestamp()):
+        logging.getLogger("jobmesh").warning("jobmesh: %s", warning)
     return Credentials(key, certificate, authority)
+
+
+def expiry_warning(what: str, expires: float) -> str:
+    days = int((expires - time.time()) // 86400)
+    return f"{what} expires in {days} days: {_RENEW}" if days < WARNING_DAYS else ""

@@ -73,6 +73,7 @@ class Link(amp.AMP):
         self.dropped = False  # by this side
         self.dismissed = False  # the peer has asked not to be dialled again
         self.certified_role: str | None = None  # the peer's, on TLS
+        self.certified_until: float | None = None
         self.last_word = b""  # what the peer's survivor will write if the peer is killed
         self.heard_last_word = False
         self.descriptor = -1  # that this side's raw bytes are written to

@@ -34,6 +34,8 @@ class Facts(NamedTuple):
     groups: Sequence[str] = ()
     lifetime: float | None = None  # seconds until the node is taken away
     last_word: bytes = b""  # written raw on this link once a killed agent's tasks are dead
+    version: str = ""  # of jobmesh
+    clock: float = 0.0  # the wall-clock time at which it greeted
 
 
 # From the controller.

@@ -83,7 +83,8 @@ class _Gate(Protocol):
         self._wire.abortConnection()
 
     def handshakeCompleted(self) -> None:
-        role = role_of(self._tls.getHandle().get_peer_certificate(as_cryptography=True))
+        certificate = self._tls.getHandle().get_peer_certificate(as_cryptography=True)
+        role = role_of(certificate)
         make = self._protocols.get(self._tls.negotiatedProtocol)
         if role not in self._roles:
             self.refuse(f"it holds the {role}'s certificate, where {' or '.join(self._roles)}.pem is needed")
@@ -94,6 +95,7 @@ class _Gate(Protocol):
             self.inner = make()
             if isinstance(self.inner, Link):
                 self.inner.certified_role = role
+                self.inner.certified_until = certificate.not_valid_after_utc.timestamp()
                 self._wire.carry(self.inner)
             self._settled(self)
             self.inner.makeConnection(self._tls)

@@ -19,7 +19,7 @@ COMMANDS = {
     "init": ("jobmesh.cli.mesh", "init", "make the mesh's credentials"),
     "up": ("jobmesh.cli.mesh", "up", "start your standing controller"),
     "down": ("jobmesh.cli.mesh", "down", "stop it"),
-    "nodes": ("jobmesh.cli.mesh", "nodes", "list, drain, resume, add or remove nodes"),
+    "nodes": ("jobmesh.cli.mesh", "nodes", "list, check, drain, resume, add or remove nodes"),
     "jobs": ("jobmesh.cli.listing", "jobs", "list jobs"),
     "show": ("jobmesh.cli.listing", "show", "show a job's tasks, their attempts, and why they wait"),
     "history": ("jobmesh.cli.listing", "history", "run time and peak memory, by job name and rule"),
@@ -30,6 +30,7 @@ COMMANDS = {
     "release": ("jobmesh.batch.scontrol", "release", "let held jobs start"),
     "retry": ("jobmesh.cli.queue", "retry", "run a job's failed tasks again"),
     "forget": ("jobmesh.cli.queue", "forget", "delete finished jobs and their output"),
+    "completion": ("jobmesh.cli.completion", "main", "print the shell's completion script"),
 }
 
 

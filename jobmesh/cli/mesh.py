@@ -11,9 +11,14 @@ from jobmesh.protocols.errors import JobmeshError
 
 
 def init(arguments: list[str]) -> int:
-    Parser("init", "Makes the mesh's credentials in JOBMESH_HOME. It never overwrites any.").parse_args(arguments)
-    from jobmesh.protocols.credentials import create_mesh
+    parser = Parser("init", "Makes the mesh's credentials in JOBMESH_HOME. It never overwrites any.")
+    parser.add_argument("--renew", action="store_true", help="replace client.pem and agent.pem, for the same mesh")
+    options = parser.parse_args(arguments)
+    from jobmesh.protocols.credentials import create_mesh, renew_mesh
 
+    if options.renew:
+        print(*renew_mesh(home()), sep="\n")
+        return 0
     authority, client, agent = create_mesh(home())
     print(f"{authority}  signs the other two; keep it here")
     print(f"{client}     gives orders; for wherever you run jobmesh")
@@ -77,13 +82,18 @@ def down(arguments: list[str]) -> int:
 
 
 def nodes(arguments: list[str]) -> int:
+    if arguments[:1] == ["check"]:
+        from jobmesh.cli.check import main
+
+        return main(arguments[1:])
     parser = Parser(
         "nodes",
         "Lists a standing controller's nodes, or changes them.\n\n"
         "  drain   start nothing more there; running tasks finish\n"
         "  resume  undo `drain`, or end a benching\n"
         "  add     use these nodes too, from now on\n"
-        "  remove  stop using them; their tasks move at once",
+        "  remove  stop using them; their tasks move at once\n"
+        "  check   try the nodes that -S names, with no standing controller",
         "jobmesh nodes add agent://c\njobmesh nodes drain c",
     )
     parser.add_argument("action", nargs="?", choices=["list", "drain", "resume", "add", "remove"], default="list")
