@@ -149,8 +149,6 @@ class Graph:
     def _enter(self, file: File, stack: list[_Frame]) -> None:
         rule = file.rule
         if rule is None or rule.disabled:
-            if file.kind != MISSING:
-                file.rule = None
             self._leave(file)
             return
         patterns, lengths = (stack[-1].patterns, stack[-1].lengths) if stack else (0, None)

@@ -58,7 +58,8 @@ class Plan:
         else:
             for source in file.sources:
                 if _newest(file, [source]) > _time(file):
-                    file.reason = f"it has no record, and {shown(source.name)} is newer"
+                    through = "a source of " if source.kind == MISSING else ""
+                    file.reason = f"it has no record, and {through}{shown(source.name)} is newer"
                     return
             if file.kind == SPECIAL:
                 return
@@ -101,7 +102,7 @@ class Plan:
         for file in due:
             if file.problem:
                 raise JobmeshError(file.problem)
-            for dependant in () if file.is_place else file.dependants:
+            for dependant in () if file.is_place or is_disabled(file) else file.dependants:
                 if not dependant.reason and not (dependant.is_place and dependant.kind != MISSING):
                     dependant.reason = f"{shown(file.name)} is to be made"
                     due.append(dependant)
@@ -109,6 +110,8 @@ class Plan:
                 if source.kind == MISSING and not source.reason and not source.is_group:
                     source.reason = f"it is missing, and {shown(file.name)} needs it"
                     due.append(source)
+                elif is_disabled(source) and not source.reason:  # As in mariobros, that holds back its dependants.
+                    source.reason = f"{shown(file.name)} needs it"
 
     def _steps(self) -> list[File]:
         """A group is a step only where it stands between commands."""

@@ -86,7 +86,7 @@ class Submitter:
         rule = file.rule
         assert rule is not None
         if is_disabled(file):
-            raise JobmeshError(f"{rule.where}: {shown(file.name)} is missing, and [{rule.name}] is disabled")
+            raise JobmeshError(f"{rule.where}: [{rule.name}] is disabled, and {shown(file.name)} is needed")
         line: bytes | Sequence[bytes] = (b"true",) if file.is_group else render(file)
         blobs = []
         if isinstance(line, bytes) and len(line) > _MOST_LINE_BYTES:

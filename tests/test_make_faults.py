@@ -1,0 +1,284 @@
+"""Builds that fail, are stopped, lose a node, or meet another build."""
+
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from jobmesh.make import store
+from tests.support.builds import make, mariofile, read, reasons, tree, write
+from tests.support.daemons import ask
+from tests.support.processes import MARK, is_alive, jobmesh, kill, lines, marked_processes, start_jobmesh, wait_until
+
+# `half` writes its first line, and its second only once the file `go` is there.
+HALVES = r"""
+    DEFAULT: after
+    [first]
+    first:
+        echo ran >> firsts; touch ${TARGET}
+    [half]
+    half: first in
+        test ! -e ${TARGET} || exit 9
+        echo start $(cat in) >> ${TARGET}
+        echo $JOBMESH_NODE $$ >> starts
+        until [ -e go ]; do test ! -e fail || exit 1; sleep 0.02; done
+        echo end >> ${TARGET}
+    [after]
+    after: half
+        cp ${SOURCES} ${TARGET}
+"""
+
+
+@pytest.fixture
+def halves():
+    mariofile(HALVES)
+    write({"in": "old"})
+
+
+@pytest.fixture
+def rebuilding(halves):
+    """All has been made once, and the source has changed since."""
+    write({"go": ""})
+    make()
+    os.remove("go")
+    os.remove("starts")
+    write({"in": "newer"})
+
+
+def halfway(*arguments, attempts=1):
+    build = start_jobmesh("make", *arguments)
+    wait_until(lambda: len(lines("starts")) == attempts)
+    return build
+
+
+def ended(build, status):
+    errors = build.communicate(timeout=60)[1]
+    assert build.returncode == status and "Traceback" not in errors, errors
+    return errors
+
+
+def kill_everything():
+    """Frozen first, so that none of them can tidy up after another."""
+    mark = os.environ[MARK]
+    for number in (signal.SIGSTOP, signal.SIGSTOP, signal.SIGKILL):
+        for pid in marked_processes(mark):
+            kill(pid, number)
+    wait_until(lambda: not marked_processes(mark))
+
+
+def interrupt(build, how):
+    if how == "failure":
+        write({"fail": ""})
+        assert "mario.ini:6: half failed on local: exit status 1" in ended(build, 1)
+        os.remove("fail")
+    elif how == "ctrl-c":
+        os.killpg(build.pid, signal.SIGINT)
+        ended(build, 130)
+    else:
+        kill_everything() if how == "all killed" else build.kill()
+        ended(build, -9)
+    wait_until(lambda: not is_alive(int(lines("starts")[0].split()[1])))
+
+
+@pytest.mark.parametrize("how", ["failure", "ctrl-c", "client killed", "all killed"])
+def test_a_half_written_target_is_made_again(halves, how):
+    interrupt(halfway(), how)
+    assert not os.path.exists("after")
+    assert os.path.exists("half") == ("killed" in how)
+    assert list(reasons()) == ["half", "after"]
+    write({"go": ""})
+    make()
+    assert (read("after"), lines("firsts")) == ("start old\nend\n", ["ran"])
+    assert not os.listdir(".jobmesh/builds")
+
+
+@pytest.mark.parametrize("how", ["ctrl-c", "all killed"])
+def test_the_last_good_target_comes_back(rebuilding, how):
+    interrupt(halfway(), how)
+    make("first")
+    assert read("half") == read("after") == "start old\nend\n"
+    assert read(".half.jobmesh-failed") == "start newer\n"
+    assert reasons()["half"] == "its last attempt did not finish"
+
+
+def test_a_journal_may_be_torn_anywhere(halves):
+    interrupt(halfway(), "all killed")
+    (journal,) = Path(".jobmesh/builds").glob("*/journal")
+    whole = journal.read_bytes()
+    known = []
+    for length in range(len(whole) + 1):
+        journal.write_bytes(whole[:length])
+        known.append({path: record.finished for path, record in store.peek().items()})
+    claimed = known.index({"first": True, "half": False})
+    assert known == [{}] * claimed + [known[-1]] * (len(known) - claimed)
+    journal.write_bytes(whole + bytes(100))
+    assert list(reasons()) == ["half", "after"]
+
+
+def test_a_target_may_appear_late_but_must_appear():
+    mariofile(r"""
+        DEFAULT: after-late
+        [after]
+        after-(.*): \1
+            cp ${SOURCES} ${TARGET}
+        [late]
+        late:
+            (sleep 3; echo here > late.part; mv late.part ${TARGET}) &
+        [never]
+        never:
+            true
+    """)
+    make()
+    assert read("after-late") == "here\n"
+    errors = make("--latency-wait", "0.2", "after-never", status=1).stderr
+    assert "never failed on local: the command succeeded, but never was not there 0.2 s later" in errors
+    assert "0 made, 1 failed, 1 left undone" in errors
+
+
+def test_ctrl_c_ends_the_wait_for_a_target():
+    mariofile("DEFAULT: never\n[never]\nnever:\n    echo $$ >> starts\n")
+    build = halfway("--latency-wait", "1h")
+    wait_until(lambda: not is_alive(int(read("starts"))))
+    os.killpg(build.pid, signal.SIGINT)
+    assert "0 made, 0 failed, 1 left undone" in ended(build, 130)
+
+
+def test_what_a_failed_command_left_running_cannot_write_its_target():
+    mariofile("out:\n    (sleep 60; echo half > ${TARGET}) & echo $! > pid; exit 1\n")
+    make(status=1)
+    assert not is_alive(int(read("pid")))
+
+
+def test_a_time_limit_and_a_demand_that_no_node_meets():
+    mariofile("""
+        DEFAULT: slow wide fine
+        [slow]
+        worker_timeout = 1
+        slow:
+            echo half > ${TARGET}; sleep 60
+        [wide]
+        RESOURCES_cpus = 5000
+        wide:
+            touch ${TARGET}
+        [fine]
+        fine:
+            touch ${TARGET}
+    """)
+    errors = make("--bar", status=1).stderr
+    assert "slow failed on local: it ran past its time limit of 1 s" in errors
+    assert "wide failed: no node has 5000 CPUs" in errors
+    assert "3/3, 2 failed" in errors
+    assert sorted(tree()) == [".slow.jobmesh-failed", "fine", "mario.ini"]
+
+
+@pytest.mark.parametrize(
+    ("variables", "arguments", "most"),
+    [
+        ("", ["--workers", "5"], 5),
+        ("", ["--workers", "3", "-S", "8/:"], 3),
+        ("RESOURCES_licence = 4", ["-S", "8/:"], 1),
+        ("RESOURCES_disk = 2", ["-S", "8/:"], 2),
+        ("RESOURCES_cpus = 2", ["-S", "7/:"], 3),
+    ],
+)
+def test_how_many_run_at_once(variables, arguments, most):
+    write({"client.cfg": "[resources]\ndisk = 5\n"})
+    mariofile(f"""
+        DEFAULT: 1 2 3 4 5 6
+        [task]
+        {variables}
+        \\d:
+            echo 1 >> ledger; until [ $(wc -l < ledger) -ge {most} ]; do sleep 0.01; done
+            sleep 0.05; echo -1 >> ledger; touch ${{TARGET}}
+    """)
+    make(*arguments)
+    changes = list(map(int, lines("ledger")))
+    assert max(sum(changes[:end]) for end in range(len(changes))) == most
+
+
+def two_nodes(mesh):
+    agents = {name: mesh.agent(name, slots=1) for name in "ab"}
+    return agents, ["-S", ",".join(agent.url for agent in agents.values())]
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_task_that_moves_meets_no_half_written_target(mesh, rebuilding, number):
+    agents, nodes = two_nodes(mesh)
+    build = halfway(*nodes, "--node-timeout", "3")
+    lost, pid = lines("starts")[0].split()
+    agents[lost].signal(number)
+    wait_until(lambda: len(lines("starts")) == 2)
+    assert lines("starts")[1].split()[0] != lost
+    write({"go": ""})
+    assert "half starts again" in ended(build, 0)
+    assert reasons() == {}
+    if number == signal.SIGSTOP:
+        agents[lost].signal(signal.SIGCONT)
+    wait_until(lambda: not is_alive(int(pid)))
+    assert read("half") == read("after") == "start newer\nend\n"
+    assert not [name for name in tree() if name.startswith(".")]
+
+
+def test_with_no_requeue_a_lost_task_fails(mesh, rebuilding):
+    agents, nodes = two_nodes(mesh)
+    build = halfway(*nodes, "--no-requeue")
+    agents[lines("starts")[0].split()[0]].kill()
+    assert "must not run twice" in ended(build, 1)
+    assert (len(lines("starts")), read("half")) == (1, "start old\nend\n")
+    assert reasons()["half"] == "its last attempt did not finish"
+
+
+def test_a_second_build_waits_only_for_targets_that_it_shares(halves):
+    mariofile("other: in\n    cp in other\n", "other.ini")
+    first = halfway()
+    make("-f", "other.ini")
+    second = start_jobmesh("make", "half")
+    assert f"waiting for the build of process {first.pid}" in second.stderr.readline()
+    write({"go": ""})
+    ended(first, 0)
+    assert "nothing to do" in second.stderr.read()
+    ended(second, 0)
+    assert len(lines("starts")) == 1
+    assert reasons() == reasons("-f", "other.ini") == {}
+
+
+def test_builds_that_start_together_make_each_target_once():
+    mariofile("DEFAULT: ${range(30)}\n[n]\n\\d+:\n    echo ${TARGET} | tee -a ledger > ${TARGET}\n")
+    for build in [start_jobmesh("make") for _ in range(4)]:
+        ended(build, 0)
+    assert sorted(map(int, lines("ledger"))) == list(range(30))
+
+
+def test_a_command_may_run_a_build_of_its_own():
+    mariofile(
+        "outer:\n    jobmesh make inner && cp inner outer\n[inner]\ninner:\n    touch inner\n[loop]\nloop:\n    jobmesh make loop"
+    )
+    make()
+    assert reasons("outer", "inner") == {}
+    assert "loop is also to be made by the build that runs this one" in make("loop", status=1).stderr
+
+
+def test_on_a_standing_controller_a_build_is_a_job_that_outlives_its_client(halves):
+    build = halfway("--port", "8082")
+    (job,) = ask("jobs")
+    assert (job["name"], job["origin"]) == ("DEFAULT", "make")
+    build.kill()
+    ended(build, -9)
+    second = start_jobmesh("make", "--local-scheduler")
+    assert "waiting for the build" in second.stderr.readline()
+    write({"go": ""})
+    ended(second, 0)
+    assert (len(lines("starts")), read("after")) == (1, "start old\nend\n")
+    jobmesh("wait", str(job["id"]), status=None)
+    assert "half" in jobmesh("show", str(job["id"])).stdout
+    assert reasons() == {}
+
+
+def test_a_closed_pipe_stops_the_build_and_loses_no_record():
+    mariofile("DEFAULT: a b\n[a]\na:\n    echo a | tee a\n[b]\nb: a\n    touch b; sleep 60\n")
+    reader, writer = os.pipe()
+    os.close(reader)
+    make(stdout=writer, status=141)
+    os.close(writer)
+    assert list(reasons()) == ["b"]

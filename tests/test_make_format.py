@@ -1,0 +1,256 @@
+"""Reading MarioFiles, and what is refused before anything runs."""
+
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jobmesh.make import mariofile as reader
+from jobmesh.make.graph import Graph
+from jobmesh.make.plan import Plan, render
+from jobmesh.make.resources import Resources
+from jobmesh.make.rules import Rulebook
+from jobmesh.protocols.errors import JobmeshError
+from tests.support.builds import make, mariofile, reasons, refusal, tree, write
+
+
+def commands(*goals):
+    plan = Plan(Graph(Rulebook(reader.read("mario.ini")), {}, goals, ()), "build")
+    return {file.name: os.fsdecode(render(file)) for file in plan.targets}
+
+
+def output(text, goal="out"):
+    mariofile(text)
+    return subprocess.run(["bash", "-c", commands(goal)[goal]], check=True, capture_output=True, text=True).stdout
+
+
+def test_a_hash_and_a_blank_line_are_part_of_a_command():
+    text = """
+        script = sed 's#a#b#' # a comment
+        link = http://example.invalid/#top
+        [rule]  # a comment
+        out:
+            set -- 1 2; echo $#
+
+            # nothing
+        # nothing either
+            echo a | ${script}
+            echo "x # ${TARGET}" ${link} # ${undefined}
+    """
+    assert output(text) == "2\nb\nx # out http://example.invalid/#top\n"
+
+
+def test_a_here_document_ends_at_its_indented_terminator():
+    text = """
+        out:
+            cat <<END
+            #!/bin/sh
+            ## ${TARGET.upper()}
+
+              two in
+            END
+            echo a\\
+            b
+    """
+    assert output(text) == "#!/bin/sh\n## OUT\n\n  two in\na b\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "target", "sources"),
+    [
+        ("year=2020/out: in", "year=2020/out", "in"),
+        ("year=(\\d+): in\\1", "year=7", "in7"),
+        ("(?=a)(.*)\\.x: \\1", "ab.x", "ab"),
+        ("(?:a|b)\\.x:in", "b.x", "in"),
+        ("(?i)OUT: in", "out", "in"),
+        ("^out$: in", "out", "in"),
+        ("[a-z]+[0-9]: in", "a1", "in"),
+        ("out: ${sorted(['b', 'a'], key=lambda name: name)[:1]}", "out", "a"),
+        ("out: at-12:30 https://host/a#b", "out", "at-12:30 https://host/a#b"),
+        ("at-12:30: in", "at-12:30", "in"),
+    ],
+)
+def test_rule_lines(line, target, sources):
+    mariofile(f"{line}\n\techo ${{SOURCES}}\n")
+    assert Rulebook(reader.read("mario.ini")).find(target).sources(target) == tuple(sources.split())
+
+
+def test_a_pattern_matches_whole_names_and_has_a_match_in_a_folder():
+    mariofile("[empty]\n[pet]\n(cat)|dog:\n  echo ${MATCH.group(0)}\n")
+    rules = Rulebook(reader.read("mario.ini"))
+    assert not any(map(rules.find, ["catalog", "hotdog", "folder/", "cat\n"]))
+    assert commands("pets/cat") == {"pets/cat": "echo cat"}
+
+
+_ATOMS = ["a", "b", "/", ".", "\\.", "(.*)", "a?", "b*", "[ab]", "\\w", "(a|b)", "|", "a{2}", "\\x61", "(?!a)", "-"]
+
+
+@settings(derandomize=True, max_examples=150, deadline=None, database=None)
+@given(
+    st.lists(st.lists(st.sampled_from(_ATOMS), min_size=1, max_size=4).map("".join), min_size=1, max_size=6),
+    st.lists(st.text("ab./-", min_size=1, max_size=5), min_size=20, max_size=20),
+)
+def test_the_index_finds_what_trying_every_rule_would(patterns, names):
+    def section(pattern):
+        return reader.Section({}, reader.RuleText(*(reader.Text(text, "file", [1]) for text in (pattern, "", ""))))
+
+    rules = Rulebook({"DEFAULT": reader.Section({}, None), **{f"s{n}": section(p) for n, p in enumerate(patterns)}})
+    for name in names:
+        matching = [pattern for pattern in patterns if re.search(f"(?<![^/])(?:{pattern})$", name)]
+        assert getattr(rules.find(name), "pattern", None) == (matching[-1] if matching else None)
+
+
+def test_an_included_top_rule_stands_unless_it_is_replaced():
+    write({"site.ini": "DEFAULT:\n  echo site\n", "mario.ini": "include site.ini\nx = 1\n"})
+    assert commands("DEFAULT") == {"DEFAULT": "echo site"}
+    mariofile("include site.ini\nDEFAULT:\n  echo main\n")
+    assert commands("DEFAULT") == {"DEFAULT": "echo main"}
+
+
+def test_a_global_module_beside_the_file_is_found_and_a_dry_run_touches_nothing():
+    write({"tools.py": "NAME = 'deep/er/out'\n"})
+    mariofile("IMPORT_MODULES = tools os.path\n${tools.NAME}:\n  echo ${os.path.basename(TARGET)} > ${TARGET}\n")
+    assert make("-n").stdout == "mkdir -p -- deep/er\necho out > deep/er/out\n"
+    assert sorted(os.listdir()) == ["mario.ini", "tools.py"]
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        lambda text: "\ufeff" + text,
+        lambda text: text.replace("\n", "\r\n"),
+        lambda text: text.replace("\n", "\r"),
+        lambda text: text.replace("\n", " \t\n\n"),
+        lambda text: text.replace("    ", "\t"),
+        str.rstrip,
+    ],
+)
+def test_a_file_reads_the_same_however_it_was_saved(saved):
+    Path("site.ini").write_bytes(saved("word = é\n").encode())
+    Path("mario.ini").write_bytes(saved("include site.ini\n[one]\nout:\n    echo ${word} > ${TARGET}\n").encode())
+    assert commands("out") == {"out": "echo é > out"}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("x = 1\nnonsense\n", "mario.ini:2: 'nonsense' is neither"),
+        ("x := 1\n", "mario.ini:1: write `=`"),
+        ("\n\n  echo\n", "mario.ini:3: this line is indented"),
+        ("[a]\n  x = 1\n", "mario.ini:2: this line is indented"),
+        ("[two words]\n", "mario.ini:1: a header is"),
+        ("[a] b\n", "mario.ini:1: a header is"),
+        ("out:\n  true\n\nother:\n", "mario.ini:4: a section has one rule"),
+        ("x = 1\ninclude site.ini\n", "mario.ini:2: an include must stand above"),
+        ("include absent.ini\n", "mario.ini:1: cannot read absent.ini: No such file"),
+        ("include loop.ini\n", "loop.ini:2: the includes form a cycle: mario.ini -> loop.ini -> mario.ini"),
+        ("a = ${b}\nb = ${c}\nc = ${b}\n", "mario.ini:2: the variables form a cycle: b -> c -> b"),
+        ("a = ${b}\nb = ${c.upper()}\n", "mario.ini:2: c is not defined"),
+        ("a = ${1 / 0}\n", "mario.ini:1: ZeroDivisionError"),
+        ("out:\n  true\n  echo ${HOME}\n", "mario.ini:3: HOME is not defined; for the shell's variable write $HOME"),
+        ("out:\n  true\n  echo ${1 +}\n", "mario.ini:3: .*invalid syntax"),
+        ("out:\n  echo ${TARGET\n", "mario.ini:2: Expected"),
+        ("out:\n  echo ${SOURCES[0]}\n", r"mario.ini:2: IndexError.*\(in the command for out\)"),
+        ("out:\n  echo ${chr(0)}\n", "mario.ini:2: a command cannot hold a NUL"),
+        ("IMPORT_MODULES = absent_module\n", "mario.ini:1: cannot import absent_module"),
+        ("*.txt: a\n", r"mario.ini:1: the target \*.txt is no regular expression"),
+        ("(out): \\2\n", "mario.ini:1: in the sources: invalid group reference"),
+        ("(x?)out: \\1\n", "mario.ini:1: a source of out is empty"),
+        ("[a]\npriority = high\nout:\n", "mario.ini:2: priority must be a whole number"),
+        ("RESOURCES_x = -1\nout:\n", "mario.ini:1: RESOURCES_x must be a whole number"),
+        ("SHELL = 'sh\nout:\n  true\n", "mario.ini:1: in SHELL: No closing quotation"),
+        ("other:\n", "no rule makes out"),
+        ("out: a\n[a]\na: b\n  true\n", "mario.ini:3: a needs b, which does not exist and has no rule"),
+        ("out: a\n[a]\na: b\n[b]\nb: a\n", "mario.ini:3: the rules form a cycle: a -> b -> a"),
+        ("(.*): \\1.in\n  true\n", "mario.ini:1: the chain .* no end.* 1000: out -> out.in -> out.in.in"),
+        ("(.*): \\1.a \\1.b\n  true\n", "mario.ini:1: the chain of pattern rules has no end"),
+        ("(.*): \\1\\1\n  true\n", "mario.ini:1: the chain of pattern rules has no end"),
+        ("out:\0\n", "mario.ini holds NUL bytes"),
+    ],
+)
+def test_mistakes_are_named(text, message):
+    write({"mario.ini": text, "loop.ini": "\ninclude mario.ini\n"})
+    with pytest.raises(JobmeshError, match=message.replace("$", r"\$")):
+        commands("out")
+
+
+def test_limits():
+    write({f"{n}.ini": f"include {n + 1}.ini\ninclude {n + 1}.ini\n" for n in range(33)} | {"33.ini": "x = 1\n"})
+    assert "x" in reader.read("1.ini")["DEFAULT"].variables
+    assert "limit of 32" in refusal("-f", "0.ini")
+    Path("large.ini").write_bytes(b"\n" * (16 * 2**20 + 1))
+    assert "limit of 16 MiB" in refusal("--mariofile", "large.ini")
+    mariofile("".join(f"[s{n}]\nf{n}: f{n + 1}\n  true\n" for n in range(3000)) + "[end]\nf3000:\n  true\n")
+    assert len(commands("f0")) == 3001
+
+
+def test_nothing_runs_if_any_goal_is_wrong():
+    mariofile("good:\n  touch good\n[bad]\nbad: absent\n  true\n")
+    assert refusal("good", "unknown") == "no rule makes unknown"
+    assert "bad needs absent" in refusal("good", "bad")
+    assert list(tree()) == ["mario.ini"]
+
+
+def test_the_default_target():
+    mariofile("all.txt: a\n  true\n[a]\na:\n  true\n")
+    assert list(reasons()) == ["a", "all.txt"]
+    mariofile("all:\n  true\n[default]\nDEFAULT:\n  true\n")
+    assert list(reasons()) == ["DEFAULT"]
+    mariofile("(.*).o:\n  true\n")
+    assert refusal().startswith("name a target")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--workers", "0"], "at least 1"),
+        (["--workers", "many"], "not a whole number"),
+        (["--file", "absent"], "cannot read absent"),
+        ([""], "is empty"),
+        (["--force", "mario.ini"], "no rule makes mario.ini"),
+        (["--local-scheduler", "--controller", "home"], "exclude each other"),
+    ],
+)
+def test_bad_options(arguments, message):
+    mariofile("out:\n  true\n")
+    assert message in refusal(*arguments)
+
+
+def test_capacities():
+    mariofile("RESOURCES_CPUS = 3\nRESOURCES_db = 4\nRESOURCES_disk = 2\nRESOURCES_none = 0\nout:\n  true\n")
+    rule = Rulebook(reader.read("mario.ini")).find("out")
+    write({"client.cfg": "[DEFAULT]\nlog = x\n[resources]\ndisk = 1\n"})
+    assert refusal("-n") == "mario.ini:5: [DEFAULT] needs 2 of disk, and client.cfg declares only 1"
+    write({"luigi.cfg": "\ufeff[Resources]\r\nDisk: 5  # ours\r\n"})
+    assert Resources().demand(rule) == (3, (("db", 1, 1), ("disk", 2, 5)))
+    write({"luigi.cfg": "[resources]\ndisk = 2\ncpus = 64\n"})
+    assert Resources().demand(rule) == (1, (("cpus", 3, 64), ("db", 1, 1), ("disk", 2, 2)))
+    write({"luigi.cfg": "[resources]\ndisk = lots\n"})
+    assert refusal().startswith("luigi.cfg: the capacity of disk must be a whole number")
+
+
+def test_the_merged_file_does_the_same():
+    write({"site.ini": "x = 1\ny = 1\n[a]\nz = ${x}\n  more\n(.*).a:\n\techo ${z}\n\n\techo ${y}\n"})
+    mariofile("include site.ini\ny = 2\nDEFAULT: 1.a\n")
+    before, merged = commands("DEFAULT"), make("--print-ns").stdout
+    assert merged.startswith("x = 1\ny = 2\nDEFAULT: 1.a\n\n[a]\n")
+    write({"mario.ini": merged})
+    assert commands("DEFAULT") == before
+
+
+def test_the_graph():
+    write({'in"\\': ""})
+    mariofile('DEFAULT: out\n[out]\nout: in"\\\\\n  true\n')
+    assert make("--graph").stdout.splitlines()[2:] == [
+        '    n0 [label="in\\"\\\\", shape=note, style=solid]',
+        '    n1 [label="out", shape=box, style=filled]',
+        "    n0 -> n1",
+        '    n2 [label="DEFAULT", shape=box, style=dashed]',
+        "    n1 -> n2",
+        "}",
+    ]
+    assert not os.path.exists(".jobmesh")
