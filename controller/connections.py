@@ -37,8 +37,15 @@ class EmbeddedConnection:
     def __init__(self, client: Client, controller: "Controller") -> None:
         self.controller = controller
         self._follower = _InProcessFollower(client)
-        self.send = controller.desk.welcome(self._follower).received
+        self._session = controller.desk.welcome(self._follower)
         controller.on_failure = client.fail
+
+    def send(self, messages: list[Message]) -> None:
+        try:
+            self._session.received(messages)
+        except Exception as error:
+            self.controller.on_failure(f"the controller has failed: {error!r}")
+            raise
 
     def pause(self, paused: bool) -> None:
         self._follower.paused = self.controller.roster.choked = paused

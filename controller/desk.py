@@ -175,13 +175,12 @@ class ClientSession:
             return
         step = from_row(submit.step)
         job = self.controller.scheduler.jobs.get(intake.id)
-        if number > intake.received:
+        if intake.stored and (job is None or job.sealed) and not isinstance(step, o.Seal | o.Drop):
+            self._refuse(token, intake, f"job {intake.id} takes no more tasks: it was cancelled, or left too long")
+        elif intake.stored and job is None:
+            self.follower.send([o.Accepted(token, intake.id, number + 1)])
+        elif number > intake.received:
             self._refuse(token, intake, "the controller has lost part of this job")
-        elif intake.stored and (job is None or job.sealed):
-            if not isinstance(step, o.Seal | o.Drop):
-                self._refuse(token, intake, f"job {intake.id} takes no more tasks: it was cancelled, or left too long")
-            intake.received = intake.stored = number + 1
-            self._accept(token, intake)
         elif fault := _fault(step):
             self._refuse(token, intake, fault)
         else:
@@ -198,7 +197,7 @@ class ClientSession:
             scheduler.open(intake.id, token, JobSpec(*step.spec))
             self.attend(intake.id)
         elif job := scheduler.jobs.get(intake.id):
-            cancelled = job.sealed
+            cancelled = job.sealed and isinstance(step, o.Add | o.AddArray)
             scheduler.apply(job, step)
             if cancelled:
                 scheduler.cancel(job, None, 0.0, job.reason)

@@ -5,6 +5,8 @@ from jobmesh.controller.model import ASSIGNED, RUNNING, WAITING, Family, Job, No
 from jobmesh.controller.roster import Roster
 from jobmesh.controller.scheduler import Scheduler
 
+_FOR_A_SLOT = "waiting for a free slot"
+
 
 def node_state(node: Node) -> str:
     if node.up:
@@ -16,7 +18,7 @@ def obstacle(scheduler: Scheduler, roster: Roster, family: Family) -> str:
     """What keeps these tasks from every node, however long they wait their turn. Empty if nothing does."""
     nodes, job = list(roster.by_name.values()), family.job
     able = [node for node in nodes if could_run(node, family.profile)]
-    if any(node.up and not node.draining and not is_benched(node, job, family.profile) for node in able):
+    if any(node.up and not node.draining and not is_benched(node, job, family.profile, nodes) for node in able):
         return ""
     absent = [
         f"{source.spelling}: {source.problem or 'connecting'}"
@@ -52,7 +54,7 @@ def why_queued(scheduler: Scheduler, roster: Roster, family: Family) -> str:
         return f"the job may run only {job.spec.limit} at once"
     if counter := scheduler.placer.scarce_counter(family):
         return f"waiting for the resource {counter}"
-    return "waiting for a free slot"
+    return _FOR_A_SLOT
 
 
 def task_state(task: Task) -> str:
@@ -67,7 +69,13 @@ def why(scheduler: Scheduler, roster: Roster, task: Task) -> str:
     if task.state is WAITING:
         return f"waiting for {task.blockers} earlier task{'s' * (task.blockers > 1)} of the job"
     if node is None:
-        return why_queued(scheduler, roster, task.family)
+        queued = why_queued(scheduler, roster, task.family)
+        if queued == _FOR_A_SLOT and task.line is not None:
+            if task.line.alone:
+                return "waiting for a node of its own, since two have gone down under it"
+            if any(name not in task.line.avoid for name in roster.by_name) and task.line.avoid:
+                return f"{_FOR_A_SLOT} on a node where it has not failed"
+        return queued
     if not node.up:
         moves = "it moves when another node has room" if task.family.movable else "it must not run twice"
         return f"{node.name} is {_trouble(node, task.family.job)}" + (f"; {moves}" if node.expired else "")

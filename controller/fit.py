@@ -22,9 +22,11 @@ def could_run(node: Node, profile: Profile) -> bool:
     )
 
 
-def is_benched(node: Node, job: Job, profile: Profile) -> bool:
-    """A pinned task has nowhere else to go, so only a failed set-up keeps it off."""
-    return node.name in job.benched and (not profile.pinned or bool(job.set_up_failure))
+def is_benched(node: Node, job: Job, profile: Profile, nodes: Collection[Node]) -> bool:
+    """Only a failed set-up keeps off tasks that have nowhere else to go."""
+    return node.name in job.benched and (
+        bool(job.set_up_failure) or any(other.name not in job.benched and could_run(other, profile) for other in nodes)
+    )
 
 
 def misfit(nodes: Collection[Node], profile: Profile) -> str:

@@ -195,15 +195,18 @@ class Journal(Records):
 
         self.read(lambda database: database.job_row(job), found)
 
-    def blob(self, job: int, blob: int, offset: int) -> Iterator[Message]:
+    def blob(self, job: int, blob: int, offset: int) -> Iterator[Message] | None:
+        def pieces() -> Iterator[Message]:
+            try:
+                size = os.path.getsize(path)
+                yield from blob_pieces(
+                    job, blob, offset, size, lambda at: read_exactly(path, at, min(CHUNK_BYTES, size - at))
+                )
+            except FileNotFoundError:
+                return  # It has been dropped meanwhile, with the tasks that wanted it.
+
         path = self.path(job, blob)
-        try:
-            size = os.path.getsize(path)
-            yield from blob_pieces(
-                job, blob, offset, size, lambda at: read_exactly(path, at, min(CHUNK_BYTES, size - at))
-            )
-        except OSError:
-            return  # It has been dropped, with the tasks that wanted it.
+        return pieces() if os.path.exists(path) else None
 
     def finished(self, job: Job) -> None:
         def let_go() -> None:

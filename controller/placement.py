@@ -121,7 +121,9 @@ class Placer:
 
     def _admits(self, shape: Shape, node: Node, now: float) -> bool:
         profile = shape.profile
-        if not could_run(node, profile) or (shape.job is not None and is_benched(node, shape.job, profile)):
+        if not could_run(node, profile) or (
+            shape.job is not None and is_benched(node, shape.job, profile, self._nodes)
+        ):
             return False
         if profile.timeout is not None and now + profile.timeout > node.ends_at:
             return False

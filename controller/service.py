@@ -248,8 +248,11 @@ class _AgentLink:
                 return
             if type(message) is not Fetch:
                 controller.roster.received(node, message, now)
-            elif message.job in controller.scheduler.jobs:
-                self._link.send_lazily(controller.store.blob(*message))
+            elif job := controller.scheduler.jobs.get(message.job):
+                if pieces := controller.store.blob(*message):
+                    self._link.send_lazily(pieces)
+                else:
+                    controller.scheduler.blob_missing(job, message.blob, node)
 
     def pulse(self) -> None:
         return None

@@ -38,7 +38,8 @@ class Store(Ledger, Protocol):
 
     def follow(self, job: int, position: int, follower: Follower, refuse: Callable[[str], object]) -> None: ...
 
-    def blob(self, job: int, blob: int, offset: int) -> Iterator[Message]: ...
+    def blob(self, job: int, blob: int, offset: int) -> Iterator[Message] | None:
+        """None if it has been dropped."""
 
     def finished(self, job: Job) -> None: ...
 
@@ -99,13 +100,11 @@ class Transient:
     def follow(self, job: int, position: int, follower: Follower, refuse: Callable[[str], object]) -> None:
         self._follower = follower
 
-    def blob(self, job: int, blob: int, offset: int) -> Iterator[Message]:
+    def blob(self, job: int, blob: int, offset: int) -> Iterator[Message] | None:
         if lent := self._lent.get(job, {}).get(blob):
             return _lent_pieces(job, blob, offset, lent.read())
         spool = self._blobs.get(job, {}).get(blob)
-        if spool is None:  # It has been dropped, with the tasks that wanted it.
-            return iter(())
-        return blob_pieces(job, blob, offset, spool.end, spool.read)
+        return None if spool is None else blob_pieces(job, blob, offset, spool.end, spool.read)
 
     def finished(self, job: Job) -> None:
         self._blobs.pop(job.id, None)

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import stat
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -20,7 +21,10 @@ def home() -> str:
 def make_home(path: str) -> None:
     try:
         os.makedirs(path, mode=0o700, exist_ok=True)
-        if os.stat(path).st_mode & 0o077:
+        status = os.stat(path)
+        if status.st_mode & stat.S_ISVTX or status.st_uid != os.geteuid():
+            raise OSError(0, "it is not a folder of your own")
+        if status.st_mode & 0o077:
             os.chmod(path, 0o700)
     except OSError as error:
         raise JobmeshError(f"cannot use {path} as JOBMESH_HOME: {error.strerror}") from None

@@ -28,7 +28,8 @@ def test_version_and_unknown_commands():
     ("words", "offered"), [("jobmesh fo", "forget"), ("jobmesh logs --f", "--follow"), ("jobmesh nodes d", "drain")]
 )
 def test_completion(words, offered):
-    script = f'eval "$(jobmesh completion bash)"; COMP_WORDS=({words}); COMP_CWORD={words.count(" ")}; _jobmesh; echo $COMPREPLY'
+    typed = f"COMP_WORDS=({words}); COMP_CWORD={words.count(' ')}"
+    script = f'eval "$(jobmesh completion bash)"; {typed}; _jobmesh; echo $COMPREPLY'
     assert subprocess.check_output(["bash", "-c", script], text=True) == f"{offered}\n"
 
 

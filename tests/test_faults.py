@@ -238,3 +238,13 @@ def test_steps_of_the_wall_clock_change_nothing(mesh, tmp_path):
     assert finished["state"] == "succeeded" and 20 <= finished["seconds"] < 30
     assert stopped["state"] == "timed out" and 12 <= stopped["seconds"] < 18
     assert "Lost the link" not in controller.log
+
+
+def test_a_benched_node_still_gets_what_no_other_can_run(mesh, caplog):
+    with Cluster([mesh.agent(name).url for name in ("good", "bad")]) as cluster:
+        cluster.nodes()
+        processes = [cluster.spawn(f"test $JOBMESH_NODE = good || exit; {UNTIL_GO}") for _ in range(20)]
+        wait_until(lambda: "bad gets no more" in caplog.text)
+        assert cluster.spawn("true", node="bad").wait(30) == 0
+        go()
+        assert all(process.result().attempts == 1 for process in processes)

@@ -194,3 +194,39 @@ def test_connect_says_what_is_missing(mesh):
         Cluster.connect()
     with pytest.raises(JobmeshError, match="Connection refused"):
         Cluster.connect("127.0.0.1:1")
+
+
+def test_a_restart_between_a_clients_last_task_and_its_last_result(home):
+    jobmesh("up")
+    data = b"x" * 100_000  # a blob each, which the client drops after it has sealed the job
+    with Cluster.connect() as cluster:
+        first, second = (
+            cluster.spawn(f"until test -e {name}; do sleep 0.05; done; wc -c", stdin=data) for name in "ab"
+        )
+        third = cluster.spawn(f"{UNTIL_GO}; false", stdin=data)
+        cluster.shutdown(wait=False)
+        Path("a").touch()
+        assert first.result().stdout == b"100000\n"
+        wait_until(lambda: not (home / "jobs/1.1").exists())
+        kill_controller(home)
+        jobmesh("up")
+        Path("b").touch()
+        assert second.result().stdout == b"100000\n"
+        go()
+        assert third.wait() == 1
+
+
+def test_a_retry_whose_input_was_dropped_says_so():
+    jobmesh("up")
+    with Cluster.connect() as cluster:
+        assert cluster.spawn("false", stdin=b"x" * 100_000).wait() == 1
+    jobmesh("retry", "1")
+    jobmesh("wait", "1", status=None)
+    assert "no longer stored" in ask("show", 1)["tasks"][0]["why"]
+
+
+def test_a_shared_folder_is_not_made_a_home(tmp_path, monkeypatch):
+    tmp_path.chmod(0o1777)
+    monkeypatch.setenv("JOBMESH_HOME", str(tmp_path))
+    assert "not a folder of your own" in jobmesh("up", status=255).stderr
+    assert tmp_path.stat().st_mode & 0o7777 == 0o1777
