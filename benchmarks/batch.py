@@ -1,0 +1,102 @@
+"""Batch arrays beside a tuned real Slurm, and the cost of a huge array. Needs root, for Slurm's namespace."""
+
+import os
+import statistics
+import subprocess
+import time
+from pathlib import Path
+
+from benchmarks.common import agent, print_table, shell, side_by_side, speedup, spread, wait_until, workplace
+from tests.support.processes import peak_memory
+from tests.support.slurm import Slurm
+
+SLURM_TASKS, OUR_TASKS = 200, 4000
+SCRIPTS = {
+    "`#!/bin/sh`, `true`": "#!/bin/sh\ntrue\n",
+    "`#!/bin/bash`, `echo` and `cat`": '#!/bin/bash\n#SBATCH -t 5\necho "$SLURM_ARRAY_TASK_ID" | cat\n',
+    "the first, with `--mem 100`": "#!/bin/sh\n#SBATCH --mem 100\ntrue\n",
+}
+
+
+def rate(tasks, run):
+    """Tasks a second, from before the submission to the end. Each leaves a log in a new folder."""
+    folder = f"logs{time.monotonic_ns()}"
+    os.mkdir(folder)
+    began = time.perf_counter()
+    run([f"--array=1-{tasks}", "-o", f"{folder}/%a", "job.sh"])
+    seconds = time.perf_counter() - began
+    assert len(os.listdir(folder)) == tasks
+    return tasks / seconds
+
+
+def arrays(slurm):
+    def real(arguments):
+        """`sbatch --wait` looks only every few seconds, which would count against Slurm."""
+        job = slurm.run("sbatch", "--parsable", *arguments).stdout.strip()
+        last = Path(arguments[2].replace("%a", str(SLURM_TASKS)))
+        wait_until(last.exists, 600)
+        wait_until(lambda: not slurm.run("squeue", "-h", "-j", job).stdout)
+
+    def ours(arguments):
+        subprocess.run(["jobmesh", "submit", "-Q", "--wait", *arguments], check=True)
+
+    rows = []
+    for name, script in SCRIPTS.items():
+        Path("job.sh").write_text(script)
+        theirs, own = zip(*((rate(SLURM_TASKS, real), rate(OUR_TASKS, ours)) for _ in range(3)), strict=True)
+        ratio = statistics.median(own) / statistics.median(theirs)
+        rows.append([name, spread(theirs, "/s", 0), spread(own, "/s", 0), f"{ratio:.1f}x"])
+    print_table("An array of short scripts", ["Script", "Slurm, tuned", "jobmesh", "Ratio"], rows)
+
+
+def single_commands(slurm):
+    prefix = " ".join(slurm.prefix)
+    timed = "start=$(date +%s%N); for i in $(seq 20); do srun true; done; echo $(($(date +%s%N) - start))"
+    Path("steps.sh").write_text(f"#!/bin/sh\n#SBATCH -o steps.out\n{timed}\n")
+    step = []
+    for submit in (f"{prefix} sbatch", "jobmesh submit"):
+        shell(f"{submit} --wait steps.sh")
+        step.append(f"{int(Path('steps.out').read_text()) / 20e9:.3f} s")
+    seconds = side_by_side(
+        {
+            "sbatch": f"{prefix} sbatch -H --wrap true",
+            "submit": "jobmesh submit -H --wrap true",
+            "srun": f"{prefix} srun true",
+            "exec": "jobmesh exec true </dev/null",
+        },
+        runs=5,
+    )
+    rows = [
+        ["Submit one job", spread(seconds["sbatch"]), spread(seconds["submit"])],
+        ["`srun true` outside a job", spread(seconds["srun"]), spread(seconds["exec"])],
+        ["`srun true` inside a job, mean of 20", *step],
+    ]
+    print_table("One command", ["", "Slurm, tuned", "jobmesh"], rows)
+
+
+def huge_array():
+    submit = "jobmesh submit -H -o none --wrap true -a 1-"
+    accepted = side_by_side({"ten": f"{submit}10", "million": f"{submit}1000000"}, runs=5)
+    idle = side_by_side({"jobs": "jobmesh jobs"}, runs=5)["jobs"]
+    shell("jobmesh submit -o none --wrap true -a 1-1000000")
+    busy = side_by_side({"jobs": "jobmesh jobs", "squeue": "jobmesh shims --call squeue"}, runs=10)
+    pid = shell("""python -c 'from jobmesh.controller import embed; print(embed.connect().ask("info")["pid"])'""")
+    rows = [
+        ["Accept 10 tasks", spread(accepted["ten"])],
+        ["Accept 1,000,000 tasks", f"{spread(accepted['million'])}, {speedup(accepted, 'ten', 'million'):.2f}x"],
+        ["`jobmesh jobs`, with five such arrays held", spread(idle)],
+        ["`jobmesh jobs`, while a sixth runs", spread(busy["jobs"])],
+        ["`squeue`, while it runs", spread(busy["squeue"])],
+        ["The controller's peak memory", f"{peak_memory(int(pid)) / 2**20:.0f} MiB"],
+    ]
+    print_table("A million tasks", ["", "jobmesh"], rows)
+
+
+def main():
+    with workplace(), agent(slots=2) as node:
+        shell(f"jobmesh up -S {node.url}")
+        with Slurm(cpus=2) as slurm:
+            arrays(slurm)
+            single_commands(slurm)
+        huge_array()
+        shell("jobmesh down --kill")

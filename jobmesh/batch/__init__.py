@@ -1,0 +1,1 @@
+"""Slurm's commands, on the mesh: `jobmesh submit`, `jobmesh exec` and the shims."""

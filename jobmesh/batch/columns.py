@@ -1,0 +1,133 @@
+"""What squeue, sacct and sinfo share: their options, and their formats of columns and times."""
+
+import argparse
+import os
+import re
+import sys
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from jobmesh.batch.details import Details
+from jobmesh.batch.usage import SLURM_VERSION
+from jobmesh.batch.variables import user_name
+from jobmesh.cli.options import Parser, add_controller_option
+from jobmesh.controller import embed
+from jobmesh.controller.client import Client
+from jobmesh.protocols.errors import JobmeshError
+
+_CONTROL_CHARACTERS = dict.fromkeys([*range(32), *range(127, 160)], "?")
+
+
+class Field(NamedTuple):
+    letter: str  # after % in --format; empty if it has only a name
+    name: str  # in --Format
+    heading: str
+    value: Callable[[Any], object]
+
+
+class Column(NamedTuple):
+    field: Field
+    width: int  # 0 for as wide as the value
+    to_the_right: bool
+    suffix: str
+
+    def cell(self, text: str) -> str:
+        if self.width:
+            text = text[: self.width].rjust(self.width) if self.to_the_right else text[: self.width].ljust(self.width)
+        return text + self.suffix
+
+
+def parser_for(command: str, description: str) -> Parser:
+    """-h is left free, since it means `no header`."""
+    parser = Parser(command, description, add_help=False)
+    parser.prog = command
+    parser.add_argument("--help", "--usage", action="help", help="print this")
+    parser.add_argument("-V", "--version", action="version", version=SLURM_VERSION)
+    parser.add_argument("-M", "--clusters", "--cluster", help="has no effect")
+    add_controller_option(parser)
+    return parser
+
+
+def connect(options: argparse.Namespace) -> Client:
+    return embed.connect(options.controller, start=True, own_process=True)
+
+
+def add_job_filters(parser: Parser, name_flags: Sequence[str], partition_flag: str) -> None:
+    parser.add_argument(*name_flags, dest="name", help="only jobs with these names")
+    parser.add_argument(partition_flag, "--partition", help="only jobs in these partitions")
+    parser.add_argument("-A", "--account", "--accounts", help="only jobs of these accounts")
+    parser.add_argument("-u", "--user", "--users", help="only jobs of these users")
+    parser.add_argument("--me", dest="user", action="store_const", const=user_name(), help="only your own jobs")
+
+
+def passes_filters(options: argparse.Namespace, job: dict[str, Any], details: Details) -> bool:
+    own_number = str(os.getuid()) if details.user == user_name() else details.user
+    known = {
+        "name": [job["name"]],
+        "partition": details.partition.split(","),
+        "account": [details.account],
+        "user": [details.user, own_number],
+    }
+    asked = {name: getattr(options, name) for name in known}
+    return all(not text or {text, *text.split(",")} & set(known[name]) for name, text in asked.items())
+
+
+def parse_format(text: str, fields: Sequence[Field]) -> tuple[str, list[Column]]:
+    """From `%.8i %j`: the text before the first column, and the columns."""
+    if text == "%all":
+        return "", [Column(field, 0, False, "|") for field in fields]
+    by_letter = {field.letter: field for field in fields if field.letter}
+    columns = []
+    for dot, width, letter, suffix in re.findall(r"%(\.?)([0-9]{0,4})(.?)([^%]*)", text, re.DOTALL):
+        if letter not in by_letter:
+            raise JobmeshError(f"there is no field %{letter}: the fields are %{' %'.join(by_letter)}")
+        columns.append(Column(by_letter[letter], int(width or 0), bool(dot), suffix))
+    return text.partition("%")[0], columns
+
+
+def parse_long_format(text: str, fields: Sequence[Field]) -> tuple[str, list[Column]]:
+    """From `jobid:8,name:.20|`."""
+    by_name = {field.name: field for field in fields}
+    columns = []
+    for name, colon, dot, width, suffix in re.findall(r"([^,:]+)(?:(:)(\.?)([0-9]{0,4})([^,]*))?", text):
+        if name.lower() not in by_name:
+            raise JobmeshError(f"there is no field {name}: the fields are {', '.join(by_name)}")
+        columns.append(Column(by_name[name.lower()], int(width or 0) if colon else 20, bool(dot), suffix))
+    return "", columns
+
+
+def print_rows(layout: tuple[str, list[Column]], rows: Iterable[Any], header: bool) -> None:
+    prefix, columns = layout
+    if header:
+        put(prefix + "".join(column.cell(column.field.heading) for column in columns))
+    for row in rows:
+        put(prefix + "".join(column.cell(plain(column.field.value(row))) for column in columns))
+
+
+def put(line: str) -> None:
+    sys.stdout.buffer.write(os.fsencode(line + "\n"))
+
+
+def plain(value: object) -> str:
+    """A name cannot start a row of its own, or steer the terminal."""
+    return str(value).translate(_CONTROL_CHARACTERS)
+
+
+def clock(seconds: float, padded: bool = False) -> str:
+    """[[D-]H:]M:SS, or padded [D-]HH:MM:SS."""
+    minutes, second = divmod(max(0, int(seconds)), 60)
+    hours, minute = divmod(minutes, 60)
+    days, hour = divmod(hours, 24)
+    if days or padded:
+        return f"{days}-" * bool(days) + f"{hour:02}:{minute:02}:{second:02}"
+    return f"{hour}:{minute:02}:{second:02}" if hour else f"{minute}:{second:02}"
+
+
+def moment(when: float | None, otherwise: str) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(when)) if when else otherwise
+
+
+def size(megabytes: int) -> str:
+    power = next(power for power in (2, 1, 0) if megabytes % 1024**power == 0)
+    return f"{megabytes // 1024**power}{'MGT'[power]}" if megabytes else "0"

@@ -1,0 +1,159 @@
+"""The processes of one step: their input, output, signals and statuses."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+_READ_BYTES = 2**16
+_KEEPER = b"jobmesh-keeper\n"
+_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+_PASSED_ON = {
+    *(signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGALRM),
+    *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGURG, signal.SIGXCPU),
+}
+
+
+class Copies:
+    def __init__(self, count: int, label: bool, unbuffered: bool) -> None:
+        self._count, self._label = count, label
+        self._by_line = label or (count > 1 and not unbuffered)
+        self._running: dict[int, int] = {}  # rank, by process id
+        self._statuses: list[int] = []
+        self._files: dict[str, int] = {}
+        self._inputs: list[int] = []
+        self._relays: list[threading.Thread] = []
+        self._writing = threading.Lock()
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD, *_PASSED_ON})
+
+    def start(self, command: Sequence[str], env: dict[str, str], redirects: Sequence[tuple[int, str, bool]]) -> None:
+        rank = len(self._running) + len(self._statuses)
+        descriptors = {0: 0, 1: 1, 2: 2} | {redirect[0]: self._open(*redirect) for redirect in redirects}
+        pipe_ends = []
+        if self._count > 1 and descriptors[0] == 0:
+            descriptors[0], feed = os.pipe()
+            self._inputs.append(feed)
+        for number in (1, 2) if self._by_line else ():
+            prefix = b"%*d: " % (len(str(self._count - 1)), rank) if self._label else b""
+            source, end = os.pipe()
+            self._relays.append(_in_background(self._relay, source, descriptors[number], prefix))
+            descriptors[number] = end
+            pipe_ends.append(end)
+        try:
+            pid = os.posix_spawnp(
+                command[0],
+                command,
+                env,
+                file_actions=[(os.POSIX_SPAWN_DUP2, ours, theirs) for theirs, ours in descriptors.items()],
+                setpgroup=0,
+                setsigmask=(),
+                setsigdef=_IGNORED_BY_PYTHON,
+            )
+            self._running[pid] = rank
+        except OSError as error:
+            _say(f"cannot run {command[0]}: {error.strerror}")
+            self._statuses.append(127 if isinstance(error, FileNotFoundError) else 126)
+        for end in filter(None, [descriptors[0], *pipe_ends]):
+            os.close(end)
+
+    def wait(self, seconds: float, all_or_none: bool) -> int:
+        """Returns the highest status. With `all_or_none`, one failure kills the rest. 0 seconds is no limit."""
+        if self._inputs:
+            _in_background(self._broadcast)
+        deadline = time.monotonic() + (seconds or float("inf"))
+        while self._running:
+            if all_or_none and any(self._statuses):
+                self._signal(signal.SIGKILL)
+            elif time.monotonic() >= deadline:
+                _say("the step has reached its time limit")
+                self._signal(signal.SIGTERM if seconds else signal.SIGKILL)
+                deadline, seconds = time.monotonic() + 30, 0
+            got = signal.sigtimedwait({signal.SIGCHLD, *_PASSED_ON}, max(0, min(deadline - time.monotonic(), 3600)))
+            if got and got.si_signo in _PASSED_ON and not _is_keeper(got.si_pid):
+                self._signal(got.si_signo)
+            self._reap()
+        for relay in self._relays:
+            relay.join()
+        return max(self._statuses)
+
+    def _reap(self) -> None:
+        while self._running and (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)):
+            rank = self._running.pop(ended.si_pid, None)
+            if rank is not None:
+                os.killpg(ended.si_pid, signal.SIGKILL)  # what it left behind, while its number cannot be reused
+            code = os.waitstatus_to_exitcode(os.waitpid(ended.si_pid, 0)[1])
+            if rank is not None:
+                self._statuses.append(code if code >= 0 else 128 - code)
+                if code:
+                    _say(
+                        f"task {rank}: " + (f"exited with status {code}" if code > 0 else f"{signal.strsignal(-code)}")
+                    )
+
+    def _signal(self, number: int) -> None:
+        for pid in self._running:
+            os.killpg(pid, number)
+
+    def _open(self, number: int, path: str, append: bool) -> int:
+        """Each copy reads its input from the start. A file for output is emptied once."""
+        if number == 0:
+            return os.open(path, os.O_RDONLY)
+        if path not in self._files:
+            os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+            flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | (0 if append else os.O_TRUNC)
+            self._files[path] = os.open(path, flags, 0o666)
+        return self._files[path]
+
+    def _relay(self, source: int, target: int, prefix: bytes) -> None:
+        with open(source, "rb") as lines, open(target, "wb", closefd=False) as sink:
+            unfinished, mid_line = b"", False
+            try:
+                while (data := lines.read1(_READ_BYTES)) or unfinished:
+                    pending = unfinished + data
+                    cut = pending.rfind(b"\n") + 1 or (len(pending) if len(pending) >= _READ_BYTES or not data else 0)
+                    piece, unfinished = pending[:cut], pending[cut:]
+                    if piece:
+                        labelled = prefix * (not mid_line) + piece[:-1].replace(b"\n", b"\n" + prefix) + piece[-1:]
+                        mid_line = not piece.endswith(b"\n")
+                        with self._writing:
+                            sink.write(labelled)
+                            sink.flush()
+            except OSError as error:
+                sink.raw.close()  # so that leaving does not try to write again
+                if not isinstance(error, BrokenPipeError):
+                    self._statuses.append(1)
+                    _say(f"cannot write the output: {error.strerror}")
+
+    def _broadcast(self) -> None:
+        listeners = set(self._inputs)
+        while listeners and (data := os.read(0, _READ_BYTES)):
+            for feed in list(listeners):
+                try:
+                    os.write(feed, data)
+                except BrokenPipeError:
+                    listeners.remove(feed)
+        for feed in self._inputs:
+            os.close(feed)
+
+
+def _in_background(work: Callable[..., None], *arguments: Any) -> threading.Thread:
+    thread = threading.Thread(target=work, args=arguments, daemon=True)
+    thread.start()
+    return thread
+
+
+def _is_keeper(pid: int) -> bool:
+    """The keeper signals the copies itself, and they should not get a signal twice."""
+    try:
+        with open(f"/proc/{pid}/comm", "rb") as name:
+            return name.read() == _KEEPER
+    except OSError:
+        return False
+
+
+def _say(text: str) -> None:
+    try:
+        os.write(2, os.fsencode(f"srun: {text}\n"))
+    except OSError:
+        pass

@@ -1,0 +1,161 @@
+"""`jobmesh exec`, which is srun."""
+
+import os
+import select
+import signal
+import stat
+import threading
+
+from jobmesh.batch import usage
+from jobmesh.batch.options import SRUN, Options, ranked, srun_variables
+from jobmesh.batch.request import STEP_BLOB, Request, Work, later
+from jobmesh.batch.variables import INSIDE_JOB, step_variables
+from jobmesh.cli import USAGE_STATUS, say
+from jobmesh.cli.interrupts import Interrupts
+from jobmesh.cli.streams import write_all
+from jobmesh.controller.client import Client, JobHandle
+from jobmesh.protocols import orders as o
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.messages import Consumed, Output
+from jobmesh.protocols.tasks import BROKEN, EXITED, Result
+
+INPUT_BYTES = 2**18
+REPEAT_SECONDS = 0.5
+PATIENT_SECONDS = 1.0  # after which the user is told that the job waits
+_FOR_THE_STEP = ("output", "error", "input", "open-mode", "label", "unbuffered", "kill-on-bad-exit", "gpus-per-task")
+USAGE = f"""\
+usage: jobmesh exec [options] COMMAND [ARGUMENTS]
+
+Runs a command on the mesh, as srun does: it waits its turn, streams its input and output, and exits
+with its status. No shell reads the command. Inside a job it runs on that job's own CPUs.
+
+  -l, --label              start each line with the number of its task
+  -u, --unbuffered         pass on the output of several tasks without waiting for whole lines
+  -K, --kill-on-bad-exit   when one task fails, kill the others
+  --overlap                inside a job, share CPUs with its other steps
+
+{usage.SHARED}
+
+examples:
+  jobmesh exec -o f.log -e f.err python3 filter.py part1.data
+  jobmesh exec -c 8 --mem 16G sort < big.txt > sorted.txt"""
+
+
+class Feeder:
+    """Passes stdin on, a piece at a time. A piece may be lost on the way, so it is repeated until it is consumed."""
+
+    def __init__(self, job: JobHandle) -> None:
+        self._job = job
+        self._changed = threading.Condition()
+        self._consumed = 0
+        self.failure = ""
+
+    def heard(self, consumed: int = 0) -> None:
+        with self._changed:
+            self._consumed = consumed if consumed < 0 else max(self._consumed, consumed)
+            self._changed.notify()
+
+    def feed(self) -> None:
+        offset = 0
+        while self._consumed >= 0:
+            try:
+                data = os.read(0, INPUT_BYTES)
+            except BlockingIOError:
+                select.select([0], [], [])
+                continue
+            except OSError as error:
+                if not os.isatty(0):  # A terminal cannot be read from the background, which is no fault.
+                    self.failure = f"cannot read stdin: {error.strerror}"
+                    self._job.cancel()
+                    return
+                data = b""
+            with self._changed:
+                while self._consumed == offset:
+                    self._job.write(0, offset, data)
+                    self._changed.wait(REPEAT_SECONDS)
+            offset += len(data)
+
+
+def main(arguments: list[str]) -> int:
+    options, command = SRUN.parse(arguments)
+    if usage.answered(options, USAGE):
+        return 0
+    if not command:
+        raise JobmeshError("name a command to run (see `jobmesh exec --help`)")
+    if (srun := os.environ.get(INSIDE_JOB)) and os.path.exists(srun):
+        os.execv(srun, [srun, *arguments])
+    options = ranked(srun_variables(os.environ), options)
+    request = Request(options, SRUN, os.path.basename(command[0]))
+    streams = options.get("input", "all") == "all" and _has_input()
+    with request.connect() as client:
+        profile = request.fit(client)
+        if "test-only" in options:
+            say(request.describe())
+            return 0
+        job = request.send(client, profile, _work(request, options, command), live_stdin=streams)
+        interrupts = Interrupts(job)
+        try:
+            status = _follow(client, job, request, Feeder(job) if streams else None, interrupts)
+        except (JobmeshError, BrokenPipeError) as error:
+            if isinstance(error, JobmeshError):
+                say(str(error))
+            interrupts.stop(USAGE_STATUS if isinstance(error, JobmeshError) else 141)
+            if job.id and not client.failure:
+                client.ask("cancel", job=job.id)
+            return interrupts.status
+        return interrupts.status or status
+
+
+def _has_input() -> bool:
+    given = os.fstat(0)
+    return not (stat.S_ISCHR(given.st_mode) and given.st_rdev == os.stat(os.devnull).st_rdev)
+
+
+def _work(request: Request, options: Options, command: list[str]) -> Work:
+    if request.shape.tasks == 1 and "label" not in options and not request.warning:
+        request.as_one_step()
+        return Work(command, command, step_variables(0, 1, 0, later("NODE")), has_steps=False)
+    request.redirects = []
+    passed = [f"--{name}" + (options[name] and f"={options[name]}") for name in _FOR_THE_STEP if name in options]
+    return Work([later(STEP_BLOB), f"--ntasks={request.shape.tasks}", *passed, "--", *command], command, {})
+
+
+def _follow(client: Client, job: JobHandle, request: Request, feeder: Feeder | None, interrupts: Interrupts) -> int:
+    job.wait_until_stored()
+    if feeder:
+        signal.signal(signal.SIGTTIN, signal.SIG_IGN)
+        threading.Thread(target=feeder.feed, daemon=True).start()
+    patience: float | None = PATIENT_SECONDS
+    result = None
+    while True:
+        events = client.next_events(patience)
+        if patience and not events and (view := client.ask("show", job=job.id, limit=0))["waiting"]:
+            request.tell(f"job {job.id} is queued: {view['why']}")
+        patience = None
+        for event in events:
+            if isinstance(event, Output):
+                write_all(event.stream, event.data)
+            elif feeder and isinstance(event, Consumed | o.Started):
+                feeder.heard(event.offset if isinstance(event, Consumed) else 0)
+            elif isinstance(event, o.Notice):
+                request.tell(event.text)
+            elif isinstance(event, o.Restarted):
+                say(f"the command starts again, and so does its output: {event.reason}")
+            elif isinstance(event, o.Refused):
+                raise JobmeshError(event.reason)
+            elif isinstance(event, o.Ended):
+                result = event.results[0]
+            elif isinstance(event, o.Finished):
+                if feeder and feeder.failure:
+                    raise JobmeshError(feeder.failure)
+                reason = event.reason or (result and (result.reason or result.outcome))
+                if reason and reason != EXITED and not interrupts.status:
+                    say(f"job {job.id}: {reason}")
+                return _status(result)
+
+
+def _status(result: Result | None) -> int:
+    if result is None or not result.node:
+        return 1
+    status = result.code if result.code >= 0 else 128 - result.code
+    return status if result.outcome in (EXITED, BROKEN) else status or 128 + signal.SIGTERM

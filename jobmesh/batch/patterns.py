@@ -1,0 +1,36 @@
+"""The file names of --output, --error and --input."""
+
+import re
+from collections.abc import Callable, Mapping
+
+from jobmesh.batch.options import Options
+from jobmesh.batch.values import appends, read
+
+NO_INDEX = 4294967294  # what %a is outside an array
+MOST_DIGITS = 10
+
+# A value is text, a number, or a function of the width for a number that only the node knows.
+Fields = Mapping[str, "str | int | Callable[[int], str]"]
+
+
+def expand(pattern: str, fields: Fields) -> str:
+    if "\\" in pattern:
+        return re.sub(r"\\(.?)", r"\1", pattern)
+
+    def replace(match: re.Match[str]) -> str:
+        width, value = min(int(match[1] or 0), MOST_DIGITS), {"%": "%", **fields}.get(match[2], match[0])
+        return value if isinstance(value, str) else f"{value:0{width}}" if isinstance(value, int) else value(width)
+
+    return re.sub(r"%([0-9]{0,9})(.)", replace, pattern)
+
+
+def redirects(options: Options, fields: Fields) -> list[tuple[int, str, bool]]:
+    """Descriptor, file, and whether to append. Errors go where output does, unless they have a file of their own."""
+    append = read(options, "open-mode", appends, False)
+    output = options.get("output")
+    patterns = {0: options.get("input"), 1: output, 2: options.get("error") or output}
+    return [
+        (number, "/dev/null" if pattern.lower() == "none" else expand(pattern, fields), append)
+        for number, pattern in patterns.items()
+        if pattern and (number, pattern) != (0, "all")
+    ]

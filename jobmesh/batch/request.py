@@ -1,0 +1,288 @@
+"""Turns the options that `submit` and `exec` share into a job of the mesh."""
+
+import os
+import shlex
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jobmesh import caller
+from jobmesh.batch import patterns, values
+from jobmesh.batch.arrays import INDEX_DIGITS, parse_array
+from jobmesh.batch.conditions import check_jobs_exist, parse_conditions
+from jobmesh.batch.details import DEFAULT_PARTITION, Details
+from jobmesh.batch.options import Grammar, Options
+from jobmesh.batch.shape import ONE_NODE, parse_shape
+from jobmesh.batch.step import WITH_WARNING
+from jobmesh.batch.step_program import step_program
+from jobmesh.batch.values import read
+from jobmesh.batch.variables import CLUSTER, INSIDE_JOB, callers_variables, exported, user_name
+from jobmesh.cli import say
+from jobmesh.controller import embed
+from jobmesh.controller.client import Client, JobHandle
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.tasks import Command, JobSpec, Profile, blank
+
+TIME_LIMIT_GRACE_SECONDS = 30.0
+SETTLING_SECONDS = 3.0  # for nodes that are still being reached
+STEP_BLOB, SCRIPT_BLOB = 1, 2
+_LIMITING = {"nodelist", "exclude", "exclusive", "mem", "partition"}
+
+
+def later(name: str | int, width: int = 0) -> str:
+    """Stands for a value that the node fills in."""
+    return blank(str(name), width).decode()
+
+
+class Work(NamedTuple):
+    line: Sequence[str]
+    shown: Sequence[str]  # in place of the line
+    variables: dict[str, str]
+    has_steps: bool = True
+
+
+class Request:
+    """All that can be checked without a controller is checked when it is made."""
+
+    def __init__(self, options: Options, grammar: Grammar, default_name: str) -> None:
+        self.options = options
+        self.name = options.get("job-name") or default_name
+        self.shape = parse_shape(options)
+        self.array = read(options, "array", parse_array, None)
+        self.minutes = read(options, "time", values.minutes, 0)
+        self.warning = read(options, "signal", values.warning, None)
+        self.conditions, self.any_condition = parse_conditions(options)
+        nice = read(options, "nice", lambda text: values.integer(text or "100"), 0)
+        self.priority = read(options, "priority", values.integer, -nice)
+        self.directory = caller.node_directory(options.get("chdir") or ".")
+        self.wanted = read(options, "nodelist", values.hosts, list[str]())
+        self.excluded = read(options, "exclude", values.hosts, list[str]())
+        if len(set(self.wanted)) > 1:
+            raise JobmeshError(f"--nodelist asks for {len(set(self.wanted))} nodes at once, and {ONE_NODE}")
+        self.partition = DEFAULT_PARTITION
+        self.without_effect = [name for name in options if name in grammar.site]
+        if options.get("kill-on-invalid-dep", "").lower() == "yes":
+            self.without_effect.remove("kill-on-invalid-dep")
+        if self.warning and not self.minutes:
+            self.warning = None
+            self.without_effect.append("signal")
+        self.counters = self._licenses()
+        self.redirects = patterns.redirects(options, self._file_fields("batch"))
+
+    def connect(self) -> Client:
+        return embed.connect(self.options.get("controller", ""), start=True, own_process=True)
+
+    def fit(self, client: Client) -> Profile:
+        """Settles where the job may run, or refuses it. Says which options had no effect."""
+        options, shape = self.options, self.shape
+        demanding = shape.cpus > 1 or shape.gpus or shape.megabytes or shape.resources or _LIMITING & options.keys()
+        nodes = client.ask("nodes", settled=SETTLING_SECONDS if demanding else 0.0)
+        check_jobs_exist(client, self.conditions)
+        starts_here_now = all(node["address"] == ":" for node in nodes) and not (self.conditions or "hold" in options)
+        if nodes and client.connection.is_local and starts_here_now:
+            directory = os.path.expanduser(self.directory)
+            if not os.path.isdir(directory):
+                raise JobmeshError(f"the job cannot start in {os.fsdecode(directory)}: there is no such directory")
+        selected, excluded = self._select(nodes)
+        shape = self.shape
+        resources = {**shape.resources, **({"gpus": shape.gpus} if shape.gpus else {})}
+        profile = Profile(
+            cpus=shape.cpus,
+            memory=shape.megabytes << 20,
+            resources=tuple(resources.items()),
+            counters=self.counters,
+            nodes=selected,
+            excluded=excluded,
+            priority=self.priority,
+            timeout=60.0 * self.minutes or None,
+            timeout_grace=TIME_LIMIT_GRACE_SECONDS,
+            requeue="no-requeue" not in options,
+            cwd=self.directory,
+            inherit_env=False,
+            umask=caller.umask(),
+            sweep=True,
+            programs=((b"srun", STEP_BLOB),),
+        )
+        if refusal := client.ask("refusal", profile=profile):
+            raise JobmeshError(f"the job could never start: {refusal}")
+        if self.without_effect:
+            self.tell("these options have no effect here: --" + ", --".join(self.without_effect))
+        return profile
+
+    def tell(self, text: str) -> None:
+        if "quiet" not in self.options:
+            say(text)
+
+    def describe(self) -> str:
+        """For --test-only."""
+        count, shape = sum(map(len, self.array.ranges)) if self.array else 1, self.shape
+        wants = {"CPUs": shape.cpus, "GPUs": shape.gpus, "MiB": shape.megabytes, **shape.resources}
+        each = ", ".join(f"{unit} {amount}" for unit, amount in wants.items() if amount)
+        return f"the job would be accepted, and was not submitted (tasks {count}; each with {each})"
+
+    def as_one_step(self) -> None:
+        """For a command that is its job's only process, and stands for its step 0."""
+        self.redirects = patterns.redirects(self.options, self._file_fields(0))
+
+    def send(
+        self, client: Client, profile: Profile, command: Work, script: bytes | None = None, live_stdin: bool = False
+    ) -> JobHandle:
+        """With a script it is a batch job. Without one its events are followed."""
+        line = list(command.line)
+        if self.warning:
+            for_script, number, seconds = self.warning
+            warning = (max(0, 60 * self.minutes - seconds), number, int(for_script and script is not None))
+            line = [later(STEP_BLOB), WITH_WARNING, *map(str, warning), *line]
+        title = shlex.join(command.shown)[:1000]
+        spec = JobSpec(
+            name=self.name,
+            origin="exec" if script is None else "submit",
+            limit=self.array.limit if self.array else 0,
+            attached=script is None,
+            held="hold" in self.options,
+            conditions=tuple(self.conditions),
+            any_condition=self.any_condition,
+            details=self._details(title, command.has_steps).pack(),
+        )
+        variables = {**exported(self.options, callers_variables()), **self._variables(), **command.variables}
+        job = client.open(spec, follow=script is None)
+        blobs = tuple(job.put(data) for data in (step_program(), script) if data is not None)
+        env = tuple((os.fsencode(name), os.fsencode(value)) for name, value in variables.items())
+        payload = Command(
+            list(map(os.fsencode, line)),
+            live_stdin=live_stdin,
+            redirects=tuple((number, os.fsencode(path), append) for number, path, append in self.redirects),
+            title=title,
+        )
+        profile = profile._replace(env=env, blobs=blobs, requeue=profile.requeue and not live_stdin)
+        ranges = [(r.start, r.stop, r.step) for r in self.array.ranges] if self.array else [(0, 1, 1)]
+        job.add_array(ranges, job.define(profile), payload.pack())
+        job.seal()
+        return job
+
+    def _licenses(self) -> tuple[tuple[str, int, int], ...]:
+        wanted = read(self.options, "licenses", values.amounts, dict[str, int]())
+        try:
+            owned = values.amounts(os.environ.get("JOBMESH_LICENSES", "") if wanted else "")
+        except ValueError as error:
+            raise JobmeshError(f"JOBMESH_LICENSES: {error}") from None
+        self.without_effect += [f"licenses={name}" for name in wanted if name not in owned]
+        for name in wanted.keys() & owned.keys():
+            if wanted[name] > owned[name]:
+                raise JobmeshError(f"the job asks for {wanted[name]} of {name}, and there are {owned[name]} in all")
+        return tuple((name, amount, owned[name]) for name, amount in wanted.items() if amount and name in owned)
+
+    def _select(self, nodes: Sequence[dict[str, Any]]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """The nodes or groups to run on, and those to avoid. A job that wants a whole node is given the largest."""
+        names = {(node["host"] or "").partition(".")[0]: node["name"] for node in nodes}
+        names |= {node["name"]: node["name"] for node in nodes}
+        wanted, excluded = (tuple(names.get(n, n) for n in given) for given in (self.wanted[:1], self.excluded))
+        partitions = self.options.get("partition", DEFAULT_PARTITION).split(",")
+        groups = [name for name in partitions if any(name in node["groups"] for node in nodes)]
+        if groups:
+            self.partition = ",".join(groups)
+            nodes = [node for node in nodes if set(groups) & set(node["groups"])]
+            if wanted and wanted[0] not in [node["name"] for node in nodes]:
+                raise JobmeshError(f"the node {wanted[0]} is not in the partition {self.partition}")
+        elif partitions != [DEFAULT_PARTITION]:
+            self.partition = self.options["partition"]
+            self.without_effect.append("partition")
+        able = [
+            node
+            for node in nodes
+            if node["name"] not in excluded
+            and node["name"] in (wanted or [node["name"]])
+            and node["slots"]
+            and node["resources"].get("gpus", 0) >= self.shape.gpus
+        ]
+        largest = max(able, key=lambda node: (node["slots"], node["memory"]), default=None)
+        if self.options.get("exclusive") == "" and largest:
+            gpus = max(self.shape.gpus, largest["resources"].get("gpus", 0))
+            self.shape = self.shape._replace(cpus=max(self.shape.cpus, largest["slots"]), gpus=gpus)
+        elif "exclusive" in self.options:
+            self.without_effect.append("exclusive")
+        if "mem" in self.options and not self.shape.megabytes and largest:
+            self.shape = self.shape._replace(megabytes=largest["memory"] >> 20)
+        return wanted or tuple(f"@{name}" for name in groups), excluded
+
+    def _own_id(self, width: int = 0) -> str:
+        if not self.array:
+            return later("JOB_ID", width)
+        return later("JOB_ID", max(0, width - INDEX_DIGITS)) + later("TASK_ID", INDEX_DIGITS)
+
+    def _file_fields(self, step: str | int) -> patterns.Fields:
+        return {
+            "j": self._own_id,
+            "J": lambda width: self._own_id(width) + ("" if step == "batch" else f".{step}"),
+            "A": lambda width: later("JOB_ID", width),
+            "a": (lambda width: later("TASK_ID", width)) if self.array else patterns.NO_INDEX,
+            "s": step,
+            "n": 0,
+            "t": 0,
+            "N": later("NODE"),
+            "u": user_name(),
+            "x": self.name,
+        }
+
+    def _details(self, command: str, has_steps: bool) -> Details:
+        shape, options = self.shape, self.options
+        return Details(
+            is_array=self.array is not None,
+            has_steps=has_steps,
+            tasks=shape.tasks,
+            cpus=shape.cpus,
+            gpus=shape.gpus,
+            megabytes=shape.megabytes,
+            minutes=self.minutes,
+            user=user_name(),
+            workdir=os.fsdecode(self.directory),
+            command=command,
+            partition=self.partition,
+            account=options.get("account", ""),
+            qos=options.get("qos", ""),
+            wckey=options.get("wckey", ""),
+            comment=options.get("comment", ""),
+            dependency=options.get("dependency", ""),
+            priority=self.priority,
+        )
+
+    def _variables(self) -> dict[str, str]:
+        options, shape = self.options, self.shape
+        counts_tasks = not options.keys().isdisjoint({"ntasks", "ntasks-per-node", "ntasks-per-gpu"})
+        said: dict[str, object] = {
+            "JOB_ID JOBID": self._own_id(),
+            "JOB_NAME": self.name,
+            "JOB_NODELIST NODELIST": later("NODE"),
+            "JOB_NUM_NODES NNODES": 1,
+            "JOB_PARTITION": self.partition,
+            "JOB_USER": user_name(),
+            "JOB_UID": os.getuid(),
+            "JOB_GID": os.getgid(),
+            "JOB_ACCOUNT": options.get("account"),
+            "JOB_QOS": options.get("qos"),
+            "JOB_DEPENDENCY": options.get("dependency"),
+            "CLUSTER_NAME": CLUSTER,
+            "SUBMIT_DIR": os.fsdecode(caller.directory()),
+            "SUBMIT_HOST": os.uname().nodename,
+            "PROCID LOCALID NODEID GTIDS": 0,
+            "CPUS_ON_NODE JOB_CPUS_PER_NODE": shape.cpus,
+            "TASKS_PER_NODE": shape.tasks if counts_tasks else shape.cpus // shape.cpus_per_task,
+            "NTASKS NPROCS": shape.tasks if counts_tasks else None,
+            "MEM_PER_NODE": read(options, "mem", values.megabytes, None),
+            "MEM_PER_CPU": read(options, "mem-per-cpu", values.megabytes, None),
+            "MEM_PER_GPU": read(options, "mem-per-gpu", values.megabytes, None),
+            "GPUS_ON_NODE": shape.gpus or None,
+            "OVERCOMMIT": 1 if "overcommit" in options else None,
+        }
+        for name in ("cpus-per-task", "cpus-per-gpu", "ntasks-per-node", "gpus", "gpus-per-node", "gpus-per-task"):
+            said[name.upper().replace("-", "_")] = options.get(name)
+        if array := self.array:
+            said |= {
+                "ARRAY_JOB_ID": later("JOB_ID"),
+                "ARRAY_TASK_ID": later("TASK_ID"),
+                "ARRAY_TASK_COUNT": sum(map(len, array.ranges)),
+                "ARRAY_TASK_MIN": array.ranges[0][0],
+                "ARRAY_TASK_MAX": array.ranges[-1][-1],
+                "ARRAY_TASK_STEP": array.step,
+            }
+        found = {f"SLURM_{n}": str(value) for names, value in said.items() if value is not None for n in names.split()}
+        return {**found, "SLURMD_NODENAME": later("NODE"), INSIDE_JOB: later(STEP_BLOB)}

@@ -1,0 +1,41 @@
+"""The scancel shim."""
+
+import signal
+
+from jobmesh.batch import columns, records, values
+from jobmesh.batch.step import STEP_NAME
+from jobmesh.protocols.errors import JobmeshError
+
+
+def main(arguments: list[str]) -> int:
+    parser = columns.parser_for("scancel", "Cancels or signals jobs and tasks. One that has ended is left as it is.")
+    parser.add_argument("jobs", nargs="*", metavar="JOB[_TASKS]")
+    parser.add_argument("-s", "--signal", help="send this to the tasks that srun started, and cancel nothing")
+    parser.add_argument("-b", "--batch", action="store_true", help="signal the script instead")
+    parser.add_argument("-f", "--full", action="store_true", help="signal every process of the job")
+    parser.add_argument("-t", "--state", help="only tasks in this state")
+    parser.add_argument("-Q", "--quiet", "-v", "--verbose", action="store_true", help="has no effect")
+    columns.add_job_filters(parser, ["-n", "--name", "--jobname"], "-p")
+    options = parser.parse_intermixed_args(arguments)
+    selection = records.parse_selection(options.jobs)
+    if not (selection or options.name or options.partition or options.account or options.user or options.state):
+        raise JobmeshError("name the jobs to cancel, or select them with --me, --name or --state")
+    number = values.read({"signal": options.signal} if options.signal else {}, "signal", values.signal_number, 0)
+    states = records.parse_states(options.state or "all")
+    kills = number == signal.SIGKILL and not options.batch
+    with columns.connect(options) as client:
+        # Latest first, so that no job starts because the one that it waits for has been cancelled.
+        for job, details in reversed(records.fetch_jobs(client, selection)):
+            only = selection.get(job["id"])
+            if not columns.passes_filters(options, job, details):
+                continue
+            rows = list(records.rows(client, job, details, only, ended=False))
+            chosen = [row for row in rows if row.state in states]
+            whole = only is None and len(chosen) == len(rows)
+            tasks = None if whole else [task for row in chosen for numbers in row.indices for task in numbers]
+            if number and not kills:
+                below = "*" if options.full else STEP_NAME if details.has_steps and not options.batch else ""
+                client.ask("signal", job=job["id"], number=number, tasks=tasks, below=below)
+            elif chosen:
+                client.ask("cancel", job=job["id"], tasks=tasks, **({"grace": 0} if kills else {}))
+    return 0

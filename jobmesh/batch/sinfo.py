@@ -1,0 +1,115 @@
+"""The sinfo shim. The partition `all` holds every node, and each group of nodes is another."""
+
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from jobmesh.batch import columns
+from jobmesh.batch.columns import Field
+from jobmesh.batch.details import DEFAULT_PARTITION
+
+Node = dict[str, Any]
+DEFAULT = "%9P %.5a %.10l %.6D %.6t %N"
+BY_NODE = "%{width}N %.6D %.9P %6t"
+SUMMARY = "%9P %.5a %.10l %.16F %N"
+LONG = "%{width}N %.6D %.9P %.11T %4c %.6m %.8G %20E"
+_SHORT_STATES = {"mixed": "mix", "allocated": "alloc", "drained": "drain", "draining": "drng"}
+
+
+class Line(NamedTuple):
+    partition: str
+    nodes: list[Node]
+
+
+def _state(node: Node) -> str:
+    if node["state"] in ("up", "benched"):
+        return "idle" if not node["busy"] else "mixed" if node["busy"] < node["slots"] else "allocated"
+    return node["state"] if node["state"] in ("drained", "draining") else "down"
+
+
+def _short_state(node: Node) -> str:
+    return _SHORT_STATES.get(_state(node), _state(node))
+
+
+def _tally(line: Line, busy: Callable[[Node], int], all_of: Callable[[Node], int]) -> str:
+    """Allocated, idle, other and total."""
+    usable = [node for node in line.nodes if _state(node) in ("idle", "mixed", "allocated")]
+    used, total = sum(map(busy, usable)), sum(map(all_of, line.nodes))
+    offered = sum(map(all_of, usable))
+    return f"{used}/{offered - used}/{total - offered}/{total}"
+
+
+def _node_tally(line: Line) -> str:
+    return _tally(line, lambda node: bool(node["busy"]), lambda node: 1)
+
+
+def _gres(line: Line) -> str:
+    resources = line.nodes[0]["resources"].items()
+    return ",".join(f"{'gpu' if name == 'gpus' else name}:{n}" for name, n in resources if n) or "(null)"
+
+
+# Nodes share a line if they agree in all of these that are shown.
+_TRAITS = [
+    Field("P", "partition", "PARTITION", lambda line: line.partition + "*" * (line.partition == DEFAULT_PARTITION)),
+    Field("R", "partitionname", "PARTITION", lambda line: line.partition),
+    Field("a", "available", "AVAIL", lambda line: "up"),
+    Field("l", "time", "TIMELIMIT", lambda line: "infinite"),
+    Field("t", "statecompact", "STATE", lambda line: _short_state(line.nodes[0])),
+    Field("T", "statelong", "STATE", lambda line: _state(line.nodes[0])),
+    Field("n", "nodehost", "HOSTNAMES", lambda line: line.nodes[0]["host"] or line.nodes[0]["name"]),
+    Field("c", "cpus", "CPUS", lambda line: line.nodes[0]["slots"]),
+    Field("m", "memory", "MEMORY", lambda line: line.nodes[0]["memory"] >> 20),
+    Field("G", "gres", "GRES", _gres),
+    Field("f", "features", "AVAIL_FEATURES", lambda line: "(null)"),
+    Field("E", "reason", "REASON", lambda line: line.nodes[0]["reason"] or "none"),
+]
+FIELDS = [
+    *_TRAITS,
+    Field("D", "nodes", "NODES", lambda line: len(line.nodes)),
+    Field("N", "nodelist", "NODELIST", lambda line: ",".join(node["name"] for node in line.nodes)),
+    Field("C", "cpusstate", "CPUS(A/I/O/T)", lambda line: _tally(line, lambda n: n["busy"], lambda n: n["slots"])),
+    Field("F", "nodeaiot", "NODES(A/I/O/T)", _node_tally),
+    Field("A", "nodeai", "NODES(A/I)", lambda line: _node_tally(line).rsplit("/", 2)[0]),
+]
+
+
+def main(arguments: list[str]) -> int:
+    parser = columns.parser_for("sinfo", "Lists the nodes, by group and state.")
+    parser.add_argument("-h", "--noheader", action="store_true")
+    parser.add_argument("-o", "--format", help="as in '%%P %%D %%c'")
+    parser.add_argument("-O", "--Format", dest="long_format", metavar="FORMAT", help="as in nodelist,cpus:6")
+    parser.add_argument("-N", "--Node", action="store_true", help="a line for each node")
+    parser.add_argument("-s", "--summarize", action="store_true")
+    parser.add_argument("-l", "--long", action="store_true")
+    parser.add_argument("-p", "--partition", help="only these partitions")
+    parser.add_argument("-n", "--nodes", help="only these nodes")
+    parser.add_argument("-t", "--states", help="only nodes in these states")
+    parser.add_argument("-a", "--all", "-e", "--exact", "--noconvert", action="store_true", help="has no effect")
+    options = parser.parse_args(arguments)
+    with columns.connect(options) as client:
+        nodes = sorted(client.ask("nodes", settled=3.0), key=lambda node: node["name"])
+    if options.long_format:
+        layout = columns.parse_long_format(options.long_format, FIELDS)
+    else:
+        preset = LONG if options.long else BY_NODE if options.Node else SUMMARY if options.summarize else DEFAULT
+        width = max([9, *(len(node["name"]) for node in nodes)])
+        layout = columns.parse_format(options.format or preset.format(width=width), FIELDS)
+    traits = [column.field.value for column in layout[1] if column.field in _TRAITS]
+    lines: dict[object, Line] = {}
+    for partition in dict.fromkeys([DEFAULT_PARTITION, *sorted(name for node in nodes for name in node["groups"])]):
+        for node in nodes:
+            asked = (
+                (options.partition, {partition}),
+                (options.nodes, {node["name"]}),
+                ((options.states or "").lower(), {_state(node), _short_state(node), "all"}),
+            )
+            if partition in (DEFAULT_PARTITION, *node["groups"]) and all(
+                not text or names & set(text.split(",")) for text, names in asked
+            ):
+                key = (options.Node and node["name"], *(trait(Line(partition, [node])) for trait in traits))
+                if node not in (line := lines.setdefault(key, Line(partition, []))).nodes:
+                    line.nodes.append(node)
+    if options.long and not options.noheader:
+        columns.put(time.strftime("%a %b %d %H:%M:%S %Y"))
+    columns.print_rows(layout, lines.values(), header=not options.noheader)
+    return 0

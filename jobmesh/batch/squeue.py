@@ -1,0 +1,106 @@
+"""The squeue shim."""
+
+import sys
+import time
+from collections.abc import Iterable
+
+from jobmesh.batch import columns, records
+from jobmesh.batch.columns import Field, clock, moment
+from jobmesh.batch.records import STATES, UNFINISHED, Row
+from jobmesh.batch.variables import CLUSTER
+
+RECENT_SECONDS = 300  # for which a job that has ended is still listed, when its state is asked for
+DEFAULT = "%.18i %.9P %.8j %.8u %.2t %.10M %.6D %R"
+LONG = "%.18i %.9P %.8j %.8u %.8T %.10M %.9l %.6D %R"
+NULL = "(null)"
+
+
+def _limit(row: Row, spent: float = 0.0) -> str:
+    return clock(60 * row.details.minutes - spent) if row.details.minutes else "UNLIMITED"
+
+
+def _end(row: Row) -> str:
+    due = row.started and row.details.minutes and row.started + 60 * row.details.minutes
+    return moment(row.ended or due, "NONE" if row.started else "N/A")
+
+
+FIELDS = [
+    Field("i", "jobarrayid", "JOBID", lambda row: row.id),
+    Field("A", "jobid", "JOBID", lambda row: row.own_id),
+    Field("F", "arrayjobid", "ARRAY_JOB_ID", lambda row: row.job["id"]),
+    Field("K", "arraytaskid", "ARRAY_TASK_ID", lambda row: row.spelled_indices if row.details.is_array else "N/A"),
+    Field("j", "name", "NAME", lambda row: row.job["name"]),
+    Field("T", "state", "STATE", lambda row: row.state),
+    Field("t", "statecompact", "ST", lambda row: STATES[row.state]),
+    Field("r", "reason", "REASON", lambda row: row.reason),
+    Field(
+        "R", "reasonlist", "NODELIST(REASON)", lambda r: r.node if r.node and r.reason == "None" else f"({r.reason})"
+    ),
+    Field("N", "nodelist", "NODELIST", lambda row: row.node),
+    Field("B", "batchhost", "EXEC_HOST", lambda row: row.node or "n/a"),
+    Field("D", "numnodes", "NODES", lambda row: 1),
+    Field("C", "numcpus", "CPUS", lambda row: row.details.cpus),
+    Field("c", "mincpus", "MIN_CPUS", lambda row: row.details.cpus),
+    Field("m", "minmemory", "MIN_MEMORY", lambda row: columns.size(row.details.megabytes)),
+    Field("b", "tres-per-node", "TRES_PER_NODE", lambda r: f"gres:gpu:{r.details.gpus}" if r.details.gpus else "N/A"),
+    Field("l", "timelimit", "TIME_LIMIT", _limit),
+    Field("L", "timeleft", "TIME_LEFT", lambda row: _limit(row, row.seconds)),
+    Field("M", "timeused", "TIME", lambda row: clock(row.seconds)),
+    Field("V", "submittime", "SUBMIT_TIME", lambda row: moment(row.job["submitted"], "N/A")),
+    Field("S", "starttime", "START_TIME", lambda row: moment(row.started, "N/A")),
+    Field("e", "endtime", "END_TIME", _end),
+    Field("P", "partition", "PARTITION", lambda row: row.details.partition),
+    Field("u", "username", "USER", lambda row: row.details.user),
+    Field("Z", "workdir", "WORK_DIR", lambda row: row.details.workdir),
+    Field("o", "command", "COMMAND", lambda row: row.details.command or NULL),
+    Field("E", "dependency", "DEPENDENCY", lambda row: row.details.dependency or NULL),
+    Field("k", "comment", "COMMENT", lambda row: row.details.comment or NULL),
+    Field("a", "account", "ACCOUNT", lambda row: row.details.account or NULL),
+    Field("q", "qos", "QOS", lambda row: row.details.qos or NULL),
+    Field("w", "wckey", "WCKEY", lambda row: row.details.wckey or NULL),
+    Field("Q", "prioritylong", "PRIORITY", lambda row: row.details.priority),
+    Field("y", "nice", "NICE", lambda row: -row.details.priority),
+    Field("", "numtasks", "TASKS", lambda row: row.details.tasks),
+    Field("", "exit_code", "EXIT_CODE", lambda row: row.result.code << 8 if row.result.code > 0 else -row.result.code),
+    Field("", "cluster", "CLUSTER", lambda row: CLUSTER),
+]
+
+
+def main(arguments: list[str]) -> int:
+    parser = columns.parser_for("squeue", "Lists the jobs that wait or run.")
+    parser.add_argument("-h", "--noheader", action="store_true")
+    parser.add_argument("-j", "--jobs", "--job", action="append", nargs="?", const="", default=[], metavar="JOBS")
+    parser.add_argument("-o", "--format", help="as in '%%i %%T'")
+    parser.add_argument("-O", "--Format", dest="long_format", metavar="FORMAT", help="as in jobid,state:10")
+    parser.add_argument("-t", "--states", help="these states, or all")
+    parser.add_argument("-w", "--nodelist", help="only tasks on these nodes")
+    parser.add_argument("-r", "--array", action="store_true", help="a line for each task that waits")
+    parser.add_argument("-l", "--long", action="store_true")
+    parser.add_argument("-S", "--sort", help="has no effect: jobs are listed by id")
+    parser.add_argument("-a", "--all", "--local", "--noconvert", action="store_true", help="has no effect")
+    columns.add_job_filters(parser, ["-n", "--name"], "-p")
+    options = parser.parse_args(arguments)
+    if options.long_format:
+        layout = columns.parse_long_format(options.long_format, FIELDS)
+    else:
+        layout = columns.parse_format(options.format or (LONG if options.long else DEFAULT), FIELDS)
+    states = records.parse_states(options.states) if options.states else UNFINISHED
+    selection, ended = records.parse_selection(options.jobs), not states <= UNFINISHED
+    with columns.connect(options) as client:
+        jobs = records.fetch_jobs(client, selection, time.time() - RECENT_SECONDS if ended else None)
+        if len(selection) == 1 and not jobs:
+            print("slurm_load_jobs error: Invalid job id specified", file=sys.stderr)  # Programs look for these words.
+            return 1
+        rows: Iterable[Row] = (
+            row
+            for job, details in jobs
+            if columns.passes_filters(options, job, details)
+            for row in records.rows(client, job, details, selection.get(job["id"]), ended)
+            if row.state in states and row.node in (options.nodelist or row.node).split(",")
+        )
+        if options.array:
+            rows = (one for row in rows for one in row.one_by_one())
+        if options.long and not options.noheader:
+            columns.put(time.strftime("%a %b %d %H:%M:%S %Y"))
+        columns.print_rows(layout, rows, header=not options.noheader)
+    return 0

@@ -1,0 +1,122 @@
+"""srun inside a job: starts one copy of a command per task, on the job's own CPUs.
+
+It runs on the node, from the archive that `step_program` makes, with nothing but the standard library.
+"""
+
+import os
+import signal
+import sys
+import time
+
+from jobmesh.batch import patterns, values
+from jobmesh.batch.allocation import Allocation
+from jobmesh.batch.copies import Copies
+from jobmesh.batch.options import SRUN, Options
+from jobmesh.batch.shape import Shape, parse_shape
+from jobmesh.batch.variables import INSIDE_STEP, exported, step_variables
+from jobmesh.protocols.errors import JobmeshError
+
+STEP_NAME = "jobmesh-step"  # of the process, by which `scancel --signal` finds the tasks
+WITH_WARNING = "--with-warning"
+
+
+def run_step(arguments: list[str]) -> int:
+    options, command = SRUN.parse(arguments)
+    if not command:
+        raise JobmeshError("name a command to run")
+    env = dict(os.environ)
+    node, all_cpus = env["JOBMESH_NODE"], int(env["SLURM_CPUS_ON_NODE"])
+    all_gpus = env.get("CUDA_VISIBLE_DEVICES", "").split(",") if "SLURM_GPUS_ON_NODE" in env else []
+    shape = _fit(options, all_cpus, len(all_gpus))
+    if not set(values.read(options, "nodelist", values.hosts, list[str]())) <= {node, *_host_names()}:
+        raise JobmeshError(f"--nodelist={options['nodelist']}: the job has only the node {node}")
+    limit = 60 * values.read(options, "time", values.minutes, 0)
+    allocation = Allocation()
+    step = allocation.enter()
+    gpus = all_gpus[: shape.gpus]
+    # A step that a step starts shares its CPUs: to wait for them would be to wait for ever.
+    if "overlap" not in options and INSIDE_STEP not in env:
+        gpus = allocation.claim(shape.cpus, all_cpus, shape.gpus, all_gpus)
+    with open("/proc/self/comm", "w") as name:
+        name.write(STEP_NAME)
+    fields = _file_fields(step, options.get("job-name") or env.get("SLURM_JOB_NAME", ""))
+    if "chdir" in options:
+        os.chdir(options["chdir"])
+        env["PWD"] = os.getcwd()
+    if "cpus-per-task" in options:
+        env["SLURM_CPUS_PER_TASK"] = str(shape.cpus_per_task)
+    per_task = values.read(options, "gpus-per-task", values.gpus, 0)
+    shared = exported(options, env)
+    copies = Copies(shape.tasks, label="label" in options, unbuffered="unbuffered" in options)
+    for rank in range(shape.tasks):
+        own = shared | step_variables(step, shape.tasks, rank, node)
+        if all_gpus:
+            visible = gpus[rank * per_task : (rank + 1) * per_task] or gpus or all_gpus
+            own |= {"CUDA_VISIBLE_DEVICES": ",".join(visible), "SLURM_GPUS_ON_NODE": str(len(visible))}
+        copies.start(command, own, patterns.redirects(options, {**fields, "t": rank}))
+    return copies.wait(limit, all_or_none=options.get("kill-on-bad-exit", "0") != "0")
+
+
+def _host_names() -> tuple[str, str]:
+    return os.uname().nodename, os.uname().nodename.partition(".")[0]
+
+
+def _fit(options: Options, all_cpus: int, all_gpus: int) -> Shape:
+    """The job's own numbers hold where the step names none, as far as they fit."""
+    tasks = int(os.environ.get("SLURM_NTASKS", 1))
+    if "cpus-per-task" in options:
+        tasks = min(tasks, all_cpus // parse_shape(options).cpus_per_task) or 1
+    tasks = parse_shape(options, tasks).tasks
+    inherited = min(int(os.environ.get("SLURM_CPUS_PER_TASK", 1)), all_cpus // tasks) or 1
+    if os.environ.get("SLURM_OVERCOMMIT"):
+        options = {**options, "overcommit": ""}
+    shape = parse_shape(options, tasks, inherited)
+    for wanted, there, unit in ((shape.cpus, all_cpus, "CPUs"), (shape.gpus, all_gpus, "GPUs")):
+        if wanted > there:
+            raise JobmeshError(f"the step asks for {wanted} {unit}, and its job has {there}")
+    return shape
+
+
+def _file_fields(step: int, name: str) -> patterns.Fields:
+    env = os.environ
+    job = int(env["SLURM_JOB_ID"])
+    return {
+        "j": job,
+        "J": lambda width: f"{job:0{width}}.{step}",
+        "A": int(env.get("SLURM_ARRAY_JOB_ID", job)),
+        "a": int(env.get("SLURM_ARRAY_TASK_ID", patterns.NO_INDEX)),
+        "s": step,
+        "n": 0,
+        "N": env["JOBMESH_NODE"],
+        "u": env.get("SLURM_JOB_USER", ""),
+        "x": name,
+    }
+
+
+def _become_with_warning(seconds: int, number: int, for_itself: bool, command: list[str]) -> None:
+    """Becomes the command, and leaves a process that signals it, or the job's steps, after so long."""
+    command_pid = os.getpid()
+    if not (child := os.fork()):
+        if not os.fork():
+            for _ in range(seconds):  # Like the time limit, this count stands still while the job is suspended.
+                time.sleep(1)
+            for pid in [command_pid] if for_itself else Allocation().running_steps():
+                os.kill(pid, number)
+        os._exit(0)
+    os.waitpid(child, 0)
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    os.execvp(command[0], command)
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    arguments, status = sys.argv[1:], 1
+    try:
+        if arguments[:1] == [WITH_WARNING]:
+            seconds, number, for_itself = map(int, arguments[1:4])
+            _become_with_warning(seconds, number, bool(for_itself), arguments[4:])
+        status = run_step(arguments)
+    except (JobmeshError, OSError) as error:
+        os.write(2, os.fsencode(f"srun: {error}\n"))
+    os._exit(status)

@@ -1,0 +1,99 @@
+"""`jobmesh submit`, which is sbatch."""
+
+import io
+import os
+import re
+
+from jobmesh.batch import usage
+from jobmesh.batch.options import SBATCH, Options, ranked, sbatch_variables
+from jobmesh.batch.records import all_results
+from jobmesh.batch.request import SCRIPT_BLOB, Request, Work, later
+from jobmesh.batch.script import Script, read_script
+from jobmesh.batch.variables import INSIDE_JOB
+from jobmesh.cli import say
+from jobmesh.controller.client import Client
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.tasks import EXITED
+
+MOST_REASONS_SHOWN = 5
+USAGE = f"""\
+usage: jobmesh submit [options] [SCRIPT [ARGUMENTS]]
+
+Queues a batch script, as sbatch does. Without a SCRIPT it is read from stdin. Options come from the
+command line, then from SBATCH_* variables, then from the script's #SBATCH lines.
+
+  --wrap COMMAND           run this with sh, in place of a script
+  -a, --array INDICES      one task for each: 1-16, 2,10-22:6, or 0-99%4 for four at a time
+  --parsable               print only the job's id
+  -W, --wait               wait for the job, and exit with its highest status
+
+{usage.SHARED}
+
+examples:
+  id=$(jobmesh submit --parsable --array 1-16 map.sh)
+  jobmesh submit -d afterok:$id reduce.sh"""
+
+
+def main(arguments: list[str]) -> int:
+    given, words = SBATCH.parse(arguments)
+    if usage.answered(given, USAGE):
+        return 0
+    script, name = _script(given, words)
+    options = ranked(script.options, sbatch_variables(os.environ), given)
+    if not options.get("output"):
+        options["output"] = "slurm-%A_%a.out" if "array" in options else "slurm-%j.out"
+    request = Request(options, SBATCH, name)
+    for warning in script.warnings:
+        request.tell(warning)
+    with request.connect() as client:
+        profile = request.fit(client)
+        if "test-only" in options:
+            say(request.describe())
+            return 0
+        shown = [given["wrap"]] if "wrap" in given else words or [name]
+        work = Work([*script.interpreter, later(SCRIPT_BLOB), *words[1:]], shown, _variables(script))
+        job = request.send(client, profile, work, script.text).wait_until_stored()
+        if "parsable" in options or "quiet" not in options:
+            print(job if "parsable" in options else f"Submitted batch job {job}", flush=True)
+        if "wait" in options:
+            return _wait(client, job, request)
+        for text in client.ask("notices", job=job):
+            request.tell(text)
+    return 0
+
+
+def _script(options: Options, words: list[str]) -> tuple[Script, str]:
+    """And the job's default name."""
+    if "wrap" in options:
+        if words:
+            raise JobmeshError(f"--wrap takes no script or arguments, and {words[0]!r} is one: quote the command")
+        return Script(os.fsencode(f"#!/bin/sh\n{options['wrap']}\n"), ["/bin/sh"], {}, []), "wrap"
+    if not words:
+        return read_script(io.BufferedReader(io.FileIO(0, closefd=False)), "the script on stdin"), "sbatch"
+    from shutil import which
+
+    with open(words[0] if os.path.exists(words[0]) else which(words[0], os.R_OK) or words[0], "rb") as file:
+        return read_script(file, words[0]), os.path.basename(words[0])
+
+
+def _variables(script: Script) -> dict[str, str]:
+    variables = {"ENVIRONMENT": "BATCH"}
+    if re.search(r"bash\s(.*\s)?(-\w*l\w*|--login)\b", " ".join(script.interpreter)):
+        variables["BASH_FUNC_srun%%"] = f'() {{ "${INSIDE_JOB}" "$@"\n}}'  # A login shell may reset the PATH.
+    return variables
+
+
+def _wait(client: Client, job: int, request: Request) -> int:
+    client.on_notice = request.tell
+    view = client.ask("wait", job=job)
+    if view["state"] == "succeeded":
+        return 0
+    status, reasons = 1, [f"job {job}: {view['why']}"] if view["why"] else []
+    for result in all_results(client, job):
+        status = max(status, result.code if result.outcome == EXITED else 1)
+        if result.outcome != EXITED and not view["why"] and len(reasons) < MOST_REASONS_SHOWN:
+            which = f"task {job}_{result.task}" if request.array else f"job {job}"
+            reasons.append(f"{which}: {result.reason or result.outcome}")
+    for reason in reasons:
+        say(reason)
+    return status

@@ -1,0 +1,47 @@
+"""What --help and --version print."""
+
+from jobmesh.batch.options import Options
+
+# Programs that drive Slurm read this to choose their options. It is the release that the tests compare with.
+SLURM_VERSION = "slurm 22.05.8"
+
+SHARED = """\
+resources, all on one node:
+  -n, --ntasks N           tasks, which srun starts
+  -c, --cpus-per-task N    CPUs for each task
+  --mem SIZE               memory, as in 500M or 8G; also --mem-per-cpu and --mem-per-gpu
+  --gres gpu:N,NAME:N      GPUs, and counters that a node declares; also --gpus and --gpus-per-task
+  -L, --licenses NAME:N    counters of the whole mesh, declared in $JOBMESH_LICENSES
+  --exclusive              the whole of the largest node
+  -t, --time TIME          a limit: M, M:S, H:M:S, D-H, D-H:M or D-H:M:S
+  --signal [B:]SIG[@S]     signal the steps, or with B: the script, S seconds before the limit
+
+where and when:
+  -p, --partition GROUP    a group of nodes
+  -w, --nodelist NODE      this node; -x, --exclude NODES: not these
+  -d, --dependency LIST    afterok:ID, afternotok:ID, afterany:ID, after:ID[+MIN], aftercorr:ID, singleton
+  -b, --begin TIME         now+2hours, 16:00, tomorrow or 2030-01-20T12:34
+  -H, --hold               wait for `jobmesh release`
+  --nice[=N]               go after jobs with a lower N
+  --no-requeue             never start again after a lost node
+  --test-only              check the job, and submit nothing
+  --controller HOST:PORT   a standing controller (default: $JOBMESH_CONTROLLER, or your own)
+
+surroundings:
+  -J, --job-name NAME
+  -D, --chdir DIR
+  -o, -e, -i FILE          output, errors and input; %j job, %A array, %a index, %x name, %u user, %N node
+  --open-mode append       keep what the files hold
+  --export LIST            ALL, NONE, or names and NAME=VALUE
+  -Q, --quiet              print no warnings
+
+Site options such as --account, --qos and --mail-type are accepted, and have no effect."""
+
+
+def answered(options: Options, usage: str) -> bool:
+    """Prints the help or the version, if that is what the options ask for."""
+    if "help" in options or "usage" in options:
+        print(usage)
+    elif "version" in options:
+        print(SLURM_VERSION)
+    return not options.keys().isdisjoint({"help", "usage", "version"})

@@ -1,0 +1,142 @@
+"""Scripts, options and values, with no controller."""
+
+import io
+import time
+from datetime import datetime
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jobmesh.batch import values
+from jobmesh.batch.arrays import common, merged, parse_array, parse_id, spelled
+from jobmesh.batch.conditions import parse_conditions
+from jobmesh.batch.options import SBATCH
+from jobmesh.batch.script import MAX_SCRIPT_BYTES, read_script
+from jobmesh.batch.shape import parse_shape
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.tasks import Condition
+
+CLEAN = b"#!/bin/bash -e\n#SBATCH -J name\n#SBATCH --time=5 # minutes\n\necho hello\n"
+ranges = st.builds(lambda a, n, step: range(a, a + n, step), st.integers(0, 40), st.integers(1, 30), st.integers(1, 7))
+quickly = settings(derandomize=True, max_examples=200, deadline=None, database=None)
+
+
+def read(text):
+    return read_script(io.BytesIO(text), "job.sh")
+
+
+def options(text):
+    return SBATCH.parse(text.split())[0]
+
+
+@pytest.mark.parametrize("saved", [CLEAN.replace(b"\n", b"\r\n"), b"\xef\xbb\xbf" + CLEAN, b"\n \n" + CLEAN])
+def test_a_script_as_people_save_it_reads_as_the_clean_one(saved):
+    assert read(saved) == read(CLEAN) == (CLEAN, ["/bin/bash", "-e"], {"job-name": "name", "time": "5"}, [])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CLEAN.decode().encode("utf-16"), "UTF-16"),
+        (CLEAN.replace(b"\n", b"\r"), "end in CR"),
+        (b"echo\n", "must start with #!"),
+        (b"#!\n", "must start with #!"),
+        (b"#!/bin/sh\n\n#SBATCH --time = 5\n#SBATCH -n 1\n", "line 3: '5' is not an option"),
+        (b"#!/bin/sh\n#SBATCH -J 'a\n", "line 2: the quote ' is never closed"),
+        (b"#!/bin/sh\n#SBATCH -n 1\n#SBATCH --mail=x\n", "line 3: --mail could be any of --mail-type, --mail-user"),
+        (b"#!/bin/sh\n#SBATCH --container=x\n", "--container is not supported"),
+        (b"#!/bin/sh\n#SBATCH --hold=1\n", "--hold takes no value"),
+        (b"#!/bin/sh\n#SBATCH -J\n", "--job-name needs a value"),
+    ],
+)
+def test_a_bad_script_is_refused_with_the_cause(text, message):
+    with pytest.raises(JobmeshError, match=message):
+        read(text)
+
+
+def test_the_limit_on_a_script():
+    assert len(read(CLEAN.ljust(MAX_SCRIPT_BYTES, b"#")).text) == MAX_SCRIPT_BYTES
+    with pytest.raises(JobmeshError, match="16 MiB"):
+        read(CLEAN.ljust(MAX_SCRIPT_BYTES + 1, b"#"))
+
+
+def test_a_directive_below_the_first_command_draws_a_warning():
+    script = read(CLEAN + b"#SBATCH -n 4\n")
+    assert script.warnings == ["job.sh, line 6: #SBATCH has no effect below the first command, on line 5"]
+    assert "ntasks" not in script.options
+
+
+def test_optional_values_must_be_attached_and_the_last_of_two_opposites_counts():
+    found = SBATCH.parse(["-HJa", "--no-requeue", "--requeue", "--workdir=d", "--nice", "5", "-n"])
+    assert found == ({"hold": "", "job-name": "a", "requeue": "", "chdir": "d", "nice": ""}, ["5", "-n"])
+
+
+@pytest.mark.parametrize(
+    ("text", "shape"),
+    [
+        ("-n 3 -c 2 --mem-per-cpu 1G", (3, 2, 6, 0, 6144, {})),
+        ("--gres gpu:a100:2,fpga --mem-per-gpu 10 --cpus-per-gpu 3", (1, 1, 6, 2, 20, {"fpga": 1})),
+        ("--gres gpu:2080ti -N 1-4 --ntasks-per-node 4 -O", (4, 1, 1, 1, 0, {})),
+        ("-G v100:2 --ntasks-per-gpu 2 --gres gpu:0", (4, 1, 4, 2, 0, {})),
+    ],
+)
+def test_what_a_job_asks_for(text, shape):
+    assert parse_shape(options(text)) == shape
+
+
+@quickly
+@given(st.lists(ranges, min_size=1, max_size=6))
+def test_an_array_holds_each_index_once_in_order(parts):
+    numbers = sorted(set().union(*parts))
+    assert [number for part in merged(parts) for number in part] == numbers
+    assert [number for part in parse_array(spelled(parts)).ranges for number in part] == numbers
+
+
+@quickly
+@given(ranges, ranges)
+def test_the_numbers_that_two_ranges_share(ours, theirs):
+    assert list(common(ours, theirs)) == sorted(set(ours) & set(theirs))
+
+
+def test_arrays_stay_ranges_up_to_their_limit():
+    assert parse_array("1-5000000,5000001-10000000%7") == ([range(1, 10_000_001)], 1, 7)
+    with pytest.raises(ValueError, match="past the limit of 10,000,000"):
+        parse_array("0-999999999999999")
+
+
+def test_a_task_goes_by_two_ids():
+    assert parse_id("12_3") == parse_id("1200000003") == (12, [range(3, 4)])
+    assert parse_id("12") == parse_id("12_*") == (12, None)
+
+
+def test_dependencies():
+    assert parse_conditions(options("-d afterok:1:2_3?after:4+2?5")) == (
+        [
+            Condition("succeeded", 1),
+            Condition("succeeded", 2, 3),
+            Condition("started", 4, delay=120.0),
+            Condition("ended", 5),
+        ],
+        True,
+    )
+    for text in ("afterok:", "afterok", "before:1", "afterok:1,", "singleton:1"):
+        with pytest.raises(JobmeshError, match="--dependency"):
+            parse_conditions({"dependency": text})
+
+
+def test_times_to_begin():
+    def begin(text):
+        return parse_conditions({"begin": text})[0][0].delay
+
+    assert begin("now+2hours") == pytest.approx(time.time() + 7200, abs=60)
+    assert begin("2031-01-20T12:34") == datetime(2031, 1, 20, 12, 34).timestamp()
+    assert -60 < begin("midnight") - time.time() <= 25 * 3600
+    with pytest.raises(JobmeshError, match="--begin=25:00"):
+        begin("25:00")
+
+
+def test_host_lists():
+    assert values.hosts("n[08-10,3]a,login") == ["n08a", "n09a", "n10a", "n3a", "login"]
+    with pytest.raises(ValueError, match="100,000"):
+        values.hosts("n[1-9999][1-9999]")
