@@ -29,7 +29,7 @@ def main() -> None:
         path = os.path.abspath(sys.argv[1])
         serve(listen_unix(path), on_exit=lambda: os.unlink(path))
         return
-    agent = start_agent(leave, elastic=True)
+    agent: Agent = start_agent(lambda: agent.stop(leave), elastic=True)
     from jobmesh.protocols.wire import start_plain
 
     link = agent.new_link()
@@ -44,8 +44,8 @@ def leave() -> None:
     os._exit(0)  # The keepers see to the tasks.
 
 
-def start_agent(stopped: Callable[[], object], **settings: object) -> "Agent":
-    """Makes this process an agent, which TERM stops in order. The caller runs its reactor."""
+def start_agent(on_signal: Callable[[], object], **settings: object) -> "Agent":
+    """Makes this process an agent. The caller runs its reactor, and `on_signal` is to stop it."""
     nursery = NurseryHandle()
     os.chdir("/")
     import_twisted()
@@ -62,7 +62,7 @@ def start_agent(stopped: Callable[[], object], **settings: object) -> "Agent":
     reactor = private_reactor()
     agent = Agent(reactor, nursery, **settings)  # type: ignore[arg-type]
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: reactor.callFromThread(agent.stop, stopped))
+        signal.signal(number, lambda *_: reactor.callFromThread(on_signal))
     return agent
 
 
@@ -76,7 +76,7 @@ def serve(
         on_exit()
         leave()
 
-    agent = start_agent(stopped, elastic=True)
+    agent: Agent = start_agent(lambda: agent.stop(stopped), elastic=True)
     from jobmesh.agent.bootstrap import is_own
     from jobmesh.protocols.sockets import Acceptor
     from jobmesh.protocols.wire import start_plain
