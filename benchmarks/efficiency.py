@@ -1,0 +1,100 @@
+"""How busy the slots are kept: with short tasks, over a slow link, and with run times that differ widely.
+
+The tasks sleep, so that the figures show scheduling and not this machine's CPUs. A slot counts as busy from a
+task's start to its end, as its keeper measures them.
+"""
+
+import contextlib
+import heapq
+import random
+import subprocess
+import sys
+import time
+
+from benchmarks.common import ROOT, agent, print_table, workplace
+from jobmesh.controller import embed
+from jobmesh.protocols import orders
+from jobmesh.protocols.tasks import Command, JobSpec, Profile
+
+LENGTHS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
+SECONDS_PER_POINT = 4
+
+
+def run(nodes, lengths):
+    """Returns the seconds from submission to the last result, and each task's own, on a mesh that is up."""
+    with embed.embed(embed.Settings(embed.parse_nodes(nodes))) as client:
+        client.ask("nodes", settled=120)
+        job, seconds, began = client.open(JobSpec()), {}, time.perf_counter()
+        profile = job.define(Profile(cwd=b"/"))
+        for number, length in enumerate(lengths):
+            job.add(number, profile, Command([b"/bin/sleep", b"%f" % length]).pack())
+        job.seal()
+        for event in client.events():
+            if isinstance(event, orders.Ended):
+                assert all(result.succeeded and result.attempts == 1 for result in event.results)
+                seconds.update((result.task, result.seconds) for result in event.results)
+            elif isinstance(event, orders.Finished):
+                return time.perf_counter() - began, [seconds[number] for number in range(len(lengths))]
+
+
+def busy_share(nodes, slots, length, seconds=SECONDS_PER_POINT):
+    elapsed, own = run(nodes, [length] * (slots * max(4, int(seconds / (length + 0.001)))))
+    return sum(own) / slots / elapsed
+
+
+def greedy(lengths, slots):
+    """How long the tasks take if each in turn goes to the first slot that is free."""
+    ends = [0.0] * slots
+    for length in lengths:
+        heapq.heapreplace(ends, ends[0] + length)
+    return max(ends)
+
+
+@contextlib.contextmanager
+def delayed(url, round_trip):
+    command = [sys.executable, "-m", "benchmarks.delay_line", url.rpartition(":")[2], str(round_trip / 2)]
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as line:
+        try:
+            yield f"agent://127.0.0.1:{line.stdout.readline().strip()}"
+        finally:
+            line.kill()
+
+
+def short_tasks():
+    with agent() as node, delayed(node.url, 0.05) as far:
+        links = {"on loopback": node.url, "with a 50 ms round trip": far}
+        rows = [[name, *(f"{busy_share(url, 2, length):.0%}" for length in LENGTHS)] for name, url in links.items()]
+    print_table(
+        "The share of two slots that is busy, by task length", ["", *(f"{n * 1000:g} ms" for n in LENGTHS)], rows
+    )
+
+
+def skew():
+    chance = random.Random(10)
+    workloads = {
+        "2,000 of 2 ms, then 8 of 2 s": [0.002] * 2000 + [2.0] * 8,
+        "1,500 of 5 ms, one in a hundred of 1 s": [1.0 if chance.random() < 0.01 else 0.005 for _ in range(1500)],
+        "600 with Pareto lengths": [min(3.0, 0.01 * chance.paretovariate(1.1)) for _ in range(600)],
+    }
+    rows = []
+    with agent("a") as a, agent("b") as b:
+        for name, lengths in workloads.items():
+            elapsed, own = run([a.url, b.url], lengths)
+            rows.append([name, f"{elapsed:.2f} s", f"{greedy(own, 4):.2f} s", f"{elapsed / greedy(own, 4) - 1:+.1%}"])
+    print_table("Skewed run times on two nodes of two slots", ["", "jobmesh", "Greedy", "Difference"], rows)
+
+
+def wide():
+    with agent(slots=250) as node:
+        rows = [["250 slots on one agent", f"{busy_share(node.url, 250, 1.0, 10):.0%}"]]
+    with contextlib.ExitStack() as stack:
+        urls = [stack.enter_context(agent(f"n{number}")).url for number in range(100)]
+        rows.append(["100 agents of two slots", f"{busy_share(urls, 200, 1.0, 10):.0%}"])
+    print_table("Ten rounds of 1 s tasks", ["", "Busy"], rows)
+
+
+def main():
+    with workplace():
+        short_tasks()
+        skew()
+        wide()
