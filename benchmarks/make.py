@@ -23,7 +23,8 @@ def describe(count, command):
         f"    {command.format(source='${SOURCES}', target='${TARGET}')}\n"
     )
     Path("Makefile").write_text(
-        f"all: {' '.join(f'out/{n}' for n in range(count))}\nout/%: in/%\n\t{command.format(source='$<', target='$@')}\n"
+        f"all: {' '.join(f'out/{n}' for n in range(count))}\n"
+        f"out/%: in/%\n\t{command.format(source='$<', target='$@')}\n"
     )
     Path("Snakefile").write_text(
         f"rule all:\n  input: expand('out/{{n}}', n=range({count}))\n"

@@ -252,7 +252,8 @@ def test_builds_that_start_together_make_each_target_once():
 
 def test_a_command_may_run_a_build_of_its_own():
     mariofile(
-        "outer:\n    jobmesh make inner && cp inner outer\n[inner]\ninner:\n    touch inner\n[loop]\nloop:\n    jobmesh make loop"
+        "outer:\n    jobmesh make inner && cp inner outer\n[inner]\ninner:\n    touch inner\n"
+        "[loop]\nloop:\n    jobmesh make loop"
     )
     make()
     assert reasons("outer", "inner") == {}

@@ -2,6 +2,7 @@
 
 import heapq
 import os
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from jobmesh.protocols.tasks import Command, Product, blank
 
 ENCLOSING_BUILDS = "JOBMESH_MAKE_BUILDS"  # in a command's environment
 _MOST_LINE_BYTES = 100_000  # Linux takes 128 KiB in one argument. A longer command travels as a file.
+_MOST_LABELS = 100  # Each takes a profile, and only tasks that share one travel in batches.
 
 
 class Options(NamedTuple):
@@ -54,7 +56,10 @@ class Submitter:
             # A task that is parked on a node would go before a more urgent one that becomes ready later.
             parkable=len({rank[0] for rank in self._ranks.values()}) == 1,
         )
-        self._profiles: dict[tuple[Rule, tuple[bytes, ...], int], int] = {}
+        self._profiles: dict[tuple[object, ...], int] = {}
+        commonest = Counter(file.rule for file in steps).most_common(_MOST_LABELS + 1)
+        least = commonest[-1][1] if len(commonest) > _MOST_LABELS else 0
+        self._labels = {rule: shown(rule.pattern) for rule, count in commonest if rule and count > least}
         self._sealed = False
 
     def succeeded(self, file: File) -> None:
@@ -92,10 +97,10 @@ class Submitter:
         if isinstance(line, bytes) and len(line) > _MOST_LINE_BYTES:
             blobs = [self._job.put(line)]
             line = (*file.shell, blank(str(blobs[0])))
-        if (key := (rule, file.shell, priority)) not in self._profiles:
-            cpus, counters = self._work.demands.get(rule, (1, ()))
+        label, (cpus, counters) = self._labels.get(rule, "other rules"), self._work.demands.get(rule, (1, ()))
+        if (key := (label, cpus, counters, priority, rule.timeout, file.shell)) not in self._profiles:
             profile = self._profile._replace(
-                label=shown(rule.pattern), cpus=cpus, counters=counters, priority=priority, timeout=rule.timeout
+                label=label, cpus=cpus, counters=counters, priority=priority, timeout=rule.timeout
             )
             self._profiles[key] = self._job.define(profile._replace(shell=file.shell or profile.shell))
         command = Command(line, title=shown(file.name), product=None if file.is_group else self._product(file))
