@@ -7,6 +7,7 @@ A session's lease is renewed only by the echo of one of its own beats, and count
 sent. So it always ends before the controller's patience does, however the link has failed.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterable
 
 from jobmesh.agent.capacity import Capacity
@@ -21,6 +22,9 @@ from jobmesh.protocols.tasks import BROKEN, CANCELLED, TIMED_OUT, Profile
 HOLD_SECONDS = 3600.0  # for a controller that has gone silent
 STANDING_HOLD_SECONDS = 24 * 3600.0
 PAUSE_BYTES = 3 * 2**18  # of one stream's unstored output: a task that writes faster than that is held up
+# Whatever stops a whole job or service sends TERM to the tasks too, perhaps just before the agent.
+DOUBT_SECONDS = 0.25
+_TERMINATED = (-15, 128 + 15)
 _ABANDONED = ("abandoned", "")  # the verdict on an attempt whose end is nobody's business
 
 
@@ -29,6 +33,7 @@ class AgentCore:
         self.sessions: dict[str, Session] = {}
         self.wake_at = NEVER  # when `flush` must be called, if nothing else happens
         self._workshop, self._new_token = workshop, new_token
+        self._doubted: deque[tuple[float, Attempt]] = deque()
         self._reporters: dict[Session, Reporter] = {}
         self._dispatcher = Dispatcher(capacity, workshop, self._reporters.keys(), self._began)
         self._handlers: dict[type, Callable[..., None]] = {
@@ -86,9 +91,11 @@ class AgentCore:
     def end(self, session: Session) -> None:
         """Kills the session's tasks. Results that were reached already are still handed in."""
         session.ending = True
-        unfinished = [attempt for attempt in session.attempts.values() if attempt.ending is None]
+        unfinished = [attempt for attempt in session.attempts.values() if attempt.ending is None or attempt.doubted]
         self._abandon(unfinished)
-        session.killed += [(attempt.family.job, attempt.task) for attempt in unfinished if attempt.lane]
+        session.killed += [
+            (attempt.family.job, attempt.task) for attempt in unfinished if attempt.lane or attempt.doubted
+        ]
 
     def tell(self, session: Session, message: Message) -> None:
         """Sends a message that may be lost with the link."""
@@ -251,6 +258,10 @@ class AgentCore:
         if attempt.verdict is not _ABANDONED:
             if attempt.verdict:
                 outcome, reason = attempt.verdict
+            elif code in _TERMINATED:
+                attempt.doubted = True
+                self._doubted.append((now + DOUBT_SECONDS, attempt))
+                self.wake_at = min(self.wake_at, now + DOUBT_SECONDS)
             self._conclude(attempt, outcome, code, seconds, cpu_seconds, peak_memory, reason, value)
         if lane.paused:
             lane.paused = False
@@ -286,7 +297,12 @@ class AgentCore:
             lane.runner.start(attempts)
 
     def _check_deadlines(self, now: float) -> None:
-        self.wake_at = NEVER
+        while self._doubted and self._doubted[0][0] <= now:
+            _, attempt = self._doubted.popleft()
+            attempt.doubted, session = False, attempt.family.session
+            if session.attempts.get((attempt.family.job, attempt.task)) is attempt:
+                self._reporters[session].changed[attempt] = None
+        self.wake_at = self._doubted[0][0] if self._doubted else NEVER
         for session in self.sessions.values():
             if now >= session.give_up_at:
                 session.give_up_at, session.resumed = NEVER, False

@@ -4,6 +4,8 @@ import math
 import os
 import re
 
+from jobmesh.agent import grant
+
 
 def _cgroup_values(controller: str, name: str) -> list[list[str]]:
     """The words in a limit's file, in this process's cgroup and in each one above it."""
@@ -33,13 +35,13 @@ def usable_cpus() -> int:
         )
     ]
     limits = [math.ceil(int(quota) / int(period)) for quota, period in quotas if quota.isdigit()]
-    return min([len(os.sched_getaffinity(0)), *limits])
+    return min([len(os.sched_getaffinity(0)), *limits, *filter(None, [grant.cpus()])])
 
 
 def usable_memory() -> int:
     limits = _cgroup_values("", "memory.max") + _cgroup_values("memory", "memory.limit_in_bytes")
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min([installed, *(int(words[0]) for words in limits if words[0].isdigit())])
+    return min([grant.memory() or installed, installed, *(int(words[0]) for words in limits if words[0].isdigit())])
 
 
 def gpu_ids() -> list[str]:

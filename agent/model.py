@@ -35,6 +35,7 @@ class Attempt:
     __slots__ = (
         "announced",
         "blobs",
+        "doubted",
         "ending",
         "family",
         "input_consumed",
@@ -60,6 +61,7 @@ class Attempt:
         self.streams: dict[int, Stream] | None = None
         self.verdict: tuple[str, str] | None = None  # outcome and reason, if the agent has stopped it
         self.ending: EndedRow | None = None
+        self.doubted = False  # its ending is held back: the agent may be about to get the same TERM
         self.input_offset = self.input_consumed = 0
 
 

@@ -39,7 +39,7 @@ class Reporter:
         ended: list[EndedRow] = []
         for attempt in self.changed:
             complete = attempt.streams is None or self._add_output(attempt, messages, marks)
-            if complete and attempt.ending is not None:
+            if complete and attempt.ending is not None and not attempt.doubted:
                 finished.append(attempt)
                 ended.append(attempt.ending)
         self.changed.clear()

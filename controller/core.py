@@ -57,22 +57,27 @@ class ControllerCore:
                 if self._is_hopeless(line.family):
                     scheduler.fail_line(line, line.family.job.set_up_failure or found)
                 else:
-                    self._tell(line.family.job, found)
+                    self._tell(line.family, found)
 
     def _is_hopeless(self, family: Family) -> bool:
         """Whether every node that there will ever be is known, and none can run these tasks."""
         job, nodes = family.job, self.roster.by_name.values()
         able = [node for node in nodes if could_run(node, family.profile)]
-        if not all(source.greeted for source in self.roster.sources.values()):
+        sources = self.roster.sources.values()
+        if not all(source.shortfall(family) if source.shortfall else source.greeted for source in sources):
             return False
         if able:
             return bool(job.set_up_failure) and all(node.name in job.benched for node in able)
         return not self.open_ended
 
-    def _tell(self, job: Job, found: str) -> None:
-        roster = self.roster
+    def _tell(self, family: Family, found: str) -> None:
+        roster, job = self.roster, family.job
         # A first connection or a redial is under way, and will have its own say if it fails.
-        pending = any(not (source.greeted or source.problem) for source in roster.sources.values()) or any(
+        pending = any(
+            not (source.problem or source.status or (source.greeted and not source.shortfall))
+            for source in roster.sources.values()
+            if not (source.shortfall and source.shortfall(family))
+        ) or any(
             node.engaging or not (node.up or node.expired or (node.source and node.source.problem))
             for node in roster.by_name.values()
         )

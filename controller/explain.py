@@ -1,7 +1,7 @@
 """Why things wait, in words."""
 
 from jobmesh.controller.fit import could_run, is_benched, misfit
-from jobmesh.controller.model import ASSIGNED, RUNNING, WAITING, Family, Job, Node, Task
+from jobmesh.controller.model import ASSIGNED, RUNNING, WAITING, Family, Job, Node, Source, Task
 from jobmesh.controller.roster import Roster
 from jobmesh.controller.scheduler import Scheduler
 
@@ -21,9 +21,9 @@ def obstacle(scheduler: Scheduler, roster: Roster, family: Family) -> str:
     if any(node.up and not node.draining and not is_benched(node, job, family.profile, nodes) for node in able):
         return ""
     absent = [
-        f"{source.spelling}: {source.problem or 'connecting'}"
+        f"{source.spelling}: {_absence(source, family)}"
         for source in roster.sources.values()
-        if not any(node.source is source for node in nodes)
+        if source.shortfall or not any(node.source is source for node in nodes)
     ]
     if not able:
         if not nodes:
@@ -31,6 +31,12 @@ def obstacle(scheduler: Scheduler, roster: Roster, family: Family) -> str:
         return misfit(nodes, family.profile) + (f"; not reached: {'; '.join(absent)}" if absent else "")
     causes = [f"{node.name} is {_trouble(node, job)}" for node in able[:8]]
     return f"no node that could run it is available ({'; '.join(causes + absent)})"
+
+
+def _absence(source: Source, family: Family) -> str:
+    if source.shortfall is None:
+        return source.problem or "connecting"
+    return source.shortfall(family) or source.problem or source.status or "a node is being asked for"
 
 
 def _trouble(node: Node, job: Job) -> str:

@@ -151,6 +151,9 @@ class Source:
         self.slots: Callable[[int], int] = lambda offered: offered
         self.problem = ""
         self.greeted = False
+        # For a source that makes nodes when there is work: why none of them could run these tasks, if so.
+        self.shortfall: Callable[[Family], str] | None = None
+        self.status = ""  # what such a source waits for, once that is worth telling
 
 
 class Node:

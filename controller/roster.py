@@ -110,7 +110,7 @@ class Roster:
                     self._scheduler.take_back(task)
                 else:
                     self._scheduler.lose(task, f"{node.name} was lost ({reason})", blame)
-            if self._scheduler.jobs and was_up:
+            if self._scheduler.jobs and was_up and (lost or not node.draining):
                 moved = f"; {lost} of its tasks had started" if lost else ""
                 self._scheduler.notify(None, f"lost {node.name}: {reason}{moved}")
             node.announced_lost = True
