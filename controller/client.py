@@ -63,6 +63,11 @@ class JobHandle:
         self._steps = self._position = 0
         self._decoder = Decoder()
 
+    @property
+    def is_standing(self) -> bool:
+        """Whether the job outlives this process."""
+        return not self._client.connection.in_process
+
     def define(self, profile: Profile) -> int:
         """Returns the number by which tasks refer to the profile."""
         if not self._client.connection.is_local:

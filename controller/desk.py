@@ -17,6 +17,7 @@ from jobmesh.protocols.tasks import MAX_ARRAY_TASKS, STOP_GRACE_SECONDS, JobSpec
 if TYPE_CHECKING:
     from jobmesh.controller.database import JobRow
     from jobmesh.controller.service import Controller
+    from jobmesh.protocols.link import Link
 
 ORPHAN_SECONDS = 3600.0  # after which a job whose client has gone takes no more tasks
 _log = Logger(namespace="jobmesh.controller")
@@ -48,7 +49,7 @@ class Desk:
         """For a job that was rebuilt from the journal."""
         self.watch_for_orphan(self.intakes.setdefault(job.token, Intake(job.id, job.steps)))
 
-    def watch_for_orphan(self, intake: Intake, hung_up: bool = False) -> None:
+    def watch_for_orphan(self, intake: Intake, hung_up: bool = False, nearby: bool = False) -> None:
         """A job outlives its client, but must not wait for ever for tasks or input that will not come."""
         scheduler = self.controller.scheduler
 
@@ -58,13 +59,14 @@ class Desk:
                 if job.spec.attached:
                     scheduler.cancel(job, None, STOP_GRACE_SECONDS, "its client has gone")
                 else:
-                    scheduler.seal(job)
+                    scheduler.cut_short(job, "its client went away before it had sent all its tasks")
 
         job = scheduler.jobs.get(intake.id)
         if intake.orphan_timer is not None and intake.orphan_timer.active():
             intake.orphan_timer.cancel()
         if job is not None and (job.spec.attached or not job.sealed) and not intake.clients:
-            seconds = LEAST_PATIENCE_SECONDS if hung_up and job.spec.attached else ORPHAN_SECONDS
+            # A client on this machine that has hung up is dead. One elsewhere may only be cut off.
+            seconds = LEAST_PATIENCE_SECONDS if hung_up and (nearby or job.spec.attached) else ORPHAN_SECONDS
             intake.orphan_timer = self.controller.reactor.callLater(seconds, give_up)
 
     def notify(self, job: Job | None, text: str) -> None:
@@ -78,6 +80,8 @@ class Desk:
         live = self.controller.scheduler.jobs.get(job)
         if live is not None and live.notice:
             return [f"tasks are waiting: {live.notice}"]
+        if live is not None and not live.sealed and not self.intakes[live.token].clients:
+            return [f"the client of job {job} has gone before sending all tasks; `jobmesh cancel {job}` ends the wait"]
         sources = self.controller.roster.sources.values()
         return [f"cannot reach {source.spelling}: {source.problem}" for source in sources if source.problem]
 
@@ -98,11 +102,11 @@ class ClientSession:
     def pulse(self) -> None:
         return None
 
-    def lost(self, link: object) -> None:
+    def lost(self, link: "Link") -> None:
         del self._desk.sessions[self]
         for intake in self._tokens.values():
             intake.clients.discard(self)
-            self._desk.watch_for_orphan(intake, hung_up=True)
+            self._desk.watch_for_orphan(intake, hung_up=True, nearby=link.certified_role is None)
 
     def received(self, messages: list[Message]) -> None:
         self.controller.act()
@@ -214,7 +218,7 @@ class ClientSession:
             intake.refusal = reason
             self.follower.send([o.Refused(token, reason)])
             if job := self.controller.scheduler.jobs.get(intake.id):
-                self.controller.scheduler.seal(job)
+                self.controller.scheduler.cut_short(job, reason)
             else:
                 self._desk.intakes.pop(token, None)
 

@@ -20,6 +20,8 @@ ASSIGNED = "assigned"  # sent to a node, and possibly started
 RUNNING = "running"
 DONE = "done"
 
+INCOMPLETE = "it is incomplete"  # begins the reason of a job whose client could not send all of it
+
 # What an attempt's end counts toward.
 NO_CHARGE, FAILURE, LOSS = 0, 1, 2
 
@@ -151,6 +153,7 @@ class Source:
         self.slots: Callable[[int], int] = lambda offered: offered
         self.problem = ""
         self.greeted = False
+        self.departing = self.parted = False  # it is no longer listed; and its agent has heard so
         # For a source that makes nodes when there is work: why none of them could run these tasks, if so.
         self.shortfall: Callable[[Family], str] | None = None
         self.status = ""  # what such a source waits for, once that is worth telling
@@ -192,6 +195,7 @@ class Node:
         self.report_to_confirm = 0
         self.confirm_soon = False  # it holds output back until it hears `Stored`
         self.announced_lost = False
+        self.dismissal = ""  # why it has been told to kill its tasks and end the session
         self.round_trip = 0.0
 
 

@@ -7,11 +7,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import jobmesh
-from jobmesh.controller import views
+from jobmesh.controller import departures, views
 from jobmesh.controller.model import RUNNING, Job
 from jobmesh.controller.settings import parse_nodes
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.messages import Dismiss, Signal
+from jobmesh.protocols.messages import Signal
 from jobmesh.protocols.tasks import STOP_GRACE_SECONDS, Profile
 
 if TYPE_CHECKING:
@@ -114,9 +114,8 @@ class Request:
 
     def add_nodes(self, nodes: Sequence[str]) -> None:
         for spec in parse_nodes(nodes):
-            if spec.spelling not in self._controller.connectors:
-                self._controller.add_node(spec).start()
-                self._controller.added_nodes.add(spec.spelling)
+            self._controller.start_node(spec)
+            self._controller.added_nodes.add(spec.spelling)
         self._save_nodes()
 
     def remove_nodes(self, nodes: Sequence[str]) -> None:
@@ -128,7 +127,9 @@ class Request:
             if spelling in connectors:
                 self._controller.remove_node(spelling)
             elif node is not None and node.peer is not None:
-                node.peer.send(Dismiss("it was removed from the mesh"))
+                self._roster.dismiss(node, departures.REASON)
+            elif node is not None and node.source is None:
+                raise JobmeshError(f"{name} joined by itself, and cannot be told while its link is down: drain it")
             self._roster.drained.discard(name)
         self._save_nodes()
 
@@ -234,7 +235,7 @@ class Request:
 
         def act(live: Job) -> None:
             found = tasks is None or any(self._scheduler.find(live, number) for number in tasks)
-            self._scheduler.cancel(live, tasks, grace, reason or ("" if tasks else "it was cancelled"))
+            self._scheduler.cancel(live, tasks, grace, reason or ("" if tasks else f"job {job} was cancelled"))
             self._confirm(found)
 
         self._with_live_job(job, act)

@@ -7,7 +7,7 @@ from typing import Any
 
 from jobmesh.controller.core import ControllerCore
 from jobmesh.controller.database import AttemptRow, JobRow, SavedJob, text
-from jobmesh.controller.model import FAILURE, LOSS, Job, Node, Past, Task
+from jobmesh.controller.model import FAILURE, INCOMPLETE, LOSS, Job, Node, Past, Task
 from jobmesh.controller.numbers import Numbers
 from jobmesh.controller.queues import LOSSES_BEFORE_RUNNING_ALONE
 from jobmesh.protocols import orders as o
@@ -96,7 +96,7 @@ def _restore_job(core: ControllerCore, saved: SavedJob, now: float) -> Job:
             task.offsets = {**(task.offsets or {}), stream: size}
     if row.sealed:
         scheduler.seal(job)
-    if job.reason and row.ended is None and not job.round:
+    if job.reason and not job.reason.startswith(INCOMPLETE) and row.ended is None:
         # Steps that were stored just as the job was cancelled.
         scheduler.cancel(job, None, float("inf"), job.reason)
     return job
@@ -134,7 +134,7 @@ def retry(core: ControllerCore, saved: SavedJob, now: float) -> int:
     job.unsuccessful.difference_update(numbers)
     job.failed -= len(numbers)
     job.round += 1
-    job.reason = job.set_up_failure = ""
+    job.reason, job.set_up_failure = job.reason * job.reason.startswith(INCOMPLETE), ""
     job.benched.clear()
     job.suspects.clear()
     job.records.clear()

@@ -43,7 +43,9 @@ class Roster:
     def greeted(self, peer: Peer, facts: m.Facts, source: Source | None, now: float) -> Node:
         """Raises JobmeshError to refuse the agent."""
         name = source.name if source and source.name else facts.name
-        node, namesake = self.by_boot.get(facts.boot), self.by_name.get(name)
+        node = self.by_boot.get(facts.boot)
+        name = node.name if node is not None and node.source is source else name
+        namesake = self.by_name.get(name)
         if node is not None and node.peer is not None:
             if node.source is not source:
                 raise JobmeshError(f"it is the node {node.name}, which is in the mesh already")
@@ -75,7 +77,8 @@ class Roster:
             self._review(namesake)
         elif namesake is None:
             node.first_slot = self._next_slot()
-        node.superseded, node.draining = False, name in self.drained
+        node.superseded, node.dismissal = False, ""
+        node.draining = name in self.drained or (source is not None and source.departing)
         self.by_name[name] = node
         node.peer = peer
         self._engage(node)
@@ -117,8 +120,13 @@ class Roster:
         self.wake_at = min(self.wake_at, node.deadline)
         self._review(node)
 
+    def dismiss(self, node: Node, reason: str, come_back: bool = False) -> None:
+        if node.peer is not None and not node.dismissal:
+            node.dismissal, node.draining = reason, True
+            node.peer.send(m.Dismiss(reason, come_back))
+
     def unreachable(self, source: Source, reason: str) -> None:
-        if reason != source.problem and not (source.greeted and source.problem):
+        if reason != source.problem and not (source.greeted and source.problem) and not source.departing:
             self._scheduler.notify(None, f"cannot reach {source.spelling}: {reason}")
         if reason != source.problem:
             source.problem = reason
@@ -182,7 +190,9 @@ class Roster:
             for key in m.Leaving(*message).killed:
                 if key in node.tasks:
                     self._started(node, node.tasks[key], now)
-            self.unlinked(node, "its agent was stopped", dead=True, now=now, blame=False)
+            if node.source is not None:
+                node.source.parted = True
+            self.unlinked(node, node.dismissal or "its agent was stopped", dead=True, now=now, blame=False)
             if peer is not None:
                 peer.drop("its agent was stopped")
         elif node.up:

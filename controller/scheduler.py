@@ -12,6 +12,7 @@ from jobmesh.controller.model import (
     ASSIGNED,
     DONE,
     FAILURE,
+    INCOMPLETE,
     LOSS,
     NO_CHARGE,
     READY,
@@ -84,6 +85,12 @@ class Scheduler:
         elif isinstance(step, o.Seal):
             self.seal(job)
 
+    def cut_short(self, job: Job, cause: str) -> None:
+        """The tasks that it has run on, but the job will not count as a success."""
+        if not job.sealed:
+            job.reason = f"{INCOMPLETE}: {cause}"
+            self.seal(job)
+
     def seal(self, job: Job) -> None:
         job.sealed = True
         self._touch(job)
@@ -139,7 +146,7 @@ class Scheduler:
                 task.verdict = verdict if task.verdict is None else (*task.verdict[:2], verdict[2])
             if node is None or node.expired:
                 # Past its patience the attempt is suspended, and is killed if its node ever returns.
-                self.conclude(task, self.unreported(task, *task.verdict[:2]))
+                self.give_up(task)
                 continue
             self.ledger.assigned(task)
             stopping.setdefault(node, []).append((task.family.job.id, task.number))
@@ -256,7 +263,7 @@ class Scheduler:
     def displace(self, task: Task) -> None:
         """Its node is past its patience. The attempt stays current until another node has room."""
         if task.verdict:
-            self.conclude(task, self.unreported(task, *task.verdict[:2]))
+            self.give_up(task)
         elif task.family.movable and task.line is None:
             self.queue.push(task, front=True)
 
@@ -278,6 +285,16 @@ class Scheduler:
         else:
             past.moved_from = node.name
             self._restart(task, self.unreported(task, LOST, reason), charge, queue=not replacing)
+
+    def give_up(self, task: Task) -> None:
+        """Ends a task that is being stopped, and that no node can be asked about."""
+        assert task.verdict is not None
+        outcome, reason, _ = task.verdict
+        if task.node is not None:
+            state = "is suspended" if task.family.movable else "may still be running"
+            fate = f"it {state} on {task.node.name}, which is silent, and is killed when that returns"
+            reason = f"{reason}; {fate}" if reason else fate
+        self.conclude(task, self.unreported(task, outcome, reason))
 
     def unreported(self, task: Task, outcome: str, reason: str) -> Result:
         """The result of a task of which no node has reported an end."""

@@ -10,6 +10,7 @@ from twisted.logger import Logger
 
 from jobmesh.controller.connectors import Connector, make_connector
 from jobmesh.controller.core import ControllerCore
+from jobmesh.controller.departures import Departures
 from jobmesh.controller.desk import Desk
 from jobmesh.controller.local_agent import Child
 from jobmesh.controller.model import Node, Source
@@ -19,7 +20,7 @@ from jobmesh.protocols.addresses import home
 from jobmesh.protocols.codec import Message
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.link import Link, Listener
-from jobmesh.protocols.messages import Dismiss, Facts, Fetch
+from jobmesh.protocols.messages import Facts, Fetch
 from jobmesh.protocols.reactors import Alarm, Reactor
 
 if TYPE_CHECKING:
@@ -55,6 +56,7 @@ class Controller:
         self.on_failure: Callable[[str], object] = lambda reason: None  # nothing more will run
         self.on_stop_request: Callable[[bool], object] | None = None
         self.desk = Desk(self)
+        self.departures = Departures(self)
         self.core = ControllerCore(
             self.store,
             self.desk.notify,
@@ -82,6 +84,8 @@ class Controller:
         try:
             if not self.closing:
                 self.core.flush(self.reactor.seconds())
+                if self.departures.connectors:
+                    self.departures.review(self.reactor.seconds())
                 self._alarm.at(self.core.wake_at)
             else:
                 self.scheduler.publish_results()
@@ -101,17 +105,29 @@ class Controller:
 
     def add_node(self, spec: NodeSpec, started: Child | None = None) -> Connector:
         """Raises JobmeshError if it can never be reached. The caller starts the connector."""
-        connector = self.connectors[spec.spelling] = make_connector(self, spec, started)
-        self.roster.sources[spec.spelling] = connector.source
+        return self._list(make_connector(self, spec, started))
+
+    def _list(self, connector: Connector) -> Connector:
+        self.connectors[connector.spec.spelling] = connector
+        self.roster.sources[connector.spec.spelling] = connector.source
         self.scheduler.version += 1
         return connector
 
-    def remove_node(self, spelling: str) -> None:
-        self.connectors.pop(spelling).stop()
-        source = self.roster.sources.pop(spelling)
-        for node in list(self.scheduler.nodes):
-            if node.source is source and node.peer is not None:
-                node.peer.send(Dismiss("it was removed from the mesh"))
+    def start_node(self, spec: NodeSpec) -> None:
+        if connector := self.departures.recall(spec.spelling):
+            self._list(connector)
+            for node in self.scheduler.nodes:
+                if node.source is connector.source and not node.dismissal:
+                    self.roster.drain(node.name, False)
+        elif spec.spelling not in self.connectors:
+            self.add_node(spec).start()
+
+    def remove_node(self, spelling: str, let_finish: bool = False) -> None:
+        connector = self.connectors.pop(spelling)
+        del self.roster.sources[spelling]
+        self.departures.add(connector, let_finish)
+        if connector.source.shortfall is not None or not (connector.source.greeted or let_finish):
+            connector.stop()  # Dialling would only make new nodes.
         self.scheduler.version += 1
 
     def save_nodes(self) -> None:
@@ -124,7 +140,7 @@ class Controller:
         self.act()
         sources = self.roster.sources.values()
         others_failed = all(other.problem and not other.greeted for other in sources if other is not source)
-        if others_failed and not source.greeted and not self.core.open_ended:
+        if others_failed and not (source.greeted or source.departing or self.core.open_ended):
             source.problem = reason
             self.on_failure(
                 "no node could be reached:" + "".join(f"\n  {other.spelling}: {other.problem}" for other in sources)
@@ -146,7 +162,7 @@ class Controller:
 
     def new_link(self, source: Source | None = None, *, dialling: bool = False) -> Link:
         def welcome(link: Link, role: str, greeting: Any) -> Listener:
-            if self.closing or (source is not None and self.roster.sources.get(source.spelling) is not source):
+            if self.closing:
                 raise JobmeshError("the controller is stopping")
             listener: Listener
             if role == "agent":
@@ -168,7 +184,7 @@ class Controller:
         if self.dashboard is not None:
             self.dashboard.close()
         self.act()
-        for connector in self.connectors.values():
+        for connector in (*self.connectors.values(), *self.departures.connectors.values()):
             connector.stop()
         leaving: set[Link] = set()
 
@@ -189,7 +205,7 @@ class Controller:
         for link in self.links:
             if isinstance(peer := link.listener, _AgentLink) and not (keep_work and peer.node.tasks):
                 # A standing controller may be back, so an agent that joined it goes on dialling.
-                peer.send(Dismiss(come_back=self.home is not None))
+                self.roster.dismiss(peer.node, "the controller was stopped", come_back=self.home is not None)
                 leaving.add(link)
                 link.on_end.append(left)
         timer: Any = self.reactor.callLater(CLOSE_SECONDS if leaving else 0, after_last_commit)

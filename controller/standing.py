@@ -74,6 +74,10 @@ class Standing:
             settings = Settings(**{**options, "nodes": list(nodes.values())})
             controller = self.controller = Controller(reactor, settings, journal, identity=identity, home=self._folder)
             connectors = [controller.add_node(spec) for spec in nodes.values()]
+            # Nodes that the list has lost since the last time may still hold tasks.
+            unlisted = parse_nodes({record[2] for record in saved_nodes if record[2] not in ("", *nodes)})
+            unlisted = [spec for spec in unlisted if spec.reach != "slurm"]
+            connectors += map(controller.add_node, unlisted)
             controller.added_nodes = {spec.spelling for spec in added}
             controller.roster.drained = set(drained)
             for saved in saved_jobs:
@@ -84,6 +88,8 @@ class Standing:
         finally:
             gc.freeze()
             gc.enable()
+        for spec in unlisted:
+            controller.remove_node(spec.spelling, let_finish=True)
         for job in controller.scheduler.jobs.values():
             controller.desk.adopt(job)
         journal.save_setting("identity", identity)

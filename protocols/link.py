@@ -172,6 +172,10 @@ class Link(amp.AMP):
         elif self.listener and not self._closing:
             self.send_ahead(self.listener.pulse())
 
+    def makeConnection(self, transport: Any) -> None:
+        # Past AMP's own, here and below, which would log every redial.
+        amp.BinaryBoxProtocol.makeConnection(self, transport)
+
     def connectionMade(self) -> None:
         self._timer = self._reactor.callLater(PULSE_SECONDS, self._tick)
         if self._dialling:
@@ -245,7 +249,7 @@ class Link(amp.AMP):
         self._unsent.clear()
         self._sources.clear()
         self.transport = None
-        super().connectionLost(reason)  # type: ignore[no-untyped-call]
+        amp.BinaryBoxProtocol.connectionLost(self, reason)
         self.ended()
 
     def ended(self) -> None:

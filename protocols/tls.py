@@ -71,7 +71,9 @@ class _Gate(Protocol):
         self.refusal = ""
         self._roles, self._protocols, self._settled = roles, protocols, settled
 
-    def start(self, reactor: Reactor, factory: Any, connection: socket.socket, seconds: float) -> None:
+    def start(self, reactor: Reactor, factory: Any, connection: socket.socket, dialled: bool) -> None:
+        self._dialled = dialled
+        seconds = DIAL_HANDSHAKE_SECONDS if dialled else HANDSHAKE_SECONDS
         self._timer = reactor.callLater(seconds, self.refuse, f"no TLS handshake in {seconds:.0f} s")
         # Not the factory's own protocol, which would hold small writes back for a turn of the reactor.
         self._tls: Any = TLSMemoryBIOProtocol(factory, self)
@@ -87,7 +89,12 @@ class _Gate(Protocol):
         role = role_of(certificate)
         make = self._protocols.get(self._tls.negotiatedProtocol)
         if role not in self._roles:
-            self.refuse(f"it holds the {role}'s certificate, where {' or '.join(self._roles)}.pem is needed")
+            kind = (
+                {"agent": "it is an agent, or", "client": "it is a controller, or"}.get(role, "it")
+                if self._dialled
+                else "it"
+            )
+            self.refuse(f"{kind} holds the {role}'s certificate, where {' or '.join(self._roles)}.pem is needed")
         elif make is None:
             self.refuse("it named no jobmesh protocol by ALPN")
         elif not self.refusal:
@@ -142,7 +149,7 @@ def serve(
         except OSError:
             connection.close()
             return
-        gate.start(reactor, factory, connection, HANDSHAKE_SECONDS)
+        gate.start(reactor, factory, connection, dialled=False)
 
     return Acceptor(reactor, listener, accepted)
 
@@ -165,6 +172,6 @@ class Dialler:
 
         def connected(connection: socket.socket) -> None:
             gate = _Gate([role], {AMP_ALPN: lambda: link}, settled)
-            gate.start(self._reactor, self._factory, connection, DIAL_HANDSHAKE_SECONDS)
+            gate.start(self._reactor, self._factory, connection, dialled=True)
 
         Dial(self._reactor, address, connected, failed)

@@ -230,3 +230,52 @@ def test_a_shared_folder_is_not_made_a_home(tmp_path, monkeypatch):
     monkeypatch.setenv("JOBMESH_HOME", str(tmp_path))
     assert "not a folder of your own" in jobmesh("up", status=255).stderr
     assert tmp_path.stat().st_mode & 0o7777 == 0o1777
+
+
+def test_a_node_that_is_no_longer_listed_finishes_its_tasks_and_leaves(mesh):
+    kept = detach("--no-requeue", f"{ANNOUNCE}; {UNTIL_GO}; echo", ":::", "kept")
+    cancelled = detach(f"{ANNOUNCE}; sleep", ":::", "600")
+    pids = [pid for _, pid in started(2)]
+    jobmesh("down")
+    jobmesh("up", "-S", mesh.agent("a").url)
+    assert jobmesh("run", "--controller", "home", "echo $JOBMESH_NODE", ":::", "x").stdout == "a x\n"
+    jobmesh("cancel", cancelled)
+    jobmesh("wait", cancelled, status=1)
+    go()
+    assert jobmesh("logs", "-f", kept).stdout == "kept\n" and not any(map(is_alive, pids))
+    wait_until(lambda: [node["name"] for node in ask("nodes")] == ["a"])
+
+
+def test_a_node_that_is_removed_while_it_is_away_is_told_later(mesh, proxy):
+    link = proxy(mesh.agent("a").port)
+    jobmesh("up", "-S", link.url)
+    job = detach("--no-requeue", f"{ANNOUNCE}; sleep", ":::", "600")
+    ((_, pid),) = started(1)
+    link.cut(refuse=True)
+    jobmesh("nodes", "remove", "a")
+    link.restore()
+    jobmesh("wait", job, status=1)
+    assert not is_alive(pid) and "removed from the mesh" in ask("show", job)["tasks"][0]["why"]
+    assert ask("nodes") == []
+
+
+def test_ctrl_c_says_when_it_could_not_cancel():
+    jobmesh("up")
+    run = start_jobmesh("run", "--controller", "home", f"{ANNOUNCE}; sleep", ":::", "600")
+    started(1)
+    jobmesh("down")
+    run.send_signal(signal.SIGINT)
+    assert "jobmesh cancel 1" in run.communicate()[1] and run.returncode == 130
+    jobmesh("up")
+
+
+def test_a_job_whose_client_dies_midway_ends_as_incomplete():
+    jobmesh("up")
+    run = start_jobmesh("run", "--controller", "home", "echo", stdin=subprocess.PIPE)
+    print("a", file=run.stdin, flush=True)
+    assert run.stdout.readline() == "a\n"
+    run.kill()
+    run.communicate()
+    assert "has gone" in jobmesh("wait", "1", status=1).stderr
+    assert "incomplete" in ask("jobs")[0]["why"]
+    assert "no task 9" in jobmesh("cancel", "1_9", status=255).stderr

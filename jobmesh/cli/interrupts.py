@@ -1,8 +1,10 @@
 """Ctrl-C, TERM and HUP while a job runs in the foreground."""
 
 import os
+import select
 import signal
 
+from jobmesh.cli import say
 from jobmesh.controller.client import JobHandle
 from jobmesh.protocols.tasks import STOP_GRACE_SECONDS
 
@@ -29,5 +31,11 @@ class Interrupts:
         self._job.cancel(grace=0 if self.status else STOP_GRACE_SECONDS)
         if not self.status:
             self.status = status
-            signal.signal(signal.SIGALRM, lambda *_: os._exit(status))
+            signal.signal(signal.SIGALRM, self._give_up)
             signal.setitimer(signal.ITIMER_REAL, GIVE_UP_SECONDS)
+
+    def _give_up(self, number: int, frame: object) -> None:
+        job = self._job
+        if job.is_standing and job.id and job.followed and select.select([], [2], [], 0)[1]:
+            say(f"job {job.id} may still be running: make sure with `jobmesh cancel {job.id}`")
+        os._exit(self.status)

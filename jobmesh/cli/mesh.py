@@ -67,7 +67,10 @@ def down(arguments: list[str]) -> int:
     parser.add_argument("--kill", action="store_true", help="kill the running tasks; they start again after `up`")
     options = parser.parse_args(arguments)
     if not embed.standing_runs():
-        say(f"no controller runs on {home()}")
+        say(
+            f"no controller runs on {home()}"
+            + "; to kill tasks that one has left, run `jobmesh up` first" * options.kill
+        )
         return 0
     with embed.connect("home", own_process=True) as client:
         held = client.ask("stop", kill=options.kill)["held"]

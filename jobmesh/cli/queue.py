@@ -3,9 +3,15 @@
 from jobmesh.cli import say
 from jobmesh.cli.options import Parser, add_controller_option, job_and_task, open_standing, whole_number
 from jobmesh.cli.streams import write_all
+from jobmesh.controller.client import Client
 from jobmesh.protocols.errors import JobmeshError
 
 MOST_FAILURES_COUNTED = 101
+
+
+def _check_task(client: Client, job: int, task: int) -> None:
+    if [found["task"] for found in client.ask("show", job=job, first=task, limit=1)["tasks"]] != [task]:
+        raise JobmeshError(f"job {job} has no task {task}")
 
 
 def logs(arguments: list[str]) -> int:
@@ -23,9 +29,7 @@ def logs(arguments: list[str]) -> int:
     cursor, showing = (task or 0, -1), (-1, 0)
     with open_standing(options) as client:
         if task is not None:
-            found = client.ask("show", job=job, first=task, limit=1)["tasks"]
-            if not found or found[0]["task"] != task:
-                raise JobmeshError(f"job {job} has no task {task}")
+            _check_task(client, job, task)
         while True:
             pieces, cursor = client.ask("output", job=job, cursor=cursor, follow=options.follow, **only)
             if not pieces:
@@ -67,9 +71,19 @@ def cancel(arguments: list[str]) -> int:
     add_controller_option(parser)
     options = parser.parse_args(arguments)
     with open_standing(options) as client:
+        chosen: dict[int, list[int | None]] = {}
         for job, task in options.jobs:
-            if not client.ask("cancel", job=job, tasks=None if task is None else [task]):
-                say(f"job {job} has finished already" if task is None else f"job {job} has no unfinished task {task}")
+            chosen.setdefault(job, []).append(task)
+            if task is not None:
+                _check_task(client, job, task)
+        # A job's tasks go in one request, or the slot of the first would go to the second.
+        for job, tasks in chosen.items():
+            if not client.ask("cancel", job=job, tasks=None if None in tasks else tasks):
+                say(
+                    f"job {job} has finished already"
+                    if None in tasks
+                    else f"those tasks of job {job} have ended already"
+                )
     return 0
 
 
@@ -81,7 +95,11 @@ def retry(arguments: list[str]) -> int:
     with open_standing(options) as client:
         for job in options.jobs:
             count = client.ask("retry", job=job)
-            say(f"job {job}: retrying {count} task{'s' * (count > 1)}" if count else f"job {job} has no failed task")
+            say(
+                f"job {job}: retrying {count} task{'s' * (count > 1)}"
+                if count
+                else f"job {job} has no failed task; cancelled ones are not retried"
+            )
     return 0
 
 
