@@ -15,6 +15,12 @@ from tests.support.processes import BIN, is_alive, jobmesh, lines, start_jobmesh
 SLEEPER = "echo $$ >> pids; exec sleep 100"
 
 
+@pytest.fixture(autouse=True)
+def no_real_slurm(monkeypatch):
+    """Were an installed srun called by mistake, it would look for its cluster in the DNS."""
+    monkeypatch.setenv("SLURM_CONF", os.devnull)
+
+
 @pytest.mark.parametrize("tasks", [1, 2])
 def test_bytes_stream_through_unchanged(tasks):
     jobmesh("up", "-S", "2/:")
@@ -91,7 +97,8 @@ def test_steps_share_out_the_jobs_cpus_and_gpus(monkeypatch):
     jobmesh("up", "-S", "3/:")
     script = """#!/bin/bash
         for i in 1 2 3; do srun -n1 -c2 sh -c 'mkdir alone && sleep 0.1 && rmdir alone && echo alone' & done; wait
-        for i in 1 2 3; do srun -n1 -G1 sh -c 'cd gpus; mkdir $CUDA_VISIBLE_DEVICES && sleep 0.1 && rmdir $CUDA_VISIBLE_DEVICES && echo own' & done; wait
+        use='g=gpus/$CUDA_VISIBLE_DEVICES; mkdir $g && sleep 0.1 && rmdir $g && echo own'
+        for i in 1 2 3; do srun -n1 -G1 sh -c "$use" & done; wait
         srun -n2 --gpus-per-task=1 -l printenv CUDA_VISIBLE_DEVICES | sort
         srun -n2 -K sh -c '[ $SLURM_PROCID = 1 ] && exit 1; exec sleep 100' 2>/dev/null; echo $?
         srun -G3 true"""

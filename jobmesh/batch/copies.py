@@ -28,7 +28,7 @@ class Copies:
         self._writing = threading.Lock()
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD, *_PASSED_ON})
 
-    def start(self, command: Sequence[str], env: dict[str, str], redirects: Sequence[tuple[int, str, bool]]) -> None:
+    def start(self, command: list[str], env: dict[str, str], redirects: Sequence[tuple[int, str, bool]]) -> None:
         rank = len(self._running) + len(self._statuses)
         descriptors = {0: 0, 1: 1, 2: 2} | {redirect[0]: self._open(*redirect) for redirect in redirects}
         pipe_ends = []

@@ -13,7 +13,7 @@ from jobmesh.batch.allocation import Allocation
 from jobmesh.batch.copies import Copies
 from jobmesh.batch.options import SRUN, Options
 from jobmesh.batch.shape import Shape, parse_shape
-from jobmesh.batch.variables import INSIDE_STEP, exported, step_variables
+from jobmesh.batch.variables import INSIDE_JOB, INSIDE_STEP, exported, step_variables
 from jobmesh.protocols.errors import JobmeshError
 
 STEP_NAME = "jobmesh-step"  # of the process, by which `scancel --signal` finds the tasks
@@ -24,6 +24,9 @@ def run_step(arguments: list[str]) -> int:
     options, command = SRUN.parse(arguments)
     if not command:
         raise JobmeshError("name a command to run")
+    own_folder, path = os.path.dirname(os.environ[INSIDE_JOB]), os.environ.get("PATH", os.defpath)
+    if own_folder not in path.split(":"):  # A login shell has reset it.
+        os.environ["PATH"] = f"{own_folder}:{path}"
     env = dict(os.environ)
     node, all_cpus = env["JOBMESH_NODE"], int(env["SLURM_CPUS_ON_NODE"])
     all_gpus = env.get("CUDA_VISIBLE_DEVICES", "").split(",") if "SLURM_GPUS_ON_NODE" in env else []
