@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from jobmesh.agent.model import NEVER, Attempt, Lane
 from jobmesh.agent.workers import Death
-from jobmesh.protocols.calls import INITIALIZER_FAILED, TRAY_BYTES, TRAY_HEAD_BYTES, YIELDED
+from jobmesh.protocols.calls import INITIALIZER_FAILED, TRAY_BYTES, TRAY_HEAD_BYTES, WORKER_DIED, YIELDED
 from jobmesh.protocols.tasks import EXITED, OUT_OF_MEMORY, UNFIT, VALUE
 
 if TYPE_CHECKING:
@@ -139,9 +139,9 @@ class CallRunner:
 
 def _how(code: int) -> str:
     if code >= 0:
-        return f"its worker exited with status {code}"
+        return f"{WORKER_DIED} exited with status {code}"
     name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
-    return f"its worker was killed by {name}"
+    return f"{WORKER_DIED} was killed by {name}"
 
 
 def _why_unfit(complaint: str, code: int) -> str:

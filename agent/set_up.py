@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from jobmesh.agent.keepers import KeeperHandle
 from jobmesh.agent.model import Attempt, Family
 from jobmesh.agent.surroundings import base_environment, directory
+from jobmesh.protocols.calls import SET_UP_FAILED
 from jobmesh.protocols.messages import Chatter
 from jobmesh.protocols.tasks import NOTES, STDERR, STDOUT
 
@@ -86,7 +87,7 @@ class SetUp:
         if code or reason or len(reports) < 2:
             how = reason or (f"status {code}" if code else "it replaced its shell, and so left no environment")
             said = self._stderr.decode(errors="replace").strip()
-            self.failure = f"the set-up failed on {self._family.session.name} ({how})" + (f": {said}" if said else "")
+            self.failure = f"{SET_UP_FAILED} on {self._family.session.name} ({how})" + (f": {said}" if said else "")
         else:
             after = dict(entry.partition(b"=")[::2] for entry in reports[-2].split(b"\0") if entry)
             names = (after.keys() | self._before.keys()).difference(_SHELLS_OWN)

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from collections import deque
 from collections.abc import Callable
 
 from jobmesh.agent.calls import CallRunner
@@ -29,6 +30,7 @@ class Holdings:
     def __init__(self, files: JobFiles) -> None:
         self.files = files
         self.awaiting: dict[int, list[Attempt]] = {}  # by blob
+        self.in_turn: deque[Attempt] = deque()  # calls that wait for blobs, or behind one that does
         self.on_release: list[Callable[[], object]] = []
 
     def release(self) -> None:
@@ -80,6 +82,13 @@ class ProcessWorkshop:
     def prepare(self, attempt: Attempt) -> bool:
         family = attempt.family
         holdings = self.holdings(family)
+        # On one slot calls keep their order, as they do in a pool of one.
+        if family.session.slots == 1 and family.profile.kind == "call" and family.shared is not None:
+            if not holdings.files.missing(attempt.blobs) and not holdings.in_turn:
+                return True
+            holdings.in_turn.append(attempt)
+            family.ready = False
+            return False
         if missing := holdings.files.missing((*family.profile.blobs, *attempt.blobs)):
             holdings.awaiting.setdefault(missing[0], []).append(attempt)
             return False
@@ -142,6 +151,12 @@ class ProcessWorkshop:
         for attempt in holdings.awaiting.pop(piece.blob, ()):
             if attempt in session.preparing and (failure or self.prepare(attempt)):
                 self.core.prepared(attempt, failure)
+        while holdings.in_turn:
+            attempt = holdings.in_turn[0]
+            failed = failure if piece.blob in attempt.blobs else None
+            if attempt in session.preparing and not failed and holdings.files.missing(attempt.blobs):
+                break
+            self.core.prepared(holdings.in_turn.popleft(), failed)
 
     def closed(self, session: Session) -> None:
         for holdings in self._holdings.pop(session, {}).values():

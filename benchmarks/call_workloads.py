@@ -125,7 +125,9 @@ def array(contender):
     return seconds
 
 
-WORKLOADS = {function.__name__.rstrip("_"): function for function in (submit, map_, map_records, map_uneven, round_trip, array)}
+WORKLOADS = {
+    function.__name__.rstrip("_"): function for function in (submit, map_, map_records, map_uneven, round_trip, array)
+}
 
 if __name__ == "__main__":
     contender = open_contender(*sys.argv[1:3])

@@ -23,6 +23,10 @@ def cluster():
         yield cluster
 
 
+def bytes_read(pid):
+    return int(lines(f"/proc/{pid}/io")[0].removeprefix("rchar:"))
+
+
 def stuck_in_c():
     """Holds the GIL, so no handler of Python's can run."""
 
@@ -164,19 +168,21 @@ def test_arrays_are_private_writable_copies(cluster):
             assert (after == before + 1).all() and after.flags.writeable and after.flags.aligned
 
 
-def test_what_calls_share_crosses_once_and_again_when_it_changes(mesh, proxy):
-    link = proxy(mesh.agent().port)
+def test_what_calls_share_crosses_once_and_again_when_it_changes(mesh):
+    agent = mesh.agent()
     table, array = {number: os.urandom(100) for number in range(20_000)}, numpy.random.default_rng(1).random(250_000)
     weights = os.urandom(2_000_000)
 
     def look(key, table, array):
         return table[key[0]], array[0], len(weights)
 
-    with Cluster(f"agent://127.0.0.1:{link.port}") as cluster:
+    with Cluster(agent.url) as cluster:
+        cluster.submit(abs, 0).result()
+        before = bytes_read(agent.pid)
         for key in range(6):
             assert cluster.submit(look, [key, *map(str, range(key))], table, array=array).result()[0] == table[key]
         assert len(list(cluster.map(look, [[1]] * 6, [table] * 6, [array] * 6))) == 6
-        assert 6_000_000 < link.sent < 7_000_000
+        assert 6_000_000 < bytes_read(agent.pid) - before < 7_000_000
         table[0], array[0] = b"new", -1
         assert cluster.submit(look, [0], table, array).result()[:2] == (b"new", -1)
 

@@ -80,7 +80,9 @@ PROJECT = """
 
 def write_project(folder, answer):
     write(f"{folder}/lib/__init__.py", "")
-    write(f"{folder}/lib/maths.py", "def answer():\n from lib import deep\n return deep.N\ndef where(): return __file__")
+    write(
+        f"{folder}/lib/maths.py", "def answer():\n from lib import deep\n return deep.N\ndef where(): return __file__"
+    )
     write(f"{folder}/lib/deep.py", f"N = {answer}")
     write(f"{folder}/single.py", "NAME = 'single'")
     write(f"{folder}/late.py", "NAME = 'late'")

@@ -33,8 +33,9 @@ def raised(error: BaseException, unloadable: bool = False) -> list[Piece]:
         node = os.environ.get("JOBMESH_NODE")
         error.msg = f"{error.msg} on {node}: install it there, or name an environment that has it with setup="
         error.args = (error.msg,)
+    kind = records.UNLOADABLE if unloadable else records.RAISED
     summary = "".join(traceback.format_exception_only(error)).strip()
-    return [records.Raised(_pickle_exception(error), summary, describe(error), unloadable).pack()]
+    return [records.Raised(_pickle_exception(error), summary, describe(error)).pack(kind)]
 
 
 def describe(error: BaseException) -> str:

@@ -8,7 +8,7 @@ from typing import TypeVar
 from jobmesh.cluster.errors import BrokenCluster, CallCrashed, CallKilled, CallTimedOut, RemoteError
 from jobmesh.cluster.future import MeshFuture
 from jobmesh.cluster.relay import relay
-from jobmesh.protocols.calls import INITIALIZER_FAILED, records
+from jobmesh.protocols.calls import INITIALIZER_FAILED, SET_UP_FAILED, WORKER_DIED, records
 from jobmesh.protocols.calls.pickler import Piece
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.tasks import BROKEN, CANCELLED, EXITED, TIMED_OUT, VALUE, Result
@@ -59,17 +59,32 @@ class Call(Streams, MeshFuture[T]):
             if result.code == 0 and result.outcome == EXITED:
                 value = pickle.loads(record) if record[0] == records.PLAIN else records.load(record)
             else:
-                self.set_exception(failure(result, record))
+                if not (is_unloadable(record) and self._move_from(result.node)):
+                    self.set_exception(failure(result, record))
                 return
         except BaseException as error:
             self.set_exception(error.with_traceback(None))
         else:
             self._settle(FINISHED, value, None)
 
+    def _move_from(self, node: str) -> bool:
+        submitter, profile, payload, blobs = self.order
+        if self._stopped or (profile := submitter.avoiding(profile, node)) is None:
+            return False
+        self.order = submitter, profile, payload, blobs
+        self._session.add(self, profile, payload, blobs, accepted=True)
+        if self._stopped:  # just now, by its old number
+            self.kill()
+        return True
+
+
+def is_unloadable(record: Piece) -> bool:
+    return record[:1] == records.UNLOADABLE
+
 
 def failure(result: Result, record: Piece = b"") -> BaseException:
     """Why a task has not succeeded."""
-    if result.outcome == EXITED and record[:1] == b"E" and not result.reason.startswith("its worker"):
+    if result.outcome == EXITED and not result.reason.startswith(WORKER_DIED):
         return raised(record, result.node, result.reason)
     call = f"the call on {result.node}" if result.node else "the call"
     if result.outcome == CANCELLED:
@@ -82,7 +97,7 @@ def failure(result: Result, record: Piece = b"") -> BaseException:
 
 
 def breaks_cluster(result: Result) -> bool:
-    return result.outcome == BROKEN and result.reason.startswith((INITIALIZER_FAILED, "the set-up failed"))
+    return result.outcome == BROKEN and result.reason.startswith((INITIALIZER_FAILED, SET_UP_FAILED))
 
 
 def raised(record: Piece, node: str, remark: str = "") -> BaseException:

@@ -12,7 +12,7 @@ from jobmesh import caller
 from jobmesh.cluster import mapping
 from jobmesh.cluster.blobs import Blob
 from jobmesh.cluster.call import Call
-from jobmesh.cluster.options import Options, Variables, Word, paths, variables, whole_number, word
+from jobmesh.cluster.options import Options, Variables, Word, is_named, paths, variables, whole_number, word
 from jobmesh.cluster.process import Listener, Process, Template
 from jobmesh.protocols.calls import SINGLE
 from jobmesh.protocols.errors import JobmeshError
@@ -73,8 +73,9 @@ class MeshExecutor(futures.Executor):
             return call
         numbers = (*head.numbers, *(blob.number for blob in blobs)) if blobs else head.numbers
         call = Call(submitter.session, self._token, (*head.blobs, *blobs) if blobs else head.blobs)
-        payload = marshal.dumps((SINGLE, head.value, parcel))
-        submitter.session.add(call, submitter.profile(self._options, True), payload, numbers)
+        profile, payload = submitter.profile(self._options, True), marshal.dumps((SINGLE, head.value, parcel))
+        call.order = submitter, profile, payload, numbers
+        submitter.session.add(call, profile, payload, numbers)
         return call
 
     def map(
@@ -154,13 +155,7 @@ class MeshExecutor(futures.Executor):
     def on_each_node(self, work: Any, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """Calls a function or spawns a command once on each node that is up. Returns the results by node."""
         found = self._node_views()
-        wanted = set(self._options.node)
-        names = [
-            node["name"]
-            for node in found
-            if node["state"] == "up"
-            and (not wanted or wanted & {node["name"], node["address"], *(f"@{group}" for group in node["groups"])})
-        ]
+        names = [node["name"] for node in found if node["state"] == "up" and is_named(node, self._options.node)]
         if not names:
             raise JobmeshError(
                 "no node is up" + "".join(f"\n  {n['name']}: {n['reason'] or n['state']}" for n in found)

@@ -38,7 +38,9 @@ class MeshFuture(futures.Future[T]):
     _result: Any = None
     _exception: BaseException | None = None
     _done_callbacks: Any = ()
+    _stopped = False
     number = 0
+    order: Any = None  # what it takes to send the task again
 
     def __init__(self, session: "Session", owner: object, blobs: Sequence[object]) -> None:
         self._condition = _thread.RLock()  # type: ignore[assignment]
@@ -94,7 +96,8 @@ class MeshFuture(futures.Future[T]):
         self._stop(STOP_GRACE_SECONDS)
 
     def _stop(self, grace: float) -> None:
-        if not self.done():
+        if not self.done() and not self._session.inherited:
+            self._stopped = True
             self._session.job.cancel([self.number], grace=grace)
 
     def set_result(self, result: T) -> None:
@@ -107,7 +110,7 @@ class MeshFuture(futures.Future[T]):
         with self._condition:
             if self._state in _DONE:
                 return
-            self._result, self._exception, self._blobs = result, exception, ()
+            self._result, self._exception, self._blobs, self.order = result, exception, (), None
             self._state = state
             for waiter in self._waiters:
                 if state is not FINISHED:

@@ -13,7 +13,7 @@ from concurrent import futures
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jobmesh.cluster.blobs import Blob
-from jobmesh.cluster.call import Streams, failure, raised
+from jobmesh.cluster.call import Streams, failure, is_unloadable, raised
 from jobmesh.cluster.functions import Head
 from jobmesh.cluster.options import Options
 from jobmesh.cluster.submitter import Submitter
@@ -70,11 +70,21 @@ class Chunk(Streams):
     def _take(self, value: bytearray) -> None:
         while True:
             found, yielded = records.take_records(value)
-            self._deliver(found)
+            self._sort(found)
             if not yielded:
                 return
             self._mapping.note_pace(calls.CHUNK_BUDGET_SECONDS)
             self._give_back(keep=1)
+
+    def _sort(self, found: Sequence[bytearray]) -> None:
+        """Items that this node could not load go to another."""
+        start = 0
+        for index in [index for index, record in enumerate(found) if record[0] != records.PLAIN]:
+            if is_unloadable(found[index]) and self._mapping.avoid(self.node):
+                self._deliver(found[start:index])
+                self._mapping.take_back(_Run(self.start, deque([self.items.pop(0)])))
+                self.start, start = self.start + 1, index + 1
+        self._deliver(found[start:])
 
     def _deliver(self, outcomes: Sequence[Outcome]) -> None:
         if outcomes:
@@ -98,8 +108,10 @@ class Chunk(Streams):
         value = self.close_streams()
         value += result.value
         succeeded = result.code == 0 and result.outcome == EXITED
-        if self.single:
-            self._deliver([value if succeeded else failure(result, value)])
+        if self.single and (succeeded or (is_unloadable(value) and result.outcome == EXITED and not result.reason)):
+            self._sort([value])
+        elif self.single:
+            self._deliver([failure(result, value)])
         else:
             self._take(value)
             if not succeeded and self.items:
@@ -191,7 +203,7 @@ class Mapping:
                 for outcome in outcomes:
                     if isinstance(outcome, BaseException):
                         raise outcome
-                    if outcome[0] == records.RAISED:
+                    if outcome[0] != records.PLAIN and records.is_raised(outcome):
                         raise raised(outcome, node)
                     if not self._exhausted and not self._session.closed:
                         self.collect(items, 1)
@@ -308,8 +320,18 @@ class Mapping:
 
     def take_back(self, run: _Run) -> None:
         with self._changed:
-            self._returned.append(run)
+            last = self._returned[-1] if self._returned else None
+            if last is not None and (last.start + len(last.items), last.alone) == (run.start, run.alone):
+                last.items.extend(run.items)
+            else:
+                self._returned.append(run)
             self._feed()
+
+    def avoid(self, node: str) -> bool:
+        """Returns whether the items can go elsewhere."""
+        profile = self._submitter.avoiding(self._profile, node)
+        self._profile = self._profile if profile is None else profile
+        return profile is not None
 
     def deliver(self, start: int, outcomes: Sequence[Outcome], node: str) -> None:
         with self._changed:

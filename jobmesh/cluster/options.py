@@ -23,7 +23,6 @@ class Options(NamedTuple):
     env: Environment = ()
     cwd: bytes | None = None
     label: str = ""
-    excluded: tuple[str, ...] = ()
 
     def changed(self, env: Variables | None = None, **given: Any) -> "Options":
         """What is None stays as it is. Raises ValueError or TypeError for what makes no sense."""
@@ -42,11 +41,16 @@ class Options(NamedTuple):
             timeout=self.timeout,
             retries=self.retries,
             nodes=self.node,
-            excluded=self.excluded,
             requeue=self.requeue,
             env=self.env,
             cwd=self.cwd or base.cwd,
         )
+
+
+def is_named(node: Mapping[str, Any], names: tuple[str, ...]) -> bool:
+    """Whether `node=` admits a node, as the controller's view describes it."""
+    labels = {node["name"], node["address"], *(f"@{group}" for group in node["groups"])}
+    return not names or not labels.isdisjoint(names)
 
 
 def word(value: Any) -> bytes:

@@ -5,8 +5,10 @@ Futures are completed on that thread, never on the reactor's, so a slow callback
 
 import logging
 import os
+import queue
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
@@ -16,6 +18,7 @@ from jobmesh.cluster.errors import BrokenCluster
 from jobmesh.cluster.relay import relay
 from jobmesh.controller.client import Client
 from jobmesh.protocols import orders as o
+from jobmesh.protocols.calls import INITIALIZER_FAILED
 from jobmesh.protocols.codec import Message
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import Chatter, Output
@@ -24,6 +27,8 @@ from jobmesh.protocols.tasks import BROKEN, CANCELLED, JobSpec, Result
 if TYPE_CHECKING:
     from jobmesh.staging import Stager
 
+NODES_SECONDS = 2.0
+START_UP_SECONDS = 5.0
 _log = logging.getLogger("jobmesh")
 
 
@@ -61,9 +66,11 @@ class Session:
         self._withdrawing: dict[int, Result | None] = {}  # with the result, if it came before the answer
         self._chatter: dict[tuple[str, int], bytearray] = {}
         self._stager: Stager | None = None
+        self._nodes: tuple[float, Sequence[dict[str, Any]]] = 0.0, ()  # and until when they count as recent
         self._count = 0
         self._sealed = False
-        self._finished = threading.Event()
+        self._begun, self._finished = threading.Event(), threading.Event()
+        self._opened_at = time.monotonic()
         with pump.lock:
             if pump.ended:
                 raise RuntimeError("cannot schedule new futures after shutdown")
@@ -96,6 +103,18 @@ class Session:
         with self._lock:
             self._stager = self._stager or Stager(self.job, cleanup=True)
             return self._stager
+
+    def recent_nodes(self) -> Sequence[dict[str, Any]]:
+        """For the pump's thread, which must not wait long: the answer may be behind events that it has yet to read."""
+        if time.monotonic() > self._nodes[0]:
+            answers: queue.SimpleQueue[o.Answer] = queue.SimpleQueue()
+            self.client.ask_later("nodes", {"settled": NODES_SECONDS / 2}, answers.put)
+            try:
+                found = answers.get(timeout=NODES_SECONDS).value or ()
+            except queue.Empty:
+                found = self._nodes[1]
+            self._nodes = time.monotonic() + NODES_SECONDS, found
+        return self._nodes[1]
 
     def notice(self, text: str) -> None:
         _log.warning("%s", text)
@@ -155,6 +174,9 @@ class Session:
             self._sealed = True
             self.job.cancel()
         elif cancel_futures:
+            if wait and self._pending:
+                # A pool's first calls are running by the time it can be shut down, and programs count on that.
+                self._begun.wait(self._opened_at + START_UP_SECONDS - time.monotonic())
             self.cancel_unstarted()
         self._take_stock()
         if wait and not self.pump.is_current():
@@ -173,13 +195,15 @@ class Session:
 
     def handle(self, event: Message) -> None:
         pending = self._pending
+        if not (self._begun.is_set() or isinstance(event, Chatter)):
+            self._begun.set()
         if isinstance(event, o.Ended):
             for result in event.results:
                 if (work := pending.get(result.task)) is None:
                     continue
                 if result.outcome == CANCELLED and self._is_left_to_withdrawer(result):
                     continue
-                if result.outcome == BROKEN and breaks_cluster(result):
+                if result.outcome == BROKEN and breaks_cluster(result) and self._all_benched():
                     self.failure = result.reason
                 work.ended(result)
                 pending.pop(result.task, None)
@@ -196,6 +220,9 @@ class Session:
             held = self._chatter.setdefault((event.node, event.stream), bytearray())
             held += event.data
             relay(event.node, event.stream, held)
+
+    def _all_benched(self) -> bool:
+        return all(node["state"] == "benched" for node in self.recent_nodes())
 
     def _is_left_to_withdrawer(self, result: Result) -> bool:
         with self._lock:
@@ -219,6 +246,7 @@ class Session:
         for (node, stream), held in self._chatter.items():
             relay(node, stream, held, final=True)
         self._take_stock()
+        self._begun.set()
         self._finished.set()
 
 
@@ -258,7 +286,10 @@ class Pump:
 
     def _route(self, event: Message) -> None:
         if isinstance(event, o.Notice):
-            _log.warning("%s", event.text)
+            if INITIALIZER_FAILED in event.text:  # Where the standard executors report it.
+                logging.getLogger("concurrent.futures").critical("%s", event.text)
+            else:
+                _log.warning("%s", event.text)
             return
         if (session := self._by_id.get(event[0])) is None:
             with self.lock:

@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 
 from jobmesh.cluster.blobs import Blob, Blobs
 from jobmesh.cluster.functions import Head, Heads
-from jobmesh.cluster.options import Options
+from jobmesh.cluster.options import Options, is_named
 from jobmesh.cluster.own_modules import OwnModules
 from jobmesh.cluster.packing import Packer
 from jobmesh.cluster.relay import log_levels
 from jobmesh.cluster.session import Session
 from jobmesh.protocols import calls
 from jobmesh.protocols.startup import python_tag
+from jobmesh.protocols.tasks import Profile
 
 _NO_LEVEL = -1
 
@@ -37,6 +38,7 @@ class Submitter:
         self._heads, self._modules = Heads(self.packer), OwnModules()
         self._lock = threading.RLock()
         self._profiles: dict[tuple[Options, bool], int] = {}
+        self._defined: dict[int, Profile] = {}
         self._directory, self._environment = b"", {b"": b""}
         self._plan: tuple[Blob, ...] = ()  # the plan itself, then what its initializer needs
         self._plans: list[Blob] = []  # kept for good, since profiles name them
@@ -84,8 +86,29 @@ class Submitter:
                 settings = marshal.dumps((calls.FORMAT, plan[0].number, os.fsdecode(options.cwd or b"")), 2)
                 blobs = tuple(blob.number for blob in plan)
                 profile = profile._replace(kind="call", python=python_tag(), blobs=blobs, worker=settings)
-            number = self._profiles[options, for_calls] = self.session.job.define(profile)
+            number = self._profiles[options, for_calls] = self._define(profile)
             return number
+
+    def _define(self, profile: Profile) -> int:
+        number = self.session.job.define(profile)
+        self._defined[number] = profile
+        return number
+
+    def avoiding(self, number: int, node: str) -> int | None:
+        """The profile for calls that a node lacks a module for. None if no other node could take them."""
+        profile = self._defined[number]
+        excluded = tuple(sorted({*profile.excluded, node}))
+        for other in self.session.recent_nodes():
+            offered = {**other["resources"], "": other["slots"]}
+            if (
+                (other["state"], other["python"]) == ("up", profile.python)
+                and other["name"] not in excluded
+                and is_named(other, profile.nodes)
+                and other["memory"] >= profile.memory
+                and all(offered.get(name, 0) >= amount for name, amount in (*profile.resources, ("", profile.cpus)))
+            ):
+                return self._define(profile._replace(excluded=excluded))
+        return None
 
     def _send_plan(self) -> tuple[Blob, ...]:
         """All that a new worker needs to know."""

@@ -31,4 +31,8 @@ FRAMES_FD, TICKETS_FD, TRAY_FD, STDOUT_FD, STDERR_FD, LOG_FD = range(3, 9)
 
 # In a worker's environment: its agent's host and pid, and the CPUs that it was granted.
 WORKER_VARIABLE = "JOBMESH_WORKER"
+
+# How the reasons begin that the caller must tell apart.
+WORKER_DIED = "its worker"
+SET_UP_FAILED = "the set-up failed"
 INITIALIZER_FAILED = "the initializer failed"

@@ -1,4 +1,4 @@
-"""How a call ended, as bytes: a pickle of its result, or one of two kinds that a letter introduces."""
+"""How a call ended, as bytes: a pickle of its result, or one of the kinds that a letter introduces."""
 
 import marshal
 import pickle
@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from jobmesh.protocols.calls import LENGTH_BYTES, YIELDED
 from jobmesh.protocols.calls.pickler import Piece
 
-PLAIN, WITH_BUFFERS, RAISED = 0x80, ord("B"), ord("E")
+PLAIN = 0x80  # the first byte of any pickle
+RAISED, UNLOADABLE = b"E", b"U"  # the second if the node lacks a module, and so the function has not started
 _ALIGNMENT = 64
 
 
@@ -17,14 +18,17 @@ class Raised(NamedTuple):
     pickled: bytes  # a record of the exception; empty if it does not survive pickling
     summary: str
     traceback: str
-    unloadable: bool  # the node lacks a module, and the function has not started
 
-    def pack(self) -> bytes:
-        return b"E" + marshal.dumps(tuple(self))
+    def pack(self, kind: bytes) -> bytes:
+        return kind + marshal.dumps(tuple(self))
 
     @classmethod
     def unpack(cls, record: Piece) -> "Raised":
         return cls(*marshal.loads(record[1:]))
+
+
+def is_raised(record: Piece) -> bool:
+    return record[:1] in (RAISED, UNLOADABLE)
 
 
 def bare_exception(cls: type[BaseException], args: tuple[object, ...]) -> BaseException:

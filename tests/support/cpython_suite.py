@@ -49,7 +49,9 @@ class Warm(WithCluster):
 if __name__ == "__main__":
     suite.assert_python_ok = run_python_with_cluster
     name, *omitted = sys.argv[1:]
-    mixin = Warm if name == "WaitTests" else WithContext if name.startswith(("Process", "ExecutorDead")) else WithCluster
+    mixin = (
+        Warm if name == "WaitTests" else WithContext if name.startswith(("Process", "ExecutorDead")) else WithCluster
+    )
     cls = type(name, (getattr(suite, name), mixin, suite.BaseTestCase), {})
     Cluster().shutdown()  # The reactor's thread stays for good, and would count as the first test's leak.
     tests = unittest.defaultTestLoader.getTestCaseNames(cls)
