@@ -5,14 +5,20 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found]
 import errno
 import os
+import stat
 
-from jobmesh.agent.keeper.shell import is_skippable, plain_words
+from jobmesh.agent.keeper.shell import is_skippable, plain_words, redirected
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
 
 _SIGNALS = tuple(set(_signal.valid_signals()) - {_signal.SIGKILL, _signal.SIGSTOP})
+_OPEN_FLAGS = {
+    b"<": os.O_RDONLY,
+    b">": os.O_WRONLY | os.O_CREAT | os.O_TRUNC,
+    b">>": os.O_WRONLY | os.O_CREAT | os.O_APPEND,
+}
 
 
 class LaunchError(Exception):
@@ -65,10 +71,12 @@ class Launcher:
         if not isinstance(line, bytes):
             argv = list(line)
         else:
-            plain = self._skippable and is_skippable(self._shell, extra) and plain_words(line, env)
-            if plain:
+            if self._skippable and is_skippable(self._shell, extra):
                 try:
-                    return self._spawn(plain, env, descriptors)
+                    if plain := plain_words(line, env):
+                        return self._spawn(plain, env, descriptors)
+                    if simple := redirected(line, env):
+                        return self._spawn_redirected(*simple, env, descriptors)
                 except OSError:
                     pass  # The shell knows what to say, and what to do with a script that has no #! line.
             argv = [*self._shell, b"-c", line]
@@ -85,6 +93,26 @@ class Launcher:
         except ValueError as error:
             raise LaunchError(f"cannot run {os.fsdecode(argv[0])}: {error}") from None
 
+    def _spawn_redirected(
+        self,
+        argv: list[bytes],
+        redirections: list[tuple[bytes, bytes]],
+        env: dict[bytes, bytes],
+        descriptors: dict[int, int],
+    ) -> int:
+        # Opening a FIFO would block the keeper, and a link such as /dev/stdout would mean the keeper's own.
+        if not all(_is_regular_or_missing(path) for _, path in redirections):
+            raise OSError(errno.EINVAL, "it takes a shell")
+        descriptors, opened = dict(descriptors), []
+        try:
+            for operator, path in redirections:
+                opened.append(os.open(path, _OPEN_FLAGS[operator], 0o666))
+                descriptors[0 if operator == b"<" else 1] = opened[-1]
+            return self._spawn(argv, env, descriptors)
+        finally:
+            for descriptor in opened:
+                os.close(descriptor)
+
     def _spawn(self, argv: list[bytes], env: dict[bytes, bytes], descriptors: dict[int, int]) -> int:
         return os.posix_spawn(
             _find_program(argv[0], env),
@@ -95,6 +123,13 @@ class Launcher:
             setsigdef=self._ignored,
             setsigmask=(),
         )
+
+
+def _is_regular_or_missing(path: bytes) -> bool:
+    try:
+        return stat.S_ISREG(os.lstat(path).st_mode)
+    except FileNotFoundError:
+        return True
 
 
 def _find_program(name: bytes, env: dict[bytes, bytes]) -> bytes:

@@ -40,3 +40,21 @@ def plain_words(line: bytes, env: dict[bytes, bytes]) -> list[bytes] | None:
     if program in _SHELL_WORDS or b"=" in program or program[:1] in b"%-+" or b"BASH_FUNC_%s%%%%" % program in env:
         return None
     return words
+
+
+def redirected(line: bytes, env: dict[bytes, bytes]) -> tuple[list[bytes], list[tuple[bytes, bytes]]] | None:
+    """For plain words that end in `< FILE`, `> FILE` or `>> FILE`: the argument vector, and each operator and file."""
+    redirections: list[tuple[bytes, bytes]] = []
+    while len(parts := line.rsplit(b" ", 2)) == 3 and parts[1] in (b"<", b">", b">>"):
+        line, operator, path = parts
+        if not path or path.translate(None, _PLAIN):
+            return None
+        redirections.insert(0, (operator, path))
+    if not redirections:
+        return None
+    # With no option and no backslash, the program does what every shell's builtin does.
+    if line.startswith(b"echo ") and b"\\" not in line and b"BASH_FUNC_echo%%" not in env:
+        words = plain_words(b"/bin/" + line, env)
+        return None if not words or b"".join(words[1:2]).startswith(b"-") else (words, redirections)
+    words = plain_words(line, env)
+    return (words, redirections) if words else None
