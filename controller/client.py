@@ -23,12 +23,13 @@ from jobmesh.protocols.codec import Decoder, Message, to_row
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import Input, Output
 from jobmesh.protocols.spool import CHUNK_BYTES
-from jobmesh.protocols.tasks import STOP_GRACE_SECONDS, JobSpec, Profile, Result, TaskRow
+from jobmesh.protocols.tasks import OVERFLOW, STOP_GRACE_SECONDS, JobSpec, Profile, Result, TaskRow
 
 UNREAD_BYTES = 32 * 2**20  # of events; past this the mesh is held up until the program has caught up
 UNSTORED_BYTES = 8 * 2**20
 _STEP_TASKS, _STEP_BYTES = 1000, 2**20
 _TASK_OVERHEAD_BYTES = 200
+_OVERFLOW_BYTES = UNREAD_BYTES // 8  # so that only a few such files wait on the disk for a slow reader
 
 
 class Connection(Protocol):
@@ -348,7 +349,7 @@ class Client:
                     events[index] = o.Ended(event.job, [Result(*row) for row in results])
                 size += _TASK_OVERHEAD_BYTES * len(results) + sum([len(result[-1]) for result in results])
             elif isinstance(event, Output):
-                size += _TASK_OVERHEAD_BYTES + len(event.data)
+                size += _OVERFLOW_BYTES if event.stream == OVERFLOW else _TASK_OVERHEAD_BYTES + len(event.data)
             elif isinstance(event, o.Finished) and (job := self._jobs.get(event.job)):
                 job.followed = False
         self._received_bytes += size

@@ -19,7 +19,7 @@ MAX_COMMAND_BYTES = 32 * 2**20
 INLINE_BYTES = 64 * 1024  # anything larger goes down as a blob, and comes up as a stream
 
 # The streams that an attempt sends back.
-STDOUT, STDERR, NOTES, VALUE, FILES = 1, 2, 3, 4, 5
+STDOUT, STDERR, NOTES, VALUE, FILES, OVERFLOW = 1, 2, 3, 4, 5, 6
 
 # How an attempt ended.
 EXITED = "exited"  # by itself; the code is its status, or minus the signal that ended it
@@ -64,6 +64,7 @@ class Profile(NamedTuple):
     blobs: tuple[int, ...] = ()  # needed by every task
     worker: bytes = b""  # for calls: what their worker needs to know, opaque to the daemons
     programs: tuple[tuple[bytes, int], ...] = ()  # some of `blobs`, by the names under which they lead the PATH
+    overflow: bool = False  # for a caller on the node itself: long stdout goes on in a file, named by OVERFLOW
 
     @property
     def pinned(self) -> bool:
@@ -108,7 +109,7 @@ class Command(NamedTuple):
     line: bytes | Sequence[bytes]  # shell text, or an argument vector
     env: Environment = ()
     cwd: bytes | None = None
-    stdin: bytes | int | None = None  # the data itself, or the blob that holds it
+    stdin: bytes | int | str | None = None  # the data itself, or the blob or the file on the node that holds it
     live_stdin: bool = False  # fed by `Input` messages
     redirects: tuple[tuple[int, bytes, bool], ...] = ()  # descriptor, file on the node, append
     notes: bool = False  # open descriptor 3, whose data comes back as the NOTES stream

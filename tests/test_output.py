@@ -110,10 +110,11 @@ def test_a_full_spool_on_the_node_fails_the_task(mesh, proxy, tmp_path):
 
 def test_a_full_spool_at_the_client_is_an_error(tmp_path):
     environment = {**os.environ, "TMPDIR": str(tmp_path)}
-    done = jobmesh(
-        "run", "head /dev/zero -c", ":::", "9000000", status=255, preexec_fn=limit_file_size, env=environment
-    )
+    capped = {"preexec_fn": limit_file_size, "env": environment}
+    done = jobmesh("run", "head /dev/zero >&2 -c", ":::", "9000000", status=255, **capped)
     assert f"{tmp_path} on {os.uname().nodename}" in done.stderr and "TMPDIR" in done.stderr
+    done = jobmesh("run", "head /dev/zero -c", ":::", "9000000", status=1, **capped)  # The keeper writes this itself.
+    assert f"on local: cannot keep output in {tmp_path}" in done.stderr and "TMPDIR" in done.stderr
 
 
 def test_a_failed_write_is_an_error():

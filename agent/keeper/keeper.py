@@ -16,6 +16,7 @@ import select
 from time import monotonic
 
 from jobmesh.agent.keeper import linux
+from jobmesh.agent.keeper.bulk import PIPE_BYTES, Overflow, widen
 from jobmesh.agent.keeper.frames import FrameReader, frame, take_ticket
 from jobmesh.agent.keeper.launch import Launcher, LaunchError
 from jobmesh.agent.keeper.product import LOOK_AGAIN_SECONDS, Guard
@@ -32,7 +33,8 @@ READ_BYTES = 2**18
 MEMORY_CHECK_SECONDS = 0.2
 # A task that ends within this time has its output and its status sent in one write.
 FIRST_OUTPUT_SECONDS = 0.005
-_PIPE_SIZE = 1031  # F_SETPIPE_SZ
+OVERFLOW_AFTER_BYTES = 2**16
+_STDOUT, _OVERFLOW = 1, 6  # as in the task model
 
 
 class Task:
@@ -41,7 +43,10 @@ class Task:
         self.pipes = pipes  # read end to stream
         # The write ends stay open here, which spares a wake-up at the end of each stream.
         self.held = held
-        self.stdin, self.input, self.input_ended = stdin, b"", False
+        self.stdin, self.input, self.input_ended = stdin, memoryview(b""), False
+        self.input_file: int | None = None
+        self.stdout_bytes, self.fault = 0, ""
+        self.overflow: Overflow | None = None
         self.started = monotonic()
         self.code: int | None = None
         self.cpu_seconds, self.peak_memory = 0.0, 0
@@ -166,9 +171,11 @@ class Keeper:
             for pipe in self._task.pipes if self._task else ():
                 self._poll.modify(pipe, 0 if self._congested else select.POLLIN)
 
-    def _set_profile(self, env: dict[bytes, bytes], shell: Any, umask: int, memory: int, sweep: bool) -> None:
+    def _set_profile(
+        self, env: dict[bytes, bytes], shell: Any, umask: int, memory: int, sweep: bool, overflow: bytes = b""
+    ) -> None:
         self._launcher = Launcher(env, shell, umask)
-        self._memory, self._sweep = memory, sweep
+        self._memory, self._sweep, self._overflow_folder = memory, sweep, overflow
 
     def _enqueue(self, tasks: list[Frame]) -> None:
         for task in tasks:
@@ -206,7 +213,7 @@ class Keeper:
             self._start_next()
         task = self._task
         if task is not None and task.ticket == ticket and task.stdin is not None:
-            task.input += data
+            task.input = memoryview(bytes(task.input) + data)
             task.input_ended |= not data
             self._poll.register(task.stdin, select.POLLOUT)
 
@@ -243,11 +250,15 @@ class Keeper:
         cwd: bytes,
         redirects: Any,
         streams: int,
-        stdin: bytes | bool | None,
+        stdin: bytes | str | bool | None,
         guard: Guard | None,
     ) -> Task:
-        """`stdin` is the whole input, True for input that is still to come, or None."""
+        """`stdin` is the whole input, the file that has it, True for input that is still to come, or None."""
         descriptors, pipes, held, feed = {0: self._null}, {}, [], None
+        try:
+            input_file = os.open(stdin, os.O_RDONLY) if isinstance(stdin, str) else None
+        except OSError as error:
+            raise LaunchError(f"cannot read its stdin: {error.strerror}") from None
         for stream in range(1, streams + 1):
             pipe, descriptors[stream] = os.pipe()
             pipes[pipe] = stream
@@ -260,18 +271,20 @@ class Keeper:
         try:
             pid = self._launcher.launch(line, env, cwd, descriptors, redirects, guard.begin if guard else None)
         except LaunchError:
-            for descriptor in (*pipes, *held, *([] if feed is None else [feed])):
+            for descriptor in (*pipes, *held, *(each for each in (feed, input_file) if each is not None)):
                 os.close(descriptor)
             raise
         task = Task(ticket, pid, pipes, held, feed)
-        task.guard = guard
+        task.guard, task.input_file = guard, input_file
         self._send_at = task.started + FIRST_OUTPUT_SECONDS
         for pipe in pipes:
             self._poll.register(pipe, select.POLLIN)
         if feed is not None:
             os.set_blocking(feed, False)
-            if isinstance(stdin, bytes):
-                task.input, task.input_ended = stdin, True
+            if stdin is not True:
+                task.input, task.input_ended = memoryview(stdin if isinstance(stdin, bytes) else b""), True
+                if input_file is not None or len(task.input) > 2**16:
+                    widen(feed, PIPE_BYTES)
                 self._poll.register(feed, select.POLLOUT)
         if self._memory:
             task.check_memory_at = task.started + MEMORY_CHECK_SECONDS / 4
@@ -280,6 +293,8 @@ class Keeper:
     def _feed(self, task: Task) -> None:
         assert task.stdin is not None
         try:
+            if task.input_file is not None and os.sendfile(task.stdin, task.input_file, None, PIPE_BYTES):
+                return
             written = os.write(task.stdin, task.input)
         except BlockingIOError:
             return
@@ -293,12 +308,27 @@ class Keeper:
                 self._outbox += frame("consumed", task.ticket)
 
     def _read(self, task: Task, pipe: int) -> None:
+        if self._overflow_folder and task.pipes[pipe] == _STDOUT and task.stdout_bytes >= OVERFLOW_AFTER_BYTES:
+            self._overflow(task, pipe)
+            return
         data = os.read(pipe, READ_BYTES)
+        task.stdout_bytes += len(data) * (task.pipes[pipe] == _STDOUT)
         self._outbox += frame("output", task.ticket, task.pipes[pipe], data)
         if len(self._outbox) >= 2**16:
             self._send_at = 0.0
         if len(data) == 2**16:
-            _widen(pipe)
+            widen(pipe, READ_BYTES)
+
+    def _overflow(self, task: Task, pipe: int) -> None:
+        try:
+            if task.overflow is None:
+                task.overflow = Overflow(self._overflow_folder, pipe)
+                self._outbox += frame("output", task.ticket, _OVERFLOW, task.overflow.path)
+            task.overflow.take(pipe)
+        except OSError as error:
+            folder = os.fsdecode(os.path.dirname(self._overflow_folder))
+            task.fault = f"cannot keep output in {folder}: {error.strerror}; set TMPDIR to a folder with more room"
+            task.kill_at = min(task.kill_at, monotonic())
 
     def _reap(self, block: bool = False) -> bool:
         """Collects the children that have ended, and returns whether any is left."""
@@ -359,6 +389,10 @@ class Keeper:
             os.close(task.stdin)
         for descriptor in task.held:
             os.close(descriptor)
+        if task.input_file is not None:
+            os.close(task.input_file)
+        if task.overflow is not None:
+            task.overflow.close()
         if self._retired:
             self._leftover_pipes = list(task.pipes)
             os.close(self._on_duty)
@@ -372,7 +406,7 @@ class Keeper:
             monotonic() - task.started,
             task.cpu_seconds,
             task.peak_memory,
-            task.guard.end(task.produced) if task.guard else "",
+            (task.guard.end(task.produced) if task.guard else "") or task.fault,
             task.out_of_memory,
             self._retired,
         )
@@ -387,12 +421,3 @@ class Keeper:
             for descriptor, _ in self._poll.poll():
                 if not os.read(descriptor, READ_BYTES):
                     self._poll.unregister(descriptor)
-
-
-def _widen(pipe: int) -> None:
-    import fcntl
-
-    try:
-        fcntl.fcntl(pipe, _PIPE_SIZE, READ_BYTES)
-    except OSError:  # past the user's allowance for pipes
-        pass
