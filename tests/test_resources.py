@@ -80,10 +80,16 @@ def test_priorities_order_the_queue():
     assert lines("order") == ["first", "second", "third", "last"]
 
 
-def test_a_wide_job_is_not_starved_by_narrow_ones():
-    """The narrow ones keep both slots busy, and never end at the same moment."""
+def test_a_wide_job_is_not_starved_by_narrow_ones_behind_it():
+    """Left to themselves, the narrow ones would keep both slots busy, and never end at the same moment."""
     jobmesh("up", "-S", "2/:")
-    narrow = submit("-a", "1-1000000", "-o", "none", "--wrap", "touch busy; sleep 0.0$((SLURM_ARRAY_TASK_ID % 7 + 3))")
-    wait_until(lambda: os.path.exists("busy"))
-    submit("-W", "-c2", "--wrap", "true", timeout=60)
+    submit("--wrap", GATE)
+    wide = submit("-c2", "--wrap", "echo wide >> order")
+    work = "echo narrow >> order; sleep 0.0$((SLURM_ARRAY_TASK_ID % 7 + 3))"
+    narrow = submit("-a", "1-1000000", "-o", "none", "--wrap", work)
+    Path("go").touch()
+    jobmesh("wait", wide)
+    wait_until(lambda: len(lines("order")) > 5)
+    assert lines("order")[0] == "wide"
+    submit("-W", "-c2", "--nice=-1", "--wrap", "true", timeout=60)
     assert ask("show", narrow, "--limit", "1")["waiting"] > 990_000
