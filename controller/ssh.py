@@ -6,7 +6,6 @@ finds it again by a key made from this controller's identity.
 
 import hashlib
 import os
-import resource
 import shlex
 import signal
 import socket
@@ -194,7 +193,6 @@ class SshConnector(Connector):
         self._last_linked = -MOST_PATIENCE_SECONDS - 1.0
         self._rest = 0.0
         self._resting: Any = None
-        _allow_descriptors(4 * len(controller.connectors) + 256)
         bundle()
 
     def start(self) -> None:
@@ -252,12 +250,6 @@ def _node_name(controller: "Controller", destination: str) -> str:
     host = destination.rpartition("@")[2]
     taken = {LOCAL_NAME, *(connector.source.name for connector in controller.connectors.values())}
     return next(name for n in count(1) if (name := f"{host}-{n}" if n > 1 else host) not in taken)
-
-
-def _allow_descriptors(wanted: int) -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 < soft < wanted:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
 
 
 def make_connector(controller: "Controller", spec: NodeSpec) -> Connector:

@@ -9,9 +9,6 @@ from jobmesh.controller import ssh
 from jobmesh.controller.bundle import bundle
 from tests.support.daemons import ask
 from tests.support.processes import is_alive, jobmesh, kill, lines, start_jobmesh, wait_until
-from tests.support.sshd import sshd  # noqa: F401
-
-# ruff: noqa: F811
 
 
 def gated(folder):

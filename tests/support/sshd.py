@@ -20,7 +20,7 @@ class Host:
         self.log = site.folder / f"{name}.log"
         self._config = site.folder / f"{name}.conf"
         variables = {"HOME": home, "PATH": "/usr/bin:/bin", "XDG_CACHE_HOME": site.cache, "SSH_HOST": name, **env}
-        variables[MARK] = os.environ.get(MARK, "")
+        variables[MARK] = self._mark = site.mark
         self._settings = (
             f"HostKey {site.keys}/host\nAuthorizedKeysFile {site.keys}/user.pub\n"
             "PidFile none\nStrictModes no\nUsePAM no\nPasswordAuthentication no\nKbdInteractiveAuthentication no\n"
@@ -47,7 +47,7 @@ class Host:
     def agents(self):
         """The pids of the agents that run here."""
         found = []
-        for pid in marked_processes(os.environ[MARK]):
+        for pid in marked_processes(self._mark):
             try:
                 here = f"\0SSH_HOST={self.name}\0".encode() in b"\0" + Path(f"/proc/{pid}/environ").read_bytes()
                 if here and command_line(pid).endswith(" jobmesh-agent ") and os.readlink(f"/proc/{pid}/cwd") == "/":
@@ -68,7 +68,8 @@ class Sshd:
         self.bin.mkdir()
         (self.bin / "ssh").write_text(f'#!/bin/sh\nexec {shutil.which("ssh")} -F {self.config} "$@"\n')
         (self.bin / "ssh").chmod(0o755)
-        self._hosts, self._ports = [], {}
+        self.hosts, self._ports = {}, {}
+        self.mark = os.environ.get(MARK) or folder.as_posix()
         with socket.socket() as closed:
             closed.bind(("127.0.0.1", 0))
             self.route("*", closed.getsockname()[1])
@@ -77,9 +78,9 @@ class Sshd:
         """Hosts share no files unless they are given one `home`, or a path is absolute."""
         home = Path(home or self.folder / name)
         home.mkdir(exist_ok=True)
-        self._hosts.append(Host(self, name, home, env))
-        self.route(name, self._hosts[-1].port)
-        return self._hosts[-1]
+        host = self.hosts[name] = Host(self, name, home, env)
+        self.route(name, host.port)
+        return host
 
     def route(self, name, port):
         """Sends logins to `name` to that port, which may be a proxy's. Every name leads to loopback."""
@@ -91,7 +92,7 @@ class Sshd:
         )
 
     def stop(self):
-        for host in self._hosts:
+        for host in self.hosts.values():
             host.process.terminate()
             host.process.wait()
 

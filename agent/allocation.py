@@ -1,0 +1,109 @@
+"""The agent in a Slurm job that a controller has asked for. The job ends when this process does.
+
+Its one argument is a folder that holds `agent.pem`, and in `address` where the controller listens.
+"""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from typing import TYPE_CHECKING, NoReturn
+
+from jobmesh.agent import grant
+from jobmesh.agent.child import leave, start_agent
+from jobmesh.protocols.addresses import CONTROLLER_PORT, parse_address
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.startup import import_twisted
+
+if TYPE_CHECKING:
+    from jobmesh.agent.daemon import Agent
+    from jobmesh.protocols.link import Link
+
+JOIN_SECONDS = 30.0
+LAST_SECONDS = 5.0  # of the allocation, which no task's time limit may count on
+
+
+def main() -> None:
+    folder = sys.argv[1]
+    # Without cgroups the host's GPUs are in view, granted or not.
+    os.environ.setdefault("CUDA_VISIBLE_DEVICES", "")
+    job = os.environ["SLURM_JOB_ID"]
+    host = os.environ.get("SLURMD_NODENAME") or socket.gethostname().partition(".")[0]
+    import_twisted()  # first, so that the time left is not out of date by it
+    began, seconds = time.monotonic(), _seconds_left(job)
+
+    def stop() -> None:
+        if seconds is not None and _has_outlasted(agent, began, seconds):
+            leave()  # As if killed, so that the task is blamed, and does not use up allocations for ever.
+        agent.stop(leave)
+
+    lifetime = None if seconds is None else seconds - LAST_SECONDS
+    agent = start_agent(stop, name=f"{host}-{job}", slots=grant.cpus(), elastic=True, lifetime=lifetime)
+    try:
+        _join(agent, folder)
+    except JobmeshError as error:
+        _fail(str(error))
+    agent.reactor.run(installSignalHandlers=False)
+
+
+def _seconds_left(job: str) -> float | None:
+    end = os.environ.get("SLURM_JOB_END_TIME", "")  # since Slurm 23.02
+    try:
+        query = ["squeue", "--noheader", f"--jobs={job}", "--format=%e"]
+        env = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
+        env["SLURM_TIME_FORMAT"] = "%s"
+        end = end or subprocess.run(query, env=env, capture_output=True, text=True, timeout=20).stdout.strip()
+    except (OSError, subprocess.TimeoutExpired):
+        pass
+    return int(end) - time.time() if end.isdecimal() else None
+
+
+def _has_outlasted(agent: "Agent", began: float, seconds: float) -> bool:
+    """Whether the time is up, and a task has had nearly all of it."""
+    lanes = [lane for session in agent.core.sessions.values() for lane in session.lanes if lane.attempts]
+    first_start = min((lane.attempts[0].started or time.monotonic() for lane in lanes), default=time.monotonic())
+    return time.monotonic() >= began + seconds - LAST_SECONDS and first_start - began < seconds / 10
+
+
+def _join(agent: "Agent", folder: str) -> None:
+    from jobmesh.protocols import credentials, tls
+    from jobmesh.protocols.sockets import Backoff
+
+    dialler = tls.Dialler(agent.reactor, credentials.load(os.path.join(folder, "agent.pem"), "agent"))
+    address = ""
+    reason = "no answer"
+
+    def dial() -> None:
+        nonlocal address
+        link = agent.new_link(dialling=True)
+        link.on_end.append(ended)
+        try:
+            with open(os.path.join(folder, "address")) as file:  # anew, since a restart changes the port
+                address = file.read().strip() or address
+        except OSError:
+            pass
+        dialler.dial(parse_address(address, CONTROLLER_PORT), "client", link)
+
+    def ended(link: "Link") -> None:
+        nonlocal reason
+        reason = link.reason
+        backoff.retry(link.listener is not None)
+
+    def joined() -> None:
+        agent.on_idle = agent.on_idle or leave
+        agent.act()
+
+    def give_up() -> None:
+        if agent.on_idle is None:
+            _fail(f"cannot reach the controller at {address}: {reason}; name another address of its host with listen=")
+
+    agent.on_session = joined
+    backoff = Backoff(agent.reactor, dial)
+    agent.reactor.callLater(JOIN_SECONDS, give_up)
+    dial()
+
+
+def _fail(reason: str) -> NoReturn:
+    print(reason, file=sys.stderr, flush=True)
+    os._exit(1)

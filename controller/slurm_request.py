@@ -1,0 +1,77 @@
+"""What a `slurm://` spelling asks for, and whether a task would fit in it."""
+
+import re
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from jobmesh.controller.settings import MAX_NODES, MAX_SLOTS
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.quantities import parse_duration
+
+IDLE_SECONDS = 30.0
+# An allocation is one task on one node, which runs our script and logs where we look.
+_OURS = (
+    *("array", "chdir", "cpus-per-task", "error", "input", "job-name", "ntasks", "ntasks-per-node", "output"),
+    *("parsable", "requeue", "test-only", "wait", "wrap", "clusters", "help", "usage", "version"),
+)
+
+
+class Request(NamedTuple):
+    options: tuple[str, ...]  # for sbatch
+    nodes: int = 1
+    cpus: int | None = None
+    gpus: int | None = None
+    seconds: float | None = None
+    idle: float = IDLE_SECONDS
+    listen: str = ""
+    python: str = ""
+
+
+def parse_request(spelling: str) -> Request:
+    partition, _, query = spelling.removeprefix("slurm://").partition("?")
+    request = Request((f"--partition={unquote(partition.rstrip('/'))}",) if partition.rstrip("/") else ())
+    try:
+        for setting in filter(None, query.split("&")):
+            name, equals, value = setting.partition("=")
+            request = _with_setting(request, name.strip().lower(), unquote(value.strip()) if equals else None)
+    except JobmeshError as error:
+        raise JobmeshError(f"{spelling}: {error}") from None
+    return request
+
+
+def _with_setting(request: Request, name: str, value: str | None) -> Request:
+    text = value or ""
+    if not re.fullmatch(r"[a-z][a-z-]*", name) or name in _OURS or not text.isprintable():
+        raise JobmeshError(f"{name!r} cannot be set; the settings are nodes, cpus, gpus, time, idle and sbatch's own")
+    if name == "nodes":
+        return request._replace(nodes=_count(name, text, MAX_NODES))
+    if name == "idle":
+        return request._replace(idle=parse_duration(text))
+    if name in ("listen", "python"):
+        return request._replace(listen=text) if name == "listen" else request._replace(python=text)
+    option = f"--{name}" if value is None else f"--{name}={value}"
+    if name == "cpus":
+        request, option = request._replace(cpus=_count(name, text, MAX_SLOTS)), f"--cpus-per-task={text}"
+    elif name == "gpus":
+        count = _count(name, text.rpartition(":")[2], MAX_SLOTS)
+        request, option = request._replace(gpus=count), f"--gres=gpu:{text}"
+    elif name == "time":
+        request = request._replace(seconds=_seconds(text))
+    return request._replace(options=(*request.options, option))
+
+
+def _count(name: str, text: str, most: int) -> int:
+    if not (re.fullmatch(r"[0-9]{1,9}", text) and 0 < int(text) <= most):
+        raise JobmeshError(f"{name} must be a whole number from 1 to {most}, not {text!r}")
+    return int(text)
+
+
+def _seconds(text: str) -> float | None:
+    """None for no limit, and for what Slurm is left to refuse."""
+    match = re.fullmatch(r"(?:([0-9]{1,9})-)?([0-9]{1,9}(?::[0-9]{1,9}){0,2})", text)
+    if not match:
+        return None
+    fields = [int(field) for field in match[2].split(":")]
+    units = (3600, 60, 1) if match[1] or len(fields) == 3 else (60, 1)
+    seconds = int(match[1] or 0) * 86400 + sum(field * unit for field, unit in zip(fields, units, strict=False))
+    return -(-seconds // 60) * 60 or None

@@ -1,0 +1,203 @@
+"""`slurm://` nodes on a real Slurm, and agents that find themselves inside an allocation."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from jobmesh import Cluster, JobmeshError
+from jobmesh.agent import grant
+from jobmesh.controller.slurm_request import parse_request
+from tests.support.docs import example
+from tests.support.processes import BIN, is_alive, lines, wait_until
+from tests.support.slurm import TUNED, Slurm
+
+GATED = "echo {} $SLURM_JOB_ID $$ >> ledger; until [ -e go ]; do sleep 0.05; done; echo {}"
+
+
+@pytest.fixture(scope="module")
+def cluster_site():
+    # linuxproc signals every process of a job, as the cgroups of real sites do.
+    with Slurm(cpus=4, gpus=2, settings=(*TUNED, "ProctrackType=proctrack/linuxproc")) as site:
+        yield site
+
+
+@pytest.fixture
+def slurm(cluster_site, home):
+    yield cluster_site
+    wait_until(lambda: not cluster_site.jobs(), 30, "the allocations to be given back")
+
+
+def run(slurm, *arguments, **options):
+    done = slurm.run(BIN / "jobmesh", *arguments, **options)
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def start(slurm, *arguments):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen([*slurm.prefix, BIN / "jobmesh", *arguments], text=True, start_new_session=True, **pipes)
+
+
+def started(count):
+    return wait_until(lambda: len(found := lines("ledger")) >= count and [line.split() for line in found], 60)
+
+
+def test_allocations_follow_the_work_and_no_key_is_shown(slurm, home):
+    process = start(slurm, "run", "-k", "-S", "slurm://short?nodes=9&cpus=2&time=5", GATED, ":::", *"abc")
+    ids = {id for _, id, _ in started(3)}
+    assert ids == set(slurm.jobs()) and len(ids) == 2
+    (key,) = home.glob("slurm/*/agent.pem")
+    assert key.stat().st_mode & 0o077 == 0
+    shown = slurm.run("scontrol", "write", "batch_script", min(ids), "-").stdout
+    shown += slurm.run("scontrol", "show", "job").stdout + slurm.run("ps", "-eww", "-o", "args").stdout
+    shown += Path(f"/proc/{started(1)[0][2]}/environ").read_text()
+    assert "jobmesh.agent.allocation" in shown and key.read_text().splitlines()[2] not in shown
+    Path("go").touch()
+    assert process.communicate(timeout=60) == ("a\nb\nc\n", "")
+    assert list(home.glob("slurm/*")) == []
+
+
+def test_a_cancelled_allocation_is_replaced_and_its_tasks_are_not_blamed(slurm):
+    process = start(slurm, "run", "-k", "-S", "slurm://short?cpus=2", GATED, ":::", *"abc")
+    for round in (1, 2, 3):
+        rows = started(2 * round)[-2:]
+        slurm.run("scancel", rows[0][1])
+        wait_until(lambda rows=rows: not any(is_alive(int(pid)) for _, _, pid in rows))
+    assert len({id for _, id, _ in started(8)}) == 4
+    Path("go").touch()
+    assert (process.communicate(timeout=60)[0], process.returncode) == ("a\nb\nc\n", 0)
+
+
+def test_an_idle_allocation_is_given_back_and_another_comes_with_new_work(slurm):
+    process = start(slurm, "run", "-S", "slurm://?idle=1", "echo {} $SLURM_JOB_ID >> ledger")
+    for count in (1, 2):
+        process.stdin.write("x\n")
+        process.stdin.flush()
+        started(count)
+        wait_until(lambda: not slurm.jobs())
+    assert process.communicate(timeout=60) == ("", "")
+    assert len(set(lines("ledger"))) == 2
+
+
+def test_a_node_has_exactly_what_was_granted(slurm):
+    script = """if True:
+        import json, jobmesh, sys
+        for spelling in sys.argv[1:]:
+            with jobmesh.Cluster(spelling) as cluster:
+                seen = cluster.spawn("echo $CUDA_VISIBLE_DEVICES").result().stdout.split()
+                (node,) = cluster.nodes()
+                print(json.dumps([node.slots, node.memory >> 20, node.resources, len(seen)]))
+    """
+    spellings = ["slurm://short?cpus=3&gpus=1&mem=300M", "slurm://?mem-per-cpu=200"]
+    outer = {**os.environ, "CUDA_VISIBLE_DEVICES": "7", "SLURM_MEM_PER_NODE": "1", "SBATCH_ARRAY_INX": "1-3"}
+    printed = slurm.run(sys.executable, "-c", script, *spellings, env=outer).stdout
+    assert list(map(json.loads, printed.splitlines())) == [[3, 300, {"gpus": 1}, 1], [1, 200, {}, 0]]
+
+
+def test_no_task_starts_that_would_outlast_its_allocation(slurm):
+    refused = run(slurm, "run", "--timeout", "2m", "-S", "slurm://?time=1", "echo", ":::", "a", status=1)
+    assert "an allocation has 50 s for tasks, and the time limit is 120 s" in refused.stderr
+    # Once the first has run, too little is left of that allocation for the second.
+    line = "sleep {}; echo $SLURM_JOB_ID"
+    done = run(slurm, "run", "--timeout", "45", "-S", "slurm://?time=1", line, ":::", "11", "0")
+    assert len(set(done.stdout.split())) == 2
+
+
+@pytest.mark.parametrize(
+    ("spelling", "words"),
+    [
+        ("slurm://nowhere", "invalid partition specified: nowhere"),
+        ("slurm://short?colour=red", "unrecognized option '--colour=red'"),
+        ("slurm://short?time=soon", "Invalid --time specification"),
+        ("slurm://short?python=/no/python", "/no/python: not found"),
+    ],
+)
+def test_a_refusal_is_shown_in_slurms_words(slurm, spelling, words):
+    assert words in run(slurm, "run", "-S", spelling, "echo", ":::", "a", status=255).stderr
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_running_and_pending_jobs_go_with_their_controller(slurm, home, number):
+    process = start(slurm, "run", "-S", "slurm://short?nodes=2&cpus=3", GATED, ":::", *"abcdef")
+    started(3)
+    wait_until(lambda: sorted(slurm.jobs().values()) == ["PENDING", "RUNNING"])
+    os.killpg(process.pid, number)
+    process.communicate(timeout=60)
+    wait_until(lambda: not slurm.jobs() and not list(home.glob("slurm/*")))
+
+
+def test_a_wait_in_slurms_queue_is_explained(slurm):
+    process = start(slurm, "run", "-S", "slurm://short?hold", "echo", ":::", "a")
+    assert "is pending (JobHeldUser)" in process.stderr.readline()
+    slurm.run("scontrol", "release", *slurm.jobs())
+    assert process.communicate(timeout=60)[0] == "a\n"
+
+
+def test_a_standing_controller_adopts_its_allocation_after_a_crash(slurm, mesh):
+    arguments = ["-S", "slurm://short?cpus=2"]
+    controller = mesh.controller(*arguments, prefix=slurm.prefix)
+    assert [node["state"] for node in json.loads(run(slurm, "nodes", "--json").stdout)] == ["on demand"]
+    process = start(slurm, "run", "-k", "--controller", "home", GATED, ":::", *"abc")
+    started(2)
+    controller.kill()
+    controller = mesh.controller(*arguments, prefix=slurm.prefix)
+    Path("go").touch()
+    assert process.communicate(timeout=60)[0] == "a\nb\nc\n"
+    assert len(started(3)) == 3 and {id for _, id, _ in started(3)} == set(slurm.jobs())
+    controller.stop()
+
+
+def test_the_manuals_example_runs(slurm):
+    Path("data").mkdir()
+    Path("data/a").touch()
+    Path("fit").write_text('#!/bin/sh\necho "$1 in $SLURM_JOB_PARTITION"')
+    Path("fit").chmod(0o755)
+    assert slurm.run("bash", "-c", example("docs/slurm-nodes.md", "sh", "./fit")).stdout == "data/a in short\n"
+
+
+@pytest.mark.parametrize(
+    ("time", "seconds"), [("5", 300), ("2:30", 180), ("1:00:00", 3600), ("1-2", 93600), ("0-2:30", 9000), ("0", None)]
+)
+def test_times_are_read_as_slurm_reads_them(time, seconds):
+    assert parse_request(f"slurm://?time={time}").seconds == seconds
+
+
+@pytest.mark.parametrize("query", ["nodes=0", "cpus=many", "nodes=1001", "idle=soon", "wrap=true", "=1", "qos=a%00"])
+def test_a_bad_setting_is_refused_by_name(query):
+    with pytest.raises(JobmeshError, match=r"slurm://short\?"):
+        Cluster(f"slurm://short?{query}")
+
+
+MOCK_JOB = {"SLURM_JOB_CPUS_PER_NODE": "2(x3),1", "SLURM_JOB_NODELIST": "n[01-03,07]", "CUDA_VISIBLE_DEVICES": "2,5"}
+
+
+def test_host_lists_and_cpu_counts_expand(monkeypatch):
+    assert list(grant.expand_hosts("a,r[1-2]n[09-10]-ib")) == ["a", "r1n09-ib", "r1n10-ib", "r2n09-ib", "r2n10-ib"]
+    for name, value in MOCK_JOB.items():
+        monkeypatch.setenv(name, value)
+    counts = []
+    for host in ("n01", "n02", "n03", "n07", "n04"):
+        monkeypatch.setenv("SLURMD_NODENAME", host)
+        counts.append(grant.cpus())
+    assert counts == [2, 2, 2, 1, None]
+
+
+@pytest.mark.parametrize(("host", "granted"), [("n02", 2), ("n07", 1)])
+def test_an_agent_inside_an_allocation_uses_only_its_share(mesh, host, granted):
+    pinned = sorted(os.sched_getaffinity(0))[:2]
+    prefix = ["taskset", "-c", ",".join(map(str, pinned)), "env", f"SLURMD_NODENAME={host}"]
+    prefix += [f"{name}={value}" for name, value in MOCK_JOB.items()]
+    controller = mesh.controller("-S", ":", prefix=prefix)
+    with Cluster.connect() as cluster:
+        assert [(node.slots, node.resources) for node in cluster.nodes()] == [(min(granted, len(pinned)), {"gpus": 2})]
+        line = 'g=$CUDA_VISIBLE_DEVICES; mkdir "gpu$g" && sleep 0.05 && rmdir "gpu$g" && echo "$g"'
+        results = [
+            process.result() for process in [cluster.options(resources={"gpus": 1}).spawn(line) for _ in range(8)]
+        ]
+    assert all(result.returncode == 0 and result.stdout in (b"2\n", b"5\n") for result in results)
+    controller.stop()
