@@ -1,11 +1,15 @@
 """Holds each task's output until it has ended, so that it comes out whole and once."""
 
+import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import Output
 from jobmesh.protocols.spool import CHUNK_BYTES, Spool, spool_failure
+from jobmesh.protocols.tasks import OVERFLOW, STDOUT
+
+MOST_FILES_SHELVED = 32
 
 Pieces = Iterator[tuple[int, bytes]]  # stream and data
 
@@ -13,41 +17,69 @@ Pieces = Iterator[tuple[int, bytes]]  # stream and data
 class Grouper:
     def __init__(self) -> None:
         self._running: dict[int, dict[int, Spool]] = {}
+        self._overflows: dict[int, int | OSError] = {}  # the open file in which stdout goes on
         # Tasks that wait for their turn share one spool, however many they are.
         self._shelf = Spool()
         self._shelved: dict[int, list[tuple[int, int, int]]] = {}  # stream, start and end
 
     def add(self, output: Output) -> None:
         streams = self._running.setdefault(output.task, {})
-        keep(streams.get(output.stream) or streams.setdefault(output.stream, Spool()), output.data)
+        if output.stream != OVERFLOW:
+            keep(streams.get(output.stream) or streams.setdefault(output.stream, Spool()), output.data)
+            return
+        try:
+            self._overflows[output.task] = os.open(output.data, os.O_RDONLY)
+            os.unlink(output.data)
+        except OSError as error:  # It matters only if the attempt turns out to count.
+            self._overflows.setdefault(output.task, error)
 
     def void(self, task: int) -> None:
         for spool in self._running.pop(task, {}).values():
             spool.close()
         self._shelved.pop(task, None)
+        if isinstance(file := self._overflows.pop(task, None), int):
+            os.close(file)
 
     def has(self, task: int) -> bool:
         return task in self._running or task in self._shelved
 
+    def overflow_size(self, task: int) -> int:
+        file = self._overflows.get(task)
+        return os.fstat(file).st_size if isinstance(file, int) else 0
+
     def shelve(self, task: int) -> None:
         """For a task that has ended, and will be taken later."""
-        if task in self._running:
+        if task in self._running and not (task in self._overflows and len(self._overflows) <= MOST_FILES_SHELVED):
             extents = []
             for stream, data in self.take(task):
                 extents.append((stream, self._shelf.end, self._shelf.end + len(data)))
                 keep(self._shelf, data)
             self._shelved[task] = extents
 
-    def take(self, task: int) -> Pieces:
-        """All of stdout, then all of stderr."""
+    def take(self, task: int, copy: Callable[[int], int] | None = None) -> Pieces:
+        """All of stdout, then all of stderr. `copy` is offered any file of stdout, and says how much it took."""
         for stream, spool in sorted(self._running.pop(task, {}).items()):
             yield from ((stream, data) for data in spool.chunks())
             spool.close()
+            if stream == STDOUT and task in self._overflows:
+                yield from _rest_of_stdout(task, self._overflows.pop(task), copy)
         if task in self._shelved:
             for stream, start, end in self._shelved.pop(task):
                 yield stream, self._shelf.read(start, min(CHUNK_BYTES, end - start))
             if not self._shelved:
                 self._shelf.close()
+
+
+def _rest_of_stdout(task: int, file: int | OSError, copy: Callable[[int], int] | None) -> Pieces:
+    if isinstance(file, OSError):
+        raise JobmeshError(f"the output of task {task} is lost: {os.fsdecode(file.filename)}: {file.strerror}")
+    try:
+        offset = copy(file) if copy else 0
+        while data := os.pread(file, CHUNK_BYTES, offset):
+            offset += len(data)
+            yield STDOUT, data
+    finally:
+        os.close(file)
 
 
 def keep(spool: Spool, data: bytes) -> None:

@@ -26,13 +26,13 @@ class Blocks:
             raise JobmeshError("--pipe cannot count records when --recstart and --recend are empty")
 
     def __iter__(self) -> Iterator[bytes]:
-        header = self._take(self._header_length())
+        header = self._take(b"", self._header_length())
         while length := self._counted(self._records) if self._records else self._sized():
-            yield header + self._take(length)
+            yield self._take(header, length)
 
-    def _take(self, length: int) -> bytes:
+    def _take(self, header: bytes, length: int) -> bytes:
         with memoryview(self._buffer) as view:
-            data = bytes(view[:length])
+            data = header + view[:length]
         del self._buffer[:length]
         return data
 

@@ -135,7 +135,7 @@ class Run:
             job.cancel()
             raise
         feeder = Feeder(job, self._profile, self._files)
-        feeder.renumber = self._every_node
+        feeder.renumber, feeder.local = self._every_node, nodes.is_local(options)
         return job, feeder
 
     def detach(self, client: Client) -> int:

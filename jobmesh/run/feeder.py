@@ -1,11 +1,14 @@
 """Hands tasks to the job no faster than they start, so that endless input takes bounded memory."""
 
+import os
 import threading
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 
 from jobmesh.controller.client import JobHandle
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.spool import CHUNK_BYTES, write_at
 from jobmesh.protocols.tasks import Command, Profile
 from jobmesh.run.files import Files
 from jobmesh.run.plan import Task
@@ -14,7 +17,7 @@ from jobmesh.run.template import SLOT
 WINDOW_BYTES = 2**24  # of tasks that have not started
 TASK_BYTES = 1000  # what one costs besides its payload
 MOST_UNPRINTED = 50_000  # behind a slow task, with -k
-INLINE_STDIN_BYTES = 2**21
+INLINE_STDIN_BYTES = 2**17
 
 # Only the node knows a task's slot, and says so on descriptor 3 if the output or a log is to show it.
 _TELL_SLOT = b"printf " + SLOT + b" >&3; exec 3>&-; "
@@ -30,12 +33,12 @@ class Feeder:
         self.added = 0
         self.error = ""
         self.exhausted = False  # all of the input has been read
-        self.tell_slots = self.renumber = False
+        self.tell_slots = self.renumber = self.local = False
         self._job, self._profile, self._files = job, profile, files
         self.stager = files.stager
         self._profiles = {profile.nodes: job.define(profile)}
         self._weights: dict[int, int] = {}
-        self._blobs: dict[int, int] = {}
+        self._on_end: dict[int, Callable[[], object]] = {}
         self._weight_added = self._weight_gone = 0  # each is written by one thread alone
         self._room = threading.Event()
         self._adding = threading.Lock()
@@ -51,11 +54,13 @@ class Feeder:
                         return
                     if watched:
                         self._remember(number, task, len(payload))
+                    else:
+                        self._on_end.clear()
                     self.added += 1
                     self._job.add(number, profile, payload, blobs)
                 if self._weight_added - self._weight_gone > WINDOW_BYTES or len(self.tasks) > MOST_UNPRINTED:
                     self._wait_for_room()
-                elif not watched and self.added % 10_000 == 0:
+                elif not watched and self.added % (10_000 if task.stdin is None else 100) == 0:
                     self._job.wait_until_stored()
             self.exhausted = True
         except JobmeshError as error:
@@ -71,10 +76,8 @@ class Feeder:
         command = Command(_TELL_SLOT + task.line, notes=True) if self.tell_slots else Command(task.line)
         blobs: tuple[int, ...] = ()
         if task.stdin is not None:
-            if len(task.stdin) > INLINE_STDIN_BYTES:
-                self._blobs[number] = self._job.put(task.stdin)
-                blobs = (self._blobs[number],)
-            command = command._replace(stdin=blobs[0] if blobs else task.stdin)
+            stdin = self._offer(number, task.stdin)
+            command, blobs = command._replace(stdin=stdin), (stdin,) if isinstance(stdin, int) else ()
         if number != task.seq:
             command = command._replace(env=((b"PARALLEL_SEQ", b"%d" % task.seq),))
         if self.stager is not None:
@@ -84,6 +87,20 @@ class Feeder:
         if nodes not in self._profiles:
             self._profiles[nodes] = self._job.define(self._profile._replace(nodes=nodes))
         return self._profiles[nodes], command.pack(), blobs
+
+    def _offer(self, number: int, block: bytes) -> bytes | int | str:
+        """Returns a `Command.stdin`. On this machine the task reads a large block from our memory."""
+        if len(block) <= INLINE_STDIN_BYTES:
+            return block
+        if self.local:
+            descriptor = os.memfd_create("block")
+            self._on_end[number] = partial(os.close, descriptor)
+            write_at(descriptor, block, 0)
+            return f"/proc/{os.getpid()}/fd/{descriptor}"
+        view = memoryview(block)
+        blob = self._job.lend(lambda: (bytes(view[at : at + CHUNK_BYTES]) for at in range(0, len(view), CHUNK_BYTES)))
+        self._on_end[number] = partial(self._job.drop, blob)
+        return blob
 
     def _remember(self, number: int, task: Task, size: int) -> None:
         if task.stdin is not None:
@@ -110,8 +127,8 @@ class Feeder:
 
     def ended(self, number: int) -> None:
         self._weight_gone += self._weights.pop(number, 0)
-        if number in self._blobs:
-            self._job.drop(self._blobs.pop(number))
+        if number in self._on_end:
+            self._on_end.pop(number)()
 
     def wake(self) -> None:
         if self._has_room():

@@ -102,6 +102,7 @@ SECTIONS = {
         Option("q quote", "quote", "the command's words are arguments, not shell text"),
         Option("env", "env", "give other nodes this variable or exported function", "NAME"),
         Option("workdir work-dir wd", "workdir", "where tasks start; ~ is the node's home", "DIR"),
+        Option("setup", "setup", "run this once on each node; tasks get the environment it leaves", "COMMAND"),
         Option("dry-run dr", "dry_run", "print the commands, and run nothing"),
     ],
     "output": [

@@ -33,6 +33,18 @@ class Outlet:
             self._before_writing()
             write_all(stream, data)
 
+    def copy(self, file: int) -> int:
+        """Has the kernel send a file to stdout, and returns how far it got. `write` knows what to do about errors."""
+        self.flush()
+        self._before_writing()
+        done = 0
+        try:
+            while sent := os.sendfile(STDOUT, file, done, 2**30):
+                done += sent
+        except OSError:
+            pass
+        return done
+
     def flush(self) -> None:
         if self._buffer:
             data, self._buffer = bytes(self._buffer), bytearray()
@@ -109,7 +121,7 @@ class Printer:
         """Prints all that is left of a task that has ended."""
         self.catch_up(task)
         if self.grouper.has(task):
-            self._write(task, self.grouper.take(task))
+            self._write(task, self.grouper.take(task, None if self._tag else self._outlet.copy))
         if begun := self._begun.pop(task, None):
             for stream in (STDOUT, STDERR):
                 self._write(task, _pieces(stream, begun.get(stream), b""))

@@ -100,6 +100,8 @@ class Reporter:
 
     def ended(self, result: Result) -> None:
         order = self._order
+        if self._recording and (size := self._printer.grouper.overflow_size(result.task)):
+            self._received[result.task] += size
         if order is None:
             self._deliver(result)
         elif order[0] != result.task:

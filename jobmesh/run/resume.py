@@ -21,7 +21,7 @@ _ROW = re.compile(
     rb"([0-9]{1,18})\t[^\t]*\t[^\t]*\t[^\t]*\t *([0-9]{1,18})\t[^\t]*\t *(-?[0-9]{1,9})\t *([0-9]{1,9})\t(.*?)\r?\n?",
     re.DOTALL,
 )
-_WORD = rb"""(?:[^\s;&|<>()'"]|'[^']*'|"'+")*"""
+_WORDS = rb"""(?:[^\n;&|<>()'"]|'[^']*'|"'")*"""
 
 
 class Logged(NamedTuple):
@@ -29,6 +29,7 @@ class Logged(NamedTuple):
     sent: int
     succeeded: bool
     command: bytes
+    whole: bool  # False for a last row with no line end, which a crash may have cut short
 
 
 class PastLog:
@@ -44,6 +45,7 @@ class PastLog:
             if not self._file.seekable():
                 raise JobmeshError(f"cannot resume from {path}, which is not a file")
             self._index()
+            self._size = self._file.tell()
         except FileNotFoundError:
             pass
         except OSError as error:
@@ -71,15 +73,20 @@ class PastLog:
         if page is None or not page[seq % _PAGE]:
             return None
         self._file.seek(page[seq % _PAGE] - 1)
-        row = _ROW.fullmatch(self._file.readline(2 * MAX_LINE_BYTES))
+        # No further than the log went at first: this run appends to it.
+        line = self._file.readline(min(2 * MAX_LINE_BYTES, self._size - self._file.tell()))
+        row = _ROW.fullmatch(line)
         if row is None:
             raise JobmeshError(f"the job log {self.path} was changed while it was being read")
-        return Logged(seq, int(row[2]), not int(row[3]) and not int(row[4]), row[5].replace(b"\0", b"\n"))
+        succeeded = not int(row[3]) and not int(row[4])
+        return Logged(seq, int(row[2]), succeeded, row[5].replace(b"\0", b"\n"), line.endswith(b"\n"))
 
     def failed_tasks(self) -> Iterator[Task]:
         for page in sorted(self._pages):
             for seq in range(page * _PAGE, (page + 1) * _PAGE):
                 if (logged := self.find(seq)) and not logged.succeeded:
+                    if not logged.whole:
+                        raise JobmeshError(f"the last row of {self.path} has no line end, and may have been cut short")
                     yield Task(seq, (), logged.command)
 
     def remaining(self, tasks: Iterator[Task], command: CommandTemplate, failed_too: bool) -> Iterator[Task]:
@@ -88,7 +95,7 @@ class PastLog:
         seq = 0
         for task in tasks if self.last else ():
             seq, logged = task.seq, self.find(task.seq)
-            if logged is not None and (logged.succeeded or not failed_too):
+            if logged and (logged.succeeded or not failed_too) and (logged.whole or logged.command == task.line):
                 self._compare(task, logged, command)
             elif task.stdin is None:
                 waiting.append(tuple(task))
@@ -138,9 +145,9 @@ def _only_command_differs(task: Task, before: bytes, command: CommandTemplate) -
 
 
 def _fits(pieces: list[bytes], line: bytes) -> bool:
-    if len(pieces) > 8 or b"" in pieces[1:-1]:  # A pattern for these could take very long to fail.
+    if len(pieces) > 4 or len(line) > 1000:  # A pattern for these could take very long to fail.
         return line.startswith(pieces[0]) and line.endswith(pieces[-1])
-    return bool(re.fullmatch(_WORD.join(map(re.escape, pieces)), line))
+    return bool(re.fullmatch(_WORDS.join(map(re.escape, pieces)), line))
 
 
 def read_log(path: str, must_exist: bool) -> PastLog:

@@ -10,8 +10,8 @@ from jobmesh.controller.client import Client, JobHandle
 from jobmesh.protocols import orders as o
 from jobmesh.protocols.codec import Message
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.messages import Output
-from jobmesh.protocols.tasks import CANCELLED, TIMED_OUT, Result
+from jobmesh.protocols.messages import Chatter, Output
+from jobmesh.protocols.tasks import CANCELLED, STDERR, TIMED_OUT, Result
 from jobmesh.run.feeder import Feeder
 from jobmesh.run.limits import Halt, MedianLimit
 from jobmesh.run.plan import shown
@@ -90,6 +90,8 @@ class Watcher:
                 self.meter.stopped(event.task)
             if self.median:
                 self.median.ended(event.task, None)
+        elif type(event) is Chatter:
+            self._outlet.write(STDERR, event.data)
         elif type(event) is o.Notice:
             self._outlet.say(event.text)
 

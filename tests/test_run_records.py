@@ -1,0 +1,204 @@
+"""What `jobmesh run` prints and keeps: live output, progress, results, the job log and resuming from it."""
+
+import csv
+import json
+import os
+import pty
+import re
+import signal
+from pathlib import Path
+
+import pytest
+
+from tests.support.processes import jobmesh, lines, start_jobmesh, wait_until
+
+AWAIT_GO = "until test -e go; do sleep 0.01; done"
+HEADER = "Seq\tHost\tStarttime\tJobRuntime\tSend\tReceive\tExitval\tSignal\tCommand\n"
+
+
+def logged(path="log"):
+    return [row.split("\t") for row in lines(path)[1:]]
+
+
+def write_log(*commands, failed=()):
+    rows = [f"{n}\t:\t1.0\t  0.1\t0\t0\t{int(n in failed)}\t0\t{text}\n" for n, text in enumerate(commands, 1) if text]
+    Path("log").write_text(HEADER + "".join(rows))
+
+
+def resumed(*words, option="--resume", status=0):
+    return jobmesh("run", "--dry-run", option, "--joblog", "log", *words, status=status)
+
+
+@pytest.mark.parametrize(("options", "early"), [(["--lb", "--tag"], "a\tone\n"), (["-u"], "one\ntw")])
+def test_live_output_comes_while_the_task_runs(options, early):
+    run = start_jobmesh("run", *options, f"printf 'one\\ntw'; {AWAIT_GO}; echo o; :", ":::", "a")
+    assert run.stdout.read(len(early)) == early
+    Path("go").touch()
+    assert run.stdout.read() == ("o\n" if options == ["-u"] else "a\ttwo\n") and run.wait() == 0
+
+
+def test_live_output_cannot_be_taken_back_so_a_second_try_is_announced():
+    done = jobmesh("run", "--lb", "--retries", "2", "echo try; test -e {} || ! touch {}", ":::", "a")
+    assert done.stdout == "try\ntry\n" and "task 1 starts again" in done.stderr
+
+
+def test_long_output_waits_its_turn_and_leaves_no_file(tmp_path_factory):
+    spool = tmp_path_factory.mktemp("spool")
+    command = f"test {{}} = 1 && {{ {AWAIT_GO}; }}; seq {{}} 50000; test {{}} != 50 || touch go"
+    numbers = range(1, 51)
+    arguments = ["-k", "-j2", "--joblog", "log", command, ":::", *map(str, numbers)]
+    done = jobmesh("run", *arguments, env={**os.environ, "TMPDIR": str(spool)})
+    outputs = ["".join(f"{n}\n" for n in range(first, 50001)) for first in numbers]
+    assert hash(done.stdout) == hash("".join(outputs))
+    assert [int(row[5]) for row in logged()] == [len(output) for output in outputs]
+    assert not list(spool.iterdir())
+
+
+def test_long_output_can_be_appended_to_a_file():
+    with open("out", "a") as out:
+        jobmesh("run", "head /dev/zero -c", ":::", "3000000", "2000000", stdout=out)
+    assert os.path.getsize("out") == 5_000_000
+
+
+@pytest.mark.parametrize("option", ["--joblog", "--results"])
+def test_a_record_that_cannot_be_written_is_an_error(option):
+    os.symlink("/dev/full", "full.csv")
+    assert "No space left" in jobmesh("run", option, "full.csv", "echo", ":::", "a", status=255).stderr
+    assert "/dev/null/x" in jobmesh("run", option, "/dev/null/x", "touch", ":::", "ran", status=255).stderr
+    assert not os.path.exists("ran")
+
+
+def test_a_task_whose_output_was_not_written_is_not_logged():
+    with open("/dev/full", "w") as full:
+        jobmesh("run", "--joblog", "log", "echo", ":::", "a", stdout=full, status=255)
+    assert logged() == []
+
+
+def test_progress_has_a_row_for_each_node():
+    done = jobmesh("run", "--eta", "exit", ":::", "0", "0", "3", status=1)
+    assert re.search(r"100% 3/3, 1 failed .*\n  :  0 running, 3 done, 1 failed, \S+ each\n$", done.stderr)
+
+
+def test_the_bar_knows_the_total_early_and_gives_way_to_output():
+    ours, theirs = pty.openpty()
+    Path("list").write_text("x\n" * 40_000)
+    command = "test {#} = 1 && echo hello || sleep 60"
+    run = start_jobmesh("run", "--progress", "-j1", command, "::::", "list", stdout=theirs, stderr=theirs)
+    os.close(theirs)
+    seen = b""
+    while b" 1/40000" not in seen:
+        seen += os.read(ours, 4096)
+    run.send_signal(signal.SIGINT)
+    assert run.wait(30) == 130
+    os.close(ours)
+    assert re.search(rb"(^|\x1b\[[JK])hello\r\n", seen)
+
+
+def test_results_stay_in_their_folder_and_apart():
+    values = ["..", ".", "x" * 300 + "1", "x" * 300 + "2"]
+    jobmesh("run", "--results", "r", "echo", ":::", *values)
+    assert sorted(path.read_text().strip() for path in Path("r/1").glob("*/stdout")) == sorted(values)
+    jobmesh("run", "--pipe", "-N1", "--results", "p", "cat", input="a\nb\n")
+    assert [Path(f"p/seq/{n}/stdout").read_text() for n in (1, 2)] == ["a\n", "b\n"]
+
+
+def test_tables_keep_text_as_text():
+    jobmesh("run", "-k", "--results", "t.csv", "printf %s", ":::", "=1+1", "-1.5", 'a,"b"\r')
+    with open("t.csv", newline="") as table:
+        assert [row["Stdout"] for row in csv.DictReader(table)] == ["'=1+1", "-1.5", 'a,"b"\r']
+    jobmesh("run", "--results", "t.json", r"printf '\377\t'; yes é | head -200000; :", ":::", "a")
+    assert os.fsencode(json.loads(Path("t.json").read_text())["Stdout"]) == b"\xff\t" + "é\n".encode() * 200_000
+
+
+def test_an_interrupted_run_is_resumed_where_it_stopped():
+    arguments = ["-j1", "--joblog", "log", f"echo {{}} >>began; test {{}} = a || {AWAIT_GO}; echo {{}}", ":::", *"abc"]
+    run = start_jobmesh("run", *arguments)
+    wait_until(lambda: lines("began") == ["a", "b"])
+    run.send_signal(signal.SIGINT)
+    assert run.communicate(timeout=30)[0] == "a\n" and run.returncode == 130
+    Path("go").touch()
+    assert jobmesh("run", "--resume", *arguments).stdout == "b\nc\n"
+    assert [row[0] for row in logged()] == ["1", "2", "3"]
+
+
+@pytest.mark.parametrize(
+    ("before", "now"),
+    [
+        (["echo a", "echo b"], "echo ::: b a c"),
+        (["echo a", "echo b"], "echo ::: a"),
+        (["", "echo b"], "echo ::: a c"),
+        (["echo 1"], "cat ::: 11"),
+        (["echo a.txt"], "cat ::: a"),
+        (["sleep 1; echo 2"], "sleep 1; echo ::: 1"),
+        (["echo a b"], "echo ::: a"),
+        (["make a"], "::: make"),
+    ],
+)
+def test_resuming_with_other_input_is_refused_before_anything_runs(before, now):
+    write_log(*before)
+    done = resumed(*now.split(), status=255)
+    assert done.stdout == "" and "no longer matches the job log log" in done.stderr
+
+
+def test_resuming_with_other_blocks_is_refused():
+    arguments = ["run", "--pipe", "-N1", "--resume", "--joblog", "log", "cat"]
+    jobmesh(*arguments, input="a\n")
+    assert "2 bytes of stdin" in jobmesh(*arguments, input="other\nb\n", status=255).stderr
+
+
+def test_a_mended_command_may_be_resumed():
+    write_log("gzp 'a b' >'a b'.gz", "gzp c >c.gz", failed=[2])
+    done = resumed("gzip -c {} >{}.gz", ":::", "a b", "c", option="--resume-failed")
+    assert done.stdout == "gzip -c c >c.gz\n" and "1 had run with another command" in done.stderr
+
+
+def test_a_log_that_was_edited_or_cut_short_is_read():
+    write_log("echo a", "echo b")
+    Path("log").write_bytes(b"\xef\xbb\xbf" + Path("log").read_bytes().replace(b"\n", b"\r\n\r\n") + b"3\t:\t1.")
+    assert jobmesh("run", "--resume", "--joblog", "log", "echo", ":::", *"abc").stdout == "c\n"
+    assert resumed("echo", ":::", *"abcd").stdout == "echo d\n"
+
+
+def test_a_row_cut_short_in_its_command_does_not_count():
+    write_log("echo a", "echo bcd")
+    Path("log").write_text(Path("log").read_text()[:-3])
+    assert jobmesh("run", "--resume", "--joblog", "log", "echo", ":::", "a", "bcd").stdout == "bcd\n"
+    assert resumed("echo", ":::", "a", "bcd").stdout == ""
+
+
+def test_a_file_that_is_no_log_is_left_alone():
+    Path("log").write_text("my notes\n")
+    assert "line 1 of log" in jobmesh("run", "--resume", "--joblog", "log", "echo", ":::", "a", status=255).stderr
+    assert lines("log") == ["my notes"]
+
+
+def test_halt_now_kills_what_runs_and_logs_only_what_ended():
+    commands = ["echo partial; touch go; sleep 60", f"{AWAIT_GO}; exit 7", "touch late"]
+    done = jobmesh("run", "-j2", "--halt", "now,fail=1", "--joblog", "log", ":::", *commands, status=7, timeout=40)
+    assert done.stdout == "" and "task 2 failed" in done.stderr
+    assert [row[0] for row in logged()] == ["2"] and not os.path.exists("late")
+
+
+def test_halt_soon_lets_running_tasks_end_and_try_again():
+    second = f"{AWAIT_GO}; test -e again && echo ended || ! touch again"
+    arguments = ["-j2", "--retries", "2", "--halt", "soon,fail=1", ":::", "exit 7", second, *["touch late"] * 100]
+    run = start_jobmesh("run", *arguments)
+    assert "starting no more tasks" in run.stderr.readline()
+    Path("go").touch()
+    assert run.communicate(timeout=30)[0] == "ended\n" and run.returncode == 7 and not os.path.exists("late")
+
+
+def test_a_timeout_may_be_a_share_of_the_median():
+    arguments = ["-k", "--timeout", "1000%", "--joblog", "log", "sleep", ":::", "60", "0.2", "0.2", "0.2"]
+    assert "time limit" in jobmesh("run", "-j2", *arguments, status=1, timeout=55).stderr
+    assert [row[6:8] for row in logged()] == [["-1", "15"], *[["0", "0"]] * 3]
+
+
+def test_a_delay_spaces_the_starts():
+    jobmesh("run", "-k", "-j3", "--delay", "0.4", "--joblog", "log", "true", ":::", "a", "b", "c")
+    assert float(logged()[2][2]) - float(logged()[0][2]) > 0.4
+
+
+def test_set_up_gives_tasks_its_environment():
+    done = jobmesh("run", "-k", "--setup", "echo loading; export TOOL=x", "echo $TOOL", ":::", "a", "b")
+    assert done.stdout == "x a\nx b\n" and done.stderr.count("loading") == 1
