@@ -10,7 +10,7 @@ from benchmarks.common import agent, print_table, shell, side_by_side, speedup, 
 from tests.support.processes import peak_memory
 from tests.support.slurm import Slurm
 
-SLURM_TASKS, OUR_TASKS = 200, 4000
+SLURM_TASKS, OUR_TASKS = 200, 2500
 SCRIPTS = {
     "`#!/bin/sh`, `true`": "#!/bin/sh\ntrue\n",
     "`#!/bin/bash`, `echo` and `cat`": '#!/bin/bash\n#SBATCH -t 5\necho "$SLURM_ARRAY_TASK_ID" | cat\n',
@@ -40,13 +40,21 @@ def arrays(slurm):
     def ours(arguments):
         subprocess.run(["jobmesh", "submit", "-Q", "--wait", *arguments], check=True)
 
+    def bare(arguments):
+        """What the processes alone cost, with no queue."""
+        for_each = f"seq {OUR_TASKS} | xargs -P2 -n1 ./job.sh"
+        shell(f"{for_each} > /dev/null; cd {os.path.dirname(arguments[2])}; seq {OUR_TASKS} | xargs touch")
+
     rows = []
     for name, script in SCRIPTS.items():
         Path("job.sh").write_text(script)
-        theirs, own = zip(*((rate(SLURM_TASKS, real), rate(OUR_TASKS, ours)) for _ in range(3)), strict=True)
-        ratio = statistics.median(own) / statistics.median(theirs)
-        rows.append([name, spread(theirs, "/s", 0), spread(own, "/s", 0), f"{ratio:.1f}x"])
-    print_table("An array of short scripts", ["Script", "Slurm, tuned", "jobmesh", "Ratio"], rows)
+        os.chmod("job.sh", 0o755)
+        contenders = ((SLURM_TASKS, real), (OUR_TASKS, ours), (OUR_TASKS, bare))
+        rates = list(zip(*([rate(*contender) for contender in contenders] for _ in range(3)), strict=True))
+        ratio = statistics.median(rates[1]) / statistics.median(rates[0])
+        rows.append([name, *(spread(values, "/s", 0) for values in rates), f"{ratio:.1f}x"])
+    headings = ["Script", "Slurm, tuned", "jobmesh", "xargs, with no queue", "jobmesh to Slurm"]
+    print_table("An array of short scripts", headings, rows)
 
 
 def single_commands(slurm):

@@ -1,6 +1,6 @@
 """srun inside a job: starts one copy of a command per task, on the job's own CPUs.
 
-It runs on the node, from the archive that `step_program` makes, with nothing but the standard library.
+It runs on the node, from the file that `step_program` makes, with nothing but the standard library.
 """
 
 import os

@@ -1,23 +1,28 @@
 """Packs `step` into one executable file. It travels with each job, since a node may have no jobmesh installed."""
 
-import io
-import zipfile
-from pathlib import Path
+import os
 
-_PACKAGE = Path(__file__).parent.parent
-_MODULES = ("allocation", "copies", "options", "patterns", "shape", "step", "values", "variables")
-# Python reads an archive from its end, and the shell stops at `exec`. The padding keeps the archive's NUL bytes
-# out of the part in which shells look for them.
-_HEAD = b'#!/bin/sh\nexec "$JOBMESH_PYTHON" -I -S "$0" "$@"\n' + b"\n" * 512
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+# Each needs only those before it.
+_MODULES = (
+    "protocols/errors",
+    *(f"batch/{name}" for name in ("options", "values", "variables", "patterns", "shape", "allocation", "copies")),
+    "batch/step",
+)
+# To the shell the second line is a command, and to Python a string.
+_PROGRAM = """#!/bin/sh
+"exec" "$JOBMESH_PYTHON" "-I" "-S" "$0" "$@"
+import sys
+for name, source in {sources!a}.items():
+    module = sys.modules[name] = type(sys)(name)
+    exec(compile(source, name, "exec"), vars(module))
+module.main()
+"""
 
 
 def step_program() -> bytes:
-    sources = {f"jobmesh/{folder}__init__.py": b"" for folder in ("", "batch/", "protocols/")}
-    sources["__main__.py"] = b"from jobmesh.batch.step import main\nmain()\n"
-    for path in ("protocols/errors.py", *(f"batch/{name}.py" for name in _MODULES)):
-        sources[f"jobmesh/{path}"] = (_PACKAGE / path).read_bytes()
-    packed = io.BytesIO()
-    with zipfile.ZipFile(packed, "w") as archive:
-        for name, source in sources.items():
-            archive.writestr(name, source)
-    return _HEAD + packed.getvalue()
+    sources = {"jobmesh": b"", "jobmesh.batch": b""}
+    for path in _MODULES:
+        with open(f"{_PACKAGE}/{path}.py", "rb") as file:
+            sources["jobmesh." + path.replace("/", ".")] = file.read()
+    return _PROGRAM.format(sources=sources).encode()
