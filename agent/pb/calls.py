@@ -1,5 +1,6 @@
 """Checks what a client passes. A bad call fails by itself, with a message, and leaves no traceback in the log."""
 
+import functools
 import inspect
 import math
 import os
@@ -10,6 +11,8 @@ from twisted.spread import pb
 from jobmesh.protocols.messages import Facts
 from jobmesh.protocols.tasks import Command, Profile
 
+_signature = functools.cache(inspect.signature)
+
 
 class Checked(pb.Referenceable):
     def remoteMessageReceived(self, broker: Any, message: Any, args: Any, kw: Any) -> Any:
@@ -19,10 +22,10 @@ class Checked(pb.Referenceable):
             known = ", ".join(each.removeprefix("remote_") for each in dir(self) if each.startswith("remote_"))
             raise pb.Error(f"there is no method {name[:80]!r}: there are {known}")
         try:
-            bound = inspect.signature(method).bind(*broker.unserialize(args), **broker.unserialize(kw))
+            bound = _signature(method.__func__).bind(self, *broker.unserialize(args), **broker.unserialize(kw))
         except Exception as error:
             raise pb.Error(f"{name}: {error!s:.200}") from None
-        return broker.serialize(method(*bound.args, **bound.kwargs))
+        return broker.serialize(method.__func__(*bound.args, **bound.kwargs))
 
 
 def _word(value: object, what: str) -> bytes:

@@ -15,15 +15,14 @@ from jobmesh.protocols.codec import Message
 from jobmesh.protocols.spool import MEMORY_BYTES, Spool, spool_failure
 from jobmesh.protocols.tasks import BROKEN, EXITED, STDERR, STDOUT
 
-TASK = 1  # Each command is the one task of a job of its own.
 PUSH_BYTES = 2**17  # Banana takes time in the square of a string's length.
 _NO_STDIN = "the process has ended, or its stdin is closed"
 
 
 class Process(Checked):
-    def __init__(self, job: int, node: str, order: Callable[[Message], object], observer: Any) -> None:
+    def __init__(self, key: m.Key, node: str, order: Callable[[Message], object], observer: Any) -> None:
         self.on_progress: Callable[[], object] = lambda: None  # the observer has taken some output
-        self._job, self._node, self._order, self._observer = job, node, order, observer
+        self._key, self._node, self._order, self._observer = key, node, order, observer
         self._output = {STDOUT: Spool(), STDERR: Spool()}
         self._observed = observer is not None  # so that its output goes there, and not to `read`
         self._pushing = self._started = self._stdin_closed = False
@@ -69,12 +68,12 @@ class Process(Checked):
         if not isinstance(number, int) or number not in signal.valid_signals():
             raise pb.Error("signal takes a signal's number, or a name such as 'TERM'")
         if self._started:
-            self._order(m.Signal(self._job, TASK, int(number)))
+            self._order(m.Signal(*self._key, int(number)))
         else:
             self._early_signals.append(int(number))
 
     def remote_kill(self) -> None:
-        self._order(m.Stop([(self._job, TASK)], 0))
+        self._order(m.Stop([self._key], 0))
 
     # From the core.
 
@@ -135,7 +134,7 @@ class Process(Checked):
 
     def _send_input(self) -> None:
         if self._started and self._writes:
-            self._order(m.Input(self._job, TASK, self._written, self._writes[0][0]))
+            self._order(m.Input(*self._key, self._written, self._writes[0][0]))
 
     def _peek(self, size: int) -> tuple[bytes, ...]:
         return tuple(spool.read(spool.start, size) for spool in self._output.values())

@@ -6,7 +6,7 @@ from typing import Any
 
 from jobmesh.agent.core import HOLD_SECONDS
 from jobmesh.agent.daemon import Agent
-from jobmesh.agent.pb.process import TASK, Process
+from jobmesh.agent.pb.process import Process
 from jobmesh.protocols import messages as m
 from jobmesh.protocols.codec import Message
 from jobmesh.protocols.reactors import Alarm
@@ -18,9 +18,11 @@ class ClientSession:
 
     def __init__(self, agent: Agent, hang_up: Callable[[], object]) -> None:
         self._agent, self._hang_up = agent, hang_up
-        self._processes: dict[int, Process] = {}  # that have not ended, by job
+        self._processes: dict[int, dict[int, Process]] = {}  # that have not ended, by job and task
+        self._jobs: dict[Profile, int] = {}  # Commands that are alike share a job, and so what the agent prepares.
+        self._profiles: dict[int, Profile] = {}
         self._talking: set[Process] = set()  # whose observers may be behind
-        self._jobs = self._report = self._stored = 0
+        self._spawned = self._report = self._stored = 0
         self._inbox: list[Message] = []
         self._reader = Alarm(agent.reactor, self._read_inbox)
         self._over = False
@@ -45,11 +47,14 @@ class ClientSession:
         return max((now - start for start in starts if start is not None), default=0.0)
 
     def spawn(self, command: Command, profile: Profile, observer: Any) -> Process:
-        job = self._jobs = self._jobs + 1
-        process = self._processes[job] = Process(job, self._session.name, self.order, observer)
+        task = self._spawned = self._spawned + 1
+        job = self._jobs.setdefault(profile, task)
+        if job == task:
+            self._processes[job], self._profiles[job] = {}, profile
+            self.order(m.Prepare(job, 0, profile))
+        process = self._processes[job][task] = Process((job, task), self._session.name, self.order, observer)
         process.on_progress = self._reader.soon
-        self.order(m.Prepare(job, 0, profile))
-        self.order(m.Assign(job, 0, False, [(TASK, 1, command.pack(), ())]))
+        self.order(m.Assign(job, 0, False, [(task, 1, command.pack(), ())]))
         return process
 
     def end(self) -> None:
@@ -73,10 +78,10 @@ class ClientSession:
             return
         for message in messages:
             if isinstance(message, m.Output):
-                self._talking.add(self._processes[message.job])
-                self._processes[message.job].received(message.stream, message.data)
+                self._talking.add(process := self._processes[message.job][message.task])
+                process.received(message.stream, message.data)
             elif isinstance(message, m.Consumed):
-                self._processes[message.job].consumed()
+                self._processes[message.job][message.task].consumed()
             elif isinstance(message, m.Report):
                 self._settle(message)
         # Until the core hears that output is stored, it holds up whichever process writes too much.
@@ -87,8 +92,10 @@ class ClientSession:
 
     def _settle(self, report: m.Report) -> None:
         self._report = report.number
-        for job, _, _ in report.started:
-            self._processes[job].started()
-        for job, _, _, outcome, code, _, _, _, reason, _ in report.ended:
-            self._processes.pop(job).ended(outcome, code, reason)
-            self.order(m.Release(job, None))
+        for job, task, _ in report.started:
+            self._processes[job][task].started()
+        for job, task, _, outcome, code, _, _, _, reason, _ in report.ended:
+            self._processes[job].pop(task).ended(outcome, code, reason)
+            if not self._processes[job]:
+                del self._processes[job], self._jobs[self._profiles.pop(job)]
+                self.order(m.Release(job, None))
