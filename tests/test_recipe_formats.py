@@ -17,16 +17,10 @@ from jobmesh.recipes import (
 )
 from jobmesh.recipes.clusterdesc import is_clusterdesc
 from tests.support.processes import ROOT
+from tests.support.recipes import write
 
 SAMPLES = ROOT.parent / "shared" / "samples"
 with_samples = pytest.mark.skipif(not SAMPLES.exists(), reason="the sample files are not here")
-
-
-def write(name, text):
-    Path(name).parent.mkdir(exist_ok=True)
-    Path(name).write_bytes(text if isinstance(text, bytes) else text.encode())
-    return name
-
 
 PARSET = """\
 # It's a comment.

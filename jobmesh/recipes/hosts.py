@@ -1,0 +1,165 @@
+"""Turns the hosts that jobs name into nodes.
+
+The nodes that the user named are one cluster. This machine and the hosts reached by ssh are another, so that
+a recipe never adds nodes to a standing controller.
+"""
+
+import os
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent import futures
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from jobmesh.controller.embed import parse_nodes
+from jobmesh.protocols.errors import JobmeshError
+
+if TYPE_CHECKING:
+    from jobmesh.cluster import Cluster, NodeInfo
+
+_THIS_MACHINE = ":"
+_UNNAMED = ("connecting", "unreachable")
+
+
+class MeshOptions(NamedTuple):
+    nodes: Sequence[str] = ()
+    controller: str = ""
+    node_timeout: float | None = None
+    setup: str = ""
+    workdir: str | None = None
+    requeue: bool = True
+    own_process: bool = False
+
+
+class Place(NamedTuple):
+    cluster: "Cluster"
+    node: str | None  # None for any
+    slots: int  # the most that one job can have there; 0 if that is not known
+    workdir: str | None
+
+
+class Hosts:
+    def __init__(self, options: MeshOptions, warn: Callable[..., object]) -> None:
+        self.options, self._warn = options, warn
+        self.all_local = False
+        self._standing = bool(options.controller or (os.environ.get("JOBMESH_CONTROLLER") and not options.nodes))
+        self._named: Cluster | None = None
+        self._own: Cluster | None = None
+        self._added: set[str] = set()
+        parse_nodes(options.nodes)
+        if options.controller and options.nodes:
+            raise JobmeshError("a standing controller has its own nodes: give -S to `jobmesh up`")
+
+    def spelling(self, host: str | None) -> str:
+        """How to reach a host that is none of the named nodes."""
+        if host is None or host.lower() in ("localhost", "local", _THIS_MACHINE) or self.all_local:
+            return _THIS_MACHINE
+        return host
+
+    def workdir(self, host: str | None) -> str | None:
+        return self.options.workdir
+
+    def locate(self, hosts: Collection[str | None]) -> Iterator[tuple[str | None, "Place | str"]]:
+        """Gives each host its place, or the reason why it has none, as soon as that is known."""
+        pending = dict.fromkeys(hosts)
+        if self._standing or self.options.nodes:
+            yield from self._among_named(pending)
+        if pending:
+            yield from self._reach(list(pending))
+
+    def _named_cluster(self) -> "Cluster":
+        from jobmesh.cluster import Cluster
+
+        if self._named is None and self._standing:
+            self._named = Cluster.connect(self.options.controller, setup=self.options.setup)
+        elif self._named is None:
+            self._named = self._embed(self.options.nodes)
+        return self._named
+
+    def _embed(self, nodes: Sequence[str]) -> "Cluster":
+        from jobmesh.cluster import Cluster
+
+        options = self.options
+        return Cluster(nodes, node_timeout=options.node_timeout, setup=options.setup, _own_process=options.own_process)
+
+    def _among_named(self, pending: dict[str | None, None]) -> Iterator[tuple[str | None, "Place | str"]]:
+        """Takes out of `pending` the hosts that it finds."""
+        cluster = self._named_cluster()
+        if None in pending:
+            del pending[None]
+            yield None, Place(cluster, None, 0, self.workdir(None))
+        while pending:
+            nodes = cluster.nodes()
+            named = _by_label([node for node in nodes if node.state not in _UNNAMED])
+            if not self._standing and _THIS_MACHINE in named:
+                named.setdefault("localhost", named[_THIS_MACHINE])
+            for host in [host for host in pending if host and (host in named or host.lower() in named)]:
+                node = named.get(host) or named[host.lower()]
+                del pending[host]
+                yield host, Place(cluster, node.name, node.slots, self.workdir(host))
+            for node in [node for node in nodes if node.state == "unreachable" and not _is_nameless(node)]:
+                for host in [host for host in pending if host in (node.name, node.address)]:
+                    del pending[host]
+                    yield host, f"cannot reach {host}: {node.reason}"
+            if here := [host for host in pending if self.spelling(host) == _THIS_MACHINE]:
+                yield from self._reach(here)
+                for reached in here:
+                    del pending[reached]
+            silent = [node.address for node in nodes if node.state in _UNNAMED and _is_nameless(node)]
+            if self._standing or not silent or not pending:
+                return
+            self._warn("%s may be %s, so its jobs wait until that answers", next(iter(pending)), " or ".join(silent))
+            _await_one(cluster, silent)
+
+    def _reach(self, hosts: list[str | None]) -> Iterator[tuple[str | None, "Place | str"]]:
+        spellings: dict[str | None, str] = {}
+        for host in hosts:
+            if re.fullmatch(r"[\w.@:%+-]+", host or ":"):
+                spellings[host] = self.spelling(host)
+            else:
+                yield host, f"{host!r} is neither a node nor a host's name"
+        new = [spelling for spelling in dict.fromkeys(spellings.values()) if spelling not in self._added]
+        if self._own is None:
+            if not new:
+                return
+            self._own = self._embed(new)
+        elif new:
+            self._own.add_nodes(new)
+        self._added.update(new)
+        while spellings:
+            nodes = {node.address: node for node in self._own.nodes()}
+            for host, spelling in list(spellings.items()):
+                if (node := nodes[spelling]).state == "connecting":
+                    continue
+                del spellings[host]
+                if node.state == "unreachable":
+                    yield host, f"cannot reach {host or 'this machine'}: {node.reason}"
+                else:
+                    yield host, Place(self._own, host and node.name, node.slots, self.workdir(host))
+
+    def close(self) -> None:
+        clusters, self._named, self._own, self._added = (self._named, self._own), None, None, set()
+        for cluster in filter(None, clusters):
+            cluster.shutdown()
+
+
+def _by_label(nodes: list["NodeInfo"]) -> dict[str, "NodeInfo"]:
+    labels = {node.name.lower(): node for node in nodes} | {node.address: node for node in nodes}
+    return labels | {node.name: node for node in nodes}
+
+
+def _is_nameless(node: "NodeInfo") -> bool:
+    """Only an agent that we dial has a name that its address does not tell."""
+    return node.address.startswith("agent://")
+
+
+def _await_one(cluster: "Cluster", addresses: list[str]) -> None:
+    """A command for a node waits until that node is up, and says why meanwhile."""
+    with cluster.group(name="wait for nodes") as group:
+        probes: list[Any] = [group.spawn(["true"], node=address, cwd="~") for address in addresses]
+        try:
+            done = futures.wait(probes, return_when=futures.FIRST_COMPLETED).done.pop().result()
+        finally:
+            for probe in probes:
+                probe.kill()
+    if not done.node:
+        raise JobmeshError(done.reason)

@@ -1,0 +1,195 @@
+"""Compute jobs, and sending them to their hosts."""
+
+import contextlib
+import logging
+import re
+import signal
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent import futures
+from typing import TYPE_CHECKING, Any
+
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.tasks import CANCELLED, NOTES, STDERR, STDOUT
+from jobmesh.recipes import notes, scripts
+from jobmesh.recipes.hosts import Hosts, Place
+
+if TYPE_CHECKING:
+    from jobmesh.cluster import Cluster, Process, ProcessResult
+    from jobmesh.cluster.executor import MeshExecutor
+
+NOT_RUN = 123456  # LOFAR's return code for a job that has not run
+UNREACHABLE = 255
+LINE_BYTES = 2**16
+_LEVELS = {STDOUT: logging.INFO, STDERR: logging.WARNING}
+
+
+class ComputeJob:
+    """A command for one host, or for any if `host` is None. Its script's `run` is called with the arguments."""
+
+    def __init__(
+        self,
+        host: str | None,
+        command: str,
+        arguments: Iterable[Any] = (),
+        resources: Mapping[str, Any] | None = None,
+        *,
+        requeue: bool = True,
+    ) -> None:
+        self.host, self.command, self.arguments = host, command, arguments
+        self.resources, self.requeue = dict(resources or {}), requeue
+        self.results: dict[str, Any] = {"returncode": NOT_RUN}
+        self.node = ""  # where it ran
+
+    def __repr__(self) -> str:
+        return f"<ComputeJob on {self.host or 'any host'}: {self.command}>"
+
+
+class _Watcher:
+    """Logs what one job says, as it says it, and fills in its results."""
+
+    def __init__(self, number: int, job: ComputeJob, logger: logging.Logger) -> None:
+        self.number, self.job, self._logger = number, job, logger
+        job.results, job.node = {"returncode": NOT_RUN}, ""
+        self.request = self._checked_request()
+        self._begin()
+
+    def _checked_request(self) -> bytes:
+        job, problem = self.job, ""
+        if job.host is not None and not (isinstance(job.host, str) and re.fullmatch(r"[^\s,@-][^\s,]*", job.host)):
+            problem = f"its host must be a name or None, not {job.host!r}"
+        elif not isinstance(job.command, str) or not job.command.strip() or "\0" in job.command:
+            problem = f"its command must be text, not {job.command!r}"
+        elif isinstance(job.arguments, str | bytes | Mapping) or not isinstance(job.arguments, Iterable):
+            problem = "its arguments must be a list"
+        elif bad := [name for name, n in job.resources.items() if name != "memory" and not str(n).isdecimal()]:
+            problem = f"its resource {bad[0]} must be a whole number"
+        else:
+            try:
+                return notes.request(list(job.arguments), self._logger.getEffectiveLevel(), job.host is None)
+            except Exception as error:
+                problem = f"its arguments cannot be pickled: {error}"
+        raise JobmeshError(f"job {self.number}: {problem}")
+
+    def _begin(self) -> None:
+        self._host = self.job.host or f"job {self.number}"
+        self._reader: notes.NoteReader | None = notes.NoteReader()
+        self._unfinished = dict.fromkeys(_LEVELS, b"")
+        self._status, self._outputs = 0, b""
+
+    def log(self, level: int, text: str) -> None:
+        self._logger.log(level, "[%s] %s", self._host, text, extra={"host": self._host})
+
+    def heard(self, stream: int, data: bytes) -> None:
+        if stream == NOTES:
+            self._noted(data)
+        elif stream in _LEVELS:
+            *lines, rest = (self._unfinished[stream] + data).split(b"\n")
+            if len(rest) > LINE_BYTES:
+                lines, rest = [*lines, rest], b""
+            self._unfinished[stream] = rest
+            for line in lines:
+                self.log(_LEVELS[stream], line.decode(errors="replace").rstrip())
+        else:
+            self.log(logging.WARNING, f"job {self.number} starts again: {data.decode(errors='replace')}")
+            self._begin()
+
+    def _noted(self, data: bytes) -> None:
+        try:
+            found: list[Any] = self._reader.feed(data) if self._reader else []
+        except (ValueError, EOFError, TypeError):
+            self._reader, self._status, found = None, 1, []
+            self.log(logging.ERROR, f"job {self.number} wrote to descriptor 3, which is for its outputs and its log")
+        for kind, *fields in found:
+            if kind == notes.HOST:
+                self._host = fields[0]
+            elif kind == notes.OUTPUTS:
+                self._status, self._outputs = fields
+            elif self._logger.isEnabledFor(fields[0]["levelno"]):
+                marks = {"name": self._logger.name, "host": self._host, "msg": f"[{self._host}] {fields[0]['msg']}"}
+                self._logger.handle(logging.makeLogRecord({**fields[0], **marks}))
+
+    def ended(self, result: "ProcessResult") -> None:
+        self.job.node, self._host = result.node, self.job.host or result.node or self._host
+        for stream in [stream for stream, rest in self._unfinished.items() if rest]:
+            self.heard(stream, b"\n")
+        # A script that forgets to exit with what `run` returned has failed all the same.
+        code, reason = result.returncode or self._status, result.reason
+        try:
+            self.job.results.update(notes.unpack(self._outputs) if self._outputs else {})
+        except Exception as error:
+            code, reason = code or 1, f"its outputs cannot be loaded: {type(error).__name__}: {error}"
+        self._outputs = b""
+        self.finish(code, reason, result.seconds, quietly=result.outcome == CANCELLED)
+
+    def finish(self, code: int, reason: str = "", seconds: float = 0.0, quietly: bool = False) -> None:
+        self.job.results.update(returncode=code, job_duration=seconds)
+        if code and not quietly:
+            how = f"exit status {code}" if code > 0 else f"signal {-code} ({signal.strsignal(-code)})"
+            self.log(logging.ERROR, f"job {self.number} failed: {reason or how}")
+
+
+class _Batch:
+    """The jobs of one call that go to one cluster."""
+
+    def __init__(self, group: "Cluster") -> None:
+        self._group = group
+        self._templates: dict[str, tuple[list[bytes], tuple[int, ...]]] = {}  # words and blobs, by command
+
+    def start(self, watcher: _Watcher, command: scripts.NodeCommand, place: Place, requeue: bool) -> "Process":
+        from jobmesh.cluster import Template
+
+        job, resources, env = watcher.job, dict(watcher.job.resources), None
+        if job.command not in self._templates:
+            blob = self._group.share(command.launcher)
+            self._templates[job.command] = command.line(blob), (blob,)
+        line, blobs = self._templates[job.command]
+        view: MeshExecutor = self._group
+        if resources:
+            cores, memory = int(resources.pop("cores", 0)), resources.pop("memory", None)
+            env = {"OMP_NUM_THREADS": str(cores)} if cores else None
+            counts = {name: int(count) for name, count in resources.items()}
+            view = view.options(cpus=min(cores, place.slots or cores) or 1, memory=memory, resources=counts)
+        words = [*line, b"%d" % watcher.number, b"jobmesh", b"%d" % notes.NOTES_DESCRIPTOR]
+        request, watcher.request = watcher.request, b""
+        return view.spawn(
+            Template(words, blobs),
+            stdin=request,
+            listener=watcher.heard,
+            node=place.node,
+            cwd=place.workdir,
+            env=env,
+            requeue=requeue and job.requeue,
+        )
+
+
+def run_jobs(jobs: Sequence[ComputeJob], hosts: Hosts, logger: logging.Logger, max_per_node: int) -> None:
+    """Returns when all have ended. An exception, such as Ctrl-C, stops them first, and keeps finished results."""
+    by_host: dict[str | None, list[_Watcher]] = {}
+    for watcher in [_Watcher(number, job, logger) for number, job in enumerate(jobs)]:
+        by_host.setdefault(watcher.job.host, []).append(watcher)
+    commands = {command: scripts.prepare(command) for command in {job.command for job in jobs}}
+    running: dict[Any, _Watcher] = {}
+    batches: dict[Cluster, _Batch] = {}
+    try:
+        with contextlib.ExitStack() as groups:
+            try:
+                for host, place in hosts.locate(by_host):
+                    for watcher in by_host[host]:
+                        if isinstance(place, str):
+                            watcher.finish(UNREACHABLE, place)
+                            continue
+                        if place.cluster not in batches:
+                            group = place.cluster.group(name=logger.name, limit_per_node=max_per_node)
+                            batches[place.cluster] = _Batch(groups.enter_context(group))
+                        batch, command = batches[place.cluster], commands[watcher.job.command]
+                        running[batch.start(watcher, command, place, hosts.options.requeue)] = watcher
+                for done in futures.as_completed(list(running)):
+                    running.pop(done).ended(done.result())
+            except Exception:
+                for process in running:
+                    process.terminate()
+                raise
+    finally:
+        for process, watcher in running.items():
+            if process.done() and not process.cancelled() and not process.exception():
+                watcher.ended(process.result())

@@ -1,0 +1,140 @@
+"""The node's side of a recipe. Its imports are paid for by every job, so most wait until they are needed."""
+
+import os
+import sys
+
+from jobmesh.recipes import notes
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import logging
+    from typing import Any
+
+
+class NodeTask:
+    """Subclass it, define `run`, and exit with `Task(*sys.argv[1:4]).run_with_stored_arguments()`."""
+
+    _logger: "logging.Logger | None" = None
+
+    def __init__(self, job_id: object = None, host: object = None, port: object = None) -> None:
+        """No port is opened: the last two are there for the scripts that pass them."""
+        self.job_id = job_id
+        self.outputs: dict[str, Any] = {}
+        self._host = os.environ.get("JOBMESH_NODE", "")
+
+    @property
+    def logger(self) -> "logging.Logger":
+        if self._logger is None:
+            import logging
+
+            self._logger = logging.getLogger(type(self).__name__)
+            _forward_records()
+        return self._logger
+
+    @logger.setter
+    def logger(self, logger: "logging.Logger") -> None:
+        self._logger = logger
+
+    def run(self, *arguments: "Any") -> "Any":
+        """Returns 0 or nothing for success."""
+        raise NotImplementedError(f"{type(self).__name__} must define run()")
+
+    def run_with_stored_arguments(self) -> int:
+        global _level
+        try:
+            _level, announce, packed = notes.read_request()
+        except ValueError as error:
+            print(f"{sys.argv[0]}: {error}", file=sys.stderr)
+            return 2
+        if announce:
+            notes.send(notes.HOST, self._host)
+        if "logging" in sys.modules:
+            _forward_records()
+        try:
+            arguments = notes.unpack(packed)
+        except Exception as error:
+            self.logger.error("cannot load the job's arguments: %s: %s", type(error).__name__, error)
+            return 1
+        del packed
+        try:
+            status = self._status(self.run(*arguments))
+        except SystemExit as leaving:
+            status = self._status(leaving.code)
+        except Exception:
+            self.logger.exception("%s failed", type(self).__name__)
+            return 1
+        return self._hand_in(status)
+
+    def _status(self, returned: object) -> int:
+        if returned is None or isinstance(returned, int) or hasattr(returned, "__index__"):
+            status = int(returned or 0)  # type: ignore[call-overload]
+            return status if 0 <= status < 256 else 1  # 256 would leave the process as 0
+        self.logger.error("run() must give 0 for success, but gave %.200r", returned)
+        return 1
+
+    def _hand_in(self, status: int) -> int:
+        try:
+            outputs = notes.pack(dict(self.outputs))
+        except Exception as error:
+            self.logger.error("cannot send the job's outputs: %s: %s", type(error).__name__, error)
+            return 1
+        if "jobmesh.recipes.node_logging" in sys.modules:
+            from jobmesh.recipes.node_logging import send_between_records
+
+            send_between_records(notes.OUTPUTS, status, outputs)
+        else:
+            notes.send(notes.OUTPUTS, status, outputs)
+        return status
+
+
+_level: int | None = None  # of the recipe's logger, once a recipe is known to listen
+
+
+def _forward_records() -> None:
+    if _level is not None:
+        from jobmesh.recipes.node_logging import forward
+
+        forward(_level)
+
+
+def run_script(files: dict[str, bytes]) -> None:
+    """Runs the script that `sys.argv` names as `__main__`. `files` are the recipe's copies of it and its modules.
+
+    It runs where it is if the node has the same files there, and otherwise from a copy beside the launcher.
+    """
+    launcher, _, script, *arguments = sys.argv
+    folder = os.path.dirname(os.path.realpath(script))
+    if not all(_read(os.path.join(folder, name)) == data for name, data in files.items()):
+        folder = _stage(files, f"{launcher}.d")
+        script = os.path.join(folder, next(iter(files)))
+    if (source := _read(script)) is None:
+        sys.exit(f"cannot read the node script {script}, on this host or on the recipe's")
+    sys.argv[:], sys.path[0] = [script, *arguments], folder
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    main = sys.modules["__main__"] = type(sys)("__main__")
+    main.__file__ = os.path.abspath(script)
+    exec(compile(source, main.__file__, "exec"), vars(main))
+
+
+def _read(path: str) -> bytes | None:
+    try:
+        with open(path, "rb") as file:
+            return file.read()
+    except OSError:
+        return None
+
+
+def _stage(files: dict[str, bytes], folder: str) -> str:
+    """Jobs that start together each make a copy, and the first to finish puts it in place."""
+    if not os.path.isdir(folder):
+        draft = f"{folder}.{os.getpid()}"
+        for name, data in files.items():
+            os.makedirs(os.path.dirname(path := os.path.join(draft, name)), exist_ok=True)
+            with open(path, "wb") as file:
+                file.write(data)
+        try:
+            os.rename(draft, folder)
+        except OSError:
+            if not os.path.isdir(folder):
+                raise
+    return folder

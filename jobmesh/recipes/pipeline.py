@@ -1,0 +1,150 @@
+"""Pipelines: recipes that run other recipes in turn, and resume where they stopped."""
+
+import hashlib
+import importlib.util
+import os
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.recipes.ingredient import FileField, FileList, Flag, IngredientError, ListField
+from jobmesh.recipes.parset import Parset
+from jobmesh.recipes.recipe import STANDARD_INPUTS, BaseRecipe
+from jobmesh.recipes.state import State, digest, paths_in
+
+# These differ from run to run, or count through the values that they supply.
+_INCIDENTAL = ("start_time", "config", "task_files", "runtime_directory", "dry_run")
+
+
+class PipelineRecipeFailed(JobmeshError):
+    """A step has not succeeded."""
+
+
+class Pipeline(BaseRecipe):
+    """Subclass it, and define `pipeline_logic` as a sequence of `run_task` calls."""
+
+    inputs: Any = {"restart": Flag("--restart", default=False, help="run every step, even if it is done")}  # noqa: RUF012
+    _parset: Parset | None = None
+    _state_folder = ""  # below the job's, for a pipeline that is a step of another
+
+    def pipeline_logic(self) -> int | None:
+        raise NotImplementedError(f"{self.name} must define pipeline_logic()")
+
+    @property
+    def parset(self) -> Parset:
+        """The file that the first argument names. It is empty if there is no argument."""
+        if self._parset is None:
+            self._parset = Parset(*self.inputs["args"][:1])
+        return self._parset
+
+    def _default_job_name(self) -> str:
+        first = next(iter(self.inputs["args"]), "")
+        return os.path.splitext(os.path.basename(os.path.normpath(first)))[0] if first else self._script_name
+
+    def go(self) -> int | None:
+        super().go()
+        folder = os.path.expanduser(self.config.value("layout", "job_directory"))
+        self._state = State(
+            os.path.join(folder, self._state_folder), self.inputs["restart"], read_only=self.inputs["dry_run"]
+        )
+        try:
+            return self.pipeline_logic()
+        finally:
+            self._state.close()
+
+    def run_task(
+        self, task: str | type[BaseRecipe], datafiles: Iterable[Any] = (), /, **overrides: Any
+    ) -> dict[str, Any]:
+        """Runs a task of the task files, or a recipe, unless an earlier run has. Returns its outputs."""
+        name = task if isinstance(task, str) else task.__name__
+        recipe = self._prepare(name, task, overrides.pop("datafiles", datafiles), overrides)
+        values = {key: value for key, value in recipe.inputs.items() if not _is_standard(recipe, key, _INCIDENTAL)}
+        try:
+            inputs = {key: digest(value) for key, value in values.items()} | {"recipe": recipe.name}
+        except Exception as error:
+            raise IngredientError(f"{name}: its inputs must be values that can be pickled: {error}") from None
+        # A directory counts only where it is declared as data: any other may be a place that steps write to.
+        fields, state = recipe.inputs.fields, self._state
+        data = [
+            value for key, value in values.items() if key == "args" or isinstance(fields[key], FileField | FileList)
+        ]
+        declared = set(paths_in(data))
+        files = {path: state.stamp(path) for path in paths_in(values) if path in declared or not os.path.isdir(path)}
+        if (reason := state.why_run(name, inputs, files)) is None:
+            self.logger.info("%s is done already", name)
+            return state.skip()
+        self.logger.info("running %s%s", name, reason and f" again: {reason}")
+        if isinstance(recipe, Pipeline) and not state.was_begun(name, inputs):
+            recipe.inputs["restart"] = True
+        state.begin(name, inputs)
+        try:
+            status = recipe._run()
+        except JobmeshError as error:
+            raise PipelineRecipeFailed(f"{name} failed: {error}") from error
+        except Exception as error:
+            recipe.logger.exception("%s failed", name)
+            raise PipelineRecipeFailed(f"{name} failed: {type(error).__name__}: {error}") from error
+        if status:
+            raise PipelineRecipeFailed(f"{name} failed with status {status}")
+        outputs = dict(recipe.outputs)
+        state.finish(name, inputs, files, declared, outputs)
+        return {**dict.fromkeys(recipe.outputs.missing()), **outputs}  # Only a dry run leaves any missing.
+
+    def _prepare(
+        self, name: str, task: str | type[BaseRecipe], datafiles: Any, overrides: dict[str, Any]
+    ) -> BaseRecipe:
+        recipe = (self._find_recipe(self._tasks.value(name, "recipe", name)) if isinstance(task, str) else task)()
+        recipe.config, recipe._tasks, recipe._hosts = self.config, self._tasks, self._hosts
+        recipe.logger = self.logger.getChild(name)
+        if datafiles := [datafiles] if isinstance(datafiles, str | os.PathLike) else list(datafiles or ()):
+            overrides = {"args": datafiles, **overrides}
+        if self.inputs["dry_run"]:  # A task file's `dry_run = False` must not undo -n.
+            overrides = {**overrides, "dry_run": True}
+        inherited = [key for key in STANDARD_INPUTS if key != "args" and key in self.inputs]
+        try:
+            for key, value in overrides.items():
+                recipe.inputs.assign(key, value, "run_task")
+            recipe._complete_inputs(
+                name, [(key, self.inputs[key]) for key in inherited if _is_standard(recipe, key, inherited)]
+            )
+        except IngredientError as error:
+            raise IngredientError(f"{name}: {error}") from None
+        if isinstance(recipe, Pipeline):
+            recipe._state_folder = os.path.join(self._state_folder, f"{self._state.done}-{name}")
+        return recipe
+
+    def _find_recipe(self, name: str) -> type[BaseRecipe]:
+        here = os.path.dirname(self.__file__)
+        listed = ListField().check(self.config.value("DEFAULT", "recipe_directories"))
+        folders = [os.path.join(os.path.expanduser(top), below) for top in (*listed, here) for below in ("master", "")]
+        for path in (os.path.abspath(os.path.join(folder, f"{name}.py")) for folder in folders):
+            if os.path.isfile(path):
+                return _load_recipe(path, name)
+        raise JobmeshError(f"there is no task or recipe {name}: looked for {name}.py in {', '.join(folders)}")
+
+
+def _is_standard(recipe: BaseRecipe, key: str, among: Iterable[str]) -> bool:
+    return key in among and recipe.inputs.fields[key] is STANDARD_INPUTS[key]
+
+
+def _load_recipe(path: str, name: str) -> type[BaseRecipe]:
+    # Under a name of its own: a recipe may be called `copy` or `select`.
+    module_name = f"jobmesh_recipe_{hashlib.sha256(os.fsencode(path)).hexdigest()[:12]}"
+    if module_name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(module_name, path)
+        assert spec is not None and spec.loader is not None
+        if os.path.dirname(path) not in sys.path:
+            sys.path.append(os.path.dirname(path))
+        module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except BaseException:
+            del sys.modules[module_name]
+            raise
+    members = vars(sys.modules[module_name])
+    recipes = {key: each for key, each in members.items() if isinstance(each, type) and issubclass(each, BaseRecipe)}
+    own = [recipes[name]] if name in recipes else [each for each in recipes.values() if each.__module__ == module_name]
+    if len(own) != 1:
+        raise JobmeshError(f"{path} must define one recipe, or one that is named {name}")
+    return own[0]

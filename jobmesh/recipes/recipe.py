@@ -1,0 +1,215 @@
+"""Recipes: one step of a pipeline, which declares its inputs and outputs and sends jobs to hosts."""
+
+import configparser
+import contextlib
+import logging
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.recipes import command_line
+from jobmesh.recipes import ingredient as fields
+from jobmesh.recipes.command_line import PipelineQuit
+from jobmesh.recipes.config import Config, fill, fill_from, find_config
+from jobmesh.recipes.hosts import Hosts, MeshOptions
+from jobmesh.recipes.ingredient import IngredientError, Ingredients
+from jobmesh.recipes.jobs import ComputeJob, run_jobs
+from jobmesh.recipes.parset import Parset
+
+BAD_INPUT_STATUS = 2
+STANDARD_INPUTS: dict[str, fields.Field] = {
+    "job_name": fields.StringField("-j", "--job-name", optional=True, help="a name for this run"),
+    "config": fields.FileField(
+        "-c", "--config", optional=True, help="(default: pipeline.cfg beside the script, or ~/.pipeline.cfg, or none)"
+    ),
+    "task_files": fields.FileList("-t", "--task-file", optional=True, help="files with the inputs of tasks"),
+    "runtime_directory": fields.FileField(
+        "-r", "--runtime-directory", optional=True, help="where a pipeline keeps its state (default: here)"
+    ),
+    "working_directory": fields.StringField(
+        "-w", "--working-directory", optional=True, help="a scratch directory, for the recipe to use"
+    ),
+    "start_time": fields.StringField("--start-time", optional=True, help="(default: now)"),
+    "dry_run": fields.Flag("-n", "--dry-run", default=False, help="log jobs, and run none"),
+    "args": fields.ListField(default=[]),
+}
+
+
+class _ErrorFlag(threading.Event):
+    def isSet(self) -> bool:
+        """The spelling that recipes use, which Python has deprecated."""
+        return self.is_set()
+
+
+class BaseRecipe:
+    """Subclass it, declare `inputs` and `outputs` as dictionaries of fields, and define `go`."""
+
+    # Fields in the class, and their values in an instance.
+    inputs: Any = STANDARD_INPUTS
+    outputs: Any = {}  # noqa: RUF012
+
+    def __init__(self) -> None:
+        kind = type(self)
+        self.name = kind.__name__
+        self.__file__ = os.path.abspath(getattr(sys.modules.get(kind.__module__), "__file__", None) or sys.argv[0])
+        declared = [vars(parent).get("inputs", {}) for parent in reversed(kind.__mro__)]
+        self.inputs = Ingredients({name: field for each in declared for name, field in each.items()}, "input")
+        self.outputs = Ingredients(kind.outputs, "output")
+        self.config = Config()
+        self.logger = logging.getLogger(self.name)
+        self.error = _ErrorFlag()
+        self._tasks = Config()
+        self._hosts: Hosts | None = None
+
+    def go(self) -> int | None:
+        """Override it, call this one first, and return 0 for success."""
+        if self._hosts is None:
+            self._configure(find_config(self.__file__))
+            self._use(Hosts(MeshOptions(), self.logger.warning))
+        return 0
+
+    def main(self, arguments: Sequence[str] | None = None) -> int:
+        """Runs the recipe as a program, and returns its exit status."""
+        try:
+            with command_line.quitting_on_signals(), contextlib.ExitStack() as stack:
+                mesh, level = self._read_command_line(sys.argv[1:] if arguments is None else arguments)
+                hosts = Hosts(mesh, self.logger.warning)
+                self._configure(find_config(self.__file__))
+                stack.enter_context(command_line.logging_to(self.config, self.logger, level))
+                stack.callback(hosts.close)
+                self._use(hosts)
+                return self._run_and_report()
+        except JobmeshError as error:
+            print(f"{self.name}: {error}", file=sys.stderr)
+            return BAD_INPUT_STATUS
+        except KeyboardInterrupt as interrupt:
+            return getattr(interrupt, "status", PipelineQuit.status)
+
+    def _read_command_line(self, arguments: Sequence[str]) -> tuple[MeshOptions, int]:
+        standard = [*STANDARD_INPUTS.values()]
+        mesh, level = command_line.parse(arguments, self.inputs, standard, vars(type(self)).get("__doc__"))
+        for name in dict.fromkeys((self.name, self._script_name)):
+            # A pipeline's own parset may have that name too, and holds no options.
+            path = f"{name}.parset"
+            if os.path.isfile(path) and os.path.realpath(path) not in map(os.path.realpath, self.inputs["args"]):
+                parset = Parset(path)
+                fill(self.inputs, ((key, parset[key], parset.where(key)) for key in parset))
+        return mesh._replace(own_process=type(self).__module__ == "__main__"), level
+
+    @property
+    def _script_name(self) -> str:
+        return os.path.splitext(os.path.basename(self.__file__))[0]
+
+    def _default_job_name(self) -> str:
+        return self._script_name
+
+    def _configure(self, usual_files: list[str], runtime_directory: str = "") -> None:
+        """Reads the configuration and the task files, and completes the inputs from them."""
+        inputs = self.inputs
+        config = self.config = Config([inputs["config"]] if self._given("config") else usual_files)
+        config.predefine(cwd=os.getcwd())
+        for name, default in (
+            ("job_name", self._default_job_name()),
+            ("start_time", time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime())),
+            ("runtime_directory", runtime_directory or os.getcwd()),
+            ("working_directory", os.getcwd()),
+        ):
+            if self._given(name):
+                config.predefine(**{name: str(inputs[name])})
+            elif name not in config.defaults():
+                config.predefine(**{name: default})
+        if not config.has_option("layout", "job_directory"):
+            config.read_dict({"layout": {"job_directory": "%(runtime_directory)s/jobs/%(job_name)s"}})
+        fill(inputs, config.settings("DEFAULT", ["task_files"]))
+        self._tasks = Config(inputs.get("task_files") or (), config.defaults())
+        self._complete_inputs(self._own_task())
+
+    def _given(self, name: str) -> bool:
+        """Whether a standard input has a value. A recipe may declare its own `config`, for another purpose."""
+        is_standard = self.inputs.fields[name] is STANDARD_INPUTS[name]
+        return bool(self.inputs.is_set(name) and self.inputs[name] and (is_standard or name != "config"))
+
+    def _own_task(self) -> str:
+        """The section of the task files that is about this recipe, when it runs by itself."""
+        names, tasks = (self.name, self._script_name), self._tasks
+        found = [name for name in names if tasks.has_section(name)][:1] or [
+            task for task in tasks.sections() if tasks.get(task, "recipe", raw=True, fallback="") in names
+        ]
+        if len(found) > 1:
+            raise JobmeshError(f"the tasks {' and '.join(found)} both use this recipe: name one [{self.name}]")
+        return found[0] if found else ""
+
+    def _complete_inputs(self, task: str, inherited: Iterable[tuple[str, Any]] = ()) -> None:
+        inputs = self.inputs
+        fill_from(inputs, self._tasks, task)
+        fill_from(inputs, self._tasks, "DEFAULT")
+        fill(inputs, ((name, value, "the pipeline") for name, value in inherited))
+        for section in (self.name, self._script_name):
+            if section not in ("layout", "cluster", "logging", "remote", "deploy"):
+                fill_from(inputs, self.config, section)
+        fill_from(inputs, self.config, "DEFAULT")
+        unset = [name for name, field in STANDARD_INPUTS.items() if inputs.fields[name] is field]
+        fill(inputs, self.config.settings("DEFAULT", unset))
+        if missing := inputs.missing():
+            names = [f"{name} ({command_line.options_of(name, inputs.fields[name])[-1]})" for name in missing]
+            raise IngredientError(f"no value was given for the input{'s' * (len(names) > 1)} {', '.join(names)}")
+        dict(inputs)  # Reading a default checks it.
+
+    def _use(self, hosts: Hosts) -> None:
+        self._hosts = hosts
+        _, method, place = self.config.setting("remote", "method") or ("", "ssh", "")
+        if method.lower() not in ("ssh", "local"):
+            raise JobmeshError(f"{place}: the method must be ssh or local; for other nodes use -S, as in -S slurm://")
+        hosts.all_local = method.lower() == "local"
+
+    def _run(self) -> int:
+        """Calls `go`, and checks its outputs."""
+        returned = self.go()
+        if returned is None:
+            returned = int(self.error.is_set())
+        if returned == 0 and (missing := self.outputs.missing()) and not self.inputs["dry_run"]:
+            raise IngredientError(f"{self.name} ended without setting its output {', '.join(missing)}")
+        if not isinstance(returned, int):
+            raise JobmeshError(f"{self.name}.go() must return 0 for success, not {returned!r:.200}")
+        return int(returned) if 0 <= returned < 256 else 1
+
+    def _run_and_report(self) -> int:
+        try:
+            status = self._run()
+            for name, value in self.outputs.items() if status == 0 else ():
+                self.logger.info("output %s = %.1000r", name, value)
+            return status
+        except (JobmeshError, configparser.Error) as error:
+            self.logger.error("%s%s", "the configuration: " * isinstance(error, configparser.Error), error)
+        except Exception:
+            self.logger.exception("%s failed", self.name)
+        self.outputs = Ingredients(self.outputs.fields, "output")
+        return 1
+
+
+class RemoteCommandRecipeMixIn:
+    """Lets a recipe send jobs to hosts."""
+
+    def _schedule_jobs(self: Any, jobs: Iterable[ComputeJob], max_per_node: int | None = None) -> dict[int, ComputeJob]:
+        """Blocks until all have ended. A job that fails sets `error`, and the others go on."""
+        BaseRecipe.go(self)
+        jobs = list(jobs)
+        limit: object = max_per_node or 0
+        name = "max_per_node"
+        if not limit and (setting := self.config.setting("remote", name)):
+            limit, name = setting[1], f"{setting[2]}: {name}"
+        if not str(limit).isdecimal():
+            raise JobmeshError(f"{name} must be a whole number, not {limit!r}")
+        if self.inputs["dry_run"]:
+            for job in jobs:
+                self.logger.info("[%s] would run %s with %.1000r", job.host or "any", job.command, job.arguments)
+                job.results.update(returncode=0, job_duration=0.0)
+        else:
+            run_jobs(jobs, self._hosts, self.logger, int(str(limit)))
+        if any(job.results["returncode"] for job in jobs):
+            self.error.set()
+        return dict(enumerate(jobs))

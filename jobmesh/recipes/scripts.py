@@ -1,0 +1,128 @@
+"""Finds the node script in a job's command, and puts a launcher in front of it that brings the script along."""
+
+import ast
+import glob
+import os
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from jobmesh import caller
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.tasks import blank
+from jobmesh.recipes.files import MAX_FILE_BYTES
+
+# Every job compiles this, so it is short. Its syntax is old enough for any Python to give the message.
+_LAUNCHER = """\
+import sys
+if sys.version_info < (3, 10):
+    sys.exit("node scripts need Python 3.10 or later, and %s is %s" % (sys.executable, sys.version.split()[0]))
+try:
+    import jobmesh.recipes
+except ImportError:
+    sys.path += sys.argv[1].split(":")
+from jobmesh.recipes.node import run_script
+run_script({files!r})
+"""
+_WORD = r"""(?:[^\s;&|<>()'"\\]|\\.|'[^']*'|"(?:[^"\\]|\\.)*")+"""
+_PYTHON = r"""(?:[^\s;&|<>()'"]*/)?(?:python|pypy)[0-9.]*t?|'[^']*/python[0-9.]*'|"[^"]*/python[0-9.]*\""""
+_OPTIONS = r"(?:\s+-[WX]\s*\S+|\s+-[bBdEIOPqsSuv]+)*"
+_CALL = re.compile(rf"(?P<python>{_PYTHON})(?P<options>{_OPTIONS})[ \t]+(?!-)(?P<script>{_WORD})")
+_SHELL_SYNTAX = re.compile(r"[$`|&;<>()*?[\]{}~#!\n]|^\w+=|^(exec|time|command|echo|exit)\b")
+_PLACES = ("__jobmesh_python", "__jobmesh_launcher", "__jobmesh_imports")
+
+
+class NodeCommand(NamedTuple):
+    words: Sequence[str]  # some of which may be `_PLACES`
+    launcher: bytes  # empty if the command runs no Python script
+
+    def line(self, blob: int) -> list[bytes]:
+        """`blob` holds the launcher."""
+        blanks = dict(zip(_PLACES, (blank("PYTHON"), blank(str(blob)), blank("IMPORTS")), strict=True))
+        return [blanks.get(word) or os.fsencode(word) for word in self.words]
+
+
+def prepare(command: str) -> NodeCommand:
+    text, launcher = _with_interpreter(command.strip()), b""
+    call = next(filter(None, (_CALL.match(text, word.start()) for word in re.finditer(_WORD, text))), None)
+    if call is not None:
+        path = _local_path(call["script"], text[: call.start()])
+        launcher = _LAUNCHER.format(files=_files(path) if path else {}).encode()
+    if not _SHELL_SYNTAX.search(text):
+        return NodeCommand(_split(_launching(text, call, _PLACES)), launcher)
+    # The node's paths reach the shell as arguments, so no character in them can be taken for syntax.
+    places = _PLACES if call else ()
+    head = "".join(f"{name}=$1; shift; " for name in places)
+    line = head + _launching(text, call, [f'"${name}"' for name in places]) + ' "$@"'
+    return NodeCommand([*map(os.fsdecode, caller.shell()), "-c", line, "jobmesh", *places], launcher)
+
+
+def _split(text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise JobmeshError(f"cannot read the command {text!r}: {str(error).lower()}") from None
+
+
+def _launching(text: str, call: re.Match[str] | None, places: Sequence[str]) -> str:
+    if call is None:
+        return text
+    python = places[0] if call["python"] == "python" else call["python"]
+    return f"{text[: call.start()]}{python}{call['options']} {places[1]} {places[2]} {text[call.start('script') :]}"
+
+
+def _with_interpreter(text: str) -> str:
+    """Spells out what a script's #! line says, and quotes a path that was pasted in with spaces in it."""
+    program, _, rest = text.partition(" ")
+    if re.fullmatch(_PYTHON, program) and os.path.isfile(rest):
+        return f"{program} {shlex.quote(rest)}"
+    path = text if os.path.isfile(text) else program
+    if "/" in path and os.path.isfile(path) and os.access(path, os.R_OK):
+        with open(path, "rb") as file:
+            first_line = os.fsdecode(file.readline(256)).removeprefix("\ufeff").strip()
+        if shebang := re.fullmatch(rf"#!\s*(?:\S*/env\s+)?((?:{_PYTHON}){_OPTIONS})", first_line):
+            return f"{shebang[1]} {shlex.quote(path)}{text[len(path) :]}"
+    return text
+
+
+def _local_path(word: str, before: str) -> str | None:
+    """The script, if this machine has it and the word can mean no other file on the node."""
+    path = os.path.expanduser(_split(word)[0])
+    moved = not os.path.isabs(path) and re.search(r"\b(cd|pushd)\b", before)
+    return os.path.realpath(path) if os.path.isfile(path) and not moved else None
+
+
+def _files(script: str) -> dict[str, bytes]:
+    """The script, and then the modules and packages beside it that it imports, however indirectly."""
+    folder, name = os.path.split(script)
+    files: dict[str, bytes] = {}
+    seen: set[str] = set()
+    pending, room = [name], MAX_FILE_BYTES
+    for name in pending:
+        try:
+            with open(os.path.join(folder, name), "rb") as file:
+                files[name] = file.read(room + 1)
+        except OSError as error:
+            raise JobmeshError(f"cannot read {error.filename}: {error.strerror}") from None
+        if (room := room - len(files[name])) < 0:
+            raise JobmeshError(f"{script} and the modules beside it are larger than the limit of 16 MiB")
+        for module in set(_imports(files[name])) - seen - {"jobmesh"}:
+            seen.add(module)
+            for pattern in (f"{module}.py", f"{module}/**/*.py"):
+                pending += [
+                    found for found in glob.glob(pattern, root_dir=folder, recursive=True) if found not in files
+                ]
+    return files
+
+
+def _imports(source: bytes) -> Iterator[str]:
+    try:
+        tree = ast.parse(source)
+    except (SyntaxError, ValueError):
+        return  # The node's Python may be newer, and will otherwise say what is wrong.
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.partition(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            yield node.module.partition(".")[0]

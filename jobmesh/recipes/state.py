@@ -1,0 +1,201 @@
+"""What a pipeline has done, so that a rerun skips each step whose inputs are what they were.
+
+Steps form a chain: one that runs again makes all later ones run again, since they may depend on files that
+it wrote on other hosts.
+"""
+
+import fcntl
+import hashlib
+import os
+import pickle
+import re
+import stat
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.recipes.files import MAX_FILE_BYTES, write_atomically
+
+_TITLE = b"jobmesh pipeline state "
+_HEADER = _TITLE + b"1\n"
+_EXISTS = "exists"  # the stamp of a file that a step made
+
+
+class Step(NamedTuple):
+    name: str
+    inputs: dict[str, str]  # a digest of each
+    files: dict[str, str]  # a stamp of each file that it names on this machine
+    outputs: bytes  # empty until it has succeeded
+
+
+def _pickle(value: object) -> bytes:
+    try:
+        return pickle.dumps(value, 5)
+    except (pickle.PicklingError, AttributeError):
+        import cloudpickle  # type: ignore[import-untyped]
+
+        data: bytes = cloudpickle.dumps(value, 5)
+        return data
+
+
+def digest(value: object) -> str:
+    """The same in every run for equal values, whatever the order of their sets and dictionaries."""
+    parts: object
+    if isinstance(value, str | bytes | int | float | None):
+        parts = value
+    elif isinstance(value, Mapping):
+        parts = "mapping", sorted(digest(pair) for pair in value.items())
+    elif isinstance(value, set | frozenset):
+        parts = "set", sorted(map(digest, value))
+    elif isinstance(value, list | tuple):
+        parts = "list", [digest(item) for item in value]
+    elif isinstance(value, type) or callable(value) or not getattr(value, "__dict__", None):
+        parts = "pickle", hashlib.sha256(_pickle(value)).digest()
+    else:
+        reduced = value.__reduce_ex__(4)
+        parts = (
+            type(value).__qualname__,
+            [digest([*part] if isinstance(part, Iterator) else part) for part in reduced[1:]],
+        )
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()
+
+
+def paths_in(value: object) -> Iterator[str]:
+    """Each piece of text in it that could name a file."""
+    if isinstance(value, str | os.PathLike):
+        if 0 < len(path := os.fsdecode(value)) < 4096 and "\0" not in path:
+            yield os.path.abspath(path)
+    elif isinstance(value, Mapping | list | tuple | set | frozenset):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from paths_in(item)
+
+
+class State:
+    def __init__(self, folder: str, afresh: bool = False, read_only: bool = False) -> None:
+        self._folder, self._read_only = os.path.realpath(folder), read_only
+        self.path = os.path.join(self._folder, "statefile")
+        self._lock = None if read_only else self._take_lock()
+        self.done = 0  # steps that this run has passed
+        try:
+            self._steps = [] if afresh else self._load()
+        except JobmeshError:
+            self.close()
+            raise
+
+    def _take_lock(self) -> int:
+        try:
+            os.makedirs(self._folder, exist_ok=True)
+            lock = os.open(f"{self.path}.lock", os.O_RDWR | os.O_CREAT, 0o666)
+        except OSError as error:
+            raise JobmeshError(f"cannot keep the pipeline's state in {self._folder}: {error.strerror}") from None
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            os.close(lock)
+            cause = "this pipeline is running already" if isinstance(error, BlockingIOError) else error.strerror
+            raise JobmeshError(f"cannot lock {self.path}: {cause}") from None
+        return lock
+
+    def close(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    def _load(self) -> list[Step]:
+        try:
+            with open(self.path, "rb") as file:
+                header, checksum, body = file.readline(100), file.read(32), file.read()
+        except FileNotFoundError:
+            return []
+        except OSError as error:
+            raise JobmeshError(f"cannot read {self.path}: {error.strerror}") from None
+        if header == _HEADER and checksum == hashlib.sha256(body).digest():
+            return [Step(*row) for row in pickle.loads(body)]
+        is_foreign = header != _HEADER and re.fullmatch(_TITLE + rb"[0-9]+\n", header)
+        problem = "is from another version of jobmesh" if is_foreign else "is damaged"
+        raise JobmeshError(f"{self.path} {problem}: --restart runs every step again")
+
+    def _save(self) -> None:
+        if not self._read_only:
+            body = pickle.dumps([tuple(step) for step in self._steps], 5)
+            write_atomically(self.path, _HEADER + hashlib.sha256(body).digest() + body)
+
+    def stamp(self, path: str) -> str:
+        """Small files count by their contents; large ones, and those in a directory, by size and time."""
+        try:
+            status = os.stat(path)
+            if stat.S_ISDIR(status.st_mode):
+                return digest(sorted(self._listing(path)))
+            if not stat.S_ISREG(status.st_mode):
+                return _EXISTS
+            if status.st_size > MAX_FILE_BYTES:
+                return f"{status.st_size} {status.st_mtime_ns}"
+            with open(path, "rb") as file:
+                return hashlib.sha256(file.read()).hexdigest()
+        except OSError:
+            return ""
+
+    def _listing(self, folder: str) -> Iterator[tuple[str, int, int]]:
+        for parent, folders, names in os.walk(folder):
+            folders[:] = [name for name in folders if os.path.realpath(os.path.join(parent, name)) != self._folder]
+            for path in (os.path.join(parent, name) for name in names):
+                status = os.stat(path, follow_symlinks=os.path.exists(path))
+                yield path, status.st_size, status.st_mtime_ns
+
+    def why_run(self, name: str, inputs: dict[str, str], files: dict[str, str]) -> str | None:
+        """None if the next step is done already, and empty if it has never been."""
+        if self.done >= len(self._steps) or not self._steps[self.done].outputs:
+            return ""
+        step = self._steps[self.done]
+        if step.name != name:
+            return f"the last run had {step.name} here"
+        if changed := [key for key in {**step.inputs, **inputs} if step.inputs.get(key) != inputs.get(key)]:
+            return f"its input {changed[0]} has changed"
+        for path, stamp in step.files.items():
+            if not os.path.exists(path):
+                return f"{path} is gone"
+            if stamp != _EXISTS and stamp != (files.get(path) or self.stamp(path)):
+                return f"{path} has changed"
+        return None
+
+    def skip(self) -> dict[str, Any]:
+        """Returns the next step's saved outputs."""
+        step = self._steps[self.done]
+        try:
+            outputs: dict[str, Any] = pickle.loads(step.outputs)
+        except Exception as error:
+            raise JobmeshError(f"cannot load the outputs of {step.name} ({error}): --restart runs it again") from None
+        self.done += 1
+        return outputs
+
+    def was_begun(self, name: str, inputs: dict[str, str]) -> bool:
+        """Whether the last run stopped in the middle of this very step."""
+        return self._steps[self.done :] == [Step(name, inputs, {}, b"")]
+
+    def begin(self, name: str, inputs: dict[str, str]) -> None:
+        """From now on, what the next step and the later ones once wrote may be half overwritten."""
+        self._steps[self.done :] = [Step(name, inputs, {}, b"")]
+        self._save()
+
+    def finish(
+        self, name: str, inputs: dict[str, str], before: dict[str, str], declared: Collection[str], outputs: Any
+    ) -> None:
+        """`before` stamps the files that its inputs named as it began. Those `declared` as files are never products."""
+        after = {path: self.stamp(path) for path in before}
+        files = {path: _EXISTS for path in paths_in(outputs) if os.path.exists(path)}
+        for path, stamp in after.items():
+            if stamp:
+                files[path] = stamp if stamp == before[path] or path in declared else _EXISTS
+        # What this step has itself changed or deleted is no reason to run an earlier one again.
+        for path in [path for path, stamp in after.items() if stamp != before[path]]:
+            for earlier in [step.files for step in self._steps if path in step.files]:
+                if not after[path]:
+                    del earlier[path]
+                elif earlier[path] == before[path]:
+                    earlier[path] = after[path]
+        try:
+            self._steps[self.done] = Step(name, inputs, files, _pickle(outputs))
+        except Exception as error:
+            raise JobmeshError(f"the outputs of {name} cannot be saved: {error}") from None
+        self.done += 1
+        self._save()
