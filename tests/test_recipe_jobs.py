@@ -236,10 +236,12 @@ def test_a_job_waits_out_a_dropped_link_and_logs_live(mesh, proxy):
     link = proxy(mesh.agent("a").port)
     recipe = start_logging(reporting("[ComputeJob('a', command, ['go'])]"), "-S", link.url, "--node-timeout", "2")
     logged(r"INFO +Recipe: \[a\] waiting")
-    link.cut(refuse=True)
+    link.stall()
     logged("no word from a")
-    write("go", "")
     link.restore()
+    logged("a is up")
+    link.cut()
+    write("go", "")
     assert finish(recipe)[0] == "0:a\n" and len(lines("ledger")) == 1
 
 
