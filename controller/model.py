@@ -82,9 +82,10 @@ class Family:
     def __init__(self, job: Job, number: int, profile: Profile) -> None:
         self.job, self.number, self.profile = job, number, profile
         self.movable = profile.movable
-        self.counted = bool(profile.memory or profile.resources or profile.counters or job.spec.limit_per_node)
+        rationed = bool(profile.resources or profile.counters or job.spec.limit_per_node)
+        self.counted = rationed or bool(profile.memory)
         spec = job.spec
-        self.parkable = profile.parkable and self.movable and not (self.counted or spec.limit or spec.delay)
+        self.parkable = profile.parkable and self.movable and not (rationed or spec.delay)
         self.mean_seconds: float | None = None
         self.lines: dict[object, Line] = {}
         self.unborn = Numbers()  # array tasks that have no object yet

@@ -29,6 +29,12 @@ class _HeldBack:
 _NOTHING_HELD = _HeldBack()
 
 
+def _cpus_run_out_first(node: Node, family: Family) -> bool:
+    """Whether a task that is parked there will find its memory free as soon as its CPUs are."""
+    uses = ((family.profile.memory, family.profile.cpus), (node.used_memory, node.used_cpus))
+    return all(memory * node.slots <= cpus * node.facts.memory for memory, cpus in uses)
+
+
 class Placer:
     def __init__(
         self,
@@ -186,6 +192,8 @@ class Placer:
         if not (family.parkable and line.parkable) or family.mean_seconds is None or node.recalling:
             return 0
         if not may_park(family.job, node):
+            return 0
+        if family.profile.memory and not _cpus_run_out_first(node, family):
             return 0
         if len(node.tasks) == 1 and node.used_cpus > family.profile.cpus:
             return 0  # A wide task or a suspect has the node, for who knows how long.
