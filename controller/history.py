@@ -71,7 +71,20 @@ def some_jobs(database: Database, unfinished: Sequence[int], finished: int, befo
     """The jobs that are named, and then the latest that have finished, with ids below `before`."""
     query = "SELECT * FROM jobs WHERE ended IS NOT NULL AND id < ? ORDER BY id DESC LIMIT ?"
     latest = [JobRow(*row) for row in database.sql.execute(query, [before, finished]) if row[0] not in unfinished]
-    return [job(row) for row in (*map(database.job_row, unfinished), *latest) if row]
+    return [summary(database, row) for row in (*map(database.job_row, unfinished), *latest) if row]
+
+
+def summary(database: Database, row: JobRow) -> View:
+    """The job, with how many of its failed tasks were only skipped, and an early one that was not."""
+    view = {**job(row), "skipped": 0, "failure": None}
+    if row.failed:
+        (view["skipped"],) = database.sql.execute("SELECT sum(skipped) FROM rules WHERE job = ?", [row.id]).fetchone()
+        query = f"""SELECT * FROM (
+            SELECT * FROM attempts INDEXED BY unsuccessful_attempts WHERE job = ? AND {UNSUCCESSFUL} LIMIT 1000
+        ) WHERE final AND outcome NOT IN ('cancelled', 'skipped') LIMIT 1"""
+        for attempt in map(AttemptRow._make, database.sql.execute(query, [row.id])):
+            view["failure"] = {"task": attempt.task, **_attempt(attempt)}
+    return view
 
 
 def tasks(database: Database, job: int, first: int, limit: int, unsuccessful: bool = False) -> list[View]:
@@ -174,11 +187,11 @@ def task(database: Database, job: JobRow, number: int, unfinished: Container[int
 def rules(database: Database, job: int) -> list[View]:
     """A job's tasks, counted by their label."""
     rows = database.sql.execute(
-        """SELECT label, sum(total), sum(succeeded), sum(failed), sum(cancelled), max(dependent) FROM rules
-        WHERE job = ? AND total GROUP BY label ORDER BY min(profile)""",
+        """SELECT label, sum(total), sum(succeeded), sum(failed), sum(skipped), sum(cancelled), max(dependent)
+        FROM rules WHERE job = ? AND total GROUP BY label ORDER BY min(profile)""",
         [job],
     )
-    fields = ("total", "succeeded", "failed", "cancelled", "dependent")
+    fields = ("total", "succeeded", "failed", "skipped", "cancelled", "dependent")
     return [{"rule": text(label), **dict(zip(fields, counts, strict=True))} for label, *counts in rows]
 
 
@@ -191,8 +204,8 @@ def labels(database: Database, job: int) -> dict[int, str]:
 def usage(database: Database, name: str, latest: int) -> list[View]:
     """Run time and memory by job name and rule, over the `latest` jobs. A negative count takes all."""
     rows = database.sql.execute(
-        """SELECT spec, label, id, submitted, sum(rules.succeeded), sum(rules.failed), sum(runs), sum(seconds),
-        sum(cpu_seconds), max(longest), max(peak_memory)
+        """SELECT spec, label, id, submitted, sum(rules.succeeded), sum(rules.failed - skipped), sum(runs),
+        sum(seconds), sum(cpu_seconds), max(longest), max(peak_memory)
         FROM (SELECT id, spec, submitted FROM jobs ORDER BY id DESC LIMIT ?) JOIN rules ON job = id
         WHERE total GROUP BY id, label ORDER BY id DESC""",
         [latest],

@@ -31,8 +31,8 @@ class _RuleEdges:
     def read(self, definitions: Definitions) -> bool:
         """Returns whether it has come to the end."""
         deadline, profiles = time.monotonic() + SLICE_SECONDS, self._profiles
-        for number, profile, _, _, after in definitions.listed(self._next):
-            if time.monotonic() > deadline and len(profiles) % 64 == 1:
+        for count, (number, profile, _, _, after) in enumerate(definitions.listed(self._next), 1):
+            if count % 64 == 0 and time.monotonic() > deadline:
                 return False
             profiles[number], self._next = profile, number + 1
             for earlier in after:
@@ -53,7 +53,10 @@ def graph(database: Database, job: JobRow, fold: bool) -> View:
         tasks = history.task_views(database, job, definitions, list(definitions.upward_of(0)), None)
         edges = [(earlier, task["task"]) for task in tasks for earlier in task["after"]]
         return {**view, "folded": False, "tasks": tasks, "edges": edges}
-    kept = {rule["rule"] for rule in sorted(rules, key=lambda r: (-r["failed"], -r["total"]))[:MOST_GRAPH_RULES]}
+    kept = {
+        rule["rule"]
+        for rule in sorted(rules, key=lambda r: (r["skipped"] - r["failed"], -r["total"]))[:MOST_GRAPH_RULES]
+    }
     view.update(folded=True, rules=[rule for rule in rules if rule["rule"] in kept], other_rules=len(rules) - len(kept))
     if dependent:
         remembered = _graphs.setdefault(database, {})

@@ -73,6 +73,9 @@ class Reports(Request):
         """The same, a second from now: the controller sets the pace for those who watch it."""
         self._controller.reactor.callLater(1.0, self.serve, "overview", {"finished": finished})
 
+    def summary(self, job: int) -> None:
+        self._read_job(job, history.summary, lambda view: self._reply(self._complete([view])[0]))
+
     def tasks(
         self,
         job: int,

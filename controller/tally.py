@@ -13,16 +13,17 @@ from jobmesh.controller.database import AttemptRow, Statement
 from jobmesh.controller.numbers import Numbers
 from jobmesh.protocols import orders as o
 from jobmesh.protocols.codec import Message
-from jobmesh.protocols.tasks import CANCELLED, EXITED, OUT_OF_MEMORY, TIMED_OUT, Profile
+from jobmesh.protocols.tasks import CANCELLED, EXITED, OUT_OF_MEMORY, SKIPPED, TIMED_OUT, Profile
 
 _DEFINE = "INSERT OR IGNORE INTO rules (job, profile, label, kind, step) VALUES (?, ?, ?, ?, ?)"
 _ADD = "UPDATE rules SET total = total + ?, dependent = dependent OR ? WHERE job = ? AND profile = ?"
 _ADD_ARRAY = "UPDATE rules SET total = total + ?, array_step = ? WHERE job = ? AND profile = ?"
 _END = """UPDATE rules SET succeeded = succeeded + ?, failed = failed + ?, cancelled = cancelled + ?,
-    runs = runs + ?, seconds = seconds + ?, cpu_seconds = cpu_seconds + ?, longest = max(longest, ?),
-    peak_memory = max(peak_memory, ?) WHERE job = ? AND profile = ?"""
-REOPEN = """UPDATE rules SET failed = failed - 1
-    WHERE job = ?1 AND profile = (SELECT profile FROM attempts WHERE job = ?1 AND task = ?2 AND final)"""
+    skipped = skipped + ?, runs = runs + ?, seconds = seconds + ?, cpu_seconds = cpu_seconds + ?,
+    longest = max(longest, ?), peak_memory = max(peak_memory, ?) WHERE job = ? AND profile = ?"""
+_LAST_ATTEMPT = "FROM attempts WHERE job = ?1 AND task = ?2 AND final"
+REOPEN = f"""UPDATE rules SET failed = failed - 1, skipped = skipped - (SELECT outcome = '{SKIPPED}' {_LAST_ATTEMPT})
+    WHERE job = ?1 AND profile = (SELECT profile {_LAST_ATTEMPT})"""
 
 
 def _columns(*names: str) -> Any:
@@ -58,6 +59,7 @@ def ended(attempts: Sequence[tuple[Any, ...]], counts: Counter[str]) -> Statemen
         state = CANCELLED if outcome == CANCELLED else "failed" if code or outcome != EXITED else "succeeded"
         counts[state if final else "repeated"] += len(group)
         ends = [len(group) * bool(final and state == name) for name in ("succeeded", "failed", CANCELLED)]
+        ends.append(len(group) * (outcome == SKIPPED))  # These count as failed too, as they do for the job.
         # A run that was cut short from outside says nothing of what the rule needs.
         runs = group if outcome in (EXITED, TIMED_OUT, OUT_OF_MEMORY) else []
         seconds = list(map(_SECONDS, runs))

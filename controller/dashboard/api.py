@@ -2,11 +2,13 @@
 
 import os
 import re
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import parse_qsl, unquote
 
 import jobmesh
+from jobmesh.controller.database import Database
 from jobmesh.controller.reports import Reports
 from jobmesh.protocols.errors import JobmeshError
 
@@ -49,6 +51,7 @@ ROUTES = [
     Route("GET", "/api/nodes", "nodes"),
     Route("GET", "/api/jobs", "jobs", ("finished",)),
     Route("GET", "/api/jobs/{job}", "show", ("first", "limit", "unsuccessful")),
+    Route("GET", "/api/jobs/{job}/summary", "summary"),
     Route("GET", "/api/jobs/{job}/tasks", "tasks", ("first", "limit", "state", "rule", "node", "text")),
     Route("GET", "/api/jobs/{job}/tasks/{task}", "task"),
     Route("GET", "/api/jobs/{job}/tasks/{task}/output", "tail", ("after",)),
@@ -67,6 +70,17 @@ MOST_SHOWN_TASKS = 10_000
 
 class _Verbs(Reports):
     """Where a route's arguments are not quite its verb's."""
+
+    query_seconds = 0.0  # of CPU, by which a page sets its pace
+
+    def _read(self, query: Callable[[Any, Database], Any], then: Callable[[Any], object]) -> None:
+        def timed(history: Any, database: Database) -> Any:
+            began = time.thread_time()
+            found = query(history, database)
+            self.query_seconds += time.thread_time() - began
+            return found
+
+        super()._read(timed, then)
 
     def about(self) -> None:
         standing = self._controller.home is not None
@@ -104,9 +118,11 @@ def serve(
     set_header: Callable[[str, str], object],
 ) -> None:
     def answer(value: object, error: str) -> None:
+        set_header("Server-Timing", f"query;dur={verbs.query_seconds * 1000:.1f}")
         missing = re.match(r"there is no (job|node) |job \d+ has no task ", error)
         send(404 if missing else 400, {"error": error}) if error else send(200, value)
 
+    verbs = _Verbs(controller, answer)
     found = next(((route, match) for route in ROUTES if (match := route.match(path.rstrip("/")))), None)
     if found is None:
         send(404, {"error": f"there is no route {path}"})
@@ -119,7 +135,7 @@ def serve(
         except JobmeshError as error:
             answer(None, str(error))
         else:
-            _Verbs(controller, answer).serve(found[0].verb, arguments)
+            verbs.serve(found[0].verb, arguments)
 
 
 def _arguments(route: Route, match: re.Match[str], query: str) -> dict[str, Any]:

@@ -6,8 +6,8 @@ import json
 import time
 from importlib.resources import files
 from typing import TYPE_CHECKING, Any
-from weakref import WeakSet
 
+from twisted.protocols.policies import WrappingFactory
 from twisted.web import resource, server
 
 from jobmesh.controller.dashboard import api
@@ -95,23 +95,19 @@ class _Root(resource.Resource):
         return scheme.lower() == b"bearer" and hmac.compare_digest(token.strip(), self._dashboard.token.encode())
 
 
-class Site(server.Site):
-    noisy = False
-
-    def __init__(self, dashboard: "Dashboard") -> None:
-        reactor = dashboard.controller.reactor
-        super().__init__(_Root(dashboard), _Request, timeout=IDLE_SECONDS, reactor=reactor)  # type: ignore[no-untyped-call]
-        self._connections: WeakSet[Any] = WeakSet()
-
-    def buildProtocol(self, addr: Any) -> Any:
-        protocol = super().buildProtocol(addr)  # type: ignore[no-untyped-call]
-        self._connections.add(protocol)
-        return protocol
-
+class _UnloggedSite(server.Site):
     def log(self, request: Any) -> None:
         """The address of the first page holds the token."""
 
+
+class Site(WrappingFactory):
+    def __init__(self, dashboard: "Dashboard") -> None:
+        site = _UnloggedSite(_Root(dashboard), _Request, timeout=IDLE_SECONDS, reactor=dashboard.controller.reactor)  # type: ignore[no-untyped-call]
+        super().__init__(site)  # type: ignore[no-untyped-call]
+
+    def logPrefix(self) -> str:
+        return "The dashboard"
+
     def hang_up(self) -> None:
-        for protocol in list(self._connections):
-            if protocol.transport is not None:
-                protocol.transport.abortConnection()
+        for protocol in list(self.protocols):
+            protocol.transport.abortConnection()

@@ -3,8 +3,8 @@
 import { useEffect, useReducer, useState } from "./vendor/preact.js";
 
 const PATIENCE_MS = 6000;
-// A page rests this many times as long as its last question took, so that watching costs the mesh little.
-const REST_FACTOR = 40;
+// A page rests this many times as long as the controller spent on its last question, so that watching costs little.
+const REST_FACTOR = 100;
 const LONGEST_REST_MS = 30000;
 
 // Local storage belongs to one port, where a cookie would go to every port of the host.
@@ -17,6 +17,7 @@ if (given) {
 const events = new EventTarget();
 let connection = { state: "up", heard: null };
 let clockOffset = 0;
+let spentMs = 0;
 
 /** The controller's time, which the browser's may differ from. */
 export const now = () => Date.now() / 1000 + clockOffset;
@@ -55,6 +56,7 @@ async function request(method, path) {
     clearTimeout(silence);
   }
   clockOffset = Number(response.headers.get("Jobmesh-Time")) - Date.now() / 1000;
+  spentMs += Number(response.headers.get("Server-Timing")?.split("dur=")[1] ?? 0);
   report(response.status === 401 ? "refused" : "up");
   if (response.status === 401) throw new Unanswered("the controller does not know this page's token");
   if (!response.ok) throw new Error(body.error);
@@ -73,7 +75,7 @@ export async function post(path) {
  * Calls `load` at once, and again whenever `key` changes or an action was taken; while `live`, also every so often.
  * `load` is given a function that shows a partial result, and returns whether that is still wanted.
  */
-export function usePoll(load, key, { live = true, every = 1000, longest = LONGEST_REST_MS } = {}) {
+export function usePoll(load, key, { live = true, every = 1000 } = {}) {
   const [result, setResult] = useState({});
   useEffect(() => {
     let timer, wanted = true, busy = false, stale = false;
@@ -82,7 +84,7 @@ export function usePoll(load, key, { live = true, every = 1000, longest = LONGES
       clearTimeout(timer);
       stale = busy;
       if (busy) return;
-      const began = performance.now();
+      const spentBefore = spentMs;
       let again = live;
       busy = true;
       try {
@@ -92,7 +94,7 @@ export function usePoll(load, key, { live = true, every = 1000, longest = LONGES
         else if (wanted) setResult({ error: error.message, key });
       }
       busy = false;
-      const rest = Math.max(every, Math.min(longest, REST_FACTOR * (performance.now() - began)));
+      const rest = Math.max(every, Math.min(LONGEST_REST_MS, REST_FACTOR * (spentMs - spentBefore)));
       if (wanted && (stale || (again && !document.hidden))) timer = setTimeout(ask, stale ? 0 : rest);
     }
     const shown = () => document.hidden || ask();
@@ -111,6 +113,3 @@ export function usePoll(load, key, { live = true, every = 1000, longest = LONGES
 
 export const useGet = (path, options = {}, pace = {}) =>
   usePoll(() => get(path, options), withQuery(path, options), pace);
-
-/** For the one question of a page that tells whether the controller is still there. */
-export const HEARTBEAT = { longest: 2000 };

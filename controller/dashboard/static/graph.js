@@ -3,14 +3,19 @@
 import { html, useEffect, useMemo, useState } from "./vendor/preact.js";
 import { get, usePoll } from "./api.js";
 import { count, plural, reason, ruleName, shorten, tone } from "./format.js";
-import { Legend, Pending, fraction, jobLink, shares, taskLink } from "./parts.js";
+import { Legend, Pending, countOf, fraction, jobLink, shares, taskLink } from "./parts.js";
 
 const CHARACTER_WIDTH = 7.3;
 const PADDING = 10;
 const LONGEST_LABEL = 30;
 
 function ruleState(rule) {
-  return ["failed", "running", "waiting", "cancelled"].find((state) => rule[state]) ?? "succeeded";
+  return ["failed", "running", "waiting", "skipped", "cancelled"].find((state) => countOf(rule, state)) ?? "succeeded";
+}
+
+function ruleDetail(rule) {
+  const state = ruleState(rule);
+  return fraction(rule) + (["waiting", "succeeded"].includes(state) ? "" : `, ${count(countOf(rule, state))} ${state}`);
 }
 
 function boxes(job, graph) {
@@ -26,7 +31,7 @@ function boxes(job, graph) {
     id: rule.rule,
     label: ruleName(rule.rule),
     state: ruleState(rule),
-    detail: fraction(rule) + (rule.failed ? `, ${count(rule.failed)} failed` : rule.running ? `, ${count(rule.running)} running` : ""),
+    detail: ruleDetail(rule),
     hint: ruleName(rule.rule),
     link: jobLink(job, { rule: rule.rule }),
     counts: rule,
@@ -39,10 +44,11 @@ function layOut(dagre, vertices, edges) {
   const graph = new dagre.Graph().setGraph({ rankdir: "LR", nodesep: 10, edgesep: 6, ranksep: 44, marginx: 12, marginy: 12 });
   const places = new Map(vertices.map((vertex, at) => [vertex.id, `v${at}`]));
   for (const { id, label, counts } of vertices) {
-    const characters = Math.max(Math.min(label.length, LONGEST_LABEL), counts ? 12 + 2.6 * String(counts.total).length : 11);
+    const characters = Math.max(Math.min(label.length, LONGEST_LABEL), counts ? 14 + 2.8 * String(counts.total).length : 11);
     graph.setNode(places.get(id), { width: characters * CHARACTER_WIDTH + 2 * PADDING, height: counts ? 58 : 42 });
   }
-  for (const ends of edges) {
+  // dagre stacks the last edge on top.
+  for (const ends of [...edges].reverse()) {
     const [from, to] = ends.map((id) => places.get(String(id)));
     if (from && to) graph.setEdge(from, to, {});
   }

@@ -1,17 +1,17 @@
 // One job: how far it is, what can be done to it, and its three views.
 
 import { html } from "./vendor/preact.js";
-import { HEARTBEAT, now, useGet } from "./api.js";
+import { now, useGet } from "./api.js";
 import { count, duration, moment, timeLeft, tone } from "./format.js";
 import { Graph } from "./graph.js";
-import { Action, Heading, Pending, Progress, State, fraction, jobLink } from "./parts.js";
+import { Action, Failure, Heading, Pending, Progress, State, countOf, fraction, jobLink } from "./parts.js";
 import { Tasks } from "./tasks.js";
 import { Timeline } from "./timeline.js";
 
 const TABS = { tasks: ["Tasks", Tasks], graph: ["Graph", Graph], timeline: ["Timeline", Timeline] };
 
 export function Job({ id, tab, query, info }) {
-  const { data: job, error } = useGet(`jobs/${id}`, { limit: 0 }, HEARTBEAT);
+  const { data: job, error } = useGet(`jobs/${id}/summary`);
   if (!job) return html`<${Pending} error=${error} />`;
   const live = job.ended == null;
   const title = job.name || `job ${id}`;
@@ -32,12 +32,13 @@ export function Job({ id, tab, query, info }) {
       </span>
     </div>
     ${job.why && html`<p class="note">${job.why}</p>`}
+    ${job.failure && html`<p class="note bad">First failure: <${Failure} job=${job} /></p>`}
     <section class="standing">
       <${Progress} counts=${job} />
       <p>
         <b>${fraction(job)} done</b>
-        ${["succeeded", "failed", "cancelled", "running", "waiting"].filter((state) => job[state]).map((state) => html`
-          <a key=${state} class="legend" href=${jobLink(id, { state })}><i class=${tone(state)} />${count(job[state])} ${state}</a>`)}
+        ${["succeeded", "failed", "skipped", "cancelled", "running", "waiting"].filter((state) => countOf(job, state)).map((state) => html`
+          <a key=${state} class="legend" href=${jobLink(id, { state })}><i class=${tone(state)} />${count(countOf(job, state))} ${state}</a>`)}
         <small>${times.filter(Boolean).join(" · ")}</small>
       </p>
     </section>

@@ -1,16 +1,18 @@
 // The mesh at a glance: jobs, nodes and throughput.
 
 import { html, useEffect, useRef, useState } from "./vendor/preact.js";
-import { HEARTBEAT, now, useGet } from "./api.js";
+import { now, useGet } from "./api.js";
 import { count, duration, moment, plural, timeLeft, timeOfDay } from "./format.js";
-import { Action, Heading, Legend, Meter, Pending, Progress, State, Table, fraction, jobLink, useWidth } from "./parts.js";
+import {
+  Action, Failure, Heading, Legend, Meter, Pending, Progress, State, Table, countOf, fraction, jobLink, useWidth,
+} from "./parts.js";
 
 const RECENT_JOBS = 15;
 const FIRST_NODES = 16;
 const sum = (values) => values.reduce((total, value) => total + value, 0);
 
 export function Overview({ query }) {
-  const { data, error } = useGet("overview", { finished: RECENT_JOBS, before: query.before }, HEARTBEAT);
+  const { data, error } = useGet("overview", { finished: RECENT_JOBS, before: query.before });
   if (!data) return html`<${Pending} error=${error} />`;
   const unfinished = data.jobs.filter((job) => job.ended == null);
   const finished = data.jobs.filter((job) => job.ended != null);
@@ -99,7 +101,7 @@ function Throughput({ samples }) {
 }
 
 const UNFINISHED_TIMES = [
-  { title: "Running for", kind: "number time", cell: (job) => job.started && duration(now() - job.started) },
+  { title: "Elapsed", kind: "number time", cell: (job) => job.started && duration(now() - job.started) },
   { title: "Time left", kind: "number time", cell: timeLeft },
 ];
 const FINISHED_TIMES = [
@@ -115,7 +117,8 @@ function Jobs({ label, jobs, times }) {
       kind: "main",
       cell: (job) => html`
         <a class="clipped" href=${jobLink(job.id)} title=${job.name}>${job.name || `job ${job.id}`}</a>
-        ${job.why && html`<p class="why">${job.why}</p>`}`,
+        ${job.why && html`<p class="why">${job.why}</p>`}
+        ${job.failure && html`<p class="why brief"><${Failure} job=${job} /></p>`}`,
     },
     { title: "State", kind: "status", cell: (job) => html`<${State} state=${job.state} />` },
     {
@@ -126,7 +129,8 @@ function Jobs({ label, jobs, times }) {
     {
       title: "Failed",
       kind: "number short",
-      cell: (job) => job.failed && html`<a class="problem" href=${jobLink(job.id, { state: "failed" })}>${count(job.failed)}</a>`,
+      cell: (job) => countOf(job, "failed") &&
+        html`<a class="problem" href=${jobLink(job.id, { state: "failed" })}>${count(countOf(job, "failed"))}</a>`,
     },
     ...times,
   ];

@@ -2,7 +2,7 @@
 
 import { html, useEffect, useLayoutEffect, useRef, useState } from "./vendor/preact.js";
 import { post, withQuery } from "./api.js";
-import { count, tone } from "./format.js";
+import { count, reason, tone } from "./format.js";
 
 export const jobLink = (job, filter = {}) => withQuery(`#/jobs/${job}`, filter);
 export const taskLink = (job, task) => `#/jobs/${job}/tasks/${task}`;
@@ -12,11 +12,14 @@ export const State = ({ state }) => html`<span class="state ${tone(state)}">${st
 export const Pending = ({ error }) =>
   error ? html`<p class="note bad" role="alert">${error}</p>` : html`<p class="empty">Loading…</p>`;
 
+/** The controller counts the tasks that were skipped among the failed. The pages keep the two apart. */
+export const countOf = (counts, state) => (state === "failed" ? Math.max(0, counts.failed - counts.skipped) : counts[state]);
+
 /** The shares of a job's or a rule's tasks, each with its state, in the order that bars show them. */
 export const shares = (counts) =>
-  ["succeeded", "failed", "cancelled", "running"]
-    .filter((state) => counts[state])
-    .map((state) => [state, counts[state] / counts.total]);
+  ["succeeded", "failed", "skipped", "cancelled", "running"]
+    .map((state) => [state, countOf(counts, state) / counts.total])
+    .filter(([, share]) => share > 0);
 
 export const doneOf = (counts) => counts.succeeded + counts.failed + counts.cancelled;
 
@@ -28,6 +31,9 @@ export const Progress = ({ counts }) => html`
 export const Meter = ({ share }) => html`<div class="bar"><i class="busy" style=${{ width: `${share * 100}%`, minWidth: 0 }} /></div>`;
 
 export const fraction = (job) => `${count(doneOf(job))} / ${count(job.total)}${job.sealed === false ? "+" : ""}`;
+
+export const Failure = ({ job: { id, failure } }) => html`
+  <a href=${taskLink(id, failure.task)}>task ${failure.task}</a>${failure.node && ` on ${failure.node}`}: ${reason(failure) || failure.state}`;
 
 export function Heading({ title, children }) {
   useEffect(() => void (document.title = `${title} · jobmesh`), [title]);

@@ -1,7 +1,7 @@
 // One task: its command, why it waits, its attempts and its output.
 
 import { html } from "./vendor/preact.js";
-import { HEARTBEAT, useGet } from "./api.js";
+import { useGet } from "./api.js";
 import { count, duration, hasEnded, moment, reason, size, tone } from "./format.js";
 import { Output } from "./output.js";
 import { Action, Heading, Pending, State, Table, jobLink, taskLink } from "./parts.js";
@@ -40,8 +40,8 @@ function Facts({ task }) {
 }
 
 export function Task({ job, number, info }) {
-  const { data: task, error } = useGet(`jobs/${job}/tasks/${number}`, {}, HEARTBEAT);
-  const { data: owner } = useGet(`jobs/${job}`, { limit: 0 }, { live: false });
+  const { data: task, error } = useGet(`jobs/${job}/tasks/${number}`);
+  const { data: owner } = useGet(`jobs/${job}/summary`, {}, { live: false });
   if (!task) return html`<${Pending} error=${error} />`;
   const live = !hasEnded(task);
   const attempt = task.attempts.at(-1)?.attempt;

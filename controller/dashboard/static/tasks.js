@@ -19,7 +19,7 @@ export function TaskTable({ label, job, tasks }) {
       kind: "main",
       cell: (task) => html`
         <a class="clipped code" href=${taskLink(job, task.task)} title=${task.command}>${task.command || `task ${task.task}`}</a>
-        ${reason(task) && html`<p class="why">${reason(task)}</p>`}`,
+        ${reason(task) && html`<p class="why brief">${reason(task)}</p>`}`,
     },
     tasks.some((task) => task.label && task.label !== task.command) &&
       { title: "Rule", kind: "wide", cell: (task) => task.label && html`<span class="clipped" title=${task.label}>${task.label}</span>` },
