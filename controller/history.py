@@ -11,7 +11,7 @@ from jobmesh.controller.numbers import Numbers
 from jobmesh.protocols.codec import from_row, unpack
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import Output
-from jobmesh.protocols.tasks import CANCELLED, EXITED, STDERR, Command, JobSpec, TaskRow
+from jobmesh.protocols.tasks import BROKEN, CANCELLED, EXITED, LOST, STDERR, UNFIT, Command, JobSpec, TaskRow
 
 View = dict[str, Any]
 OUTPUT_PAGE_BYTES = 2**21
@@ -135,7 +135,7 @@ def task_views(
                 "after_count": len(after),
                 "state": state_of(last.outcome, last.code) if last else CANCELLED if number in unborn else "waiting",
                 "why": text(last.reason) if last else "",
-                "code": last.code if last and last.node else None,
+                "code": _status(last) if last else None,
                 "attempts": [_attempt(attempt) for attempt in attempts if attempt.node],
             }
         )
@@ -148,10 +148,18 @@ def state_of(outcome: str | None, code: int | None) -> str:
     return outcome if outcome != EXITED else "failed" if code else "succeeded"
 
 
+def _status(attempt: AttemptRow) -> int | None:
+    """None where the code is the controller's own, and not how a process ended."""
+    return attempt.code if attempt.node and attempt.outcome not in (LOST, BROKEN, UNFIT) else None
+
+
 def _attempt(attempt: AttemptRow) -> View:
-    fields = ("attempt", "node", "code", "started", "seconds", "cpu_seconds", "peak_memory")
+    measures = ("started", "seconds", "cpu_seconds", "peak_memory")
     return {
-        **{name: getattr(attempt, name) for name in fields},
+        "attempt": attempt.attempt,
+        "node": attempt.node,
+        "code": _status(attempt),
+        **{name: getattr(attempt, name) if attempt.started else None for name in measures},
         "state": state_of(attempt.outcome, attempt.code),
         "why": text(attempt.reason),
     }
@@ -167,7 +175,7 @@ def task(database: Database, job: JobRow, number: int, unfinished: Container[int
     """One task in full, with some of the tasks that it comes after: first those that it still waits for."""
     definitions = Definitions(database, job.id)
     row = known_task(definitions, job.id, number)
-    awaited = list(islice(filter(unfinished.__contains__, row[4]), MOST_NEIGHBOURS))
+    awaited = list(islice(filter(unfinished.__contains__, row[4]), MOST_NEIGHBOURS * (number in unfinished)))
     shown = list(dict.fromkeys([*awaited, *row[4][:MOST_NEIGHBOURS]]))[:MOST_NEIGHBOURS]
     view, *needs = task_views(database, job, definitions, [row, *filter(None, map(definitions.get, shown))])
     profile = definitions.profile(row[1])

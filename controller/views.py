@@ -28,8 +28,8 @@ def nodes(core: ControllerCore, now: float) -> list[View]:
                 {
                     "name": source.name or source.spelling,
                     "address": source.spelling,
-                    "state": "unreachable" if source.problem else "connecting",
-                    "reason": source.problem,
+                    "state": "unreachable" if source.problem else "on demand" if source.shortfall else "connecting",
+                    "reason": source.problem or source.status,
                     **dict.fromkeys(("slots", "busy", "parked", "memory"), 0),
                     **dict.fromkeys(("host", "pid", "python", "heartbeat_age")),
                     "resources": {},

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from jobmesh.controller.dashboard import Dashboard
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-_NODE_STATES = ("up", "draining", "drained", "benched", "connecting", "away", "lost", "unreachable")
+_NODE_STATES = ("up", "draining", "drained", "benched", "connecting", "on demand", "away", "lost", "unreachable")
 _NODE_GAUGES = {
     "slots": ("jobmesh_node_slots", "Slots that the node offers."),
     "busy": ("jobmesh_node_busy_slots", "Slots in use."),

@@ -97,7 +97,7 @@ def _task_rows(task: dict[str, Any], whole: bool) -> Iterator[list[object]]:
     command = task["command"] if whole else shorten(task["command"], 48)
     for attempt in task["attempts"]:
         seconds, why = attempt["seconds"], attempt["why"]
-        if attempt["code"] is None:
+        if attempt["state"] in ("running", "waiting", "suspended", "unknown"):
             seconds, why = attempt["started"] and time.time() - attempt["started"], task["why"]
         yield [
             task["task"],

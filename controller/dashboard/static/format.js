@@ -37,7 +37,7 @@ export function moment(seconds) {
 const TONES = {
   good: ["succeeded", "up"],
   busy: ["running"],
-  idle: ["waiting", "held", "connecting"],
+  idle: ["waiting", "held", "connecting", "on demand"],
   warn: ["lost", "away", "suspended", "unknown", "draining", "drained", "benched"],
   off: ["cancelled", "skipped"],
 };

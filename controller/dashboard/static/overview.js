@@ -45,7 +45,7 @@ export function Overview({ query }) {
 
 function Figures({ data }) {
   const present = data.nodes.filter((node) => ["up", "draining", "drained", "benched"].includes(node.state));
-  const missing = data.nodes.length - present.length;
+  const missing = data.nodes.filter((node) => node.state !== "on demand").length - present.length;
   const lately = data.throughput.slice(-10);
   const rate = sum(lately.map(([, succeeded, failed]) => succeeded + failed)) / (lately.length || 1);
   const figure = (name, value, detail) => html`<div><dt>${name}</dt><dd>${value} <small>${detail}</small></dd></div>`;

@@ -10,7 +10,7 @@ export const taskLink = (job, task) => `#/jobs/${job}/tasks/${task}`;
 export const State = ({ state }) => html`<span class="state ${tone(state)}">${state}</span>`;
 
 export const Pending = ({ error }) =>
-  error ? html`<p class="note bad" role="alert">${error}</p>` : html`<p class="empty">Loading…</p>`;
+  error ? html`<p class="note bad" role="alert">${error}</p>` : html`<p class="empty loading">Loading…</p>`;
 
 /** The controller counts the tasks that were skipped among the failed. The pages keep the two apart. */
 export const countOf = (counts, state) => (state === "failed" ? Math.max(0, counts.failed - counts.skipped) : counts[state]);
