@@ -75,6 +75,11 @@ def test_an_expression_sees_the_real_characters():
     assert make("-n", "a b;c").stdout == "(\necho 'a_b;c' 2 a b;c\n)\n"
 
 
+def test_a_name_is_one_word_of_the_shell_too():
+    mariofile("SHELL = env NAME=${MATCH.group(1)} sh\n(.*)\\.out:\n    printenv NAME\n")
+    assert make("it's a.out").stdout == "it's a\n"
+
+
 def test_another_interpreter_gets_names_as_they_are_or_not_at_all():
     mariofile(f"SHELL = {sys.executable}\n(.*)\\.py:\n    if True:\n        open('${{TARGET}}', 'w').write('made')\n")
     make("a b.py")

@@ -168,7 +168,7 @@ class Build:
         if self._kept:
             first, more = self._kept[0], len(self._kept) - 1
             others = f", and {more} more likewise" if more else ""
-            say(f"no build could restore the earlier {shown(first.path)}: it is kept as {shown(first.shelf)}{others}")
+            say(f"the earlier {shown(first.path)} may be the only copy: it is kept as {shown(first.shelf)}{others}")
         if self._made == total:
             return status
         if finished.reason and not status:

@@ -111,8 +111,8 @@ class Graph:
         self.files = self._reachable()  # each after its sources
 
     def _path(self, name: str) -> str:
-        if "/" not in name:
-            return name
+        if "./" not in name and "//" not in name and not name.endswith(("/", ".")):
+            return name.removeprefix(self._here)
         # A `..` after a link does not lead back, so only the file system can shorten such a path.
         folder, last = os.path.split(name.rstrip("/") or "/")
         path = os.path.normpath(os.path.join(os.path.realpath(folder), last) if ".." in folder.split("/") else name)

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 import sys
 from collections import ChainMap
 from collections.abc import Iterator
@@ -10,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from jobmesh.make.mariofile import TOP, RuleText, Section, Text
-from jobmesh.make.scripts import Script, is_posix
+from jobmesh.make.scripts import Script, is_posix, render_words
 from jobmesh.make.templates import GIVEN, Namespace, Template, UndefinedName
 from jobmesh.protocols.errors import JobmeshError
 
@@ -71,7 +70,7 @@ class Rule:
         if varies := not GIVEN.isdisjoint(template.names):
             values.update(TARGET=target, SOURCES=sources, MATCH=self.regex.search(target))
         try:
-            words = tuple(map(os.fsencode, shlex.split(template.render(values))))
+            words = render_words(template, values)
         except ValueError as error:
             raise JobmeshError(f"{template.source.where()}: in SHELL: {error}") from None
         if not words:

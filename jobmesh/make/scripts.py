@@ -14,7 +14,7 @@ from typing import Any
 
 from jobmesh import quoting
 from jobmesh.make.mariofile import Text
-from jobmesh.make.templates import CODE, Namespace, Template, items, joined
+from jobmesh.make.templates import CODE, GIVEN, Namespace, Template, items, joined
 from jobmesh.protocols.errors import JobmeshError
 
 _ODD = re.compile(r"[^\w./+:@=,%\x80-\U0010ffff-]")
@@ -87,26 +87,32 @@ class Script:
             shown.append(joined(value))
             return ""
 
-        masked = {
-            "TARGET": values["TARGET"].translate(_MASKS),
-            "SOURCES": tuple(source.translate(_MASKS) for source in values["SOURCES"]),
-            "MATCH": values["MATCH"] and _MaskedMatch(values["MATCH"]),
-        }
         try:
-            self._template.render({**values, **masked}, show)
+            self._template.render(_with_masked_names(values), show)
         except JobmeshError:
             pass  # It needs the real names, as to open a file.
         return iter(shown)
 
     def _render_foreign(self, values: dict[str, Any]) -> str:
         """For an interpreter whose quoting we do not know, names may hold nothing that could leave a string."""
-        if self._template.names.isdisjoint(("TARGET", "SOURCES", "MATCH")):
+        if self._template.names.isdisjoint(GIVEN):
             return self._template.render(values)
         for name in (values["TARGET"], *values["SOURCES"]):
             if re.search(r"""['"`\\$\n{]""", name):
                 where = self._template.source.where()
                 raise JobmeshError(f"{where}: {name!r} cannot be quoted for a SHELL that is no Bourne shell")
         return self._template.render(values)
+
+
+def render_words(template: Template, values: dict[str, Any]) -> tuple[bytes, ...]:
+    """Splits the result as a shell would, but never within a name."""
+    return tuple(
+        os.fsencode(word.translate(_UNMASKS)) for word in shlex.split(template.render(_with_masked_names(values)))
+    )
+
+
+def _with_masked_names(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: _masked(value) if name in GIVEN else value for name, value in values.items()}
 
 
 class _MaskedMatch:
@@ -121,6 +127,8 @@ class _MaskedMatch:
 
 
 def _masked(value: Any) -> Any:
+    if isinstance(value, re.Match):
+        return _MaskedMatch(value)
     if isinstance(value, dict):
         return {name: _masked(item) for name, item in value.items()}
     if isinstance(value, tuple):
