@@ -120,3 +120,11 @@ def test_a_full_spool_at_the_client_is_an_error(tmp_path):
 def test_a_failed_write_is_an_error():
     with open("/dev/full", "w") as full:
         assert "No space left" in jobmesh("run", "echo", ":::", "a", stdout=full, status=255).stderr
+
+
+def test_a_task_that_widens_its_pipe_and_leaves_at_once_loses_nothing():
+    burst = "import fcntl, os; fcntl.fcntl(2, fcntl.F_SETPIPE_SZ, 2**20); os.write(2, bytes(2**20)); os._exit(0)"
+    # The keeper is held up meanwhile, so that all of it is still in the pipe when the task has gone.
+    hold = "kill -STOP $PPID; (while test -e /proc/$$/fd/2; do sleep 0.01; done; kill -CONT $PPID) 2>&- &"
+    with Cluster() as cluster:
+        assert len(cluster.spawn(f"{hold} exec {sys.executable} -c '{burst}'").result().stderr) == 2**20

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 NEVER = float("inf")
 READ_BYTES = 2**18
+LAST_READS = 64  # empty any pipe, however its task has widened it, and yet a background writer holds no result up
 MEMORY_CHECK_SECONDS = 0.2
 # A task that ends within this time has its output and its status sent in one write.
 FIRST_OUTPUT_SECONDS = 0.005
@@ -104,12 +105,13 @@ class Keeper:
             self._send()
             if self._retired:
                 return
-        if self._task is None and not self._retired and not self._congested and self._start_next():
+        if self._task is None and not self._congested and self._start_next():
             return
         wake_at = self._watch(self._task) if self._task else NEVER
         timeout = None if wake_at == NEVER else min(60.0, max(0.0, wake_at - monotonic())) * 1000
+        task = self._task
         for descriptor, events in self._poll.poll(timeout):
-            task = self._task
+            task = task if task is self._task else None  # The next one's pipes may have the same numbers.
             if descriptor == self._exits:
                 os.read(descriptor, 1024)
                 self._reap()
@@ -220,7 +222,8 @@ class Keeper:
     # Running a task.
 
     def _start_next(self) -> bool:
-        if not self._queue or monotonic() >= self._lease:
+        doomed = self._claimed is not None and self._claimed == self._stopped_early
+        if not self._queue or self._retired or (monotonic() >= self._lease and not doomed):
             return False
         if self._claimed is None:
             self._claimed = take_ticket(self._tickets)
@@ -377,10 +380,11 @@ class Keeper:
         if self._congested:
             for pipe in task.pipes:
                 self._poll.modify(pipe, select.POLLIN)
-        # One read empties a pipe, and more would let a background writer hold the result up.
-        for descriptor, _ in self._poll.poll(0):
-            if descriptor in task.pipes:
-                self._read(task, descriptor)
+        for _ in range(LAST_READS):
+            if not (ready := [descriptor for descriptor, _ in self._poll.poll(0) if descriptor in task.pipes]):
+                break
+            for pipe in ready:
+                self._read(task, pipe)
         for pipe in task.pipes:
             self._poll.unregister(pipe)
         if task.stdin is not None:
