@@ -167,8 +167,11 @@ class Journal(Records):
     def in_turn(self, callback: Callable[[], object]) -> None:
         self._group.turns.append(lambda _: callback())
 
-    def read(self, query: Callable[[db.Database], Any], done: Callable[[Any, str], object]) -> None:
-        """Runs `query` on the journal's thread, on all that has been recorded so far. `done` gets its error too."""
+    def read(self, query: Callable[[db.Database], Any], done: Callable[[Any, str], object], whole: bool = True) -> None:
+        """Runs `query` on the journal's thread. `done` gets its error too.
+
+        It sees all that has been recorded so far; or if that need not be `whole`, all that has been acknowledged.
+        """
 
         def run() -> None:
             try:
@@ -180,7 +183,7 @@ class Journal(Records):
                 value, error = None, f"the query failed: {failure!r}"
             self._reactor.callFromThread(done, value, error)
 
-        self.in_turn(lambda: self._work.put(run))
+        self.in_turn(lambda: self._work.put(run)) if whole else self._work.put(run)
 
     def save_setting(self, name: str, value: object) -> None:
         self.statements.append((db.SAVE_SETTING, [(name, pack(value))]))
