@@ -1,5 +1,6 @@
 """A set of task numbers that costs as much as its ranges, however many numbers they hold."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
 
 
@@ -26,6 +27,17 @@ class Numbers:
         """Its ranges, without the numbers below `start`."""
         tails = (numbers[max(0, -((numbers.start - start) // numbers.step)) :] for numbers in self._ranges)
         return [tail for tail in tails if tail]
+
+    def cut(self, first: int, last: int) -> "Numbers":
+        """Takes out those from `first` to `last`, and returns them. Its ranges must rise, unless all go."""
+        passed, taken = [], []
+        while self._ranges and self._ranges[-1][0] <= last:
+            numbers = self._ranges.pop()
+            low, high = bisect_left(numbers, first), bisect_right(numbers, last)
+            passed += [part for part in (numbers[:low], numbers[high:]) if part]
+            taken.append(numbers[low:high])
+        self._ranges += reversed(passed)
+        return Numbers((part.start, part.stop, part.step) for part in taken)
 
     def first(self) -> int:
         return self._ranges[-1][0]

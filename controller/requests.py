@@ -240,6 +240,17 @@ class Request:
 
         self._with_live_job(job, act)
 
+    def drop_waiting(self, job: int, first: int, last: int) -> None:
+        """Cancels the tasks from `first` to `last` that do not run, however many they are."""
+
+        def act(live: Job) -> None:
+            self._scheduler.drop_unborn(live, first, last)
+            tasks = [n for n, task in live.tasks.items() if first <= n <= last and task.state is not RUNNING]
+            self._scheduler.cancel(live, tasks, STOP_GRACE_SECONDS, "")
+            self._confirm(True)
+
+        self._with_live_job(job, act)
+
     def withdraw(self, job: int, tasks: Sequence[int]) -> None:
         """Cancels those of the tasks that have never started, and answers with their numbers."""
         answers: dict[int, bool] = {}

@@ -89,8 +89,8 @@ def _restore_job(core: ControllerCore, saved: SavedJob, now: float) -> Job:
             for number, attempts in history.items():
                 if family.unborn.discard(number) and not attempts[-1].final:
                     bring_back(Task(family, number, step.payload, ()), ())
-            if job.dropped:
-                family.unborn = Numbers()
+            for dropped in job.dropped.upward_of(0):
+                family.unborn.cut(dropped[0], dropped[-1])
     for number, attempt, stream, size in saved.offsets:
         if (task := job.tasks.get(number)) is not None and task.attempt == attempt:
             task.offsets = {**(task.offsets or {}), stream: size}

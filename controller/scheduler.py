@@ -126,15 +126,20 @@ class Scheduler:
         """With no numbers, the whole job: no task may be added after that."""
         if numbers is None:
             job.sealed, job.reason = True, job.reason or reason
-            for family in job.families.values():
-                job.cancelled += len(family.unborn)
-                job.dropped, family.unborn = Numbers(job.dropped.rows() + family.unborn.rows()), Numbers()
-            self._touch(job)
+            self.drop_unborn(job, 0, 2**63)
             # Last first, so that a dependant counts as cancelled and not as skipped.
             tasks = list(reversed(job.tasks.values()))
         else:
             tasks = [task for number in numbers if (task := self.find(job, number))]
         self.stop(tasks, (CANCELLED, reason, grace))
+
+    def drop_unborn(self, job: Job, first: int, last: int) -> None:
+        """Cancels the array tasks with these numbers whose turn has not come, at no cost for each."""
+        for family in job.families.values():
+            dropped = family.unborn.cut(first, last)
+            job.cancelled += len(dropped)
+            job.dropped = Numbers(job.dropped.rows() + dropped.rows())
+        self._touch(job)
 
     def stop(self, tasks: Iterable[Task], verdict: tuple[str, str, float]) -> None:
         stopping: dict[Node, list[m.Key]] = {}
