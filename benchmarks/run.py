@@ -8,15 +8,15 @@ from benchmarks.common import print_table, shell, side_by_side, speedup, spread,
 
 # In each line, P stands for the program.
 LINES = {
-    "--pipe, 1 GB in 1M blocks": "P --pipe wc -l <text",
-    "--pipe, 1 GB in 20M blocks": "P --pipe --block 20M wc -l <text",
-    "--pipe -k cat, 1 GB": "P --pipe -k cat <text",
-    "--pipe -N 100, 2,000 blocks": "seq 200000 | P --pipe -N 100 wc -l",
-    "grouped output, 4 tasks of 500 MB": "P head -c 500000000 ::: text text text text",
-    "grouped output, 1,000 tasks of 1 MB": "seq 1000 | P -k -N0 head -c 1000000 text",
-    "--tag, 4 tasks of 50 MB": "P --tag head -c 50000000 ::: text text text text",
-    "--line-buffer, 4 tasks of 250 MB": "P --lb head -c 250000000 ::: text text text text",
-    "-k --tag --joblog, 2,000 tasks": "seq 2000 | P -k --tag --joblog log /bin/echo",
+    "--pipe, 500 MB in 1M blocks": "P --pipe wc -l <text",
+    "--pipe, 500 MB in 20M blocks": "P --pipe --block 20M wc -l <text",
+    "--pipe -k cat, 500 MB": "P --pipe -k cat <text",
+    "--pipe -N 100, 500 blocks": "seq 50000 | P --pipe -N 100 wc -l",
+    "grouped output, 4 tasks of 250 MB": "P head -c 250000000 ::: text text text text",
+    "grouped output, 500 tasks of 1 MB": "seq 500 | P -k -N0 head -c 1000000 text",
+    "--tag, 4 tasks of 25 MB": "P --tag head -c 25000000 ::: text text text text",
+    "--line-buffer, 4 tasks of 125 MB": "P --lb head -c 125000000 ::: text text text text",
+    "-k --tag --joblog, 1,000 tasks": "seq 1000 | P -k --tag --joblog log /bin/echo",
     "-X, 200,000 values": "seq 200000 | P -X /bin/echo",
 }
 
@@ -24,7 +24,7 @@ LINES = {
 def compare(titles):
     line = b"".join(b"%d some words of text, as a log or a table would have them\n" % n for n in range(10**5))
     with open("text", "wb") as file:
-        for _ in range(-(-(10**9) // len(line))):
+        for _ in range(-(-(5 * 10**8) // len(line))):
             file.write(line)
     rows = []
     for title in titles:
@@ -59,18 +59,28 @@ def proportional_bytes(pid):
         return 0
 
 
-def million(options=("-k", "--joblog", "log", "--bar")):
-    """One task a line. The memory is the PSS of all of our processes, sampled four times a second."""
-    shell("seq -f 'data/sample-%07.0f.txt' 1000000 >million")
-    began, peak = time.perf_counter(), 0
-    command = ["jobmesh", "run", "-j2", *options, "/bin/true", "::::", "million"]
+def peak_memory(options, until=lambda: False):
+    """The PSS of all of the run's processes, sampled ten times a second. `until` interrupts it."""
+    command = ["jobmesh", "run", "-j2", "-k", "--bar", "--joblog", "log", *options, "/bin/true", "::::", "million"]
+    peak = 0
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
-        while process.poll() is None:
+        while process.poll() is None and not until():
             peak = max(peak, sum(map(proportional_bytes, tree(process.pid))))
-            time.sleep(0.25)
-    assert process.returncode == 0 and shell("wc -l <log").strip() == "1000001"
-    row = (" ".join(options), f"{time.perf_counter() - began:.0f} s", f"{peak / 2**20:.0f} MiB")
-    print_table("A million lines, each a task", ("Options", "Time", "Peak memory, all processes"), [row])
+            time.sleep(0.1)
+        process.terminate()
+    assert process.returncode == (143 if until() else 0)
+    return f"{int(shell('wc -l <log')) - 1:,}", f"{peak / 2**20:.0f} MiB"
+
+
+def million():
+    shell("seq -f 'data/sample-%07.0f.txt' 1000000 >million")
+    rows = [("25 lines a task", *peak_memory(["-n", "25"]))]
+    shell(": >log")
+    rows.append(("a task a line, interrupted", *peak_memory([], lambda: Path("log").stat().st_size > 7_500_000)))
+    shell("sed -i 1q log")
+    shell(r"""head -995000 million | awk '{print NR "\t:\t0\t0\t0\t0\t0\t0\t/bin/true " $0}' >>log""")
+    rows.append(("a task a line, resumed after 995,000", *peak_memory(["--resume"])))
+    print_table("A million lines of input", ("Run", "Rows in the log", "Peak memory, all processes"), rows)
 
 
 def main():

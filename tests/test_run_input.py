@@ -75,6 +75,12 @@ def test_blank_lines_leave_pairs_aligned(pairing, first, second, said):
     assert planned(*pairing, f=first, g=second) == (["e a 1", "e b 2"], said)
 
 
+@pytest.mark.parametrize("header", [b"Name,size", b"name;size", b'"name",size'])
+def test_a_column_that_was_meant_and_is_missing_is_named(header):
+    with pytest.raises(JobmeshError, match="the header has no column 'name'"):
+        planned("-C,", "--header", ":", "e {name} {size}", "::::", "t", t=header + b"\nx,1\n")
+
+
 def test_pairs_in_doubt_are_refused():
     with pytest.raises(JobmeshError, match="f and g have blank lines in different places"):
         planned("e", "::::", "f", "::::+", "g", f=b"a\n\nb\nc\n", g=b"1\n2\n\n3\n")
@@ -88,7 +94,7 @@ def test_a_long_source_is_repeated_from_the_disk():
 
 @pytest.mark.parametrize(
     ("data", "cause"),
-    [(b"a\nb\0c\n", "line 2 of f holds a NUL"), ("a\n".encode("utf-16"), "UTF-16"), (None, "limit of 16 MiB")],
+    [(b"a\nb\0c\n", "line 2 of f holds a NUL"), ("a\n".encode("utf-16"), "UTF-16"), (b"a\rb\r", "carriage"), (None, "limit of 16 MiB")],
 )
 def test_a_list_that_cannot_be_used_is_refused(data, cause):
     with pytest.raises(JobmeshError, match=cause):

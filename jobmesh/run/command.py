@@ -27,6 +27,9 @@ from jobmesh.run.watcher import Watcher
 if TYPE_CHECKING:
     from jobmesh.run.resume import PastLog
 
+# How long nodes have to answer before -m and -X count their slots, and before --onall goes on without them.
+SPREAD_WAIT_SECONDS, EVERY_NODE_WAIT_SECONDS = 5.0, 120.0
+
 
 def main(arguments: list[str]) -> int:
     options = parse(arguments)
@@ -90,7 +93,8 @@ class Run:
             return 1
         if is_standing(self._options) and self._options.jobs:
             return nodes.guess_slots(self._options)
-        return sum(view["slots"] for view in nodes.settled_nodes(client, self._groups)) or 1
+        views = nodes.settled_nodes(client, self._groups, SPREAD_WAIT_SECONDS)
+        return sum(view["slots"] for view in views) or nodes.guess_slots(self._options)
 
     def _remarks(self) -> list[str]:
         remarks = [self._plan.skipped()]
@@ -149,7 +153,7 @@ class Run:
         return USAGE_STATUS if feeder.error else 0
 
     def _reachable(self, client: Client) -> list[str]:
-        views = list(nodes.settled_nodes(client, self._groups))
+        views = list(nodes.settled_nodes(client, self._groups, EVERY_NODE_WAIT_SECONDS))
         for view in views:
             if not view["slots"]:
                 self._unreached += 1

@@ -15,7 +15,7 @@ from jobmesh.run.plan import Task
 from jobmesh.run.template import SLOT
 
 WINDOW_BYTES = 2**24  # of tasks that have not started
-TASK_BYTES = 1000  # what one costs besides its payload
+TASK_BYTES, VALUE_BYTES = 1000, 50  # what each costs in memory besides its text
 MOST_UNPRINTED = 50_000  # behind a slow task, with -k
 INLINE_STDIN_BYTES = 2**17
 
@@ -107,8 +107,8 @@ class Feeder:
             size = self.sent[number] = len(task.stdin)
             task = task._replace(stdin=None)
         self.tasks[number] = task
-        self._weights[number] = size + TASK_BYTES
-        self._weight_added += size + TASK_BYTES
+        weight = self._weights[number] = size + TASK_BYTES + 3 * len(task.line) + VALUE_BYTES * len(task.values)
+        self._weight_added += weight
         if self.order is not None:
             self.order.append(number)
 

@@ -61,6 +61,8 @@ def _entries(blocks: Iterable[bytes], name: str, delimiter: bytes | None) -> Ite
         if not number and delimiter is None:
             if lines[0].startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
                 raise JobmeshError(f"{name} is in UTF-16: save it as UTF-8")
+            if b"\r" in lines[0].strip():
+                raise JobmeshError(f"the lines of {name} seem to end in carriage returns alone: add -d '\\r'")
             lines[0] = lines[0].removeprefix(codecs.BOM_UTF8)
         for line in lines:
             number += 1

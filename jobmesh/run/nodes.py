@@ -11,7 +11,6 @@ from jobmesh.protocols.errors import JobmeshError
 from jobmesh.run.lists import file_source
 from jobmesh.run.options import Options
 
-SETTLE_SECONDS = 120.0
 _USUAL_LISTS = {"..": "~/.parallel/sshloginfile", ".": "/etc/parallel/sshloginfile"}
 
 
@@ -76,9 +75,9 @@ def guess_slots(options: Options) -> int:
     return sum(spec.slots or each for spec in parse_nodes(options.nodes)) or each
 
 
-def settled_nodes(client: Client, groups: tuple[str, ...]) -> Iterator[dict[str, Any]]:
-    """Waits until each has been reached, or has failed."""
-    for view in client.ask("nodes", settled=SETTLE_SECONDS):
+def settled_nodes(client: Client, groups: tuple[str, ...], seconds: float) -> Iterator[dict[str, Any]]:
+    """Waits for so long at most until each has been reached, or has failed."""
+    for view in client.ask("nodes", settled=seconds):
         if not groups or any(f"@{group}" in groups for group in view["groups"]):
             yield view
 

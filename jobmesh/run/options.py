@@ -270,7 +270,11 @@ def _check(options: Options) -> None:
             "--return": options.returns,
             "--onall or --nonall": every_node,
         },
-        "--pipe": {"--retry-failed": options.resume == "logged", "--hostgroups": options.hostgroups},
+        "--pipe": {
+            "--retry-failed": options.resume == "logged",
+            "--hostgroups": options.hostgroups,
+            "--halt with a percentage": options.halt and options.halt.percent,
+        },
         "--onall or --nonall": {"--resume": options.resume, "--pipe": options.pipe, "--hostgroups": options.hostgroups},
     }
     for given, (name, others) in zip((options.detach, options.pipe, every_node), conflicts.items(), strict=True):

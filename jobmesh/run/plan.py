@@ -1,6 +1,7 @@
 """From the command line and the input to a stream of tasks."""
 
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -42,6 +43,19 @@ class Plan:
             options.context or options.max_replace_args is not None or options.max_lines is not None,
         )
         self.command = CommandTemplate(self.words, self.syntax, options.quote, append=not options.pipe)
+        if self.syntax.names:
+            self._check_column_names()
+
+    def _check_column_names(self) -> None:
+        """`{word}` is left alone if it names no column, but often it was meant to."""
+        text, names = b" ".join(self.words), self.syntax.names
+        uses_none = not self.template(text).fields
+        similar = {name.strip(b"\"' ").lower() for name in names}
+        for word in re.findall(rb"(?<!\$)\{([A-Za-z_]\w*)(?:\.|/|//|/\.)?\}", text):
+            is_awk = word in (b"print", b"next", b"exit")
+            if word not in names and not is_awk and (uses_none or word.lower() in similar):
+                columns = ", ".join(repr(os.fsdecode(name[:40])) for name in names[:10])
+                raise JobmeshError(f"the header has no column {os.fsdecode(word)!r}, only {columns}; is --colsep right?")
 
     def template(self, text: str | bytes) -> Template:
         return Template(os.fsencode(text), self.syntax)

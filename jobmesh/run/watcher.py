@@ -111,10 +111,11 @@ class Watcher:
         self._reporter.ended(result)
         if self.meter:
             self.meter.ended(result)
-        if self.halt and result.outcome != CANCELLED and self.halt.is_last(result):
-            self._stop_early(self.halt, task.seq, task.line, result)
-        elif self.halt and self.failed_here and not self.halt.reached:
-            self._let_go_on()  # The controller has counted more successes, and may have held the job too soon.
+        if self.halt and result.outcome != CANCELLED:
+            if self.halt.is_last(result):
+                self._stop_early(self.halt, task.seq, task.line, result)
+            elif self.failed_here or self.halt.reached:
+                self._let_go_on()  # Not every failure is known to the controller, so its hold may come at another time.
 
     def _let_go_on(self) -> None:
         self._client.ask_later("hold", {"job": self._job.token, "held": False})
