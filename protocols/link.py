@@ -89,6 +89,7 @@ class Link(amp.AMP):
         self._sources: deque[Iterator[Message]] = deque()
         self._credit = WINDOW_BYTES
         self._owed = 0
+        self._unfinished = b""  # the start of a `Batch` box
         self._paused = self._closing = False
         self._timer: IDelayedCall | None = None
 
@@ -213,10 +214,40 @@ class Link(amp.AMP):
         if self.listener and not self._closing:
             self.silent_pulses = 0
         try:
-            super().dataReceived(data)  # type: ignore[no-untyped-call]
+            if data := self._skim(data):
+                super().dataReceived(data)  # type: ignore[no-untyped-call]
         except Exception as error:
             _log.failure("Dropping a link over a message that could not be handled")
             self.drop(f"a message could not be handled: {error!r}")
+
+    def _skim(self, data: bytes) -> bytes:
+        """Takes the `Batch` boxes from the front, at a fraction of what AMP's parser costs. Returns what is left."""
+        if self.listener is None or self._unprocessed or self._currentBox is not None:
+            return data
+        data, self._unfinished = self._unfinished + data, b""
+        at, view, batches = 0, memoryview(data), []
+        while data.startswith(_BATCH_HEAD, at):
+            start = at + len(_BATCH_HEAD) + 2
+            end = start + int.from_bytes(data[start - 2 : start], "big")
+            if end + 2 > len(data):
+                self._unfinished, at = data[at:], len(data)
+            elif data[end] or data[end + 1]:
+                break
+            else:
+                batches.append(view[start:end])
+                at = end + 2
+        if batches and not self.dropped:
+            self._take(self.listener, batches)
+        return data[at:]
+
+    def _take(self, listener: Listener, batches: list[Any]) -> None:
+        messages: list[Message] = []
+        for data in batches:
+            self._owed += len(data)
+            messages += self._decode(data)
+        if messages:
+            listener.received(messages)
+        self._grant()
 
     def ampBoxReceived(self, box: amp.AmpBox) -> None:
         command = box.get(amp.COMMAND)
@@ -227,11 +258,7 @@ class Link(amp.AMP):
         elif self.listener is None:
             self.drop("it sent messages before Hello")
         elif command == b"Batch":
-            data = box[b"data"]
-            self._owed += len(data)
-            if messages := self._decode(data):
-                self.listener.received(messages)
-            self._grant()
+            self._take(self.listener, [box[b"data"]])
         elif box[b"data"]:
             self.listener.received([from_row(unpack(box[b"data"]))])
 

@@ -25,6 +25,7 @@ AMP_ALPN = b"jobmesh-amp"
 HANDSHAKE_SECONDS = 10.0
 DIAL_HANDSHAKE_SECONDS = 5.0
 MAX_HANDSHAKES = 1024
+_RECORD_BYTES = 2**14
 _log = Logger()
 
 _CAUSES = {
@@ -57,6 +58,50 @@ def _factory(reactor: Reactor, credentials: Credentials, names: list[bytes], dia
     return TLSMemoryBIOFactory(options, dialling, Factory(), clock=reactor)
 
 
+class _BulkTls(TLSMemoryBIOProtocol):
+    """Twisted hands on each 16 kB record singly, with a system call or a parse. This hands on all that it has."""
+
+    _tlsConnection: Any
+    transport: Any
+    wrappedProtocol: Any
+
+    def _write(self, bytes: bytes) -> None:
+        view = memoryview(bytes)
+        try:
+            while view and not self._lostTLSConnection:
+                view = view[self._tlsConnection.send(view) :]
+        except SSL.Error:
+            # Twisted meets the same, and knows what to do.
+            super()._write(view.tobytes())  # type: ignore[no-untyped-call]
+        self._flushSendBIO(len(bytes) + len(bytes) // 256)
+
+    def _flushSendBIO(self, expected: int = 0) -> None:
+        size = expected + 4096
+        try:
+            while len(data := self._tlsConnection.bio_read(size)) == size:
+                self.transport.write(data)
+        except SSL.WantReadError:
+            return
+        self.transport.write(data)
+
+    def _flushReceiveBIO(self) -> None:
+        records, failure = [], None
+        try:
+            while not self._lostTLSConnection:
+                records.append(self._tlsConnection.recv(_RECORD_BYTES))
+        except SSL.WantReadError:
+            pass
+        except SSL.Error:
+            failure = Failure()
+        if records and not self._aborted:
+            self.wrappedProtocol.dataReceived(b"".join(records))
+        if failure is not None and not self._lostTLSConnection:
+            if closed := failure.check(SSL.ZeroReturnError):
+                self._shutdownTLS()  # type: ignore[no-untyped-call]
+            self._tlsShutdownFinished(None if closed else failure)  # type: ignore[no-untyped-call]
+        self._flushSendBIO()
+
+
 @implementer(IHandshakeListener)
 class _Gate(Protocol):
     """Checks the peer's role, then hands the connection to the protocol that ALPN names."""
@@ -76,7 +121,7 @@ class _Gate(Protocol):
         seconds = DIAL_HANDSHAKE_SECONDS if dialled else HANDSHAKE_SECONDS
         self._timer = reactor.callLater(seconds, self.refuse, f"no TLS handshake in {seconds:.0f} s")
         # Not the factory's own protocol, which would hold small writes back for a turn of the reactor.
-        self._tls: Any = TLSMemoryBIOProtocol(factory, self)
+        self._tls: Any = _BulkTls(factory, self)  # type: ignore[no-untyped-call]
         self._wire = LinkWire(reactor, self._tls, take_descriptor(connection))
         self._wire.start()
 

@@ -37,7 +37,7 @@ class FrameReader:
             end = start + 4 + int.from_bytes(buffer[start : start + 4], "little")
             if end > size:
                 break
-            frames.append(marshal.loads(buffer[start + 4 : end]))
+            frames.append(marshal.loads(memoryview(buffer)[start + 4 : end]))
             start = end
         del buffer[:start]
         return frames
