@@ -241,6 +241,7 @@ until_file started; scancel -s USR1 $id; until_file stepped; scancel -b -s USR2 
 script <<'END'
 #SBATCH -n 2 -o out -e /dev/null
 srun -l bash -c 'echo $SLURM_PROCID $SLURM_NTASKS $SLURM_STEP_ID' | sort
+srun -n 1 -l printf unfinished
 echo fed | srun --unbuffered cat
 srun -n 1 -o 'step-%s-%2t' bash -c "$VARIABLES"' | grep -v CPUS_ON_NODE; echo error >&2'
 srun -n 3 true || echo "too wide $?"

@@ -106,3 +106,11 @@ def test_steps_share_out_the_jobs_cpus_and_gpus(monkeypatch):
     submit("-W", "-n3", "-G2", "-o", "out", input=script, status=1)
     refusal = "srun: the step asks for 3 GPUs, and its job has 2"
     assert lines("out") == [*["alone"] * 3, *["own"] * 3, "0: 2", "1: 5", "137", refusal]
+
+
+def test_scripts_steps_and_stdin_reach_a_node_that_has_no_jobmesh(sshd):
+    sshd.host()
+    jobmesh("up", "-S", "2/host1")
+    submit("-W", "-n2", "--export=NONE", "-o", "out", "--wrap", "srun printenv SLURMD_NODENAME")
+    assert lines("out") == ["host1", "host1"]
+    assert jobmesh("exec", "tr", "a-z", "A-Z", input="far").stdout == "FAR"

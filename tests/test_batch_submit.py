@@ -146,10 +146,15 @@ def test_a_huge_array_stays_small_and_can_be_listed_and_cancelled_in_part():
     wait_until(lambda: "RUNNING" in states(job).values())
     assert shim("squeue", "-ho", "%i %t %r").splitlines() == ["1_[3,6,8-10000000%1] PD JobArrayTaskLimit", "1_2 R None"]
     assert shim("squeue", "-hrj", "1_[5-8]", "-o", "%i %A").splitlines() == ["1_6 100000006", "1_8 100000008"]
+    shim("scancel", f"{job}_[2000-9000000]")
+    jobmesh("down")
+    assert shim("squeue", "-ht", "PD", "-o", "%K") == "3,6,8-1999,9000001-10000000%1\n"
+    shim("scancel", "-t", "PENDING", job)
+    assert shim("squeue", "-ho", "%i") == "1_2\n"
     shim("scancel", job)
     jobmesh("wait", job, status=None)
     found = states(job)
-    assert found.pop("1_1") == "COMPLETED" and set(found.values()) == {"CANCELLED"} and len(found) < 9
+    assert found.pop("1_1") == "COMPLETED" and set(found.values()) == {"CANCELLED"} and len(found) < 12
     with embed.connect() as client:
         assert peak_memory(client.ask("info")["pid"]) < 150 * 2**20
 

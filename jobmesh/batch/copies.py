@@ -110,7 +110,7 @@ class Copies:
             unfinished, mid_line = b"", False
             try:
                 while (data := lines.read1(_READ_BYTES)) or unfinished:
-                    pending = unfinished + data
+                    pending = unfinished + (data or b"\n" * bool(prefix))
                     cut = pending.rfind(b"\n") + 1 or (len(pending) if len(pending) >= _READ_BYTES or not data else 0)
                     piece, unfinished = pending[:cut], pending[cut:]
                     if piece:

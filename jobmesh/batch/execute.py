@@ -2,6 +2,7 @@
 
 import os
 import select
+import shlex
 import signal
 import stat
 import threading
@@ -114,10 +115,10 @@ def _has_input() -> bool:
 def _work(request: Request, options: Options, command: list[str]) -> Work:
     if request.shape.tasks == 1 and "label" not in options and not request.warning:
         request.as_one_step()
-        return Work(command, command, step_variables(0, 1, 0, later("NODE")), has_steps=False)
+        return Work(command, shlex.join(command), step_variables(0, 1, 0, later("NODE")), has_steps=False)
     request.redirects = []
     passed = [f"--{name}" + (options[name] and f"={options[name]}") for name in _FOR_THE_STEP if name in options]
-    return Work([later(STEP_BLOB), f"--ntasks={request.shape.tasks}", *passed, "--", *command], command, {})
+    return Work([later(STEP_BLOB), f"--ntasks={request.shape.tasks}", *passed, "--", *command], shlex.join(command), {})
 
 
 def _follow(client: Client, job: JobHandle, request: Request, feeder: Feeder | None, interrupts: Interrupts) -> int:

@@ -1,7 +1,6 @@
 """Turns the options that `submit` and `exec` share into a job of the mesh."""
 
 import os
-import shlex
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -35,7 +34,7 @@ def later(name: str | int, width: int = 0) -> str:
 
 class Work(NamedTuple):
     line: Sequence[str]
-    shown: Sequence[str]  # in place of the line
+    title: str  # shown in place of the line
     variables: dict[str, str]
     has_steps: bool = True
 
@@ -132,7 +131,7 @@ class Request:
             for_script, number, seconds = self.warning
             warning = (max(0, 60 * self.minutes - seconds), number, int(for_script and script is not None))
             line = [later(STEP_BLOB), WITH_WARNING, *map(str, warning), *line]
-        title = shlex.join(command.shown)[:1000]
+        title = command.title[:1000]
         spec = JobSpec(
             name=self.name,
             origin="exec" if script is None else "submit",

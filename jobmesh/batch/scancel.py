@@ -3,8 +3,13 @@
 import signal
 
 from jobmesh.batch import columns, records, values
+from jobmesh.batch.records import Row
 from jobmesh.batch.step import STEP_NAME
+from jobmesh.controller.client import Client
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.tasks import STOP_GRACE_SECONDS
+
+LONG_RUN = 1000  # tasks, past which it would hold the controller up to cancel them one by one
 
 
 def main(arguments: list[str]) -> int:
@@ -32,10 +37,22 @@ def main(arguments: list[str]) -> int:
             rows = list(records.rows(client, job, details, only, ended=False))
             chosen = [row for row in rows if row.state in states]
             whole = only is None and len(chosen) == len(rows)
-            tasks = None if whole else [task for row in chosen for numbers in row.indices for task in numbers]
             if number and not kills:
                 below = "*" if options.full else STEP_NAME if details.has_steps and not options.batch else ""
-                client.ask("signal", job=job["id"], number=number, tasks=tasks, below=below)
+                running = [row.indices[0][0] for row in chosen if row.node]
+                client.ask("signal", job=job["id"], number=number, tasks=running, below=below)
             elif chosen:
-                client.ask("cancel", job=job["id"], tasks=tasks, **({"grace": 0} if kills else {}))
+                tasks = None if whole else _drop_long_runs(client, job["id"], chosen, only)
+                client.ask("cancel", job=job["id"], tasks=tasks, grace=0 if kills else STOP_GRACE_SECONDS)
     return 0
+
+
+def _drop_long_runs(client: Client, job: int, rows: list[Row], only: list[range] | None) -> list[int]:
+    """Cancels long runs of waiting tasks as ranges, and returns the other tasks."""
+    rest: list[int] = []
+    for numbers in (numbers for row in rows for numbers in row.indices):
+        if len(numbers) > LONG_RUN and all(asked.step == 1 for asked in only or ()):
+            client.ask("drop_waiting", job=job, first=numbers[0], last=numbers[-1])
+        else:
+            rest += numbers
+    return rest

@@ -44,5 +44,7 @@ def parse_shape(options: Options, tasks: int = 1, cpus_per_task: int = 1) -> Sha
     sharers = {name: n for name, n in (("mem", 1), ("mem-per-cpu", cpus), ("mem-per-gpu", gpus)) if name in options}
     if len(sharers) > 1:
         raise JobmeshError(f"--{' and --'.join(sharers)} exclude one another")
+    if "mem-per-gpu" in options and not gpus:
+        raise JobmeshError("--mem-per-gpu needs GPUs to be asked for")
     megabytes = sum(read(options, name, values.megabytes, 0) * n for name, n in sharers.items())
     return Shape(tasks, cpus_per_task, cpus, gpus, megabytes, {name: n for name, n in resources.items() if n})

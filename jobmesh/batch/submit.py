@@ -3,6 +3,7 @@
 import io
 import os
 import re
+import shlex
 
 from jobmesh.batch import usage
 from jobmesh.batch.options import SBATCH, Options, ranked, sbatch_variables
@@ -50,8 +51,8 @@ def main(arguments: list[str]) -> int:
         if "test-only" in options:
             say(request.describe())
             return 0
-        shown = [given["wrap"]] if "wrap" in given else words or [name]
-        work = Work([*script.interpreter, later(SCRIPT_BLOB), *words[1:]], shown, _variables(script))
+        title = given.get("wrap") or shlex.join(words) or name
+        work = Work([*script.interpreter, later(SCRIPT_BLOB), *words[1:]], title, _variables(script))
         job = request.send(client, profile, work, script.text).wait_until_stored()
         if "parsable" in options or "quiet" not in options:
             print(job if "parsable" in options else f"Submitted batch job {job}", flush=True)
