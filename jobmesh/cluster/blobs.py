@@ -1,51 +1,113 @@
 """Data that crosses to each node once, however many tasks need it."""
 
-import hashlib
+import os
+import socket
+import tempfile
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 
 from jobmesh.controller.client import JobHandle
 from jobmesh.protocols.calls.pickler import Piece
-from jobmesh.protocols.spool import CHUNK_BYTES
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.spool import CHUNK_BYTES, write_at
+from jobmesh.protocols.tasks import INLINE_BYTES
 
-# Of what no task needs at present, in case the next one does.
-SPARE_BLOBS, SPARE_BYTES = 256, 2**30
+SPARE_BLOBS, SPARE_BYTES = 256, 2**30  # of what no task needs at present, in case the next one does
+SHELF_BYTES = 2**27
+SAMPLES = 2048  # bytes of each piece that decide which blobs it is compared with
+LOOK_ALIKES = 4
+
+
+class _Shelf:
+    """A nameless file that holds several blobs, since one each would use up the descriptors. It goes with the last."""
+
+    def __init__(self) -> None:
+        with tempfile.TemporaryFile(prefix="jobmesh-") as file:
+            self.descriptor = os.dup(file.fileno())
+        self.size = 0
+        weakref.finalize(self, os.close, self.descriptor).atexit = False
+
+    def read(self, start: int, end: int) -> Iterator[bytes]:
+        for offset in range(start, end, CHUNK_BYTES):
+            yield os.pread(self.descriptor, min(CHUNK_BYTES, end - offset), offset)
 
 
 class Blob:
     """The mesh keeps the data for as long as this object lives. A task holds on to those that it needs."""
 
-    def __init__(self, job: JobHandle, pieces: Sequence[Piece]) -> None:
-        views = [memoryview(piece) for piece in pieces]
-        self.size = sum(map(len, views))
-        self.number = job.put(
-            bytes(view[start : start + CHUNK_BYTES]) for view in views for start in range(0, len(view), CHUNK_BYTES)
-        )
+    def __init__(self, job: JobHandle, size: int, copy: bytes | tuple[_Shelf, int]) -> None:
+        self.size, self._copy = size, copy
+        if isinstance(copy, bytes):
+            self.number = job.lend(partial(iter, [copy]))
+        else:
+            self.number = job.lend(partial(copy[0].read, copy[1], copy[1] + size))
         weakref.finalize(self, job.drop, self.number).atexit = False
+
+    def holds(self, pieces: Sequence[Piece]) -> bool:
+        if isinstance(self._copy, bytes):
+            return self._copy == b"".join(pieces)
+        shelf, offset = self._copy
+        for piece in pieces:
+            view = memoryview(piece)
+            for chunk in shelf.read(offset, offset + len(view)):
+                if not chunk.startswith(view[: len(chunk)]):  # `==` would compare a view byte by byte
+                    return False
+                view = view[len(chunk) :]
+            offset += len(piece)
+        return True
 
 
 class Blobs:
-    """Knows them by their contents, so an object that has changed is sent again."""
+    """Knows them by their contents, so an object that has changed is sent again. Comparing is quicker than hashing."""
 
     def __init__(self, job: JobHandle) -> None:
         self._job = job
         self._lock = threading.RLock()
-        self._live: weakref.WeakValueDictionary[bytes, Blob] = weakref.WeakValueDictionary()
-        self._recent: OrderedDict[bytes, Blob] = OrderedDict()
+        self._live: weakref.WeakValueDictionary[tuple[int, int, int], Blob] = weakref.WeakValueDictionary()
+        self._recent: OrderedDict[Blob, None] = OrderedDict()
         self._recent_bytes = 0
+        self._shelf: _Shelf | None = None
 
     def put(self, pieces: Sequence[Piece]) -> Blob:
-        hasher = hashlib.sha256()
-        for piece in pieces:
-            hasher.update(piece)
-        digest = hasher.digest()
+        size = sum(map(len, pieces))
+        look = hash(b"".join([bytes(piece[:: len(piece) // SAMPLES | 1]) for piece in pieces]))
+        keys = [(size, look, number) for number in range(LOOK_ALIKES)]
         with self._lock:
-            blob = self._live.get(digest) or self._live.setdefault(digest, Blob(self._job, pieces))
-            if self._recent.pop(digest, None) is None:
-                self._recent_bytes += blob.size
-            while self._recent and (len(self._recent) >= SPARE_BLOBS or self._recent_bytes > SPARE_BYTES):
-                self._recent_bytes -= self._recent.popitem(last=False)[1].size
-            self._recent[digest] = blob
+            alike = [self._live.get(key) for key in keys]
+            blob = next((other for other in alike if other is not None and other.holds(pieces)), None)
+            if blob is None:
+                blob = Blob(self._job, size, b"".join(pieces) if size <= INLINE_BYTES else self._shelve(pieces, size))
+                self._live[keys[alike.index(None) if None in alike else blob.number % LOOK_ALIKES]] = blob
+            self._keep(blob)
             return blob
+
+    def _shelve(self, pieces: Sequence[Piece], size: int) -> tuple[_Shelf, int]:
+        try:
+            if self._shelf is None or self._shelf.size + size > SHELF_BYTES:
+                self._shelf = _Shelf()
+            shelf, start = self._shelf, self._shelf.size
+            for piece in pieces:
+                write_at(shelf.descriptor, piece, shelf.size)  # type: ignore[arg-type]
+                shelf.size += len(piece)
+        except OSError as error:
+            self._shelf = None
+            raise JobmeshError(
+                f"cannot keep a task's data in {tempfile.gettempdir()} on {socket.gethostname()}: {error.strerror}; "
+                "set TMPDIR to a folder with more room"
+            ) from None
+        return shelf, start
+
+    def _keep(self, blob: Blob) -> None:
+        if self._recent.pop(blob, True):
+            self._recent_bytes += blob.size
+        while self._recent and (len(self._recent) >= SPARE_BLOBS or self._recent_bytes > SPARE_BYTES):
+            self._recent_bytes -= self._recent.popitem(last=False)[0].size
+        self._recent[blob] = None
+
+    def close(self) -> None:
+        with self._lock:
+            self._recent.clear()
+            self._shelf = None

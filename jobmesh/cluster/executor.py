@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
 
 from jobmesh import caller
 from jobmesh.cluster import mapping
-from jobmesh.cluster.blobs import Blob
 from jobmesh.cluster.call import Call
 from jobmesh.cluster.options import Options, Variables, Word, is_named, paths, variables, whole_number, word
 from jobmesh.cluster.process import Listener, Process, Template
@@ -140,7 +139,7 @@ class MeshExecutor(futures.Executor):
         data: bytes | int | None = stdin.encode() if isinstance(stdin, str) else stdin
         blobs = []
         if isinstance(data, bytes | bytearray | memoryview) and len(data) > INLINE_BYTES:
-            blobs.append(Blob(submitter.session.job, [data]))
+            blobs.append(submitter.packer.blobs.put([bytes(data)]))
             numbers.append(data := blobs[0].number)
         directory = None if cwd is None else word(caller.node_directory(cwd))
         command = Command(line, variables(env) if env else (), directory, data, notes=listener is not None)

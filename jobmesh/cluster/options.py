@@ -94,6 +94,8 @@ def _memory(value: Any) -> int:
 
 
 def _seconds(value: float) -> float | None:
+    if isinstance(value, str | bytes):
+        raise TypeError(f"timeout is a number of seconds, not {value!r}")
     if not value > 0:
         raise ValueError("timeout must be greater than 0")
     return None if value == float("inf") else float(value)

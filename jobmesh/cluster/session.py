@@ -60,6 +60,7 @@ class Session:
         self.closed = False
         self.failure = ""
         self.feeders: dict[Callable[[], object], object] = {}  # how to halt each `map` in progress, and its owner
+        self.on_finish: list[Callable[[], object]] = []
         self._lock = threading.RLock()
         self._progress = threading.Condition(self._lock)
         self._pending: dict[int, Work] = {}
@@ -101,7 +102,9 @@ class Session:
         from jobmesh.staging import Stager
 
         with self._lock:
-            self._stager = self._stager or Stager(self.job, cleanup=True)
+            if self._stager is None:
+                self._stager = Stager(self.job, cleanup=True)
+                self.on_finish.append(self._stager.close)
             return self._stager
 
     def recent_nodes(self) -> Sequence[dict[str, Any]]:
@@ -241,8 +244,8 @@ class Session:
             except BaseException:
                 _log.exception("a future's callback has failed")
         self._pending.clear()
-        if self._stager is not None:
-            self._stager.close()
+        while self.on_finish:
+            self.on_finish.pop()()
         for (node, stream), held in self._chatter.items():
             relay(node, stream, held, final=True)
         self._take_stock()

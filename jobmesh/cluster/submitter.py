@@ -43,10 +43,17 @@ class Submitter:
         self._plan: tuple[Blob, ...] = ()  # the plan itself, then what its initializer needs
         self._plans: list[Blob] = []  # kept for good, since profiles name them
         self._module_count = self._import_count = 0
+        session.on_finish.append(self._let_go)
         self._initializer: tuple[Any, Any] = None, ()
         if preparation.initializer is not None:
             whole = preparation.initializer, *preparation.initargs
             self._initializer = self.packer.pack(self.packer.new_pickler(), whole, preparation.initargs)
+
+    def _let_go(self) -> None:
+        """A cluster that has been shut down may stay around, and its files must not."""
+        self._plan, self._plans, self._initializer = (), [], (None, ())
+        self._heads.forget()
+        self.packer.blobs.close()
 
     def head(self, function: object, for_many: bool = False) -> Head:
         # `logging` empties this cache whenever any level is set.
