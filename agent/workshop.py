@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from jobmesh.agent.calls import CallRunner
 from jobmesh.agent.commands import CommandRunner
@@ -30,6 +30,7 @@ class Holdings:
     def __init__(self, files: JobFiles) -> None:
         self.files = files
         self.awaiting: dict[int, list[Attempt]] = {}  # by blob
+        self.last_whole: Sequence[int] = ()
         self.in_turn: deque[Attempt] = deque()  # calls that wait for blobs, or behind one that does
         self.on_release: list[Callable[[], object]] = []
 
@@ -51,6 +52,8 @@ class ProcessWorkshop:
         self.workers = WorkerPool(self)
         self._set_ups: dict[tuple[Session, int, bytes], SetUp] = {}
         self._folder: str | None = None
+        # Once it has freed a block this large, glibc stops handing the memory of every chunk back to the kernel.
+        bytes(2**24)
 
     def holdings(self, family: Family) -> Holdings:
         session, by_job = family.session, self._holdings.setdefault(family.session, {})
@@ -82,6 +85,8 @@ class ProcessWorkshop:
     def prepare(self, attempt: Attempt) -> bool:
         family = attempt.family
         holdings = self.holdings(family)
+        if family.ready and attempt.blobs == holdings.last_whole:  # the same function, call after call
+            return True
         # On one slot calls keep their order, as they do in a pool of one.
         if family.session.slots == 1 and family.profile.kind == "call" and family.shared is not None:
             if not holdings.files.missing(attempt.blobs) and not holdings.in_turn:
@@ -99,7 +104,7 @@ class ProcessWorkshop:
                 if set_up.done:
                     self.reactor.callLater(0, self._set_up_ended, set_up)
                 return False
-        family.ready = True
+        family.ready, holdings.last_whole = True, attempt.blobs
         return True
 
     def _set_up(self, family: Family) -> SetUp:

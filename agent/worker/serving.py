@@ -42,6 +42,8 @@ class Worker:
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._channel = _socket.socket(fileno=calls.FRAMES_FD)
+        # Each result takes most of a kilobyte of it, however small, and they gather while the agent naps.
+        self._channel.setsockopt(_socket.SOL_SOCKET, _socket.SO_SNDBUF, 2**20)
         self._tickets = _socket.socket(fileno=calls.TICKETS_FD)
         self._tray = mmap.mmap(calls.TRAY_FD, TRAY_HEAD_BYTES + TRAY_BYTES)
         self._words = memoryview(self._tray)[:TRAY_HEAD_BYTES].cast("q")
