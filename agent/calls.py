@@ -22,11 +22,15 @@ class CallRunner:
         self._heard_bytes = self._passed_bytes = 0
         self._last_seen: tuple[int, int] | None = None  # the chunk in the tray and its progress, a round ago
         self._has_yielded = False
+        self._withheld = 0  # attempts that came after the worker was told to stop
         self._worker = workshop.workers.take(lane, self)
         if not lane.family.movable:
             self._worker.keeper.set_lease(NEVER)
 
     def start(self, attempts: list[Attempt]) -> None:
+        if self._stopping:
+            self._withheld += len(attempts)
+            return
         channel = self._worker.channel
         numbered = enumerate(attempts, channel.issue(len(attempts)))
         channel.send("run", [(ticket, attempt.task, attempt.number, attempt.payload) for ticket, attempt in numbered])
@@ -34,7 +38,7 @@ class CallRunner:
             self._lane.deadline = NEVER  # A time limit is for the call, and not for the initializer.
 
     def take_back(self) -> int:
-        untaken, self._worker.untaken = self._worker.untaken, 0
+        untaken, self._worker.untaken, self._withheld = self._worker.untaken + self._withheld, 0, 0
         return untaken + self._worker.channel.take_back()
 
     def stop(self, grace: float) -> None:
@@ -68,7 +72,7 @@ class CallRunner:
         core, lane, now = self._core, self._lane, self._workshop.act()
         for frame in frames:
             if frame[0] == "ended":
-                if self._stopping and len(lane.attempts) == 1:
+                if self._stopping and len(lane.attempts) == self._withheld + 1:
                     return  # It ends when all its processes have.
                 _, code, seconds, value, self._spent = frame
                 if self._passed_bytes or self._has_yielded:

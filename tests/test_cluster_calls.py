@@ -214,6 +214,15 @@ def test_one_slot_runs_calls_in_order():
     assert lines("order") == [str(number) for number in range(60)]
 
 
+def test_a_higher_priority_goes_first():
+    with Cluster(1) as cluster:
+        blocker = cluster.submit(time.sleep, 600)
+        wait_until(blocker.running)
+        low, high = (cluster.options(priority=priority).submit(time.monotonic) for priority in (-1, 5))
+        blocker.kill()
+    assert high.result() < low.result()
+
+
 def test_prints_and_logs_arrive_marked_and_ahead_of_the_result(cluster, capsys, caplog):
     def talk():
         print("one\ntwo", end="")
@@ -286,6 +295,8 @@ def test_a_view_shuts_down_only_its_own_work(cluster):
         call = view.submit(lambda: time.sleep(0.2) or os.environ["WHO"])
     assert isinstance(view, futures.Executor) and call.result(0) == "view" and not other.done()
     other.kill()
+    with pytest.raises(RuntimeError):
+        view.submit(abs, 1)
     assert cluster.submit(os.getenv, "WHO").result() is None
 
 

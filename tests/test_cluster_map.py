@@ -48,6 +48,23 @@ def test_results_keep_their_order_whatever_their_size_and_pace(cluster):
         assert (array == number).all() and array.flags.aligned and array.flags.writeable
 
 
+def test_items_of_classes_that_go_by_value(cluster):
+    def make(number):
+        return type(f"Kind{number}", (), {"number": number})
+
+    kinds = [make(number) for number in range(40)]
+    results = list(cluster.map(lambda item: (item, item.number), (kinds[n // 50]() for n in range(2000))))
+    assert [(type(item), number) for item, number in results] == [(kinds[n // 50], n // 50) for n in range(2000)]
+
+
+def test_many_large_items_need_few_descriptors(cluster):
+    wait, before = blocked_until("go"), len(os.listdir("/proc/self/fd"))
+    results = cluster.map(lambda data: wait() or data[777], (bytes([n]).rjust(778).ljust(2**20) for n in range(60)))
+    assert len(os.listdir("/proc/self/fd")) < before + 10
+    open("go", "w").close()
+    assert list(results) == list(range(60))
+
+
 def test_quick_calls_travel_together(cluster):
     tasks = list(cluster.map(lambda _: os.environ["JOBMESH_TASK_ID"], range(20_000)))
     assert len(set(tasks)) < 2000

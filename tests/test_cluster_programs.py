@@ -11,8 +11,10 @@ import time
 import pytest
 
 from jobmesh import CallKilled, Cluster, JobmeshError
+from tests.support.docs import example, examples
 from tests.support.processes import is_alive, lines, wait_until
 from tests.support.programs import run_program, write
+from tests.support.sshd import sshd  # noqa: F401
 
 
 def test_a_script_needs_no_guard_and_its_globals_are_shared_as_in_a_pool():
@@ -275,6 +277,23 @@ def test_asyncio_and_threads():
         for thread in threads:
             thread.join()
     assert results == {number: [number] * 300 for number in range(6)}
+
+
+def test_a_host_with_nothing_but_python(sshd):  # noqa: F811
+    host = sshd.host("far")
+    theirs = subprocess.check_output(["/usr/bin/python3", "-V"], text=True).split()[1]
+    if not theirs.startswith("{}.{}.".format(*sys.version_info)):
+        pytest.skip("the system's Python is another version")
+    with Cluster("far", setup="export A=$HOME") as cluster:
+        assert cluster.submit(lambda name: os.environ[name], "A").result() == str(host.home)
+
+
+@pytest.mark.parametrize("name", ["def score", "future.kill()", "cluster.spawn(", "dask.delayed"])
+def test_the_manual(name):
+    program = example("docs/python.md", "python", name)
+    printed = "".join(line.partition("  # ")[2] + "\n" for line in program.splitlines() if "print(" in line)
+    assert run_program(program).stdout == printed
+    assert len(examples("docs/python.md", "python")) == 4
 
 
 def test_dask_and_joblib():

@@ -19,6 +19,7 @@ from jobmesh.protocols.tasks import INLINE_BYTES, Command
 
 if TYPE_CHECKING:
     from jobmesh.cluster.berth import Berth
+    from jobmesh.cluster.submitter import Submitter
 
 T = TypeVar("T")
 Self = TypeVar("Self", bound="MeshExecutor")
@@ -42,6 +43,12 @@ class MeshExecutor(futures.Executor):
     def __init__(self, berth: "Berth", options: Options) -> None:
         self._berth, self._options = berth, options
         self._token = object()  # by which its tasks are known, without keeping it alive
+        self._shut_down = False
+
+    def _open(self) -> "Submitter":
+        if self._shut_down:
+            raise RuntimeError("cannot schedule new futures after shutdown")
+        return self._berth.open()
 
     def options(
         self,
@@ -52,16 +59,18 @@ class MeshExecutor(futures.Executor):
         retries: int | None = None,
         node: str | Iterable[str] | None = None,
         *,
+        priority: int | None = None,
         requeue: bool | None = None,
         env: Variables | None = None,
         cwd: Word | None = None,
     ) -> "MeshExecutor":
         """An executor on the same nodes, whose tasks ask for this. What is not given stays as it is here."""
         given = {"cpus": cpus, "memory": memory, "resources": resources, "timeout": timeout, "retries": retries}
-        return MeshExecutor(self._berth, self._options.changed(env, node=node, requeue=requeue, cwd=cwd, **given))
+        options = self._options.changed(env, node=node, priority=priority, requeue=requeue, cwd=cwd, **given)
+        return MeshExecutor(self._berth, options)
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Call[T]:
-        submitter = self._berth.open()
+        submitter = self._open()
         try:
             head = submitter.head(fn)
             parcel, blobs = submitter.packer.arguments((*args, kwargs or None))
@@ -91,7 +100,7 @@ class MeshExecutor(futures.Executor):
         chunksize = None if chunksize is None else whole_number("chunksize", chunksize, 1)
         ahead = None if buffersize is None else whole_number("buffersize", buffersize, 1) * (chunksize or 1)
         options = self._options._replace(label=str(getattr(fn, "__qualname__", "")))
-        run = mapping.Mapping(self._berth.open(), self._token, options, fn, chunksize)
+        run = mapping.Mapping(self._open(), self._token, options, fn, chunksize)
         if progress:
             from jobmesh.cli.progress import Progress
 
@@ -125,7 +134,7 @@ class MeshExecutor(futures.Executor):
         A `listener` is given each piece of output in place of its being kept, and descriptor 3 as a third stream.
         Stream 0 brings the reason when the command starts again.
         """
-        submitter = self._berth.open()
+        submitter = self._open()
         line: bytes | Sequence[bytes]
         if isinstance(args, Template):
             line, numbers = args.line, list(args.blobs)
@@ -184,7 +193,7 @@ class MeshExecutor(futures.Executor):
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Concerns only the tasks that this executor took. The cluster goes on."""
-        session = self._berth.submitter.session
+        self._shut_down, session = True, self._berth.submitter.session
         if cancel_futures:
             session.cancel_unstarted(self._token)
         if wait and not session.inherited:

@@ -3,7 +3,7 @@
 import functools
 import marshal
 import types
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from jobmesh.cluster.blobs import Blob
@@ -103,10 +103,10 @@ class Heads:
                 head = self._by_function[function] = self._as_blob(head)
         return head
 
-    def make(self, function: object, for_many: bool) -> Head:
+    def make(self, function: object, for_many: bool, classes: Collection[type]) -> Head:
         pickler = self._packer.new_pickler()
         parts = (*function.args, *function.keywords.values()) if type(function) is functools.partial else ()
-        parcel, blobs = self._packer.pack(pickler, (function,), parts)
+        parcel, blobs = self._packer.pack(pickler, (function, *classes), parts)
         packed = marshal.dumps((parcel, _is_stateless(function), log_levels()), 2)
         head = Head(packed, blobs, [_Snapshot(*entry) for entry in pickler.functions])
         if len(packed) > (ALWAYS_INLINE_BYTES if for_many or hash(packed) in self._seen else FIRST_INLINE_BYTES):

@@ -45,12 +45,12 @@ class _Run(NamedTuple):
 class Chunk(Streams):
     number = 0
 
-    def __init__(self, mapping: "Mapping", start: int, items: list[Item]) -> None:
+    def __init__(self, mapping: "Mapping", start: int, items: list[Item], head: Head) -> None:
         self.owner, self.start, self.items = mapping.owner, start, items  # those still without an outcome
         self.single = len(items) == 1
         self.has_started = self.was_restarted = False
         self.delivered = 0
-        self._mapping = mapping
+        self._mapping, self._head = mapping, head  # which keeps its blobs on the mesh
 
     def running(self) -> bool:
         return self.has_started
@@ -140,6 +140,8 @@ class Mapping:
         self.progress: Progress | None = None
         self._submitter, self._session, self._options = submitter, submitter.session, options
         self._head: Head = submitter.head(function, for_many=True)
+        self._function = function
+        self._classes: dict[type, None] = {}  # of the items; they go once, with the function
         self._profile = submitter.profile(options, True)
         self._imports = len(submitter.packer.imports)
         # Limits and retries belong to a task, so under them each item is one.
@@ -166,14 +168,21 @@ class Mapping:
     def collect(self, items: Iterator[tuple[Any, ...]], most: int | None) -> None:
         """Takes up to `most` more items, each with None for its keywords, and sends them as there is room."""
         pack, append, session = self._submitter.packer.arguments, self._fresh.append, self._session
+        classes, classes_sent = self._classes, len(self._classes)
         full = 1 if self._elastic else self._size
         goal = None if most is None else self._count + most
         for values in items:
             if session.closed or session.failure:
                 session.check_open()
             try:
-                append(pack(values))
+                item = pack(values, classes)
+                if len(classes) > classes_sent:
+                    self._head = self._submitter.new_head(self._function, True, classes)
+                    classes_sent = len(classes)
+                append(item)
             except Exception as error:
+                while len(classes) > classes_sent:
+                    classes.popitem()
                 self._skip(error)
             self._count += 1
             if self._hungry and len(self._fresh) >= full:
@@ -261,8 +270,10 @@ class Mapping:
 
     def _send(self, start: int, source: deque[Item], most: int) -> int:
         items, room = [], MOST_BYTES if self._elastic else 64 * MOST_BYTES
-        blobs = dict.fromkeys(self._head.blobs)
-        for _ in range(min(most, len(source))):
+        count = min(most, len(source))
+        head = self._head  # after the count: the caller's thread may be adding items that need a newer one
+        blobs = dict.fromkeys(head.blobs)
+        for _ in range(count):
             item = parcel, needed = source.popleft()
             items.append(item)
             if needed:
@@ -276,9 +287,9 @@ class Mapping:
         if self._imports != len(self._submitter.packer.imports):
             self._imports = len(self._submitter.packer.imports)
             self._profile = self._submitter.profile(self._options, True)
-        chunk = Chunk(self, start, items)
+        chunk = Chunk(self, start, items, head)
         mode = calls.SINGLE if chunk.single else calls.ELASTIC_CHUNK if self._elastic else calls.FIXED_CHUNK
-        payload = marshal.dumps((mode, self._head.value, items[0][0] if chunk.single else [item[0] for item in items]))
+        payload = marshal.dumps((mode, head.value, items[0][0] if chunk.single else [item[0] for item in items]))
         count = len(items)
         try:
             self._session.add(chunk, self._profile, payload, [blob.number for blob in blobs], accepted=True)

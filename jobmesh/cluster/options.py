@@ -1,5 +1,6 @@
 """What a task asks for, as the user says it and as a profile."""
 
+import operator
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -20,6 +21,7 @@ class Options(NamedTuple):
     retries: int = 0
     node: tuple[str, ...] = ()
     requeue: bool = True
+    priority: int = 0
     env: Environment = ()
     cwd: bytes | None = None
     label: str = ""
@@ -42,6 +44,7 @@ class Options(NamedTuple):
             retries=self.retries,
             nodes=self.node,
             requeue=self.requeue,
+            priority=self.priority,
             env=self.env,
             cwd=self.cwd or base.cwd,
         )
@@ -116,5 +119,6 @@ _READERS: dict[str, Any] = {
     "retries": lambda value: whole_number("retries", value, 0),
     "node": _nodes,
     "requeue": bool,
+    "priority": lambda value: max(-(2**31), min(2**31, operator.index(value))),
     "cwd": lambda value: word(caller.node_directory(value)),
 }

@@ -1,18 +1,18 @@
 """Finds the caller's own modules: those that are not installed, and so may be missing on a node."""
 
 import importlib.util
+import logging
 import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
 from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec
 
-from jobmesh.protocols.errors import JobmeshError
-
 MAX_SOURCE_BYTES = 64 * 2**20
 Sources = dict[str, bytes]
 _IMPORT = re.compile(rb"\bfrom[ \t]+(\w+)[\w.]*[ \t]+import\b|\bimport[ \t]+([\w., \t]+)")
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages([/\\]|$)")
+_TOO_LARGE = "%s is past the limit of 64 MiB of source, and is not shipped: each node must have it"
 _STANDARD = os.path.dirname(os.__file__) + os.sep
 
 
@@ -21,6 +21,7 @@ class OwnModules:
         self.sources: dict[str, Sources] = {}  # by top-level name; the files by their paths from its root
         self.roots: dict[str, None] = {}
         self._considered = {"jobmesh", "__main__", "__mp_main__"}
+        self._absent: set[str] = set()  # looked for in vain since the last import
         self._loaded: dict[str, object] = {}  # each own module's spec, which a reload replaces
         self._module_count = 0
 
@@ -34,14 +35,16 @@ class OwnModules:
         scanned = self._module_count != len(sys.modules)
         if scanned:
             self._module_count = len(sys.modules)
+            self._absent.clear()
             wanted.update(name for name in list(sys.modules) if "." not in name)
-        while wanted := wanted - self._considered:
+        while wanted:
             name = wanted.pop()
+            if name in self._considered or name in self._absent:
+                continue
             if sources := self._read(name):
                 self.sources[name] = sources
                 wanted.update(_imported_by(sources.values()))
-            if sources or name in sys.modules:
-                self._considered.add(name)
+            (self._considered if sources or name in sys.modules else self._absent).add(name)
         if scanned:
             modules = [item for item in list(sys.modules.items()) if item[0].partition(".")[0] in self.sources]
             self._loaded = {name: getattr(module, "__spec__", None) for name, module in modules}
@@ -49,7 +52,9 @@ class OwnModules:
 
     def _read(self, name: str) -> Sources:
         spec = _find(name)
-        places = list(spec.submodule_search_locations or [spec.origin or ""]) if spec else []
+        if spec is None:
+            return {}
+        places = list(spec.submodule_search_locations or [spec.origin or ""] * spec.has_location)
         sources: Sources = {}
         room = MAX_SOURCE_BYTES
         for place in places:
@@ -62,7 +67,8 @@ class OwnModules:
                     return {}  # It is built for this machine, so the node must have its own.
                 if path.endswith(".py") and os.access(path, os.R_OK):
                     if (room := room - os.path.getsize(path)) < 0:
-                        raise JobmeshError(f"{place} is past the limit of 64 MiB of source: install it on the nodes")
+                        logging.getLogger("jobmesh").warning(_TOO_LARGE, place)
+                        return {}
                     with open(path, "rb") as file:
                         rest = path[len(os.path.join(root, entry)) :] or ".py"
                         sources[name + rest] = file.read()

@@ -18,6 +18,7 @@ Parcel = Any
 _NUMBERS = ATOMS - {str, bytes}
 _IMPORT_NAME = opcode.opmap["IMPORT_NAME"]
 _TINY_BYTES = 256
+MOST_SET_ASIDE = 32
 
 
 class _WorkersMain:
@@ -32,9 +33,13 @@ class CallerPickler(Pickler):
         super().__init__()
         self.functions: list[tuple[types.FunctionType, dict[str, object]]] = []  # each with the globals that it names
         self.has_class = False
+        self.set_aside: dict[type, None] | None = None  # if given, classes are put here and named by token alone
         self._classes, self._imports = classes, imports
 
     def reducer_override(self, value: Any) -> Any:
+        aside = self.set_aside
+        if aside and isinstance(value, type) and value in aside:
+            return main_globals.known_class, (id(value),)
         reduced = super().reducer_override(value)
         if reduced is NotImplemented:
             managers = sys.modules.get("multiprocessing.managers")
@@ -49,6 +54,9 @@ class CallerPickler(Pickler):
 
     def _reduce_class(self, cls: type, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
         make, arguments, state, _, _, fill = reduced
+        if self.set_aside is not None and len(self.set_aside) < MOST_SET_ASIDE:
+            self.set_aside[cls] = None
+            return main_globals.known_class, (id(cls),)
         self.has_class = True
         self._classes.add(cls)
         sent_classes[id(cls)] = cls
@@ -88,7 +96,9 @@ class Packer:
     def new_pickler(self) -> CallerPickler:
         return CallerPickler(self._classes, self.imports)
 
-    def arguments(self, values: tuple[Any, ...]) -> tuple[Parcel, Sequence[Blob]]:
+    def arguments(
+        self, values: tuple[Any, ...], set_aside: dict[type, None] | None = None
+    ) -> tuple[Parcel, Sequence[Blob]]:
         """The last value is the dictionary of keyword arguments, or None."""
         for value in values:
             if type(value) not in _NUMBERS and (type(value) not in ATOMS or len(value) > _TINY_BYTES):
@@ -100,6 +110,7 @@ class Packer:
             pickler = self._idle.pop()
         except IndexError:
             pickler = self.new_pickler()
+        pickler.set_aside = set_aside
         try:
             return self.pack(pickler, values, [*values[:-1], *(values[-1] or {}).values()])
         finally:

@@ -5,7 +5,7 @@ import marshal
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from jobmesh.cluster.blobs import Blob, Blobs
@@ -43,6 +43,7 @@ class Submitter:
         self._plan: tuple[Blob, ...] = ()  # the plan itself, then what its initializer needs
         self._plans: list[Blob] = []  # kept for good, since profiles name them
         self._module_count = self._import_count = 0
+        self._path: list[str] = []
         session.on_finish.append(self._let_go)
         self._initializer: tuple[Any, Any] = None, ()
         if preparation.initializer is not None:
@@ -62,15 +63,19 @@ class Submitter:
             self._heads.forget()
         elif head := self._heads.known(function):
             return head
-        head = self._heads.make(function, for_many)
+        return self.new_head(function, for_many)
+
+    def new_head(self, function: object, for_many: bool, classes: Collection[type] = ()) -> Head:
+        """`classes` are those that the arguments name by token alone."""
+        head = self._heads.make(function, for_many, classes)
         self._review_modules()
         return head
 
     def _review_modules(self) -> None:
         with self._lock:
             self._module_count, self._import_count = len(sys.modules), len(self.packer.imports)
-            if self._modules.refresh(list(self.packer.imports)):
-                self._plan = ()
+            if self._modules.refresh(list(self.packer.imports)) or sys.path != self._path:
+                self._plan, self._path = (), list(sys.path)
                 self._profiles.clear()
 
     def profile(self, options: Options, for_calls: bool) -> int:

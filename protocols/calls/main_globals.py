@@ -17,6 +17,7 @@ initialized_names: set[str] = set()
 initialized_classes: set[type] = set()
 arrivals: dict[str, object] = {}  # since the worker last emptied it
 tokens: dict[type, int] = {}  # by which the caller knows the classes that it sent by value
+_classes: dict[int, type] = {}
 _given: dict[str, object] = {}
 
 
@@ -51,8 +52,13 @@ def fill_function(function: types.FunctionType, state: tuple[Callable[..., None]
 
 def make_class(token: int, make: Callable[..., type], arguments: tuple[object, ...]) -> type:
     cls = make(*arguments)
-    tokens[cls] = token
+    tokens[cls], _classes[token] = token, cls
     return cls
+
+
+def known_class(token: int) -> type:
+    """One that came with the function."""
+    return _classes[token]
 
 
 def fill_class(cls: type, state: tuple[Callable[..., None], Any]) -> None:
