@@ -94,7 +94,12 @@ def test_a_long_source_is_repeated_from_the_disk():
 
 @pytest.mark.parametrize(
     ("data", "cause"),
-    [(b"a\nb\0c\n", "line 2 of f holds a NUL"), ("a\n".encode("utf-16"), "UTF-16"), (b"a\rb\r", "carriage"), (None, "limit of 16 MiB")],
+    [
+        (b"a\nb\0c\n", "line 2 of f holds a NUL"),
+        ("a\n".encode("utf-16"), "UTF-16"),
+        (b"a\rb\r", "carriage"),
+        (None, "limit of 16 MiB"),
+    ],
 )
 def test_a_list_that_cannot_be_used_is_refused(data, cause):
     with pytest.raises(JobmeshError, match=cause):
@@ -114,6 +119,8 @@ def test_a_list_that_cannot_be_used_is_refused(data, cause):
         ("-j", "needs a value"),
         ("-j many e", "-j: 'many' is not a number of slots"),
         ("-n -1 e", "-n: '-1' is not a number"),
+        ("--memory 512 e", "500M or 4G"),
+        ("--resource gpus e", "NAME=COUNT"),
         ("--block 0 e", "from 1 byte"),
         ("-C ( e", "not a regular expression"),
         ("--halt now e", "no rule"),

@@ -99,3 +99,10 @@ def test_a_standing_controller_takes_the_same_options():
     assert jobmesh("run", *options, "echo {}; exit {}", ":::", "0", "3", "0", status=3).stdout == "0\t0\n3\t3\n"
     line = "jobmesh logs -f $(seq 300000 | jobmesh run --detach --pipe wc -l)"
     assert sum(map(int, subprocess.check_output(["bash", "-c", line]).split())) == 300_000
+
+
+def test_tasks_take_the_resources_that_they_ask_for(mesh):
+    agent = mesh.agent("a", "--resource", "gpus=1", slots=4)
+    wants = ["--cpus", "2", "--memory", "200MB", "--resource", "gpus=1", "--priority", "-1"]
+    command = "mkdir gpu && echo $CUDA_VISIBLE_DEVICES $OMP_NUM_THREADS && sleep 0.1 && rmdir gpu; :"
+    assert jobmesh("run", "-S", agent.url, *wants, command, ":::", "a", "b").stdout == "0 2\n" * 2

@@ -48,6 +48,8 @@ class Options(argparse.Namespace):
     bar = progress = False
 
     jobs = ""
+    cpus, memory, priority = 1, 0, 0
+    resources: Sequence[tuple[str, int]] = ()
     halt: HaltRule | None = None
     retries = 1
     timeout = Timeout()
@@ -119,6 +121,10 @@ SECTIONS = {
     ],
     "limits and failures": [
         Option("j P jobs max-procs", "jobs", "tasks at once on each node: N, N%, +N, -N, 0", "N", values.slots),
+        Option("cpus", "cpus", "slots that each task takes", "N", values.cpus),
+        Option("memory", "memory", "reserved for each task, and its limit", "SIZE", values.memory),
+        Option("resource", "resources", "taken by each task, as in gpus=1", "NAME=N", values.resource),
+        Option("priority", "priority", "higher goes first on a standing controller", "N", values.priority),
         Option("delay", "delay", "between one start and the next", "DURATION", parse_duration),
         Option("timeout", "timeout", "for each task, or a percentage of the median", "DURATION", values.timeout),
         Option("retries", "retries", "tries in all; 0 for no limit", "N", values.size),

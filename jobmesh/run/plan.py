@@ -55,7 +55,9 @@ class Plan:
             is_awk = word in (b"print", b"next", b"exit")
             if word not in names and not is_awk and (uses_none or word.lower() in similar):
                 columns = ", ".join(repr(os.fsdecode(name[:40])) for name in names[:10])
-                raise JobmeshError(f"the header has no column {os.fsdecode(word)!r}, only {columns}; is --colsep right?")
+                raise JobmeshError(
+                    f"the header has no column {os.fsdecode(word)!r}, only {columns}; is --colsep right?"
+                )
 
     def template(self, text: str | bytes) -> Template:
         return Template(os.fsencode(text), self.syntax)

@@ -14,6 +14,10 @@ _BOURNE_SHELLS = (b"sh", b"ash", b"bash", b"dash", b"ksh", b"ksh93", b"mksh", b"
 
 def profile(options: Options, groups: tuple[str, ...]) -> Profile:
     return caller.profile()._replace(
+        cpus=options.cpus,
+        memory=options.memory,
+        resources=tuple(sorted(dict(options.resources).items())),
+        priority=options.priority,
         timeout=options.timeout.seconds,
         retries=options.retries - 1,
         requeue=not options.no_requeue,

@@ -31,13 +31,41 @@ def size(text: str) -> int:
         raise JobmeshError(f"{text!r} is not a number: write something like 500, 10k or 2M")
     number, prefix, binary = match.groups("")
     base: int = 1024 if binary or prefix.isupper() else 1000
-    return int(float(number) * base ** " kmgt".index(prefix.lower() or " "))
+    if (amount := int(float(number) * base ** " kmgt".index(prefix.lower() or " "))) >= 2**62:
+        raise JobmeshError(f"{text} is too large")
+    return amount
 
 
 def block_size(text: str) -> int:
     if not 0 < (amount := size(text)) <= 2**31:
         raise JobmeshError(f"a block holds from 1 byte to 2G, and {text!r} is outside that")
     return amount
+
+
+def cpus(text: str) -> int:
+    if not (count := size(text)):
+        raise JobmeshError("a task takes one CPU at least")
+    return count
+
+
+def memory(text: str) -> int:
+    """Always in powers of 1024. A small bare number was surely not meant as bytes."""
+    if 0 < (amount := size(re.sub("I?B?$", "", text.upper()))) < 2**20:
+        raise JobmeshError(f"{text!r} is less than any task needs: write something like 500M or 4G")
+    return amount
+
+
+def resource(text: str) -> tuple[str, int]:
+    name, equals, count = text.partition("=")
+    if not name or not equals or not name.isprintable():
+        raise JobmeshError(f"{text!r} is not a resource: write NAME=COUNT, as in gpus=1")
+    return name, size(count)
+
+
+def priority(text: str) -> int:
+    if not re.fullmatch(r"[-+]?[0-9]{1,9}", text):
+        raise JobmeshError(f"{text!r} is not a whole number")
+    return int(text)
 
 
 def unescaped(text: str) -> bytes:
