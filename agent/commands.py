@@ -26,7 +26,7 @@ _KEEPER_LOST = "the process that kept it was killed, or could not be started"
 class _Shared:
     """Worked out once per family."""
 
-    def __init__(self, family: Family, env: dict[bytes, bytes]) -> None:
+    def __init__(self, family: Family, env: dict[bytes, bytes], overflow: bytes) -> None:
         profile = family.profile
         self.cwd = directory(family)
         self.made_cwd = b""
@@ -36,6 +36,7 @@ class _Shared:
             profile.umask,
             profile.memory,
             profile.sweep,
+            overflow,
         )
         self.blank_env = [(name, value) for name, value in profile.env if b"\0" in value]
 
@@ -48,7 +49,9 @@ class CommandRunner:
             env = workshop.environment(family)
             if family.profile.programs:
                 env = with_programs(env, family.profile.programs, workshop.blob_folder(family))
-            family.shared = _Shared(family, env)
+            # The agent's own folder, since the job's may be gone before the caller has opened the file.
+            overflow = os.path.dirname(workshop.blob_folder(family)) if family.profile.overflow else b""
+            family.shared = _Shared(family, env, overflow)
         self._shared: _Shared = family.shared
         self._env = lane_environment(lane)
         self._spent = False
@@ -143,8 +146,7 @@ class CommandRunner:
         redirects = [(number, self._fill(path, attempt), append) for number, path, append in command.redirects]
         stdin = command.live_stdin or command.stdin
         if type(stdin) is int:
-            redirects.append((0, self._workshop.blob_path(attempt.family, stdin), False))
-            stdin = None
+            stdin = os.fsdecode(self._workshop.blob_path(attempt.family, stdin))
         return ticket, line, env, cwd, redirects, NOTES if command.notes else STDERR, stdin, command.product
 
     def _fill(self, text: bytes, attempt: Attempt) -> bytes:
