@@ -10,6 +10,7 @@ import hashlib
 import os
 import stat
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 
 import msgpack
 
@@ -38,6 +39,7 @@ def listing(*tops: bytes) -> dict[bytes, Stamp]:
     return found
 
 
+@lru_cache(256)
 def _ledger_path(path: bytes) -> bytes:
     folder, name = os.path.split(path)
     return os.path.join(folder, CLAIM_PREFIX + hashlib.blake2b(name, digest_size=8).hexdigest().encode())
@@ -156,7 +158,8 @@ def _bequeath(path: bytes, stamp: Stamp, unclaimed: set[bytes]) -> bool:
     """Passes a file on to a task that uses it under another claim: by itself, or as part of a folder."""
     claimed = path
     while claimed != b"/":
-        if claimed not in unclaimed and (ledger := _open_ledger(claimed)) is not None:
+        has_ledger = claimed not in unclaimed and os.access(_ledger_path(claimed), os.F_OK)
+        if has_ledger and (ledger := _open_ledger(claimed)) is not None:
             try:
                 if not _locks(ledger, fcntl.LOCK_EX | fcntl.LOCK_NB):
                     _append(ledger, claimed, [(path, stamp)])

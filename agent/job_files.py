@@ -77,10 +77,12 @@ class JobFiles:
         return piece.last
 
     def drop(self, blob: int) -> None:
-        self._complete.discard(blob)
-        self._arriving.pop(blob, None)
-        if self._folder is not None and os.path.exists(self.path(blob)):
-            os.unlink(self.path(blob))
+        if self._arriving.pop(blob, None) is not None or blob in self._complete:
+            self._complete.discard(blob)
+            try:
+                os.unlink(self.path(blob))
+            except OSError:
+                pass  # None of it has come, or could be kept.
 
     def remove(self) -> None:
         for callback in self.on_remove:

@@ -18,7 +18,7 @@ from jobmesh.agent.model import Attempt, Lane
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.parcels import Parcel, Receiver, describe, survey
 from jobmesh.protocols.spool import CHUNK_BYTES, spool_failure
-from jobmesh.protocols.staging import CALLERS, NODES, PERHAPS_CALLERS, Anchor, Staging, Transfer, kernel_id
+from jobmesh.protocols.staging import CALLERS, NODES, PERHAPS_CALLERS, Anchor, Staging, Transfer, kernel_id, resolve
 from jobmesh.protocols.tasks import BROKEN, CANCELLED, EXITED, FILES
 
 if TYPE_CHECKING:
@@ -77,6 +77,7 @@ class _Leftovers:
         self.claims: list[Claim] = []
         self.folders: set[bytes] = set()
         self.remembered: set[bytes] = set()
+        self.cwd = b"", b""  # the last task's, as it was named and as it really is
         self.users = 1  # the job itself, and each of its stages
         files.on_remove.append(self.let_go)
 
@@ -193,12 +194,17 @@ class Stage:
                 raise JobmeshError(f"cannot make the working directory {describe(error, self._cwd)}") from None
         if not os.path.isdir(self._cwd):
             return  # The keeper will say so.
-        cwd, same_kernel = os.path.realpath(self._cwd), staging.kernel == kernel_id()
+        named, cwd = self._leftovers.cwd
+        if named != self._cwd:
+            _, cwd = self._leftovers.cwd = self._cwd, os.path.realpath(self._cwd)
 
         def locate(row: tuple[Any, ...]) -> tuple[Transfer, bytes, int]:
             transfer = Transfer(*row)
             path = os.path.normpath(os.path.join(cwd, transfer.path))
-            return transfer, path, CALLERS if self._at_home else Anchor(*transfer.anchor).owner(path, same_kernel)
+            if self._at_home:
+                return transfer, path, CALLERS
+            real_path = resolve(cwd, os.path.normpath(transfer.path))
+            return transfer, path, Anchor(*transfer.anchor).owner(real_path, staging.kernel == kernel_id())
 
         for transfer, path, owner in map(locate, staging.inputs):
             if owner == CALLERS or (owner == PERHAPS_CALLERS and _version(path) == transfer.version):
@@ -263,7 +269,7 @@ class Stage:
         """Returns the version of the copy, if that is worth remembering."""
         transfer, perhaps_shared = self._inputs[path]
         claim = claim or self._claim(path)
-        receiver = Receiver([path], self._make_folder, perhaps_shared)
+        receiver = Receiver([path], lambda folder: None, perhaps_shared)  # The claim has made the folder.
         try:
             with open(self._files.path(transfer.blob), "rb", buffering=0) as parcel:
                 while not self._stopped and (data := parcel.read(CHUNK_BYTES)):

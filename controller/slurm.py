@@ -244,8 +244,13 @@ class SlurmConnector(Connector):
         self._timer.reset(0)
 
     def _unlinked(self, link: Link) -> None:
-        self._changed = self.controller.reactor.seconds()
-        self._match_nodes(self._changed)
+        self._changed = now = self.controller.reactor.seconds()
+        self._match_nodes(now)
+        for id, allocation in self._allocations.items():
+            node = allocation.node
+            if node is not None and node.peer is None and now >= node.ends_at and not allocation.given_back:
+                allocation.given_back = True
+                self.controller.scheduler.notify(None, f"Slurm's job {id}, which was {node.name}, has used up its time")
 
     def _submit(self, count: int) -> None:
         for _ in range(count):

@@ -14,9 +14,10 @@ from jobmesh.controller.client import JobHandle
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import Output
 from jobmesh.protocols.parcels import Parcel, Receiver, describe, survey
-from jobmesh.protocols.staging import Anchor, Staging, Transfer, kernel_id
+from jobmesh.protocols.staging import Anchor, Staging, Transfer, kernel_id, resolve
 from jobmesh.protocols.tasks import BROKEN, INLINE_BYTES, Command, Result
 
+_DROPPED_TOGETHER = 64  # small blobs: a message to the nodes for each would cost more than sending it did
 _Source = tuple[bytes, bytes]  # a real path and its version
 
 
@@ -57,6 +58,7 @@ class Stager:
         self._lock = threading.Lock()
         self._tasks: dict[int, Staged] = {}
         self._blobs: dict[_Source, int] = {}
+        self._spent: list[int] = []
         self._users: Counter[_Source] = Counter()
         self._base = tuple(self._offer(*_ends(path), Staged())._replace(base=True) for path in base)
 
@@ -151,8 +153,10 @@ class Stager:
                 self._users[source] -= 1
                 if not self._users[source]:
                     del self._users[source]
-                    if blob := self._blobs.pop(source, 0):
-                        self._job.drop(blob)
+                    self._spent += [self._blobs.pop(source)] if source in self._blobs else []
+            if len(self._spent) >= _DROPPED_TOGETHER or staged.sent > INLINE_BYTES:
+                while self._spent:
+                    self._job.drop(self._spent.pop())
         if not staged.failure:
             return result
         if result.succeeded:
@@ -173,4 +177,4 @@ def _ends(path: bytes) -> tuple[bytes, bytes]:
     if not path or b"\0" in path:
         raise JobmeshError("the name of a file to transfer or return is empty, or holds a value that only a node knows")
     _, mark, rest = path.partition(b"/./")
-    return os.path.realpath(path), (rest.lstrip(b"/") or b".") if mark else path
+    return resolve(b"/" if path.startswith(b"/") else os.getcwdb(), path), (rest.lstrip(b"/") or b".") if mark else path

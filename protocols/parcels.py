@@ -86,9 +86,9 @@ class Parcel:
         chunk, pack = bytearray(), msgpack.Packer().pack
         for record in self._records():
             chunk += pack(record)
-            if len(chunk) >= CHUNK_BYTES:
-                yield bytes(chunk)
-                chunk.clear()
+            while len(chunk) >= CHUNK_BYTES:
+                yield bytes(memoryview(chunk)[:CHUNK_BYTES])  # Larger ones would make a spool spill to the disk.
+                del chunk[:CHUNK_BYTES]
         if chunk:
             yield bytes(chunk)
 
@@ -130,7 +130,7 @@ class _Item:
         beside = destination if os.path.isdir(destination) else os.path.dirname(destination)
         self.part = os.path.join(beside, PART_PREFIX + os.urandom(8).hex().encode())
         self.folders: dict[bytes, int] = {}  # by name, with their modes
-        self.whole = False
+        self.whole = self.moved = False
 
     def path(self, name: bytes) -> bytes:
         """Raises ValueError unless the name is the item's own, or lies in a folder that the item has made."""
@@ -224,6 +224,8 @@ class Receiver:
         except OSError:
             pass  # The disk is full, and that has been reported.
         for item in self._items:
+            if item.moved:
+                continue
             if item.folders:
                 shutil.rmtree(item.part, ignore_errors=True)
             elif os.path.lexists(item.part):
@@ -238,6 +240,7 @@ def _merge(item: _Item, name: bytes, new: list[bytes], spare_equal: bool) -> Non
             raise OSError(0, "a folder is in its place", source, None, target)
         if not (existed and spare_equal and _is_as_good(target, source, item.perhaps_shared)):
             os.rename(source, target)
+            item.moved = not name
         new += [] if existed else [target]
         return
     if not existed:

@@ -23,9 +23,8 @@ class Anchor(NamedTuple):
         status = os.stat(folder)
         return cls(real_path[len(folder.rstrip(b"/")) :], status.st_dev, status.st_ino)
 
-    def owner(self, path: bytes, same_kernel: bool) -> int:
+    def owner(self, real_path: bytes, same_kernel: bool) -> int:
         """Network disks show one inode number on every host. So do cloned machines, which share nothing."""
-        real_path = os.path.realpath(path)
         try:
             status = os.stat(real_path.removesuffix(self.tail) or b"/")
         except OSError:
@@ -55,6 +54,16 @@ class Staging(NamedTuple):
     make_cwd: bool = False
     scratch: bool = False  # no other task uses the directory
     fault: bytes = b""  # why the task cannot run
+
+
+def resolve(real_folder: bytes, path: bytes) -> bytes:
+    """`os.path.realpath` of a path from a folder, without looking at each of that folder's own steps again."""
+    resolved = real_folder.rstrip(b"/")
+    for step in path.split(b"/"):
+        resolved += b"/" + step
+        if step in (b"", b".", b"..") or os.path.islink(resolved):
+            return os.path.realpath(os.path.join(real_folder, path))
+    return resolved
 
 
 @cache

@@ -1,5 +1,8 @@
+import importlib.util
 import os
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -177,3 +180,13 @@ def test_work_begins_and_ends_without_waiting_for_a_slow_host(sshd):
 def test_a_bad_spelling_is_refused(spelling):
     with pytest.raises(JobmeshError, match=r"cannot read the ssh command|must end in"):
         Cluster(spelling)
+
+
+def test_functions_run_on_a_host_without_packages_and_see_none_of_the_agents(sshd):
+    tag = "import sys; print(*sys.version_info[:2])"
+    if subprocess.check_output(["/usr/bin/python3", "-c", tag]) != subprocess.check_output([sys.executable, "-c", tag]):
+        pytest.skip("the system's python3 is of another version")
+    sshd.host()
+    with Cluster("host1") as cluster:
+        found = cluster.submit(lambda: (os.environ["JOBMESH_NODE"], importlib.util.find_spec("constantly")))
+        assert found.result() == ("host1", None)
