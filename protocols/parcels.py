@@ -123,12 +123,20 @@ def _file_records(name: bytes, path: bytes) -> Iterator[tuple[Any, ...]]:
     yield _FILE_END, checksum
 
 
+def _workplace(destination: bytes) -> bytes:
+    """Beside it if possible, where a task that is reading a folder of that name meets nothing half made."""
+    beside = os.path.dirname(destination)
+    if os.path.isdir(destination) and not (
+        os.access(beside, os.W_OK) and os.stat(beside).st_dev == os.stat(destination).st_dev
+    ):
+        return destination
+    return beside
+
+
 class _Item:
     def __init__(self, destination: bytes, perhaps_shared: bool) -> None:
         self.destination, self.perhaps_shared = destination, perhaps_shared
-        # Inside a folder that exists: that may be a mount point, or in one that cannot be written.
-        beside = destination if os.path.isdir(destination) else os.path.dirname(destination)
-        self.part = os.path.join(beside, PART_PREFIX + os.urandom(8).hex().encode())
+        self.part = os.path.join(_workplace(destination), PART_PREFIX + os.urandom(8).hex().encode())
         self.folders: dict[bytes, int] = {}  # by name, with their modes
         self.whole = self.moved = False
 
@@ -158,7 +166,9 @@ class Receiver:
             for kind, *fields in self._records:
                 self._take(kind, fields)
         except OSError as error:
-            raise JobmeshError(f"cannot write {describe(error, self._items[-1].destination)}") from None
+            raise JobmeshError(
+                f"cannot write {describe(error, self._items[-1].destination if self._items else error.filename)}"
+            ) from None
         except (msgpack.UnpackException, ValueError, TypeError, IndexError, AttributeError, OverflowError):
             raise JobmeshError("files came that were not asked for, or that changed on the way") from None
 

@@ -150,6 +150,16 @@ def test_a_copy_stays_while_any_task_on_any_host_uses_it(sshd, far, gate, first,
         assert [name for name in files(far) if name != "in"] == []
 
 
+def test_tasks_that_share_a_folder_never_see_it_half_made(far):
+    for number in range(30):
+        write(f"in/{number}", "x")
+    with Cluster(slots=4) as cluster:
+        processes = [
+            cluster.spawn("for i in 1 2 3; do ls -A in | wc -l; done", cwd=far, inputs="in") for _ in range(40)
+        ]
+        assert {process.result().stdout for process in processes} == {b"30\n" * 3}
+
+
 def test_two_inputs_for_one_path_take_turns(far):
     for number in range(6):
         write(f"v{number}/input", str(number))
