@@ -279,6 +279,16 @@ def test_a_signal_stops_the_jobs_and_keeps_what_has_finished(number):
     assert len(lines("ledger")) == 2 and "Traceback" not in Path("log").read_text()
 
 
+def test_ctrl_c_does_not_wait_for_a_silent_node(mesh, proxy):
+    link = proxy(mesh.agent("a").port)
+    recipe = start_logging(reporting("[ComputeJob('a', command, ['never'])]"), "-S", link.url)
+    logged(r"\[a\] waiting")
+    link.stall()
+    os.killpg(recipe.pid, signal.SIGINT)
+    assert recipe.wait(20) == 130
+    finish(recipe, 130)
+
+
 def test_ssh_is_tried_only_once_every_named_node_has_given_its_name(mesh, proxy, monkeypatch):
     os.chmod(write("bin/ssh", '#!/bin/sh\necho "$@" >> dialled\necho "no route" >&2\nexit 255\n'), 0o755)
     monkeypatch.setenv("PATH", f"{os.getcwd()}/bin:{os.environ['PATH']}")
@@ -323,6 +333,25 @@ def test_a_host_with_nothing_installed(sshd):  # noqa: F811
     )
     stdout, log = run(script, "--workdir", "~", "--setup", "export PREPARED=yes")
     assert stdout == f"({{1}},) {host.home}\n" and "[far] echo: staged yes" in log
+
+
+def test_a_resumed_job_never_meets_its_predecessor(mesh):
+    body = """
+        earlier = open("pids").read().split() if os.path.exists("pids") else []
+        print(os.getpid(), file=open("pids", "a"), flush=True)
+        time.sleep(0 if earlier else 600)
+        return any(os.path.exists(f"/proc/{pid}/cwd") for pid in earlier)
+        """
+    recipe_script(f"self._schedule_jobs([ComputeJob('a', {node_script(body)!r})])")
+    logic = "{'pipeline_logic': lambda self: print(self.run_task('recipe'))}"
+    write("line.py", f"from jobmesh.recipes import Pipeline\nexit(type('Line', (Pipeline,), {logic})().main())")
+    command = ["line.py", "-S", mesh.agent("a").url, "--node-timeout", "4"]
+    pipeline = start(*command)
+    wait_until(lambda: lines("pids"), 60)
+    pipeline.kill()
+    finish(pipeline, -9)
+    run(*command)
+    assert len(lines("pids")) == 2
 
 
 def colours(path):

@@ -42,7 +42,7 @@ class DataMap(list[DataProduct]):
     @classmethod
     def load(cls, path: Path) -> "DataMap":
         text = read_text(path)
-        if re.sub(r"(?m)^\s*?#.*", "", text).lstrip().startswith("["):
+        if re.sub(r"(?m)^[ \t]*#.*", "", text).lstrip().startswith("["):
             return cls(_read_list(text, path))
         parset = Parset(path, text)
         return cls(DataProduct(host, file) for host in parset for file in parset.names(host))

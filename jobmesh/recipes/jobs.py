@@ -47,13 +47,13 @@ class ComputeJob:
 class _Watcher:
     """Logs what one job says, as it says it, and fills in its results."""
 
-    def __init__(self, number: int, job: ComputeJob, logger: logging.Logger) -> None:
+    def __init__(self, number: int, job: ComputeJob, logger: logging.Logger, series: str) -> None:
         self.number, self.job, self._logger = number, job, logger
         job.results, job.node = {"returncode": NOT_RUN}, ""
-        self.request = self._checked_request()
+        self.request = self._checked_request(series and f"{series}-{number}")
         self._begin()
 
-    def _checked_request(self) -> bytes:
+    def _checked_request(self, claim: str) -> bytes:
         job, problem = self.job, ""
         if job.host is not None and not (isinstance(job.host, str) and re.fullmatch(r"[^\s,@-][^\s,]*", job.host)):
             problem = f"its host must be a name or None, not {job.host!r}"
@@ -65,7 +65,7 @@ class _Watcher:
             problem = f"its resource {bad[0]} must be a whole number"
         else:
             try:
-                return notes.request(list(job.arguments), self._logger.getEffectiveLevel(), job.host is None)
+                return notes.request(list(job.arguments), self._logger.getEffectiveLevel(), job.host is None, claim)
             except Exception as error:
                 problem = f"its arguments cannot be pickled: {error}"
         raise JobmeshError(f"job {self.number}: {problem}")
@@ -162,10 +162,13 @@ class _Batch:
         )
 
 
-def run_jobs(jobs: Sequence[ComputeJob], hosts: Hosts, logger: logging.Logger, max_per_node: int) -> None:
-    """Returns when all have ended. An exception, such as Ctrl-C, stops them first, and keeps finished results."""
+def run_jobs(jobs: Sequence[ComputeJob], hosts: Hosts, logger: logging.Logger, max_per_node: int, series: str) -> None:
+    """Returns when all have ended. An exception, such as Ctrl-C, stops them first, and keeps finished results.
+
+    If there is a `series`, each job waits for any job that has its place in that series and still runs on its node.
+    """
     by_host: dict[str | None, list[_Watcher]] = {}
-    for watcher in [_Watcher(number, job, logger) for number, job in enumerate(jobs)]:
+    for watcher in [_Watcher(number, job, logger, series) for number, job in enumerate(jobs)]:
         by_host.setdefault(watcher.job.host, []).append(watcher)
     commands = {command: scripts.prepare(command) for command in {job.command for job in jobs}}
     running: dict[Any, _Watcher] = {}

@@ -1,5 +1,7 @@
 """The node's side of a recipe. Its imports are paid for by every job, so most wait until they are needed."""
 
+import gc
+import marshal
 import os
 import sys
 
@@ -42,7 +44,7 @@ class NodeTask:
     def run_with_stored_arguments(self) -> int:
         global _level
         try:
-            _level, announce, packed = notes.read_request()
+            _level, announce, claim, packed = notes.read_request()
         except ValueError as error:
             print(f"{sys.argv[0]}: {error}", file=sys.stderr)
             return 2
@@ -50,6 +52,8 @@ class NodeTask:
             notes.send(notes.HOST, self._host)
         if "logging" in sys.modules:
             _forward_records()
+        if claim:
+            self._claim(claim)
         try:
             arguments = notes.unpack(packed)
         except Exception as error:
@@ -64,6 +68,28 @@ class NodeTask:
             self.logger.exception("%s failed", type(self).__name__)
             return 1
         return self._hand_in(status)
+
+    def _claim(self, claim: str) -> None:
+        """A killed pipeline's job lives until its agent loses patience, and must not meet its successor."""
+        import _socket
+        import errno
+        import time
+
+        # An abstract address: it is no file to clean up, and is free the moment its holder dies.
+        address = os.fsencode(f"\0jobmesh-{claim}-{self._host}")[:100]
+        holder, told = _socket.socket(_socket.AF_UNIX), False
+        while True:
+            try:
+                holder.bind(address)
+                holder.detach()  # to be held until the process ends
+                return
+            except OSError as error:
+                if error.errno != errno.EADDRINUSE:
+                    return
+            if not told:
+                self.logger.warning("waiting for the end of this job from the pipeline's last run")
+            told = True
+            time.sleep(0.05)
 
     def _status(self, returned: object) -> int:
         if returned is None or isinstance(returned, int) or hasattr(returned, "__index__"):
@@ -97,7 +123,7 @@ def _forward_records() -> None:
         forward(_level)
 
 
-def run_script(files: dict[str, bytes]) -> None:
+def run_script(files: dict[str, bytes], compiled: dict[tuple[str, str, int], bytes]) -> None:
     """Runs the script that `sys.argv` names as `__main__`. `files` are the recipe's copies of it and its modules.
 
     It runs where it is if the node has the same files there, and otherwise from a copy beside the launcher.
@@ -111,9 +137,11 @@ def run_script(files: dict[str, bytes]) -> None:
         sys.exit(f"cannot read the node script {script}, on this host or on the recipe's")
     sys.argv[:], sys.path[0] = [script, *arguments], folder
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    gc.freeze()  # The interpreter's own objects are no garbage, and searching them at exit costs a tenth of a start.
     main = sys.modules["__main__"] = type(sys)("__main__")
     main.__file__ = os.path.abspath(script)
-    exec(compile(source, main.__file__, "exec"), vars(main))
+    code = compiled.get((main.__file__, sys.version, sys.flags.optimize))
+    exec(marshal.loads(code) if code else compile(source, main.__file__, "exec"), vars(main))
 
 
 def _read(path: str) -> bytes | None:

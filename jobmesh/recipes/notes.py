@@ -54,12 +54,12 @@ def unpack(data: bytes) -> "Any":
     return pickles.load(*value)
 
 
-def request(arguments: object, level: int, announce: bool) -> bytes:
-    """`announce` asks for the host's name at once."""
-    return marshal.dumps((VERSION, level, announce, pack(arguments)), _MARSHAL_VERSION)
+def request(arguments: object, level: int, announce: bool, claim: str) -> bytes:
+    """`announce` asks for the host's name at once. Only one process on a node may hold a `claim`."""
+    return marshal.dumps((VERSION, level, announce, claim, pack(arguments)), _MARSHAL_VERSION)
 
 
-def read_request() -> tuple[int, bool, bytes]:
+def read_request() -> tuple[int, bool, str, bytes]:
     """Raises ValueError unless a recipe started this process."""
     try:
         os.set_inheritable(NOTES_DESCRIPTOR, False)
@@ -68,8 +68,8 @@ def read_request() -> tuple[int, bool, bytes]:
         raise ValueError("this is a node script: only a recipe can start it, and it needs its stdin") from None
     if version != VERSION:
         raise ValueError("the recipe's jobmesh is not the version that this node has: install the same on both")
-    level, announce, arguments = fields
-    return level, announce, arguments
+    level, announce, claim, arguments = fields
+    return level, announce, claim, arguments
 
 
 def send(*note: "Any") -> None:

@@ -1,5 +1,6 @@
 """Pipelines: recipes that run other recipes in turn, and resume where they stopped."""
 
+import functools
 import hashlib
 import importlib.util
 import os
@@ -25,18 +26,15 @@ class Pipeline(BaseRecipe):
     """Subclass it, and define `pipeline_logic` as a sequence of `run_task` calls."""
 
     inputs: Any = {"restart": Flag("--restart", default=False, help="run every step, even if it is done")}  # noqa: RUF012
-    _parset: Parset | None = None
     _state_folder = ""  # below the job's, for a pipeline that is a step of another
 
     def pipeline_logic(self) -> int | None:
         raise NotImplementedError(f"{self.name} must define pipeline_logic()")
 
-    @property
+    @functools.cached_property
     def parset(self) -> Parset:
         """The file that the first argument names. It is empty if there is no argument."""
-        if self._parset is None:
-            self._parset = Parset(*self.inputs["args"][:1])
-        return self._parset
+        return Parset(*self.inputs["args"][:1])
 
     def _default_job_name(self) -> str:
         first = next(iter(self.inputs["args"]), "")
@@ -78,6 +76,7 @@ class Pipeline(BaseRecipe):
         if isinstance(recipe, Pipeline) and not state.was_begun(name, inputs):
             recipe.inputs["restart"] = True
         state.begin(name, inputs)
+        recipe._step = digest((os.uname().nodename, state.path, state.done))[:24]
         try:
             status = recipe._run()
         except JobmeshError as error:

@@ -2,6 +2,7 @@
 
 import configparser
 import contextlib
+import itertools
 import logging
 import os
 import sys
@@ -64,6 +65,8 @@ class BaseRecipe:
         self.error = _ErrorFlag()
         self._tasks = Config()
         self._hosts: Hosts | None = None
+        self._step = ""  # names a step of a pipeline, the same in each run
+        self._calls = itertools.count()
 
     def go(self) -> int | None:
         """Override it, call this one first, and return 0 for success."""
@@ -209,7 +212,7 @@ class RemoteCommandRecipeMixIn:
                 self.logger.info("[%s] would run %s with %.1000r", job.host or "any", job.command, job.arguments)
                 job.results.update(returncode=0, job_duration=0.0)
         else:
-            run_jobs(jobs, self._hosts, self.logger, int(str(limit)))
+            run_jobs(jobs, self._hosts, self.logger, int(str(limit)), self._step and f"{self._step}-{next(self._calls)}")
         if any(job.results["returncode"] for job in jobs):
             self.error.set()
         return dict(enumerate(jobs))

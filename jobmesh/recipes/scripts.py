@@ -2,9 +2,11 @@
 
 import ast
 import glob
+import marshal
 import os
 import re
 import shlex
+import sys
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -23,7 +25,7 @@ try:
 except ImportError:
     sys.path += sys.argv[1].split(":")
 from jobmesh.recipes.node import run_script
-run_script({files!r})
+run_script({files!r}, {compiled!r})
 """
 _WORD = r"""(?:[^\s;&|<>()'"\\]|\\.|'[^']*'|"(?:[^"\\]|\\.)*")+"""
 _PYTHON = r"""(?:[^\s;&|<>()'"]*/)?(?:python|pypy)[0-9.]*t?|'[^']*/python[0-9.]*'|"[^"]*/python[0-9.]*\""""
@@ -48,7 +50,9 @@ def prepare(command: str) -> NodeCommand:
     call = next(filter(None, (_CALL.match(text, word.start()) for word in re.finditer(_WORD, text))), None)
     if call is not None:
         path = _local_path(call["script"], text[: call.start()])
-        launcher = _LAUNCHER.format(files=_files(path) if path else {}).encode()
+        files = _files(path) if path else {}
+        compiled = _compile(path, next(iter(files.values()))) if path else {}
+        launcher = _LAUNCHER.format(files=files, compiled=compiled).encode()
     if not _SHELL_SYNTAX.search(text):
         return NodeCommand(_split(_launching(text, call, _PLACES)), launcher)
     # The node's paths reach the shell as arguments, so no character in them can be taken for syntax.
@@ -114,6 +118,14 @@ def _files(script: str) -> dict[str, bytes]:
                     found for found in glob.glob(pattern, root_dir=folder, recursive=True) if found not in files
                 ]
     return files
+
+
+def _compile(path: str, source: bytes) -> dict[tuple[str, str, int], bytes]:
+    """The script's code, under what it is good for. Compiling would add a tenth to each job's start."""
+    try:
+        return {(path, sys.version, 0): marshal.dumps(compile(source, path, "exec", dont_inherit=True, optimize=0))}
+    except (SyntaxError, ValueError):
+        return {}
 
 
 def _imports(source: bytes) -> Iterator[str]:
