@@ -27,7 +27,7 @@ class MeshOptions(NamedTuple):
     setup: str = ""
     workdir: str | None = None
     requeue: bool = True
-    own_process: bool = False
+    dashboard: int | None = None  # its port
 
 
 class Place(NamedTuple):
@@ -70,7 +70,7 @@ class Hosts:
         from jobmesh.cluster import Cluster
 
         if self._named is None and self._standing:
-            self._named = Cluster.connect(self.options.controller, setup=self.options.setup)
+            self._named = Cluster.connect(self.options.controller, **self._shared_options())
         elif self._named is None:
             self._named = self._embed(self.options.nodes)
         return self._named
@@ -78,8 +78,12 @@ class Hosts:
     def _embed(self, nodes: Sequence[str]) -> "Cluster":
         from jobmesh.cluster import Cluster
 
-        options = self.options
-        return Cluster(nodes, node_timeout=options.node_timeout, setup=options.setup, _own_process=options.own_process)
+        return Cluster(nodes, node_timeout=self.options.node_timeout, **self._shared_options())
+
+    def _shared_options(self) -> dict[str, Any]:
+        """One port can show only one cluster, which is the first."""
+        port = None if self._named or self._own else self.options.dashboard
+        return {"setup": self.options.setup, "dashboard": False if port is None else port}
 
     def _among_named(self, pending: dict[str | None, None]) -> Iterator[tuple[str | None, "Place | str"]]:
         """Takes out of `pending` the hosts that it finds."""

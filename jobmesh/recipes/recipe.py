@@ -101,7 +101,7 @@ class BaseRecipe:
             if os.path.isfile(path) and os.path.realpath(path) not in map(os.path.realpath, self.inputs["args"]):
                 parset = Parset(path)
                 fill(self.inputs, ((key, parset[key], parset.where(key)) for key in parset))
-        return mesh._replace(own_process=type(self).__module__ == "__main__"), level
+        return mesh, level
 
     @property
     def _script_name(self) -> str:
