@@ -216,7 +216,9 @@ sbatch --test-only -c 99 --wrap 'touch ran' || echo refused
 #= PD JobHeldUser
 held '%.8j|%5T|%t %r|%R|%P|%u|%D %C %M %K' -J a-long-name -c 2 -p short
 held '%K' -a 1-5%2
-squeue -n no-such-name; squeue -j 9999999; echo "status $?"
+squeue -n no-such-name -t PD,R,CG,CD,F,CA,TO,OOM,NF,PR,S,timeout,OUT_OF_MEMORY,NODE_FAIL
+squeue -h -t BOGUS >/dev/null || echo refused
+squeue -j 9999999; echo "status $?"
 
 ### states
 #= FAILED

@@ -70,6 +70,8 @@ def test_what_slurm_does_where_the_manual_says_that_we_differ(slurm, tmp_path):
     slurm.run("sbatch", "--array=1001", "--wrap", "true", status=1)
     assert slurm.run("srun", "-D", "/no/such/folder", "pwd").stdout == "/tmp\n"
     slurm.run("srun", "no-such-program", status=2)
+    unknown = submit("-d", "afterok:999")
+    wait_until(lambda: state(unknown).startswith("COMPLETED"))
     unlogged = submit("-o", "logs/out")
     waiting = submit("-d", f"afterok:{unlogged}")
     wait_until(lambda: state(waiting) == "PENDING DependencyNeverSatisfied")

@@ -101,11 +101,12 @@ def test_steps_share_out_the_jobs_cpus_and_gpus(monkeypatch):
         for i in 1 2 3; do srun -n1 -G1 sh -c "$use" & done; wait
         srun -n2 --gpus-per-task=1 -l printenv CUDA_VISIBLE_DEVICES | sort
         srun -n2 -K sh -c '[ $SLURM_PROCID = 1 ] && exit 1; exec sleep 100' 2>/dev/null; echo $?
+        srun -n1 -l sh -c 'setsid sh -c ">away; sleep 300" & until [ -e away ]; do :; done; printf early'
         srun -G3 true"""
     os.mkdir("gpus")
     submit("-W", "-n3", "-G2", "-o", "out", input=script, status=1)
     refusal = "srun: the step asks for 3 GPUs, and its job has 2"
-    assert lines("out") == [*["alone"] * 3, *["own"] * 3, "0: 2", "1: 5", "137", refusal]
+    assert lines("out") == [*["alone"] * 3, *["own"] * 3, "0: 2", "1: 5", "137", "0: early", refusal]
 
 
 def test_scripts_steps_and_stdin_reach_a_node_that_has_no_jobmesh(sshd):

@@ -1,13 +1,14 @@
 """The processes of one step: their input, output, signals and statuses."""
 
 import os
+import select
 import signal
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-_READ_BYTES = 2**16
+_MOST_PIPED_BYTES = 2**20
 _KEEPER = b"jobmesh-keeper\n"
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 _PASSED_ON = {
@@ -26,6 +27,7 @@ class Copies:
         self._inputs: list[int] = []
         self._relays: list[threading.Thread] = []
         self._writing = threading.Lock()
+        self._all_ended, self._while_any_runs = os.pipe()
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD, *_PASSED_ON})
 
     def start(self, command: list[str], env: dict[str, str], redirects: Sequence[tuple[int, str, bool]]) -> None:
@@ -74,6 +76,7 @@ class Copies:
             if got and got.si_signo in _PASSED_ON and not _is_keeper(got.si_pid):
                 self._signal(got.si_signo)
             self._reap()
+        os.close(self._while_any_runs)
         for relay in self._relays:
             relay.join()
         return max(self._statuses)
@@ -106,28 +109,40 @@ class Copies:
         return self._files[path]
 
     def _relay(self, source: int, target: int, prefix: bytes) -> None:
-        with open(source, "rb") as lines, open(target, "wb", closefd=False) as sink:
-            unfinished, mid_line = b"", False
-            try:
-                while (data := lines.read1(_READ_BYTES)) or unfinished:
-                    pending = unfinished + (data or b"\n" * bool(prefix))
-                    cut = pending.rfind(b"\n") + 1 or (len(pending) if len(pending) >= _READ_BYTES or not data else 0)
-                    piece, unfinished = pending[:cut], pending[cut:]
-                    if piece:
-                        labelled = prefix * (not mid_line) + piece[:-1].replace(b"\n", b"\n" + prefix) + piece[-1:]
-                        mid_line = not piece.endswith(b"\n")
-                        with self._writing:
-                            sink.write(labelled)
-                            sink.flush()
-            except OSError as error:
-                sink.raw.close()  # so that leaving does not try to write again
-                if not isinstance(error, BrokenPipeError):
-                    self._statuses.append(1)
-                    _say(f"cannot write the output: {error.strerror}")
+        at_line_start = True
+        try:
+            for piece in self._whole_lines(source, complete_last=bool(prefix)):
+                labelled = prefix * at_line_start + piece[:-1].replace(b"\n", b"\n" + prefix) + piece[-1:]
+                at_line_start = piece.endswith(b"\n")
+                with self._writing:
+                    while labelled:
+                        labelled = labelled[os.write(target, labelled) :]
+        except BrokenPipeError:
+            pass
+        except OSError as error:
+            self._statuses.append(1)
+            _say(f"cannot write the output: {error.strerror}")
+        os.close(source)
+
+    def _whole_lines(self, source: int, complete_last: bool) -> Iterator[bytes]:
+        """Only a very long line is cut. A daemon that keeps the pipe open does not hold the step up."""
+        waiting, rest, last_read = select.poll(), b"", False
+        for descriptor in (source, self._all_ended):
+            waiting.register(descriptor, select.POLLIN)
+        while not last_read:
+            last_read = self._all_ended in dict(waiting.poll())
+            if source in dict(waiting.poll(0)):
+                data = os.read(source, _MOST_PIPED_BYTES)
+                last_read, rest = last_read or not data, rest + data
+            if cut := len(rest) if len(rest) > _MOST_PIPED_BYTES else rest.rfind(b"\n") + 1:
+                yield rest[:cut]
+                rest = rest[cut:]
+        if rest:
+            yield rest + b"\n" * complete_last
 
     def _broadcast(self) -> None:
         listeners = set(self._inputs)
-        while listeners and (data := os.read(0, _READ_BYTES)):
+        while listeners and (data := os.read(0, _MOST_PIPED_BYTES)):
             for feed in list(listeners):
                 try:
                     os.write(feed, data)

@@ -24,22 +24,6 @@ INPUT_BYTES = 2**18
 REPEAT_SECONDS = 0.5
 PATIENT_SECONDS = 1.0  # after which the user is told that the job waits
 _FOR_THE_STEP = ("output", "error", "input", "open-mode", "label", "unbuffered", "kill-on-bad-exit", "gpus-per-task")
-USAGE = f"""\
-usage: jobmesh exec [options] COMMAND [ARGUMENTS]
-
-Runs a command on the mesh, as srun does: it waits its turn, streams its input and output, and exits
-with its status. No shell reads the command. Inside a job it runs on that job's own CPUs.
-
-  -l, --label              start each line with the number of its task
-  -u, --unbuffered         pass on the output of several tasks without waiting for whole lines
-  -K, --kill-on-bad-exit   when one task fails, kill the others
-  --overlap                inside a job, share CPUs with its other steps
-
-{usage.SHARED}
-
-examples:
-  jobmesh exec -o f.log -e f.err python3 filter.py part1.data
-  jobmesh exec -c 8 --mem 16G sort < big.txt > sorted.txt"""
 
 
 class Feeder:
@@ -79,7 +63,7 @@ class Feeder:
 
 def main(arguments: list[str]) -> int:
     options, command = SRUN.parse(arguments)
-    if usage.answered(options, USAGE):
+    if usage.answered(options, usage.EXEC):
         return 0
     if not command:
         raise JobmeshError("name a command to run (see `jobmesh exec --help`)")

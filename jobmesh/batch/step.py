@@ -8,7 +8,7 @@ import signal
 import sys
 import time
 
-from jobmesh.batch import patterns, values
+from jobmesh.batch import patterns, usage, values
 from jobmesh.batch.allocation import Allocation
 from jobmesh.batch.copies import Copies
 from jobmesh.batch.options import SRUN, Options
@@ -22,6 +22,8 @@ WITH_WARNING = "--with-warning"
 
 def run_step(arguments: list[str]) -> int:
     options, command = SRUN.parse(arguments)
+    if usage.answered(options, usage.EXEC):
+        return 0
     if not command:
         raise JobmeshError("name a command to run")
     own_folder, path = os.path.dirname(os.environ[INSIDE_JOB]), os.environ.get("PATH", os.defpath)

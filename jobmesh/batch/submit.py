@@ -17,27 +17,11 @@ from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.tasks import EXITED
 
 MOST_REASONS_SHOWN = 5
-USAGE = f"""\
-usage: jobmesh submit [options] [SCRIPT [ARGUMENTS]]
-
-Queues a batch script, as sbatch does. Without a SCRIPT it is read from stdin. Options come from the
-command line, then from SBATCH_* variables, then from the script's #SBATCH lines.
-
-  --wrap COMMAND           run this with sh, in place of a script
-  -a, --array INDICES      one task for each: 1-16, 2,10-22:6, or 0-99%4 for four at a time
-  --parsable               print only the job's id
-  -W, --wait               wait for the job, and exit with its highest status
-
-{usage.SHARED}
-
-examples:
-  id=$(jobmesh submit --parsable --array 1-16 map.sh)
-  jobmesh submit -d afterok:$id reduce.sh"""
 
 
 def main(arguments: list[str]) -> int:
     given, words = SBATCH.parse(arguments)
-    if usage.answered(given, USAGE):
+    if usage.answered(given, usage.SUBMIT):
         return 0
     script, name = _script(given, words)
     options = ranked(script.options, sbatch_variables(os.environ), given)

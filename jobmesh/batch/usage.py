@@ -5,7 +5,7 @@ from jobmesh.batch.options import Options
 # Programs that drive Slurm read this to choose their options. It is the release that the tests compare with.
 SLURM_VERSION = "slurm 22.05.8"
 
-SHARED = """\
+_SHARED = """\
 resources, all on one node:
   -n, --ntasks N           tasks, which srun starts
   -c, --cpus-per-task N    CPUs for each task
@@ -37,11 +37,45 @@ surroundings:
 
 Site options such as --account, --qos and --mail-type are accepted, and have no effect."""
 
+SUBMIT = f"""\
+usage: jobmesh submit [options] [SCRIPT [ARGUMENTS]]
+
+Queues a batch script, as sbatch does. Without a SCRIPT it is read from stdin. Options come from the
+command line, then from SBATCH_* variables, then from the script's #SBATCH lines.
+
+  --wrap COMMAND           run this with sh, in place of a script
+  -a, --array INDICES      one task for each: 1-16, 2,10-22:6, or 0-99%4 for four at a time
+  --parsable               print only the job's id
+  -W, --wait               wait for the job, and exit with its highest status
+
+{_SHARED}
+
+examples:
+  id=$(jobmesh submit --parsable --array 1-16 map.sh)
+  jobmesh submit -d afterok:$id reduce.sh"""
+
+EXEC = f"""\
+usage: jobmesh exec [options] COMMAND [ARGUMENTS]
+
+Runs a command on the mesh, as srun does: it waits its turn, streams its input and output, and exits
+with its status. No shell reads the command. Inside a job it runs on that job's own CPUs.
+
+  -l, --label              start each line with the number of its task
+  -u, --unbuffered         pass on the output of several tasks without waiting for whole lines
+  -K, --kill-on-bad-exit   when one task fails, kill the others
+  --overlap                inside a job, share CPUs with its other steps
+
+{_SHARED}
+
+examples:
+  jobmesh exec -o f.log -e f.err python3 filter.py part1.data
+  jobmesh exec -c 8 --mem 16G sort < big.txt > sorted.txt"""
+
 
 def answered(options: Options, usage: str) -> bool:
     """Prints the help or the version, if that is what the options ask for."""
     if "help" in options or "usage" in options:
-        print(usage)
+        print(usage, flush=True)
     elif "version" in options:
-        print(SLURM_VERSION)
+        print(SLURM_VERSION, flush=True)
     return not options.keys().isdisjoint({"help", "usage", "version"})
