@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from jobmesh.agent.model import NEVER, Attempt, Lane
 from jobmesh.agent.workers import Death
-from jobmesh.protocols.calls import INITIALIZER_FAILED, TRAY_BYTES, TRAY_HEAD_BYTES, WORKER_DIED, YIELDED
+from jobmesh.protocols.calls import INITIALIZER_FAILED, TRAY_BYTES, TRAY_HEAD_BYTES, YIELDED
 from jobmesh.protocols.tasks import EXITED, OUT_OF_MEMORY, UNFIT, VALUE
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ class CallRunner:
             return
         channel = self._worker.channel
         numbered = enumerate(attempts, channel.issue(len(attempts)))
-        channel.send("run", [(ticket, attempt.task, attempt.number, attempt.payload) for ticket, attempt in numbered])
+        self._worker.run([(ticket, attempt.task, attempt.number, attempt.payload) for ticket, attempt in numbered])
         if not self._worker.ready:
             self._lane.deadline = NEVER  # A time limit is for the call, and not for the initializer.
 
@@ -74,11 +74,11 @@ class CallRunner:
             if frame[0] == "ended":
                 if self._stopping and len(lane.attempts) == self._withheld + 1:
                     return  # It ends when all its processes have.
-                _, code, seconds, value, self._spent = frame
+                _, code, seconds, reason, value, self._spent = frame
                 if self._passed_bytes or self._has_yielded:
                     value = value[self._passed_bytes - self._heard_bytes :]
                     self._heard_bytes, self._passed_bytes, self._has_yielded = 0, 0, False
-                core.ended(lane, now, EXITED, code, seconds, 0.0, 0, "", value, spent=self._spent)
+                core.ended(lane, now, EXITED, code, seconds, 0.0, 0, reason, value, spent=self._spent)
             elif frame[0] == "value":
                 self._pass_on(self._heard_bytes, frame[1], now)
                 self._heard_bytes += len(frame[1])
@@ -143,9 +143,9 @@ class CallRunner:
 
 def _how(code: int) -> str:
     if code >= 0:
-        return f"{WORKER_DIED} exited with status {code}"
+        return f"its worker exited with status {code}"
     name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
-    return f"{WORKER_DIED} was killed by {name}"
+    return f"its worker was killed by {name}"
 
 
 def _why_unfit(complaint: str, code: int) -> str:

@@ -5,7 +5,7 @@ import os
 import select
 import shutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from twisted.python.failure import Failure
@@ -82,6 +82,7 @@ class WorkerHandle:
         self.complaint = ""  # why it could not get ready
         self.untaken = 0  # tickets, once its channel has closed
         self._workshop = workshop
+        self._held: list[object] = []
         self.channel = Channel(workshop.reactor)
         self.channel.listener = self._heard
         self.tray = os.memfd_create("jobmesh-tray")
@@ -117,6 +118,13 @@ class WorkerHandle:
         self.keeper.set_profile((env, profile.shell, profile.umask, profile.memory, True))
         # -u reaches the buffers of C code too.
         self.keeper.run_one([python, b"-u", b"-c", _boot(), folder, profile.worker.hex().encode(), *flags], cwd)
+
+    def run(self, tasks: Sequence[object]) -> None:
+        """They wait here until it is known to be ready. Till then, what it prints is the initializer's."""
+        if self.ready:
+            self.channel.send("run", tasks)
+        else:
+            self._held += tasks
 
     def pause(self, paused: bool) -> None:
         self.channel.pause(paused)
@@ -154,6 +162,8 @@ class WorkerHandle:
         if not self.ready:
             self.ready = frames[0][0] == "ready"
             self.complaint = "" if self.ready else frames[0][1]
+            held, self._held = self._held, []
+            self.run(held)
         if self.user is not None:
             self.user.heard(frames)
 

@@ -14,7 +14,7 @@ import numpy
 import pytest
 
 from jobmesh import BrokenCluster, CallCrashed, CallKilled, CallTimedOut, Cluster, JobmeshError, RemoteError
-from tests.support.processes import is_alive, lines, wait_until
+from tests.support.processes import is_alive, jobmesh, lines, wait_until
 
 
 @pytest.fixture
@@ -378,4 +378,6 @@ def test_through_a_standing_controller(mesh):
     mesh.controller("-S", mesh.agent().url)
     with Cluster.connect(setup="export A=1") as cluster:
         assert cluster.submit(lambda data: data + os.environb[b"A"], b"x" * 10**6).result() == b"x" * 10**6 + b"1"
+        assert isinstance(cluster.submit(divmod, 1, 0).exception(), ZeroDivisionError)
+        assert "it raised ZeroDivisionError" in jobmesh("show", "1").stdout
         assert list(cluster.map(abs, range(5000))) == list(range(5000))

@@ -44,6 +44,14 @@ def test_a_script_needs_no_guard_and_its_globals_are_shared_as_in_a_pool():
             CALLS += 1
             return MODEL, NEW, TABLE, Point.origin, Point(point.scaled()), Colour.RED, default is MISSING
 
+        SETTINGS = {"n": [0]}
+
+        class Shape:
+            sides, marks = 0, [0]
+
+        def describe(shape):
+            return SETTINGS["n"][0], shape.sides, shape.marks[0]
+
         def square(x):
             return x * x
 
@@ -56,6 +64,10 @@ def test_a_script_needs_no_guard_and_its_globals_are_shared_as_in_a_pool():
                 expected = ("model", "new", {"k": "v"}, 0, Point(3 * SCALE), Colour.RED, True)
                 assert cluster.submit(score, Point(3)).result() == expected
             assert cluster.submit(lambda: CALLS).result() == 4
+            for number in range(12):
+                SETTINGS["n"][0], Shape.sides, Shape.marks[0] = number // 3, number // 4, number // 5
+                found = cluster.submit(lambda: SETTINGS["n"][0]), cluster.submit(describe, Shape())
+                assert [call.result() for call in found] == [number // 3, (number // 3, number // 4, number // 5)]
             SCALE = 5
             assert Point(1).scaled() == 5 and MODEL is None
             assert cluster.submit(nested).result() == 9

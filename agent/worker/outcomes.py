@@ -4,9 +4,10 @@ import os
 import traceback
 from typing import Any
 
-from jobmesh.protocols.calls import main_globals, records
+from jobmesh.protocols.calls import CALL_RAISED, main_globals, records
 from jobmesh.protocols.calls.pickler import Pickler, Piece, check_size, sent_class, sent_classes
 
+SHOWN_CHARACTERS = 300
 _OUR_FOLDER = os.path.dirname(__file__)
 
 
@@ -28,14 +29,16 @@ def returned(result: object) -> list[Piece]:
     return records.with_buffers(pieces, buffers) if buffers else pieces
 
 
-def raised(error: BaseException, unloadable: bool = False) -> list[Piece]:
+def raised(error: BaseException, unloadable: bool) -> tuple[str, list[Piece]]:
+    """Also returns one line for the daemons to show, since they cannot read the record."""
     if unloadable and isinstance(error, ImportError):
         node = os.environ.get("JOBMESH_NODE")
         error.msg = f"{error.msg} on {node}: install it there, or name an environment that has it with setup="
         error.args = (error.msg,)
     kind = records.UNLOADABLE if unloadable else records.RAISED
     summary = "".join(traceback.format_exception_only(error)).strip()
-    return [records.Raised(_pickle_exception(error), summary, describe(error)).pack(kind)]
+    reason = f"{CALL_RAISED} {' '.join(summary[:SHOWN_CHARACTERS].split())}".encode(errors="replace").decode()
+    return reason, [records.Raised(_pickle_exception(error), summary, describe(error)).pack(kind)]
 
 
 def describe(error: BaseException) -> str:

@@ -105,23 +105,25 @@ class Worker:
             self._attempt_number = attempt
         mode, head, parcel = marshal.loads(payload)
         if mode == calls.SINGLE:
-            code, value = self._call(head, parcel)
+            reason, value = self._call(head, parcel)
             if type(value) is list:
                 self._stream(value)
                 value = b""
         elif attempt == 1:
-            code, value = 0, self._run_chunk(task, mode, head, parcel, began)
+            reason, value = "", self._run_chunk(task, mode, head, parcel, began)
         else:
-            code, value = 0, b""  # Only the caller knows which of the items are still to be run.
+            reason, value = "", b""  # Only the caller knows which of the items are still to be run.
         self._calls_left -= 1
         _flush()
-        self._channel.sendall(frame("ended", code, monotonic() - began, value, not self._calls_left))
+        self._channel.sendall(
+            frame("ended", 1 if reason else 0, monotonic() - began, reason, value, not self._calls_left)
+        )
         if not self._calls_left:
             os._exit(0)
 
-    def _call(self, head: bytes | int, parcel: Any) -> tuple[int, bytes | list[Piece]]:
-        """Returns the exit code, and the record: as bytes if it is small."""
-        code, function = 0, None
+    def _call(self, head: bytes | int, parcel: Any) -> tuple[str, bytes | list[Piece]]:
+        """Returns what it raised, if anything, and the record: as bytes if it is small."""
+        reason, function = "", None
         try:
             if self._refusal:
                 raise FileNotFoundError(self._refusal)
@@ -132,13 +134,13 @@ class Worker:
             if self._forked:
                 os._exit(0)
             if type(result) in ATOMS and (type(result) not in (str, bytes) or len(result) < INLINE_BYTES // 4):
-                return 0, pickle.dumps(result, 5)
+                return "", pickle.dumps(result, 5)
             pieces = outcomes.returned(result)
         except BaseException as error:
             if self._forked:  # A child of the function has come back here, and must not answer for its parent.
                 os._exit(error.code if isinstance(error, SystemExit) and type(error.code) is int else 1)
-            code, pieces = 1, outcomes.raised(error, function is None and isinstance(error, ImportError))
-        return code, b"".join(pieces) if sum(map(len, pieces)) <= INLINE_BYTES else pieces
+            reason, pieces = outcomes.raised(error, function is None and isinstance(error, ImportError))
+        return reason, b"".join(pieces) if sum(map(len, pieces)) <= INLINE_BYTES else pieces
 
     def _run_chunk(self, task: int, mode: int, head: bytes | int, parcels: list[Any], began: float) -> bytes:
         tray, words, call = self._tray, self._words, self._call

@@ -8,7 +8,7 @@ from typing import TypeVar
 from jobmesh.cluster.errors import BrokenCluster, CallCrashed, CallKilled, CallTimedOut, RemoteError
 from jobmesh.cluster.future import MeshFuture
 from jobmesh.cluster.relay import relay
-from jobmesh.protocols.calls import INITIALIZER_FAILED, SET_UP_FAILED, WORKER_DIED, records
+from jobmesh.protocols.calls import CALL_RAISED, INITIALIZER_FAILED, SET_UP_FAILED, records
 from jobmesh.protocols.calls.pickler import Piece
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.tasks import BROKEN, CANCELLED, EXITED, TIMED_OUT, VALUE, Result
@@ -84,8 +84,8 @@ def is_unloadable(record: Piece) -> bool:
 
 def failure(result: Result, record: Piece = b"") -> BaseException:
     """Why a task has not succeeded."""
-    if result.outcome == EXITED and not result.reason.startswith(WORKER_DIED):
-        return raised(record, result.node, result.reason)
+    if result.outcome == EXITED and result.reason.startswith(CALL_RAISED):
+        return raised(record, result.node, f"attempt {result.attempts}, a rerun" if result.attempts > 1 else "")
     call = f"the call on {result.node}" if result.node else "the call"
     if result.outcome == CANCELLED:
         return CallKilled(f"{call} was killed" + (f": {result.reason}" if result.reason else ""))

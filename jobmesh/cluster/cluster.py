@@ -92,6 +92,7 @@ class Cluster(MeshExecutor):
         except BaseException:
             self.shutdown()
             raise
+        self._berth.is_watched = True
         print(f"jobmesh: the dashboard is at {self.dashboard_url}", file=sys.stderr)
 
     def group(self, name: str = "", limit_per_node: int = 0) -> "Cluster":

@@ -72,8 +72,9 @@ class MeshExecutor(futures.Executor):
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Call[T]:
         submitter = self._open()
         try:
-            head = submitter.head(fn)
-            parcel, blobs = submitter.packer.arguments((*args, kwargs or None))
+            classes: dict[type, None] = {}
+            parcel, blobs = submitter.packer.arguments((*args, kwargs or None), classes)
+            head = submitter.head(fn, tuple(classes) if classes else ())
         except Exception as error:
             submitter.session.check_open()
             call: Call[T] = Call(submitter.session, self._token, ())
@@ -81,7 +82,8 @@ class MeshExecutor(futures.Executor):
             return call
         numbers = (*head.numbers, *(blob.number for blob in blobs)) if blobs else head.numbers
         call = Call(submitter.session, self._token, (*head.blobs, *blobs) if blobs else head.blobs)
-        profile, payload = submitter.profile(self._options, True), marshal.dumps((SINGLE, head.value, parcel))
+        options = self._options.labelled(fn) if self._berth.is_watched else self._options
+        profile, payload = submitter.profile(options, True), marshal.dumps((SINGLE, head.value, parcel))
         call.order = submitter, profile, payload, numbers
         submitter.session.add(call, profile, payload, numbers)
         return call
@@ -99,8 +101,7 @@ class MeshExecutor(futures.Executor):
         deadline = None if timeout is None else time.monotonic() + timeout
         chunksize = None if chunksize is None else whole_number("chunksize", chunksize, 1)
         ahead = None if buffersize is None else whole_number("buffersize", buffersize, 1) * (chunksize or 1)
-        options = self._options._replace(label=str(getattr(fn, "__qualname__", "")))
-        run = mapping.Mapping(self._open(), self._token, options, fn, chunksize)
+        run = mapping.Mapping(self._open(), self._token, self._options.labelled(fn), fn, chunksize)
         if progress:
             from jobmesh.cli.progress import Progress
 

@@ -2,12 +2,14 @@
 
 import functools
 import marshal
+import operator
+import pickle
 import types
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jobmesh.cluster.blobs import Blob
-from jobmesh.cluster.packing import Packer, nested_code
+from jobmesh.cluster.packing import CallerPickler, Packer, nested_code
 from jobmesh.cluster.relay import log_levels
 from jobmesh.protocols.calls.main_globals import ATOMS
 
@@ -17,8 +19,8 @@ _MISSING = object()
 _PLAIN = (types.FunctionType, types.BuiltinFunctionType, type)
 
 
-class _Snapshot:
-    """All that the pickle of a function by value depends on, given that none of it is mutable."""
+class _FunctionSnapshot:
+    """What the pickle of a function by value depends on: which objects it refers to."""
 
     def __init__(self, function: types.FunctionType, named: dict[str, object]) -> None:
         self._function, self._code, self._defaults = function, function.__code__, function.__defaults__
@@ -26,8 +28,8 @@ class _Snapshot:
         undefined = {name for code in nested_code(self._code) for name in code.co_names} - function.__globals__.keys()
         self._globals = [*named.items(), *((name, _MISSING) for name in undefined)]
         self._cells = [(cell, _contents(cell)) for cell in function.__closure__ or ()]
-        values = *named.values(), self._defaults, *self._keyword_defaults.values(), *self._attributes.values()
-        self.reliable = _is_fixed(values) and all(_is_fixed(value) for _, value in self._cells)
+        self.values = [*named.values(), self._defaults, *self._keyword_defaults.values(), *self._attributes.values()]
+        self.values += [value for _, value in self._cells if value is not _MISSING]
 
     def holds(self) -> bool:
         function = self._function
@@ -46,8 +48,49 @@ class _Snapshot:
         return not (function.__dict__ or self._attributes) or _same(function.__dict__, self._attributes)
 
 
-def _same(now: dict[str, object], before: dict[str, object]) -> bool:
-    return len(now) == len(before) and all(now.get(name, _MISSING) is value for name, value in before.items())
+class _ClassSnapshot:
+    def __init__(self, cls: type) -> None:
+        self._cls, self._attributes = cls, dict(vars(cls))
+        # Descriptors, and what Python's own machinery keeps under names like these, stay as they are.
+        self.values = [
+            value
+            for name, value in self._attributes.items()
+            if not (name.endswith("__") or name == "_abc_impl" or hasattr(type(value), "__get__"))
+        ]
+
+    def holds(self) -> bool:
+        return _same(vars(self._cls), self._attributes)
+
+
+class _ContentsSnapshot:
+    """What is inside the mutable objects. A plain pickle of them is far cheaper than a function's by value."""
+
+    def __init__(self, values: list[object]) -> None:
+        self._values = values
+        self._pickled = self._pickle()
+
+    def _pickle(self) -> bytes | None:
+        try:
+            return pickle.dumps(self._values, 5)
+        except Exception:
+            return None
+
+    def holds(self) -> bool:
+        return self._pickled is not None and self._pickle() == self._pickled
+
+
+Snapshot = _FunctionSnapshot | _ClassSnapshot | _ContentsSnapshot
+
+
+def _snapshots(pickler: CallerPickler) -> list[Snapshot]:
+    parts: list[_FunctionSnapshot | _ClassSnapshot] = [_FunctionSnapshot(*entry) for entry in pickler.functions]
+    parts += map(_ClassSnapshot, pickler.classes)
+    mutable = [value for part in parts for value in part.values if not _is_fixed(value)]
+    return [*parts, *([_ContentsSnapshot(mutable)] if mutable else [])]
+
+
+def _same(now: Mapping[str, object], before: dict[str, object]) -> bool:
+    return list(now) == list(before) and all(map(operator.is_, now.values(), before.values()))
 
 
 def _contents(cell: types.CellType) -> object:
@@ -77,11 +120,9 @@ def _is_stateless(function: Any) -> bool:
 class Head:
     """A function as a payload names it."""
 
-    def __init__(self, packed: bytes, blobs: Sequence[Blob], snapshots: list[_Snapshot]) -> None:
-        self.value: bytes | int = packed
-        self.blobs, self.snapshots = tuple(blobs), snapshots
+    def __init__(self, value: bytes | int, blobs: Sequence[Blob], snapshots: list[Snapshot]) -> None:
+        self.value, self.blobs, self.snapshots = value, tuple(blobs), snapshots
         self.numbers = tuple(blob.number for blob in blobs)
-        self.inline_bytes = len(packed)
 
 
 class Heads:
@@ -93,36 +134,31 @@ class Heads:
     def forget(self) -> None:
         self._by_function.clear()
 
-    def known(self, function: object) -> Head | None:
-        head = self._by_function.get(function) if type(function) in _PLAIN else None
+    def known(self, function: object, classes: tuple[type, ...]) -> Head | None:
+        head = self._by_function.get((function, classes)) if type(function) in _PLAIN else None
         if head is not None:
             for snapshot in head.snapshots:
                 if not snapshot.holds():
                     return None
-            if head.inline_bytes > ALWAYS_INLINE_BYTES:
-                head = self._by_function[function] = self._as_blob(head)
         return head
 
-    def make(self, function: object, for_many: bool, classes: Collection[type]) -> Head:
+    def make(self, function: object, for_many: bool, classes: tuple[type, ...]) -> Head:
         pickler = self._packer.new_pickler()
         parts = (*function.args, *function.keywords.values()) if type(function) is functools.partial else ()
         parcel, blobs = self._packer.pack(pickler, (function, *classes), parts)
         packed = marshal.dumps((parcel, _is_stateless(function), log_levels()), 2)
-        head = Head(packed, blobs, [_Snapshot(*entry) for entry in pickler.functions])
-        if len(packed) > (ALWAYS_INLINE_BYTES if for_many or hash(packed) in self._seen else FIRST_INLINE_BYTES):
-            head = self._as_blob(head)
+        repeated = for_many or hash(packed) in self._seen
+        # One that is made anew for each call, or is large, is not worth keeping alive.
+        remembered = repeated and not blobs and type(function) in _PLAIN and _is_fixed(function)
+        value: bytes | int = packed
+        if len(packed) > (ALWAYS_INLINE_BYTES if repeated else FIRST_INLINE_BYTES):
+            blobs = (*blobs, self._packer.blobs.put([packed]))
+            value = blobs[-1].number
+        head = Head(value, blobs, _snapshots(pickler) if remembered else [])
         for table in (self._seen, self._by_function):
             if len(table) >= REMEMBERED:
                 table.clear()
         self._seen[hash(packed)] = None
-        fixed = type(function) in _PLAIN and _is_fixed(function) and not pickler.has_class
-        if fixed and not blobs and all(snapshot.reliable for snapshot in head.snapshots):
-            self._by_function[function] = head
+        if remembered:
+            self._by_function[function, classes] = head
         return head
-
-    def _as_blob(self, head: Head) -> Head:
-        assert isinstance(head.value, bytes)
-        blob = self._packer.blobs.put([head.value])
-        shared = Head(b"", (*head.blobs, blob), head.snapshots)
-        shared.value = blob.number
-        return shared

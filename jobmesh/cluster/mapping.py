@@ -108,7 +108,7 @@ class Chunk(Streams):
         value = self.close_streams()
         value += result.value
         succeeded = result.code == 0 and result.outcome == EXITED
-        if self.single and (succeeded or (is_unloadable(value) and result.outcome == EXITED and not result.reason)):
+        if self.single and (succeeded or (is_unloadable(value) and result.reason.startswith(calls.CALL_RAISED))):
             self._sort([value])
         elif self.single:
             self._deliver([failure(result, value)])
@@ -177,7 +177,7 @@ class Mapping:
             try:
                 item = pack(values, classes)
                 if len(classes) > classes_sent:
-                    self._head = self._submitter.new_head(self._function, True, classes)
+                    self._head = self._submitter.head(self._function, tuple(classes), for_many=True)
                     classes_sent = len(classes)
                 append(item)
             except Exception as error:

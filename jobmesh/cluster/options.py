@@ -1,5 +1,6 @@
 """What a task asks for, as the user says it and as a profile."""
 
+import functools
 import operator
 import os
 import re
@@ -33,6 +34,10 @@ class Options(NamedTuple):
             changes["env"] = tuple({**dict(self.env), **dict(variables(env))}.items())
         return self._replace(**changes) if changes else self
 
+    def labelled(self, function: object) -> "Options":
+        name = getattr(function, "__qualname__", None)
+        return _labelled(self, name if isinstance(name, str) else type(function).__qualname__)
+
     def profile(self) -> Profile:
         base = caller.profile()
         return base._replace(
@@ -48,6 +53,11 @@ class Options(NamedTuple):
             env=self.env,
             cwd=self.cwd or base.cwd,
         )
+
+
+@functools.lru_cache(maxsize=256)
+def _labelled(options: Options, label: str) -> Options:
+    return options._replace(label=label)
 
 
 def is_named(node: Mapping[str, Any], names: tuple[str, ...]) -> bool:

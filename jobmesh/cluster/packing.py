@@ -32,13 +32,12 @@ class CallerPickler(Pickler):
     def __init__(self, classes: set[type], imports: set[str]) -> None:
         super().__init__()
         self.functions: list[tuple[types.FunctionType, dict[str, object]]] = []  # each with the globals that it names
-        self.has_class = False
+        self.classes: list[type] = []
         self.set_aside: dict[type, None] | None = None  # if given, classes are put here and named by token alone
         self._classes, self._imports = classes, imports
 
     def reducer_override(self, value: Any) -> Any:
-        aside = self.set_aside
-        if aside and isinstance(value, type) and value in aside:
+        if isinstance(value, type) and value in self._classes and self._sets_aside(value):
             return main_globals.known_class, (id(value),)
         reduced = super().reducer_override(value)
         if reduced is NotImplemented:
@@ -52,13 +51,17 @@ class CallerPickler(Pickler):
             return self._reduce_class(value, reduced) if isinstance(value, type) else self._reduce_code(value, reduced)
         return reduced
 
-    def _reduce_class(self, cls: type, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
-        make, arguments, state, _, _, fill = reduced
+    def _sets_aside(self, cls: type) -> bool:
         if self.set_aside is not None and len(self.set_aside) < MOST_SET_ASIDE:
             self.set_aside[cls] = None
-            return main_globals.known_class, (id(cls),)
-        self.has_class = True
+        return self.set_aside is not None and cls in self.set_aside
+
+    def _reduce_class(self, cls: type, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
+        make, arguments, state, _, _, fill = reduced
         self._classes.add(cls)
+        if self._sets_aside(cls):
+            return main_globals.known_class, (id(cls),)
+        self.classes.append(cls)
         sent_classes[id(cls)] = cls
         return main_globals.make_class, (id(cls), make, arguments), (fill, state), None, None, main_globals.fill_class
 
@@ -96,10 +99,11 @@ class Packer:
     def new_pickler(self) -> CallerPickler:
         return CallerPickler(self._classes, self.imports)
 
-    def arguments(
-        self, values: tuple[Any, ...], set_aside: dict[type, None] | None = None
-    ) -> tuple[Parcel, Sequence[Blob]]:
-        """The last value is the dictionary of keyword arguments, or None."""
+    def arguments(self, values: tuple[Any, ...], classes: dict[type, None]) -> tuple[Parcel, Sequence[Blob]]:
+        """The last value is the dictionary of keyword arguments, or None.
+
+        Classes that go by value are added to `classes`, and must be sent with the function.
+        """
         for value in values:
             if type(value) not in _NUMBERS and (type(value) not in ATOMS or len(value) > _TINY_BYTES):
                 break
@@ -110,11 +114,12 @@ class Packer:
             pickler = self._idle.pop()
         except IndexError:
             pickler = self.new_pickler()
-        pickler.set_aside = set_aside
+        pickler.set_aside = classes
         try:
             return self.pack(pickler, values, [*values[:-1], *(values[-1] or {}).values()])
         finally:
             pickler.functions.clear()
+            pickler.classes.clear()
             self._idle.append(pickler)
 
     def pack(self, pickler: Pickler, whole: object, parts: Sequence[object] = ()) -> tuple[Parcel, Sequence[Blob]]:

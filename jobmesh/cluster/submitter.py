@@ -5,7 +5,7 @@ import marshal
 import os
 import sys
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from jobmesh.cluster.blobs import Blob, Blobs
@@ -56,17 +56,14 @@ class Submitter:
         self._heads.forget()
         self.packer.blobs.close()
 
-    def head(self, function: object, for_many: bool = False) -> Head:
+    def head(self, function: object, classes: tuple[type, ...] = (), for_many: bool = False) -> Head:
+        """`classes` are those that the arguments name by token alone."""
         # `logging` empties this cache whenever any level is set.
         if len(sys.modules) != self._module_count or _NO_LEVEL not in getattr(logging.root, "_cache", ()):
             logging.root.isEnabledFor(_NO_LEVEL)
             self._heads.forget()
-        elif head := self._heads.known(function):
+        elif head := self._heads.known(function, classes):
             return head
-        return self.new_head(function, for_many)
-
-    def new_head(self, function: object, for_many: bool, classes: Collection[type] = ()) -> Head:
-        """`classes` are those that the arguments name by token alone."""
         head = self._heads.make(function, for_many, classes)
         self._review_modules()
         return head

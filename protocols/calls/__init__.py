@@ -33,6 +33,6 @@ FRAMES_FD, TICKETS_FD, TRAY_FD, STDOUT_FD, STDERR_FD, LOG_FD = range(3, 9)
 WORKER_VARIABLE = "JOBMESH_WORKER"
 
 # How the reasons begin that the caller must tell apart.
-WORKER_DIED = "its worker"
+CALL_RAISED = "it raised"
 SET_UP_FAILED = "the set-up failed"
 INITIALIZER_FAILED = "the initializer failed"
