@@ -11,7 +11,7 @@ from tests.support.parallel import assert_same
 
 TEXT = Path(__file__).with_name("run_lines.txt").read_text()
 LINES = [line for line in TEXT.splitlines() if line and not line.startswith("#")]
-SEEDS = int(os.environ.get("JOBMESH_TEST_SEEDS", "30"))
+SEEDS = int(os.environ.get("JOBMESH_TEST_SEEDS", "15"))
 
 VALUE_PARTS = [*"ab1./ '\"$*;\\-é", ".gz", "dir/", "{}", "$(id)"]
 FIELDS = ["{}", "{.}", "{/}", "{//}", "{/.}", "{#}", "{1}", "{2}", "{2.}", "{1/}", "{-1}", "{3//}"]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from jobmesh.cli import say
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.run.batches import batches
 from jobmesh.run.lists import file_source, read_block
@@ -34,6 +35,8 @@ class Plan:
             raise JobmeshError(f"{option}, and takes no :::, :::: or -a")
         if without_values and not self.words:
             raise JobmeshError("name a command")
+        if not sources and not options.nonall and options.resume != "logged" and os.isatty(0):
+            say("reading the input from the terminal, since there is no ::: or ::::; Ctrl-D ends it")
         self.rows: Rows | None = None
         if not without_values and options.resume != "logged":
             self.rows = Rows(sources or [file_source("-", options.delimiter)], options)
