@@ -4,14 +4,15 @@ import contextlib
 import statistics
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.common import agent, print_table, shell, side_by_side, spread, wait_until, workplace
 from jobmesh import Cluster
 from tests.support.dashboard import Api, chromium, submit
 
 TASKS = 1_000_000
-WINDOW_SECONDS = 2.0
-ROUNDS = 8
+WINDOW_SECONDS = 4.0  # in which each page asks again at least once
+ROUNDS = 4
 WATCHED = ("overview", "tasks", "timeline")
 _LISTED = "td.id, .tools + .empty:not(.loading)"
 # Each page, what it has drawn when it is ready, and the questions that it asks.
@@ -32,17 +33,21 @@ _VISIT = """async ([path, selector]) => {
     while (!document.querySelector("main > .note")) await new Promise(requestAnimationFrame);
     const began = performance.now();
     location.hash = `#${path}`;
-    while (!document.querySelector(selector)) await new Promise(requestAnimationFrame);
+    while (!document.querySelector(selector)) {
+        if (performance.now() > began + 10000) throw new Error(`${path} never showed ${selector}`);
+        await new Promise(requestAnimationFrame);
+    }
     return performance.now() - began;
 }"""
 
 
 def answer_times(api, page):
-    """For each page, the worst of three: to answer its questions one after another, and to draw it."""
+    """For each page, the worst of three: to answer its questions side by side, and to draw it."""
 
     def answer(paths):
         began = time.perf_counter()
-        assert all(api.request("GET", f"/api/{path}").status == 200 for path in paths)
+        with ThreadPoolExecutor() as threads:
+            assert set(threads.map(lambda path: api.request("GET", f"/api/{path}").status, paths)) == {200}
         return (time.perf_counter() - began) * 1000
 
     page.goto(api.url)
@@ -55,8 +60,8 @@ def answer_times(api, page):
     return times
 
 
-def rates(api, page):
-    """Tasks a second with no page open and with each of some, in turns, for as long as the job has work."""
+def rates(api, page, top_up):
+    """Tasks a second with no page open and with each of some, in turns."""
 
     def reading():
         job = api.get("jobs/1/summary")
@@ -64,21 +69,18 @@ def rates(api, page):
 
     found = {name: [] for name in ("none", *WATCHED)}
     for _ in range(ROUNDS):
-        measured = {}
-        for name in found:
+        for name, values in found.items():
             page.goto("about:blank")
+            top_up()
             if name in PAGES:
                 page.goto(f"{api.url}#{PAGES[name][0]}")
                 page.wait_for_selector(PAGES[name][1])
-            time.sleep(0.3)
+            time.sleep(0.7)
             began, before, _ = reading()
             time.sleep(WINDOW_SECONDS)
             ended, after, waiting = reading()
-            if not waiting:
-                return found
-            measured[name] = (after - before) / (ended - began)
-        for name, rate in measured.items():
-            found[name].append(rate)
+            assert waiting, "the job ran out of tasks"
+            values.append((after - before) / (ended - began))
     return found
 
 
@@ -90,12 +92,12 @@ def held_mesh():
         yield Api(shell("jobmesh dashboard")), browser.new_page()
 
 
-def while_it_runs(api, page, what):
+def while_it_runs(api, page, what, top_up=lambda: None):
     wait_until(lambda: time.sleep(0.1) or api.get("jobs/1/summary")["total"] == TASKS, 300)
     api.post("nodes/a/resume")
     wait_until(lambda: time.sleep(0.1) or api.get("jobs/1/summary")["succeeded"] > 2000)
     print_times(f"{what}, running", answer_times(api, page))
-    found = rates(api, page)
+    found = rates(api, page, top_up)
     base = statistics.mean(found["none"])
     rows = [
         [name, spread(values, "/s", 0), f"{statistics.mean(values) / base - 1:+.1%}"] for name, values in found.items()
@@ -124,10 +126,25 @@ def calls():
     """Only calls are quick enough for a million to finish here. One in 100,000 fails."""
     with held_mesh() as (api, page):
         with Cluster.connect("home") as cluster:
-            for number in range(TASKS):
-                cluster.submit(divmod, 1, number % 100_000)
-            while_it_runs(api, page, "A million calls")
-        print_times("A million calls, finished", answer_times(api, page))
+
+            def add(count):
+                for number in range(count):
+                    cluster.submit(divmod, 1, number % 100_000)
+
+            def top_up():
+                """With the node drained, or it would take them as fast as they come."""
+                if (job := api.get("jobs/1/summary"))["waiting"] < TASKS // 4:
+                    api.post("nodes/a/drain")
+                    add(TASKS // 2)
+                    wait_until(
+                        lambda: time.sleep(0.1) or api.get("jobs/1/summary")["total"] == job["total"] + TASKS // 2
+                    )
+                    api.post("nodes/a/resume")
+                    time.sleep(0.5)
+
+            add(TASKS)
+            while_it_runs(api, page, "A million calls", top_up)
+        print_times(f"{api.get('jobs/1/summary')['total']:,} calls, finished", answer_times(api, page))
 
 
 def embedded():

@@ -30,11 +30,12 @@ def known_job(database: Database, job: int) -> JobRow:
 
 def job(row: JobRow) -> View:
     spec = JobSpec(*unpack(row.spec))
+    outcome = "failed" if row.failed else "cancelled" if row.cancelled or row.reason else "succeeded"
     return {
         "id": row.id,
         "name": spec.name,
         "origin": spec.origin,
-        "state": "failed" if row.failed else "cancelled" if row.cancelled or row.reason else "succeeded",
+        "state": "running" if row.ended is None else outcome,
         "why": text(row.reason),
         "total": row.total,
         "running": 0,

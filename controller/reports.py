@@ -4,6 +4,7 @@ import base64
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import chain, groupby, islice
 from typing import Any
 
@@ -26,13 +27,15 @@ _MOST_CANDIDATES = 5000
 
 class Reports(Request):
     def _read(self, query: Callable[[Any, Database], Any], then: Callable[[Any], object]) -> None:
-        if not isinstance(diary := self._controller.store, Diary):
-            return super()._read(query, then)
+        """A picture may be one commit old, which on a busy mesh halves the wait for it."""
 
         def done(value: object, error: str) -> None:
             self._answer(None, error) if error else self._guard(lambda: then(value))
 
-        diary.read(lambda database: query(history, database), done)
+        if isinstance(diary := self._controller.store, Diary):
+            diary.read(partial(query, history), done)
+        else:
+            self._journal.read(partial(query, history), done, whole=False)
 
     def _read_job(self, job: int, query: Callable[[Database, Any], Any], then: Callable[[Any], object]) -> None:
         self._read(lambda _, database: query(database, history.known_job(database, job)), then)

@@ -10,6 +10,7 @@ from urllib.parse import parse_qsl, unquote
 import jobmesh
 from jobmesh.controller.database import Database
 from jobmesh.controller.reports import Reports
+from jobmesh.controller.requests import Request
 from jobmesh.protocols.errors import JobmeshError
 
 if TYPE_CHECKING:
@@ -100,7 +101,7 @@ class _Verbs(Reports):
     def retry(self, job: int) -> None:
         if self._controller.home is None:
             raise JobmeshError("only a standing controller can retry a job: this one's program has taken the results")
-        super().retry(job)
+        Request(self._controller, self._answer).retry(job)  # which must see the journal whole
 
     def drain_node(self, node: str) -> None:
         self.drain([node])

@@ -96,11 +96,15 @@ class _Root(resource.Resource):
 
 
 class _UnloggedSite(server.Site):
+    noisy = False
+
     def log(self, request: Any) -> None:
         """The address of the first page holds the token."""
 
 
 class Site(WrappingFactory):
+    noisy = False
+
     def __init__(self, dashboard: "Dashboard") -> None:
         site = _UnloggedSite(_Root(dashboard), _Request, timeout=IDLE_SECONDS, reactor=dashboard.controller.reactor)  # type: ignore[no-untyped-call]
         super().__init__(site)  # type: ignore[no-untyped-call]

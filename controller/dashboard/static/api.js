@@ -1,6 +1,6 @@
 // Talking to the controller: the token, requests, and asking again while the page is in view.
 
-import { useEffect, useReducer, useState } from "./vendor/preact.js";
+import { useLayoutEffect, useReducer, useState } from "./vendor/preact.js";
 
 const PATIENCE_MS = 6000;
 // A page rests this many times as long as the controller spent on its last question, so that watching costs little.
@@ -31,7 +31,7 @@ function report(state) {
 
 export function useConnection() {
   const [, update] = useReducer((count) => count + 1, 0);
-  useEffect(() => events.addEventListener("connection", update), []);
+  useLayoutEffect(() => events.addEventListener("connection", update), []);
   return connection;
 }
 
@@ -73,11 +73,12 @@ export async function post(path) {
 
 /**
  * Calls `load` at once, and again whenever `key` changes or an action was taken; while `live`, also every so often.
+ * `every` gives the least pause after an answer, in milliseconds.
  * `load` is given a function that shows a partial result, and returns whether that is still wanted.
  */
-export function usePoll(load, key, { live = true, every = 1000 } = {}) {
+export function usePoll(load, key, { live = true, every = () => 1000 } = {}) {
   const [result, setResult] = useState({});
-  useEffect(() => {
+  useLayoutEffect(() => {
     let timer, wanted = true, busy = false, stale = false;
     const show = (data) => (wanted && setResult({ data, key }), wanted);
     async function ask() {
@@ -85,16 +86,16 @@ export function usePoll(load, key, { live = true, every = 1000 } = {}) {
       stale = busy;
       if (busy) return;
       const spentBefore = spentMs;
-      let again = live;
+      let again = live, data;
       busy = true;
       try {
-        show(await load(show));
+        show((data = await load(show)));
       } catch (error) {
         if (error instanceof Unanswered) again = true;
         else if (wanted) setResult({ error: error.message, key });
       }
       busy = false;
-      const rest = Math.max(every, Math.min(LONGEST_REST_MS, REST_FACTOR * (spentMs - spentBefore)));
+      const rest = Math.max(data ? every(data) : 1000, Math.min(LONGEST_REST_MS, REST_FACTOR * (spentMs - spentBefore)));
       if (wanted && (stale || (again && !document.hidden))) timer = setTimeout(ask, stale ? 0 : rest);
     }
     const shown = () => document.hidden || ask();

@@ -1,6 +1,7 @@
 // What waits for what: a box for each task, or for each rule when the job is large. dagre lays it out.
 
-import { html, useEffect, useMemo, useState } from "./vendor/preact.js";
+import * as dagre from "./vendor/dagre.js";
+import { html, useMemo } from "./vendor/preact.js";
 import { get, usePoll } from "./api.js";
 import { count, plural, reason, ruleName, shorten, tone } from "./format.js";
 import { Legend, Pending, countOf, fraction, jobLink, shares, taskLink } from "./parts.js";
@@ -40,7 +41,7 @@ function boxes(job, graph) {
 }
 
 /** By their places in the list, which keeps users' names from being used as keys. */
-function layOut(dagre, vertices, edges) {
+function layOut(vertices, edges) {
   const graph = new dagre.Graph().setGraph({ rankdir: "LR", nodesep: 10, edgesep: 6, ranksep: 44, marginx: 12, marginy: 12 });
   const places = new Map(vertices.map((vertex, at) => [vertex.id, `v${at}`]));
   for (const { id, label, counts } of vertices) {
@@ -97,11 +98,8 @@ function Box({ vertex, place: { x, y, width, height } }) {
 }
 
 function Drawing({ vertices, edges }) {
-  const [dagre, setDagre] = useState();
-  useEffect(() => void import("./vendor/dagre.js").then(setDagre), []);
   const shape = JSON.stringify([vertices.map((vertex) => [vertex.id, vertex.counts?.total.toString().length]), edges]);
-  const layout = useMemo(() => dagre && layOut(dagre, vertices, edges), [dagre, shape]);
-  if (!layout) return html`<${Pending} />`;
+  const layout = useMemo(() => layOut(vertices, edges), [shape]);
   const { width, height } = layout;
   return html`
     <div class="scroller" tabindex="0" role="group" aria-label="Dependency graph">
@@ -122,17 +120,17 @@ function caption(graph) {
 export function Graph({ job, live, query }) {
   const { data: graph, error } = usePoll(async (show) => {
     let found;
-    do found = await get(`jobs/${job.id}/graph`, { fold: query.fold });
+    do found = await get(`jobs/${job}/graph`, { fold: query.fold });
     while (!found.complete && show(found));
     return found;
   }, query.fold, { live });
   if (!graph) return html`<${Pending} error=${error} />`;
-  const vertices = boxes(job.id, graph);
+  const vertices = boxes(job, graph);
   return html`
     <div class="tools">
       <span>${caption(graph)} ${graph.other_rules > 0 && `${plural(graph.other_rules, "smaller rule")} left out.`}</span>
       ${(query.fold || !graph.folded) &&
-        html`<a href="#/jobs/${job.id}/graph${query.fold ? "" : "?fold=1"}">${query.fold ? "Show each task" : "Fold by rule"}</a>`}
+        html`<a href="#/jobs/${job}/graph${query.fold ? "" : "?fold=1"}">${query.fold ? "Show each task" : "Fold by rule"}</a>`}
       <${Legend} states=${["succeeded", "running", "waiting", "failed", "skipped"]} />
     </div>
     ${vertices.length > 0 && html`<${Drawing} vertices=${vertices} edges=${graph.edges} />`}`;

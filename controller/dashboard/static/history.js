@@ -34,7 +34,7 @@ function columnsFor(rows) {
 }
 
 export function History({ query }) {
-  const { data, error } = useGet("history", { latest: LATEST_JOBS }, { every: 3000 });
+  const { data, error } = useGet("history", { latest: LATEST_JOBS }, { every: () => 3000 });
   const [order, setOrder] = useState({ field: "last_submitted", sign: -1 });
   const sought = (query.text ?? "").toLowerCase();
   const compare = (a, b) => (order.field === "name" ? a.name.localeCompare(b.name) : a[order.field] - b[order.field]);

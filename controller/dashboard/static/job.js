@@ -1,6 +1,6 @@
 // One job: how far it is, what can be done to it, and its three views.
 
-import { html } from "./vendor/preact.js";
+import { html, useMemo } from "./vendor/preact.js";
 import { now, useGet } from "./api.js";
 import { count, duration, moment, timeLeft, tone } from "./format.js";
 import { Graph } from "./graph.js";
@@ -10,9 +10,8 @@ import { Timeline } from "./timeline.js";
 
 const TABS = { tasks: ["Tasks", Tasks], graph: ["Graph", Graph], timeline: ["Timeline", Timeline] };
 
-export function Job({ id, tab, query, info }) {
-  const { data: job, error } = useGet(`jobs/${id}/summary`);
-  if (!job) return html`<${Pending} error=${error} />`;
+function Summary({ job, info }) {
+  const { id } = job;
   const live = job.ended == null;
   const title = job.name || `job ${id}`;
   const times = [
@@ -20,9 +19,7 @@ export function Job({ id, tab, query, info }) {
     job.started && `${live ? "running for" : "took"} ${duration((job.ended ?? now()) - job.started)}`,
     timeLeft(job) && `${timeLeft(job)} left`,
   ];
-  const View = TABS[tab][1];
   return html`
-    <p class="crumbs"><a href="#/">Overview</a> / job ${id}</p>
     <div class="title">
       <${Heading} title=${title} />
       <${State} state=${job.state} />
@@ -41,10 +38,21 @@ export function Job({ id, tab, query, info }) {
           <a key=${state} class="legend" href=${jobLink(id, { state })}><i class=${tone(state)} />${count(countOf(job, state))} ${state}</a>`)}
         <small>${times.filter(Boolean).join(" · ")}</small>
       </p>
-    </section>
+    </section>`;
+}
+
+export function Job({ id, tab, query, info }) {
+  const { data: job, error } = useGet(`jobs/${id}/summary`);
+  const [View, live] = [TABS[tab][1], job?.ended == null];
+  // Each view keeps its own pace, and is not drawn again for the summary's sake.
+  const view = useMemo(() => html`<${View} job=${id} live=${live} query=${query} />`, [View, live, query]);
+  if (error) return html`<${Pending} error=${error} />`;
+  return html`
+    <p class="crumbs"><a href="#/">Overview</a> / job ${id}</p>
+    ${job ? html`<${Summary} job=${job} info=${info} />` : html`<div class="awaited" />`}
     <nav class="tabs" aria-label="Views of the job">
       ${Object.entries(TABS).map(([name, [text]]) => html`
         <a href="#/jobs/${id}${name === "tasks" ? "" : `/${name}`}" aria-current=${name === tab && "page"}>${text}</a>`)}
     </nav>
-    <section><${View} job=${job} live=${live} query=${query} /></section>`;
+    <section>${view}</section>`;
 }

@@ -58,7 +58,7 @@ export function Output({ task, attempt, live, standing }) {
     transcript.cursor = cursor < 0 ? null : cursor;
     if (!live) transcript.finish();
     return transcript.runs;
-  }, attempt, { live, every: 500 });
+  }, attempt, { live, every: () => 500 });
   const box = useRef(), following = useRef(true);
   useLayoutEffect(() => {
     if (box.current && following.current) box.current.scrollTop = box.current.scrollHeight;

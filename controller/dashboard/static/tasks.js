@@ -2,7 +2,7 @@
 
 import { html, useRef } from "./vendor/preact.js";
 import { get, now, useGet, usePoll } from "./api.js";
-import { count, duration, reason, ruleName, size } from "./format.js";
+import { count, duration, hasEnded, reason, ruleName, size } from "./format.js";
 import { Pending, State, Table, TextFilter, jobLink, taskLink } from "./parts.js";
 
 const PAGE_TASKS = 50;
@@ -63,14 +63,14 @@ export function Tasks({ job, live, query }) {
   const key = JSON.stringify(filter);
   const settled = useRef(); // the filter whose page is whole, and is not to be replaced by a part
   const { data: page, error } = usePoll(async (show) => {
-    const found = await findPage(job.id, filter, (part) => show(settled.current?.key === key ? settled.current.found : part));
+    const found = await findPage(job, filter, (part) => show(settled.current?.key === key ? settled.current.found : part));
     settled.current = { key, found };
     return found;
-  }, key, { live });
-  const { data: choices } = useGet(`jobs/${job.id}/choices`, {}, { live, every: 10000 });
+  }, key, { live, every: ({ tasks, next }) => (next != null && tasks.every(hasEnded) ? 4000 : 1000) });
+  const { data: choices } = useGet(`jobs/${job}/choices`, {}, { live, every: () => 10000 });
   const starts = useRef(new Map()); // where each page was reached from
-  const narrow = (change) => location.replace(jobLink(job.id, { ...filter, first: null, ...change }));
-  const turn = (to) => location.assign(jobLink(job.id, { ...filter, first: to }));
+  const narrow = (change) => location.replace(jobLink(job, { ...filter, first: null, ...change }));
+  const turn = (to) => location.assign(jobLink(job, { ...filter, first: to }));
   const next = () => (starts.current.set(String(page.next), first), turn(page.next));
   const filtered = [state, rule, node, text, first].some((value) => value != null);
   return html`
@@ -83,7 +83,7 @@ export function Tasks({ job, live, query }) {
       <label>From task <${TextFilter} type="number" min="0" value=${first} onSettled=${(typed) => narrow({ first: typed || null })} /></label>
     </div>
     ${!page ? html`<${Pending} error=${error} />` : html`
-      ${page.tasks.length > 0 && html`<${TaskTable} label="Tasks" job=${job.id} tasks=${page.tasks} />`}
+      ${page.tasks.length > 0 && html`<${TaskTable} label="Tasks" job=${job} tasks=${page.tasks} />`}
       ${page.searching && html`<p class="empty" role="status">Searching, at task ${count(page.next)}…</p>`}
       ${!page.searching && !page.tasks.length && html`<p class="empty">${filtered ? "No task matches." : "The job has no tasks."}</p>`}
       ${(first != null || page.next != null) && html`

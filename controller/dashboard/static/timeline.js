@@ -139,7 +139,7 @@ function Chart({ job, data, span, width, onZoom }) {
 export function Timeline({ job, live }) {
   const [zooms, setZooms] = useState([]);
   const { span: zoomed, first, last } = zooms.at(-1) ?? {};
-  const { data, error } = useGet(`jobs/${job.id}/timeline`, { first, last }, { live, every: 2000 });
+  const { data, error } = useGet(`jobs/${job}/timeline`, { first, last }, { live, every: ({ stride }) => (stride > 1 ? 4000 : 2000) });
   const [box, width] = useWidth();
   const attempts = data?.attempts ?? [];
   const start = Math.min(...attempts.map((attempt) => attempt.started));
@@ -165,6 +165,6 @@ export function Timeline({ job, live }) {
     <div ref=${box}>
       ${!data ? html`<${Pending} error=${error} />`
         : !attempts.length ? html`<p class="empty">No task has started.</p>`
-        : width > 0 && html`<${Chart} job=${job.id} data=${data} span=${span} width=${width} onZoom=${zoom} />`}
+        : width > 0 && html`<${Chart} job=${job} data=${data} span=${span} width=${width} onZoom=${zoom} />`}
     </div>`;
 }
