@@ -6,11 +6,13 @@ import subprocess
 import time
 from pathlib import Path
 
-from benchmarks.common import peer_python, print_table, shell, side_by_side, speedup, spread, workplace
+from benchmarks.common import RUNS, peer_python, print_table, side_by_side, speedup, spread, workplace
 
 OURS = "jobmesh make"
-COPY = "cp {source} {target}"  # which neither we nor GNU make need a shell for
+COPY = "cp {source} {target}"
 REDIRECT = "cat {source} > {target}"
+SCRIPT = "cat {source} | wc -c > {target}"  # needs a shell, which is bash for us and sh for GNU make
+ECHO = "echo x > {target}"
 
 
 def describe(count, command):
@@ -31,6 +33,15 @@ def describe(count, command):
         "rule copy:\n  input: 'in/{n}'\n  output: 'out/{n}'\n"
         f"  shell: '{command.format(source='{input}', target='{output}')}'\n"
     )
+
+
+def describe_each(count, command):
+    """A rule for each target."""
+    targets = [f"out/{number}" for number in range(count)]
+    rules = [f"{target}:\n\t{command.format(target=target)}\n" for target in targets]
+    sections = [f"[rule{number}]\n{rule}" for number, rule in enumerate(rules)]
+    Path("mario.ini").write_text(f"DEFAULT: {' '.join(targets)}\n{''.join(sections)}")
+    Path("Makefile").write_text(f"all: {' '.join(targets)}\n{''.join(rules)}")
 
 
 def commands(*names):
@@ -66,24 +77,25 @@ def report(title, seconds):
 
 
 def small_rules(count=3000):
-    for command in (COPY, REDIRECT):
+    for write, command in ((describe, COPY), (describe, REDIRECT), (describe, SCRIPT), (describe_each, ECHO)):
         with workplace():
-            describe(count, command)
-            report(f"{count} rules: {command}", from_scratch(commands("GNU make"), count, 5))
+            write(count, command)
+            kind = "one pattern" if write is describe else "written out"
+            report(f"{count} rules, {kind}: {command}", from_scratch(commands("GNU make"), count, RUNS))
 
 
-def slow_peers(count=3000, peers=("mariobros", "Snakemake")):
+def peers(count=1000):
+    """Each tool builds in a folder of its own, once, and then finds nothing to do."""
     with workplace():
-        describe(count, COPY)
-        report(f"{count} rules: {COPY}", from_scratch(commands(*peers), count, 1))
-
-
-def nothing_to_do(count=1000):
-    with workplace():
-        describe(count, COPY)
         lines = commands("GNU make", "mariobros", "Snakemake")
-        shell(lines["Snakemake"])
-        shell(lines[OURS] + " --force DEFAULT; rm -f out/.*.jobmesh-*")
+        for number, name in enumerate(lines):
+            os.makedirs(f"{number}/out")
+            os.chdir(str(number))
+            describe(count, COPY)
+            os.chdir("..")
+            lines[name] = f"cd {number} && {lines[name]}"
+        report(f"{count} rules: {COPY}", side_by_side(lines, 1))
+        assert all(len(os.listdir(f"{number}/out")) == count for number in range(len(lines)))
         report(f"{count} targets, nothing to do", side_by_side(lines, 5))
 
 
@@ -110,6 +122,5 @@ def growth(counts=(10_000, 100_000)):
 
 def main():
     small_rules()
-    nothing_to_do()
+    peers()
     growth()
-    slow_peers()

@@ -283,3 +283,21 @@ def test_a_closed_pipe_stops_the_build_and_loses_no_record():
     make(stdout=writer, status=141)
     os.close(writer)
     assert list(reasons()) == ["b"]
+
+
+def test_a_build_over_ssh(sshd, rebuilding):
+    sshd.host()
+    write({"go": ""})
+    make("-S", "host1")
+    assert (read("after"), lines("starts")[0].split()[0]) == ("start newer\nend\n", "host1")
+
+
+def test_a_job_that_is_cancelled_is_put_right_and_cannot_be_retried_behind_the_records(rebuilding):
+    build = halfway("-p", "1")
+    jobmesh("cancel", "1")
+    assert "was cancelled" in ended(build, 1)
+    write({"go": ""})
+    jobmesh("retry", "1")
+    assert jobmesh("wait", "1", status=None).returncode != 0
+    assert "the command that submitted the task has ended" in jobmesh("show", "1").stdout
+    assert read("half") == "start old\nend\n"

@@ -70,6 +70,17 @@ def test_each_name_is_one_argument(pasted):
         assert os.fsdecode(Path(f"{name}.out").read_bytes()).split("\0")[:-1] == expected
 
 
+def test_an_ascii_locale_keeps_the_bytes():
+    mariofile("é:\n    echo ë > ${TARGET}; test -e good\n")
+    env = {**os.environ, "LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    write({"good": ""})
+    make(env=env)
+    os.remove("good")
+    make("--force", "é", env=env, status=1)
+    assert read("é") == "ë\n"
+    assert "its last attempt did not finish" in make("-n", "--explain", env=env).stdout
+
+
 def test_an_expression_sees_the_real_characters():
     mariofile("(.*):\n    echo ${TARGET.replace(' ', '_')} ${len(TARGET.split())} ${TARGET | n}\n")
     assert make("-n", "a b;c").stdout == "(\necho 'a_b;c' 2 a b;c\n)\n"

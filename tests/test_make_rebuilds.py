@@ -1,6 +1,7 @@
 """What is made again, and what becomes of the files that were there."""
 
 import os
+import random
 import shutil
 from pathlib import Path
 
@@ -205,3 +206,40 @@ def test_records_of_another_format_or_with_damage_are_refused(chain):
         assert refusal().startswith(".jobmesh/records is damaged")
     records.unlink()
     assert reasons() == {}
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_after_any_changes_a_build_gives_what_a_clean_one_would(seed):
+    rng = random.Random(seed)
+    inputs, sources, words, groups = ["i0", "i1", "i2"], {}, {}, {"t3", "t6"}
+    for name in (f"t{number}" for number in range(9)):
+        sources[name], words[name] = rng.sample([*inputs, *sources], 2), 0
+    write(dict.fromkeys(inputs, "0"))
+
+    def leaves(name):
+        return [leaf for source in sources[name] for leaf in (leaves(source) if source in groups else [source])]
+
+    def content(name):
+        return read(name) if name in inputs else "".join(map(content, leaves(name))) + f"{name}.{words[name]}\n"
+
+    for turn in range(1, 7):
+        made = sorted(sources.keys() - groups)
+        for _ in range(2):
+            rng.choice(
+                [
+                    lambda: write({rng.choice(inputs): str(rng.random())}),
+                    lambda: words.update({rng.choice(made): rng.random()}),  # noqa: B023
+                    lambda: Path(rng.choice(made)).unlink(missing_ok=True),  # noqa: B023
+                ]
+            )()
+        rules = [f"[{name}]\n{name}: {' '.join(sources[name])}\n" for name in sources]
+        for index, name in enumerate(sources):
+            if name not in groups:
+                rules[index] += f"  (cat {' '.join(leaves(name))}; echo {name}.{words[name]}) >> {name}\n"
+                rules[index] += f'  test "$FAIL" != {name}\n'
+        mariofile("".join(rules))
+        goal, failing = rng.choice(made[3:]), rng.choice(made) if turn % 2 else ""
+        if make(goal, env={**os.environ, "FAIL": failing}, status=None if failing else 0).returncode == 0:
+            assert read(goal) == content(goal)
+            assert reasons(goal) == {}
+    assert set_aside() == []

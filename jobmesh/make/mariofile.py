@@ -1,5 +1,6 @@
 """Reads a MarioFile and its includes into sections. Nothing is rendered here."""
 
+import codecs
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -93,7 +94,9 @@ def _lines(path: str, site: str) -> list[str]:
         raise JobmeshError(f"{site}{path} is larger than the limit of 16 MiB")
     if b"\0" in data:
         raise JobmeshError(f"{site}{path} holds NUL bytes: save it as UTF-8 text")
-    return re.split(r"\r\n?|\n", data.decode("utf-8-sig", "surrogateescape"))
+    return re.split(
+        r"\r\n?|\n", os.fsdecode(data.removeprefix(codecs.BOM_UTF8))
+    )  # as file names are, to keep the bytes
 
 
 def _statements(path: str, lines: list[str]) -> Iterator[_Statement]:

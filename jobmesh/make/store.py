@@ -167,7 +167,8 @@ def _unrecorded(other: Other, records: Records) -> Changes:
     for claim in other.claims:
         progress = claim.progress()
         if progress == FINISHED:
-            changes[claim.path] = claim.record(built=False)
+            # Only a shelf proves that it was the task that put the file there.
+            changes[claim.path] = claim.record(built=files.exists(claim.shelf))
         elif progress == UNFINISHED:
             changes[claim.path] = unfinished(records.get(claim.path))
     return changes
@@ -204,7 +205,7 @@ def _apply(changes: Changes, records: Records) -> None:
 
 
 def _pack(value: Any) -> bytes:
-    return msgpack.packb(value, unicode_errors="surrogateescape")
+    return msgpack.packb(value, unicode_errors="surrogatepass")
 
 
 def _read(path: str) -> bytes | None:
@@ -222,7 +223,7 @@ def _read(path: str) -> bytes | None:
 
 def _values(data: bytes) -> Iterator[Any]:
     """As far as they are whole."""
-    unpacker = msgpack.Unpacker(use_list=False, unicode_errors="surrogateescape", max_buffer_size=len(data) + 1)
+    unpacker = msgpack.Unpacker(use_list=False, unicode_errors="surrogatepass", max_buffer_size=len(data) + 1)
     unpacker.feed(data)
     try:
         yield from unpacker
