@@ -7,6 +7,7 @@ from urllib.parse import unquote
 from jobmesh.controller.settings import MAX_NODES, MAX_SLOTS
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.quantities import parse_duration
+from jobmesh.protocols.slurm_values import minutes
 
 IDLE_SECONDS = 30.0
 # An allocation is one task on one node, which runs our script and logs where we look.
@@ -56,7 +57,10 @@ def _with_setting(request: Request, name: str, value: str | None) -> Request:
         count = _count(name, text.rpartition(":")[2], MAX_SLOTS)
         request, option = request._replace(gpus=count), f"--gres=gpu:{text}"
     elif name == "time":
-        request = request._replace(seconds=_seconds(text))
+        try:
+            request = request._replace(seconds=minutes(text) * 60 or None)
+        except ValueError as advice:
+            raise JobmeshError(f"{text!r} is not a time: {advice}") from None
     return request._replace(options=(*request.options, option))
 
 
@@ -64,14 +68,3 @@ def _count(name: str, text: str, most: int) -> int:
     if not (re.fullmatch(r"[0-9]{1,9}", text) and 0 < int(text) <= most):
         raise JobmeshError(f"{name} must be a whole number from 1 to {most}, not {text!r}")
     return int(text)
-
-
-def _seconds(text: str) -> float | None:
-    """None for no limit, and for what Slurm is left to refuse."""
-    match = re.fullmatch(r"(?:([0-9]{1,9})-)?([0-9]{1,9}(?::[0-9]{1,9}){0,2})", text)
-    if not match:
-        return None
-    fields = [int(field) for field in match[2].split(":")]
-    units = (3600, 60, 1) if match[1] or len(fields) == 3 else (60, 1)
-    seconds = int(match[1] or 0) * 86400 + sum(field * unit for field, unit in zip(fields, units, strict=False))
-    return -(-seconds // 60) * 60 or None

@@ -12,6 +12,7 @@ import pytest
 from jobmesh import Cluster, JobmeshError
 from jobmesh.agent import grant
 from jobmesh.controller.slurm_request import parse_request
+from jobmesh.protocols.slurm_values import hosts
 from tests.support.docs import example
 from tests.support.processes import BIN, is_alive, lines, wait_until
 from tests.support.slurm import TUNED, Slurm
@@ -113,7 +114,7 @@ def test_no_task_starts_that_would_outlast_its_allocation(slurm):
     [
         ("slurm://nowhere", "invalid partition specified: nowhere"),
         ("slurm://short?colour=red", "unrecognized option '--colour=red'"),
-        ("slurm://short?time=soon", "Invalid --time specification"),
+        ("slurm://short?mem=1T", "Memory specification can not be satisfied"),
         ("slurm://short?python=/no/python", "/no/python: not found"),
     ],
 )
@@ -167,7 +168,9 @@ def test_times_are_read_as_slurm_reads_them(time, seconds):
     assert parse_request(f"slurm://?time={time}").seconds == seconds
 
 
-@pytest.mark.parametrize("query", ["nodes=0", "cpus=many", "nodes=1001", "idle=soon", "wrap=true", "=1", "qos=a%00"])
+@pytest.mark.parametrize(
+    "query", ["nodes=0", "cpus=many", "nodes=1001", "idle=soon", "time=1h", "wrap=true", "=1", "qos=a%00"]
+)
 def test_a_bad_setting_is_refused_by_name(query):
     with pytest.raises(JobmeshError, match=r"slurm://short\?"):
         Cluster(f"slurm://short?{query}")
@@ -177,7 +180,7 @@ MOCK_JOB = {"SLURM_JOB_CPUS_PER_NODE": "2(x3),1", "SLURM_JOB_NODELIST": "n[01-03
 
 
 def test_host_lists_and_cpu_counts_expand(monkeypatch):
-    assert list(grant.expand_hosts("a,r[1-2]n[09-10]-ib")) == ["a", "r1n09-ib", "r1n10-ib", "r2n09-ib", "r2n10-ib"]
+    assert hosts("a,r[1-2]n[09-10]-ib") == ["a", "r1n09-ib", "r1n10-ib", "r2n09-ib", "r2n10-ib"]
     for name, value in MOCK_JOB.items():
         monkeypatch.setenv(name, value)
     counts = []
