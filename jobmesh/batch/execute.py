@@ -7,9 +7,9 @@ import signal
 import stat
 import threading
 
-from jobmesh.batch import usage
 from jobmesh.batch.options import SRUN, Options, ranked, srun_variables
 from jobmesh.batch.request import STEP_BLOB, Request, Work, later
+from jobmesh.batch.step import parse_command
 from jobmesh.batch.variables import INSIDE_JOB, step_variables
 from jobmesh.cli import USAGE_STATUS, say
 from jobmesh.cli.interrupts import Interrupts
@@ -62,11 +62,9 @@ class Feeder:
 
 
 def main(arguments: list[str]) -> int:
-    options, command = SRUN.parse(arguments)
-    if usage.answered(options, usage.EXEC):
-        return 0
+    options, command = parse_command(arguments)
     if not command:
-        raise JobmeshError("name a command to run (see `jobmesh exec --help`)")
+        return 0
     if (srun := os.environ.get(INSIDE_JOB)) and os.path.exists(srun):
         os.execv(srun, [srun, *arguments])
     options = ranked(srun_variables(os.environ), options)

@@ -20,12 +20,20 @@ STEP_NAME = "jobmesh-step"  # of the process, by which `scancel --signal` finds 
 WITH_WARNING = "--with-warning"
 
 
-def run_step(arguments: list[str]) -> int:
+def parse_command(arguments: list[str]) -> tuple[Options, list[str]]:
+    """There is no command if the options asked for help, which has then been printed."""
     options, command = SRUN.parse(arguments)
     if usage.answered(options, usage.EXEC):
-        return 0
+        return options, []
     if not command:
-        raise JobmeshError("name a command to run")
+        raise JobmeshError("name a command to run (see `jobmesh exec --help`)")
+    return options, command
+
+
+def run_step(arguments: list[str]) -> int:
+    options, command = parse_command(arguments)
+    if not command:
+        return 0
     own_folder, path = os.path.dirname(os.environ[INSIDE_JOB]), os.environ.get("PATH", os.defpath)
     if own_folder not in path.split(":"):  # A login shell has reset it.
         os.environ["PATH"] = f"{own_folder}:{path}"
