@@ -16,9 +16,9 @@ import select
 from time import monotonic
 
 from jobmesh.agent.keeper import linux
-from jobmesh.agent.keeper.bulk import PIPE_BYTES, Overflow, widen
 from jobmesh.agent.keeper.frames import FrameReader, frame, take_ticket
 from jobmesh.agent.keeper.launch import Launcher, LaunchError
+from jobmesh.agent.keeper.pipes import READ_BYTES, Pipes
 from jobmesh.agent.keeper.product import LOOK_AGAIN_SECONDS, Guard
 
 TYPE_CHECKING = False
@@ -29,32 +29,20 @@ if TYPE_CHECKING:
     from jobmesh.agent.keeper.frames import Frame
 
 NEVER = float("inf")
-READ_BYTES = 2**18
-LAST_READS = 64  # empty any pipe, however its task has widened it, and yet a background writer holds no result up
 MEMORY_CHECK_SECONDS = 0.2
 # A task that ends within this time has its output and its status sent in one write.
-FIRST_OUTPUT_SECONDS = 0.005
-OVERFLOW_AFTER_BYTES = 2**16
-_STDOUT, _OVERFLOW = 1, 6  # as in the task model
+FIRST_OUTPUT_SECONDS, FIRST_OUTPUT_BYTES = 0.005, 2**16
 
 
 class Task:
-    def __init__(self, ticket: int, pid: int, pipes: dict[int, int], held: list[int], stdin: int | None) -> None:
-        self.ticket, self.pid = ticket, pid
-        self.pipes = pipes  # read end to stream
-        # The write ends stay open here, which spares a wake-up at the end of each stream.
-        self.held = held
-        self.stdin, self.input, self.input_ended = stdin, memoryview(b""), False
-        self.input_file: int | None = None
-        self.stdout_bytes, self.fault = 0, ""
-        self.overflow: Overflow | None = None
+    def __init__(self, ticket: int, pid: int, pipes: Pipes, guard: Guard | None) -> None:
+        self.ticket, self.pid, self.pipes, self.guard = ticket, pid, pipes, guard
         self.started = monotonic()
         self.code: int | None = None
         self.cpu_seconds, self.peak_memory = 0.0, 0
         self.kill_at = NEVER
         self.check_memory_at = NEVER
         self.stopped = self.out_of_memory = self.produced = False
-        self.guard: Guard | None = None
         self.look_at = NEVER  # for a product that has yet to appear
 
 
@@ -120,15 +108,17 @@ class Keeper:
                     self._send()
                 if events & ~select.POLLOUT:
                     self._receive()
-            elif task is not None and descriptor == task.stdin:
-                self._feed(task)
-            elif task is not None and descriptor in task.pipes:
-                self._read(task, descriptor)
+            elif task is not None and descriptor == task.pipes.feed:
+                self._outbox += task.pipes.write()
+            elif task is not None and descriptor in task.pipes.outputs:
+                self._outbox += task.pipes.read(descriptor)
+                if len(self._outbox) >= FIRST_OUTPUT_BYTES:
+                    self._send_at = 0.0
 
     def _watch(self, task: Task) -> float:
         """Does what is due, and returns when to look again."""
         now = monotonic()
-        if now >= task.kill_at:
+        if now >= task.kill_at or task.pipes.fault:
             self._finish(task, kill=True)
             return 0.0
         if now >= task.look_at:
@@ -170,8 +160,8 @@ class Keeper:
         if self._congested != bool(self._outbox):
             self._congested = not self._congested
             self._poll.modify(self._control, select.POLLIN | (select.POLLOUT if self._congested else 0))
-            for pipe in self._task.pipes if self._task else ():
-                self._poll.modify(pipe, 0 if self._congested else select.POLLIN)
+            if self._task is not None:
+                self._task.pipes.listen(not self._congested)
 
     def _set_profile(
         self, env: dict[bytes, bytes], shell: Any, umask: int, memory: int, sweep: bool, overflow: bytes = b""
@@ -213,11 +203,8 @@ class Keeper:
     def _input(self, ticket: int, data: bytes) -> None:
         if self._task is None:
             self._start_next()
-        task = self._task
-        if task is not None and task.ticket == ticket and task.stdin is not None:
-            task.input = memoryview(bytes(task.input) + data)
-            task.input_ended |= not data
-            self._poll.register(task.stdin, select.POLLOUT)
+        if self._task is not None and self._task.ticket == ticket:
+            self._task.pipes.add_input(data)
 
     # Running a task.
 
@@ -234,104 +221,25 @@ class Keeper:
             return False
         ticket, line, env, cwd, redirects, streams, stdin, product = self._queue.pop(self._claimed)
         self._claimed = None
-        guard = None if product is None else Guard(*product)
+        guard, pipes = None if product is None else Guard(*product), None
         try:
             if ticket == self._stopped_early:
                 raise LaunchError("it was stopped before it could start", -_signal.SIGKILL)
-            self._task = self._launch(ticket, line, env, cwd, redirects, streams, stdin, guard)
+            pipes = Pipes(self._poll, ticket, streams, stdin, self._overflow_folder)
+            descriptors = {0: self._null, **pipes.far_ends, **dict(enumerate(self._passed, streams + 1))}
+            pid = self._launcher.launch(line, env, cwd, descriptors, redirects, guard.begin if guard else None)
         except LaunchError as error:
+            if pipes is not None:
+                pipes.close()
             if guard is not None:
                 guard.end(succeeded=False)
             self._outbox += frame("ended", ticket, error.code, 0.0, 0.0, 0, error.reason, False, False)
-        return True
-
-    def _launch(
-        self,
-        ticket: int,
-        line: Any,
-        env: Any,
-        cwd: bytes,
-        redirects: Any,
-        streams: int,
-        stdin: bytes | str | bool | None,
-        guard: Guard | None,
-    ) -> Task:
-        """`stdin` is the whole input, the file that has it, True for input that is still to come, or None."""
-        descriptors, pipes, held, feed = {0: self._null}, {}, [], None
-        try:
-            input_file = os.open(stdin, os.O_RDONLY) if isinstance(stdin, str) else None
-        except OSError as error:
-            raise LaunchError(f"cannot read its stdin: {error.strerror}") from None
-        for stream in range(1, streams + 1):
-            pipe, descriptors[stream] = os.pipe()
-            pipes[pipe] = stream
-            held.append(descriptors[stream])
-        for number, descriptor in enumerate(self._passed, streams + 1):
-            descriptors[number] = descriptor
-        if stdin is not None:
-            descriptors[0], feed = os.pipe()
-            held.append(descriptors[0])
-        try:
-            pid = self._launcher.launch(line, env, cwd, descriptors, redirects, guard.begin if guard else None)
-        except LaunchError:
-            for descriptor in (*pipes, *held, *(each for each in (feed, input_file) if each is not None)):
-                os.close(descriptor)
-            raise
-        task = Task(ticket, pid, pipes, held, feed)
-        task.guard, task.input_file = guard, input_file
+            return True
+        task = self._task = Task(ticket, pid, pipes, guard)
         self._send_at = task.started + FIRST_OUTPUT_SECONDS
-        for pipe in pipes:
-            self._poll.register(pipe, select.POLLIN)
-        if feed is not None:
-            os.set_blocking(feed, False)
-            if stdin is not True:
-                task.input, task.input_ended = memoryview(stdin if isinstance(stdin, bytes) else b""), True
-                if input_file is not None or len(task.input) > 2**16:
-                    widen(feed, PIPE_BYTES)
-                self._poll.register(feed, select.POLLOUT)
         if self._memory:
             task.check_memory_at = task.started + MEMORY_CHECK_SECONDS / 4
-        return task
-
-    def _feed(self, task: Task) -> None:
-        assert task.stdin is not None
-        try:
-            if task.input_file is not None and os.sendfile(task.stdin, task.input_file, None, PIPE_BYTES):
-                return
-            written = os.write(task.stdin, task.input)
-        except BlockingIOError:
-            return
-        task.input = task.input[written:]
-        if not task.input:
-            self._poll.unregister(task.stdin)
-            if task.input_ended:
-                os.close(task.stdin)
-                task.stdin = None
-            else:
-                self._outbox += frame("consumed", task.ticket)
-
-    def _read(self, task: Task, pipe: int) -> None:
-        if self._overflow_folder and task.pipes[pipe] == _STDOUT and task.stdout_bytes >= OVERFLOW_AFTER_BYTES:
-            self._overflow(task, pipe)
-            return
-        data = os.read(pipe, READ_BYTES)
-        task.stdout_bytes += len(data) * (task.pipes[pipe] == _STDOUT)
-        self._outbox += frame("output", task.ticket, task.pipes[pipe], data)
-        if len(self._outbox) >= 2**16:
-            self._send_at = 0.0
-        if len(data) == 2**16:
-            widen(pipe, READ_BYTES)
-
-    def _overflow(self, task: Task, pipe: int) -> None:
-        try:
-            if task.overflow is None:
-                task.overflow = Overflow(self._overflow_folder, pipe)
-                self._outbox += frame("output", task.ticket, _OVERFLOW, task.overflow.path)
-            task.overflow.take(pipe)
-        except OSError as error:
-            folder = os.fsdecode(os.path.dirname(self._overflow_folder))
-            task.fault = f"cannot keep output in {folder}: {error.strerror}; set TMPDIR to a folder with more room"
-            task.kill_at = min(task.kill_at, monotonic())
+        return True
 
     def _reap(self, block: bool = False) -> bool:
         """Collects the children that have ended, and returns whether any is left."""
@@ -378,31 +286,12 @@ class Keeper:
             self._kill_all()
         self._task = None
         if self._congested:
-            for pipe in task.pipes:
-                self._poll.modify(pipe, select.POLLIN)
-        for _ in range(LAST_READS):
-            if not (ready := [descriptor for descriptor, _ in self._poll.poll(0) if descriptor in task.pipes]):
-                break
-            for pipe in ready:
-                self._read(task, pipe)
-        for pipe in task.pipes:
-            self._poll.unregister(pipe)
-        if task.stdin is not None:
-            self._poll.register(task.stdin)
-            self._poll.unregister(task.stdin)
-            os.close(task.stdin)
-        for descriptor in task.held:
-            os.close(descriptor)
-        if task.input_file is not None:
-            os.close(task.input_file)
-        if task.overflow is not None:
-            task.overflow.close()
+            task.pipes.listen(True)
+        self._outbox += task.pipes.read_the_rest()
+        task.pipes.close(keep_outputs=self._retired)
         if self._retired:
-            self._leftover_pipes = list(task.pipes)
+            self._leftover_pipes = list(task.pipes.outputs)
             os.close(self._on_duty)
-        else:
-            for pipe in task.pipes:
-                os.close(pipe)
         self._outbox += frame(
             "ended",
             task.ticket,
@@ -410,7 +299,7 @@ class Keeper:
             monotonic() - task.started,
             task.cpu_seconds,
             task.peak_memory,
-            (task.guard.end(task.produced) if task.guard else "") or task.fault,
+            (task.guard.end(task.produced) if task.guard else "") or task.pipes.fault,
             task.out_of_memory,
             self._retired,
         )

@@ -1,0 +1,125 @@
+"""One task's input and output, as its keeper holds them."""
+
+from __future__ import annotations
+
+import os
+import select
+
+from jobmesh.agent.keeper.bulk import PIPE_BYTES, Overflow, widen
+from jobmesh.agent.keeper.frames import frame
+from jobmesh.agent.keeper.launch import LaunchError
+
+READ_BYTES = 2**18
+LAST_READS = 64  # empty any pipe, however its task has widened it, and yet a background writer holds no result up
+OVERFLOW_AFTER_BYTES = 2**16
+_USUAL_PIPE_BYTES = 2**16
+_STDOUT, _OVERFLOW = 1, 6  # as in the task model
+
+
+class Pipes:
+    """What is to be said to the agent comes back from these methods, as frames."""
+
+    def __init__(
+        self, poll: select.poll, ticket: int, streams: int, stdin: bytes | str | bool | None, overflow_folder: bytes
+    ) -> None:
+        """`stdin` is the whole input, the file that has it, True for input that is still to come, or None."""
+        self._poll, self._ticket, self._overflow_folder = poll, ticket, overflow_folder
+        try:
+            self._input_file = os.open(stdin, os.O_RDONLY) if isinstance(stdin, str) else None
+        except OSError as error:
+            raise LaunchError(f"cannot read its stdin: {error.strerror}") from None
+        self._input, self._input_ended = memoryview(stdin if isinstance(stdin, bytes) else b""), stdin is not True
+        self._stdout_bytes = 0
+        self._overflow: Overflow | None = None
+        self.fault = ""  # why output could not be kept
+        self.outputs: dict[int, int] = {}  # read end to stream
+        # The task's ends, by its own numbers. They stay open here, which spares a wake-up when each stream ends.
+        self.far_ends: dict[int, int] = {}
+        self.feed: int | None = None
+        for stream in range(1, streams + 1):
+            pipe, self.far_ends[stream] = os.pipe()
+            self.outputs[pipe] = stream
+            poll.register(pipe, select.POLLIN)
+        if stdin is not None:
+            self.far_ends[0], self.feed = os.pipe()
+            os.set_blocking(self.feed, False)
+            if self._input_file is not None or len(self._input) > _USUAL_PIPE_BYTES:
+                widen(self.feed, PIPE_BYTES)
+            poll.register(self.feed, select.POLLOUT if self._input_ended else 0)
+
+    def listen(self, listening: bool) -> None:
+        for pipe in self.outputs:
+            self._poll.modify(pipe, select.POLLIN if listening else 0)
+
+    def add_input(self, data: bytes) -> None:
+        """No data ends it."""
+        if self.feed is not None:
+            self._input = memoryview(bytes(self._input) + data)
+            self._input_ended |= not data
+            self._poll.modify(self.feed, select.POLLOUT)
+
+    def write(self) -> bytes:
+        assert self.feed is not None
+        try:
+            if self._input_file is not None and os.sendfile(self.feed, self._input_file, None, PIPE_BYTES):
+                return b""
+            self._input = self._input[os.write(self.feed, self._input) :]
+        except BlockingIOError:
+            return b""
+        if self._input:
+            return b""
+        if self._input_ended:
+            self._close_feed()
+            return b""
+        self._poll.modify(self.feed, 0)
+        return frame("consumed", self._ticket)
+
+    def read(self, pipe: int) -> bytes:
+        stream = self.outputs[pipe]
+        if stream == _STDOUT and self._overflow_folder and self._stdout_bytes >= OVERFLOW_AFTER_BYTES:
+            return self._let_overflow(pipe)
+        data = os.read(pipe, READ_BYTES)
+        self._stdout_bytes += len(data) * (stream == _STDOUT)
+        if len(data) == _USUAL_PIPE_BYTES:
+            widen(pipe, READ_BYTES)
+        return frame("output", self._ticket, stream, data)
+
+    def _let_overflow(self, pipe: int) -> bytes:
+        announcement = b""
+        try:
+            if self._overflow is None:
+                self._overflow = Overflow(self._overflow_folder, pipe)
+                announcement = frame("output", self._ticket, _OVERFLOW, self._overflow.path)
+            self._overflow.take(pipe)
+        except OSError as error:
+            folder = os.fsdecode(os.path.dirname(self._overflow_folder))
+            self.fault = f"cannot keep output in {folder}: {error.strerror}; set TMPDIR to a folder with more room"
+        return announcement
+
+    def read_the_rest(self) -> bytes:
+        frames = []
+        for _ in range(LAST_READS):
+            if not (ready := [descriptor for descriptor, _ in self._poll.poll(0) if descriptor in self.outputs]):
+                break
+            frames += [self.read(pipe) for pipe in ready]
+        return b"".join(frames)
+
+    def close(self, keep_outputs: bool = False) -> None:
+        """Outputs are kept open for processes that the task has left in the background."""
+        self._close_feed()
+        for descriptor in self.far_ends.values():
+            os.close(descriptor)
+        if self._input_file is not None:
+            os.close(self._input_file)
+        if self._overflow is not None:
+            self._overflow.close()
+        for pipe in self.outputs:
+            self._poll.unregister(pipe)
+            if not keep_outputs:
+                os.close(pipe)
+
+    def _close_feed(self) -> None:
+        if self.feed is not None:
+            self._poll.unregister(self.feed)
+            os.close(self.feed)
+            self.feed = None
