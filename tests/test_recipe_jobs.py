@@ -157,6 +157,7 @@ def test_each_way_to_fail_fails_that_job_alone():
         (ComputeJob("h", " "), "job 1: its command must be"),
         (ComputeJob("h", "python 'open"), "no closing quotation"),
         (ComputeJob("h", "true", resources={"cores": "many"}), "cores must be a whole number"),
+        (ComputeJob("h", "true", resources={"memory": "lots"}), "job 1: memory is a number"),
     ],
 )
 def test_a_bad_job_is_refused_before_any_runs(job, message):
@@ -229,7 +230,8 @@ def test_limits_per_node_and_cores(mesh):
         print(*[job.results["threads"] for job in jobs.values()])
         """
     )
-    assert run(script, "-S", ",".join(agent.url for agent in agents))[0] == "2 2 8\n"
+    stdout, log = run(script, "-S", ",".join(agent.url for agent in agents), "--dashboard", "0")
+    assert stdout == "2 2 8\n" and "the dashboard is at http://127.0.0.1:" in log
 
 
 def test_a_job_waits_out_a_dropped_link_and_logs_live(mesh, proxy):
@@ -281,7 +283,7 @@ def test_a_signal_stops_the_jobs_and_keeps_what_has_finished(number):
 
 def test_ctrl_c_does_not_wait_for_a_silent_node(mesh, proxy):
     link = proxy(mesh.agent("a").port)
-    recipe = start_logging(reporting("[ComputeJob('a', command, ['never'])]"), "-S", link.url)
+    recipe = start_logging(reporting("[ComputeJob('a', command, ['never'])]"), "-S", link.url, "--node-timeout", "300")
     logged(r"\[a\] waiting")
     link.stall()
     os.killpg(recipe.pid, signal.SIGINT)

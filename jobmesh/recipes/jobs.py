@@ -44,6 +44,16 @@ class ComputeJob:
         return f"<ComputeJob on {self.host or 'any host'}: {self.command}>"
 
 
+def _memory_problem(memory: object) -> str:
+    from jobmesh.cluster.options import Options
+
+    try:
+        Options().changed(None, memory=memory)
+    except (ValueError, TypeError) as error:
+        return str(error)
+    return ""
+
+
 class _Watcher:
     """Logs what one job says, as it says it, and fills in its results."""
 
@@ -63,7 +73,7 @@ class _Watcher:
             problem = "its arguments must be a list"
         elif bad := [name for name, n in job.resources.items() if name != "memory" and not str(n).isdecimal()]:
             problem = f"its resource {bad[0]} must be a whole number"
-        else:
+        elif not (problem := _memory_problem(job.resources.get("memory"))):
             try:
                 return notes.request(list(job.arguments), self._logger.getEffectiveLevel(), job.host is None, claim)
             except Exception as error:
