@@ -183,7 +183,12 @@ def test_a_node_script_imports_next_to_nothing():
         "import sys; before = set(sys.modules); from jobmesh.recipes import NodeTask; print(*set(sys.modules) - before)"
     )
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert sorted(set(loaded) - set(sys.builtin_module_names)) == ["jobmesh", "jobmesh.recipes", "jobmesh.recipes.node", "jobmesh.recipes.notes"]
+    assert sorted(set(loaded) - set(sys.builtin_module_names)) == [
+        "jobmesh",
+        "jobmesh.recipes",
+        "jobmesh.recipes.node",
+        "jobmesh.recipes.notes",
+    ]
 
 
 @with_samples

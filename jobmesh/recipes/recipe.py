@@ -212,7 +212,9 @@ class RemoteCommandRecipeMixIn:
                 self.logger.info("[%s] would run %s with %.1000r", job.host or "any", job.command, job.arguments)
                 job.results.update(returncode=0, job_duration=0.0)
         else:
-            run_jobs(jobs, self._hosts, self.logger, int(str(limit)), self._step and f"{self._step}-{next(self._calls)}")
+            run_jobs(
+                jobs, self._hosts, self.logger, int(str(limit)), self._step and f"{self._step}-{next(self._calls)}"
+            )
         if any(job.results["returncode"] for job in jobs):
             self.error.set()
         return dict(enumerate(jobs))
