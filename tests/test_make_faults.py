@@ -292,12 +292,14 @@ def test_a_build_over_ssh(sshd, rebuilding):
     assert (read("after"), lines("starts")[0].split()[0]) == ("start newer\nend\n", "host1")
 
 
-def test_a_job_that_is_cancelled_is_put_right_and_cannot_be_retried_behind_the_records(rebuilding):
+def test_a_job_may_be_cancelled_but_not_retried_behind_the_records(rebuilding):
     build = halfway("-p", "1")
     jobmesh("cancel", "1")
     assert "was cancelled" in ended(build, 1)
+    write({"fail": ""})
+    make("--controller", "home", status=1)
     write({"go": ""})
-    jobmesh("retry", "1")
-    assert jobmesh("wait", "1", status=None).returncode != 0
-    assert "the command that submitted the task has ended" in jobmesh("show", "1").stdout
+    jobmesh("retry", "2")
+    assert jobmesh("wait", "2", status=None).returncode != 0
+    assert "the command that submitted the task has ended" in jobmesh("show", "2").stdout
     assert read("half") == "start old\nend\n"
