@@ -1,18 +1,17 @@
 """Times, sizes, counts, signals and host lists, as Slurm spells them."""
 
-import re
 import signal
 from collections.abc import Callable
-from itertools import product
-from math import prod
 from typing import TypeVar
 
 from jobmesh.batch.options import Options
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.slurm_values import NUMBER
+from jobmesh.protocols.slurm_values import hosts as hosts
+from jobmesh.protocols.slurm_values import matched as matched
+from jobmesh.protocols.slurm_values import minutes as minutes
 
 _T = TypeVar("_T")
-MOST_HOSTS = 100_000
-_NUMBER = "([0-9]{1,9})"
 
 
 def read(options: Options, name: str, parse: Callable[[str], _T], default: _T) -> _T:
@@ -25,29 +24,12 @@ def read(options: Options, name: str, parse: Callable[[str], _T], default: _T) -
         raise JobmeshError(f"--{name}={options[name][:80]}: {error}") from None
 
 
-def matched(pattern: str, text: str, advice: str) -> re.Match[str]:
-    if not (match := re.fullmatch(pattern, text, re.IGNORECASE | re.ASCII)):
-        raise ValueError(advice)
-    return match
-
-
 def count(text: str) -> int:
     return int(matched("0*[1-9][0-9]{0,8}", text, "write a whole number above zero")[0])
 
 
 def integer(text: str) -> int:
     return int(matched("[-+]?[0-9]{1,10}", text, "write a whole number")[0])
-
-
-def minutes(text: str) -> int:
-    """Rounded up. Zero stands for no limit."""
-    if text.lower() in ("unlimited", "infinite", "-1"):
-        return 0
-    advice = "write M, M:S, H:M:S, D-H, D-H:M or D-H:M:S"
-    days, *rest = matched(f"(?:{_NUMBER}-)?{_NUMBER}(?::{_NUMBER})?(?::{_NUMBER})?", text, advice).groups()
-    units = (3600, 60, 1) if days or rest[2] else (60, 1, 0)
-    seconds = int(days or 0) * 86400 + sum(int(field or 0) * unit for field, unit in zip(rest, units, strict=True))
-    return -(-seconds // 60)
 
 
 def megabytes(text: str) -> int:
@@ -63,7 +45,7 @@ def amounts(text: str) -> dict[str, int]:
     """From `name[:model][:count],...`. Models are not told apart."""
     found: dict[str, int] = {}
     for entry in text.split(",") if text.lower() not in ("", "none") else ():
-        pattern = rf"(?:gres[:/])?([a-z_][\w.@-]*)(?::(?![0-9]+$)[\w.-]+)?(?:[:=]{_NUMBER})?"
+        pattern = rf"(?:gres[:/])?([a-z_][\w.@-]*)(?::(?![0-9]+$)[\w.-]+)?(?:[:=]{NUMBER})?"
         name, number = matched(pattern, entry, "write NAME or NAME:COUNT, with commas between").groups()
         found[name] = found.get(name, 0) + int(number or 1)
     return found
@@ -71,7 +53,7 @@ def amounts(text: str) -> dict[str, int]:
 
 def gpus(text: str) -> int:
     return sum(
-        int(matched(rf"(?:[\w.-]+:)?{_NUMBER}", entry, "write COUNT or MODEL:COUNT")[1]) for entry in text.split(",")
+        int(matched(rf"(?:[\w.-]+:)?{NUMBER}", entry, "write COUNT or MODEL:COUNT")[1]) for entry in text.split(",")
     )
 
 
@@ -86,32 +68,9 @@ def signal_number(text: str) -> int:
 
 def warning(text: str) -> tuple[bool, int, int]:
     """From --signal: whether it is for the script itself, its number, and the seconds before the time limit."""
-    flags, name, seconds = matched(rf"(?:([br]+):)?(\w+)(?:@{_NUMBER})?", text, "write [B:]SIGNAL[@SECONDS]").groups()
+    flags, name, seconds = matched(rf"(?:([br]+):)?(\w+)(?:@{NUMBER})?", text, "write [B:]SIGNAL[@SECONDS]").groups()
     return "b" in (flags or "").lower(), signal_number(name), int(seconds or 60)
 
 
 def appends(text: str) -> bool:
     return matched("a(ppend)?|t(runcate)?", text, "write append or truncate")[0][0] in "aA"
-
-
-def hosts(text: str) -> list[str]:
-    """Expands `n[01-03,07],login`."""
-    names: list[str] = []
-    for entry in re.findall(r"(?:\[[^\[\]]*\]|[^,\s])+", text):
-        pieces = re.split(r"\[([^\[\]]*)\]", entry)
-        choices = [_numbered(piece) if at % 2 else [piece] for at, piece in enumerate(pieces)]
-        if len(names) + prod(map(len, choices)) > MOST_HOSTS:
-            raise ValueError(f"it names more than {MOST_HOSTS:,} hosts")
-        names += map("".join, product(*choices))
-    return names
-
-
-def _numbered(text: str) -> list[str]:
-    found: list[str] = []
-    for part in text.split(","):
-        first, last = matched(f"{_NUMBER}(?:-{_NUMBER})?", part, "write names, or ranges like n[01-03,07]").groups()
-        numbers = range(int(first), int(last or first) + 1)
-        if not 0 < len(numbers) <= MOST_HOSTS - len(found):
-            raise ValueError(f"the range {part} runs backwards, or makes more than {MOST_HOSTS:,} hosts")
-        found += [str(number).zfill(len(first)) for number in numbers]
-    return found
