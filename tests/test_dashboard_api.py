@@ -252,6 +252,9 @@ def test_a_cluster_serves_one_until_it_is_shut_down(monkeypatch):
         assert stream(kept[201], "stdout") == b"201\n".rjust(TAIL_BYTES, b"\0")
         assert api.find(1, text="echo 20") == [20, 200, 201]
         assert api.find(1, text="divmod") == [202]
+        assert cluster.submit(int, "one").exception()
+        (call,) = api.get("jobs/1/tasks", state="failed", rule="int")["tasks"]
+        assert "ValueError" in call["why"]
         assert "only a standing controller" in api.post("jobs/1/retry", 400)["error"]
 
     def refuses():
@@ -288,3 +291,16 @@ def test_the_manuals_examples_run_and_leave_the_global_reactor_alone():
     assert done.returncode == 0, done.stderr
     assert '"state":"failed"' in done.stdout
     assert len(Path("attempts.csv").read_text().splitlines()) == 4
+
+
+def test_make_names_tasks_by_target_and_rule():
+    Path("MarioFile").write_text(f"[DEFAULT]\nall: a.up\n    {until_exists('end')}; touch all\n\n[up]\n(.*)\\.up:\n    touch ${{TARGET}}\n")
+    with start_jobmesh("make", "--dashboard", "0", "all") as make:
+        try:
+            api = Api(next(line for line in make.stderr if "dashboard" in line).split()[-1])
+            wait_until(lambda: api.request("GET", "/api/jobs/1/tasks/2").status == 200)
+            graph = api.get("jobs/1/graph")
+        finally:
+            Path("end").touch()
+    assert [(task["command"], task["label"]) for task in graph["tasks"]] == [("a.up", r"(.*)\.up"), ("all", "all")]
+    assert (graph["edges"], make.returncode) == ([[1, 2]], 0)

@@ -49,7 +49,7 @@ export const hasEnded = (task) => !["running", "waiting", "suspended", "unknown"
 
 /** What the controller says of a task or an attempt, with the exit status if that is what it failed by. */
 export function reason({ state, code, why }) {
-  const status = state !== "failed" ? "" : code < 0 ? `killed by signal ${-code}` : `exit status ${code}`;
+  const status = state !== "failed" || why.startsWith("it raised") ? "" : code < 0 ? `killed by signal ${-code}` : `exit status ${code}`;
   return [status, why].filter(Boolean).join("; ");
 }
 
