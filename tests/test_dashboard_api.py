@@ -253,8 +253,8 @@ def test_a_cluster_serves_one_until_it_is_shut_down(monkeypatch):
         assert api.find(1, text="echo 20") == [20, 200, 201]
         assert api.find(1, text="divmod") == [202]
         assert cluster.submit(int, "one").exception()
-        (call,) = api.get("jobs/1/tasks", state="failed", rule="int")["tasks"]
-        assert "ValueError" in call["why"]
+        (call,) = api.find(1, state="failed", rule="int")
+        assert "ValueError" in api.get(f"jobs/1/tasks/{call}")["why"]
         assert "only a standing controller" in api.post("jobs/1/retry", 400)["error"]
 
     def refuses():
@@ -294,7 +294,9 @@ def test_the_manuals_examples_run_and_leave_the_global_reactor_alone():
 
 
 def test_make_names_tasks_by_target_and_rule():
-    Path("MarioFile").write_text(f"[DEFAULT]\nall: a.up\n    {until_exists('end')}; touch all\n\n[up]\n(.*)\\.up:\n    touch ${{TARGET}}\n")
+    Path("mario.ini").write_text(
+        f"[all]\nall: a.up\n    {until_exists('end')}; touch all\n\n[up]\n(.*)\\.up:\n    touch ${{TARGET}}\n"
+    )
     with start_jobmesh("make", "--dashboard", "0", "all") as make:
         try:
             api = Api(next(line for line in make.stderr if "dashboard" in line).split()[-1])
