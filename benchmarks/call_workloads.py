@@ -9,7 +9,7 @@ import statistics
 import sys
 import time
 
-SECONDS = 0.7  # that a rate is measured for, at least
+SECONDS = 0.5  # that a rate is measured for, at least
 
 
 def echo(value):

@@ -22,13 +22,14 @@ from jobmesh.protocols.calls import INITIALIZER_FAILED
 from jobmesh.protocols.codec import Message
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import Chatter, Output
-from jobmesh.protocols.tasks import BROKEN, CANCELLED, JobSpec, Result
+from jobmesh.protocols.tasks import BROKEN, CANCELLED, STOP_GRACE_SECONDS, JobSpec, Result
 
 if TYPE_CHECKING:
     from jobmesh.staging import Stager
 
 NODES_SECONDS = 2.0
 START_UP_SECONDS = 5.0
+KILL_SECONDS = STOP_GRACE_SECONDS + 1
 _log = logging.getLogger("jobmesh")
 
 
@@ -183,6 +184,8 @@ class Session:
             self.cancel_unstarted()
         self._take_stock()
         if wait and not self.pump.is_current():
+            if kill and not self._finished.wait(KILL_SECONDS):
+                self.client.close()  # A node is silent. Its agent kills the tasks once it finds us gone.
             self._finished.wait()
             self.pump.join_if_ended()
 
