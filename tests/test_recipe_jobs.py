@@ -281,9 +281,9 @@ def test_a_signal_stops_the_jobs_and_keeps_what_has_finished(number):
     assert len(lines("ledger")) == 2 and "Traceback" not in Path("log").read_text()
 
 
-def test_ctrl_c_ends_a_recipe_whose_node_is_silent(mesh, proxy):
+def test_ctrl_c_does_not_wait_for_a_silent_node(mesh, proxy):
     link = proxy(mesh.agent("a").port)
-    recipe = start_logging(reporting("[ComputeJob('a', command, ['never'])]"), "-S", link.url)
+    recipe = start_logging(reporting("[ComputeJob('a', command, ['never'])]"), "-S", link.url, "--node-timeout", "300")
     logged(r"\[a\] waiting")
     link.stall()
     os.killpg(recipe.pid, signal.SIGINT)
