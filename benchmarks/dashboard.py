@@ -133,7 +133,7 @@ def calls():
 
             def top_up():
                 """With the node drained, or it would take them as fast as they come."""
-                if (job := api.get("jobs/1/summary"))["waiting"] < TASKS // 4:
+                if (job := api.get("jobs/1/summary"))["waiting"] < TASKS // 2:
                     api.post("nodes/a/drain")
                     add(TASKS // 2)
                     wait_until(

@@ -91,4 +91,5 @@ def _array_tasks(numbers: Numbers, step: Any, first: int) -> Iterator[TaskRow]:
 def spell(line: bytes | Sequence[bytes], most: int = LONGEST_COMMAND) -> str:
     """A command line or path as text, with its blanks as variables."""
     shown = os.fsdecode(line[:most]) if isinstance(line, bytes) else shlex.join(map(os.fsdecode, line))
-    return re.sub(r"\0(\w+):\d+\0", r"${\1}", shown[:most])
+    shown = re.sub(r"\0\d+:\d+\0", "(a file sent with the job)", shown[:most])
+    return re.sub(r"\0(\w+):\d+\0", r"${\1}", shown)
