@@ -388,10 +388,9 @@ class Roster:
         node.problem = node.problem or "it has gone silent"
         if node.tasks:
             node.announced_lost = True
-            self._scheduler.notify(
-                None,
-                f"no word from {node.name} for {node.patience:.0f} s ({node.problem}): its tasks may move",
-            )
+            fate = "may move" if any(task.family.movable for task in node.tasks.values()) else "wait for it"
+            silence = f"no word from {node.name} for {node.patience:.0f} s ({node.problem})"
+            self._scheduler.notify(None, f"{silence}: its tasks {fate}")
         for task in reversed(list(node.tasks.values())):
             self._scheduler.displace(task)
         self._review(node)

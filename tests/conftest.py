@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import signal
 import time
 import uuid
 
@@ -12,6 +13,14 @@ from tests.support.daemons import Mesh
 from tests.support.processes import BIN, MARK, command_line, jobmesh, kill, marked_processes
 from tests.support.proxy import Proxy
 from tests.support.sshd import sshd  # noqa: F401
+
+
+@pytest.fixture(autouse=True, scope="session")
+def signals_as_in_a_terminal():
+    """Under `nohup` or a script's `&` these are ignored, and every process that a test starts would ignore them too."""
+    for number in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
 
 
 @pytest.fixture(autouse=True)

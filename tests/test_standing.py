@@ -9,6 +9,9 @@ from pathlib import Path
 import pytest
 
 from jobmesh import Cluster, JobmeshError
+from jobmesh.controller import embed
+from jobmesh.protocols.orders import Ended, Finished
+from jobmesh.protocols.tasks import Command, JobSpec, Profile
 from tests.support.daemons import ask, detach
 from tests.support.processes import BIN, is_alive, jobmesh, kill, lines, start_jobmesh, wait_until
 from tests.test_faults import ANNOUNCE, UNTIL_GO, go, started
@@ -198,28 +201,35 @@ def test_connect_says_what_is_missing(mesh):
 
 def test_a_restart_between_a_clients_last_task_and_its_last_result(home):
     jobmesh("up")
-    data = b"x" * 100_000  # a blob each, which the client drops after it has sealed the job
-    with Cluster.connect() as cluster:
-        first, second = (
-            cluster.spawn(f"until test -e {name}; do sleep 0.05; done; wc -c", stdin=data) for name in "ab"
-        )
-        third = cluster.spawn(f"{UNTIL_GO}; false", stdin=data)
-        cluster.shutdown(wait=False)
-        Path("a").touch()
-        assert first.result().stdout == b"100000\n"
-        wait_until(lambda: not (home / "jobs/1.1").exists())
-        kill_controller(home)
-        jobmesh("up")
-        Path("b").touch()
-        assert second.result().stdout == b"100000\n"
+    with embed.connect("home") as client:
+        job = client.open(JobSpec())
+        blobs = [job.put(b"x" * 100_000) for _ in range(3)]
+        command = Command(f"{UNTIL_GO}; wc -c".encode(), stdin=blobs[2])
+        job.add(1, job.define(Profile(cwd=os.getcwdb())), command.pack(), blobs[2:])
+        job.seal()
+        job.wait_until_stored()
+        for blob in blobs[:2]:  # steps that follow the seal, one on each side of the restart
+            assert (home / f"jobs/1.{blob}").exists()
+            job.drop(blob)
+            job.wait_until_stored()
+            wait_until(lambda blob=blob: not (home / f"jobs/1.{blob}").exists())
+            kill_controller(home)
+            jobmesh("up")
         go()
-        assert third.wait() == 1
+        assert next(event for event in client.events() if isinstance(event, Finished)).succeeded == 1
+    assert jobmesh("logs", "1").stdout == "100000\n"
 
 
 def test_a_retry_whose_input_was_dropped_says_so():
     jobmesh("up")
-    with Cluster.connect() as cluster:
-        assert cluster.spawn("false", stdin=b"x" * 100_000).wait() == 1
+    with embed.connect("home") as client:
+        job = client.open(JobSpec())
+        blob = job.put(b"input")
+        job.add(1, job.define(Profile()), Command(b"false", stdin=blob).pack(), [blob])
+        next(event for event in client.events() if isinstance(event, Ended))
+        job.drop(blob)
+        job.seal()
+        client.ask("wait", job=job.wait_until_stored())
     jobmesh("retry", "1")
     jobmesh("wait", "1", status=None)
     assert "no longer stored" in ask("show", 1)["tasks"][0]["why"]
