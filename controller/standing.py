@@ -116,9 +116,11 @@ class Standing:
             Acceptor(reactor, private, lambda peer: start_plain(reactor, controller.new_link(), peer.detach()))
         )
         homestead.sign(self._lock, self._listener.getsockname()[1] if self._listener else None)
+        # Not before: until the reactor runs, TERM would end twistd outright, and leave a new agent behind.
         for connector in connectors:
-            connector.start()
-        Logger(namespace="jobmesh.controller").info("The controller is serving {folder}", folder=self._folder)
+            reactor.callWhenRunning(connector.start)
+        log = Logger(namespace="jobmesh.controller")
+        reactor.callWhenRunning(log.info, "The controller is serving {folder}", folder=self._folder)
 
     def stop(self, stopped: Callable[[], object]) -> None:
         def closed() -> None:
