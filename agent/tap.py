@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 from twisted.application.service import Service
 from twisted.internet.defer import Deferred
 from twisted.logger import Logger
-from twisted.python import usage
 
 from jobmesh.agent.daemon import Agent
 from jobmesh.agent.nursery_handle import NurseryHandle
@@ -25,14 +24,15 @@ from jobmesh.protocols.addresses import (
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.link import Link
 from jobmesh.protocols.sockets import Acceptor, Backoff
-from jobmesh.protocols.twistd import host_reactor, refuse
+from jobmesh.protocols.twistd import PluginOptions, host_reactor, refuse
 
 PB_ALPN = b"jobmesh-pb"
 _log = Logger(namespace="jobmesh.agent")
 
 
-class Options(usage.Options):
-    synopsis = "[options]"
+class Options(PluginOptions):
+    plugin = "agent"
+    examples = ("--slots 8 --resource gpus=2", "--join head:7810 --credentials agent.pem")
     longdesc = "Runs tasks on this machine for any controller that holds the mesh's client.pem."
     optParameters: ClassVar = [
         ["listen", None, None, f"Where to listen: tcp:PORT[:interface=ADDRESS]. [default: tcp:{AGENT_PORT}]"],

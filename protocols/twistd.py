@@ -4,6 +4,9 @@ import os
 import sys
 from typing import Any, NoReturn
 
+from twisted.python import usage
+
+import jobmesh
 from jobmesh.protocols.reactors import Reactor, use_monotonic_time
 
 
@@ -19,3 +22,26 @@ def refuse(plugin: str, error: Exception) -> NoReturn:
     """Ends the start-up with one line, where twistd would print a traceback or its whole usage."""
     os.write(2, f"jobmesh {plugin}: {error}\n".encode(errors="replace"))
     sys.exit(1)
+
+
+class PluginOptions(usage.Options):
+    """Answers --help, --version and a mistyped option as the `jobmesh` commands do."""
+
+    synopsis = "[options]"
+    plugin: str
+    examples: tuple[str, ...]  # of options
+
+    def opt_version(self) -> NoReturn:
+        """Print jobmesh's version."""
+        print("jobmesh", jobmesh.__version__)
+        sys.exit(0)
+
+    def getUsage(self, width: int | None = None) -> str:
+        lines = [f"  twistd -n --pidfile= {self.plugin} {options}" for options in self.examples]
+        return "\n".join([super().getUsage(width), "examples:", *lines])
+
+    def parseOptions(self, options: Any = None) -> None:
+        try:
+            super().parseOptions(options)  # type: ignore[no-untyped-call]
+        except usage.UsageError as error:
+            refuse(self.plugin, usage.UsageError(f"{error} (see `twistd {self.plugin} --help`)"))
