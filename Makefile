@@ -17,6 +17,7 @@ lint: .venv-lint/ready
 	.venv-lint/bin/lint-imports
 
 bench: .venv-bench/ready
+	.ci/install
 	.venv-bench/bin/python -m benchmarks $(ARGS)
 
 clean:
