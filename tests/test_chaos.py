@@ -14,6 +14,7 @@ import pytest
 
 from jobmesh.controller import embed
 from tests.support.daemons import ask, detach
+from tests.support.namespaces import as_root
 from tests.support.processes import command_line, is_alive, jobmesh, lines, missing, needs, wait_until
 
 FULL = os.environ.get("JOBMESH_CHAOS") == "full"
@@ -130,6 +131,7 @@ class Storm:
 
 
 @pytest.mark.timeout(3600 if FULL else 300)
+@as_root
 def test_no_task_is_lost_repeated_or_overlapped(network, mesh, tmp_path):
     (tmp_path / "task").write_text(TASK)
     (tmp_path / "task").chmod(0o755)
