@@ -28,6 +28,7 @@ class Settings(NamedTuple):
     listen: str = ""
     ssh: str = ""  # the command that stands in for `ssh`
     dashboard: int | None = None  # its port
+    open_ended: bool = False  # it goes on though no node can be reached
 
 
 def parse_node(text: str) -> NodeSpec:
