@@ -77,3 +77,11 @@ def write_at(descriptor: int, data: bytes | bytearray, offset: int) -> None:
     while view:
         written = os.pwrite(descriptor, view, offset)
         view, offset = view[written:], offset + written
+
+
+def memory_file(name: str) -> int:
+    """The descriptor of a nameless file. Some Pythons, such as conda's, are built without `memfd_create`."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create(name)
+    with tempfile.TemporaryFile(prefix=name, dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None) as file:
+        return os.dup(file.fileno())
