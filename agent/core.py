@@ -19,7 +19,6 @@ from jobmesh.protocols.codec import Message
 from jobmesh.protocols.spool import spool_failure
 from jobmesh.protocols.tasks import BROKEN, CANCELLED, TIMED_OUT, Profile
 
-HOLD_SECONDS = 3600.0  # for a controller that has gone silent
 STANDING_HOLD_SECONDS = 24 * 3600.0
 PAUSE_BYTES = 3 * 2**18  # of one stream's unstored output: a task that writes faster than that is held up
 # Whatever stops a whole job or service sends TERM to the tasks too, perhaps just before the agent.
@@ -83,8 +82,9 @@ class AgentCore:
     def unlinked(self, session: Session, closed_by_peer: bool, now: float) -> None:
         session.peer, session.resumed = None, False
         self._unpause(session)
-        if closed_by_peer and not session.standing:
-            # A stalled controller keeps its link open. This one has died, unless it dials again.
+        irreplaceable = any(not attempt.family.movable for attempt in session.attempts.values())
+        if closed_by_peer and not session.standing and not (irreplaceable and m.is_undertaken(session.reach)):
+            # A stalled controller keeps its link open. This one has probably died, unless it dials again.
             session.give_up_at = min(session.give_up_at, now + session.patience)
         self.wake_at = min(self.wake_at, session.give_up_at)
 
@@ -103,7 +103,7 @@ class AgentCore:
             self._reporters[session].others.append(message)
 
     def _hold(self, session: Session, now: float) -> None:
-        session.give_up_at = now + (STANDING_HOLD_SECONDS if session.standing else HOLD_SECONDS)
+        session.give_up_at = now + (STANDING_HOLD_SECONDS if session.standing else m.HOLD_SECONDS)
         self.wake_at = min(self.wake_at, session.give_up_at)
 
     def _resume(self, session: Session, message: m.Resume, now: float) -> None:

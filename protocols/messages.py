@@ -12,7 +12,13 @@ EndedRow = tuple[int, int, int, str, int, float, float, int, str, bytes]
 
 LEASE_MARGIN_SECONDS = 1.0  # attempts are suspended this long before the controller may replace them
 LEAST_PATIENCE_SECONDS = 7.0
+HOLD_SECONDS = 3600.0  # that an agent keeps the attempts of an embedded controller that has gone silent
 MOST_PATIENCE_SECONDS = 300.0
+
+
+def is_undertaken(reach: str) -> bool:
+    """Whether an embedded controller's undertaker can dial such a node, to say that the controller has died."""
+    return reach in ("agent", "ssh")
 
 
 def patience_for(age: float) -> float:

@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from jobmesh.agent.core import HOLD_SECONDS
 from jobmesh.agent.daemon import Agent
 from jobmesh.agent.pb.process import Process
 from jobmesh.protocols import messages as m
@@ -29,7 +28,7 @@ class ClientSession:
         now, facts = agent.act(), agent.facts
         engage = m.Engage(f"pb-{os.urandom(8).hex()}", False, facts.name, facts.slots, 0, "agent")
         self._session = agent.core.engage(self, engage, now)
-        self.order(m.Resume((), now, HOLD_SECONDS))
+        self.order(m.Resume((), now, m.HOLD_SECONDS))
         if agent.stopping:
             agent.core.end(self._session)
 
@@ -39,7 +38,7 @@ class ClientSession:
 
     def renew(self) -> None:
         """Its commands can move nowhere, so the lease need never suspend them."""
-        self.order(m.Echo(self._agent.reactor.seconds(), HOLD_SECONDS))
+        self.order(m.Echo(self._agent.reactor.seconds(), m.HOLD_SECONDS))
 
     def oldest_age(self) -> float:
         now = self._agent.reactor.seconds()
