@@ -152,7 +152,8 @@ echo "$(cut -d' ' -f1 id.* | sort -u | wc -l) ids, $(cut -d' ' -f2 id.* | sort -
 run -a 1-3%1 -o '%3a' --wrap 'mkdir alone && sleep 0.2 && rmdir alone && echo alone'
 
 ### file patterns
-#= -ID-ID-ID-4294967294_n_root_localhost_batch_0_000_%_n_%q
+#= -ID-ID-ID-4294967294_n_
+#= _localhost_batch_0_000_%_n_%q
 run -J n -o 'p-%j-%A-%J-%a_%x_%u_%N_%s_%n_%3t_%%_%3x_%q' -e 'back\_%j' --wrap 'echo out; echo error >&2'
 
 ### padded job id

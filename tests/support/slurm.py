@@ -1,5 +1,6 @@
 """A real one-node Slurm, in a network namespace that has only loopback."""
 
+import getpass
 import os
 import subprocess
 import tempfile
@@ -11,6 +12,8 @@ TUNED = ("SchedulerParameters=batch_sched_delay=0,sched_min_interval=0", "Epilog
 _STAND_IN_GPUS = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random")
 # Slurm's resolver wants an address other than 127.0.0.1 on some interface.
 _NAMESPACE = "ip link set lo up && ip address add 127.0.0.2/8 dev lo && hostname localhost && echo ready && exec cat"
+# An ordinary user makes the network in a user namespace, and runs the daemons under their own name.
+_AS_ONESELF = ["--map-current-user", "--keep-caps"] if os.geteuid() else []
 
 
 class Slurm:
@@ -21,8 +24,6 @@ class Slurm:
 
     def __init__(self, cpus=2, gpus=0, settings=TUNED):
         needs("slurmctld", "slurmd", "sbatch", "munged", "unshare", "nsenter", "ip")
-        if os.geteuid() != 0:
-            missing("root, to run Slurm")
         self._shape = cpus, gpus, settings
         self._daemons = []
 
@@ -30,16 +31,17 @@ class Slurm:
         self._scratch = tempfile.TemporaryDirectory(prefix="slurm-")  # short, since it holds sockets
         self.folder = Path(self._scratch.name)
         self._holder = subprocess.Popen(
-            ["unshare", "--net", "--uts", "sh", "-c", _NAMESPACE],
+            ["unshare", *_AS_ONESELF, "--net", "--uts", "sh", "-c", _NAMESPACE],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=self._daemon_environment(),
         )
         self.prefix = ["nsenter", f"--target={self._holder.pid}", "--net", "--uts"]
+        self.prefix += ["--user", "--preserve-credentials"] if _AS_ONESELF else []
         self.prefix += ["env", f"SLURM_CONF={self.folder}/slurm.conf"]
         try:
             if self._holder.stdout.readline() != b"ready\n":
-                missing("network namespaces")
+                missing("root, or user namespaces")
             self._start()
         except BaseException:
             self._stop()
@@ -48,8 +50,8 @@ class Slurm:
 
     def __exit__(self, *_):
         try:
-            self.run("scancel", "--user=root", "--full", "--signal=KILL", status=None)
-            self.run("scancel", "--user=root", status=None)
+            self.run("scancel", "--me", "--full", "--signal=KILL", status=None)
+            self.run("scancel", "--me", status=None)
             wait_until(lambda: not self.jobs(), 60, "Slurm's jobs to end")
         finally:
             self._stop()
@@ -83,6 +85,8 @@ class Slurm:
         folder = self.folder
         lines = [
             "ClusterName=test",
+            f"SlurmUser={getpass.getuser()}",
+            f"SlurmdUser={getpass.getuser()}",
             "SlurmctldHost=localhost",
             f"AuthInfo=socket={folder}/munge.socket",
             f"StateSaveLocation={folder}/state",
