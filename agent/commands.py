@@ -26,7 +26,7 @@ _KEEPER_LOST = "the process that kept it was killed, or could not be started"
 class _Shared:
     """Worked out once per family."""
 
-    def __init__(self, family: Family, env: dict[bytes, bytes], overflow: bytes) -> None:
+    def __init__(self, family: Family, env: dict[bytes, bytes]) -> None:
         profile = family.profile
         self.cwd = directory(family)
         self.made_cwd = b""
@@ -36,7 +36,7 @@ class _Shared:
             profile.umask,
             profile.memory,
             profile.sweep,
-            overflow,
+            profile.overflow,
         )
         self.blank_env = [(name, value) for name, value in profile.env if b"\0" in value]
 
@@ -49,9 +49,9 @@ class CommandRunner:
             env = workshop.environment(family)
             if family.profile.programs:
                 env = with_programs(env, family.profile.programs, workshop.blob_folder(family))
-            # The agent's own folder, since the job's may be gone before the caller has opened the file.
-            overflow = os.path.dirname(workshop.blob_folder(family)) if family.profile.overflow else b""
-            family.shared = _Shared(family, env, overflow)
+            if family.profile.overflow:
+                workshop.nursery.remove_at_exit(os.fsdecode(family.profile.overflow))  # in case the caller is killed
+            family.shared = _Shared(family, env)
         self._shared: _Shared = family.shared
         self._env = lane_environment(lane)
         self._spent = False

@@ -34,6 +34,8 @@ class Dispatcher:
         wanting = [s for s in self._sessions if s.waiting and s.resumed and now < s.lease]
         # Only a session that has the node to itself may keep a lane from one task to the next.
         alone = wanting[0] if len(wanting) == 1 else None
+        if alone is not None and alone.used_cpus > alone.slots:  # Its share has shrunk.
+            alone = None
         starts: dict[Lane, list[Attempt]] = {}
         for lane in list(self.thirsty):
             if not lane.attempts:

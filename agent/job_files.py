@@ -19,6 +19,7 @@ class JobFiles:
         self._arriving: dict[int, int] = {}  # bytes so far
         self._awaited: dict[int, list[Deferred[None]]] = {}
         self.on_remove: list[Callable[[], object]] = []
+        self.on_drop: dict[int, Callable[[], object]] = {}  # by blob
         self.staged: Any = None  # what staging keeps for the job
 
     @property
@@ -77,6 +78,8 @@ class JobFiles:
         return piece.last
 
     def drop(self, blob: int) -> None:
+        if blob in self.on_drop:
+            self.on_drop.pop(blob)()
         if self._arriving.pop(blob, None) is not None or blob in self._complete:
             self._complete.discard(blob)
             try:

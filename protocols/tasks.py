@@ -64,7 +64,7 @@ class Profile(NamedTuple):
     blobs: tuple[int, ...] = ()  # needed by every task
     worker: bytes = b""  # for calls: what their worker needs to know, opaque to the daemons
     programs: tuple[tuple[bytes, int], ...] = ()  # some of `blobs`, by the names under which they lead the PATH
-    overflow: bool = False  # for a caller on the node itself: long stdout goes on in a file, named by OVERFLOW
+    overflow: bytes = b""  # a folder of a caller on the node: long stdout goes on in a file there, named by OVERFLOW
 
     @property
     def pinned(self) -> bool:

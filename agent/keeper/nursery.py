@@ -117,12 +117,23 @@ class Nursery:
         time.sleep(0.001)  # a killed keeper closes its descriptors just before it hands its children over
         self._kill_orphans()
         listening = [link for word, link in self._links.items() if _say(link, word)]
-        if self._folders:
-            import shutil
-
-            for folder in self._folders:
-                shutil.rmtree(folder, ignore_errors=True)
+        for folder in self._folders:
+            _remove_unless_locked(folder)
         _await_close(listening)
+
+
+def _remove_unless_locked(folder: str) -> None:
+    """A caller that is alive holds a lock on its folder, which may hold output that it has yet to read."""
+    import fcntl
+    import shutil
+
+    try:
+        fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return
+    except OSError:
+        pass
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def _say(link: int, word: bytes) -> bool:

@@ -1,8 +1,11 @@
 """Holds each task's output until it has ended, so that it comes out whole and once."""
 
+import fcntl
 import os
 import socket
+import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import Output
@@ -12,6 +15,20 @@ from jobmesh.protocols.tasks import OVERFLOW, STDOUT
 MOST_FILES_SHELVED = 32
 
 Pieces = Iterator[tuple[int, bytes]]  # stream and data
+
+
+@contextmanager
+def overflow_folder() -> Iterator[bytes]:
+    """For `Profile.overflow`. The lock keeps an agent that ends from removing it while we may still read from it."""
+    with ExitStack() as stack:
+        try:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="jobmesh-", ignore_cleanup_errors=True))
+            lock = os.open(folder, os.O_RDONLY)
+            stack.callback(os.close, lock)
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        except OSError:
+            folder = ""  # Output then comes the usual way.
+        yield os.fsencode(folder)
 
 
 class Grouper:

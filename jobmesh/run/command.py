@@ -3,9 +3,11 @@
 import os
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 from jobmesh.cli import USAGE_STATUS, say
+from jobmesh.cli.grouping import overflow_folder
 from jobmesh.cli.options import is_standing, open_client
 from jobmesh.controller.client import Client, JobHandle
 from jobmesh.controller.embed import count_slots
@@ -41,7 +43,11 @@ def main(arguments: list[str]) -> int:
         return run.print_commands()
     every_node = options.onall or options.nonall
     with open_client(options, slots="" if every_node else options.jobs, ssh=options.ssh) as client:
-        return run.detach(client) if options.detach else run.follow(client)
+        if options.detach:
+            return run.detach(client)
+        overflows = nodes.is_local(options) and (options.grouping == "task" or options.results)
+        with overflow_folder() if overflows else nullcontext(b"") as folder:
+            return run.follow(client, folder)
 
 
 class Run:
@@ -160,8 +166,9 @@ class Run:
                 say(f"nothing runs on {view['name']}: {view['reason'] or view['state']}")
         return sorted((view["name"] for view in views if view["slots"]), key=nodes.host)
 
-    def follow(self, client: Client) -> int:
+    def follow(self, client: Client, overflow: bytes) -> int:
         options = self._options
+        self._profile = self._profile._replace(overflow=overflow)
         metered, rule = options.bar or options.progress, options.halt
         needs_total = rule is not None and rule.percent
         tasks = self._tasks(lambda: self._slots(client), count=metered or needs_total)

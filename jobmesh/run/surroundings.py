@@ -24,7 +24,6 @@ def profile(options: Options, groups: tuple[str, ...]) -> Profile:
         parkable=options.halt is None,
         login_cwd=True,
         nodes=groups,
-        overflow=is_local(options) and (options.grouping == "task" or bool(options.results)),
         setup=os.fsencode(options.setup),
         shell=_shell(options),
         env=(*_copied(options), (b"PARALLEL_SEQ", blank("TASK_ID")), (b"PARALLEL_JOBSLOT", SLOT)),
