@@ -150,6 +150,13 @@ class Dismiss(NamedTuple):
     come_back: bool = False  # an agent that joined is to go on dialling
 
 
+@message(19)
+class Overbook(NamedTuple):
+    """Until it is engaged anew, the agent may use so many CPUs more: tasks that hold them are waiting for others."""
+
+    cpus: int
+
+
 # From the agent.
 
 
