@@ -1,14 +1,16 @@
 """The journal's tables, and every statement that writes them. docs/protocols.md describes the format."""
 
 import sqlite3
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from jobmesh.protocols.codec import Message, from_row, pack, unpack
+from jobmesh.protocols.codec import Message, from_row, unpack
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.tasks import JobSpec
 
 FORMAT_VERSION = 1
+OLDEST_SQLITE = (3, 15)  # for row values
 _APPLICATION_ID = 0x6A6D7368
 _SCHEMA = """
 CREATE TABLE settings (name TEXT PRIMARY KEY, value BLOB) WITHOUT ROWID;
@@ -121,13 +123,22 @@ def text(value: bytes | None) -> str:
     return value.decode(errors="surrogateescape") if value else ""
 
 
-def unusable(path: str, error: object) -> JobmeshError:
-    if isinstance(error, sqlite3.OperationalError):
-        return JobmeshError(f"cannot use the journal {path}: {error}")
+def damaged(path: str, cause: object) -> JobmeshError:
     return JobmeshError(
-        f"the journal {path} is damaged ({error}); nothing was changed. Restore it from a backup, "
+        f"the journal {path} is damaged ({cause}); nothing was changed. Restore it from a backup, "
         "or move its folder away to start with an empty queue"
     )
+
+
+@contextmanager
+def refusing_damage(path: str) -> Iterator[None]:
+    """Around code that reads a journal for the first time. SQLite has no checksums, so any value may be wrong."""
+    try:
+        yield
+    except (sqlite3.OperationalError, OSError) as error:
+        raise JobmeshError(f"cannot use the journal {path}: {error}") from None
+    except (sqlite3.Error, ValueError, TypeError, LookupError, AttributeError, AssertionError) as error:
+        raise damaged(path, error) from None
 
 
 class Database:
@@ -135,30 +146,41 @@ class Database:
 
     def __init__(self, path: str, durable: bool = True) -> None:
         self.path = path
-        try:
+        if sqlite3.sqlite_version_info < OLDEST_SQLITE:
+            raise JobmeshError(
+                f"this Python has SQLite {sqlite3.sqlite_version}, and a journal or a dashboard needs "
+                f"{'.'.join(map(str, OLDEST_SQLITE))} or later: use another Python on this machine"
+            )
+        with refusing_damage(path):
             self.sql = sqlite3.connect(path, isolation_level=None, check_same_thread=False, timeout=0)
-            self._open(durable)
-        except sqlite3.Error as error:
-            raise unusable(path, error) from None
+            try:
+                self._open(durable)
+            except BaseException:
+                self.sql.close()
+                raise
+
+    def _pragma(self, text: str) -> Any:
+        return next(iter(self.sql.execute(f"PRAGMA {text}").fetchone() or ()), None)
 
     def _open(self, durable: bool) -> None:
         # An exclusive lock lets WAL do without shared memory, which a home on NFS could not give it.
-        self.sql.execute("PRAGMA locking_mode = EXCLUSIVE")
-        (version,) = self.sql.execute("PRAGMA user_version").fetchone()
-        if version > FORMAT_VERSION:
-            raise JobmeshError(
-                f"the journal {self.path} has format {version}, which needs a newer jobmesh: upgrade this one"
-            )
-        if not version:
+        self._pragma("locking_mode = EXCLUSIVE")
+        if not self._pragma("schema_version"):
             # The schema goes into the main file at once, so that an empty file can only mean damage.
             self.sql.executescript(
                 f"PRAGMA auto_vacuum = INCREMENTAL; BEGIN; {_SCHEMA} PRAGMA application_id = {_APPLICATION_ID};"
                 f"PRAGMA user_version = {FORMAT_VERSION}; COMMIT;"
             )
-        self.sql.execute("PRAGMA journal_mode = WAL")
-        self.sql.execute(f"PRAGMA synchronous = {'FULL' if durable else 'OFF'}")
-        self.sql.execute(f"PRAGMA journal_size_limit = {2**23}")
-        if (verdict := self.sql.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+        if self._pragma("application_id") != _APPLICATION_ID:
+            raise sqlite3.DatabaseError("it is another program's database")
+        if (version := self._pragma("user_version")) > FORMAT_VERSION:
+            raise JobmeshError(
+                f"the journal {self.path} has format {version}, which needs a newer jobmesh: upgrade this one"
+            )
+        self._pragma("journal_mode = WAL")
+        self._pragma(f"synchronous = {'FULL' if durable else 'OFF'}")
+        self._pragma(f"journal_size_limit = {2**23}")
+        if (verdict := self._pragma("quick_check(1)")) != "ok":
             raise sqlite3.DatabaseError(" ".join(verdict.split()))
 
     def commit(self, statements: Iterable[Statement]) -> None:
@@ -178,9 +200,6 @@ class Database:
     def setting(self, name: str, default: Any = None) -> Any:
         row = self.sql.execute("SELECT value FROM settings WHERE name = ?", [name]).fetchone()
         return unpack(row[0]) if row else default
-
-    def save_setting(self, name: str, value: object) -> None:
-        self.commit([(SAVE_SETTING, [(name, pack(value))])])
 
     def nodes(self) -> list[Any]:
         return [unpack(record) for (record,) in self.sql.execute("SELECT record FROM nodes")]

@@ -88,8 +88,13 @@ def _array_tasks(numbers: Numbers, step: Any, first: int) -> Iterator[TaskRow]:
     return ((number, step.profile, step.payload, (), ()) for number in heapq.merge(*numbers.upward_of(first)))
 
 
-def spell(line: bytes | Sequence[bytes], most: int = LONGEST_COMMAND) -> str:
-    """A command line or path as text, with its blanks as variables."""
+def spell(line: bytes | Sequence[bytes], most: int = LONGEST_COMMAND, **known: Any) -> str:
+    """A command line or path as text. A blank whose value is not known is shown as a variable."""
     shown = os.fsdecode(line[:most]) if isinstance(line, bytes) else shlex.join(map(os.fsdecode, line))
     shown = re.sub(r"\0\d+:\d+\0", "(a file sent with the job)", shown[:most])
-    return re.sub(r"\0(\w+):\d+\0", r"${\1}", shown)
+
+    def fill(blank: re.Match[str]) -> str:
+        value = known.get(blank[1])
+        return f"${{{blank[1]}}}" if value in (None, "") else str(value).zfill(int(blank[2]))
+
+    return re.sub(r"\0(\w+):(\d+)\0", fill, shown)

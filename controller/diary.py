@@ -4,9 +4,7 @@ It delivers as `Transient` does, and on the side keeps a journal's tables in a n
 work never waits for that file, and never fails for it. Of the output it keeps only the ends, in memory.
 """
 
-import queue
 import sqlite3
-import threading
 import time
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
@@ -14,6 +12,7 @@ from itertools import chain, count
 from typing import Any
 
 from jobmesh.controller import database as db
+from jobmesh.controller.clerk import Clerk, Done, Query
 from jobmesh.controller.history import TAIL_BYTES
 from jobmesh.controller.model import Job
 from jobmesh.controller.records import Records, step_statements
@@ -52,7 +51,7 @@ class Diary(Records, Transient):
         Transient.__init__(self)
         self._reactor = reactor
         self._database = db.Database("", durable=False)
-        self._work: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._clerk = Clerk(reactor, self._database)
         self._alarm = Alarm(reactor, self.write)
         self._trouble = ""
         self._calls: set[tuple[int, int]] = set()  # jobs and profiles
@@ -61,16 +60,6 @@ class Diary(Records, Transient):
         self._failed_tails: OrderedDict[tuple[int, int], _Tail] = OrderedDict()
         self._kept_bytes = 0
         self._cursors = count()
-        self._thread = threading.Thread(target=self._serve, name="jobmesh-diary", daemon=True)
-
-    def _put(self, work: Callable[[], object] | None) -> None:
-        if self._thread.ident is None:
-            self._thread.start()
-        self._work.put(work)
-
-    def _serve(self) -> None:
-        while work := self._work.get():
-            work()
 
     def submit(self, job: int, token: str, number: int, step: Message, stored: Callable[[str], None]) -> None:
         noted = step
@@ -119,7 +108,7 @@ class Diary(Records, Transient):
     def write(self) -> None:
         if self.pending:
             statements = self.take(time.time())
-            self._put(lambda: self._store(statements))
+            self._clerk.do(lambda: self._store(statements))
 
     def _store(self, statements: list[db.Statement]) -> None:
         try:
@@ -128,24 +117,19 @@ class Diary(Records, Transient):
         except sqlite3.Error as error:
             self._trouble = f"the dashboard has stopped following the work, which goes on: {error} (see TMPDIR)"
 
-    def read(self, query: Callable[[db.Database], Any], done: Callable[[Any, str], object]) -> None:
-        def run() -> None:
-            try:
-                value, error = (None, self._trouble) if self._trouble else (query(self._database), "")
-            except (JobmeshError, sqlite3.Error) as failure:
-                value, error = None, str(failure)
-            except Exception as failure:
-                value, error = None, f"the query failed: {failure!r}"
-            self._reactor.callFromThread(done, value, error)
+    def read(self, query: Query, done: Done, whole: bool = True) -> None:
+        def unless_behind(database: db.Database) -> Any:
+            if self._trouble:
+                raise JobmeshError(self._trouble)
+            return query(database)
 
         self.write()
-        self._put(run)
+        self._clerk.read(unless_behind, done)
 
     def close(self) -> None:
         self._alarm.cancel()
         self._trouble = "the controller has stopped"
-        self._put(self._database.sql.close)
-        self._put(None)
+        self._clerk.close(wait=False)
 
 
 def _widened(statement: db.Statement) -> Iterator[db.Statement]:

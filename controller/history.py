@@ -181,12 +181,14 @@ def task(database: Database, job: JobRow, number: int, unfinished: Container[int
     view, *needs = task_views(database, job, definitions, [row, *filter(None, map(definitions.get, shown))])
     profile = definitions.profile(row[1])
     command = Command.unpack(row[2]) if profile.kind == "command" else Command(b"")
+    node = view["attempts"][-1]["node"] if view["attempts"] else ""
+    known: View = {"JOB_ID": job.id, "TASK_ID": number, "NODE": node}
     return {
         **view,
         "job": job.id,
-        "line": spell(command.line, LONGEST_LINE),
-        "directory": spell(command.cwd or (profile.cwd if not profile.login_cwd else b"")),
-        "files": {str(descriptor): spell(path) for descriptor, path, _ in command.redirects},
+        "line": spell(command.line, LONGEST_LINE, **known),
+        "directory": spell(command.cwd or (profile.cwd if not profile.login_cwd else b""), **known),
+        "files": {str(descriptor): spell(path, **known) for descriptor, path, _ in command.redirects},
         **{name: getattr(profile, name) for name in ("cpus", "memory", "timeout", "retries")},
         "resources": {name: amount for name, amount, *_ in (*profile.resources, *profile.counters)},
         "needs": needs,

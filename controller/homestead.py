@@ -5,6 +5,7 @@ import json
 import os
 import socket
 import subprocess
+import sys
 import time
 from typing import Any
 
@@ -25,7 +26,7 @@ def _occupant(folder: str) -> dict[str, Any]:
     try:
         with open(os.path.join(folder, LOCK)) as file:
             return dict(json.load(file))
-    except (OSError, ValueError):
+    except (OSError, ValueError, TypeError, RecursionError):
         return {}
 
 
@@ -57,6 +58,11 @@ def claim(folder: str) -> int:
         os.close(lock)
         pid = f" (process {occupant['pid']})" if "pid" in occupant else ""
         raise Occupied(_elsewhere(folder, occupant) or f"a controller runs on {folder} already{pid}") from None
+    except OSError as error:
+        os.close(lock)
+        raise JobmeshError(
+            f"cannot lock a file in {folder} ({error.strerror}): set JOBMESH_HOME to a local disk"
+        ) from None
     return lock
 
 
@@ -71,10 +77,10 @@ def runs(folder: str) -> bool:
     try:
         with open(os.path.join(folder, LOCK)) as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except FileNotFoundError:
-        pass
     except BlockingIOError:
         return True
+    except OSError:
+        pass  # Whatever is wrong with the place, `claim` says it.
     return False
 
 
@@ -97,14 +103,22 @@ def _answers(folder: str) -> bool:
 
 
 def start(folder: str, options: dict[str, Any] | None) -> bool:
-    """Starts a controller in the background, with the last one's options if given none. False if one runs."""
-    if _answers(folder):
-        return False
-    make_home(folder)
-    if elsewhere := _elsewhere(folder, _occupant(folder)):
-        raise JobmeshError(elsewhere)
+    """Starts a controller in the background. Options that are left out are the last one's. False if one runs."""
+    deadline = time.monotonic() + 60
+    while not _answers(folder):
+        # One that holds the place and does not answer is starting or stopping at this moment.
+        if not runs(folder) and _launch(folder, options or {}):
+            return True
+        if time.monotonic() > deadline:
+            raise JobmeshError(f"a controller holds {folder} and does not answer: see {os.path.join(folder, LOG)}")
+        time.sleep(0.02)
+    return False
+
+
+def _launch(folder: str, options: dict[str, Any]) -> bool:
+    """False if another has taken the place first."""
     process = subprocess.Popen(
-        [*module_command("jobmesh.controller.standing"), folder, json.dumps(options)],
+        [*module_command("jobmesh.controller.background"), folder, json.dumps(options)],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -112,14 +126,11 @@ def start(folder: str, options: dict[str, Any] | None) -> bool:
     )
     assert process.stdout is not None
     with process.stdout:
-        complaint = process.stdout.read().decode(errors="replace").strip()
-    if complaint == "ready":
+        said = process.stdout.read().decode(errors="replace")
+    if said.splitlines()[-1:] == ["ready"]:
         process.returncode = 0  # It is not ours to wait for.
+        print(said.removesuffix("ready\n"), end="", file=sys.stderr, flush=True)
         return True
-    if process.wait() == ALREADY_RUNS:  # Another command is starting one at this moment.
-        deadline = time.monotonic() + 60
-        while time.monotonic() < deadline and runs(folder):
-            if _answers(folder):
-                return False
-            time.sleep(0.02)
-    raise JobmeshError(complaint or f"the controller did not start: see {os.path.join(folder, LOG)}")
+    if process.wait() == ALREADY_RUNS:
+        return False
+    raise JobmeshError(said.strip() or f"the controller did not start: see {os.path.join(folder, LOG)}")

@@ -7,9 +7,7 @@ if they do not fit, they are tried again until they do, and whatever depends on 
 
 import glob
 import os
-import queue
 import sqlite3
-import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,6 +15,7 @@ from typing import Any
 from twisted.logger import Logger
 
 from jobmesh.controller import database as db
+from jobmesh.controller.clerk import Clerk, Done, Query
 from jobmesh.controller.feeds import FeedFile, read_exactly
 from jobmesh.controller.model import Job
 from jobmesh.controller.records import Records, step_statements
@@ -30,6 +29,7 @@ from jobmesh.protocols.spool import CHUNK_BYTES, write_at
 
 RESERVE_BYTES = 64 * 2**20  # of the disk that output and submissions leave for the journal, or a quarter of it
 RETRY_SECONDS = 0.5
+MOST_OPEN_FEEDS = 64  # Thousands of jobs can end in one commit, which is more than there are descriptors.
 _log = Logger()
 
 
@@ -41,56 +41,51 @@ class _Group:
         self.callbacks: list[Callable[[], object]] = []
         self.feeds: dict[FeedFile, int] = {}
         self.steps: list[db.Statement] = []
-        self.blobs: set[str] = set()
+        self.files: set[str] = set()  # to be synced, though they are not open
         self.turns: list[Callable[[str], object]] = []  # called with the reason if the steps were not stored
 
 
 class Journal(Records):
-    def __init__(self, folder: str, durable: bool = True) -> None:
+    def __init__(self, folder: str) -> None:
         """Raises JobmeshError if the journal cannot be used. Call `start` in the process that will use it."""
         super().__init__()
-        self.folder, self._durable = folder, durable
+        self.folder = folder
         self._jobs_folder = os.path.join(folder, "jobs")
         path = os.path.join(folder, "journal.db")
         if os.path.isdir(self._jobs_folder) and not (os.path.exists(path) and os.path.getsize(path)):
-            raise db.unusable(path, "it is missing or empty, though its jobs' folder is there")
-        self.database = db.Database(path, durable)
-        self._tally = os.open(os.path.join(folder, "journal.tally"), os.O_RDWR | os.O_CREAT, 0o600)
-        self._commits: int = self.database.setting("commits", 0)
+            raise db.damaged(path, "it is missing or empty, though its jobs' folder is there")
+        self.database = db.Database(path)
+        with db.refusing_damage(path):
+            self._commits = int(self.database.setting("commits", 0))
+            self._last_job = int(self.database.setting("last job", 0))
+            self._tally = os.open(os.path.join(folder, "journal.tally"), os.O_RDWR | os.O_CREAT, 0o600)
+            tally = os.pread(self._tally, 20, 0).strip(b"\0 ")
+            os.makedirs(self._jobs_folder, exist_ok=True)
         # SQLite takes a damaged end of its log for a commit that never happened, and says nothing.
-        if (tallied := int(os.pread(self._tally, 20, 0).strip(b"\0") or 0)) > self._commits:
+        if (tallied := int(tally) if tally.isdigit() else 0) > self._commits:
             raise JobmeshError(
                 f"the journal {path} is damaged: its last {tallied - self._commits} commits are gone. Restore it "
                 "from a backup; or delete journal.tally beside it to go on without them, which may run tasks again"
             )
-        os.makedirs(self._jobs_folder, exist_ok=True)
-        self._last_job: int = self.database.setting("last job", 0)
         self.feeds: dict[int, FeedFile] = {}
+        self._open_feeds: set[FeedFile] = set()
         self.trouble = ""  # why the last commit failed
         self._group = _Group()
         self._failed: _Group | None = None
         self._busy = False
         self._unchecked_bytes = CHUNK_BYTES
         self._encode = Encoder().encode
-        self._work: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, name="jobmesh-journal", daemon=True)
+        self._clerk = Clerk(None, self.database)
 
     def start(self, reactor: Reactor, act: Callable[[], object], notify: Callable[[str], object]) -> None:
         self._reactor, self._act, self._notify = reactor, act, notify
-        self._thread.start()
+        self._clerk = Clerk(reactor, self.database)
 
     def close(self) -> None:
-        self._work.put(None)
-        if self._thread.is_alive():
-            self._thread.join()
-        self.database.sql.close()
+        self._clerk.close(wait=True)
         os.close(self._tally)
         for feed in self.feeds.values():
             feed.close()
-
-    def _serve(self) -> None:
-        while work := self._work.get():
-            work()
 
     # For the core.
 
@@ -109,10 +104,28 @@ class Journal(Records):
         feed, data = self.feed(job.id), self._encode(event)
         self._group.feeds[feed] = 0
         if isinstance(event, Output):
-            self.index(job, event, self._keep("output", len(data), lambda: feed.append_now(data)), len(data))
+            self.index(job, event, self._keep("output", len(data), lambda: self._append_now(feed, data)), len(data))
         else:
             self.index(job, event, feed.end, len(data))
             feed.append(data)
+
+    def _append_now(self, feed: FeedFile, data: bytes) -> int:
+        try:
+            return feed.append_now(data)
+        finally:
+            self._stays_open(feed)
+
+    def _stays_open(self, feed: FeedFile) -> bool:
+        """Called after each write. Past the first few, a feed is opened anew for each."""
+        if len(self._open_feeds) < MOST_OPEN_FEEDS:
+            self._open_feeds.add(feed)
+        elif feed not in self._open_feeds:
+            feed.close()
+        return feed in self._open_feeds
+
+    def _close_feed(self, feed: FeedFile) -> None:
+        self._open_feeds.discard(feed)
+        feed.close()
 
     def _keep(self, what: str, size: int, write: Callable[[], Any]) -> Any:
         try:
@@ -160,30 +173,16 @@ class Journal(Records):
             path = self.path(job, step.blob)
             with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
                 write_at(file.fileno(), step.data, step.offset)
-            self._group.blobs.add(path)
+            self._group.files.add(path)
         elif isinstance(step, o.Drop):
             self.after_commit(lambda: _remove(self.path(job, step.blob)))
 
     def in_turn(self, callback: Callable[[], object]) -> None:
         self._group.turns.append(lambda _: callback())
 
-    def read(self, query: Callable[[db.Database], Any], done: Callable[[Any, str], object], whole: bool = True) -> None:
-        """Runs `query` on the journal's thread. `done` gets its error too.
-
-        It sees all that has been recorded so far; or if that need not be `whole`, all that has been acknowledged.
-        """
-
-        def run() -> None:
-            try:
-                value, error = query(self.database), ""
-            except (JobmeshError, OSError, sqlite3.Error) as failure:
-                value, error = None, str(failure)
-            except Exception as failure:
-                _log.failure("A query failed")
-                value, error = None, f"the query failed: {failure!r}"
-            self._reactor.callFromThread(done, value, error)
-
-        self.in_turn(lambda: self._work.put(run)) if whole else self._work.put(run)
+    def read(self, query: Query, done: Done, whole: bool = True) -> None:
+        """`query` sees all that has been recorded so far; or if that need not be `whole`, all that was acknowledged."""
+        self.in_turn(lambda: self._clerk.read(query, done)) if whole else self._clerk.read(query, done)
 
     def save_setting(self, name: str, value: object) -> None:
         self.statements.append((db.SAVE_SETTING, [(name, pack(value))]))
@@ -215,7 +214,7 @@ class Journal(Records):
         def let_go() -> None:
             feed = self.feeds.get(job.id)
             if feed is not None and job.sealed and not job.unfinished and feed.committed == feed.end:
-                self.feeds.pop(job.id).close()
+                self._close_feed(self.feeds.pop(job.id))
 
         self.after_commit(let_go)
 
@@ -226,7 +225,7 @@ class Journal(Records):
 
         if feed := self.feeds.pop(job, None):
             self._group.feeds.pop(feed, None)
-            self.after_commit(feed.close)
+            self.after_commit(lambda: self._close_feed(feed))
         self.statements += [(statement, [(job,)]) for statement in db.FORGET_JOB]
         if self.trouble:
             remove_files()  # which may be what makes room for the commit
@@ -248,23 +247,25 @@ class Journal(Records):
             self._committed(group, "")
             return
         self._busy = True
+        descriptors = []
         try:
-            descriptors = [feed.write() for feed in group.feeds]
+            for feed in group.feeds:
+                descriptor = feed.write()
+                descriptors.append(descriptor) if self._stays_open(feed) else group.files.add(feed.path)
         except OSError as error:
             self._committed(group, self._no_room("its journal", error.strerror))
             return
         group.feeds = {feed: feed.length for feed in group.feeds}
-        self._work.put(lambda: self._write(group, descriptors))
+        self._clerk.do(lambda: self._write(group, descriptors))
 
     def _write(self, group: _Group, descriptors: list[int]) -> None:
         failure = ""
         try:
-            if self._durable:
-                for descriptor in descriptors:
-                    os.fsync(descriptor)
-                if group.blobs or any(not feed.committed for feed in group.feeds):
-                    for path in (*group.blobs, self._jobs_folder):
-                        _sync(path)
+            for descriptor in descriptors:
+                os.fsync(descriptor)
+            if group.files or any(not feed.committed for feed in group.feeds):
+                for path in (*group.files, self._jobs_folder):
+                    _sync(path)
             lengths = [(length, feed.job) for feed, length in group.feeds.items()]
             tally = db.SAVE_SETTING, [("commits", pack(self._commits + 1))]
             self.database.commit([*group.steps, *group.statements, (db.UPDATE_FEED, lengths), tally])

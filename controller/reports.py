@@ -1,10 +1,9 @@
-"""The verbs that the dashboard, `jobmesh history` and `jobmesh jobs --watch` add to those of `Request`."""
+"""The verbs that the dashboard, `jobmesh history` and `jobmesh jobs --watch` add to the others."""
 
 import base64
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import chain, groupby, islice
 from typing import Any
 
@@ -12,7 +11,7 @@ from jobmesh.controller import explain, history, outline, views
 from jobmesh.controller.database import Database
 from jobmesh.controller.definitions import Definitions
 from jobmesh.controller.diary import Diary
-from jobmesh.controller.requests import LAST_TASK, Request
+from jobmesh.controller.lookups import LAST_TASK, Lookups
 from jobmesh.controller.search import STORED_STATES, Filter, Search
 from jobmesh.controller.views import View
 from jobmesh.protocols.errors import JobmeshError
@@ -25,20 +24,13 @@ MOST_LISTED_JOBS = 50
 _MOST_CANDIDATES = 5000
 
 
-class Reports(Request):
-    def _read(self, query: Callable[[Any, Database], Any], then: Callable[[Any], object]) -> None:
+class Reports(Lookups):
+    def _glance(self, query: Callable[[Database], Any], then: Callable[[Any], object]) -> None:
         """A picture may be one commit old, which on a busy mesh halves the wait for it."""
-
-        def done(value: object, error: str) -> None:
-            self._answer(None, error) if error else self._guard(lambda: then(value))
-
-        if isinstance(diary := self._controller.store, Diary):
-            diary.read(partial(query, history), done)
-        else:
-            self._journal.read(partial(query, history), done, whole=False)
+        self._read(query, then, whole=False)
 
     def _read_job(self, job: int, query: Callable[[Database, Any], Any], then: Callable[[Any], object]) -> None:
-        self._read(lambda _, database: query(database, history.known_job(database, job)), then)
+        self._glance(lambda database: query(database, history.known_job(database, job)), then)
 
     def dashboard(self, port: int = 0) -> None:
         """Its address. A standing controller that serves none begins to."""
@@ -70,7 +62,7 @@ class Reports(Request):
                 }
             )
 
-        self._read(lambda _, database: history.some_jobs(database, ids, min(finished, 1000), before), then)
+        self._glance(lambda database: history.some_jobs(database, ids, min(finished, 1000), before), then)
 
     def next_overview(self, finished: int) -> None:
         """The same, a second from now: the controller sets the pace for those who watch it."""
@@ -179,7 +171,7 @@ class Reports(Request):
         self._read_job(job, lambda database, _: outline.timeline(database, job, first, last), then)
 
     def history(self, name: str = "", latest: int = -1) -> None:
-        self._read(lambda _, database: history.usage(database, name, latest), self._reply)
+        self._glance(lambda database: history.usage(database, name, latest), self._reply)
 
 
 def _last_pieces(pieces: Sequence[Output]) -> list[View]:

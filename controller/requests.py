@@ -1,25 +1,21 @@
-"""What clients may ask of a controller. Each public method of `Request` is a verb."""
+"""What clients ask of a controller. Each public method of `Request` is a verb; `lookups` and `reports` add more."""
 
 import os
 import time
 from collections.abc import Callable, Sequence
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import jobmesh
 from jobmesh.controller import departures, views
 from jobmesh.controller.model import RUNNING, Job
-from jobmesh.controller.settings import parse_nodes
+from jobmesh.controller.settings import check_node_count, parse_nodes
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import Signal
-from jobmesh.protocols.tasks import STOP_GRACE_SECONDS, Profile
+from jobmesh.protocols.tasks import STOP_GRACE_SECONDS
 
 if TYPE_CHECKING:
     from jobmesh.controller.database import Database
-    from jobmesh.controller.journal import Journal
     from jobmesh.controller.service import Controller
-
-LAST_TASK = 2**62
 
 
 class Request:
@@ -56,20 +52,13 @@ class Request:
         """Replies once what was done is stored."""
         self._controller.store.after_commit(lambda: self._reply(value))
 
-    @property
-    def _journal(self) -> "Journal":
-        if self._controller.journal is None:
-            raise JobmeshError("only a standing controller keeps a history")
-        return self._controller.journal
-
-    def _read(self, query: Callable[[Any, "Database"], Any], then: Callable[[Any], object]) -> None:
-        """`query` gets the `history` module, which a controller with no journal never loads."""
-        journal, history = self._journal, import_module("jobmesh.controller.history")
-
+    def _read(self, query: Callable[["Database"], Any], then: Callable[[Any], object], whole: bool = True) -> None:
         def done(value: object, error: str) -> None:
             self._answer(None, error) if error else self._guard(lambda: then(value))
 
-        journal.read(lambda database: query(history, database), done)
+        if (read := getattr(self._controller.store, "read", None)) is None:
+            raise JobmeshError("only a standing controller keeps a history")
+        read(query, done, whole)
 
     def _with_live_job(self, job: int, act: Callable[[Job], object], otherwise: object = False) -> None:
         if (live := self._scheduler.jobs.get(job)) is not None:
@@ -77,18 +66,25 @@ class Request:
         elif self._controller.journal is None:
             self._reply(otherwise)
         else:
-            self._read(lambda history, database: history.known_job(database, job), lambda _: self._reply(otherwise))
+            from jobmesh.controller.history import known_job  # which a controller with no journal never loads
+
+            self._read(lambda database: known_job(database, job), lambda _: self._reply(otherwise))
 
     # The mesh.
 
     def info(self) -> None:
-        self._reply({"version": jobmesh.__version__, "host": os.uname().nodename, "pid": os.getpid()})
+        controller = self._controller
+        uses_tls = controller.settings.listen or any(c.spec.reach == "agent" for c in controller.connectors.values())
+        expires = controller.credentials().certificate.not_valid_after_utc.timestamp() if uses_tls else None
+        process = {"version": jobmesh.__version__, "host": os.uname().nodename, "pid": os.getpid()}
+        self._reply({**process, "time": time.time(), "expires": expires})
 
     def nodes(self, settled: float = 0.0) -> None:
         """Waits up to `settled` seconds until each listed node has been reached or has failed once."""
         found = views.nodes(self._controller.core, self._controller.reactor.seconds())
         if settled > 0 and any(view["state"] == "connecting" for view in found):
-            self._controller.reactor.callLater(0.01, self.serve, "nodes", {"settled": settled - 0.01})
+            pause = 0.01 + len(found) / 5000
+            self._controller.reactor.callLater(pause, self.serve, "nodes", {"settled": settled - pause})
         else:
             self._reply(found)
 
@@ -113,7 +109,14 @@ class Request:
         self._save_nodes()
 
     def add_nodes(self, nodes: Sequence[str]) -> None:
-        for spec in parse_nodes(nodes):
+        specs, listed = parse_nodes(nodes), self._controller.connectors
+        for spec in specs:
+            if spec.reach == "ssh" and spec.spelling in self._roster.by_name and spec.spelling not in listed:
+                node = self._roster.by_name[spec.spelling]
+                if node.up and (node.source is None or node.source.spelling in listed):
+                    raise JobmeshError(f"{node.name} is in the mesh already; `jobmesh nodes resume` undoes a drain")
+        check_node_count(len({*listed, *(spec.spelling for spec in specs)}))
+        for spec in specs:
             self._controller.start_node(spec)
             self._controller.added_nodes.add(spec.spelling)
         self._save_nodes()
@@ -145,84 +148,11 @@ class Request:
         self._reply({"pid": os.getpid(), "held": held})
         self._controller.on_stop_request(kill)
 
-    # Looking at jobs.
-
-    def _complete(self, found: list[views.View]) -> list[views.View]:
-        live = views.live_jobs(self._controller.core, [view["id"] for view in found])
-        return [{**view, **live.get(view["id"], {})} for view in found]
-
-    def jobs(self, finished: int = -1) -> None:
-        self._read(
-            lambda history, database: history.jobs(database, finished),
-            lambda v: self._reply(self._complete(v)),
-        )
-
-    def show(self, job: int, first: int = 0, limit: int = 1000, unsuccessful: bool = False) -> None:
-        def query(history: Any, database: "Database") -> tuple[views.View, list[views.View]]:
-            row = history.known_job(database, job)
-            return history.job(row), history.tasks(database, job, first, limit, unsuccessful)
-
-        def then(found: tuple[views.View, list[views.View]]) -> None:
-            view, tasks = self._complete([found[0]])[0], found[1]
-            views.bring_up_to_date(self._controller.core, job, tasks)
-            self._reply({**view, "tasks": tasks})
-
-        self._read(query, then)
-
-    def records(self, jobs: Sequence[int] | None = None, since: float | None = None) -> None:
-        from jobmesh.controller import accounts
-
-        offset = time.time() - self._controller.reactor.seconds()
-        live = accounts.unfinished(self._controller.core, None if jobs is None else set(jobs), offset)
-        self._read(lambda _, database: accounts.records(database, jobs, since, live), self._reply)
-
-    def results(self, job: int, first: int = 0, last: int = LAST_TASK) -> None:
-        from jobmesh.controller import accounts
-
-        self._read(lambda _, database: accounts.results(database, job, first, last), self._reply)
-
-    def refusal(self, profile: Sequence[Any]) -> None:
-        from jobmesh.controller import accounts
-
-        self._reply(accounts.refusal(self._controller.core, Profile(*profile)))
+    # Jobs that have not finished.
 
     def notices(self, job: int) -> None:
         """What a client that followed the job would have been told by now."""
         self._controller.after_flush.append(lambda: self._reply(self._controller.desk.standing_notices(job)))
-
-    def wait(self, job: int) -> None:
-        if job in self._scheduler.jobs:
-            self._attend(job)
-            waiters = self._controller.desk.on_finish.setdefault(job, [])
-            waiters.append(lambda: self._controller.store.after_commit(lambda: self.serve("wait", {"job": job})))
-        else:
-            self._read(lambda history, database: history.verdict(database, job), self._reply)
-
-    def output(self, job: int, cursor: Sequence[int], last: int = LAST_TASK, follow: bool = False) -> None:
-        """Answers with pieces and the next cursor. No pieces means the end, which `follow` waits for."""
-        live, journal = self._scheduler.jobs.get(job), self._journal
-        frontier = _first_unfinished(live, cursor[0]) if live is not None and follow else LAST_TASK
-        seen = journal.feed(job).end if live is not None else 0
-
-        def query(history: Any, database: "Database") -> object:
-            history.known_job(database, job)
-            return history.output(database, journal.path(job, "feed"), job, tuple(cursor), min(last, frontier))
-
-        def again() -> None:
-            self.serve("output", {"job": job, "cursor": cursor, "last": last, "follow": follow})
-
-        def then(page: tuple[list[object], object]) -> None:
-            if page[0] or frontier > last or frontier == LAST_TASK:
-                self._reply(page)
-            elif job in self._scheduler.jobs and journal.feed(job).committed <= seen:
-                self._attend(job)
-                journal.feed(job).on_growth.append(again)
-            else:
-                again()
-
-        self._read(query, then)
-
-    # Changing jobs.
 
     def cancel(
         self,
@@ -283,49 +213,3 @@ class Request:
             self._confirm(True)
 
         self._with_live_job(job, act)
-
-    def retry(self, job: int) -> None:
-        from jobmesh.controller.restore import retry
-
-        def then(saved: Any) -> None:
-            self._journal.feed(job, saved.row.feed)
-            live_before = job in self._scheduler.jobs
-            if saved.row.ended is None and not live_before:  # It has finished since the journal was read.
-                self.retry(job)
-                return
-            count = retry(self._controller.core, saved, self._controller.act())
-            if job in self._scheduler.jobs:
-                self._controller.desk.adopt(self._scheduler.jobs[job])
-            self._confirm(count)
-
-        self._read(lambda history, database: database.load(history.known_job(database, job)), then)
-
-    def forget(self, jobs: Sequence[int] | None = None) -> None:
-        """With no jobs named, all that have finished."""
-
-        def query(history: Any, database: "Database") -> list[int]:
-            if jobs is None:
-                return [view["id"] for view in history.jobs(database, -1) if view["ended"] is not None]
-            return [history.known_job(database, job).id for job in jobs]
-
-        def then(found: list[int]) -> None:
-            if live := [job for job in found if job in self._scheduler.jobs]:
-                raise JobmeshError(f"job {live[0]} has not finished: cancel it first")
-            awaited = {job: other.id for other in self._scheduler.jobs.values() for job in other.spec.awaited_jobs}
-            if needed := [job for job in jobs or () if job in awaited]:
-                raise JobmeshError(f"job {awaited[needed[0]]} depends on job {needed[0]}, and has not finished")
-            found = [job for job in found if job not in awaited]
-            for job in found:
-                self._journal.forget(job)
-                self._controller.core.conditions.finished.pop(job, None)
-            self._read(lambda history, database: database.shrink(), lambda _: self._confirm(found))
-
-        self._read(query, then)
-
-
-def _first_unfinished(job: Job, start: int) -> int:
-    """Of the tasks numbered `start` or higher, counting those that a client may yet add."""
-    numbers = [number for number in job.tasks if number >= start]
-    for family in job.families.values():
-        numbers += [rest[0] for rest in family.unborn.upward_of(start)]
-    return min(numbers, default=LAST_TASK if job.sealed else LAST_TASK - 1)

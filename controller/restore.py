@@ -12,6 +12,7 @@ from jobmesh.controller.numbers import Numbers
 from jobmesh.controller.queues import LOSSES_BEFORE_RUNNING_ALONE
 from jobmesh.protocols import orders as o
 from jobmesh.protocols.codec import unpack
+from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import Facts
 from jobmesh.protocols.tasks import CANCELLED, EXITED, LOST, JobSpec
 
@@ -129,6 +130,8 @@ def retry(core: ControllerCore, saved: SavedJob, now: float) -> int:
     }
     if not failed:
         return 0
+    if refusal := JobSpec(*unpack(saved.row.spec)).retry_refusal:
+        raise JobmeshError(f"job {saved.row.id} cannot be retried: {refusal}")
     job = scheduler.jobs.get(saved.row.id) or _restore_job(core, saved, now)
     numbers = [number for number in failed if number in job.unsuccessful]
     job.unsuccessful.difference_update(numbers)

@@ -35,11 +35,13 @@ def parse_node(text: str) -> NodeSpec:
     """Reads `[@group+group/][slots/]where`."""
     match = re.fullmatch(r"(?:@([^/]*)/)?(?:([0-9]{1,9})/)?(.*)", text.strip(), re.DOTALL)
     assert match is not None
-    groups, slots, where = match.groups()
+    groups, slots, where = match[1], match[2], match[3].strip()
     scheme, separator, rest = where.partition("://")
-    if where == ":" or (scheme == "local" and rest):  # `local://NAME` is one more node on this machine
+    if where == ":" or (
+        scheme == "local" and rest and rest.isprintable()
+    ):  # `local://NAME` is one more node on this machine
         reach = "local"
-    elif not separator and where and where.isprintable() and not where.startswith(("-", "@")):
+    elif not separator and where and where.isprintable() and not re.match(r"(?i)[-@]|(agent|slurm):", where):
         reach = "ssh"
     elif separator and scheme.lower() in ("agent", "slurm"):
         reach = scheme.lower()
@@ -48,6 +50,8 @@ def parse_node(text: str) -> NodeSpec:
             parse_address(where.removeprefix("agent://"), AGENT_PORT)
     else:
         raise JobmeshError(f"{text!r} is not a node: write :, [USER@]HOST, agent://HOST[:PORT] or slurm://PARTITION")
+    if groups is not None and not all(name and name.isprintable() for name in groups.split("+")):
+        raise JobmeshError(f"{text!r} has a group with no name: write @GROUP/ or @GROUP+GROUP/ before the node")
     if slots is not None and not 0 < int(slots) <= MAX_SLOTS:
         raise JobmeshError(f"{text!r}: a node has from 1 to {MAX_SLOTS} slots")
     return NodeSpec(
@@ -56,12 +60,16 @@ def parse_node(text: str) -> NodeSpec:
 
 
 def parse_nodes(lists: str | Iterable[str]) -> list[NodeSpec]:
-    """Each list is separated by commas. A node that is named twice counts once."""
-    texts = [text for entry in ([lists] if isinstance(lists, str) else lists) for text in entry.split(",")]
+    """Each list is separated by commas or line ends. A node that is named twice counts once."""
+    texts = [text for entry in ([lists] if isinstance(lists, str) else lists) for text in re.split("[,\n]", entry)]
     specs = {spec.spelling: spec for spec in (parse_node(text) for text in texts if text.strip())}
-    if len(specs) > MAX_NODES:
-        raise JobmeshError(f"{len(specs)} nodes are named, and one controller takes at most {MAX_NODES}")
+    check_node_count(len(specs))
     return list(specs.values())
+
+
+def check_node_count(count: int) -> None:
+    if count > MAX_NODES:
+        raise JobmeshError(f"{count} nodes are named, and one controller takes at most {MAX_NODES}")
 
 
 def count_slots(rule: str, cpus: int) -> int:

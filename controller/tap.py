@@ -4,22 +4,22 @@ from typing import ClassVar
 
 from twisted.application.service import Service
 from twisted.internet.defer import Deferred
-from twisted.python import usage
 
 from jobmesh.controller.standing import Standing
 from jobmesh.protocols.addresses import CONTROLLER_PORT, home, parse_port
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.quantities import parse_node_timeout
-from jobmesh.protocols.twistd import host_reactor, refuse
+from jobmesh.protocols.twistd import PluginOptions, host_reactor, refuse
 
 
-class Options(usage.Options):
-    synopsis = "[options]"
+class Options(PluginOptions):
+    plugin = "controller"
+    examples = ("--listen tcp:7810", "-S :,agent://a --dashboard 7812")
     longdesc = "Keeps a queue in JOBMESH_HOME. Its nodes are those that are named, and those that join."
     optParameters: ClassVar = [
-        ["listen", None, "", f"Take agents and clients over TLS, as in tcp:{CONTROLLER_PORT}."],
+        ["listen", None, None, f"Take agents and clients over TLS, as in tcp:{CONTROLLER_PORT}."],
         ["dashboard", None, None, "Serve the dashboard on this port of 127.0.0.1; 0 picks a free one."],
-        ["node-timeout", None, None, "Seconds of silence after which a node's tasks may move."],
+        ["node-timeout", None, None, "The silence after which a node's tasks may move, as in 30 or 2m."],
     ]
 
     def __init__(self) -> None:
@@ -38,10 +38,11 @@ class ControllerService(Service):
         self._reactor = host_reactor()
         timeout = parse_node_timeout(options["node-timeout"]) if options["node-timeout"] else None
         port = None if options["dashboard"] is None else parse_port(options["dashboard"])
+        listen = options["listen"] or ""
         self._standing = Standing(
-            home(), {"nodes": options["nodes"], "listen": options["listen"], "node_timeout": timeout, "dashboard": port}
+            home(), {"nodes": options["nodes"], "listen": listen, "node_timeout": timeout, "dashboard": port}
         )
-        self._standing.check_journal()
+        self._standing.prepare_to_fork()
 
     def startService(self) -> None:
         try:

@@ -31,6 +31,14 @@ def umask() -> int:
     return mask
 
 
+def attempt() -> tuple[str, int, int, int] | None:
+    """The node, job, task and attempt, if this process is itself part of a task."""
+    node, *numbers = (os.environ.get(f"JOBMESH_{name}", "") for name in ("NODE", "JOB_ID", "TASK_ID", "ATTEMPT"))
+    if not all(number.isdecimal() and len(number) < 19 for number in numbers):
+        return None
+    return node, int(numbers[0]), int(numbers[1]), int(numbers[2])
+
+
 def shell() -> tuple[bytes, ...]:
     """bash, where there is one: users' command lines and exported functions assume it."""
     return (b"/bin/bash" if os.path.exists("/bin/bash") else b"/bin/sh",)

@@ -1,6 +1,7 @@
 """Where things are: the user's home for jobmesh, and the ways to spell a port."""
 
 import os
+import re
 import socket
 import stat
 from collections.abc import Callable
@@ -14,8 +15,10 @@ _T = TypeVar("_T")
 
 
 def home() -> str:
-    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    return os.path.abspath(os.environ.get("JOBMESH_HOME") or os.path.join(state, "jobmesh"))
+    """`~` is filled in, since a quoted value and systemd's `Environment=` leave it."""
+    state = os.environ.get("XDG_STATE_HOME", "")
+    default = os.path.join(state if os.path.isabs(state) else "~/.local/state", "jobmesh")
+    return os.path.abspath(os.path.expanduser(os.environ.get("JOBMESH_HOME") or default))
 
 
 def make_home(path: str) -> None:
@@ -40,22 +43,29 @@ class Address(NamedTuple):
 
 def parse_address(text: str, default_port: int) -> Address:
     """Reads `host`, `host:port` or `[v6]:port`."""
-    host, colon, port = text.rpartition(":")
-    if not colon or text.endswith("]"):
-        host, port = text, str(default_port)
-    if not host.strip("[]") or (":" in host and not host.startswith("[")):
+    match = re.fullmatch(r"(?:\[([^][]+)\]|([^][:]+))(?::([^:]*))?", text.strip())
+    if not (match and _is_host(host := match[1] or match[2])):
         raise JobmeshError(f"{text!r} is not an address: write HOST, HOST:PORT or [IPV6]:PORT")
-    return Address(host.strip("[]"), _port(port, text))
+    return Address(host, default_port if match[3] is None else _port(match[3], text))
 
 
 def parse_listen(text: str) -> Address:
     """Reads Twisted's way to name a TCP port: `tcp:7811:interface=127.0.0.1`, or the port alone."""
-    description, _, interface = text.partition(":interface=")
-    kind, _, port = description.rpartition(":")
-    if kind not in ("", "tcp", "tcp6"):
+    description, named, interface = text.strip().partition(":interface=")
+    kind, _, port = description.lower().rpartition(":")
+    host = interface.replace("\\", "").strip("[]")
+    # An empty interface is likelier an unset variable than a wish to listen on all of them.
+    if kind not in ("", "tcp", "tcp6") or (named and not _is_host(host)):
         raise JobmeshError(f"cannot listen on {text!r}: write tcp:PORT or tcp:PORT:interface=ADDRESS")
-    host = interface.replace("\\", "") or ("::" if kind == "tcp6" else "")
-    return Address(host, _port(port.removeprefix("port="), text))
+    return Address(host or ("::" if kind == "tcp6" else ""), _port(port.removeprefix("port="), text))
+
+
+def _is_host(text: str) -> bool:
+    """The resolver raises no OSError, but others, for a name that IDNA cannot encode."""
+    try:
+        return bool(re.fullmatch(r"[\w.:%-]{1,255}", text) and text.encode("idna"))
+    except UnicodeError:
+        return False
 
 
 def parse_port(text: str) -> int:
@@ -72,6 +82,8 @@ def at_unix_socket(path: str, use: Callable[[str], _T]) -> _T:
     """Calls `use` with a name for `path` that fits the hundred bytes of a socket's address."""
     if len(os.fsencode(path)) < 100:
         return use(path)
+    if not os.path.isdir("/proc/self/fd"):
+        raise JobmeshError(f"{path} is too long a name for a socket: set JOBMESH_HOME to a shorter path")
     folder = os.open(os.path.dirname(path), os.O_RDONLY)
     try:
         return use(f"/proc/self/fd/{folder}/{os.path.basename(path)}")

@@ -9,7 +9,7 @@ import time
 from typing import NamedTuple
 
 from cryptography import x509
-from cryptography.exceptions import InvalidSignature
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
@@ -120,12 +120,13 @@ def load(path: str, role: str) -> Credentials:
         with open(path, "rb") as file:
             pem = file.read(2**16)
     except FileNotFoundError:
-        raise JobmeshError(
-            f"no credentials at {path}: run `jobmesh init` once, or copy the mesh's {role}.pem there"
-        ) from None
+        advice = f"run `jobmesh init` once, or copy the mesh's {role}.pem there"
+        if role == "authority":
+            advice = "renew them where `jobmesh init` was first run"
+        raise JobmeshError(f"no credentials at {path}: {advice}") from None
     except OSError as error:
         raise JobmeshError(f"cannot read the credentials {path}: {error.strerror}") from None
-    version = re.search(rb"jobmesh credentials, format (\d+)", pem)
+    version = re.search(rb"jobmesh credentials, format (\d{1,9})", pem)
     if version and int(version[1]) > FORMAT_VERSION:
         raise JobmeshError(f"the credentials {path} were made by a newer jobmesh: upgrade this one")
     try:
@@ -135,7 +136,8 @@ def load(path: str, role: str) -> Credentials:
         certificate.verify_directly_issued_by(authority)
         if not isinstance(key, ec.EllipticCurvePrivateKey) or key.public_key() != certificate.public_key():
             raise ValueError
-    except (ValueError, TypeError, InvalidSignature):
+        authority.verify_directly_issued_by(authority)
+    except (ValueError, TypeError, InvalidSignature, UnsupportedAlgorithm, x509.InvalidVersion):
         raise JobmeshError(
             f"{path} does not hold a key, its certificate and the authority's certificate: "
             f"copy the mesh's {role}.pem again"

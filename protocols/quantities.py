@@ -1,4 +1,4 @@
-"""Durations as people type them."""
+"""Durations and amounts of memory as people type them."""
 
 import re
 
@@ -24,3 +24,16 @@ def parse_node_timeout(text: str) -> float:
             f"a node timeout must be at least {LEAST_NODE_TIMEOUT_SECONDS:g} s: nodes beat once a second"
         )
     return seconds
+
+
+def parse_memory(text: str) -> int:
+    """Bytes, from `500M`, `1.5 GiB` or `4gb`: always in powers of 1024. 0 is for no limit."""
+    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]*)?|\.[0-9]+) *(?:([kmgt])i?)?b?", text.strip().lower())
+    if not match:
+        raise JobmeshError(f"{text!r} is not an amount of memory: write something like 500M or 4G")
+    size = int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))
+    if 0 < size < 2**20:  # A small bare number was surely not meant as bytes.
+        raise JobmeshError(f"{text!r} is less than any task needs: write something like 500M or 4G")
+    if size >= 2**62:
+        raise JobmeshError(f"{text!r} is more memory than any node has")
+    return size

@@ -3,6 +3,7 @@
 import os
 import resource
 import shutil
+import signal
 import sqlite3
 import subprocess
 import threading
@@ -10,9 +11,11 @@ import threading
 import pytest
 
 from jobmesh.controller import embed
+from jobmesh.controller.journal import Journal
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.tasks import Command, JobSpec, Profile
 from tests.support.daemons import ask, detach
+from tests.support.namespaces import as_root
 from tests.support.processes import jobmesh, missing, wait_until
 
 
@@ -83,6 +86,43 @@ def test_a_journal_from_a_later_version_is_left_alone(home):
     assert "needs a newer jobmesh" in jobmesh("up", status=255).stderr
 
 
+def test_what_is_no_journal_is_refused_and_left_alone(home):
+    other = sqlite3.connect(path := home / "journal.db")
+    other.executescript("CREATE TABLE theirs (value)")
+    other.close()
+    for content in (path.read_bytes(), b"some text\r\n" * 100):
+        path.write_bytes(content)
+        with pytest.raises(JobmeshError, match="is damaged"):
+            Journal(str(home))
+        assert path.read_bytes() == content
+
+
+def test_an_old_sqlite_is_named(home, monkeypatch):
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 7, 17))
+    with pytest.raises(JobmeshError, match=r"needs 3\.15 or later"):
+        Journal(str(home))
+
+
+def test_garbage_in_the_lock_and_the_tally_does_no_harm(home):
+    (home / "controller.lock").write_text("5")
+    (home / "journal.tally").write_bytes(b"\xff not a number")
+    assert detach("true", ":::", "a") == "1"
+
+
+def test_more_jobs_end_at_once_than_there_are_descriptors(mesh):
+    controller = mesh.controller(preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128)))
+    with embed.connect("home") as client:
+        jobs = [client.open(JobSpec(), follow=False) for _ in range(200)]
+        jobs[-1].wait_until_stored()
+        controller.signal(signal.SIGSTOP)
+        for job in jobs:
+            job.cancel()
+        jobs[-1].wait_until_stored()
+        controller.signal(signal.SIGCONT)
+        wait_until(lambda: all(job["ended"] for job in client.ask("jobs")))
+    assert "cannot store" not in controller.log
+
+
 def test_forgetting_frees_the_disk(home):
     def size():
         return sum(path.stat().st_size for path in home.rglob("*") if path.is_file())
@@ -126,6 +166,7 @@ def small_disk(tmp_path, monkeypatch):
     subprocess.run(["umount", "-l", disk], check=True)
 
 
+@as_root
 def test_a_disk_that_something_else_fills_loses_nothing(small_disk):
     job = detach("until test -e go; do sleep 0.05; done; touch ended{}", ":::", *"abcd")
     wait_until(lambda: ask("jobs")[0]["running"])

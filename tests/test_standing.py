@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 from pathlib import Path
@@ -30,7 +31,7 @@ def states(job):
 def test_a_detached_job_from_start_to_end(home):
     done = jobmesh("run", "--detach", "echo out {}; echo err {} >&2; test -e {}", ":::", ".", "b", "..", "d")
     assert (done.stdout, done.stderr) == ("1\n", "")
-    jobmesh("wait", "1", status=2)
+    assert "job 1: 2 succeeded, 2 failed" in jobmesh("wait", "1", status=2).stderr
     logs = jobmesh("logs", "1")
     assert (logs.stdout, logs.stderr) == ("out .\nout b\nout ..\nout d\n", "err .\nerr b\nerr ..\nerr d\n")
     assert jobmesh("logs", "1_2").stdout == "out b\n"
@@ -64,6 +65,11 @@ def test_cancel_a_task_and_then_the_job():
     jobmesh("cancel", job)
     jobmesh("wait", job, status=5)
     assert not any(map(is_alive, pids)) and len(lines("started")) == 3
+
+
+def test_logs_names_the_file_of_a_batch_job():
+    jobmesh("submit", "--wait", "-o", "%j.txt", "--wrap", "echo a")
+    assert re.fullmatch(r"jobmesh: the output of task \d goes to .*\b1\.txt\n", jobmesh("logs", "1").stderr)
 
 
 def test_logs_follow_in_task_order_and_announce_a_restart():

@@ -10,7 +10,6 @@ from urllib.parse import parse_qsl, unquote
 import jobmesh
 from jobmesh.controller.database import Database
 from jobmesh.controller.reports import Reports
-from jobmesh.controller.requests import Request
 from jobmesh.protocols.errors import JobmeshError
 
 if TYPE_CHECKING:
@@ -74,14 +73,14 @@ class _Verbs(Reports):
 
     query_seconds = 0.0  # of CPU, by which a page sets its pace
 
-    def _read(self, query: Callable[[Any, Database], Any], then: Callable[[Any], object]) -> None:
-        def timed(history: Any, database: Database) -> Any:
+    def _read(self, query: Callable[[Database], Any], then: Callable[[Any], object], whole: bool = True) -> None:
+        def timed(database: Database) -> Any:
             began = time.thread_time()
-            found = query(history, database)
+            found = query(database)
             self.query_seconds += time.thread_time() - began
             return found
 
-        super()._read(timed, then)
+        super()._read(timed, then, whole)
 
     def about(self) -> None:
         standing = self._controller.home is not None
@@ -97,11 +96,6 @@ class _Verbs(Reports):
 
     def cancel_task(self, job: int, task: int) -> None:
         self.cancel(job, [task], reason="it was cancelled from the dashboard")
-
-    def retry(self, job: int) -> None:
-        if self._controller.home is None:
-            raise JobmeshError("only a standing controller can retry a job: this one's program has taken the results")
-        Request(self._controller, self._answer).retry(job)  # which must see the journal whole
 
     def drain_node(self, node: str) -> None:
         self.drain([node])

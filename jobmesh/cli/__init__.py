@@ -16,10 +16,10 @@ COMMANDS = {
     "exec": ("jobmesh.batch.execute", "main", "run one command and stream its input and output, as srun does"),
     "shims": ("jobmesh.batch.shims", "main", "write sbatch, squeue, parallel, mario and the like into a folder"),
     "make": ("jobmesh.make.command", "main", "build the targets of a MarioFile"),
-    "init": ("jobmesh.cli.mesh", "init", "make the mesh's credentials"),
+    "init": ("jobmesh.cli.mesh", "init", "make or renew the mesh's credentials"),
     "up": ("jobmesh.cli.mesh", "up", "start your standing controller"),
-    "down": ("jobmesh.cli.mesh", "down", "stop it"),
-    "nodes": ("jobmesh.cli.mesh", "nodes", "list, check, drain, resume, add or remove nodes"),
+    "down": ("jobmesh.cli.mesh", "down", "stop your standing controller"),
+    "nodes": ("jobmesh.cli.nodes", "main", "list, check, drain, resume, add or remove nodes"),
     "jobs": ("jobmesh.cli.listing", "jobs", "list jobs"),
     "show": ("jobmesh.cli.listing", "show", "show a job's tasks, their attempts, and why they wait"),
     "history": ("jobmesh.cli.listing", "history", "run time and peak memory, by job name and rule"),
@@ -32,6 +32,7 @@ COMMANDS = {
     "forget": ("jobmesh.cli.queue", "forget", "delete finished jobs and their output"),
     "completion": ("jobmesh.cli.completion", "main", "print the shell's completion script"),
 }
+SLURM_STAND_INS = ("submit", "exec")  # Programs that drive Slurm ask these for Slurm's version.
 
 
 def say(text: str) -> None:
@@ -43,22 +44,33 @@ def say(text: str) -> None:
 
 
 def _usage() -> str:
-    lines = [f"  {name:10} {summary}" for name, (_, _, summary) in COMMANDS.items()]
-    return "\n".join(["usage: jobmesh COMMAND [options]", "", *lines, "", "`jobmesh COMMAND --help` says more."])
+    lines = [f"  {name:12}{summary}" for name, (_, _, summary) in COMMANDS.items()]
+    heading = ["usage: jobmesh COMMAND [options]", "", *lines, "", "`jobmesh COMMAND --help` says more.", ""]
+    return "\n".join([*heading, "examples:", "  jobmesh run gzip ::: *.log", "  jobmesh submit --array 1-16 job.sh"])
+
+
+def _unknown(name: str) -> str:
+    from difflib import get_close_matches
+
+    close = get_close_matches(name, COMMANDS, 1)
+    advice = f"did you mean `jobmesh {close[0]}`?" if close else "`jobmesh --help` lists them"
+    return f"there is no command {name!r}; {advice}"
 
 
 def _dispatch(arguments: list[str]) -> int:
-    name = arguments[0] if arguments else ""
-    if name in COMMANDS:
-        module, function, _ = COMMANDS[name]
-        status: int = getattr(__import__(module, fromlist=[function]), function)(arguments[1:])
-        return status
-    if name == "--version":
+    name, *rest = arguments or [""]
+    if name == "help" and rest:
+        name, rest = rest[0], ["--help"]
+    if name == "--version" or (rest == ["--version"] and name in COMMANDS and name not in SLURM_STAND_INS):
         print("jobmesh", sys.modules["jobmesh"].__version__)
+    elif name in COMMANDS:
+        module, function, _ = COMMANDS[name]
+        status: int = getattr(__import__(module, fromlist=[function]), function)(rest)
+        return status
     elif name in ("-h", "--help", "help"):
         print(_usage())
     else:
-        say(f"there is no command {name!r}; `jobmesh --help` lists them" if name else f"name a command\n{_usage()}")
+        say(_unknown(name) if name else f"name a command\n{_usage()}")
         return USAGE_STATUS
     return 0
 

@@ -1,34 +1,34 @@
 """`jobmesh nodes check`."""
 
+import argparse
 import time
 from typing import Any
 
 from jobmesh import __version__
-from jobmesh.cli.options import Parser, add_controller_option, add_node_options, open_client, open_standing
-from jobmesh.cli.tables import print_json, print_table
+from jobmesh.cli.options import open_standing
+from jobmesh.cli.tables import moment, print_json, print_table
+from jobmesh.controller import embed
 from jobmesh.protocols.startup import python_tag
 
 SETTLE_SECONDS = 60.0
 CLOCK_TOLERANCE_SECONDS = 5.0
+_UNHEARD = dict.fromkeys(("version", "clock", "expires"))
+# For `agent://` nodes, by words of the reason.
+_ADVICE = {
+    "Connection refused": "start `twistd agent` there, or mend the port",
+    "another mesh": "copy this mesh's agent.pem there, and restart its agent",
+    "TLS handshake": "see that the port is an agent's",
+    "does not speak TLS": "see that the port is an agent's",
+}
 
 
-def main(arguments: list[str]) -> int:
-    parser = Parser(
-        "nodes check",
-        "Tries each node's reach, credentials, versions and clock. Exits 1 if anything is wrong.",
-        "jobmesh nodes check -S agent://a,user@b",
-    )
-    parser.add_argument("--json", action="store_true", help="print JSON")
-    add_node_options(parser)
-    add_controller_option(parser)
-    options = parser.parse_args(arguments)
-    with (open_client if options.nodes else open_standing)(options) as client:
+def check(names: list[str], options: argparse.Namespace) -> int:
+    """Tries the named nodes. With none, it reports on a standing controller and its nodes."""
+    settings = embed.Settings(embed.parse_nodes(names), open_ended=True)
+    with embed.embed(settings, own_process=True) if names else open_standing(options) as client:
         nodes, details = client.ask("nodes", settled=SETTLE_SECONDS), client.ask("diagnose")
-    rows = []
-    for node in nodes:
-        row = {name: node[name] for name in ("name", "address", "slots", "python")}
-        row |= details.get(node["name"], dict.fromkeys(("version", "clock", "expires")))
-        rows.append({**row, "problems": _problems(node, row)})
+        rows = [] if names else [_controller_row(client.ask("info"))]
+    rows += [_node_row(node, details.get(node["name"], _UNHEARD)) for node in nodes]
     if options.json:
         print_json(rows)
     else:
@@ -37,23 +37,38 @@ def main(arguments: list[str]) -> int:
 
 
 def _cells(row: dict[str, Any]) -> list[object]:
-    clock = None if row["clock"] is None else f"{row['clock']:+.1f}s"
+    clock = None if row["clock"] is None else f"{round(row['clock'], 1) + 0:+.1f}s"
     names = ("name", "address", "slots", "version", "python")
     return [*(row[name] for name in names), clock, "; ".join(row["problems"]) or "none"]
 
 
-def _problems(node: dict[str, Any], row: dict[str, Any]) -> list[str]:
-    if row["version"] is None or node["state"] in ("away", "lost"):
-        return [node["reason"] or "it has not answered"]
+def _controller_row(info: dict[str, Any]) -> dict[str, Any]:
+    row = {"name": "(controller)", "address": info["host"], "slots": None, "python": None}
+    row |= {"version": info["version"], "clock": info["time"] - time.time(), "expires": info["expires"]}
+    return {**row, "problems": _mismatches(row)}
+
+
+def _node_row(node: dict[str, Any], details: dict[str, Any]) -> dict[str, Any]:
+    row = {name: node[name] for name in ("name", "address", "slots", "python")} | details
+    if node["state"] == "on demand":
+        problems = []
+    elif row["version"] is None or node["state"] in ("away", "lost"):
+        problems = [reason := node["reason"] or "it has not answered"]
+        if node["address"].startswith("agent://"):
+            problems += [advice for words, advice in _ADVICE.items() if words in reason]
+    else:
+        problems = _mismatches(row)
+    return {**row, "problems": problems}
+
+
+def _mismatches(row: dict[str, Any]) -> list[str]:
     problems = []
     if row["version"] != __version__:
-        problems.append(f"this machine has jobmesh {__version__}")
-    if row["python"] != python_tag():
+        problems.append(f"this machine has jobmesh {__version__}: install the same on both, and restart it")
+    if row["python"] not in (None, python_tag()):
         problems.append(f"it can run commands, but no functions from this machine's {python_tag()}")
     if abs(row["clock"]) > CLOCK_TOLERANCE_SECONDS:
-        problems.append(
-            f"its clock says {time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(time.time() + row['clock']))}"
-        )
+        problems.append(f"its clock says {moment(time.time() + row['clock'])}: set the clocks by NTP")
     if row["expires"] is not None:
         from jobmesh.protocols.credentials import expiry_warning
 

@@ -7,12 +7,14 @@ from jobmesh.cli.options import Parser
 _SCRIPT = """\
 _jobmesh() {
     local word=${COMP_WORDS[COMP_CWORD]} choices
-    if [ "$COMP_CWORD" = 1 ]; then
-        choices="%s --help --version"
+    if [ "$COMP_CWORD" = 1 ] || [ "${COMP_WORDS[1]}" = help ]; then
+        choices="%s help --help --version"
     elif [ "${word#-}" != "$word" ]; then
-        choices=$(jobmesh "${COMP_WORDS[1]}" --help 2>/dev/null | grep -oE -e '--[a-z][a-z-]*' | sort -u)
+        choices=$(jobmesh "${COMP_WORDS[1]}" --help 2>/dev/null | grep -oE -e '--[a-z][a-z0-9-]*' | sort -u)
     elif [ "$COMP_CWORD" = 2 ] && [ "${COMP_WORDS[1]}" = nodes ]; then
         choices="list check drain resume add remove"
+    elif [ "${COMP_WORDS[1]}" = completion ]; then
+        choices="bash zsh"
     fi
     COMPREPLY=($(compgen -W "$choices" -- "$word"))
 }

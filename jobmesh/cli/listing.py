@@ -9,7 +9,17 @@ from urllib.parse import urlsplit
 
 from jobmesh.cli import say
 from jobmesh.cli.options import Parser, add_controller_option, job_and_task, open_standing, whole_number
-from jobmesh.cli.tables import duration, moment, print_csv, print_json, print_table, printable, shorten, size
+from jobmesh.cli.tables import (
+    duration,
+    moment,
+    print_csv,
+    print_json,
+    print_lines,
+    print_table,
+    printable,
+    shorten,
+    size,
+)
 from jobmesh.controller.client import Client
 from jobmesh.protocols.errors import JobmeshError
 
@@ -23,7 +33,11 @@ _ATTEMPT_FIELDS = ("attempt", "node", "state", "code", "started", "seconds", "cp
 
 
 def jobs(arguments: list[str]) -> int:
-    parser = Parser("jobs", f"Lists the jobs that have not finished, and the last {RECENT_JOBS} that have.")
+    parser = Parser(
+        "jobs",
+        f"Lists the jobs that have not finished, and the last {RECENT_JOBS} that have.",
+        "jobmesh jobs\njobmesh jobs --watch",
+    )
     form = parser.add_mutually_exclusive_group()
     parser.add_argument("-a", "--all", action="store_true", help="list every job")
     form.add_argument("--json", action="store_true", help="print every job as JSON")
@@ -69,7 +83,7 @@ def show(arguments: list[str]) -> int:
         print_json(view)
         return 0
     counts = ", ".join(f"{view[n]} {n}" for n in ("running", "waiting", "succeeded", "failed", "cancelled") if view[n])
-    print(f"job {job} ({printable(view['name'])}): {view['state']}; {counts or 'no tasks'}")
+    print_lines([f"job {job} ({printable(view['name'])}): {view['state']}; {counts or 'no tasks'}"])
     headings = ("TASK", "ATTEMPT", "STATE", "NODE", "STATUS", "TIME", "COMMAND", "WHY")
     print_table(headings, (row for found in view["tasks"] for row in _task_rows(found, task is not None)))
     if task is None and len(view["tasks"]) == limit < view["total"]:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
+from jobmesh.cli import say
 from jobmesh.controller import embed
 from jobmesh.controller.client import Client
 from jobmesh.protocols.addresses import parse_port
@@ -57,16 +58,12 @@ def add_controller_option(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_nodes_option(parser: argparse.ArgumentParser, meaning: str) -> None:
+    parser.add_argument("-S", "--nodes", "--sshlogin", action="append", default=[], metavar="NODES", help=meaning)
+
+
 def add_node_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "-S",
-        "--nodes",
-        "--sshlogin",
-        action="append",
-        default=[],
-        metavar="NODES",
-        help="where tasks run, separated by commas (default: `:`, this machine)",
-    )
+    add_nodes_option(parser, "where tasks run, separated by commas (default: `:`, this machine)")
     parser.add_argument(
         "--node-timeout",
         type=checked(parse_node_timeout),
@@ -103,8 +100,6 @@ def open_client(options: argparse.Namespace, **settings: Any) -> Client:
 
 def announce_dashboard(client: Client, options: argparse.Namespace) -> None:
     if (port := getattr(options, "dashboard", None)) is not None:
-        from jobmesh.cli import say
-
         say(f"the dashboard is at {client.ask('dashboard', port=port)}")
 
 
@@ -121,8 +116,6 @@ def _reach(options: argparse.Namespace, settings: dict[str, Any]) -> Client:
 
 def open_standing(options: argparse.Namespace) -> Client:
     """For a command that only asks questions. Notices go to stderr."""
-    from jobmesh.cli import say
-
     client = embed.connect(options.controller, own_process=True)
     client.on_notice = say
     return client

@@ -3,6 +3,7 @@
 from jobmesh.cli import say
 from jobmesh.cli.options import Parser, add_controller_option, job_and_task, open_standing, whole_number
 from jobmesh.cli.streams import write_all
+from jobmesh.cli.tables import printable
 from jobmesh.controller.client import Client
 from jobmesh.protocols.errors import JobmeshError
 
@@ -12,6 +13,14 @@ MOST_FAILURES_COUNTED = 101
 def _check_task(client: Client, job: int, task: int) -> None:
     if [found["task"] for found in client.ask("show", job=job, first=task, limit=1)["tasks"]] != [task]:
         raise JobmeshError(f"job {job} has no task {task}")
+
+
+def _point_to_files(client: Client, job: int, task: int | None) -> None:
+    """A batch job's output goes to files of its own."""
+    for first in client.ask("show", job=job, first=task or 0, limit=1)["tasks"]:
+        files = client.ask("task", job=job, task=first["task"])["files"]
+        if paths := dict.fromkeys(files[descriptor] for descriptor in "12" if descriptor in files):
+            say(f"the output of task {first['task']} goes to {printable(' and '.join(paths))}")
 
 
 def logs(arguments: list[str]) -> int:
@@ -33,6 +42,8 @@ def logs(arguments: list[str]) -> int:
         while True:
             pieces, cursor = client.ask("output", job=job, cursor=cursor, follow=options.follow, **only)
             if not pieces:
+                if showing[0] < 0:
+                    _point_to_files(client, job, task)
                 return 0
             for number, attempt, stream, data in pieces:
                 if number == showing[0] and attempt != showing[1]:
@@ -58,6 +69,9 @@ def wait(arguments: list[str]) -> int:
             unsuccessful = view["failed"] + view["cancelled"]
             status = min(unsuccessful, MOST_FAILURES_COUNTED) if view["origin"] == "run" else view["code"]
             statuses.append(status or int(view["state"] != "succeeded"))
+            if statuses[-1]:
+                ends = ", ".join(f"{view[end]} {end}" for end in ("succeeded", "failed", "cancelled") if view[end])
+                say(f"job {job}: {printable(view['why']) or ends}; `jobmesh show --failed {job}` says more")
     return max(statuses)
 
 
@@ -88,7 +102,11 @@ def cancel(arguments: list[str]) -> int:
 
 
 def retry(arguments: list[str]) -> int:
-    parser = Parser("retry", "Runs a job's failed tasks again, and those that were skipped because of them.")
+    parser = Parser(
+        "retry",
+        "Runs a job's failed tasks again, and those that were skipped because of them.",
+        "jobmesh retry 12 && jobmesh wait 12",
+    )
     parser.add_argument("jobs", type=whole_number, nargs="+", metavar="JOB")
     add_controller_option(parser)
     options = parser.parse_args(arguments)
@@ -104,7 +122,9 @@ def retry(arguments: list[str]) -> int:
 
 
 def forget(arguments: list[str]) -> int:
-    parser = Parser("forget", "Deletes finished jobs, with their output and history.")
+    parser = Parser(
+        "forget", "Deletes finished jobs, with their output and history.", "jobmesh forget 12 13\njobmesh forget --all"
+    )
     parser.add_argument("jobs", type=whole_number, nargs="*", metavar="JOB")
     parser.add_argument("--all", action="store_true", help="every job that has finished")
     add_controller_option(parser)

@@ -17,7 +17,13 @@ def printable(value: object) -> str:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    print("\n".join(table_lines(headings, rows)))
+    print_lines(table_lines(headings, rows))
+
+
+def print_lines(lines: Iterable[str]) -> None:
+    """What the locale cannot spell is written as escapes."""
+    encoding = sys.stdout.encoding if sys.stdout else "ascii"
+    print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def table_lines(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from jobmesh.cli.tables import duration, shorten, table_lines
+from jobmesh.cli.tables import duration, print_lines, shorten, table_lines
 from jobmesh.controller.client import Client
 
 _BAR_CELLS = 12
@@ -14,7 +14,7 @@ _MOST_NODES = 8
 def watch(client: Client, finished: int) -> NoReturn:
     """Into a pipe or file it prints a new picture whenever that has changed."""
     if not sys.stdout.isatty():
-        _follow(client, finished, lambda lines: print("\n".join(lines), end="\n\n", flush=True))
+        _follow(client, finished, lambda lines: print_lines([*lines, ""]))
     from rich.live import Live
     from rich.text import Text
 

@@ -1,0 +1,132 @@
+"""The verbs that read a job back from the journal: to show it, follow it, run it again or forget it."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from jobmesh.controller import accounts, history, restore, views
+from jobmesh.controller.database import Database, SavedJob
+from jobmesh.controller.journal import Journal
+from jobmesh.controller.model import Job
+from jobmesh.controller.requests import Request
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.tasks import Profile
+
+LAST_TASK = 2**62
+
+
+class Lookups(Request):
+    @property
+    def _journal(self) -> Journal:
+        if self._controller.journal is None:
+            raise JobmeshError("only a standing controller keeps a journal")
+        return self._controller.journal
+
+    def _complete(self, found: list[views.View]) -> list[views.View]:
+        live = views.live_jobs(self._controller.core, [view["id"] for view in found])
+        return [{**view, **live.get(view["id"], {})} for view in found]
+
+    def jobs(self, finished: int = -1) -> None:
+        self._read(lambda database: history.jobs(database, finished), lambda found: self._reply(self._complete(found)))
+
+    def show(self, job: int, first: int = 0, limit: int = 1000, unsuccessful: bool = False) -> None:
+        def query(database: Database) -> tuple[views.View, list[views.View]]:
+            row = history.known_job(database, job)
+            return history.job(row), history.tasks(database, job, first, limit, unsuccessful)
+
+        def then(found: tuple[views.View, list[views.View]]) -> None:
+            view, tasks = self._complete([found[0]])[0], found[1]
+            views.bring_up_to_date(self._controller.core, job, tasks)
+            self._reply({**view, "tasks": tasks})
+
+        self._read(query, then)
+
+    def records(self, jobs: Sequence[int] | None = None, since: float | None = None) -> None:
+        offset = time.time() - self._controller.reactor.seconds()
+        live = accounts.unfinished(self._controller.core, None if jobs is None else set(jobs), offset)
+        self._read(lambda database: accounts.records(database, jobs, since, live), self._reply)
+
+    def results(self, job: int, first: int = 0, last: int = LAST_TASK) -> None:
+        self._read(lambda database: accounts.results(database, job, first, last), self._reply)
+
+    def refusal(self, profile: Sequence[Any]) -> None:
+        self._reply(accounts.refusal(self._controller.core, Profile(*profile)))
+
+    def wait(self, job: int) -> None:
+        if job in self._scheduler.jobs:
+            self._attend(job)
+            waiters = self._controller.desk.on_finish.setdefault(job, [])
+            waiters.append(lambda: self._controller.store.after_commit(lambda: self.serve("wait", {"job": job})))
+        else:
+            self._read(lambda database: history.verdict(database, job), self._reply)
+
+    def output(self, job: int, cursor: Sequence[int], last: int = LAST_TASK, follow: bool = False) -> None:
+        """Answers with pieces and the next cursor. No pieces means the end, which `follow` waits for."""
+        live, journal = self._scheduler.jobs.get(job), self._journal
+        frontier = _first_unfinished(live, cursor[0]) if live is not None and follow else LAST_TASK
+        seen = journal.feed(job).end if live is not None else 0
+
+        def query(database: Database) -> object:
+            history.known_job(database, job)
+            return history.output(database, journal.path(job, "feed"), job, (cursor[0], cursor[1]), min(last, frontier))
+
+        def again() -> None:
+            self.serve("output", {"job": job, "cursor": cursor, "last": last, "follow": follow})
+
+        def then(page: tuple[list[object], object]) -> None:
+            if page[0] or frontier > last or frontier == LAST_TASK:
+                self._reply(page)
+            elif job in self._scheduler.jobs and journal.feed(job).committed <= seen:
+                self._attend(job)
+                journal.feed(job).on_growth.append(again)
+            else:
+                again()
+
+        self._read(query, then)
+
+    def retry(self, job: int) -> None:
+        if self._controller.journal is None:
+            raise JobmeshError("only a standing controller can retry a job: this one's program has taken the results")
+
+        def then(saved: SavedJob) -> None:
+            self._journal.feed(job, saved.row.feed)
+            live_before = job in self._scheduler.jobs
+            if saved.row.ended is None and not live_before:  # It has finished since the journal was read.
+                self.retry(job)
+                return
+            count = restore.retry(self._controller.core, saved, self._controller.act())
+            if job in self._scheduler.jobs:
+                self._controller.desk.adopt(self._scheduler.jobs[job])
+            self._confirm(count)
+
+        self._read(lambda database: database.load(history.known_job(database, job)), then)
+
+    def forget(self, jobs: Sequence[int] | None = None) -> None:
+        """With no jobs named, all that have finished."""
+
+        def query(database: Database) -> list[int]:
+            if jobs is None:
+                return [view["id"] for view in history.jobs(database, -1) if view["ended"] is not None]
+            return [history.known_job(database, job).id for job in jobs]
+
+        def then(found: list[int]) -> None:
+            if live := [job for job in found if job in self._scheduler.jobs]:
+                raise JobmeshError(f"job {live[0]} has not finished: cancel it first")
+            awaited = {job: other.id for other in self._scheduler.jobs.values() for job in other.spec.awaited_jobs}
+            if needed := [job for job in jobs or () if job in awaited]:
+                raise JobmeshError(f"job {awaited[needed[0]]} depends on job {needed[0]}, and has not finished")
+            found = [job for job in found if job not in awaited]
+            for job in found:
+                self._journal.forget(job)
+                self._controller.core.conditions.finished.pop(job, None)
+            self._read(lambda database: database.shrink(), lambda _: self._confirm(found))
+
+        self._read(query, then)
+
+
+def _first_unfinished(job: Job, start: int) -> int:
+    """Of the tasks numbered `start` or higher, counting those that a client may yet add."""
+    numbers = [number for number in job.tasks if number >= start]
+    for family in job.families.values():
+        numbers += [rest[0] for rest in family.unborn.upward_of(start)]
+    return min(numbers, default=LAST_TASK if job.sealed else LAST_TASK - 1)

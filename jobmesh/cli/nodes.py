@@ -1,0 +1,54 @@
+"""`jobmesh nodes`."""
+
+from jobmesh.cli import say
+from jobmesh.cli.options import Parser, add_controller_option, add_nodes_option, open_standing
+from jobmesh.cli.tables import duration, print_json, print_table
+from jobmesh.controller import embed
+
+
+def main(arguments: list[str]) -> int:
+    parser = Parser(
+        "nodes",
+        "Lists a standing controller's nodes, or changes them.\n\n"
+        "  drain   start nothing more there; running tasks finish\n"
+        "  resume  undo `drain`, or end a benching\n"
+        "  add     use these nodes too, from now on\n"
+        "  remove  stop using them; their tasks move at once\n"
+        "  check   report on reach, credentials, versions and clocks, and exit 1 if anything is wrong;\n"
+        "          nodes that you name are tried from here, with no standing controller",
+        "jobmesh nodes add agent://c\njobmesh nodes drain c\njobmesh nodes check -S agent://a,user@b",
+    )
+    actions = ["list", "check", "drain", "resume", "add", "remove"]
+    parser.add_argument("action", nargs="?", choices=actions, default="list", metavar="ACTION", help="default: list")
+    parser.add_argument("named", nargs="*", metavar="NODE")
+    add_nodes_option(parser, "the same, separated by commas")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    add_controller_option(parser)
+    options = parser.parse_intermixed_args(arguments)
+    names = [name for entry in (*options.nodes, *options.named) for name in entry.split(",") if name]
+    if options.action == "check":
+        from jobmesh.cli.check import check
+
+        if names and options.controller:
+            parser.error("check either the nodes that you name, or those of --controller")
+        return check(names, options)
+    if (options.action == "list") == bool(names):
+        parser.error("`list` takes no nodes, and `check` does" if names else f"name the nodes to {options.action}")
+    with open_standing(options) as client:
+        if options.action in ("drain", "resume"):
+            client.ask("drain", nodes=names, draining=options.action == "drain")
+        elif options.action != "list":
+            client.ask(f"{options.action}_nodes", nodes=names)
+        found = client.ask("nodes", settled=3.0 if options.action == "add" else 0.0)
+    if options.json:
+        print_json(found)
+    elif options.action == "list":
+        columns = ("name", "state", "slots", "busy", "address")
+        rows = ([*(node[c] for c in columns), duration(node["heartbeat_age"]), node["reason"]] for node in found)
+        print_table([*map(str.upper, columns), "HEARD", "WHY"], rows)
+    elif options.action == "add":
+        added = {spec.spelling for spec in embed.parse_nodes(names)}
+        for node in found:
+            if node["address"] in added and node["state"] == "unreachable":
+                say(f"added {node['address']}, but cannot reach it yet: {node['reason']}")
+    return 0
