@@ -74,11 +74,12 @@ class CallRunner:
             if frame[0] == "ended":
                 if self._stopping and len(lane.attempts) == self._withheld + 1:
                     return  # It ends when all its processes have.
-                _, code, seconds, reason, value, self._spent = frame
+                _, code, seconds, cpu_seconds, peak, reason, value, self._spent = frame
+                self._worker.cpu_seconds += cpu_seconds
                 if self._passed_bytes or self._has_yielded:
                     value = value[self._passed_bytes - self._heard_bytes :]
                     self._heard_bytes, self._passed_bytes, self._has_yielded = 0, 0, False
-                core.ended(lane, now, EXITED, code, seconds, 0.0, 0, reason, value, spent=self._spent)
+                core.ended(lane, now, EXITED, code, seconds, cpu_seconds, peak, reason, value, spent=self._spent)
             elif frame[0] == "value":
                 self._pass_on(self._heard_bytes, frame[1], now)
                 self._heard_bytes += len(frame[1])
@@ -131,14 +132,15 @@ class CallRunner:
             return
         outcome, reason = EXITED, ""
         if death.out_of_memory:
-            used, limit = death.out_of_memory >> 20, lane.family.profile.memory >> 20
+            used, limit = death.peak_memory >> 20, lane.family.profile.memory >> 20
             outcome, reason = OUT_OF_MEMORY, f"it used {used} MiB of its {limit} MiB of memory"
         elif not worker.ready:
             outcome, reason = UNFIT, _why_unfit(worker.complaint.strip(), death.code)
         self._empty_tray(now)
         seconds = now - (lane.attempts[0].started or now)
+        usage = max(0.0, death.cpu_seconds - worker.cpu_seconds), death.peak_memory
         # `os._exit(0)` is no success, and must be retried like any crash.
-        core.ended(lane, now, outcome, death.code or 1, seconds, reason=reason or _how(death.code), spent=True)
+        core.ended(lane, now, outcome, death.code or 1, seconds, *usage, reason or _how(death.code), spent=True)
 
 
 def _how(code: int) -> str:

@@ -16,6 +16,7 @@ from jobmesh.agent.surroundings import directory, lane_environment
 from jobmesh.protocols import calls
 from jobmesh.protocols.messages import Chatter
 from jobmesh.protocols.reactors import Alarm
+from jobmesh.protocols.spool import memory_file
 from jobmesh.protocols.tasks import NOTES, STDERR, STDOUT
 from jobmesh.protocols.wire import Wire
 
@@ -41,7 +42,9 @@ class Kind(NamedTuple):
 
 class Death(NamedTuple):
     code: int
-    out_of_memory: int = 0  # the bytes that it used, if it was killed for them
+    cpu_seconds: float = 0.0  # of its whole life
+    peak_memory: int = 0
+    out_of_memory: bool = False
 
 
 class User(Protocol):
@@ -80,12 +83,13 @@ class WorkerHandle:
         self.user: User | None = None
         self.ready = self.gone = False
         self.complaint = ""  # why it could not get ready
+        self.cpu_seconds = 0.0  # that its start and its finished calls account for
         self.untaken = 0  # tickets, once its channel has closed
         self._workshop = workshop
         self._held: list[object] = []
         self.channel = Channel(workshop.reactor)
         self.channel.listener = self._heard
-        self.tray = os.memfd_create("jobmesh-tray")
+        self.tray = memory_file("jobmesh-tray")
         os.ftruncate(self.tray, calls.TRAY_HEAD_BYTES + calls.TRAY_BYTES)
         outlets = [_Outlet(workshop, self._writer(stream)) for stream in (STDOUT, STDERR, NOTES)]
         far_ends = [outlet.far_end for outlet in outlets]
@@ -161,7 +165,7 @@ class WorkerHandle:
         self._collect_output()
         if not self.ready:
             self.ready = frames[0][0] == "ready"
-            self.complaint = "" if self.ready else frames[0][1]
+            self.cpu_seconds, self.complaint = (frames[0][1], "") if self.ready else (0.0, frames[0][1])
             held, self._held = self._held, []
             self.run(held)
         if self.user is not None:
@@ -174,9 +178,9 @@ class WorkerHandle:
             if frame[0] == "output":  # Only an interpreter that fails to start writes here.
                 self.complaint = (self.complaint + os.fsdecode(frame[3]))[-COMPLAINT_BYTES:]
             elif frame[0] == "ended":
-                _, _, code, _, _, peak, reason, out_of_memory, _ = frame
+                _, _, code, _, cpu_seconds, peak, reason, out_of_memory, _ = frame
                 self.complaint += reason
-                self._died(Death(code, peak if out_of_memory else 0))
+                self._died(Death(code, cpu_seconds, peak, out_of_memory))
 
     def _died(self, death: Death) -> None:
         self.gone = True

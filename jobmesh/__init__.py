@@ -1,15 +1,29 @@
 """One queue for commands and Python functions on the machines you can reach."""
 
 __version__ = "0.1.0"
-__all__ = ["BrokenCluster", "CallCrashed", "CallKilled", "CallTimedOut", "Cluster", "JobmeshError", "RemoteError"]
+__all__ = [
+    "BrokenCluster",
+    "CallCrashed",
+    "CallKilled",
+    "CallTimedOut",
+    "Cluster",
+    "JobmeshError",
+    "Pool",
+    "RemoteError",
+]
 
 # Exports load on first use, and `typing` not at all: agents and keepers import this package too.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from jobmesh.cluster import BrokenCluster, CallCrashed, CallKilled, CallTimedOut, Cluster, RemoteError
+    from jobmesh.pool import Pool
     from jobmesh.protocols.errors import JobmeshError
 
-_HOMES = {**dict.fromkeys(__all__, "jobmesh.cluster"), "JobmeshError": "jobmesh.protocols.errors"}
+_HOMES = {
+    **dict.fromkeys(__all__, "jobmesh.cluster"),
+    "JobmeshError": "jobmesh.protocols.errors",
+    "Pool": "jobmesh.pool",
+}
 
 
 def __getattr__(name: str) -> object:

@@ -1,6 +1,7 @@
 """Functions here are local, and so go by value: a worker need not import pytest."""
 
 import ctypes
+import functools
 import logging
 import os
 import signal
@@ -9,11 +10,13 @@ import threading
 import time
 from concurrent import futures
 from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
 
 import numpy
 import pytest
 
 from jobmesh import BrokenCluster, CallCrashed, CallKilled, CallTimedOut, Cluster, JobmeshError, RemoteError
+from tests.support.daemons import ask
 from tests.support.processes import is_alive, jobmesh, lines, wait_until
 
 
@@ -151,8 +154,129 @@ def test_sizes_around_every_ceiling(cluster):
         data = os.urandom(size)
         assert cluster.submit(lambda data, copy: (data, data is copy), data, copy=data).result() == (data, True)
     assert cluster.submit(throw, "é" * 10**6).exception().args == ("é" * 10**6,)
-    assert "limit of 2 GiB" in str(cluster.submit(len, numpy.empty(2**31 + 1, "u1")).exception())
-    assert "limit of 2 GiB" in str(cluster.submit(numpy.empty, 2**31 + 1, "u1").exception())
+
+
+def test_a_call_or_result_just_past_2_gib_is_refused_without_being_touched(cluster):
+    """Memory that is never written costs nothing, so the limit on it would catch any copy."""
+
+    def halves():
+        return [numpy.empty(2**30, "u1"), bytes(2**30 + 1)]
+
+    small = cluster.options(memory="300M")
+    for make in (lambda: numpy.empty(2**31 + 1, "u1"), lambda: bytes(2**31 + 1), halves):
+        assert "the pickled call is past the limit of 2 GiB" in str(cluster.submit(len, make()).exception())
+        assert "the pickled result on local is past the limit of 2 GiB" in str(small.submit(make).exception())
+        with pytest.raises(JobmeshError, match="limit of 2 GiB"):
+            list(cluster.map(len, [b"", make()]))
+
+
+def test_callables_made_anew_for_each_call_keep_their_own_state(cluster):
+    class Scale:
+        def __init__(self, factor):
+            self.factor = factor
+
+        def __call__(self, value, *, plus=0):
+            return self.factor * value + plus
+
+        @classmethod
+        def name(cls):
+            return cls.__name__
+
+    def counter(start):
+        def count(step, seen=[], **named):  # noqa: B006
+            nonlocal start
+            start += step
+            seen.append(start)
+            return seen, named
+
+        return count
+
+    for n in range(5):
+        calls = [
+            cluster.submit(Scale(n), 10),
+            cluster.submit(Scale(n).__call__, 10, plus=1),
+            cluster.submit(Scale(n).name),
+            cluster.submit(functools.partial(Scale(n), plus=2), 10),
+            cluster.submit(functools.partial(dict, {"n": n}, a=1, function=1), a=2),
+            cluster.submit(counter(n // 2), 1, default_count=n),
+            cluster.submit(lambda *, n=n: n),
+        ]
+        assert [call.result() for call in calls] == [
+            *(10 * n, 10 * n + 1, "Scale", 10 * n + 2, {"n": n, "a": 2, "function": 1}),
+            *(([n // 2 + 1], {"default_count": n}), n),
+        ]
+    assert str(cluster.submit(lambda: 1 / (n - n)).exception().__cause__).count("\n  File ") == 1
+
+
+def test_a_done_callback_may_wait_for_the_mesh_while_results_pour_in(mesh):
+    """More arrives than the client reads ahead, so the link pauses unless someone goes on reading."""
+
+    def callback(_):
+        futures.wait(flood)
+        answers.append(queued.cancel())
+        blocker.kill()
+
+    mesh.controller("-S", mesh.agent().url)
+    answers = []
+    with Cluster.connect() as cluster:
+        blocker = cluster.submit(time.sleep, 600)
+        wait_until(blocker.running)
+        gate = cluster.spawn("until [ -e go ]; do sleep 0.01; done")
+        gate.add_done_callback(callback)
+        flood = [cluster.submit(bytes, 2**24) for _ in range(3)]
+        queued = cluster.options(cpus=2, priority=-1).submit(abs, 1)
+        open("go", "w").close()
+    assert answers == [True] and queued.cancelled()
+
+
+def test_a_callback_that_exits_harms_nothing(cluster, caplog):
+    call = cluster.submit(time.sleep, 600)
+    call.add_done_callback(sys.exit)
+    call.kill()
+    wait_until(lambda: "callback has failed" in caplog.text)
+    assert cluster.submit(abs, -1).result() == 1
+
+
+@pytest.mark.parametrize(("method", "last_words"), [("terminate_workers", ["TERM"]), ("kill_workers", [])])
+def test_stopping_all_workers(cluster, method, last_words):
+    def work():
+        signal.signal(signal.SIGTERM, lambda *_: (Path("words").write_text("TERM\n"), os._exit(1)))
+        Path("ready").touch()
+        time.sleep(600)
+
+    calls = [cluster.options(cpus=2).submit(work) for _ in range(3)]
+    wait_until(Path("ready").exists)
+    getattr(cluster, method)()
+    assert all(isinstance(call.exception(), CallKilled) for call in calls) and lines("words") == last_words
+    with pytest.raises(RuntimeError, match="after shutdown"):
+        cluster.submit(abs, 1)
+
+
+def test_each_call_records_its_own_cpu_time_and_peak_memory(mesh):
+    def hungry():
+        return len(b"x" * 2**27)
+
+    def idle():
+        time.sleep(0.1)
+
+    def busy():
+        until = time.process_time() + 0.2
+        while time.process_time() < until:
+            pass
+
+    def parent():
+        os.wait() if os.fork() else os._exit(busy() or 0)
+
+    def crashing():
+        os._exit(busy() or 1)
+
+    mesh.controller("-S", mesh.agent(slots=1).url)
+    with Cluster.connect() as cluster:
+        for function in (hungry, idle, busy, parent, crashing):
+            cluster.submit(function).exception()
+    hungry, idle, *burners = (task["attempts"][0] for task in ask("show", 1)["tasks"])
+    assert 2**20 < idle["peak_memory"] < 2**27 < hungry["peak_memory"] and idle["cpu_seconds"] < 0.05
+    assert all(0.19 < burner["cpu_seconds"] < 0.38 for burner in burners)
 
 
 def test_arrays_are_private_writable_copies(cluster):
@@ -285,6 +409,10 @@ def test_bad_options_are_refused_at_once(cluster):
             Cluster(**bad)
     with pytest.raises(TypeError):
         cluster.options(cpus=1.5)
+    with pytest.raises(TypeError, match="variable 'N' must be a string"):
+        cluster.options(env={"N": 1})
+    with pytest.raises(TypeError, match=r"write initargs=\(5,\)"):
+        Cluster(initializer=id, initargs=5)
     with pytest.raises(TypeError, match="lock"):
         Cluster(initializer=id, initargs=[threading.Lock()])
 

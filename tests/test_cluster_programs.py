@@ -11,9 +11,11 @@ import time
 import pytest
 
 from jobmesh import CallKilled, Cluster, JobmeshError
-from tests.support.docs import example, examples
+from tests.support.docs import examples
+from tests.support.namespaces import as_root
 from tests.support.processes import is_alive, lines, wait_until
 from tests.support.programs import run_program, write
+from tests.support.pythons import other_python
 from tests.support.sshd import sshd  # noqa: F401
 
 
@@ -75,6 +77,98 @@ def test_a_script_needs_no_guard_and_its_globals_are_shared_as_in_a_pool():
     """)
 
 
+def test_what_a_pool_would_import_by_name_arrives_whole():
+    run_program("""
+        import functools, sqlite3, threading
+        from jobmesh import Cluster
+
+        LOCK, LOCAL, DATABASE = threading.Lock(), threading.local(), sqlite3.connect(":memory:")
+
+        @functools.lru_cache(maxsize=99)
+        def fibonacci(n):
+            return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+        @functools.singledispatch
+        def kind(value):
+            return "other"
+
+        class Circle:
+            lock = threading.RLock()
+
+            @functools.cached_property
+            def area(self):
+                with self.lock:
+                    return 3
+
+        def connect():
+            LOCAL.connection = "open"
+
+        def guarded():
+            with LOCK:
+                return LOCAL.connection, fibonacci.cache_info().maxsize
+
+        def query():
+            return DATABASE.execute("select 1")
+
+        with Cluster(1, initializer=connect) as cluster:
+            run = lambda *call: cluster.submit(*call).result()
+            assert run(fibonacci, 80) == 23416728348467685 and list(cluster.map(fibonacci, [5, 6])) == [5, 8]
+            assert [run(kind, 1) for _ in range(3)] == ["other"] * 3
+            kind.register(int, lambda value: "int")
+            assert (run(kind, 1), run(kind, "")) == ("int", "other")
+            assert run(getattr, Circle(), "area") == 3
+            assert run(guarded) == ("open", 99)
+            assert "query uses the global DATABASE" in str(cluster.submit(lambda: query()).exception())
+
+            for number in range(4):
+                def answer(number=number):
+                    return number
+                assert [run(lambda function: function(), answer) for _ in range(3)] == [number] * 3
+    """)
+
+
+def test_a_script_for_multiprocessing_gives_the_same_with_our_pool():
+    program = """
+        import itertools, multiprocessing, time
+        from %s import Pool
+
+        def start(value):
+            global OFFSET
+            OFFSET = value
+
+        def add(a, b=0):
+            return a + b + OFFSET
+
+        def invert(number):
+            return 1 / number
+
+        def attempt(function, *arguments):
+            try:
+                return function(*arguments)
+            except Exception as error:
+                return type(error).__module__, type(error).__name__
+
+        if __name__ == "__main__":
+            pool, seen = Pool(2, start, [100]), []
+            print(pool.map(add, range(3)), pool.map(add, []), pool.starmap(add, [(1,), [1, 2]]))
+            print(pool.apply(add, [1], {"b": 2}), sorted(pool.imap_unordered(add, range(3))))
+            results = pool.imap(invert, (2 // n for n in (1, 3, 2, 0)))
+            print([attempt(next, results) for _ in range(5)], attempt(pool.map, invert, [1, 0]))
+            good, bad = (pool.apply_async(invert, [n], {}, seen.append, lambda e: seen.append(0)) for n in (4, 0))
+            print(good.get(), attempt(bad.get), good.successful(), bad.successful(), sorted(seen))
+            late, lazy = pool.map_async(add, range(3), callback=seen.append), pool.imap(add, range(50))
+            print(attempt(pool.join))
+            pool.close()
+            pool.join()
+            print(late.ready(), seen[-1], sum(lazy), attempt(pool.map, add, [1]))
+            with Pool(processes=2) as pool:
+                print(list(itertools.islice(pool.imap(abs, range(-3, 10**4)), 3)))
+                slow = pool.apply_async(time.sleep, [600])
+                print(attempt(slow.get, 0.01), attempt(slow.successful), attempt(pool.imap(time.sleep, [600]).next, 0))
+    """
+    assert run_program(program % "jobmesh").stdout == run_program(program % "multiprocessing").stdout
+
+
 PROJECT = """
     import importlib, sys, lib.maths, single
     from jobmesh import Cluster
@@ -102,6 +196,7 @@ def write_project(folder, answer):
     write(f"{folder}/late.py", "NAME = 'late'")
 
 
+@as_root
 def test_own_modules_are_shipped_when_a_node_lacks_them_or_has_others(mesh, tmp_path):
     (tmp_path / "project").mkdir()
     if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
@@ -134,16 +229,17 @@ def test_a_call_goes_to_a_node_that_has_its_library_or_names_what_is_missing(mes
     assert last_line.startswith("ModuleNotFoundError: No module named 'rare' on bare: install it there")
 
 
-def test_functions_go_only_to_nodes_of_the_same_python(mesh, tmp_path):
-    """The other agent only claims another version: the controller goes by nothing else."""
-    write("other/sitecustomize.py", "import jobmesh.protocols.startup as s; s.python_tag = lambda: 'cpython 3.99'")
-    same, other = mesh.agent("same"), mesh.agent("other", env={**os.environ, "PYTHONPATH": str(tmp_path / "other")})
-    with Cluster([same.url, other.url]) as cluster:
-        assert set(cluster.on_each_node("true")) == {"same", "other"}
-        assert set(cluster.map(lambda _: os.environ["JOBMESH_NODE"], range(50), chunksize=1)) == {"same"}
-    ours = "cpython {}.{}".format(*sys.version_info)
-    with Cluster(other.url) as cluster, pytest.raises(JobmeshError, match=f"{ours}.*other has cpython 3.99"):
-        cluster.submit(lambda: 1).result()
+def test_functions_go_only_to_nodes_of_the_same_python(sshd, tmp_path):  # noqa: F811
+    python, version = other_python()
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/python3").symlink_to(python)
+    sshd.host("other", PATH=f"{tmp_path}/bin:/usr/bin:/bin")
+    with Cluster([":", "other"], slots=2) as cluster:
+        assert cluster.on_each_node("python3 -V")["other"].stdout.startswith(f"Python {version}.".encode())
+        assert set(cluster.map(lambda _: os.environ["JOBMESH_NODE"], range(50), chunksize=1)) == {"local"}
+        ours = "cpython {}.{}".format(*sys.version_info)
+        with pytest.raises(JobmeshError, match=f"{ours}.*other has cpython {version}"):
+            cluster.options(node="other").submit(lambda: 1).result()
 
 
 @pytest.mark.parametrize(("ending", "status"), [("pass", 0), ("raise KeyError", 1)])
@@ -300,12 +396,10 @@ def test_a_host_with_nothing_but_python(sshd):  # noqa: F811
         assert cluster.submit(lambda name: os.environ[name], "A").result() == str(host.home)
 
 
-@pytest.mark.parametrize("name", ["def score", "future.kill()", "cluster.spawn(", "dask.delayed"])
-def test_the_manual(name):
-    program = example("docs/python.md", "python", name)
+@pytest.mark.parametrize("program", examples("docs/python.md", "python"), ids=lambda text: text.split()[1])
+def test_the_manual(program):
     printed = "".join(line.partition("  # ")[2] + "\n" for line in program.splitlines() if "print(" in line)
     assert run_program(program).stdout == printed
-    assert len(examples("docs/python.md", "python")) == 4
 
 
 def test_dask_and_joblib():

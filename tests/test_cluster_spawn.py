@@ -165,3 +165,11 @@ def test_work_is_finished_at_exit_without_shutdown():
         [sys.executable, "-c", "import jobmesh; jobmesh.Cluster().spawn('sleep 0.3; touch done')"], check=True
     )
     assert os.path.exists("done")
+
+
+def test_output_past_the_limit_ends_the_command_and_is_let_go(cluster, monkeypatch):
+    monkeypatch.setattr("jobmesh.cluster.process.MAX_CAPTURED_BYTES", 2**20)
+    assert len(cluster.spawn(f"head -c {2**20} /dev/zero").result().stdout) == 2**20
+    for command in (f"head -c {2**20} /dev/zero; printf x >&2; sleep 600", "cat /dev/zero"):
+        process = cluster.spawn(command)
+        assert "on local is past the limit of 2 GiB" in str(process.exception()) and process.read() == b""

@@ -19,7 +19,9 @@ MAPPED_BYTES = 2**25  # each map holds a descriptor, so a call can afford only a
 
 class _Function(NamedTuple):
     parcel: Any
-    kept: Callable[..., Any] | None  # None for an object with state, of which each call gets a new copy
+    kept: (
+        tuple[Any, ...] | None
+    )  # with its companions; None for an object with state, of which each call gets a new copy
     bindings: dict[str, object]
     levels: logs.Levels
 
@@ -55,7 +57,9 @@ class Loader:
         if head != self._head or main_globals.arrivals:
             self._select(head)
         function = self._current
-        return self.load(function.parcel)[0] if function.kept is None else function.kept
+        loaded: Callable[..., Any]
+        loaded, *main_globals.companions = function.kept or self.load(function.parcel)
+        return loaded
 
     def _select(self, head: bytes | int) -> None:
         self._head = None
@@ -63,7 +67,7 @@ class Loader:
         function = self._functions.pop(head, None)
         if function is None:
             parcel, keep, levels = marshal.loads(self.read(head))
-            function = _Function(parcel, self.load(parcel)[0] if keep else None, dict(main_globals.arrivals), levels)
+            function = _Function(parcel, self.load(parcel) if keep else None, dict(main_globals.arrivals), levels)
             main_globals.arrivals.clear()
         self._functions[head] = function
         if len(self._functions) > KEPT_FUNCTIONS:
@@ -82,10 +86,10 @@ class Loader:
         initializer(*arguments)
         main_globals.initialized_names.update(set(present) - names)
         for name, (value, fingerprint) in before.items():
-            if present.get(name) is not value or _fingerprint(value, len(fingerprint)) != fingerprint:
+            if present.get(name) is not value or not _is_unchanged(value, fingerprint):
                 main_globals.initialized_names.add(name)
         for cls, fingerprint in classes.items():
-            if _fingerprint(cls, len(fingerprint)) != fingerprint:
+            if not _is_unchanged(cls, fingerprint):
                 main_globals.initialized_classes.add(cls)
 
 
@@ -94,6 +98,11 @@ class _StatePickler(Pickler):
         if isinstance(value, types.FunctionType) and value.__globals__ is main_globals.namespace():
             return int, (id(value),)  # Its globals are looked at one by one.
         return super().reducer_override(value)
+
+
+def _is_unchanged(value: object, fingerprint: bytes) -> bool:
+    """Of what cannot be pickled, such as a `threading.local`, there is no telling."""
+    return bool(fingerprint) and _fingerprint(value, len(fingerprint)) == fingerprint
 
 
 def _fingerprint(value: object, room: int = 2**62) -> bytes:

@@ -5,27 +5,27 @@ import traceback
 from typing import Any
 
 from jobmesh.protocols.calls import CALL_RAISED, main_globals, records
-from jobmesh.protocols.calls.pickler import Pickler, Piece, check_size, sent_class, sent_classes
+from jobmesh.protocols.calls.pickler import Pickler, Piece, sent_class, sent_classes
 
 SHOWN_CHARACTERS = 300
-_OUR_FOLDER = os.path.dirname(__file__)
+_OUR_FILES = (os.path.dirname(__file__), main_globals.__file__)
 
 
 class _ResultPickler(Pickler):
     def reducer_override(self, value: Any) -> Any:
+        if value is sent_class:
+            return NotImplemented
         if isinstance(value, type) and value in main_globals.tokens:
             sent_classes[main_globals.tokens[value]] = value  # so that an exception can be tried out here
             return sent_class, (main_globals.tokens[value],)
         return super().reducer_override(value)
 
 
-_pickler = _ResultPickler()
+_pickler = _ResultPickler(f"result on {os.environ.get('JOBMESH_NODE')}")
 
 
 def returned(result: object) -> list[Piece]:
     (pieces,), buffers = _pickler.split(result)
-    if buffers or len(pieces) > 1:
-        check_size("result", pieces, buffers)
     return records.with_buffers(pieces, buffers) if buffers else pieces
 
 
@@ -44,7 +44,7 @@ def raised(error: BaseException, unloadable: bool) -> tuple[str, list[Piece]]:
 def describe(error: BaseException) -> str:
     """Its traceback, from where the user's code begins."""
     frames = error.__traceback__
-    while frames is not None and frames.tb_frame.f_code.co_filename.startswith(_OUR_FOLDER):
+    while frames is not None and frames.tb_frame.f_code.co_filename.startswith(_OUR_FILES):
         frames = frames.tb_next
     return "".join(traceback.format_exception(type(error), error, frames))
 

@@ -14,12 +14,14 @@ from typing import Any, NoReturn
 from jobmesh.agent.keeper.frames import FrameReader, frame, take_ticket
 from jobmesh.agent.worker import logs, modules, outcomes
 from jobmesh.agent.worker.loader import Loader
+from jobmesh.agent.worker.usage import Usage
 from jobmesh.protocols import calls
 from jobmesh.protocols.calls import BASE, ELASTIC, END, LENGTH_BYTES, TASK, TRAY_BYTES, TRAY_HEAD_BYTES, main_globals
 from jobmesh.protocols.calls.main_globals import ATOMS
 from jobmesh.protocols.calls.pickler import Piece
-from jobmesh.protocols.spool import CHUNK_BYTES
-from jobmesh.protocols.tasks import INLINE_BYTES
+
+# Not those of `protocols.tasks` and `.spool`, whose imports would cost each worker a tenth of its start and memory.
+INLINE_BYTES, PIECE_BYTES = 2**16, 2**18
 
 
 class _Variable:
@@ -47,7 +49,7 @@ class Worker:
         self._tickets = _socket.socket(fileno=calls.TICKETS_FD)
         self._tray = mmap.mmap(calls.TRAY_FD, TRAY_HEAD_BYTES + TRAY_BYTES)
         self._words = memoryview(self._tray)[:TRAY_HEAD_BYTES].cast("q")
-        self._loader = Loader(folder)
+        self._loader, self._usage = Loader(folder), Usage()
         self._task, self._attempt = _Variable(b"JOBMESH_TASK_ID"), _Variable(b"JOBMESH_ATTEMPT")
         self._attempt_number = 0
         self._calls_left = -1
@@ -77,7 +79,7 @@ class Worker:
             except BaseException as error:
                 self._give_up(f"{calls.INITIALIZER_FAILED}:\n{outcomes.describe(error).rstrip()}")
         _flush()
-        self._channel.sendall(frame("ready"))
+        self._channel.sendall(frame("ready", self._usage.since_last(float("inf"))[0]))
 
     def _give_up(self, reason: str) -> NoReturn:
         _flush()
@@ -115,9 +117,9 @@ class Worker:
             reason, value = "", b""  # Only the caller knows which of the items are still to be run.
         self._calls_left -= 1
         _flush()
-        self._channel.sendall(
-            frame("ended", 1 if reason else 0, monotonic() - began, reason, value, not self._calls_left)
-        )
+        seconds = monotonic() - began
+        usage = self._usage.since_last(seconds)
+        self._channel.sendall(frame("ended", 1 if reason else 0, seconds, *usage, reason, value, not self._calls_left))
         if not self._calls_left:
             os._exit(0)
 
@@ -144,12 +146,14 @@ class Worker:
 
     def _run_chunk(self, task: int, mode: int, head: bytes | int, parcels: list[Any], began: float) -> bytes:
         tray, words, call = self._tray, self._words, self._call
-        elastic = mode == calls.ELASTIC_CHUNK
+        elastic, numbered = mode != calls.FIXED_CHUNK, mode == calls.BATCH
         deadline = began + calls.CHUNK_BUDGET_SECONDS if elastic else float("inf")
         words[TASK] = -1
         words[ELASTIC], words[BASE], words[END], words[TASK] = elastic, 0, 0, task
         sent, at = 0, TRAY_HEAD_BYTES
-        for parcel in parcels:
+        for number, parcel in enumerate(parcels, task):
+            if numbered:
+                self._task.set(number)
             _, record = call(head, parcel)
             if type(record) is bytes and (end := at + LENGTH_BYTES + len(record)) <= TRAY_HEAD_BYTES + TRAY_BYTES:
                 tray[at:end] = len(record).to_bytes(LENGTH_BYTES, "little") + record
@@ -170,8 +174,8 @@ class Worker:
     def _stream(self, pieces: list[Piece]) -> int:
         for piece in pieces:
             view = memoryview(piece)
-            for start in range(0, len(view), CHUNK_BYTES):
-                self._channel.sendall(frame("value", view[start : start + CHUNK_BYTES]))
+            for start in range(0, len(view), PIECE_BYTES):
+                self._channel.sendall(frame("value", view[start : start + PIECE_BYTES]))
         return sum(map(len, pieces))
 
 

@@ -6,7 +6,8 @@ import threading
 import weakref
 from collections.abc import Callable
 
-from jobmesh.cluster.session import Pump, Session
+from jobmesh.cluster.pump import Pump
+from jobmesh.cluster.session import Session
 from jobmesh.cluster.submitter import Preparation, Submitter
 from jobmesh.controller.client import Client
 from jobmesh.protocols.calls import WORKER_VARIABLE

@@ -1,9 +1,9 @@
 """A function call on the mesh, as a future."""
 
 import pickle
-from concurrent.futures._base import FINISHED
+from concurrent.futures._base import FINISHED, PENDING
 from concurrent.futures.process import _RemoteTraceback
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from jobmesh.cluster.errors import BrokenCluster, CallCrashed, CallKilled, CallTimedOut, RemoteError
 from jobmesh.cluster.future import MeshFuture
@@ -12,6 +12,9 @@ from jobmesh.protocols.calls import CALL_RAISED, INITIALIZER_FAILED, SET_UP_FAIL
 from jobmesh.protocols.calls.pickler import Piece
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.tasks import BROKEN, CANCELLED, EXITED, TIMED_OUT, VALUE, Result
+
+if TYPE_CHECKING:
+    from jobmesh.cluster.batches import Batch, Route
 
 T = TypeVar("T")
 
@@ -40,6 +43,26 @@ class Streams:
 
 
 class Call(Streams, MeshFuture[T]):
+    """Its `order` is its `Route`. Its `payload` is only a parcel for as long as it is in a `batch`."""
+
+    batch: "Batch | None" = None
+    payload = b""
+    unwanted = False  # `cancel` waits for it to leave its batch
+
+    def cancel(self) -> bool:
+        if (batch := self.batch) is not None and self._state is PENDING and not self._session.inherited:
+            batch.withdraw(self)
+        return super().cancel()
+
+    def _send_stop(self, grace: float) -> None:
+        batch = self.batch
+        super()._send_stop(grace) if batch is None else batch.stop(self)
+
+    def _wait(self, timeout: float | None) -> None:
+        if self.batch is not None and self.batch is self._session.batch and not self._session.inherited:
+            self._session.send_batch()
+        super()._wait(timeout)
+
     def started(self, node: str) -> None:
         self.node = node
         super().started(node)
@@ -51,31 +74,56 @@ class Call(Streams, MeshFuture[T]):
             self.close_streams()
 
     def ended(self, result: Result) -> None:
-        self.node = result.node
         record: Piece = result.value
         if self._held is not None:
             record = self.close_streams() or record
+        if result.code == 0 and result.outcome == EXITED:
+            if (route := self.order) is not None:
+                route.note_pace(result.seconds)
+            self.recorded(record, result.node)
+        elif not (is_unloadable(record) and self._move_from(result.node)):
+            self.node = result.node
+            self.failed(failure(result, record))
+
+    def recorded(self, record: Piece, node: str) -> None:
+        self.node = node
         try:
-            if result.code == 0 and result.outcome == EXITED:
-                value = pickle.loads(record) if record[0] == records.PLAIN else records.load(record)
+            if record[0] == records.PLAIN:
+                value = pickle.loads(record)
+            elif not records.is_raised(record):
+                value = records.load(record)
             else:
-                if not (is_unloadable(record) and self._move_from(result.node)):
-                    self.set_exception(failure(result, record))
+                if not (is_unloadable(record) and self._move_from(node)):
+                    self.failed(raised(record, node))
                 return
         except BaseException as error:
-            self.set_exception(error.with_traceback(None))
+            self.failed(error.with_traceback(None))
         else:
+            self.batch, self.payload = None, b""
             self._settle(FINISHED, value, None)
 
+    def failed(self, error: BaseException) -> None:
+        self.batch, self.payload = None, b""
+        self.set_exception(error)
+
     def _move_from(self, node: str) -> bool:
-        submitter, profile, payload, blobs = self.order
-        if self._stopped or (profile := submitter.avoiding(profile, node)) is None:
+        route = self.order
+        if route is None or self.grace is not None or (route := route.avoiding(node)) is None:
             return False
-        self.order = submitter, profile, payload, blobs
-        self._session.add(self, profile, payload, blobs, accepted=True)
-        if self._stopped:  # just now, by its old number
-            self.kill()
+        self.send_again(route)
         return True
+
+    def send_again(self, route: "Route") -> None:
+        if self.batch is not None:
+            self.payload = route.payload(self.payload)
+        self.order = route
+        try:
+            self._session.add(self, route.profile, self.payload, route.numbers, accepted=True)
+        except RuntimeError:
+            self.failed(CallKilled("the call was killed"))
+        self.batch = None
+        if self.grace is not None:  # just now, by its old number
+            self._stop(self.grace)
 
 
 def is_unloadable(record: Piece) -> bool:

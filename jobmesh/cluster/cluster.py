@@ -11,7 +11,7 @@ from jobmesh.cluster.submitter import Preparation
 from jobmesh.controller import embed
 from jobmesh.controller.client import Client
 from jobmesh.protocols.quantities import parse_node_timeout
-from jobmesh.protocols.tasks import JobSpec
+from jobmesh.protocols.tasks import STOP_GRACE_SECONDS, JobSpec
 
 
 class Cluster(MeshExecutor):
@@ -48,6 +48,8 @@ class Cluster(MeshExecutor):
             )
         if initializer is not None and not callable(initializer):
             raise TypeError("initializer must be a callable")
+        if not isinstance(initargs, Iterable):
+            raise TypeError(f"initargs is a tuple of the initializer's arguments: write initargs=({initargs!r},)")
         if max_tasks_per_child is not None:
             max_tasks_per_child = whole_number("max_tasks_per_child", max_tasks_per_child, 1)
         preparation = Preparation(
@@ -114,11 +116,11 @@ class Cluster(MeshExecutor):
         try:
             session.shutdown(wait, cancel_futures)
         except KeyboardInterrupt:
-            session.shutdown(wait, kill=True)
+            session.shutdown(wait, grace=STOP_GRACE_SECONDS)
             raise
 
-    def _interrupt(self) -> None:
-        self._berth.submitter.session.shutdown(wait=True, kill=True)
+    def _stop(self, grace: float, wait: bool = False) -> None:
+        self._berth.submitter.session.shutdown(wait, grace=grace)
 
 
 def _checked(reach: Callable[[], Client], standing: bool) -> Client:

@@ -1,21 +1,20 @@
 """The ways to put work on a cluster, under one set of options."""
 
-import marshal
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent import futures
 from itertools import repeat
-from types import TracebackType
+from types import FunctionType, TracebackType
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
 
 from jobmesh import caller
 from jobmesh.cluster import mapping
+from jobmesh.cluster.batches import Route
 from jobmesh.cluster.call import Call
 from jobmesh.cluster.options import Options, Variables, Word, is_named, paths, variables, whole_number, word
 from jobmesh.cluster.process import Listener, Process, Template
-from jobmesh.protocols.calls import SINGLE
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.tasks import INLINE_BYTES, Command
+from jobmesh.protocols.tasks import INLINE_BYTES, STOP_GRACE_SECONDS, Command
 
 if TYPE_CHECKING:
     from jobmesh.cluster.berth import Berth
@@ -71,21 +70,22 @@ class MeshExecutor(futures.Executor):
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Call[T]:
         submitter = self._open()
+        call: Call[T] = Call(submitter.session, self._token)
+        options = self._options.labelled(fn) if self._berth.is_watched else self._options
+        companions: dict[object, int] = {}
         try:
-            classes: dict[type, None] = {}
-            parcel, blobs = submitter.packer.arguments((*args, kwargs or None), classes)
-            head = submitter.head(fn, tuple(classes) if classes else ())
+            if type(fn) is not FunctionType or "<" in fn.__qualname__:
+                fn, args, kwargs = submitter.callables.take_apart(fn, args, kwargs, companions)
+            parcel, blobs = submitter.packer.arguments((*args, kwargs or None), companions)
+            head = submitter.head(fn, tuple(companions))
         except Exception as error:
             submitter.session.check_open()
-            call: Call[T] = Call(submitter.session, self._token, ())
             call.set_exception(error)
             return call
-        numbers = (*head.numbers, *(blob.number for blob in blobs)) if blobs else head.numbers
-        call = Call(submitter.session, self._token, (*head.blobs, *blobs) if blobs else head.blobs)
-        options = self._options.labelled(fn) if self._berth.is_watched else self._options
-        profile, payload = submitter.profile(options, True), marshal.dumps((SINGLE, head.value, parcel))
-        call.order = submitter, profile, payload, numbers
-        submitter.session.add(call, profile, payload, numbers)
+        profile = submitter.profile(options, True)
+        if (route := head.routes.get(profile)) is None:
+            route = head.routes[profile] = Route(submitter, head, profile, options, self._berth.is_watched)
+        route.send(call, parcel, blobs)
         return call
 
     def map(
@@ -98,6 +98,19 @@ class MeshExecutor(futures.Executor):
         progress: bool = False,
     ) -> Iterator[T]:
         """With no `chunksize`, it follows how long the calls take. `buffersize` bounds how far input is read ahead."""
+        items = zip(*iterables, repeat(None), strict=False) if iterables else iter(())
+        return self._map(fn, items, timeout, chunksize, buffersize, progress)
+
+    def _map(
+        self,
+        fn: Callable[..., T],
+        items: Iterator[tuple[Any, ...]],
+        timeout: float | None = None,
+        chunksize: int | None = None,
+        buffersize: int | None = None,
+        progress: bool = False,
+    ) -> Iterator[T]:
+        """Each item holds a call's arguments, and then None for its keywords."""
         deadline = None if timeout is None else time.monotonic() + timeout
         chunksize = None if chunksize is None else whole_number("chunksize", chunksize, 1)
         ahead = None if buffersize is None else whole_number("buffersize", buffersize, 1) * (chunksize or 1)
@@ -106,7 +119,6 @@ class MeshExecutor(futures.Executor):
             from jobmesh.cli.progress import Progress
 
             run.progress = Progress()
-        items = zip(*iterables, repeat(None), strict=False) if iterables else iter(())
         try:
             run.collect(items, ahead)
         except BaseException:
@@ -200,8 +212,18 @@ class MeshExecutor(futures.Executor):
         if wait and not session.inherited:
             session.wait_for(self._token)
 
-    def _interrupt(self) -> None:
-        self._berth.submitter.session.stop(self._token)
+    def terminate_workers(self) -> None:
+        """Shuts down without waiting, and stops all its tasks: TERM, and KILL two seconds later."""
+        self._stop(STOP_GRACE_SECONDS)
+
+    def kill_workers(self) -> None:
+        """Like `terminate_workers`, with KILL at once."""
+        self._stop(0)
+
+    def _stop(self, grace: float, wait: bool = False) -> None:
+        if not (session := self._berth.submitter.session).inherited:
+            session.stop(self._token, grace)
+        self.shutdown(wait)
 
     def __enter__(self: Self) -> Self:
         return self
@@ -210,7 +232,7 @@ class MeshExecutor(futures.Executor):
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         if isinstance(error, KeyboardInterrupt):
-            self._interrupt()
+            self._stop(STOP_GRACE_SECONDS, wait=True)
         self.shutdown()
 
     def __reduce__(self) -> NoReturn:

@@ -1,7 +1,6 @@
 """What the futures of calls and commands have in common."""
 
 import _thread
-from collections.abc import Sequence
 from concurrent import futures
 from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING, RUNNING
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -38,14 +37,14 @@ class MeshFuture(futures.Future[T]):
     _result: Any = None
     _exception: BaseException | None = None
     _done_callbacks: Any = ()
-    _stopped = False
+    grace: float | None = None  # once it has been told to stop
     number = 0
-    order: Any = None  # what it takes to send the task again
 
-    def __init__(self, session: "Session", owner: object, blobs: Sequence[object]) -> None:
+    def __init__(self, session: "Session", owner: object) -> None:
         self._condition = _thread.RLock()  # type: ignore[assignment]
         self._waiters: list[Any] = []
-        self._session, self.owner, self._blobs = session, owner, blobs
+        self._session, self.owner = session, owner
+        self.order: Any = None  # keeps the task's blobs on the mesh until it has ended
 
     def result(self, timeout: float | None = None) -> T:
         if self._state is not FINISHED:
@@ -69,7 +68,7 @@ class MeshFuture(futures.Future[T]):
                 self._waiters.append(sleeper)
         if waits:
             try:
-                sleeper.lock.acquire(True, -1 if timeout is None else max(timeout, 0))
+                sleeper.lock.acquire(True, -1 if timeout is None else min(max(timeout, 0), _thread.TIMEOUT_MAX))
             finally:
                 with self._condition:
                     self._waiters.remove(sleeper)
@@ -77,6 +76,8 @@ class MeshFuture(futures.Future[T]):
             raise futures.CancelledError if self._state is CANCELLED_AND_NOTIFIED else futures.TimeoutError
 
     def add_done_callback(self, fn: Any) -> None:
+        if self._state not in _DONE and not self._session.inherited:
+            self._session.pump.callbacks.start()
         with self._condition:
             self._done_callbacks = self._done_callbacks or []
         super().add_done_callback(fn)
@@ -97,8 +98,11 @@ class MeshFuture(futures.Future[T]):
 
     def _stop(self, grace: float) -> None:
         if not self.done() and not self._session.inherited:
-            self._stopped = True
-            self._session.job.cancel([self.number], grace=grace)
+            self.grace = grace if self.grace is None else min(grace, self.grace)
+            self._send_stop(self.grace)
+
+    def _send_stop(self, grace: float) -> None:
+        self._session.job.cancel([self.number], grace)
 
     def set_result(self, result: T) -> None:
         self._settle(FINISHED, result, None)
@@ -110,7 +114,7 @@ class MeshFuture(futures.Future[T]):
         with self._condition:
             if self._state in _DONE:
                 return
-            self._result, self._exception, self._blobs, self.order = result, exception, (), None
+            self._result, self._exception, self.order = result, exception, None
             self._state = state
             for waiter in self._waiters:
                 if state is not FINISHED:
@@ -120,7 +124,7 @@ class MeshFuture(futures.Future[T]):
                 else:
                     waiter.add_exception(self)
         if self._done_callbacks:
-            self._invoke_callbacks()  # type: ignore[attr-defined]
+            self._session.pump.call_back(self._invoke_callbacks)  # type: ignore[attr-defined]
 
     # From the session.
 

@@ -68,13 +68,13 @@ class Chunk(Streams):
             self._take(self._held[VALUE])
 
     def _take(self, value: bytearray) -> None:
-        while True:
-            found, yielded = records.take_records(value)
-            self._sort(found)
-            if not yielded:
-                return
+        found: list[Any] = records.take_records(value)
+        if None in found:
+            self._sort(found[: found.index(None)])
             self._mapping.note_pace(calls.CHUNK_BUDGET_SECONDS)
             self._give_back(keep=1)
+            del found[: found.index(None) + 1]
+        self._sort(found)
 
     def _sort(self, found: Sequence[bytearray]) -> None:
         """Items that this node could not load go to another."""
@@ -141,11 +141,10 @@ class Mapping:
         self._submitter, self._session, self._options = submitter, submitter.session, options
         self._head: Head = submitter.head(function, for_many=True)
         self._function = function
-        self._classes: dict[type, None] = {}  # of the items; they go once, with the function
+        self._companions: dict[object, int] = {}  # of the items; they go once, with the function
         self._profile = submitter.profile(options, True)
         self._imports = len(submitter.packer.imports)
-        # Limits and retries belong to a task, so under them each item is one.
-        if options.timeout or options.retries or not options.requeue:
+        if options.is_per_task:
             chunksize = 1
         elif submitter.preparation.calls_per_worker:
             chunksize = chunksize or 1
@@ -168,21 +167,21 @@ class Mapping:
     def collect(self, items: Iterator[tuple[Any, ...]], most: int | None) -> None:
         """Takes up to `most` more items, each with None for its keywords, and sends them as there is room."""
         pack, append, session = self._submitter.packer.arguments, self._fresh.append, self._session
-        classes, classes_sent = self._classes, len(self._classes)
+        companions, companions_sent = self._companions, len(self._companions)
         full = 1 if self._elastic else self._size
         goal = None if most is None else self._count + most
         for values in items:
             if session.closed or session.failure:
                 session.check_open()
             try:
-                item = pack(values, classes)
-                if len(classes) > classes_sent:
-                    self._head = self._submitter.head(self._function, tuple(classes), for_many=True)
-                    classes_sent = len(classes)
+                item = pack(values, companions)
+                if len(companions) > companions_sent:
+                    self._head = self._submitter.head(self._function, tuple(companions), for_many=True)
+                    companions_sent = len(companions)
                 append(item)
             except Exception as error:
-                while len(classes) > classes_sent:
-                    classes.popitem()
+                while len(companions) > companions_sent:
+                    companions.popitem()
                 self._skip(error)
             self._count += 1
             if self._hungry and len(self._fresh) >= full:
@@ -238,8 +237,7 @@ class Mapping:
         """Never blocks: the garbage collector may call it, on any thread."""
         self._halted = self._halted or futures.CancelledError()
         if self._chunks and not self._session.inherited:
-            numbers = [chunk.number for chunk in list(self._chunks) if not chunk.has_started]
-            self._session.client.ask_later("withdraw", {"job": self._session.job.token, "tasks": numbers})
+            self._session.withdraw_later([chunk.number for chunk in list(self._chunks) if not chunk.has_started])
         self._end_progress()
 
     # In any thread.

@@ -34,6 +34,11 @@ class Options(NamedTuple):
             changes["env"] = tuple({**dict(self.env), **dict(variables(env))}.items())
         return self._replace(**changes) if changes else self
 
+    @property
+    def is_per_task(self) -> bool:
+        """Limits and retries belong to a task, so under them each call must be one."""
+        return bool(self.timeout or self.retries or not self.requeue)
+
     def labelled(self, function: object) -> "Options":
         name = getattr(function, "__qualname__", None)
         return _labelled(self, name if isinstance(name, str) else type(function).__qualname__)
@@ -78,6 +83,9 @@ def paths(given: Word | Iterable[Word]) -> list[bytes]:
 
 
 def variables(env: Variables) -> Environment:
+    for name, value in env.items():
+        if not isinstance(value, str | bytes | os.PathLike):
+            raise TypeError(f"the value of the variable {name!r} must be a string, not {value!r}")
     pairs = tuple((word(name), word(value)) for name, value in env.items())
     if any(b"=" in name or not name for name, _ in pairs):
         raise ValueError("illegal environment variable name")

@@ -10,7 +10,8 @@ from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec
 
 MAX_SOURCE_BYTES = 64 * 2**20
 Sources = dict[str, bytes]
-_IMPORT = re.compile(rb"\bfrom[ \t]+(\w+)[\w.]*[ \t]+import\b|\bimport[ \t]+([\w., \t]+)")
+_IMPORT = re.compile(r"\bfrom[ \t]+(\w+)(?:\.[\w.]*)?[ \t]+import\b|\bimport[ \t]+([\w., \t]+)")
+_CONTINUATION = re.compile(r"\\(?:\r\n?|\n)")
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages([/\\]|$)")
 _TOO_LARGE = "%s is past the limit of 64 MiB of source, and is not shipped: each node must have it"
 _STANDARD = os.path.dirname(os.__file__) + os.sep
@@ -43,7 +44,7 @@ class OwnModules:
                 continue
             if sources := self._read(name):
                 self.sources[name] = sources
-                wanted.update(_imported_by(sources.values()))
+                wanted.update(imported_by(sources.values()))
             (self._considered if sources or name in sys.modules else self._absent).add(name)
         if scanned:
             modules = [item for item in list(sys.modules.items()) if item[0].partition(".")[0] in self.sources]
@@ -99,10 +100,10 @@ def _files(path: str, module: str) -> Iterator[str]:
             yield from _files(entry.path, inner)
 
 
-def _imported_by(texts: Iterable[bytes]) -> Iterator[str]:
+def imported_by(texts: Iterable[bytes]) -> Iterator[str]:
     """Also those that are imported only inside a function, and so not yet."""
     for text in texts:
-        for origin, listed in _IMPORT.findall(text):
-            for item in [origin] if origin else listed.split(b","):
+        for origin, listed in _IMPORT.findall(_CONTINUATION.sub(" ", text.decode(errors="replace"))):
+            for item in [origin] if origin else listed.split(","):
                 if words := item.split():
-                    yield words[0].partition(b".")[0].decode()
+                    yield words[0].partition(".")[0]

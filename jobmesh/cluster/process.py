@@ -1,5 +1,6 @@
 """A command on the mesh, as a future that also behaves like `subprocess.Popen`."""
 
+import io
 import os
 import signal
 import subprocess
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 MAX_CAPTURED_BYTES = 2**31
 LOST_STATUS = 255
+_STREAMS = {"stdout": STDOUT, "stderr": STDERR}
 Listener = Callable[[int, bytes], object]
 
 
@@ -43,12 +45,13 @@ class Process(MeshFuture[ProcessResult]):
     def __init__(
         self, session: "Session", owner: object, blobs: Sequence[object], args: object, listener: Listener | None
     ) -> None:
-        super().__init__(session, owner, blobs)
+        super().__init__(session, owner)
+        self.order = blobs
         self.args, self._listener = args, listener
         self.staged: Staged | None = None
         self.restarts = 0  # how often it has begun again, and `read` with it
-        self._output = {STDOUT: bytearray(), STDERR: bytearray()}
         self._overflowed = False
+        self._forget_output()
 
     @property
     def returncode(self) -> int | None:
@@ -68,8 +71,13 @@ class Process(MeshFuture[ProcessResult]):
 
     def read(self, stream: Literal["stdout", "stderr"] = "stdout") -> bytes:
         """All that the present attempt has written so far. Never blocks."""
-        output = self._output[{"stdout": STDOUT, "stderr": STDERR}[stream]]
-        return bytes(output)
+        if stream not in _STREAMS:
+            raise ValueError(f"the stream is 'stdout' or 'stderr', not {stream!r}")
+        return self._output[_STREAMS[stream]].getvalue()
+
+    def _forget_output(self) -> None:
+        self._output = {STDOUT: io.BytesIO(), STDERR: io.BytesIO()}  # which hand over what they hold without a copy
+        self._size = 0
 
     # From the session.
 
@@ -89,11 +97,12 @@ class Process(MeshFuture[ProcessResult]):
             self._stager().received(Output(0, self.number, 0, stream, 0, data))
         elif self._listener is not None:
             self._tell(self._listener, stream, data)
-        elif sum(map(len, self._output.values())) + len(data) <= MAX_CAPTURED_BYTES:
-            self._output[stream] += data
         elif not self._overflowed:
-            self._overflowed = True
-            self.kill()
+            self._size += self._output[stream].write(data)
+            if self._size > MAX_CAPTURED_BYTES:
+                self._overflowed = True
+                self._forget_output()
+                self.kill()
 
     def _tell(self, listener: Listener, stream: int, data: bytes) -> None:
         try:
@@ -108,20 +117,20 @@ class Process(MeshFuture[ProcessResult]):
             self._stager().restarted(self.number)
         if self._listener is not None:
             self._tell(self._listener, 0, os.fsencode(reason))
-        elif any(self._output.values()):
+        elif self._size:
             self._session.notice(f"{self.args} starts again, and so does its output: {reason}")
-        self._output = {STDOUT: bytearray(), STDERR: bytearray()}
+        self._forget_output()
 
     def ended(self, result: Result) -> None:
         if self.staged is not None:
             result = self._stager().ended(result)
         if self._overflowed:
-            self.set_exception(JobmeshError("the command's output is past the limit of 2 GiB: redirect it to a file"))
+            whose = f"the output of the command on {result.node}"
+            self.set_exception(JobmeshError(f"{whose} is past the limit of 2 GiB: redirect it to a file"))
             return
         if result.outcome in (BROKEN, LOST):
-            self._output[STDERR] += os.fsencode(f"jobmesh: {result.reason}\n")
+            self._output[STDERR].write(os.fsencode(f"jobmesh: {result.reason}\n"))
         stdout, stderr = self.read("stdout"), self.read("stderr")
-        self._output = {STDOUT: stdout, STDERR: stderr}  # type: ignore[dict-item]
         code = result.code
         if result.outcome != EXITED:
             code = LOST_STATUS if result.outcome == LOST else code or -signal.SIGTERM

@@ -36,15 +36,18 @@ def _log(node: str, line: str) -> None:
 
     try:
         handled_there, fields = json.loads(line)
-    except ValueError:  # Its writer was killed halfway.
+        record = logging.makeLogRecord({**fields, "msg": f"[{node}] {fields['msg']}", "node": node})
+        if logging.root.manager.disable >= record.levelno:
+            return
+    except (ValueError, TypeError, KeyError):  # Its writer was killed halfway, or was not `logging`.
         return
-    record = logging.makeLogRecord({**fields, "msg": f"[{node}] {fields['msg']}", "node": node})
-    if logging.root.manager.disable >= record.levelno:
-        return
-    if not handled_there:
-        logging.getLogger(record.name).handle(record)
-    elif logging.root.handlers:
-        logging.root.callHandlers(record)
+    try:
+        if not handled_there:
+            logging.getLogger(record.name).handle(record)
+        elif logging.root.handlers:
+            logging.root.callHandlers(record)
+    except Exception:  # A filter or handler of the program's has raised, which must not end the cluster.
+        logging.Handler().handleError(record)
 
 
 def log_levels() -> tuple[tuple[str, int], ...]:

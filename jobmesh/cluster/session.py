@@ -1,7 +1,4 @@
-"""A cluster's job with its unfinished tasks, and the thread that turns events into the states of futures.
-
-Futures are completed on that thread, never on the reactor's, so a slow callback cannot stall the mesh.
-"""
+"""A cluster's job, with its unfinished tasks."""
 
 import logging
 import os
@@ -16,15 +13,15 @@ from typing import TYPE_CHECKING, Any, Protocol
 from jobmesh.cluster.call import breaks_cluster
 from jobmesh.cluster.errors import BrokenCluster
 from jobmesh.cluster.relay import relay
-from jobmesh.controller.client import Client
 from jobmesh.protocols import orders as o
-from jobmesh.protocols.calls import INITIALIZER_FAILED
 from jobmesh.protocols.codec import Message
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import Chatter, Output
 from jobmesh.protocols.tasks import BROKEN, CANCELLED, STOP_GRACE_SECONDS, JobSpec, Result
 
 if TYPE_CHECKING:
+    from jobmesh.cluster.batches import Batch
+    from jobmesh.cluster.pump import Pump
     from jobmesh.staging import Stager
 
 NODES_SECONDS = 2.0
@@ -60,11 +57,13 @@ class Session:
         self.inherited = False  # from the parent, across fork()
         self.closed = False
         self.failure = ""
-        self.feeders: dict[Callable[[], object], object] = {}  # how to halt each `map` in progress, and its owner
+        self.feeders: dict[Callable[[], object], object] = {}  # how to halt what may send more, and its owner
+        self.batch: Batch | None = None  # that is being filled
         self.on_finish: list[Callable[[], object]] = []
-        self._lock = threading.RLock()
-        self._progress = threading.Condition(self._lock)
-        self._pending: dict[int, Work] = {}
+        self.lock = threading.RLock()
+        self.pending: dict[int, Work] = {}
+        self._progress = threading.Condition(self.lock)
+        self._withdrawers = 0
         self._withdrawing: dict[int, Result | None] = {}  # with the result, if it came before the answer
         self._chatter: dict[tuple[str, int], bytearray] = {}
         self._stager: Stager | None = None
@@ -90,19 +89,37 @@ class Session:
         if self.closed:
             raise RuntimeError("cannot schedule new futures after shutdown")
 
-    def add(self, work: Work, profile: int, payload: bytes, blobs: Sequence[int], accepted: bool = False) -> None:
-        """Work that was `accepted` before a shutdown may still be added."""
-        with self._lock:
+    def add(
+        self, work: Work, profile: int, payload: bytes, blobs: Sequence[int], accepted: bool = False, numbers: int = 1
+    ) -> None:
+        """Work that was `accepted` before a shutdown may still be added. It may use up several `numbers`."""
+        with self.lock:
             if self._sealed or (not accepted and (self.closed or self.failure)):
                 self.check_open()
-            work.number = self._count = self._count + 1
-            self._pending[work.number] = work
+            if self.batch is not None:
+                self.send_batch()
+            work.number, self._count = self._count + 1, self._count + numbers
+            self.pending[work.number] = work
             self.job.add(work.number, profile, payload, blobs)
+
+    def send_batch(self) -> None:
+        with self.lock:
+            batch, self.batch = self.batch, None
+            if batch is not None:
+                batch.send()
+
+    def send_due_batch(self) -> float:
+        """Returns the seconds until it is due."""
+        with self.lock:
+            seconds = 0.0 if self.batch is None else max(0.0, self.batch.due - time.monotonic())
+            if not seconds:
+                self.send_batch()
+            return seconds
 
     def stager(self) -> "Stager":
         from jobmesh.staging import Stager
 
-        with self._lock:
+        with self.lock:
             if self._stager is None:
                 self._stager = Stager(self.job, cleanup=True)
                 self.on_finish.append(self._stager.close)
@@ -124,18 +141,20 @@ class Session:
         _log.warning("%s", text)
 
     def unfinished(self, owner: object = None) -> list[Work]:
-        return [work for work in list(self._pending.values()) if owner is None or work.owner is owner]
+        self.send_batch()
+        return [work for work in list(self.pending.values()) if owner is None or work.owner is owner]
 
     def cancel_unstarted(self, owner: object = None) -> None:
         self._halt_feeders(owner)
         self.withdraw([work for work in self.unfinished(owner) if not work.running()])
 
-    def stop(self, owner: object) -> None:
+    def stop(self, owner: object, grace: float) -> None:
         self._halt_feeders(owner)
         if numbers := [work.number for work in self.unfinished(owner)]:
-            self.job.cancel(numbers)
+            self.job.cancel(numbers, grace)
 
     def _halt_feeders(self, owner: object = None) -> None:
+        self.send_batch()
         for halt, its_owner in list(self.feeders.items()):
             if owner is None or its_owner is owner:
                 halt()
@@ -143,56 +162,75 @@ class Session:
     def withdraw(self, works: Sequence[Any]) -> None:
         if self.inherited:
             return
-        with self._lock:
-            asked = {w.number: w for w in works if w.number in self._pending and w.number not in self._withdrawing}
+        with self.lock:
+            asked = {w.number: w for w in works if w.number in self.pending and w.number not in self._withdrawing}
             self._withdrawing.update(dict.fromkeys(asked))
+            self._withdrawers += 1
         numbers: set[int] = set()
         try:
             numbers.update(self.job.withdraw(list(asked)) if asked else ())
         except JobmeshError:
             pass
         finally:
-            for number, work in asked.items():
-                with self._lock:
-                    result = self._withdrawing.pop(number)
-                    still_ours = (number in numbers or result) and self._pending.pop(number, None)
-                if still_ours and number in numbers:
-                    work.withdrawn()
-                elif still_ours and result:
-                    work.ended(result)
-            self._take_stock()
+            try:
+                for number, work in asked.items():
+                    self._settle_withdrawal(work, number, number in numbers)
+            finally:
+                with self.lock:
+                    self._withdrawers -= 1
+                self._take_stock()
+
+    def withdraw_later(self, numbers: Sequence[int]) -> None:
+        """Never blocks. Those that have not started end as cancelled."""
+        self.client.ask_later("withdraw", {"job": self.job.token, "tasks": numbers})
+
+    def _settle_withdrawal(self, work: Work, number: int, succeeded: bool) -> None:
+        with self.lock:
+            result = self._withdrawing.pop(number)
+            still_ours = (succeeded or result) and self.pending.pop(number, None)
+        if still_ours and succeeded:
+            work.withdrawn()
+        elif still_ours and result:
+            work.ended(result)
 
     def wait_for(self, owner: object) -> None:
-        while not self.pump.is_current() and (works := self.unfinished(owner)):
-            with self._progress:
+        if self.pump.is_current():
+            return
+        with self._progress:
+            while works := self.unfinished(owner):
                 for work in works:
-                    while work.number in self._pending:
+                    while work.number in self.pending or self._withdrawers:
                         self._progress.wait()
+        self.pump.callbacks.wait()
 
-    def shutdown(self, wait: bool, cancel_futures: bool = False, kill: bool = False) -> None:
+    def shutdown(self, wait: bool, cancel_futures: bool = False, grace: float | None = None) -> None:
+        """Given a `grace`, it stops the tasks."""
         if self.inherited:
             return
         self.closed = True
-        if kill:
+        self.send_batch()
+        if grace is not None:
             self._halt_feeders()
             self._sealed = True
-            self.job.cancel()
+            self.job.cancel(grace=grace)
         elif cancel_futures:
-            if wait and self._pending:
+            if wait and self.pending:
                 # A pool's first calls are running by the time it can be shut down, and programs count on that.
                 self._begun.wait(self._opened_at + START_UP_SECONDS - time.monotonic())
             self.cancel_unstarted()
         self._take_stock()
         if wait and not self.pump.is_current():
-            if kill and not self._finished.wait(KILL_SECONDS):
+            if grace is not None and not self._finished.wait(KILL_SECONDS):
                 self.client.close()  # A node is silent. Its agent kills the tasks once it finds us gone.
             self._finished.wait()
             self.pump.join_if_ended()
 
     def _take_stock(self) -> None:
-        with self._lock:
+        with self.lock:
+            if not self.pending:
+                self.send_batch()
             # Not before: a chunk that ends early leaves items to be sent again.
-            if self.closed and not self._pending and not self._sealed:
+            if self.closed and not (self.pending or self._withdrawers or self._sealed):
                 self._sealed = True
                 self.job.seal()
             self._progress.notify_all()
@@ -200,7 +238,7 @@ class Session:
     # On the pump's thread.
 
     def handle(self, event: Message) -> None:
-        pending = self._pending
+        pending = self.pending
         if not (self._begun.is_set() or isinstance(event, Chatter)):
             self._begun.set()
         if isinstance(event, o.Ended):
@@ -231,90 +269,27 @@ class Session:
         return all(node["state"] == "benched" for node in self.recent_nodes())
 
     def _is_left_to_withdrawer(self, result: Result) -> bool:
-        with self._lock:
+        with self.lock:
             if result.task in self._withdrawing:
                 self._withdrawing[result.task] = result
                 return True
-            return result.task not in self._pending
+            return result.task not in self.pending
 
     def finish(self, reason: str) -> None:
-        with self._lock:
+        with self.lock:
+            self.send_batch()
             self.failure = self.failure or ("" if self.closed else reason)
             self._sealed = True
         for work in self.unfinished():
-            try:
-                work.failed(BrokenCluster(reason))
-            except BaseException:
-                _log.exception("a future's callback has failed")
-        self._pending.clear()
+            work.failed(BrokenCluster(reason))
+        self.pending.clear()
         while self.on_finish:
             self.on_finish.pop()()
         for (node, stream), held in self._chatter.items():
             relay(node, stream, held, final=True)
         self._take_stock()
         self._begun.set()
-        self._finished.set()
-
-
-class Pump:
-    """Serves the sessions of one client, and closes the client when the last has finished."""
-
-    def __init__(self, client: Client) -> None:
-        self.client = client
-        self.lock = threading.RLock()
-        self.sessions: dict[str, Session] = {}  # by token
-        self.ended = False
-        self._by_id: dict[int | str, Session] = {}
-        self._thread = threading.Thread(target=self._run, name="jobmesh-cluster", daemon=True)
-
-    def start(self) -> None:
-        self._thread.start()
-
-    def is_current(self) -> bool:
-        return threading.current_thread() is self._thread
-
-    def join_if_ended(self) -> None:
-        if self.ended:
-            self._thread.join()
-
-    def _run(self) -> None:
-        reason = "the cluster was shut down"
-        try:
-            while not self.ended:
-                for event in self.client.next_events():
-                    self._route(event)
-        except BaseException as error:
-            reason = str(error) if isinstance(error, JobmeshError) else f"the cluster's thread has failed: {error!r}"
-        finally:
-            for session in list(self.sessions.values()):
-                self._finish(session, reason)
-            self.client.close()
-
-    def _route(self, event: Message) -> None:
-        if isinstance(event, o.Notice):
-            if INITIALIZER_FAILED in event.text:  # Where the standard executors report it.
-                logging.getLogger("concurrent.futures").critical("%s", event.text)
-            else:
-                _log.warning("%s", event.text)
-            return
-        if (session := self._by_id.get(event[0])) is None:
-            with self.lock:
-                self._by_id = {key: s for s in self.sessions.values() for key in (s.job.id, s.job.token)}
-            if (session := self._by_id.get(event[0])) is None:
-                return
-        if isinstance(event, o.Finished):
-            self._finish(session, f"the cluster's job has ended: {event.reason or 'its client was away too long'}")
-        elif isinstance(event, o.Refused):
-            session.job.cancel()
-            self._finish(session, event.reason)
-        else:
-            session.handle(event)
-
-    def _finish(self, session: Session, reason: str) -> None:
-        with self.lock:
-            del self.sessions[session.job.token]
-            self.ended, self._by_id = not self.sessions, {}
-        session.finish(reason)
+        self.pump.callbacks.put(self._finished.set)
 
 
 _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
@@ -325,10 +300,10 @@ def _finish_at_exit() -> None:
     sessions = list(_sessions)
     try:
         for session in sessions:
-            session.shutdown(wait=True, kill=interrupted)
+            session.shutdown(wait=True, grace=STOP_GRACE_SECONDS if interrupted else None)
     except KeyboardInterrupt:
         for session in sessions:
-            session.shutdown(wait=True, kill=True)
+            session.shutdown(wait=True, grace=STOP_GRACE_SECONDS)
 
 
 def _disown() -> None:

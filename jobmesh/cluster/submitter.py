@@ -9,13 +9,15 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from jobmesh.cluster.blobs import Blob, Blobs
+from jobmesh.cluster.callables import Callables
 from jobmesh.cluster.functions import Head, Heads
 from jobmesh.cluster.options import Options, is_named
 from jobmesh.cluster.own_modules import OwnModules
 from jobmesh.cluster.packing import Packer
 from jobmesh.cluster.relay import log_levels
-from jobmesh.cluster.session import Session
+from jobmesh.cluster.session import NODES_SECONDS, Session
 from jobmesh.protocols import calls
+from jobmesh.protocols.orders import Answer
 from jobmesh.protocols.startup import python_tag
 from jobmesh.protocols.tasks import Profile
 
@@ -36,7 +38,9 @@ class Submitter:
         self.session, self.preparation = session, preparation
         self.packer = Packer(Blobs(session.job))
         self._heads, self._modules = Heads(self.packer), OwnModules()
+        self.callables = Callables()
         self._lock = threading.RLock()
+        self._slots: int | None = None
         self._profiles: dict[tuple[Options, bool], int] = {}
         self._defined: dict[int, Profile] = {}
         self._directory, self._environment = b"", {b"": b""}
@@ -56,15 +60,15 @@ class Submitter:
         self._heads.forget()
         self.packer.blobs.close()
 
-    def head(self, function: object, classes: tuple[type, ...] = (), for_many: bool = False) -> Head:
-        """`classes` are those that the arguments name by token alone."""
+    def head(self, function: object, companions: tuple[object, ...] = (), for_many: bool = False) -> Head:
+        """`companions` are the classes and functions that the arguments name by their place alone."""
         # `logging` empties this cache whenever any level is set.
         if len(sys.modules) != self._module_count or _NO_LEVEL not in getattr(logging.root, "_cache", ()):
             logging.root.isEnabledFor(_NO_LEVEL)
             self._heads.forget()
-        elif head := self._heads.known(function, classes):
+        elif head := self._heads.known(function, companions):
             return head
-        head = self._heads.make(function, for_many, classes)
+        head = self._heads.make(function, for_many, companions)
         self._review_modules()
         return head
 
@@ -118,6 +122,21 @@ class Submitter:
             ):
                 return self._define(profile._replace(excluded=excluded))
         return None
+
+    def ahead_of(self, number: int) -> int:
+        profile = self._defined[number]
+        return self._define(profile._replace(priority=profile.priority + 1))
+
+    def slots(self) -> int:
+        """Of all the nodes. Never blocks, and so is 0 until the controller has said."""
+
+        def answered(answer: Answer) -> None:
+            self._slots = sum(node["slots"] for node in answer.value or ())
+
+        if self._slots is None:
+            self._slots = 0
+            self.session.client.ask_later("nodes", {"settled": NODES_SECONDS}, answered)
+        return self._slots
 
     def _send_plan(self) -> tuple[Blob, ...]:
         """All that a new worker needs to know."""

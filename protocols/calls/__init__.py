@@ -1,7 +1,8 @@
 """What a caller and its Python workers say to each other, through daemons that never unpickle.
 
     payload  marshalled (mode, head, parcel), or for a chunk (mode, head, list of parcels)
-    head     marshalled (the function's parcel, whether to keep it loaded, log levels), or the blob that holds that
+    head     marshalled (a parcel of the function and its companions, whether to keep it loaded, log levels),
+             or the blob that holds that. Companions are classes and functions that the arguments name by place.
     parcel   a pickle; or (count, pieces, buffers): that many pickles, of which the last is the value
     piece    bytes, or the number of a blob
     value    one record; or for a chunk, each item's record after its length
@@ -13,7 +14,8 @@ FORMAT = 1
 MAX_PICKLE_BYTES = 2**31
 
 # Modes. An elastic chunk starts no further item once it has run for `CHUNK_BUDGET_SECONDS`.
-SINGLE, FIXED_CHUNK, ELASTIC_CHUNK = 0, 1, 2
+# A batch is an elastic chunk whose items are numbered on from its task's number.
+SINGLE, FIXED_CHUNK, ELASTIC_CHUNK, BATCH = range(4)
 CHUNK_BUDGET_SECONDS = 0.05
 
 LENGTH_BYTES = 4

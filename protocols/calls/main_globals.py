@@ -5,6 +5,7 @@ names. They all share one namespace, as they do in the caller. What the initiali
 there must survive the next function's arrival.
 """
 
+import functools
 import types
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +18,7 @@ initialized_names: set[str] = set()
 initialized_classes: set[type] = set()
 arrivals: dict[str, object] = {}  # since the worker last emptied it
 tokens: dict[type, int] = {}  # by which the caller knows the classes that it sent by value
-_classes: dict[int, type] = {}
+companions: list[Any] = []  # of the function that is being called
 _given: dict[str, object] = {}
 
 
@@ -52,13 +53,35 @@ def fill_function(function: types.FunctionType, state: tuple[Callable[..., None]
 
 def make_class(token: int, make: Callable[..., type], arguments: tuple[object, ...]) -> type:
     cls = make(*arguments)
-    tokens[cls], _classes[token] = token, cls
+    tokens[cls] = token
     return cls
 
 
-def known_class(token: int) -> type:
-    """One that came with the function."""
-    return _classes[token]
+def make_cached(function: Callable[..., object], parameters: dict[str, Any]) -> object:
+    return functools.lru_cache(**parameters)(function)
+
+
+def fill_cases(dispatcher: Any, cases: dict[type, object]) -> None:
+    for cls, function in cases.items():
+        dispatcher.register(cls, function)
+
+
+def companion(place: int) -> object:
+    return companions[place]
+
+
+def call(function: Callable[..., object], /, *arguments: object, **keywords: object) -> object:
+    return function(*arguments, **keywords)
+
+
+def call_closure(default_count: int, /, *values: object, **keywords: object) -> object:
+    """The values are what the first companion captures, then its defaults, then its arguments."""
+    pattern = companions[0]
+    start = len(pattern.__code__.co_freevars)
+    end = start + default_count
+    cells = tuple(map(types.CellType, values[:start]))
+    function = types.FunctionType(pattern.__code__, pattern.__globals__, None, values[start:end] or None, cells)
+    return function(*values[end:], **keywords)
 
 
 def fill_class(cls: type, state: tuple[Callable[..., None], Any]) -> None:

@@ -2,7 +2,6 @@
 
 import marshal
 import pickle
-import sys
 import types
 import weakref
 from typing import Any
@@ -27,45 +26,47 @@ class Overflow(BaseException):
     """No Exception, so that a `__reduce__` cannot take it for its own."""
 
 
-def check_size(what: str, *groups: list[Piece]) -> None:
-    if sum(len(piece) for pieces in groups for piece in pieces) > MAX_PICKLE_BYTES:
-        raise JobmeshError(f"the pickled {what} is past the limit of 2 GiB: pass it in a file")
-
-
 class _Sink:
-    def __init__(self) -> None:
+    def __init__(self, what: str) -> None:
+        self.what = what
         self.pieces: list[Piece] = []
         self.buffers: list[Piece] = []
-        self.room = sys.maxsize
+        self.room = self.allowance = 0  # for the pieces, and for them and the buffers
 
     def write(self, data: bytes | pickle.PickleBuffer) -> None:
         piece = data.raw() if isinstance(data, pickle.PickleBuffer) else data
         self.room -= len(piece)
         if self.room < 0:
             raise Overflow
-        self.pieces.append(piece)
+        self._keep(piece, self.pieces)
+
+    def _keep(self, piece: Piece, kept: list[Piece]) -> None:
+        self.allowance -= len(piece)
+        if self.allowance < 0:
+            raise JobmeshError(f"the pickled {self.what} is past the limit of 2 GiB: pass it in a file")
+        kept.append(piece)
 
     def keeps_inside(self, buffer: pickle.PickleBuffer) -> bool:
         view = buffer.raw()
         if len(view) >= SEPARATE_BYTES:
-            self.buffers.append(view)
+            self._keep(view, self.buffers)
         return len(view) < SEPARATE_BYTES
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Meant for reuse: making one costs more than a small pickle does."""
 
-    def __init__(self) -> None:
-        self._sink = _Sink()
+    def __init__(self, what: str = "call") -> None:
+        self._sink = _Sink(what)
         super().__init__(self._sink, 5, self._sink.keeps_inside)
 
-    def split(self, *values: object, room: int = sys.maxsize) -> tuple[list[list[Piece]], list[Piece]]:
+    def split(self, *values: object, room: int = 2**62) -> tuple[list[list[Piece]], list[Piece]]:
         """Each value's pickle in pieces, and the buffers of all. Raises Overflow if the pieces need more room.
 
         A later pickle refers to the objects of an earlier one, so one unpickler must load them in turn.
         """
         sink, pickles = self._sink, []
-        sink.room = room
+        sink.room, sink.allowance = room, MAX_PICKLE_BYTES
         try:
             for value in values:
                 self.dump(value)

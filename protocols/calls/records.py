@@ -2,7 +2,6 @@
 
 import marshal
 import pickle
-from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -60,17 +59,19 @@ def load(record: Piece) -> Any:
     return pickle.loads(view[start : start + first], buffers=buffers)
 
 
-def take_records(value: bytearray) -> tuple[Sequence[bytearray], bool]:
-    """Removes the whole records from the front of a chunk's value. Also tells whether they end in `YIELDED`."""
-    records, offset, size, yielded = [], 0, len(value), False
-    while (start := offset + LENGTH_BYTES) <= size and not yielded:
+def take_records(value: bytearray) -> list[bytearray | None]:
+    """Removes the whole records from the front of a chunk's value. None stands where it has `YIELDED`."""
+    records: list[bytearray | None] = []
+    offset, size = 0, len(value)
+    while (start := offset + LENGTH_BYTES) <= size:
         end = start + int.from_bytes(value[offset:start], "little")
         if end <= size:
             records.append(value[start:end])
             offset = end
-        elif yielded := value[offset:start] == YIELDED:
+        elif value[offset:start] == YIELDED:
+            records.append(None)
             offset = start
         else:
             break
     del value[:offset]
-    return records, yielded
+    return records

@@ -1,0 +1,141 @@
+"""The threads that serve one client: one turns events into the states of futures, and one runs their callbacks.
+
+Neither is the reactor's, so a slow program cannot stall the mesh. They are two because a callback may wait for the
+mesh, as in `cancel()`, and the answer may lie behind events that someone must go on reading.
+"""
+
+import logging
+import queue
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from jobmesh.controller.client import Client
+from jobmesh.protocols import orders as o
+from jobmesh.protocols.calls import INITIALIZER_FAILED
+from jobmesh.protocols.codec import Message
+from jobmesh.protocols.errors import JobmeshError
+
+if TYPE_CHECKING:
+    from jobmesh.cluster.session import Session
+
+_log = logging.getLogger("jobmesh")
+
+
+class Callbacks:
+    """Calls functions in the order given. Most programs have none, and so get no thread."""
+
+    def __init__(self) -> None:
+        self.thread: threading.Thread | None = None
+        self._queue: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._lock = threading.RLock()
+        self._closed = False
+
+    def start(self) -> None:
+        """Not left to `put`: at exit, Python 3.12 starts no more threads."""
+        with self._lock:
+            if self.thread is None and not self._closed:
+                thread = threading.Thread(target=self._run, name="jobmesh-callbacks", daemon=True)
+                thread.start()
+                self.thread = thread
+
+    def put(self, function: Callable[[], object]) -> None:
+        with self._lock:
+            if self.thread is not None and not self._closed:
+                self._queue.put(function)
+                return
+        function()
+
+    def wait(self) -> None:
+        """Until all that have been given so far have returned."""
+        reached = threading.Event()
+        self.put(reached.set)
+        reached.wait()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._queue.put(None)
+        if self.thread is not None:
+            self.thread.join()
+
+    def _run(self) -> None:
+        for function in iter(self._queue.get, None):
+            try:
+                function()
+            except BaseException:
+                _log.exception("a future's callback has failed")
+            del function  # It holds a future, and that its result.
+
+
+class Pump:
+    """Serves the sessions of one client, and closes the client when the last has finished."""
+
+    def __init__(self, client: Client) -> None:
+        self.client = client
+        self.lock = threading.RLock()
+        self.sessions: dict[str, Session] = {}  # by token
+        self.ended = False
+        self.callbacks = Callbacks()
+        self._by_id: dict[int | str, Session] = {}
+        self._thread = threading.Thread(target=self._run, name="jobmesh-cluster", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def is_current(self) -> bool:
+        """Whether this is one of its threads, which must not wait for its end."""
+        return threading.current_thread() in (self._thread, self.callbacks.thread)
+
+    def call_back(self, function: Callable[[], object]) -> None:
+        """A program's own thread runs the callbacks that it sets off, as with the standard futures."""
+        self.callbacks.put(function) if threading.current_thread() is self._thread else function()
+
+    def join_if_ended(self) -> None:
+        if self.ended:
+            self._thread.join()
+
+    def _run(self) -> None:
+        reason = "the cluster was shut down"
+        try:
+            while not self.ended:
+                for event in self.client.next_events(self._send_due_batches()):
+                    self._route(event)
+        except BaseException as error:
+            reason = str(error) if isinstance(error, JobmeshError) else f"the cluster's thread has failed: {error!r}"
+        finally:
+            for session in list(self.sessions.values()):
+                self._finish(session, reason)
+            self.client.close()
+            self.callbacks.close()
+
+    def _send_due_batches(self) -> float | None:
+        """Returns the seconds until the next is due."""
+        waits = [session.send_due_batch() for session in list(self.sessions.values()) if session.batch is not None]
+        return min(waits) if waits else None
+
+    def _route(self, event: Message) -> None:
+        if isinstance(event, o.Notice):
+            if INITIALIZER_FAILED in event.text:  # Where the standard executors report it.
+                logging.getLogger("concurrent.futures").critical("%s", event.text)
+            else:
+                _log.warning("%s", event.text)
+            return
+        if (session := self._by_id.get(event[0])) is None:
+            with self.lock:
+                self._by_id = {key: s for s in self.sessions.values() for key in (s.job.id, s.job.token)}
+            if (session := self._by_id.get(event[0])) is None:
+                return
+        if isinstance(event, o.Finished):
+            self._finish(session, f"the cluster's job has ended: {event.reason or 'its client was away too long'}")
+        elif isinstance(event, o.Refused):
+            session.job.cancel()
+            self._finish(session, event.reason)
+        else:
+            session.handle(event)
+
+    def _finish(self, session: "Session", reason: str) -> None:
+        with self.lock:
+            del self.sessions[session.job.token]
+            self.ended, self._by_id = not self.sessions, {}
+        session.finish(reason)
