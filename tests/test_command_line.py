@@ -1,58 +1,126 @@
-"""What all commands have in common, and those that look after a mesh."""
+"""What all commands have in common."""
 
-import datetime
-import json
+import os
+import pty
+import re
 import subprocess
+from pathlib import Path
 
 import pytest
 
 import jobmesh as package
-from jobmesh.cli import COMMANDS
-from jobmesh.protocols import credentials
-from tests.support.processes import jobmesh, needs
+from jobmesh.cli import COMMANDS, SLURM_STAND_INS
+from tests.support.processes import BIN, ROOT, jobmesh, needs, wait_until
+
+EVERY_COMMAND = [*(f"jobmesh {name}" for name in COMMANDS), "twistd agent", "twistd controller"]
+_ASKERS = "nodes jobs show history dashboard logs wait cancel release retry forget"
+SHARED_OPTIONS = {
+    "--nodes": "make up nodes controller",
+    "--node-timeout": "run make up controller",
+    "--dashboard": "run make up controller",
+    "--listen": "up controller agent",
+    "--controller": f"run make submit exec {_ASKERS}",
+    "--no-requeue": "run make submit exec",
+    "--json": "nodes jobs show history",
+}
+PAGES = {
+    "run.md": "run",
+    "make.md": "make",
+    "batch.md": "submit exec shims",
+    "mesh.md": "init agent completion",
+    "queue.md": f"up down controller {_ASKERS}",
+}
 
 
-@pytest.mark.parametrize("command", COMMANDS)
-def test_help_and_a_mistyped_option(command):
-    assert f"jobmesh {command}" in jobmesh(command, "--help").stdout
-    refused = jobmesh(command, "--no-such-option", status=None)
-    assert refused.returncode and refused.stderr.count("\n") == 1 and not refused.stdout
+def call(line):
+    program, *arguments = line.split()
+    return subprocess.run([BIN / program, *arguments], stdin=subprocess.DEVNULL, capture_output=True, text=True)
 
 
-def test_version_and_unknown_commands():
+@pytest.mark.parametrize("command", EVERY_COMMAND)
+def test_one_voice(command):
+    name, helped = command.split()[1], call(f"{command} --help")
+    assert (helped.returncode, helped.stderr) == (0, "") and "\x1b" not in helped.stdout
+    options, examples = helped.stdout.split("\nexamples:\n")
+    assert name in examples and all(line.startswith("  ") for line in examples.rstrip().splitlines())
+    for option, commands in SHARED_OPTIONS.items():
+        assert name not in commands.split() or re.search(rf"{option}(?![\w-])", options), option
+    assert ("--nodes" in options) <= ("-S" in options)
+    refused = call(f"{command} --no-such-option")
+    assert refused.returncode and not refused.stdout
+    assert re.fullmatch(r"jobmesh.*: .*\n", refused.stderr)
+    if name not in SLURM_STAND_INS:
+        assert call(f"{command} --version").stdout == f"jobmesh {package.__version__}\n"
+    (page,) = [page for page, names in PAGES.items() if name in names.split()]
+    assert page in ("make.md", "batch.md", "run.md") or re.search(
+        r"^#+ Exit status$", (ROOT / "docs" / page).read_text(), re.MULTILINE
+    ), page
+
+
+def test_version_help_and_unknown_commands():
     assert jobmesh("--version").stdout == f"jobmesh {package.__version__}\n"
-    assert "no command 'rnu'" in jobmesh("rnu", status=255).stderr
+    assert jobmesh("help", "up").stdout.startswith("usage: jobmesh up")
+    assert "no command 'rnu'; did you mean `jobmesh run`?" in jobmesh("rnu", status=255).stderr
 
 
-@pytest.mark.parametrize(
-    ("words", "offered"), [("jobmesh fo", "forget"), ("jobmesh logs --f", "--follow"), ("jobmesh nodes d", "drain")]
-)
-def test_completion(words, offered):
-    typed = f"COMP_WORDS=({words}); COMP_CWORD={words.count(' ')}"
-    script = f'eval "$(jobmesh completion bash)"; {typed}; _jobmesh; echo $COMPREPLY'
-    assert subprocess.check_output(["bash", "-c", script], text=True) == f"{offered}\n"
+class Terminal:
+    def __init__(self, command, **variables):
+        self.descriptor, far_end = pty.openpty()
+        streams = dict.fromkeys(("stdin", "stdout", "stderr"), far_end)
+        environment = {**os.environ, "TERM": "xterm", **variables}
+        self.process = subprocess.Popen(["setsid", "--ctty", "--wait", *command], env=environment, **streams)
+        os.close(far_end)
+        os.set_blocking(self.descriptor, False)
+        self.seen = b""
+
+    def shows(self, text):
+        def read():
+            try:
+                self.seen += os.read(self.descriptor, 2**16)
+            except OSError:
+                pass
+            return text.encode() in self.seen
+
+        wait_until(read, 60, text)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        os.close(self.descriptor)
+        self.process.wait(30)
 
 
-def test_credentials_warn_before_they_expire_and_can_be_renewed_one_by_one(mesh, home):
-    authority = credentials.load(str(home / "authority.pem"), "authority")
-    for role in ("client", "agent"):
-        (home / f"{role}.pem").write_bytes(credentials.issue(role, authority, datetime.timedelta(days=9.5)).to_pem())
-    old = mesh.agent("old")
-    warned = jobmesh("run", "-S", old.url, "true", ":::", "a").stderr
-    assert "client.pem expires in 9 days" in warned and "old's certificate expires in 9 days" in warned
-    jobmesh("init", "--renew")
-    assert "client.pem" not in jobmesh("run", "-S", old.url, "true", ":::", "a").stderr
-    assert jobmesh("run", "-S", mesh.agent("new").url, "true", ":::", "a").stderr == ""
+def test_no_escapes_off_a_terminal_and_no_colour_under_no_color():
+    Path("mario.ini").write_text("out:\n    sleep 0.3; false\n")
+    script = """export JOBMESH_CONTROLLER=home; jobmesh up; jobmesh run false ::: a; jobmesh make; jobmesh exec false
+        jobmesh jobs; jobmesh show 1; jobmesh nodes check; jobmesh history; jobmesh up --help; echo the end"""
+    piped = subprocess.run(["bash", "-c", script], stdin=subprocess.DEVNULL, capture_output=True)
+    assert b"failed" in piped.stdout and not re.search(rb"[\x1b\r]", piped.stdout + piped.stderr)
+    with Terminal(["bash", "-c", script.replace("run", "run --bar")], NO_COLOR="1") as terminal:
+        terminal.shows("the end")
+    assert b"\x1b[K" in terminal.seen and not re.search(rb"\x1b\[[0-9;]*m", terminal.seen)
 
 
-def test_check_names_what_is_wrong_with_each_node(mesh):
-    needs("faketime")
-    good = mesh.agent("good")
-    library = subprocess.check_output(["faketime", "-m", "now", "printenv", "LD_PRELOAD"], text=True).strip()
-    late = mesh.agent("late", prefix=["env", f"LD_PRELOAD={library}", "FAKETIME=-1h", "FAKETIME_DONT_FAKE_MONOTONIC=1"])
-    assert "none" in jobmesh("nodes", "check", "-S", f":,{good.url}").stdout
-    done = jobmesh("nodes", "check", "--json", "-S", f"{good.url},{late.url},agent://127.0.0.1:1", status=1)
-    found = {node["name"]: node for node in json.loads(done.stdout)}
-    assert found["good"]["problems"] == [] and found["good"]["version"] == package.__version__
-    assert abs(found["late"]["clock"] + 3600) < 30 and "its clock says" in found["late"]["problems"][0]
-    assert found["agent://127.0.0.1:1"]["problems"] == ["Connection refused"]
+@pytest.mark.parametrize("shell", [["bash", "--norc"], ["zsh", "-f"]], ids=["bash", "zsh"])
+def test_completion(shell, tmp_path):
+    needs(shell[0])
+    Path("some-script.sh").touch()
+    with Terminal(shell, HOME=str(tmp_path), HISTFILE="", EDITOR="emacs", VISUAL="emacs") as terminal:
+        os.write(terminal.descriptor, b'eval "$(jobmesh completion %s)"; echo ready $((1 + 1))\n' % shell[0].encode())
+        terminal.shows("ready 2")
+        words = {
+            "fo": "forget",
+            "logs --f": "logs --follow",
+            "nodes d": "nodes drain",
+            "submit so": "submit some-script.sh",
+        }
+        for typed, completed in words.items():
+            os.write(terminal.descriptor, b"jobmesh %s\t\x01printf '%%s,' \n" % typed.encode())
+            terminal.shows(f"jobmesh,{completed.replace(' ', ',')},")
+
+
+def test_a_table_in_a_locale_that_cannot_spell_it():
+    jobmesh("run", "--detach", "echo \u96ea", ":::", "a")
+    for command in (["jobs"], ["show", "1"]):
+        assert "\\u96ea" in jobmesh(*command, env={**os.environ, "PYTHONIOENCODING": "latin-1"}).stdout

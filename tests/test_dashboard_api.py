@@ -12,6 +12,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -24,7 +25,7 @@ from jobmesh.controller.history import TAIL_BYTES
 from tests.support.daemons import ask, detach
 from tests.support.dashboard import Api, submit, submit_array, until_exists, up
 from tests.support.docs import examples
-from tests.support.processes import ROOT, jobmesh, needs, start_jobmesh, wait_until
+from tests.support.processes import ROOT, free_port, jobmesh, needs, start_jobmesh, wait_until
 
 
 def stream(output, name):
@@ -291,6 +292,31 @@ def test_the_manuals_examples_run_and_leave_the_global_reactor_alone():
     assert done.returncode == 0, done.stderr
     assert '"state":"failed"' in done.stdout
     assert len(Path("attempts.csv").read_text().splitlines()) == 4
+
+
+def test_prometheus_scrapes_as_the_manual_says(home):
+    needs("prometheus")
+    api, port = up(), free_port()
+    (text,) = examples("docs/dashboard.md", "yaml")
+    text = text.replace("7812", str(api.port)).replace("/path/to/JOBMESH_HOME", str(home))
+    Path("prometheus.yml").write_text("global: {scrape_interval: 200ms}\n" + text)
+    options = ["--config.file=prometheus.yml", "--storage.tsdb.path=data", f"--web.listen-address=127.0.0.1:{port}"]
+
+    def slots():
+        try:
+            answer = Api(f"http://127.0.0.1:{port}/?token=none").request(
+                "GET", "/api/v1/query?query=jobmesh_node_slots"
+            )
+        except ConnectionError:
+            return None
+        return answer.status == 200 and json.loads(answer.data)["data"]["result"]
+
+    with subprocess.Popen(["prometheus", *options]) as prometheus:
+        try:
+            (series,) = wait_until(lambda: time.sleep(0.2) or slots(), 60)
+        finally:
+            prometheus.kill()
+    assert (series["metric"]["node"], series["value"][1]) == ("local", "2")
 
 
 def test_make_names_tasks_by_target_and_rule():
