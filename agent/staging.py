@@ -7,6 +7,7 @@ import os
 from collections import Counter
 from collections.abc import Callable
 from concurrent import futures
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from twisted.internet.defer import CancelledError, Deferred
@@ -15,8 +16,10 @@ from twisted.logger import Logger
 from jobmesh.agent.claims import Claim, Stamp, listing, remove_empty
 from jobmesh.agent.job_files import JobFiles
 from jobmesh.agent.model import Attempt, Lane
+from jobmesh.agent.receipts import SentOutput
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.parcels import Parcel, Receiver, describe, survey
+from jobmesh.protocols.parcels import Item, Parcel, Receiver, describe, survey
+from jobmesh.protocols.reactors import Reactor
 from jobmesh.protocols.spool import CHUNK_BYTES, spool_failure
 from jobmesh.protocols.staging import CALLERS, NODES, PERHAPS_CALLERS, Anchor, Staging, Transfer, kernel_id, resolve
 from jobmesh.protocols.tasks import BROKEN, CANCELLED, EXITED, FILES
@@ -25,6 +28,7 @@ if TYPE_CHECKING:
     from jobmesh.agent.workshop import ProcessWorkshop
 
 TIDY_SECONDS = 0.25  # that the reactor waits for a job's last clean-up, so that a run seldom ends before it
+RECEIPT_SECONDS = 10.0  # that a task waits for an earlier one's output to leave its path
 _T = TypeVar("_T")
 _log = Logger()
 _threads = futures.ThreadPoolExecutor(32, "jobmesh-staging")
@@ -32,6 +36,18 @@ _threads = futures.ThreadPoolExecutor(32, "jobmesh-staging")
 
 def finish_chores() -> None:
     _threads.shutdown()
+
+
+def _off_reactor(reactor: Reactor, work: Callable[[], _T]) -> tuple[Deferred[_T], futures.Future[_T]]:
+    done: Deferred[_T] = Deferred()
+
+    def report(future: futures.Future[_T]) -> None:
+        error = future.exception()
+        reactor.callFromThread(*((done.errback, error) if error else (done.callback, future.result())))
+
+    future = _threads.submit(work)
+    future.add_done_callback(report)
+    return done, future
 
 
 class Ending(NamedTuple):
@@ -61,9 +77,13 @@ class _Paths:
 
     def wake(self) -> None:
         waiting, self.waiting = self.waiting, []
-        for waiter in waiting:
-            if not waiter.called:
-                waiter.callback(None)
+        _wake(waiting)
+
+
+def _wake(waiting: list[Deferred[None]]) -> None:
+    for waiter in waiting:
+        if not waiter.called:
+            waiter.callback(None)
 
 
 _paths = _Paths()
@@ -72,7 +92,10 @@ _paths = _Paths()
 class _Leftovers:
     """What a job keeps on this node until it ends."""
 
-    def __init__(self, files: JobFiles) -> None:
+    def __init__(self, reactor: Reactor, files: JobFiles) -> None:
+        self._reactor, self._files = reactor, files
+        self.sent: dict[bytes, list[SentOutput]] = {}  # by path, until they are settled
+        self._settling: set[futures.Future[None]] = set()
         self.bases: dict[bytes, Claim] = {}
         self.claims: list[Claim] = []
         self.folders: set[bytes] = set()
@@ -81,14 +104,41 @@ class _Leftovers:
         self.users = 1  # the job itself, and each of its stages
         files.on_remove.append(self.let_go)
 
+    def await_receipt(self, output: SentOutput, then: Callable[[], object]) -> None:
+        """`then` is called on a thread, once the output has gone."""
+
+        def settle() -> None:
+            self.folders.update(output.settle())
+            then()
+
+        def received() -> None:
+            done, future = _off_reactor(self._reactor, settle)
+            self._settling.add(future)
+            done.addErrback(lambda failure: _log.failure("Could not clean up after a task", failure))
+            done.addCallback(settled, future)
+
+        def settled(_: object, future: futures.Future[None]) -> None:
+            self._settling.remove(future)
+            self.sent[output.path].remove(output)
+            if not self.sent[output.path]:
+                del self.sent[output.path]
+            _wake(output.waiting)
+
+        self.sent.setdefault(output.path, []).append(output)
+        self._files.on_drop[output.receipt] = received
+
     def let_go(self) -> None:
         self.users -= 1
         if not self.users:
             for path in self.remembered:
                 _paths.placed.pop(path, None)
-            futures.wait([_threads.submit(self._tidy)], TIDY_SECONDS)
+            sent = [output for outputs in self.sent.values() for output in outputs]
+            futures.wait([_threads.submit(self._tidy, list(self._settling), sent)], TIDY_SECONDS)
 
-    def _tidy(self) -> None:
+    def _tidy(self, settling: list[futures.Future[None]], sent: list[SentOutput]) -> None:
+        futures.wait(settling)
+        for output in sent:
+            output.abandon()
         for claim in (*self.claims, *self.bases.values()):
             self.folders.update(claim.release())
         remove_empty(self.folders)
@@ -98,7 +148,6 @@ class _Output(NamedTuple):
     transfer: Transfer
     path: bytes
     owner: int
-    before: dict[bytes, Stamp] | None  # None if it is not to be cleaned up
 
 
 class Stage:
@@ -107,17 +156,18 @@ class Stage:
     ) -> None:
         self._workshop, self._lane, self._attempt, self._staging, self._cwd = workshop, lane, attempt, staging, cwd
         self._files = files = workshop.holdings(attempt.family).files
-        self._leftovers: _Leftovers = files.staged or _Leftovers(files)
+        self._leftovers: _Leftovers = files.staged or _Leftovers(workshop.reactor, files)
         files.staged = self._leftovers
         self._leftovers.users += 1
         self._at_home = at_home
         self._inputs: dict[bytes, tuple[Transfer, bool]] = {}  # to copy, and whether the disk may be the caller's
         self._outputs: list[_Output] = []
+        self._before: dict[bytes, dict[bytes, Stamp]] = {}  # under each output that is to be cleaned up
         self._claims: list[Claim] = []
         self._folders: set[bytes] = set()  # that were not there before
         self._used: list[bytes] = []
         self._waiting: Deferred[Any] | None = None
-        self._returned: dict[bytes, dict[bytes, Stamp]] = {}  # what the task made, and has been sent
+        self._sent: list[SentOutput] = []
         self._sending = self._stopped = False
 
     def stop(self) -> None:
@@ -134,6 +184,9 @@ class Stage:
         ending = Ending(EXITED, 0)
         try:
             await self._off(self._look)
+            if self._staging.cleanup and self._outputs:
+                await self._wait_for_receipts()
+                await self._off(self._claim_outputs)
             await self._take_paths()
             for path in self._inputs:
                 await self._bring(path)
@@ -158,15 +211,7 @@ class Stage:
             raise CancelledError
 
     def _off(self, work: Callable[..., _T], *arguments: object) -> Deferred[_T]:
-        done: Deferred[_T] = Deferred()
-
-        def report(future: futures.Future[_T]) -> None:
-            error = future.exception()
-            call = (done.errback, error) if error else (done.callback, future.result())
-            self._workshop.reactor.callFromThread(*call)
-
-        _threads.submit(work, *arguments).add_done_callback(report)
-        return done
+        return _off_reactor(self._workshop.reactor, partial(work, *arguments))[0]
 
     async def _wait(self, waiting: Deferred[_T]) -> _T:
         self._check()
@@ -211,13 +256,25 @@ class Stage:
                 continue
             if self._inputs.setdefault(path, (transfer, owner != NODES))[0].version != transfer.version:
                 raise JobmeshError(f"two different inputs would both go to {os.fsdecode(path)}")
-        for transfer, path, owner in map(locate, staging.outputs):
-            before = None
-            if staging.cleanup and owner == NODES:
+        self._outputs = [_Output(*located) for located in map(locate, staging.outputs)]
+
+    async def _wait_for_receipts(self) -> None:
+        """An earlier task's output must not pass for this one's. Its receipt may have been lost with a link."""
+        for earlier in [each for output in self._outputs for each in self._leftovers.sent.get(output.path, ())]:
+            if not earlier.overdue and earlier in self._leftovers.sent.get(earlier.path, ()):
+                earlier.waiting.append(waiter := Deferred[None]())
+                timer = self._workshop.reactor.callLater(RECEIPT_SECONDS, _wake, [waiter])
+                await self._wait(waiter)
+                earlier.overdue = True
+                if timer.active():
+                    timer.cancel()
+
+    def _claim_outputs(self) -> None:
+        for _, path, owner in self._outputs:
+            if owner == NODES:
                 self._claims.append(Claim(path, cleanup=True))
                 self._folders.update(_missing_folders(os.path.dirname(path)))
-                before = listing(path)
-            self._outputs.append(_Output(transfer, path, owner, before))
+                self._before[path] = listing(path)
 
     def _make_folder(self, folder: bytes) -> None:
         for missing in _missing_folders(folder):
@@ -277,11 +334,14 @@ class Stage:
             self._check()
             if not receiver.whole:
                 raise JobmeshError(f"{os.fsdecode(transfer.path)} changed while it was being sent")
-            new = receiver.deliver(spare_equal=True)
+            new = receiver.deliver(through_links=True)
         finally:
             receiver.discard()
         if self._staging.cleanup:
-            claim.made(listing(*new), however_changed=True)
+            # What the task changes in place, and is to return, is an output: it waits for its receipt.
+            made, returned = listing(*new), tuple(output.path + b"/" for output in self._outputs)
+            claim.made({entry: made.pop(entry) for entry in list(made) if (entry + b"/").startswith(returned)})
+            claim.made(made, however_changed=True)
         return _version(path) if (transfer.large or transfer.base) and not self._staging.scratch else b""
 
     # After it.
@@ -289,7 +349,9 @@ class Stage:
     async def _send_outputs(self) -> None:
         self._check()
         self._sending = True
-        items, missing, made = await self._off(self._find_outputs)
+        items, missing = await self._off(self._find_outputs)
+        for output in self._sent:
+            self._leftovers.await_receipt(output, self._remove_scratch)
         parcel = Parcel(items)
         chunks = iter(parcel)
         while items and (data := await self._off(next, chunks, b"")):
@@ -300,21 +362,21 @@ class Stage:
         self._check()
         if parcel.fault:
             raise JobmeshError(parcel.fault)
-        self._returned = made
         if missing:
             raise JobmeshError(f"it did not make {', '.join(map(os.fsdecode, missing))}, which it was to return")
 
-    def _find_outputs(self) -> tuple[list[tuple[int, bytes, bool]], list[bytes], dict[bytes, dict[bytes, Stamp]]]:
-        """What to send, what is missing, and what the task has made under each path."""
-        items, missing, made = [], [], {}
-        for number, (transfer, path, owner, before) in enumerate(self._outputs):
+    def _find_outputs(self) -> tuple[list[Item], list[bytes]]:
+        """What to send, and what is missing."""
+        items, missing = [], []
+        for number, (transfer, path, owner) in enumerate(self._outputs):
             if not os.path.exists(path):
                 missing.append(transfer.path)
+            elif path in self._before:
+                self._sent.append(SentOutput(path, self._before[path]))
+                items.append(Item(number, path, receipt=self._sent[-1].receipt))
             elif owner != CALLERS:
-                items.append((number, path, owner == PERHAPS_CALLERS))
-                if before is not None:
-                    made[path] = {entry: stamp for entry, stamp in listing(path).items() if entry not in before}
-        return items, missing, made
+                items.append(Item(number, path, perhaps_shared=owner == PERHAPS_CALLERS))
+        return items, missing
 
     async def _finish(self) -> None:
         attempt, session = self._attempt, self._lane.family.session
@@ -338,16 +400,18 @@ class Stage:
         self._leftovers.claims.extend(self._claims)
 
     def _clean_up(self) -> None:
-        for path, made in self._returned.items():
-            self._claims.append(Claim(path, cleanup=True))  # Its folder may not have been there for the first.
-            self._claims[-1].made(made)
         for claim in self._claims:
             self._folders.update(claim.release())
+        self._remove_scratch()
+
+    def _remove_scratch(self) -> None:
+        """Whichever comes last finds it empty: the task's end, or a receipt."""
         if self._staging.scratch and self._staging.cleanup:
             tops = (self._cwd + b"/", os.path.realpath(self._cwd) + b"/")
-            inside = {folder for folder in self._folders if (folder + b"/").startswith(tops)}
-            self._folders -= inside
-            remove_empty(inside)
+            inside = {folder for folder in self._folders.copy() if (folder + b"/").startswith(tops)}
+            gone = inside.difference(remove_empty(inside))
+            self._folders -= gone
+            self._leftovers.folders -= gone
 
 
 def _version(path: bytes) -> bytes:

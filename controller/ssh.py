@@ -93,7 +93,9 @@ class Login:
                     start_new_session=True,
                 )
             except OSError as error:
-                raise JobmeshError(f"cannot run {command[0]}: {error.strerror}") from None
+                raise JobmeshError(
+                    f"cannot run {command[0]}: {error.strerror}; a node is [SLOTS/][SSH COMMAND ][USER@]HOST"
+                ) from None
             self._stdout = _Tail(self._heard, self._closed)
             self._wire = Wire(reactor, self._stdout, ours.detach())
         assert self._process.stderr is not None
@@ -145,6 +147,8 @@ class Login:
             words = f"{cause}; the last that it said was: {words}" if words else cause
         elif "python3" in words and "not found" in words:
             words += " (the host needs python3, 3.10 or later, on the PATH of a command that ssh runs)"
+        elif any(refusal in words for refusal in _REFUSALS):
+            words += " (ssh cannot ask you anything here: log in once by hand, and use a key or ssh-agent)"
         self._link.reason = words or "the connection ended without a word"
         self.give_up()
 

@@ -13,7 +13,7 @@ from jobmesh import caller
 from jobmesh.controller.client import JobHandle
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import Output
-from jobmesh.protocols.parcels import Parcel, Receiver, describe, survey
+from jobmesh.protocols.parcels import Item, Parcel, Receiver, describe, survey
 from jobmesh.protocols.staging import Anchor, Staging, Transfer, kernel_id, resolve
 from jobmesh.protocols.tasks import BROKEN, INLINE_BYTES, Command, Result
 
@@ -106,7 +106,7 @@ class Stager:
             self._users[source] += 1
             blob = self._blobs.get(source)
         if blob is None:
-            blob = self._job.lend(lambda: Parcel([(0, here, False)]))
+            blob = self._job.lend(lambda: Parcel([Item(0, here)]))
             self._blobs.setdefault(source, blob)
         return Transfer(there, Anchor.of(here), blob, version, size > INLINE_BYTES)
 
@@ -126,8 +126,13 @@ class Stager:
 
     def restarted(self, task: int) -> None:
         if staged := self._tasks.get(task):
+            self._send_receipts(staged)  # What a void attempt made is of use to no one.
             staged.discard()
             staged.failure, staged.returned = "", 0
+
+    def _send_receipts(self, staged: Staged) -> None:
+        for receipt in staged.receiver.receipts if staged.receiver else ():
+            self._job.drop(receipt)
 
     def traffic(self, task: int) -> tuple[int, int]:
         """About how many bytes its inputs hold, and how many have come back."""
@@ -135,13 +140,18 @@ class Stager:
         return (staged.sent, staged.returned) if staged else (0, 0)
 
     def ended(self, result: Result) -> Result:
-        """Puts the task's files in place. If that fails, so does the task."""
+        """Puts the task's files in place. If that fails, so does the task, and its node keeps them.
+
+        The job must not be sealed yet: the node of a job that has finished hears no more, and would clean nothing up.
+        """
         staged = self._tasks.pop(result.task, None)
         if staged is None:
             return result
         try:
             if staged.receiver is not None:
-                staged.receiver.deliver(spare_equal=False)
+                staged.receiver.deliver(through_links=False)
+                if not staged.failure:
+                    self._send_receipts(staged)
                 if not staged.receiver.whole and result.succeeded:
                     raise JobmeshError("its files came back incomplete")
         except JobmeshError as error:
@@ -159,6 +169,8 @@ class Stager:
                     self._job.drop(self._spent.pop())
         if not staged.failure:
             return result
+        if staged.returned:
+            staged.failure += f"; what the task made is still on {result.node}"
         if result.succeeded:
             return result._replace(outcome=BROKEN, code=1, reason=staged.failure)
         return result._replace(reason=result.reason or staged.failure)

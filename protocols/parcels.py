@@ -5,6 +5,7 @@ one, so the receiver alone decides where anything goes. An item is built under a
 destination, and is moved there only when it is whole.
 """
 
+import errno
 import filecmp
 import hashlib
 import os
@@ -12,7 +13,7 @@ import shutil
 import stat
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import msgpack
 
@@ -27,6 +28,11 @@ _COARSEST_CLOCK_NS = 2 * 10**9  # that a file system keeps times by
 
 def describe(error: OSError, path: bytes) -> str:
     return f"{os.fsdecode(path)}: {error.strerror or error}"
+
+
+def marker_name(receipt: int) -> bytes:
+    """Of the file that shows a receiver that it is looking at the sender's own folder."""
+    return CLAIM_PREFIX + b"%x" % -receipt
 
 
 def names_in(folder: bytes) -> list[bytes]:
@@ -74,11 +80,17 @@ def survey(path: bytes) -> tuple[bytes, int]:
     return digest.digest(), size
 
 
+class Item(NamedTuple):
+    number: int
+    path: bytes
+    perhaps_shared: bool = False  # the receiver may be looking at the same disk
+    receipt: int = 0  # if the sender will delete its own copy in return for this
+
+
 class Parcel:
     """Reads its items as it is iterated. What cannot be read becomes `fault`, and ends the stream."""
 
-    def __init__(self, items: Iterable[tuple[int, bytes, bool]]) -> None:
-        """Each item is its number, its path, and whether the receiver may be looking at the same disk."""
+    def __init__(self, items: Iterable[Item]) -> None:
         self._items = items
         self.fault = ""
 
@@ -93,8 +105,8 @@ class Parcel:
             yield bytes(chunk)
 
     def _records(self) -> Iterator[tuple[Any, ...]]:
-        for number, top, perhaps_shared in self._items:
-            yield _ITEM, FORMAT_VERSION, number, perhaps_shared
+        for number, top, perhaps_shared, receipt in self._items:
+            yield _ITEM, FORMAT_VERSION, number, perhaps_shared, receipt
             try:
                 for name, path, status in _walk(top):
                     if stat.S_ISDIR(status.st_mode):
@@ -133,9 +145,10 @@ def _workplace(destination: bytes) -> bytes:
     return beside
 
 
-class _Item:
-    def __init__(self, destination: bytes, perhaps_shared: bool) -> None:
-        self.destination, self.perhaps_shared = destination, perhaps_shared
+class _Arrival:
+    def __init__(self, destination: bytes, perhaps_shared: bool, receipt: int) -> None:
+        self.destination, self.perhaps_shared, self.receipt = destination, perhaps_shared, receipt
+        self.files: list[bytes] = []
         self.part = os.path.join(_workplace(destination), PART_PREFIX + os.urandom(8).hex().encode())
         self.folders: dict[bytes, int] = {}  # by name, with their modes
         self.whole = self.moved = False
@@ -147,6 +160,15 @@ class _Item:
             raise ValueError(name)
         return self.part + b"/" + name if name else self.part
 
+    def target(self, name: bytes) -> bytes:
+        return self.destination + b"/" + name if name else self.destination
+
+    def take_marker(self, folder: bytes) -> None:
+        """If it is there, the sender's copy is ours, and will now be left alone."""
+        if self.receipt and os.path.lexists(marker := os.path.join(folder, marker_name(self.receipt))):
+            os.unlink(marker)
+            self.perhaps_shared = True
+
 
 class Receiver:
     """Unpacks a parcel. Its methods raise JobmeshError, and `discard` must follow whatever happens."""
@@ -156,7 +178,7 @@ class Receiver:
     ) -> None:
         self._destinations, self._make_folder, self._perhaps_shared = destinations, make_folder, perhaps_shared
         self._records = msgpack.Unpacker(use_list=False, max_buffer_size=16 * CHUNK_BYTES)
-        self._items: list[_Item] = []
+        self._items: list[_Arrival] = []
         self._file: BinaryIO | None = None
         self._mode = self._modified = self._checksum = 0
 
@@ -178,22 +200,28 @@ class Receiver:
         if self._file is not None:
             self._continue_file(self._file, kind, *fields)
         elif kind == _ITEM:
-            version, number, perhaps_shared = fields
+            version, number, perhaps_shared, receipt = fields
             if version != FORMAT_VERSION:
                 raise JobmeshError("the files were packed by another version of jobmesh")
-            self._items.append(item := _Item(self._destinations[number], perhaps_shared or self._perhaps_shared))
+            if receipt > 0:
+                raise ValueError(receipt)
+            item = _Arrival(self._destinations[number], perhaps_shared or self._perhaps_shared, receipt)
+            self._items.append(item)
             self._make_folder(os.path.dirname(item.destination))
+            item.take_marker(os.path.dirname(item.destination))
         elif kind == _ITEM_END:
             self._items[-1].whole = True
         elif kind == _FILE:
             name, self._mode, self._modified = fields
             self._file = open(os.open(self._items[-1].path(name), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb")  # noqa: SIM115
+            self._items[-1].files.append(name)
             self._checksum = 0
         elif kind == _FOLDER:
             name, mode = fields
             os.mkdir(self._items[-1].path(name), 0o700)
             os.chmod(self._items[-1].path(name), mode & 0o777 | 0o700)
             self._items[-1].folders[name] = mode & 0o777
+            self._items[-1].take_marker(self._items[-1].target(name))
         elif kind == _LINK and _stays_inside(*fields):
             os.symlink(fields[1], self._items[-1].path(fields[0]))
         else:
@@ -217,12 +245,23 @@ class Receiver:
     def whole(self) -> bool:
         return bool(self._items) and all(item.whole for item in self._items)
 
-    def deliver(self, spare_equal: bool) -> list[bytes]:
-        """Moves the whole items into place, and returns the paths at which nothing had been."""
+    @property
+    def receipts(self) -> list[int]:
+        """Of the whole items."""
+        return [item.receipt for item in self._items if item.whole and item.receipt]
+
+    def deliver(self, through_links: bool) -> list[bytes]:
+        """Moves the whole items into place, and returns the paths at which nothing had been.
+
+        A file that is there already, and is the same, is left alone. `through_links` lets a link stand for a folder.
+        """
         new: list[bytes] = []
         for item in [item for item in self._items if item.whole]:
             try:
-                _merge(item, b"", new, spare_equal or item.perhaps_shared)
+                _merge(item, b"", new, through_links or item.perhaps_shared)
+                if item.receipt:  # It is about to be the only copy.
+                    for path in (*map(item.target, (*item.files, *item.folders)), os.path.dirname(item.destination)):
+                        _sync(path)
             except OSError as error:
                 raise JobmeshError(f"cannot write {describe(error, error.filename2 or item.destination)}") from None
         return new
@@ -242,13 +281,27 @@ class Receiver:
                 os.unlink(item.part)
 
 
-def _merge(item: _Item, name: bytes, new: list[bytes], spare_equal: bool) -> None:
-    source, target = item.path(name), item.destination + b"/" + name if name else item.destination
+def _sync(path: bytes) -> None:
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except PermissionError:  # It came with a mode that shuts its owner out.
+        return os.sync()
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some file systems sync no folders.
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _merge(item: _Arrival, name: bytes, new: list[bytes], through_links: bool) -> None:
+    source, target = item.path(name), item.target(name)
     existed = os.path.lexists(target)
     if name not in item.folders:
         if existed and os.path.isdir(target):
             raise OSError(0, "a folder is in its place", source, None, target)
-        if not (existed and spare_equal and _is_as_good(target, source, item.perhaps_shared)):
+        if not (existed and _is_as_good(target, source, item.perhaps_shared)):
             os.rename(source, target)
             item.moved = not name
         new += [] if existed else [target]
@@ -265,10 +318,10 @@ def _merge(item: _Item, name: bytes, new: list[bytes], spare_equal: bool) -> Non
                 if ~mode & 0o700 and (not name or (inner + b"/").startswith(name + b"/")):
                     os.chmod(os.path.join(item.destination, inner), mode)
             return
-    if not os.path.isdir(target) or (name and os.path.islink(target) and not spare_equal):
+    if not os.path.isdir(target) or (name and os.path.islink(target) and not through_links):
         raise OSError(0, "it is not a folder", source, None, target)
     for inner in names_in(source):
-        _merge(item, os.path.join(name, inner), new, spare_equal)
+        _merge(item, os.path.join(name, inner), new, through_links)
 
 
 def _is_as_good(present: bytes, arrived: bytes, perhaps_shared: bool) -> bool:

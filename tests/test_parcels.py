@@ -8,7 +8,7 @@ import pytest
 from jobmesh.protocols import parcels as p
 from jobmesh.protocols.errors import JobmeshError
 
-ITEM, TOP = (p._ITEM, p.FORMAT_VERSION, 0, False), (p._FOLDER, b"", 0o755)
+ITEM, TOP = (p._ITEM, p.FORMAT_VERSION, 0, False, 0), (p._FOLDER, b"", 0o755)
 
 
 def file(name, data=b"x", mode=0o644):
@@ -20,7 +20,7 @@ def receive(chunks):
     try:
         for chunk in chunks:
             receiver.feed(chunk)
-        receiver.deliver(spare_equal=False)
+        receiver.deliver(through_links=False)
     finally:
         receiver.discard()
 
@@ -32,8 +32,9 @@ def receive_records(records):
 @pytest.mark.parametrize(
     "records",
     [
-        [(p._ITEM, p.FORMAT_VERSION, 1, False), *file(b"")],
-        [(p._ITEM, p.FORMAT_VERSION + 1, 0, False), *file(b"")],
+        [(p._ITEM, p.FORMAT_VERSION, 1, False, 0), *file(b"")],
+        [(p._ITEM, p.FORMAT_VERSION + 1, 0, False, 0), *file(b"")],
+        [(p._ITEM, p.FORMAT_VERSION, 0, False, 1), *file(b"")],
         [ITEM, TOP, *file(b"../escaped")],
         [ITEM, TOP, *file(b"/escaped")],
         [ITEM, TOP, (p._FOLDER, b"..", 0o755), *file(b"../escaped")],
@@ -64,7 +65,7 @@ def test_a_parcel_cut_anywhere_leaves_the_old_result_whole():
     Path("source/b").write_text("new")
     Path("here/out").mkdir(parents=True)
     Path("here/out/b").write_text("old")
-    data = b"".join(p.Parcel([(0, b"source", False)]))
+    data = b"".join(p.Parcel([p.Item(0, b"source")]))
     for length in range(len(data)):
         receive([data[:length]])
         assert (os.listdir("here/out"), Path("here/out/b").read_text()) == (["b"], "old")
@@ -76,4 +77,4 @@ def test_a_link_to_a_folder_that_holds_it_is_refused():
     Path("top/source").mkdir(parents=True)
     os.symlink("..", "top/source/up")
     with pytest.raises(JobmeshError, match="leads to a folder that holds it"):
-        receive(p.Parcel([(0, b"top/source", False)]))
+        receive(p.Parcel([p.Item(0, b"top/source")]))

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from tests.support.docs import example
-from tests.support.processes import ROOT, jobmesh
+from tests.support.processes import ROOT, jobmesh, start_jobmesh, wait_until
 from tests.test_staging import files, identity, write
 
 CLICKS = ROOT / "examples/clicks"
@@ -81,3 +81,37 @@ def test_a_rerun_on_the_same_disk_cleans_up_after_a_killed_agent(sshd):
     line = "test $JOBMESH_ATTEMPT = 2 || { kill -9 $(ps -o ppid= $(ps -o ppid= $PPID)); sleep 60; }; cat {}"
     assert jobmesh("run", "-S", "host1", "--transfer", "--cleanup", line, ":::", "in").stdout == "text"
     assert os.listdir(host.home) == []
+
+
+def test_a_result_that_the_caller_could_not_keep_stays_on_the_node(sshd):
+    host = sshd.host()
+    write("blocked", "a file where a folder is needed")
+    line = "mkdir -p blocked; echo made > {}"
+    done = jobmesh("run", "-S", "host1", "--return", "{}", "--cleanup", line, ":::", "blocked/a", "b", status=1)
+    assert "is still on host1" in done.stderr and Path("b").read_text() == "made\n"
+    wait_until(lambda: files(host.home) == ["blocked", "blocked/a"])
+
+
+def test_results_stay_on_the_node_if_the_caller_dies_before_it_has_them(sshd):
+    host = sshd.host()
+    write("changed", "old\n")
+    write("other")
+    held = f"touch {os.getcwd()}/began; until test -e go; do sleep 0.01; done"
+    line = f"test {{}} = changed || {{ {held}; }}; echo new >>{{}}; echo made >{{}}.out"
+    moves = ["--trc", "{}", "--return", "{}.out", "--node-timeout", "3"]
+    # Its first task's output fills the pipe, so the caller never gets to put anything in place.
+    run = start_jobmesh("run", "-u", "-S", "1/host1", *moves, f"seq 100000; {line}", ":::", "changed", "other")
+    wait_until(lambda: os.path.exists("began"))
+    run.kill()
+    run.communicate()
+    wait_until(lambda: not host.agents())
+    assert Path("changed").read_text() == "old\n" and files(host.home) == ["changed", "changed.out"]
+    assert (host.home / "changed").read_text() == "old\nnew\n"
+
+
+def test_an_earlier_tasks_output_does_not_pass_for_a_later_ones(sshd):
+    host = sshd.host()
+    moves = ["--return", "{#}/./out", "--cleanup", "--retries", "2"]
+    jobmesh("run", "-S", "1/host1", *moves, "echo {} >>out; test $JOBMESH_ATTEMPT = 2", ":::", *"abcd")
+    assert [Path(f"{number}/out").read_text() for number in "1234"] == ["a\n", "b\n", "c\n", "d\n"]
+    wait_until(lambda: files(host.home) == [])

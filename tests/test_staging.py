@@ -120,6 +120,19 @@ def test_a_disk_shared_with_another_machine_is_left_alone_too(monkeypatch, far, 
     assert (Path("out").read_text(), files(".")) == ("edited leaf", ["in", "out", "tree", "tree/leaf"])
 
 
+def test_a_share_that_the_mount_hides_is_found_before_anything_is_deleted(monkeypatch):
+    # As through sshfs, the node sees other inode numbers than the caller.
+    monkeypatch.setattr("jobmesh.staging.Anchor.of", lambda path: (b"/" + os.path.basename(path), 0, 0))
+    monkeypatch.setattr("jobmesh.staging.kernel_id", lambda: b"another machine")
+    write("in", "text")
+    write("folder/old")
+    with Cluster() as cluster:
+        line = "cp in out; cp in folder/new; stat -c %i in out folder/new"
+        made = cluster.spawn(line, inputs="in", outputs=["out", "folder"]).result()
+    assert files(".") == ["folder", "folder/new", "folder/old", "in", "out"]
+    assert [int(word) for word in made.stdout.split()] == [identity(name)[0] for name in ("in", "out", "folder/new")]
+
+
 def test_what_the_node_had_before_is_never_deleted(far):
     write("same", "same")
     write("stale", "new")

@@ -8,7 +8,7 @@ from functools import partial
 
 from jobmesh.controller.client import JobHandle
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.spool import CHUNK_BYTES, write_at
+from jobmesh.protocols.spool import CHUNK_BYTES, memory_file, write_at
 from jobmesh.protocols.tasks import Command, Profile
 from jobmesh.run.files import Files
 from jobmesh.run.plan import Task
@@ -42,7 +42,8 @@ class Feeder:
         self._weight_added = self._weight_gone = 0  # each is written by one thread alone
         self._room = threading.Event()
         self._adding = threading.Lock()
-        self._sealed = False
+        self._closed = self._sealed = False
+        self._ended = 0
 
     def run(self, tasks: Iterable[Task], watched: bool) -> None:
         try:
@@ -50,7 +51,7 @@ class Feeder:
                 number = self.added + 1 if self.renumber else task.seq
                 profile, payload, blobs = self._compose(number, task)
                 with self._adding:
-                    if self._sealed:
+                    if self._closed:
                         return
                     if watched:
                         self._remember(number, task, len(payload))
@@ -68,7 +69,7 @@ class Feeder:
         except OSError as error:
             self.error = f"{error.filename}: {error.strerror}" if error.filename else str(error)
         finally:
-            if not self.exhausted and not self._sealed:
+            if not self.exhausted and not self._closed:
                 self.error = self.error or "the input could not be read to its end"
             self.seal()
 
@@ -93,7 +94,7 @@ class Feeder:
         if len(block) <= INLINE_STDIN_BYTES:
             return block
         if self.local:
-            descriptor = os.memfd_create("block")
+            descriptor = memory_file("block")
             self._on_end[number] = partial(os.close, descriptor)
             write_at(descriptor, block, 0)
             return f"/proc/{os.getpid()}/fd/{descriptor}"
@@ -129,6 +130,9 @@ class Feeder:
         self._weight_gone += self._weights.pop(number, 0)
         if number in self._on_end:
             self._on_end.pop(number)()
+        self._ended += 1
+        if self._files.gives_receipts:
+            self._seal_if_due()
 
     def wake(self) -> None:
         if self._has_room():
@@ -136,7 +140,11 @@ class Feeder:
 
     def seal(self) -> None:
         """No task is added after this."""
+        self._closed = True
+        self._seal_if_due()
+
+    def _seal_if_due(self) -> None:
         with self._adding:
-            if not self._sealed:
+            if self._closed and not self._sealed and (self._ended == self.added or not self._files.gives_receipts):
                 self._sealed = True
                 self._job.seal()

@@ -23,6 +23,7 @@ class Files:
         self._inputs = [plan.template(text) for text in options.transfer_files]
         self._outputs = [plan.template(text) for text in options.returns]
         self._moves = bool(self._inputs or self._outputs or options.basefiles)
+        self.gives_receipts = bool(self._outputs and options.cleanup)
         workdir = options.workdir
         if workdir == FRESH:
             workdir = f"~/.parallel/tmp/{os.uname().nodename}-{os.getpid()}-{os.urandom(4).hex()}-{{#}}"
