@@ -45,6 +45,13 @@ def fill(pieces: Sequence[bytes], values: Sequence[bytes]) -> bytes:
     return pieces[0] + b"".join(quoter(value) + piece for quoter, value, piece in gaps)
 
 
+def is_outside_quotes(quoter: Quoter) -> bool:
+    try:
+        return quoter(b" ") == b"' '"
+    except JobmeshError:
+        return False
+
+
 def _enclose(value: bytes) -> bytes:
     if b"'" not in value:
         return b"'" + value + b"'"

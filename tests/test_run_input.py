@@ -75,10 +75,55 @@ def test_blank_lines_leave_pairs_aligned(pairing, first, second, said):
     assert planned(*pairing, f=first, g=second) == (["e a 1", "e b 2"], said)
 
 
-@pytest.mark.parametrize("header", [b"Name,size", b"name;size", b'"name",size'])
+@pytest.mark.parametrize("header", [b"nmae,size", b"Name,NAME,size", b"name;size", b'"name",size'])
 def test_a_column_that_was_meant_and_is_missing_is_named(header):
     with pytest.raises(JobmeshError, match="the header has no column 'name'"):
         planned("-C,", "--header", ":", "e {name} {size}", "::::", "t", t=header + b"\nx,1\n")
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        b'name,size\n"a, ""b""\nc",1\n',
+        b'\xef\xbb\xbf"NAME", Size \r\n,\r\n\r\n"a, ""b""\r\nc", "1"',
+    ],
+)
+def test_a_table_as_a_spreadsheet_saves_it(table):
+    assert planned("--csv", "--header", ":", "e {size} {name}", "::::", "t", t=table)[0] == ["e 1 'a, \"b\"\nc'"]
+
+
+@pytest.mark.parametrize(
+    ("option", "table", "cause"),
+    [
+        ("-C,", b'a,1\n"b,c",2\n', "line 2 of t has a cell in quotes .* add --csv"),
+        ("--csv", b"\na;1\n", "add --colsep ';'"),
+        ("--csv", b'a,1\n"b,2\nc,3\n', "line 2 of t is not CSV: check its quotes"),
+    ],
+)
+def test_a_table_that_would_be_misread_is_refused(option, table, cause):
+    with pytest.raises(JobmeshError, match=cause):
+        planned(option, "e", "::::", "t", t=table)
+
+
+def test_braces_in_quotes_need_name_no_column_and_an_empty_table_runs_nothing():
+    assert planned("-C,", "--header", ":", "e {a} '{b}'", "::::", "t", t=b"a\n1\n")[0] == ["e 1 '{b}'"]
+    assert planned("--csv", "--header", ":", "e {a}", "::::", "t", t=b"")[0] == []
+
+
+def test_a_word_of_two_lines_is_one_value_if_a_file_has_that_name():
+    assert planned("e", ":::", "a\nb", "c\nd", **{"c\nd": b""})[0] == ["e a", "e b", "e 'c\nd'"]
+
+
+def test_options_come_from_the_configuration_a_profile_and_the_environment(monkeypatch, tmp_path):
+    monkeypatch.setenv("PARALLEL_HOME", str(tmp_path))
+    Path("config").write_bytes(b"\xef\xbb\xbf# it's mine\r\n-j 3\r\n\r\n\t--tagstring 'a b'\r\n")
+    Path("far").write_text("-S far --shuf")
+    assert (parse([]).jobs, parse([]).tagstring, parse(["--plain"]).jobs) == ("3", b"a b", "")
+    monkeypatch.setenv("PARALLEL", "-j4")
+    assert (parse([]).jobs, parse(["-j5"]).jobs) == ("4", "5")
+    for name, cause in (("far", "far: GNU parallel's option --shuf .* add --plain"), ("near", "no profile")):
+        with pytest.raises(JobmeshError, match=cause):
+            parse(["-J", name])
 
 
 def test_pairs_in_doubt_are_refused():

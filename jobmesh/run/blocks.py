@@ -20,12 +20,15 @@ class Blocks:
         self._boundary, self._cut = end + (options.recstart or b""), len(end)  # records meet so far into it
         self._multiple = options.max_lines or 1
         self._records = (options.max_replace_args or options.max_args or 0) * self._multiple
+        self._skip_first_line = options.skip_first_line
         self._buffer = bytearray()
         self._ended = False
         if not self._boundary and (self._records or options.max_lines):
             raise JobmeshError("--pipe cannot count records when --recstart and --recend are empty")
 
     def __iter__(self) -> Iterator[bytes]:
+        if self._skip_first_line:
+            self._take(b"", self._counted(1, b"\n"))
         header = self._take(b"", self._header_length())
         while length := self._counted(self._records) if self._records else self._sized():
             yield self._take(header, length)

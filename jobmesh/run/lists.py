@@ -30,11 +30,12 @@ def file_source(path: str, delimiter: bytes | None, paired: bool = False) -> Sou
 
 
 def word_source(words: Sequence[bytes], delimiter: bytes | None, paired: bool) -> Source:
-    """A word that holds several lines, as `"$(ls)"` does, is a list. Any other is a value as it stands."""
+    """A word that holds several lines, as `"$(ls)"` does, is a list, unless a file has that very name."""
+    lists = {word for word in words if (delimiter or b"\n") in word and (delimiter or not os.path.lexists(word))}
 
     def entries() -> Iterator[Entry]:
         for word in words:
-            if (delimiter or b"\n") in word:
+            if word in lists:
                 yield from _entries([word], ":::", delimiter)
             else:
                 yield word
@@ -62,7 +63,9 @@ def _entries(blocks: Iterable[bytes], name: str, delimiter: bytes | None) -> Ite
             if lines[0].startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
                 raise JobmeshError(f"{name} is in UTF-16: save it as UTF-8")
             if b"\r" in lines[0].strip():
-                raise JobmeshError(f"the lines of {name} seem to end in carriage returns alone: add -d '\\r'")
+                raise JobmeshError(
+                    f"the lines of {name} end in carriage returns alone: change them with `tr '\\r' '\\n'`"
+                )
             lines[0] = lines[0].removeprefix(codecs.BOM_UTF8)
         for line in lines:
             number += 1

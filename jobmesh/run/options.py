@@ -12,17 +12,19 @@ from typing import NamedTuple
 
 from jobmesh.protocols.addresses import parse_port
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.quantities import parse_duration, parse_node_timeout
+from jobmesh.protocols.quantities import parse_duration, parse_memory, parse_node_timeout
 from jobmesh.run import values
+from jobmesh.run.profiles import kept_options
 from jobmesh.run.values import HaltRule, Timeout
 
 
 class Options(argparse.Namespace):
     words: Sequence[bytes] = ()  # the command and its sources
-    help = False
+    help = plain = False
+    profiles: Sequence[str] = ()
 
     arg_files: Sequence[str] = ()
-    link = no_run_if_empty = False
+    link = no_run_if_empty = csv = skip_first_line = False
     delimiter: bytes | None = None
     colsep: re.Pattern[bytes] | None = None
     header: str | None = None
@@ -43,11 +45,11 @@ class Options(argparse.Namespace):
     keep_order = tag = False
     grouping = "task"  # or "line", or "none"
     tagstring: bytes | None = None
-    results = joblog = ""
+    results = joblog = tmpdir = ""
     resume = ""  # or "unlogged", "failed" for those too, or "logged" to rerun the failed commands of the log
     bar = progress = False
 
-    jobs = ""
+    jobs = jobs_file = ""
     cpus, memory, priority = 1, 0, 0
     resources: Sequence[tuple[str, int]] = ()
     halt: HaltRule | None = None
@@ -88,6 +90,8 @@ SECTIONS = {
         Option("d delimiter", "delimiter", "values end at this text", "TEXT", values.delimiter),
         Option("r no-run-if-empty", "no_run_if_empty", "leave out empty values"),
         Option("C colsep col-sep", "colsep", "split each value into {1}, {2}, ...", "REGEX", values.pattern),
+        Option("csv", "csv", "split it as a spreadsheet would: at commas or --colsep, but not within quotes"),
+        Option("skip-first-line", "skip_first_line", "leave out the first line"),
         Option("header", "header", "with `:`, the first line names the columns", ":"),
         Option("n max-args", "max_args", "N values a task", "N", values.size),
         Option("N max-replace-args", "max_replace_args", "the same, repeating the word around {}", "N", values.size),
@@ -115,14 +119,15 @@ SECTIONS = {
         Option("tag", "tag", "start each line with the task's values"),
         Option("tagstring tag-string", "tagstring", "or with this", "TEMPLATE", values.unescaped),
         Option("results result res", "results", "keep output in a folder, or a .csv, .tsv or .json file", "NAME"),
+        Option("tmpdir tempdir", "tmpdir", "where output waits on this machine (default: $TMPDIR)", "DIR"),
         Option("bar", "bar", "show a progress bar on stderr"),
         Option("progress eta", "progress", "the same, with a row for each node"),
         Option("dashboard", "dashboard", "serve the dashboard on 127.0.0.1; 0 picks a free port", "PORT", parse_port),
     ],
     "limits and failures": [
-        Option("j P jobs max-procs", "jobs", "tasks at once on each node: N, N%, +N, -N, 0", "N", values.slots),
+        Option("j P jobs max-procs", "jobs", "tasks at once on each node: N, N%, +N, -N, 0, or a file", "N"),
         Option("cpus", "cpus", "slots that each task takes", "N", values.cpus),
-        Option("memory", "memory", "reserved for each task, and its limit", "SIZE", values.memory),
+        Option("memory", "memory", "reserved for each task, and its limit", "SIZE", parse_memory),
         Option("resource", "resources", "taken by each task, as in gpus=1", "NAME=N", values.resource),
         Option("priority", "priority", "higher goes first on a standing controller", "N", values.priority),
         Option("delay", "delay", "between one start and the next", "DURATION", parse_duration),
@@ -136,7 +141,7 @@ SECTIONS = {
         Option("no-requeue", "no_requeue", "never start a task again after a lost node"),
     ],
     "nodes": [
-        Option("S sshlogin nodes", "nodes", "where tasks run (default: `:`, this machine)", "NODES"),
+        Option("S nodes sshlogin", "nodes", "where tasks run (default: `:`, this machine)", "NODES"),
         Option("slf sshloginfile", "node_files", "a list of nodes, or a cluster description", "FILE"),
         Option("ssh", "ssh", "stands in for ssh", "COMMAND"),
         Option("hostgroups hostgroup hostgrp hgrp", "hostgroups", "VALUE@GROUP runs only in that group"),
@@ -155,26 +160,28 @@ SECTIONS = {
         Option("basefile bf", "basefiles", "send it once to each node", "FILE"),
     ],
     "others": [
+        Option("J profile", "profiles", "take options from ~/.parallel/NAME, in place of ~/.parallel/config", "NAME"),
+        Option("plain", "plain", "take none from those files, or from the variable PARALLEL"),
         Option("will-cite no-notice nn gnu", "ignored", "accepted, and without effect"),
+        Option("M controlmaster filter-hosts filter-host", "ignored", "the same: it is always so"),
         Option("h help", "help", "print this"),
     ],
 }
 
 # The rest of GNU parallel's options. They also decide whether an abbreviation is unique.
 _REFUSED = """
-    B D E H J M T U V W Y e g i l o p s t v x arg-file-sep arg-sep basenameextensionreplace basenamereplace bg
-    bibtex bin block-timeout bner bnr bt bug cat cf citation color color-fail color-failed colour colour-fail
-    colour-failed compress compress-program controlmaster csv ctag ctag-string ctrl-c debug decompress-program
-    dirnamereplace dnr embed eof er exit extensionreplace fg fifo files filter filter-host filter-hosts group-by
-    hashbang id interactive latest-line limit link-input-source ll load max-chars max-line-length-allowed
-    max-lines memfree memsuspend min-version nice no-ctrl-c no-k no-keep-order noswap number-of-cores
-    number-of-cpus number-of-sockets number-of-threads open-tty output-as-files parens pipe-part plain plus
-    process-slot-var profile record-env regex regexp remove-rec-sep replace round round-robin rpl rrs rsync-opts
-    semaphore semaphore-name semaphore-timeout seqreplace session shard shebang shebang-wrap shell-completion
-    shell-quote show-limits shuf silent skip-first-line slotreplace sql sql-and-worker sql-master sql-worker
-    ssh-delay st tee tempdir template term-seq tmpdir tmpl tmux tmux-pane tollef total total-jobs trim tty
-    use-compress-program use-cores-instead-of-threads use-cpus-instead-of-cores use-decompress-program
-    use-sockets-instead-of-threads verbose version wait xapply-input-source xargs
+    B D E H T U V W Y e g i l o p s t v x arg-file-sep arg-sep basenameextensionreplace basenamereplace bg bibtex
+    bin block-timeout bner bnr bt bug cat cf citation color color-fail color-failed colour colour-fail colour-failed
+    compress compress-program ctag ctag-string ctrl-c debug decompress-program dirnamereplace dnr embed eof er exit
+    extensionreplace fg fifo files filter group-by hashbang id interactive latest-line limit link-input-source ll
+    load max-chars max-line-length-allowed max-lines memfree memsuspend min-version nice no-ctrl-c no-k
+    no-keep-order noswap number-of-cores number-of-cpus number-of-sockets number-of-threads open-tty output-as-files
+    parens pipe-part plus process-slot-var record-env regex regexp remove-rec-sep replace round round-robin rpl rrs
+    rsync-opts semaphore semaphore-name semaphore-timeout seqreplace session shard shebang shebang-wrap
+    shell-completion shell-quote show-limits shuf silent slotreplace sql sql-and-worker sql-master sql-worker
+    ssh-delay st tee template term-seq tmpl tmux tmux-pane tollef total total-jobs trim tty use-compress-program
+    use-cores-instead-of-threads use-cpus-instead-of-cores use-decompress-program use-sockets-instead-of-threads
+    verbose version wait xapply-input-source xargs
 """
 _BY_NAME: dict[str, Option | None] = {
     spelling: option
@@ -185,10 +192,15 @@ _BY_NAME: dict[str, Option | None] = {
 
 
 def parse(arguments: Sequence[str]) -> Options:
-    options = Options()
-    if (defaults := os.environ.get("PARALLEL", "").strip()).startswith("-"):
-        _read_defaults(options, defaults)
+    options, typed = Options(), Options()
+    _read(typed, arguments)
+    if not (typed.plain or typed.help):
+        for origin, text in kept_options(typed.profiles):
+            _read_kept(options, origin, text)
     options.words = [os.fsencode(word) for word in _read(options, arguments)]
+    if not re.fullmatch(r"[-+0-9.%]*", options.jobs) and os.path.isfile(options.jobs):
+        options.jobs_file = options.jobs
+    options.jobs = values.slots(options.jobs, options.jobs_file)
     if options.trc:
         options.transfer = options.cleanup = True
         options.returns = [*options.returns, *options.trc]
@@ -201,14 +213,14 @@ def parse(arguments: Sequence[str]) -> Options:
     return options
 
 
-def _read_defaults(options: Options, text: str) -> None:
+def _read_kept(options: Options, origin: str, text: str) -> None:
     import shlex
 
     try:
         if rest := _read(options, shlex.split(text)):
             raise JobmeshError(f"{rest[0]!r} is not an option")
     except (JobmeshError, ValueError) as error:
-        raise JobmeshError(f"in the variable PARALLEL: {error}") from None
+        raise JobmeshError(f"in {origin}: {error}; mend that, or add --plain") from None
 
 
 def _read(options: Options, arguments: Sequence[str]) -> list[str]:
@@ -265,6 +277,8 @@ def _check(options: Options) -> None:
         raise JobmeshError("-I: the text that stands in for {} is empty")
     if options.resume and not (options.joblog or (options.results and options.resume == "unlogged")):
         raise JobmeshError("--resume needs --joblog or --results, and --resume-failed and --retry-failed need --joblog")
+    if options.tmpdir and not (os.path.isdir(options.tmpdir) and os.access(options.tmpdir, os.W_OK)):
+        raise JobmeshError(f"--tmpdir: {options.tmpdir} is not a folder that you can write to")
     every_node = "--onall" if options.onall else "--nonall" if options.nonall else ""
     conflicts: dict[str, dict[str, object]] = {
         "--detach": {
@@ -277,6 +291,7 @@ def _check(options: Options) -> None:
             "--onall or --nonall": every_node,
         },
         "--pipe": {
+            "--csv": options.csv,
             "--retry-failed": options.resume == "logged",
             "--hostgroups": options.hostgroups,
             "--halt with a percentage": options.halt and options.halt.percent,
@@ -301,8 +316,9 @@ def usage() -> str:
         lines += ["", f"{title}:"]
         for option in options:
             names = [f"-{name}" if len(name) == 1 else f"--{name}" for name in option.names.split()]
-            shown = names[: 1 + next((at for at, name in enumerate(names) if len(name) > 2), 0)]
-            lines.append(f"  {', '.join(shown) + ' ' + option.argument:28}{option.help}")
+            first_long = next((at for at, name in enumerate(names) if len(name) > 2), 0)
+            shown = names if option.field == "nodes" else names[: first_long + 1]
+            lines.append(f"  {', '.join(shown) + ' ' + option.argument:29} {option.help}")
     examples = [
         "gzip -k ::: *.log",
         "-k convert {} {.}.png :::: pictures.txt",

@@ -8,11 +8,14 @@ from typing import NamedTuple
 
 from jobmesh.cli import say
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.quoting import is_outside_quotes, quoters
 from jobmesh.run.batches import batches
 from jobmesh.run.lists import file_source, read_block
 from jobmesh.run.options import Options
 from jobmesh.run.rows import Row, Rows, open_sources
 from jobmesh.run.template import SLOT, CommandTemplate, Syntax, Template
+
+_COLUMN = re.compile(rb"(?<!\$)\{([A-Za-z_]\w*)(?:\.|/|//|/\.)?\}")
 
 
 class Task(NamedTuple):
@@ -42,7 +45,7 @@ class Plan:
             self.rows = Rows(sources or [file_source("-", options.delimiter)], options)
         self.syntax = Syntax(
             os.fsencode(options.replace),
-            self.rows.names if self.rows else (),
+            _as_spelled(self.rows.names, b" ".join(self.words)) if self.rows else (),
             options.context or options.max_replace_args is not None or options.max_lines is not None,
         )
         self.command = CommandTemplate(self.words, self.syntax, options.quote, append=not options.pipe)
@@ -50,16 +53,19 @@ class Plan:
             self._check_column_names()
 
     def _check_column_names(self) -> None:
-        """`{word}` is left alone if it names no column, but often it was meant to."""
+        """`{word}` is left alone if it names no column, but only in quotes was it perhaps meant to be."""
         text, names = b" ".join(self.words), self.syntax.names
+        unknown = [found for found in _COLUMN.finditer(text) if found[1] not in (*names, b"print", b"next", b"exit")]
+        edges = [0, *(edge for found in unknown for edge in found.span()), len(text)]
+        places = quoters([text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)])
         uses_none = not self.template(text).fields
         similar = {name.strip(b"\"' ").lower() for name in names}
-        for word in re.findall(rb"(?<!\$)\{([A-Za-z_]\w*)(?:\.|/|//|/\.)?\}", text):
-            is_awk = word in (b"print", b"next", b"exit")
-            if word not in names and not is_awk and (uses_none or word.lower() in similar):
+        for found, quoter in zip(unknown, places, strict=True):
+            if uses_none or found[1].lower() in similar or (is_outside_quotes(quoter) and not self._options.quote):
                 columns = ", ".join(repr(os.fsdecode(name[:40])) for name in names[:10])
                 raise JobmeshError(
-                    f"the header has no column {os.fsdecode(word)!r}, only {columns}; is --colsep right?"
+                    f"the header has no column {os.fsdecode(found[1])!r}, only {columns}; "
+                    "is --colsep right, or does it need --csv?"
                 )
 
     def template(self, text: str | bytes) -> Template:
@@ -92,6 +98,14 @@ class Plan:
 
     def skipped(self) -> str:
         return self.rows.skipped() if self.rows else ""
+
+
+def _as_spelled(names: list[bytes], command: bytes) -> list[bytes]:
+    """A column takes the letter case that the command gives it, unless two differ by that alone."""
+    spellings = {word.lower(): word for word in _COLUMN.findall(command)} if names else {}
+    if len({name.lower() for name in names if name}) < len({name for name in names if name}):
+        return names
+    return [spellings.get(name.lower(), name) for name in names]
 
 
 def on_every_node(tasks: Iterator[Task], nodes: Sequence[str]) -> Iterator[Task]:

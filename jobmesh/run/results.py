@@ -17,7 +17,7 @@ from jobmesh.run.printer import Outlet
 _LONGEST_NAME = 255
 _TABLES = (".csv", ".tsv", ".json")
 _JSON_ESCAPES = {code: f"\\u{code:04x}" for code in (*range(32), *range(0xDC80, 0xDD00))} | {34: '\\"', 92: "\\\\"}
-_FORMULA = re.compile(rb"[=@]|[-+](?![0-9.]*(?:[eE][-+]?[0-9]+)?\s*\Z)")
+_FORMULA = re.compile(rb"[\t\r]*[=@]|[\t\r]*[-+](?![0-9.]*(?:[eE][-+]?[0-9]+)?\s*\Z)")
 
 
 def is_table(name: str) -> bool:

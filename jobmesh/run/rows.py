@@ -1,7 +1,6 @@
 """Combines the sources into rows of values: pairs, products, columns and their names."""
 
 import os
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, zip_longest
 
@@ -9,6 +8,7 @@ from jobmesh.protocols.errors import JobmeshError
 from jobmesh.run.backlog import Replay
 from jobmesh.run.lists import Entry, Source, file_source, word_source
 from jobmesh.run.options import Options
+from jobmesh.run.tables import BETWEEN_COLUMNS, in_columns, is_table
 
 Row = tuple[bytes, ...]
 
@@ -42,14 +42,18 @@ class Rows:
         self.blank_lines = self.unpaired_lines = 0  # skipped so far
         self.names: list[bytes] = []
         self._sources, self._options = sources, options
-        self._colsep = options.colsep or (re.compile(b"\t") if options.header is not None else None)
-        self.width = 0 if self._colsep else len(sources)  # values in a row, if all rows have the same number
-        if options.header is not None:
-            self.names = [name for source in sources for name in self._columns(next(self._values(source), b""))]
-            self.width = len(self.names)
-        if options.max_lines:
-            for source in sources:
+        self.width = 0 if is_table(options) else len(sources)  # values in a row, if all rows have the same number
+        for source in sources:
+            if options.max_lines:
                 source.entries = _continued(source.entries)
+            if is_table(options):
+                source.entries = in_columns(source.name, source.entries, options)
+        if options.skip_first_line:
+            next(self._values(sources[0]), None)
+        if options.header is not None:
+            firsts = [next(self._values(source), b"") for source in sources]
+            self.names = [name.strip() for name in _columns(firsts)] if any(firsts) else []
+            self.width = len(self.names)
 
     def __iter__(self) -> Iterator[Row]:
         groups: list[list[Source]] = []
@@ -61,16 +65,7 @@ class Rows:
         rows = _product([self._group(group) for group in groups], [len(group) for group in groups])
         if self._options.no_run_if_empty:
             rows = (row for row in rows if all(map(bytes.strip, row)))
-        if self._colsep is not None:
-            rows = (tuple([column for value in row for column in self._columns(value)]) for row in rows)
-        return rows
-
-    def _columns(self, value: bytes) -> list[bytes]:
-        assert self._colsep is not None
-        columns = [column or b"" for column in self._colsep.split(value)]
-        if value and (first := self._colsep.match(value)) and not first.end():
-            del columns[0]  # as in Perl, where an empty match at the start makes no column
-        return [column.strip() for column in columns] if self._options.colsep else columns
+        return map(_columns, rows) if is_table(self._options) else rows
 
     def _values(self, source: Source) -> Iterator[bytes]:
         for entry in source.entries:
@@ -131,6 +126,10 @@ class Rows:
         text = f"skipped {self.blank_lines} blank line{'s' * (self.blank_lines != 1)}"
         pairs = self.unpaired_lines
         return f"{text}, and {pairs} pair{'s' * (pairs != 1)} that lacked a value" if pairs else text
+
+
+def _columns(values: Sequence[bytes]) -> Row:
+    return tuple(BETWEEN_COLUMNS.join(values).split(BETWEEN_COLUMNS))
 
 
 class _Recycler:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.tasks import blank
-from jobmesh.quoting import Quoter, quote, quoters
+from jobmesh.quoting import Quoter, is_outside_quotes, quote, quoters
 
 SLOT = blank("SLOT")
 _MOST_LAYOUTS_KEPT = 64
@@ -50,8 +50,9 @@ class Syntax(NamedTuple):
     repeat_words: bool = False  # with several values, the word around {} is repeated for each
 
     def parts(self, text: bytes) -> list[bytes | Field]:
-        if perl := re.search(rb"\{(?:-?\d+\s*)?=.*=\}", text, re.DOTALL):
-            raise JobmeshError(f"Perl expressions are not supported: {perl[0].decode(errors='replace')}")
+        if (perl := re.search(rb"\{(?:-?\d+\s*)?=", text)) and (end := text.find(b"=}", perl.end())) >= 0:
+            expression = text[perl.start() : end + 2].decode(errors="replace")
+            raise JobmeshError(f"Perl expressions are not supported: write {expression} in the shell's terms")
         if b"\0" in text:
             raise JobmeshError("a template cannot hold a NUL byte")
         endings = {kind + b"}": kind for kind in _MODIFIERS if kind}
@@ -200,7 +201,7 @@ class CommandTemplate:
                 pieces[-1] += b" " if part is None else part
         found = quoters(pieces)
         if self.values_are_code:
-            found = [bytes if _is_outside_quotes(quoter) else quoter for quoter in found]
+            found = [bytes if is_outside_quotes(quoter) else quoter for quoter in found]
         if len(self._layouts) >= _MOST_LAYOUTS_KEPT:
             self._layouts.clear()
         layout = self._layouts[count] = pieces[0], list(zip(fields, found, pieces[1:], strict=True))
@@ -210,10 +211,3 @@ class CommandTemplate:
         """How many bytes of text each further value brings, and how often it is inserted."""
         one, two = self.pieces(100), self.pieces(101)
         return sum(map(len, two)) - sum(map(len, one)), len(two) - len(one)
-
-
-def _is_outside_quotes(quoter: Quoter) -> bool:
-    try:
-        return quoter(b" ") == b"' '"
-    except JobmeshError:
-        return False

@@ -48,13 +48,6 @@ def cpus(text: str) -> int:
     return count
 
 
-def memory(text: str) -> int:
-    """Always in powers of 1024. A small bare number was surely not meant as bytes."""
-    if 0 < (amount := size(re.sub("I?B?$", "", text.upper()))) < 2**20:
-        raise JobmeshError(f"{text!r} is less than any task needs: write something like 500M or 4G")
-    return amount
-
-
 def resource(text: str) -> tuple[str, int]:
     name, equals, count = text.partition("=")
     if not name or not equals or not name.isprintable():
@@ -99,12 +92,16 @@ def pattern(text: str) -> re.Pattern[bytes]:
         raise JobmeshError(f"{text!r} is not a regular expression: {error}") from None
 
 
-def slots(text: str) -> str:
-    """The rule itself, or a file that holds it."""
-    if not re.fullmatch(r"[-+0-9.%]*", text) and os.path.isfile(text):
-        with open(text, encoding="utf-8-sig", errors="replace") as file:
-            text = file.read(100).strip()
-    count_slots(text, 1)
+def slots(text: str, path: str) -> str:
+    """The rule of -j: the text, or what the file holds if there is one."""
+    try:
+        if path:
+            with open(path, encoding="utf-8-sig", errors="replace") as file:
+                text = file.read(100).strip()
+        count_slots(text, 1)
+    except (JobmeshError, OSError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise JobmeshError(f"-j{' ' * bool(path)}{path}: {cause}") from None
     return text
 
 

@@ -5,7 +5,7 @@ import re
 import subprocess
 from typing import NamedTuple
 
-from tests.support.processes import needs
+from tests.support.processes import missing, needs
 
 FILES = {"letters": "a\nb\nc\n", "digits": "1\n2\n", "table": "name,size\nx y,1\nz.txt, 22\n", "empty": ""}
 # A start and a duration, as the job log and the tables of --results have them.
@@ -43,6 +43,8 @@ def outcome(program, line, folder):
 
 def assert_same(line, folder):
     needs("parallel")
+    if "--csv" in line and subprocess.run(["perl", "-MText::CSV", "-e1"], capture_output=True).returncode:
+        missing("Perl's Text::CSV")
     theirs = outcome("parallel", line, folder / "theirs")
     assert outcome("jobmesh run", line, folder / "ours") == theirs, line
     return theirs
