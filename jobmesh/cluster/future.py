@@ -37,14 +37,21 @@ class MeshFuture(futures.Future[T]):
     _result: Any = None
     _exception: BaseException | None = None
     _done_callbacks: Any = ()
+    _waiting: list[Any] | None = None
     grace: float | None = None  # once it has been told to stop
     number = 0
 
     def __init__(self, session: "Session", owner: object) -> None:
         self._condition = _thread.RLock()  # type: ignore[assignment]
-        self._waiters: list[Any] = []
         self._session, self.owner = session, owner
         self.order: Any = None  # keeps the task's blobs on the mesh until it has ended
+
+    @property
+    def _waiters(self) -> list[Any]:  # type: ignore[override]
+        """Under the lock. Most futures never have one, and each object adds to the garbage collector's rounds."""
+        if self._waiting is None:
+            self._waiting = []
+        return self._waiting
 
     def result(self, timeout: float | None = None) -> T:
         if self._state is not FINISHED:
@@ -116,7 +123,7 @@ class MeshFuture(futures.Future[T]):
                 return
             self._result, self._exception, self.order = result, exception, None
             self._state = state
-            for waiter in self._waiters:
+            for waiter in self._waiting or ():
                 if state is not FINISHED:
                     waiter.add_cancelled(self)
                 elif exception is None:

@@ -3,11 +3,12 @@
 import functools
 import operator
 import os
-import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from jobmesh import caller
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.quantities import parse_memory
 from jobmesh.protocols.tasks import Environment, Profile
 
 Word = str | bytes | os.PathLike[str]
@@ -103,15 +104,12 @@ def whole_number(name: str, value: Any, least: int) -> int:
 
 
 def _memory(value: Any) -> int:
-    if isinstance(value, str):
-        found = re.fullmatch(r"(\d+\.?\d*|\.\d+) *(?:([kmgt])i?)?b?", value.strip().lower())
-        if found is None:
-            raise ValueError(f"memory is a number of bytes, or something like '4G', not {value!r}")
-        value = float(found[1]) * 1024 ** " kmgt".index(found[2] or " ")
-    size = whole_number("memory", int(value) if isinstance(value, float) else value, 0)
-    if 0 < size < 2**20:
-        raise ValueError(f"memory is in bytes, and nothing runs in {size}: write something like '4G'")
-    return size
+    if not isinstance(value, str):
+        value = whole_number("memory", int(value) if isinstance(value, float) else value, 0)
+    try:
+        return parse_memory(str(value))
+    except JobmeshError as error:
+        raise ValueError(f"memory: {error}") from None
 
 
 def _seconds(value: float) -> float | None:
