@@ -35,6 +35,7 @@ class Cluster(MeshExecutor):
         node_timeout: float | None = None,
         dashboard: bool | int = False,
         _controller: str | None = None,
+        _own_process: bool = False,
     ) -> None:
         """A number in place of the nodes is `max_workers`, and `mp_context` is ignored: both as a pool is called."""
         if hasattr(nodes, "__index__"):
@@ -65,9 +66,9 @@ class Cluster(MeshExecutor):
             timeout = None if node_timeout is None else parse_node_timeout(str(node_timeout))
             specs = embed.parse_nodes(":" if nodes is None else nodes)
             settings = embed.Settings(specs, str(slots or ""), timeout, dashboard=port)
-            reach = partial(embed.embed, settings)
+            reach = partial(embed.embed, settings, own_process=_own_process)
         else:
-            reach = partial(embed.connect, _controller)
+            reach = partial(embed.connect, _controller, own_process=_own_process)
         super().__init__(Berth(partial(_checked, reach, _controller is not None), preparation), options)
         if port is not None:
             self._show_dashboard(port)
