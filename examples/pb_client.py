@@ -8,7 +8,7 @@ from pathlib import Path
 
 from cryptography import x509
 from cryptography.hazmat.primitives import serialization
-from twisted.internet import defer, ssl, task
+from twisted.internet import defer, error, ssl, task
 from twisted.spread import pb
 
 
@@ -52,8 +52,10 @@ async def main(reactor, credentials, host, port, *argv):
         process = await root.callRemote("spawn", list(argv), observer=printer)
         await process.callRemote("close_stdin")
         code = await printer.finished
-    except Exception as error:
-        sys.exit(f"{host}:{port}: {error}")
+    except error.ConnectionClosed:
+        sys.exit(f"{host}:{port}: the agent refused {credentials}: its log says why")
+    except Exception as failure:
+        sys.exit(f"{host}:{port}: {failure}")
     sys.exit(code if code >= 0 else 128 - code)
 
 

@@ -18,6 +18,7 @@ from jobmesh import Cluster
 from jobmesh.protocols.credentials import create_mesh
 from tests.support.docs import example
 from tests.support.processes import ROOT, is_alive, lines, peak_memory, wait_until
+from tests.support.recipes import write
 
 PAGE = "docs/perspective-broker.md"
 TREE = "setsid sleep 600 & echo $! >> {0}; echo $$ >> {0}; exec sleep 600"
@@ -77,8 +78,8 @@ class Recorder(pb.Referenceable):
         self.ended.callback((code, self.size))
 
 
-def start_example(home, agent, *command):
-    client = [sys.executable, ROOT / "examples/pb_client.py", home / "client.pem", "127.0.0.1", str(agent.port)]
+def start_example(home, agent, *command, credentials="client.pem"):
+    client = [sys.executable, ROOT / "examples/pb_client.py", home / credentials, "127.0.0.1", str(agent.port)]
     return subprocess.Popen([*client, *command], stdout=subprocess.PIPE, stderr=subprocess.PIPE)
 
 
@@ -94,6 +95,8 @@ async def test_the_manual_and_the_example(mesh, connect, home):
     assert await threads.deferToThread(subprocess.check_output, command, shell=True, cwd=ROOT) == b"Linux\n"
     client = start_example(home, agent, "sh", "-c", "echo out; echo err >&2; exit 3")
     assert (client.communicate(), client.returncode) == ((b"out\n", b"err\n"), 3)
+    client = start_example(home, agent, "true", credentials="agent.pem")
+    assert b"the agent refused" in client.communicate()[1] and client.returncode == 1
     assert "import jobmesh" not in (text := Path(pb_client.__file__).read_text()) and "from jobmesh" not in text
 
 
@@ -265,14 +268,26 @@ async def test_bad_calls_fail_alone(mesh, connect):
     assert await (await connect(agent)).callRemote("ping") == "pong"
 
 
-async def test_the_limit_on_references(mesh, connect):
+async def test_more_references_than_stock_pb_allows(mesh, connect):
     root = await connect(mesh.agent(slots=1))
-    held = await defer.gatherResults([root.callRemote("spawn", ["cat"]) for _ in range(pb.MAX_BROKER_REFS)])
-    for _ in range(5):
-        with pytest.raises(pb.RemoteError, match="1024 references"):
-            await root.callRemote("spawn", ["cat"])
-    del held[-1]
+    held = await defer.gatherResults([root.callRemote("spawn", ["cat"]) for _ in range(pb.MAX_BROKER_REFS + 9)])
+    await defer.gatherResults([process.callRemote("kill") for process in held[1:]])
+    assert set(await defer.gatherResults([process.callRemote("wait") for process in held[1:]])) == {-9}
     assert await held[0].callRemote("poll") is None
+
+
+async def test_the_limit_on_references(mesh, connect):
+    write("site/sitecustomize.py", "from jobmesh.agent.pb import broker\nbroker.MAX_REFERENCES = 3")
+    root = await connect(mesh.agent(slots=1, env={**os.environ, "PYTHONPATH": os.path.abspath("site")}))
+    held = [await root.callRemote("spawn", ["cat"]) for _ in range(3)]
+    for _ in range(5):
+        with pytest.raises(pb.RemoteError, match="3 references"):
+            await root.callRemote("spawn", ["touch", os.path.abspath("ran")])
+    await held.pop(0).callRemote("kill")
+    for process in held:
+        await process.callRemote("kill")
+    del held[:], process
+    assert await finish(await shell(root, "ls ran 2>&-")) == (2, b"", b"")
 
 
 async def test_refused_credentials(mesh, connect, home, tmp_path):

@@ -15,6 +15,8 @@ from jobmesh.protocols.link import PULSE_SECONDS
 from jobmesh.protocols.messages import patience_for
 
 INTERFACE_VERSION = 1
+MAX_REFERENCES = 100_000
+_FEED_BYTES = 1024
 _log = Logger(namespace="jobmesh.agent")
 
 
@@ -52,9 +54,8 @@ class Root(calls.Checked):
             raise pb.Error("observer must be a pb.Referenceable")
         if self._agent.stopping:
             raise pb.Error("the agent is stopping")
-        # PB would refuse only when it sends the answer, and leave a process that nobody can reach.
-        if len(self._broker.localObjects) > pb.MAX_BROKER_REFS:
-            raise pb.Error(f"one connection can hold {pb.MAX_BROKER_REFS} references to processes: drop some")
+        if len(self._broker.localObjects) > MAX_REFERENCES:
+            raise pb.Error(f"one connection can hold {MAX_REFERENCES} references to processes: drop some")
         profile = calls.profile(self._agent.facts, cwd or "~", env, timeout, cpus, memory, resources)
         return self._session.spawn(calls.command(argv), profile, observer)
 
@@ -78,6 +79,13 @@ class AgentBroker(pb.Broker):
     def _wire(self) -> Any:
         return self.transport
 
+    def registerReference(self, object: Process) -> int:
+        """Without PB's limit of 1,024. `spawn` has a limit of its own, which it applies before it starts anything."""
+        luid: int = self.newLocalID()  # type: ignore[no-untyped-call]
+        self.localObjects[luid] = pb.Local(object)  # type: ignore[no-untyped-call]
+        self.luids[object.processUniqueID()] = luid  # type: ignore[no-untyped-call]
+        return luid
+
     def _tick(self) -> None:
         # Counting pulses, not seconds, keeps a stall of the agent from passing for the client's silence.
         self._timer = self._agent.reactor.callLater(PULSE_SECONDS, self._tick)
@@ -98,7 +106,12 @@ class AgentBroker(pb.Broker):
     def dataReceived(self, data: bytes) -> None:
         self._silent_pulses = 0
         try:
-            super().dataReceived(data)  # type: ignore[no-untyped-call]
+            # Banana copies all that is left of its buffer for each token, so it is fed a little at a time.
+            at = 0
+            while piece := data[at : at + max(_FEED_BYTES, len(self.buffer))]:
+                super().dataReceived(piece)  # type: ignore[no-untyped-call]
+                at += len(piece)
+            self._session.kill_doomed()
         except Exception as error:
             self._drop(f"it sent what PB cannot read ({error!r:.200})")
 

@@ -11,7 +11,10 @@ from twisted.spread import pb
 from jobmesh.protocols.messages import Facts
 from jobmesh.protocols.tasks import Command, Profile
 
-_signature = functools.cache(inspect.signature)
+
+@functools.lru_cache(maxsize=256)
+def _check_call(function: Any, count: int, keywords: tuple[str, ...]) -> None:
+    inspect.signature(function).bind(None, *range(count), **dict.fromkeys(keywords))
 
 
 class Checked(pb.Referenceable):
@@ -22,10 +25,11 @@ class Checked(pb.Referenceable):
             known = ", ".join(each.removeprefix("remote_") for each in dir(self) if each.startswith("remote_"))
             raise pb.Error(f"there is no method {name[:80]!r}: there are {known}")
         try:
-            bound = _signature(method.__func__).bind(self, *broker.unserialize(args), **broker.unserialize(kw))
+            args, kw = broker.unserialize(args), broker.unserialize(kw)
+            _check_call(method.__func__, len(args), tuple(kw))
         except Exception as error:
             raise pb.Error(f"{name}: {error!s:.200}") from None
-        return broker.serialize(method.__func__(*bound.args, **bound.kwargs))
+        return broker.serialize(method(*args, **kw))
 
 
 def _word(value: object, what: str) -> bytes:

@@ -22,6 +22,7 @@ class ClientSession:
         self._profiles: dict[int, Profile] = {}
         self._talking: set[Process] = set()  # whose observers may be behind
         self._spawned = self._report = self._stored = 0
+        self._doomed: list[m.Key] = []
         self._inbox: list[Message] = []
         self._reader = Alarm(agent.reactor, self._read_inbox)
         self._over = False
@@ -33,8 +34,17 @@ class ClientSession:
             agent.core.end(self._session)
 
     def order(self, message: Message) -> None:
-        if not self._over:
+        if isinstance(message, m.Stop):
+            # Each `Stop` costs the core a walk of the queue, so those that arrive together are made one.
+            self._doomed += message.tasks
+        elif not self._over:
             self._agent.core.received(self._session, message, self._agent.act())
+
+    def kill_doomed(self) -> None:
+        """Call it before the turn ends, when the core could start them."""
+        doomed, self._doomed = self._doomed, []
+        if doomed and not self._over:
+            self._agent.core.received(self._session, m.Stop(doomed, 0), self._agent.act())
 
     def renew(self) -> None:
         """Its commands can move nowhere, so the lease need never suspend them."""
@@ -83,6 +93,7 @@ class ClientSession:
                 self._processes[message.job][message.task].consumed()
             elif isinstance(message, m.Report):
                 self._settle(message)
+        self.kill_doomed()
         # Until the core hears that output is stored, it holds up whichever process writes too much.
         self._talking = {process for process in self._talking if process.observer_is_behind}
         if self._stored < self._report and not self._talking:
