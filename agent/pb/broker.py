@@ -82,7 +82,7 @@ class AgentBroker(pb.Broker):
     def registerReference(self, object: Process) -> int:
         """Without PB's limit of 1,024. `spawn` has a limit of its own, which it applies before it starts anything."""
         luid: int = self.newLocalID()  # type: ignore[no-untyped-call]
-        self.localObjects[luid] = pb.Local(object)  # type: ignore[no-untyped-call]
+        self.localObjects[luid] = pb.Local(object)
         self.luids[object.processUniqueID()] = luid  # type: ignore[no-untyped-call]
         return luid
 
