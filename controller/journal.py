@@ -24,11 +24,12 @@ from jobmesh.protocols import orders as o
 from jobmesh.protocols.codec import Encoder, Message, pack
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import Output
-from jobmesh.protocols.reactors import Reactor
+from jobmesh.protocols.reactors import Alarm, Reactor
 from jobmesh.protocols.spool import CHUNK_BYTES, write_at
 
 RESERVE_BYTES = 64 * 2**20  # of the disk that output and submissions leave for the journal, or a quarter of it
 RETRY_SECONDS = 0.5
+START_NEWS_SECONDS = 0.005
 MOST_OPEN_FEEDS = 64  # Thousands of jobs can end in one commit, which is more than there are descriptors.
 _log = Logger()
 
@@ -40,6 +41,7 @@ class _Group:
         self.statements: list[db.Statement] = []
         self.callbacks: list[Callable[[], object]] = []
         self.feeds: dict[FeedFile, int] = {}
+        self.urgent = False  # it has events other than the starts of tasks
         self.steps: list[db.Statement] = []
         self.files: set[str] = set()  # to be synced, though they are not open
         self.turns: list[Callable[[str], object]] = []  # called with the reason if the steps were not stored
@@ -80,6 +82,7 @@ class Journal(Records):
     def start(self, reactor: Reactor, act: Callable[[], object], notify: Callable[[str], object]) -> None:
         self._reactor, self._act, self._notify = reactor, act, notify
         self._clerk = Clerk(reactor, self.database)
+        self._news_alarm = Alarm(reactor, self._tell_of_starts)
 
     def close(self) -> None:
         self._clerk.close(wait=True)
@@ -103,6 +106,7 @@ class Journal(Records):
     def publish(self, job: Job, event: Message) -> None:
         feed, data = self.feed(job.id), self._encode(event)
         self._group.feeds[feed] = 0
+        self._group.urgent |= not isinstance(event, o.Started)
         if isinstance(event, Output):
             self.index(job, event, self._keep("output", len(data), lambda: self._append_now(feed, data)), len(data))
         else:
@@ -235,8 +239,13 @@ class Journal(Records):
 
     def commit(self) -> None:
         group = self._group
-        if self._busy or not (self.pending or group.callbacks or group.turns or group.feeds):
+        if self._busy:
             return
+        if not (self.pending or group.callbacks or group.turns or group.urgent):
+            if group.feeds:  # A commit for a short task's start would only hold up that for its end.
+                self._news_alarm.at(self._reactor.seconds() + START_NEWS_SECONDS)
+            return
+        self._news_alarm.cancel()
         self._group = _Group()
         group.statements = self.take(time.time())
         if failed := self._failed:
@@ -257,6 +266,10 @@ class Journal(Records):
             return
         group.feeds = {feed: feed.length for feed in group.feeds}
         self._clerk.do(lambda: self._write(group, descriptors))
+
+    def _tell_of_starts(self) -> None:
+        self._group.urgent = True
+        self._act()
 
     def _write(self, group: _Group, descriptors: list[int]) -> None:
         failure = ""

@@ -1,6 +1,7 @@
 """What was acknowledged is never lost, and damage is never passed over."""
 
 import os
+import queue
 import resource
 import shutil
 import signal
@@ -9,9 +10,12 @@ import subprocess
 import threading
 
 import pytest
+from twisted.internet.task import Clock
 
 from jobmesh.controller import embed
-from jobmesh.controller.journal import Journal
+from jobmesh.controller.journal import START_NEWS_SECONDS, Journal
+from jobmesh.controller.model import Job
+from jobmesh.protocols import orders as o
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.tasks import Command, JobSpec, Profile
 from tests.support.daemons import ask, detach
@@ -181,3 +185,26 @@ def test_a_disk_that_something_else_fills_loses_nothing(small_disk):
     assert (
         "the disk is full" in jobmesh("run", "--controller", "home", "head /dev/zero -c", ":::", "20M", status=1).stderr
     )
+
+
+def test_a_start_shares_the_next_commit_or_soon_gets_its_own(home):
+    clock, calls = Clock(), queue.SimpleQueue()
+    clock.callFromThread = lambda *call: calls.put(call)
+    journal, job = Journal(str(home)), Job(1, "token", JobSpec())
+    journal.start(clock, journal.commit, print)
+
+    def commits():
+        function, *arguments = calls.get(timeout=30)
+        function(*arguments)
+        assert journal.feed(1).committed == journal.feed(1).end
+        return int((home / "journal.tally").read_text())
+
+    for event in (o.Started(1, "a", [1]), o.Ended(1, [])):
+        journal.publish(job, event)
+        journal.commit()
+    assert commits() == 1
+    journal.publish(job, o.Started(1, "a", [2]))
+    journal.commit()
+    clock.advance(START_NEWS_SECONDS)
+    assert commits() == 2
+    journal.close()
