@@ -3,6 +3,8 @@
 from pathlib import Path
 
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from jobmesh import JobmeshError
 from jobmesh.recipes import (
@@ -16,6 +18,7 @@ from jobmesh.recipes import (
     store_data_map,
 )
 from jobmesh.recipes.clusterdesc import is_clusterdesc
+from jobmesh.recipes.config import Config
 from tests.support.processes import ROOT
 from tests.support.recipes import write
 
@@ -113,13 +116,74 @@ def test_expansion_is_on_request_and_keeps_sublists():
         ("k = " + "[" * 2000 + "]" * 2000, "p:1: .* limit of 32"),
         ("K = 1", "p has no key k"),
         ("k = 1".encode("utf-16"), "save it as UTF-8"),
-        ("#" * (2**24 + 1), "larger than the limit of 16 MiB"),
+        ("k = [1,,2]", "p:1: k is not a list of whole numbers"),
+        ("k = [" + "1..x" * 2000 + "]", "p:1: .* limit of 4096"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_bad_parset_is_named_with_its_line(text, message):
     with pytest.raises(JobmeshError, match=message):
         Parset(write("p", text)).getIntVector("k", expandable=True)
+
+
+@pytest.mark.parametrize("load", [Parset, ClusterDesc, load_data_map, lambda path: Config([path])])
+def test_a_file_one_byte_past_the_limit_is_refused(load):
+    with open("big", "wb") as file:
+        file.truncate(2**24 + 1)
+    with pytest.raises(JobmeshError, match="big is larger than the limit of 16 MiB"):
+        load("big")
+
+
+def test_the_limit_on_size_counts_bytes():
+    full = "ClusterName = é\r\n#".encode().ljust(2**24, b"x")
+    assert ClusterDesc(write("c", full)).name == "é"
+    with pytest.raises(JobmeshError, match="limit of 16 MiB"):
+        ClusterDesc(write("c", full + b"x"))
+
+
+def test_the_limits_on_depth():
+    for level in range(33):
+        write(str(level), f"ClusterName = c\nSubClusters = [{level + 1}]")
+    write("33", "ClusterName = c\nCompute.Nodes = [deep]")
+    assert get_compute_nodes(ClusterDesc("1")) == ["deep"]
+    with pytest.raises(JobmeshError, match="32:2: 33 is a sub-cluster deeper than the limit of 32"):
+        ClusterDesc("0")
+    assert str(Parset(text="k = " + "[" * 32 + "1" + "]" * 32).getIntVector("k")).count("[") == 32
+    with pytest.raises(JobmeshError, match="limit of 32"):
+        Parset(text="k = " + "[" * 33 + "1" + "]" * 33).getIntVector("k")
+
+
+seeded = settings(derandomize=True, max_examples=100, deadline=None, suppress_health_check=list(HealthCheck))
+AWKWARD = st.text('ab1 #=,;[](){}*.\\"é', max_size=6)
+
+
+@seeded
+@given(st.lists(st.recursive(AWKWARD, lambda item: st.lists(item, max_size=3), max_leaves=6), max_size=4))
+def test_a_quoted_list_reads_back(value):
+    def spelt(item):
+        return f"'{item}'" if isinstance(item, str) else "[" + ", # why\n ".join(map(spelt, item)) + "]"
+
+    assert Parset(text=f"k = {spelt(value)}").getStringVector("k", expandable=True) == value
+
+
+@seeded
+@given(st.lists(st.tuples(st.just("h"), AWKWARD.map("/'{}".format) | st.lists(AWKWARD, max_size=2), st.booleans())))
+def test_a_data_map_reads_back(entries):
+    store_data_map("m", entries)
+    assert [(product.host, product.file, product.skip) for product in DataMap.load("m")] == entries
+
+
+@seeded
+@given(
+    st.sampled_from(["", "[", "ClusterName = c\nCompute.Nodes = ["]),
+    st.lists(st.sampled_from([*"[](){},;'\"#=*\\ \na12", "..", "('h', 'f')", "True"])).map("".join),
+)
+def test_any_text_is_read_or_refused_by_name(head, text):
+    for load in (load_data_map, lambda path: get_compute_nodes(ClusterDesc(path))):
+        try:
+            assert isinstance(load(write("saved", head + text)), list)
+        except JobmeshError as error:
+            assert str(error).startswith("saved")
 
 
 def test_subclusters_are_relative_to_their_file_and_follow_it():
@@ -174,6 +238,9 @@ def test_each_form_of_data_map(text):
         ("[{'host': 'a', 'file': '/x', 'skip': 'False'}]", "m:1: skip must be True or False"),
         ("[\n{'host': 'a'}]", "m:2: write each entry as"),
         ("[('a', '/x'),\n('b', '/y'", "m:2: not a data map"),
+        ("[('a', '/x') # c\n ('b', '/y')]", "m:1: .* with commas between"),
+        ("[('a', '/x')]\n[('b', '/y')]", "m:2: not a data map: it must be one list"),
+        ("a = [/x]\na = [/y]", "m:2: a is on line 1 too"),
         ("a = [/x]\nb = /y /z", "m:2: write b as"),
     ],
 )

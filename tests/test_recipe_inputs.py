@@ -2,14 +2,17 @@
 
 import logging
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 from typing import ClassVar
 
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
-from jobmesh import JobmeshError
+from jobmesh import JobmeshError, __version__
 from jobmesh.recipes import BaseRecipe, catch_segfaults, ingredient, run_recipe
 from jobmesh.recipes.config import Config
 from tests.support.docs import example
@@ -46,12 +49,12 @@ def recipe(outputs=None, go=lambda self: 0, **inputs):
 def test_each_field(kind, good, bad):
     write("file", "")
     inputs = recipe(x=getattr(ingredient, kind)()).inputs
-    for given, expected in good:
-        inputs["x"] = given
+    for value, expected in good:
+        inputs["x"] = value
         assert (inputs["x"], type(inputs["x"])) == (expected, type(expected))
-    for given in bad:
+    for value in bad:
         with pytest.raises(TypeError, match="the input x cannot be"):
-            inputs["x"] = given
+            inputs["x"] = value
     assert Path("new/deep").is_dir() == (kind == "DirectoryField")
 
 
@@ -109,6 +112,30 @@ def test_help_lists_the_inputs(capsys):
         demo.main(["--help"])
     text = " ".join(capsys.readouterr().out.split())
     assert "--gain GAIN in % (default: 0.5)" in text and "--need NEED it (required)" in text and "--controller" in text
+    assert re.search(r"examples: (python \S+ --need NEED.*){3}$", text)
+    with pytest.raises(SystemExit):
+        demo.main(["--version"])
+    assert capsys.readouterr().out == f"jobmesh {__version__}\n"
+
+
+def test_a_configuration_reads_the_same_however_it_was_typed():
+    clean = "[DEFAULT]\nword = w\n[demo]\ncount = 3\nname = %(word)s\n[remote]\nmax_per_node = 2\n"
+    spaced = clean.replace("[", "[ ").replace("]", " ] ; why").replace(" = ", "\t:").replace("\n", "\r\n\r\n")
+    for text in (clean, clean.lower(), clean.upper().replace(")S", ")s").replace("W\n", "w\n"), "\ufeff" + spaced):
+        demo = recipe(count=ingredient.IntField(default=0), name=ingredient.StringField(default=""))
+        assert demo.main(["-c", write("c", text)]) == 0
+        assert (demo.inputs["count"], demo.inputs["name"], demo.config.get("remote", "max_per_node")) == (3, "w", "2")
+
+
+@settings(derandomize=True, max_examples=100, deadline=None, suppress_health_check=list(HealthCheck))
+@given(st.lists(st.sampled_from([*"[]=:%#; \t\n", "\n", "[a]\n", "[default]\n", "k", "%(k)s", "k = "])).map("".join))
+def test_any_text_is_a_configuration_or_is_refused_by_line(text):
+    try:
+        config = Config([write("c", text)])
+        for section in config:
+            assert all(place.startswith("c:") for *_, place in config.settings(section, config.written_keys(section)))
+    except JobmeshError as error:
+        assert re.match(r"c:\d+: ", str(error))
 
 
 @pytest.mark.parametrize(
@@ -120,6 +147,8 @@ def test_help_lists_the_inputs(capsys):
         (["--cuont", "1"], "", "unrecognized arguments: --cuont"),
         (["-c", "absent"], "", "the input config cannot be 'absent'"),
         (["-S", "a", "--controller", "home"], "", "a standing controller has its own nodes"),
+        (["--node-timeout", "9", "--controller", "home"], "", "give --node-timeout to `jobmesh up`"),
+        ([], "[demo]\ntool = sh\n  count = 1", "c:2: count is indented"),
         (["-S", "tcp://a"], "", "'tcp://a' is not a node"),
         ([], "[demo]\n\ncount = many", "count cannot be 'many' (c:3)"),
         ([], "[demo]\ncuont = 1", "there is no input named cuont (c:2)"),

@@ -37,8 +37,10 @@ class ClusterDesc:
         path = os.path.join(os.path.dirname(self.filename), os.path.expanduser(name))
         if os.path.realpath(path) in lineage:
             problem = "is a sub-cluster of itself"
-        elif len(lineage) > MAX_DEPTH or next(count) > MAX_FILES:
-            problem = f"is past the limit of {MAX_FILES} files, {MAX_DEPTH} deep"
+        elif len(lineage) > MAX_DEPTH:
+            problem = f"is a sub-cluster deeper than the limit of {MAX_DEPTH}"
+        elif next(count) > MAX_FILES:
+            problem = f"is past the limit of {MAX_FILES} files in one description"
         elif not os.path.exists(path):
             problem = "does not exist"
         else:
@@ -49,7 +51,7 @@ class ClusterDesc:
         if key not in self._keys:
             return []
         names = self._parset.names(self._keys[key], expandable=True)
-        if key in _ROLES and (bad := [name for name in names if re.search(r"\s|\.\.|^$", name)]):
+        if key in _ROLES and (bad := [name for name in names if re.search(r"\s|\.\.", name)]):
             where = self._parset.where(self._keys[key])
             raise JobmeshError(f"{where}: {bad[0]!r} is not a host: write [one, two] or [node01..16]")
         return names

@@ -2,14 +2,17 @@
 
 import argparse
 import contextlib
+import inspect
 import logging
 import os
 import signal
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
-from jobmesh.cli.options import add_controller_option, add_node_options
+from jobmesh import __version__
+from jobmesh.cli.options import Parser, add_controller_option, add_node_options
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.recipes.config import Config
 from jobmesh.recipes.hosts import MeshOptions
@@ -23,11 +26,6 @@ class PipelineQuit(KeyboardInterrupt):
     """Ctrl-C, TERM or HUP has ended the run."""
 
     status = 128 + signal.SIGINT
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise JobmeshError(f"{message} (see `{self.prog} --help`)")
 
 
 def options_of(name: str, field: Field) -> Sequence[str]:
@@ -51,11 +49,21 @@ def _add_field(group: "argparse._ArgumentGroup", name: str, field: Field) -> Non
     )
 
 
+def _examples(script: str, inputs: Ingredients) -> str:
+    required = [f"{options_of(name, inputs.fields[name])[-1]} {name.upper()}" for name in inputs.missing()]
+    command = " ".join(["python", script, *required])
+    return f"{command}\n{command} -S agent://a,agent://b\n{command} --dry-run"
+
+
 def parse(
     arguments: Sequence[str], inputs: Ingredients, standard: Sequence[Field], description: str | None
 ) -> tuple[MeshOptions, int]:
     """Assigns the inputs that were given. Returns where jobs are to run, and the level of the log."""
-    parser = _Parser(description=description, conflict_handler="resolve", usage="%(prog)s [options] [ARGS ...]")
+    script = os.path.basename(sys.argv[0])
+    about, examples = inspect.cleandoc(description or ""), _examples(script, inputs)
+    parser = Parser("", about, examples, conflict_handler="resolve", usage="%(prog)s [options] [ARGS ...]")
+    parser.prog = script
+    parser.add_argument("--version", action="version", version=f"jobmesh {__version__}", help="show jobmesh's version")
     own, common = parser.add_argument_group("inputs"), parser.add_argument_group("inputs of every recipe")
     add_node_options(parser)
     add_controller_option(parser)

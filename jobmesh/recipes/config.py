@@ -1,51 +1,76 @@
 """The configuration file and task files, and how their values reach a recipe's inputs."""
 
+import collections
 import configparser
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, ClassVar
 
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.recipes.files import read_text
 from jobmesh.recipes.ingredient import Ingredients
 
 Setting = tuple[str, str, str]  # key, value, and the file and line that it came from
+FRAMEWORK_SECTIONS = ("layout", "cluster", "logging", "remote", "deploy")
+_SECTIONS = {name.lower(): name for name in (configparser.DEFAULTSECT, *FRAMEWORK_SECTIONS)}
+
+
+class _KeyAndValue:
+    """In place of ConfigParser's pattern. That reads on past bad lines, in time that grows with their square."""
+
+    def match(self, line: str) -> re.Match[str]:
+        if match := re.match(r"(?P<option>[^=:]+)(?P<vi>[=:])(?P<value>.*)", line):
+            return match
+        raise ValueError("expected [section] or KEY = VALUE")
 
 
 class Config(configparser.ConfigParser):
     """A ConfigParser that remembers where each value was written."""
 
+    OPTCRE: ClassVar[Any] = _KeyAndValue()
+
     def __init__(self, paths: Iterable[str] = (), inherited: Mapping[str, str] | None = None) -> None:
         super().__init__(strict=False)
         self.defaults().update(inherited or {})  # type: ignore[attr-defined]  # as they are, to be checked when used
-        self._places: dict[tuple[str, str], str] = {}
+        self._places: dict[str, dict[str, str]] = collections.defaultdict(dict)  # by section and key
         for path in paths:
-            self._load(path)
+            self._place = path
+            try:
+                self.read_file(self._tracking(path), path)
+            except configparser.MissingSectionHeaderError:
+                raise JobmeshError(f"{self._place}: a [section] must come before this line") from None
+            except ValueError as error:
+                raise JobmeshError(f"{self._place}: {error}") from None
 
-    def _load(self, path: str) -> None:
-        text = read_text(path)
-        try:
-            self.read_string(text, path)
-        except configparser.MissingSectionHeaderError as error:
-            raise JobmeshError(f"{path}:{error.lineno}: a [section] must come before this line") from None
-        except configparser.ParsingError as error:
-            raise JobmeshError(f"{path}:{error.errors[0][0]}: expected [section] or KEY = VALUE") from None
+    def _tracking(self, path: str) -> Iterator[str]:
+        """The file's lines, for ConfigParser. After each, it looks at what that has made of it."""
         section = ""
-        for number, line in enumerate(text.split("\n"), 1):
+        for number, line in enumerate(read_text(path).split("\n"), 1):
+            self._place = f"{path}:{number}"
+            if header := re.match(r"(\s*)\[([^]]+)\]\s*($|[#;])", line):
+                name = _SECTIONS.get(header[2].strip().lower(), header[2].strip())
+                line = f"{header[1]}[{name}]" if name.lower() in _SECTIONS or not header[1] else line
+            yield line
             if header := self.SECTCRE.match(line.strip()):
                 section = header["header"] if header["header"] in self else section
             elif (key := re.match(r"([^=:]+)[=:]", line)) and self.has_option(section, key[1].strip()):
-                self._places[section, self.optionxform(key[1].strip())] = f"{path}:{number}"
+                self._places[section][self.optionxform(key[1].strip())] = self._place
+
+    def section_named(self, name: str) -> str:
+        """As the files spell it, if only in another case."""
+        others = (section for section in self.sections() if section.lower() == name.lower())
+        return name if name in self else next(others, name)
 
     def predefine(self, **values: str) -> None:
         for key, value in values.items():
             self.set(self.default_section, key, value.replace("%", "%%"))
-            self._places.pop((self.default_section, key), None)
+            self._places[self.default_section].pop(key, None)
 
     def setting(self, section: str, key: str) -> Setting | None:
         if not self.has_option(section, key):
             return None
-        place = self._places.get((section, key)) or self._places.get((self.default_section, key), "the configuration")
+        place = self._places[section].get(key) or self._places[self.default_section].get(key, "the configuration")
         try:
             return key, self.get(section, key), place
         except configparser.InterpolationMissingOptionError as error:
@@ -60,7 +85,7 @@ class Config(configparser.ConfigParser):
 
     def written_keys(self, section: str) -> list[str]:
         """Those that a file has in that very section."""
-        return [key for place_section, key in self._places if place_section == section]
+        return list(self._places[section])
 
     def settings(self, section: str, keys: Iterable[str]) -> Iterator[Setting]:
         return filter(None, (self.setting(section, key) for key in keys))
@@ -81,13 +106,16 @@ def input_named(inputs: Ingredients, key: str) -> str | None:
 def fill(inputs: Ingredients, settings: Iterable[Setting]) -> None:
     """Gives values to the inputs that have none yet."""
     for key, value, place in settings:
+        indented = re.findall(r"\n([\w-]+)[ \t]*=", value) if isinstance(value, str) else []
+        if swallowed := [each for each in indented if input_named(inputs, each)]:
+            raise JobmeshError(f"{place}: {swallowed[0]} is indented, which makes it part of {key}: line the keys up")
         if not inputs.is_set(name := input_named(inputs, key) or key):
             inputs.assign(name, value, place)
 
 
 def fill_from(inputs: Ingredients, config: Config, section: str) -> None:
     """Every key of a recipe's own section must be an input, so that a misspelt one is noticed."""
-    keys = []
+    keys, section = [], config.section_named(section)
     for key in config.written_keys(section):
         name = input_named(inputs, key)
         shared = section == config.default_section or key == "recipe" or key in config.defaults()

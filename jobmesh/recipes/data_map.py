@@ -12,6 +12,8 @@ from jobmesh.protocols.errors import JobmeshError
 from jobmesh.recipes.files import Path, read_text, write_atomically
 from jobmesh.recipes.parset import Parset
 
+_MARKS = re.compile(r"""'[^'\\\n]*(?:\\.[^'\\\n]*)*'?|"[^"\\\n]*(?:\\.[^"\\\n]*)*"?|#.*|[][(){},]""")
+_BLANK = re.compile(r"\s*")
 _log = logging.getLogger("jobmesh.recipes")
 
 
@@ -37,14 +39,14 @@ class DataMap(list[DataProduct]):
 
     def __init__(self, entries: Iterable[Any] = ()) -> None:
         """Takes products, tuples of host, file and perhaps skip, or dictionaries of those."""
-        super().__init__(entry if isinstance(entry, DataProduct) else _product(entry, False) for entry in entries)
+        super().__init__(entry if isinstance(entry, DataProduct) else _product(entry) for entry in entries)
 
     @classmethod
     def load(cls, path: Path) -> "DataMap":
         text = read_text(path)
         if re.sub(r"(?m)^[ \t]*#.*", "", text).lstrip().startswith("["):
             return cls(_read_list(text, path))
-        parset = Parset(path, text)
+        parset = Parset(path, text, unique=True)
         return cls(DataProduct(host, file) for host in parset for file in parset.names(host))
 
     def save(self, path: Path) -> None:
@@ -57,16 +59,16 @@ class DataMap(list[DataProduct]):
         write_atomically(path, ("[" + ",\n ".join(rows) + "]\n").encode())
 
 
-def _product(entry: Any, default_skip: bool) -> DataProduct:
+def _product(entry: Any) -> DataProduct:
     if isinstance(entry, tuple | list) and len(entry) in (2, 3):
         entry = dict(zip(("host", "file", "skip"), entry, strict=False))
     if not isinstance(entry, Mapping) or not {"host", "file"} <= set(entry) <= {"host", "file", "skip", "file_skip"}:
         raise ValueError("write each entry as {'host': ..., 'file': ..., 'skip': False}, or as (host, file, False)")
-    host, file, skip, file_skip = entry["host"], entry["file"], entry.get("skip", default_skip), entry.get("file_skip")
+    host, file, skip, file_skip = entry["host"], entry["file"], entry.get("skip", False), entry.get("file_skip")
     if isinstance(file, os.PathLike):
         file = os.fspath(file)
     elif isinstance(file, str) and re.fullmatch(r"\[\s*(u?['\"].*)?\]", file, re.DOTALL):
-        file = ast.literal_eval(file)
+        file = _literal(file)
     files = file if isinstance(file, list) else [file]
     if not host or not all(isinstance(name, str) for name in (host, *files)):
         raise ValueError("an entry's host and file must be text in quotes")
@@ -77,32 +79,57 @@ def _product(entry: Any, default_skip: bool) -> DataProduct:
     return DataProduct(host, file, bool(skip), file_skip)
 
 
-def _read_list(text: str, path: Path) -> Iterator[DataProduct]:
-    try:
-        tree = ast.parse(text.lstrip(" \t"), mode="eval").body
-    except (SyntaxError, ValueError, MemoryError, RecursionError) as error:
-        line, cause = getattr(error, "lineno", 1), getattr(error, "msg", "it cannot be parsed")
-        raise JobmeshError(f"{path}:{line}: not a data map: {cause}") from None
-    if not isinstance(tree, ast.List):
-        raise JobmeshError(f"{path}:{tree.lineno}: not a data map: it must be one list")
-    # A list of bare pairs dates from before entries could be skipped. In any other, LOFAR skips by default.
-    default_skip = not all(isinstance(node, ast.Tuple | ast.List) and len(node.elts) == 2 for node in tree.elts)
-    for node in tree.elts:
+def _entries(text: str, path: Path) -> Iterator[tuple[int, str]]:
+    """The line and text of each entry. Parsing the list as a whole would take a hundred times its size in memory."""
+    depth, start, line, counted = 0, 0, 1, 0
+    for mark in _MARKS.finditer(text):
+        sign = mark[0]
+        depth += (sign in "[({") - (sign in "])}")
+        if sign[0] == "#" and depth <= 1 and _BLANK.fullmatch(text, start, mark.start()):
+            start = mark.end()
+        elif (depth, sign) == (1, "[") and not counted:
+            line, start, counted = text.count("\n", 0, mark.end()) + 1, mark.end(), mark.end()
+        elif (depth == 1 and sign == ",") or (depth == 0 and sign in "])}"):
+            entry = text[start : mark.start()].lstrip()
+            begin = mark.start() - len(entry)
+            line, start, counted = line + text.count("\n", counted, begin), mark.end(), begin
+            if entry:
+                yield line, entry
+            if depth == 0:
+                if sign == "]" and not re.sub("#.*", "", text[start:]).strip():
+                    return
+                break
+    line += text.count("\n", counted, len(text) - len(text[start:].lstrip()))
+    raise JobmeshError(f"{path}:{line}: not a data map: it must be one list, whose brackets and quotes are closed")
+
+
+def _read_list(text: str, path: Path) -> list[DataProduct]:
+    products, unsaid, all_pairs = [], [], True
+    for line, source in _entries(text, path):
         try:
-            entry = _literal(node)
-            product = _product(entry, default_skip)
-        except (ValueError, SyntaxError) as error:
-            raise JobmeshError(f"{path}:{node.lineno}: {error}") from None
-        if product.skip and not _product(entry, False).skip:
-            _log.warning("%s:%d: %s is skipped, as its entry does not say skip: False", path, node.lineno, product.file)
-        yield product
+            entry = _literal(source)
+            products.append(product := _product(entry))
+        except ValueError as error:
+            raise JobmeshError(f"{path}:{line}: {error}") from None
+        is_pair = not isinstance(entry, Mapping) and len(entry) == 2
+        all_pairs &= is_pair
+        if is_pair or (isinstance(entry, Mapping) and "skip" not in entry):
+            unsaid.append((line, product))
+    # A list of bare pairs dates from before entries could be skipped. In any other, LOFAR skips by default.
+    if unsaid and not all_pairs:
+        for _, product in unsaid:
+            product.skip = True
+        line, product = unsaid[0]
+        others = f", and so are {len(unsaid) - 1} more" * (len(unsaid) > 1)
+        _log.warning("%s:%d: %s is skipped, as its entry does not say skip: False%s", path, line, product.file, others)
+    return products
 
 
-def _literal(node: ast.expr) -> Any:
+def _literal(source: str) -> Any:
     try:
-        return ast.literal_eval(node)
-    except (ValueError, TypeError, RecursionError):
-        raise ValueError("an entry may hold only text in quotes, lists, True and False") from None
+        return ast.literal_eval(f"({source}\n)")
+    except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
+        raise ValueError("an entry may hold only text in quotes, lists, True and False, with commas between") from None
 
 
 def load_data_map(path: Path) -> list[tuple[str, str]]:

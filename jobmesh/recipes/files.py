@@ -1,6 +1,7 @@
 """Reading the files that people write, and writing those that a crash must not tear."""
 
 import contextlib
+import io
 import os
 
 from jobmesh.protocols.errors import JobmeshError
@@ -12,12 +13,13 @@ Path = str | os.PathLike[str]
 def read_text(path: Path) -> str:
     """Whatever ended its lines, they end in a newline."""
     try:
-        with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
-            text = file.read(MAX_FILE_BYTES + 1)
+        with open(path, "rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise JobmeshError(f"cannot read {path}: {error.strerror}") from None
-    if len(text) > MAX_FILE_BYTES:
+    if len(data) > MAX_FILE_BYTES:
         raise JobmeshError(f"{path} is larger than the limit of 16 MiB")
+    text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", "surrogateescape").read()
     if "\0" in text:
         raise JobmeshError(f"{path} holds NUL bytes, so it is not plain text: save it as UTF-8")
     return text

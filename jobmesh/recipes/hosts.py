@@ -28,6 +28,7 @@ class MeshOptions(NamedTuple):
     workdir: str | None = None
     requeue: bool = True
     dashboard: int | None = None  # its port
+    own_process: bool = False  # the recipe is the program, so Twisted may be loaded the quick way
 
 
 class Place(NamedTuple):
@@ -46,8 +47,9 @@ class Hosts:
         self._own: Cluster | None = None
         self._added: set[str] = set()
         parse_nodes(options.nodes)
-        if options.controller and options.nodes:
-            raise JobmeshError("a standing controller has its own nodes: give -S to `jobmesh up`")
+        if self._standing and (options.nodes or options.node_timeout):
+            option = "-S" if options.nodes else "--node-timeout"
+            raise JobmeshError(f"a standing controller has its own nodes: give {option} to `jobmesh up`")
 
     def spelling(self, host: str | None) -> str:
         """How to reach a host that is none of the named nodes."""
@@ -83,7 +85,8 @@ class Hosts:
     def _shared_options(self) -> dict[str, Any]:
         """One port can show only one cluster, which is the first."""
         port = None if self._named or self._own else self.options.dashboard
-        return {"setup": self.options.setup, "dashboard": False if port is None else port}
+        dashboard = False if port is None else port
+        return {"setup": self.options.setup, "dashboard": dashboard, "_own_process": self.options.own_process}
 
     def _among_named(self, pending: dict[str | None, None]) -> Iterator[tuple[str | None, "Place | str"]]:
         """Takes out of `pending` the hosts that it finds."""
@@ -125,6 +128,8 @@ class Hosts:
         if self._own is None:
             if not new:
                 return
+            if all(spec.reach == "ssh" for spec in parse_nodes(new)):
+                new.append(_THIS_MACHINE)  # A cluster ends if it reaches no node, and later jobs may name others.
             self._own = self._embed(new)
         elif new:
             self._own.add_nodes(new)

@@ -6,7 +6,7 @@ import re
 import signal
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent import futures
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.tasks import CANCELLED, NOTES, STDERR, STDOUT
@@ -42,6 +42,21 @@ class ComputeJob:
 
     def __repr__(self) -> str:
         return f"<ComputeJob on {self.host or 'any host'}: {self.command}>"
+
+
+class NoResult(KeyError):
+    """A dry run has come to where the recipe needs what a job would have sent."""
+
+
+class _DryResults(dict[str, Any]):
+    def __missing__(self, key: str) -> NoReturn:
+        raise NoResult(key)
+
+
+def pretend(jobs: Sequence[ComputeJob], logger: logging.Logger) -> None:
+    for job in jobs:
+        logger.info("[%s] would run %s with %.1000r", job.host or "any", job.command, job.arguments)
+        job.results = _DryResults(returncode=0, job_duration=0.0)
 
 
 def _memory_problem(memory: object) -> str:
@@ -84,7 +99,7 @@ class _Watcher:
         self._host = self.job.host or f"job {self.number}"
         self._reader: notes.NoteReader | None = notes.NoteReader()
         self._unfinished = dict.fromkeys(_LEVELS, b"")
-        self._status, self._outputs = 0, b""
+        self._status, self._outputs = 0, notes.pack({})
 
     def log(self, level: int, text: str) -> None:
         self._logger.log(level, "[%s] %s", self._host, text, extra={"host": self._host})
@@ -125,10 +140,9 @@ class _Watcher:
         # A script that forgets to exit with what `run` returned has failed all the same.
         code, reason = result.returncode or self._status, result.reason
         try:
-            self.job.results.update(notes.unpack(self._outputs) if self._outputs else {})
+            self.job.results.update(notes.unpack(self._outputs))
         except Exception as error:
             code, reason = code or 1, f"its outputs cannot be loaded: {type(error).__name__}: {error}"
-        self._outputs = b""
         self.finish(code, reason, result.seconds, quietly=result.outcome == CANCELLED)
 
     def finish(self, code: int, reason: str = "", seconds: float = 0.0, quietly: bool = False) -> None:
@@ -143,26 +157,24 @@ class _Batch:
 
     def __init__(self, group: "Cluster") -> None:
         self._group = group
-        self._templates: dict[str, tuple[list[bytes], tuple[int, ...]]] = {}  # words and blobs, by command
+        self._blobs: dict[bytes, int] = {}  # by the launcher that each holds
 
     def start(self, watcher: _Watcher, command: scripts.NodeCommand, place: Place, requeue: bool) -> "Process":
         from jobmesh.cluster import Template
 
         job, resources, env = watcher.job, dict(watcher.job.resources), None
-        if job.command not in self._templates:
-            blob = self._group.share(command.launcher)
-            self._templates[job.command] = command.line(blob), (blob,)
-        line, blobs = self._templates[job.command]
+        if (blob := self._blobs.get(command.launcher)) is None:
+            blob = self._blobs[command.launcher] = self._group.share(command.launcher)
         view: MeshExecutor = self._group
         if resources:
             cores, memory = int(resources.pop("cores", 0)), resources.pop("memory", None)
             env = {"OMP_NUM_THREADS": str(cores)} if cores else None
             counts = {name: int(count) for name, count in resources.items()}
             view = view.options(cpus=min(cores, place.slots or cores) or 1, memory=memory, resources=counts)
-        words = [*line, b"%d" % watcher.number, b"jobmesh", b"%d" % notes.NOTES_DESCRIPTOR]
+        words = [*command.line(blob), b"%d" % watcher.number, b"jobmesh", b"%d" % notes.NOTES_DESCRIPTOR]
         request, watcher.request = watcher.request, b""
         return view.spawn(
-            Template(words, blobs),
+            Template(words, (blob,)),
             stdin=request,
             listener=watcher.heard,
             node=place.node,
@@ -180,7 +192,7 @@ def run_jobs(jobs: Sequence[ComputeJob], hosts: Hosts, logger: logging.Logger, m
     by_host: dict[str | None, list[_Watcher]] = {}
     for watcher in [_Watcher(number, job, logger, series) for number, job in enumerate(jobs)]:
         by_host.setdefault(watcher.job.host, []).append(watcher)
-    commands = {command: scripts.prepare(command) for command in {job.command for job in jobs}}
+    commands = scripts.prepare({job.command for job in jobs})
     running: dict[Any, _Watcher] = {}
     batches: dict[Cluster, _Batch] = {}
     try:

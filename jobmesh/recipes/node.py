@@ -10,6 +10,7 @@ from jobmesh.recipes import notes
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import logging
+    from types import CodeType
     from typing import Any
 
 
@@ -64,8 +65,9 @@ class NodeTask:
             status = self._status(self.run(*arguments))
         except SystemExit as leaving:
             status = self._status(leaving.code)
-        except Exception:
-            self.logger.exception("%s failed", type(self).__name__)
+        except Exception as error:
+            own_frames = error.__traceback__ and error.__traceback__.tb_next
+            self.logger.error("%s failed", type(self).__name__, exc_info=error.with_traceback(own_frames))
             return 1
         return self._hand_in(status)
 
@@ -130,26 +132,35 @@ def run_script(files: dict[str, bytes], compiled: dict[tuple[str, str, int], byt
     """
     launcher, _, script, *arguments = sys.argv
     folder = os.path.dirname(os.path.realpath(script))
-    if not all(_read(os.path.join(folder, name)) == data for name, data in files.items()):
+    if not _is_same(files, folder):
         folder = _stage(files, f"{launcher}.d")
         script = os.path.join(folder, next(iter(files)))
-    if (source := _read(script)) is None:
-        sys.exit(f"cannot read the node script {script}, on this host or on the recipe's")
     sys.argv[:], sys.path[0] = [script, *arguments], folder
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     gc.freeze()  # The interpreter's own objects are no garbage, and searching them at exit costs a tenth of a start.
     main = sys.modules["__main__"] = type(sys)("__main__")
     main.__file__ = os.path.abspath(script)
     code = compiled.get((main.__file__, sys.version, sys.flags.optimize))
-    exec(marshal.loads(code) if code else compile(source, main.__file__, "exec"), vars(main))
+    exec(marshal.loads(code) if code else _compile(script, main.__file__), vars(main))
 
 
-def _read(path: str) -> bytes | None:
+def _is_same(files: dict[str, bytes], folder: str) -> bool:
     try:
-        with open(path, "rb") as file:
-            return file.read()
+        for name, data in files.items():
+            with open(os.path.join(folder, name), "rb", 0) as file:
+                if file.read() != data:
+                    return False
     except OSError:
-        return None
+        return False
+    return True
+
+
+def _compile(script: str, name: str) -> "CodeType":
+    try:
+        with open(script, "rb") as file:
+            return compile(file.read(), name, "exec")
+    except OSError as error:
+        sys.exit(f"cannot read the node script {script}, on this host or on the recipe's: {error.strerror}")
 
 
 def _stage(files: dict[str, bytes], folder: str) -> str:

@@ -12,41 +12,46 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+    Packed = tuple[bool, Any]
+
 VERSION = 1
 NOTES_DESCRIPTOR = 3
 HOST, RECORD, OUTPUTS = "host", "record", "outputs"  # the kinds of note
 _MARSHAL_VERSION = 4
-_MOST_PLAIN_ITEMS = 2000
-_SCALARS = (type(None), bool, int, float, str, bytes)
+_MOST_PLAIN_ITEMS, _MOST_PLAIN_LENGTH = 2000, 2**28
+_SCALARS = (type(None), bool, int, float)
 # A piece fits one atomic write to a pipe, and names its writer, so forked children can send notes too.
 _HEAD_BYTES, _PIECE_BYTES = 10, 4096 - 10
 
 
 def _is_plain(value: object) -> bool:
-    """Whether `marshal` would bring it back unchanged."""
-    pending = [value]
+    """Whether `marshal` would bring it back unchanged. What may be past the limit of size is left to `pickles`."""
+    pending, length = [value], 0
     for item in pending:
         if type(item) is dict:
             pending += (*item, *item.values())
         elif type(item) is list or type(item) is tuple:
             pending += item
+        elif type(item) is str or type(item) is bytes:
+            length += len(item)
         elif type(item) not in _SCALARS:
             return False
-        if len(pending) > _MOST_PLAIN_ITEMS:
+        if len(pending) > _MOST_PLAIN_ITEMS or length > _MOST_PLAIN_LENGTH:
             return False
     return True
 
 
-def pack(value: "Any") -> bytes:
+def pack(value: "Any") -> "Packed":
+    """Makes it fit for a request or a note."""
     if _is_plain(value):
-        return marshal.dumps((True, value), _MARSHAL_VERSION)
+        return True, value
     from jobmesh.recipes import pickles
 
-    return marshal.dumps((False, pickles.dump(value)), _MARSHAL_VERSION)
+    return False, pickles.dump(value)
 
 
-def unpack(data: bytes) -> "Any":
-    plain, value = marshal.loads(data)
+def unpack(packed: "Packed") -> "Any":
+    plain, value = packed
     if plain:
         return value
     from jobmesh.recipes import pickles
@@ -59,7 +64,7 @@ def request(arguments: object, level: int, announce: bool, claim: str) -> bytes:
     return marshal.dumps((VERSION, level, announce, claim, pack(arguments)), _MARSHAL_VERSION)
 
 
-def read_request() -> tuple[int, bool, str, bytes]:
+def read_request() -> "tuple[int, bool, str, Packed]":
     """Raises ValueError unless a recipe started this process."""
     try:
         os.set_inheritable(NOTES_DESCRIPTOR, False)

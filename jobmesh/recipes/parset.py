@@ -38,14 +38,18 @@ def _split_line(line: str) -> tuple[str | None, str]:
     return (line[:equals].strip() if equals >= 0 else None), value
 
 
-def _parse(text: str, path: str) -> dict[str, _Entry]:
+def _parse(text: str, path: str, unique: bool) -> dict[str, _Entry]:
     found: dict[str, tuple[list[str], int]] = {}
     pieces: list[str] | None = None
     for number, line in enumerate(text.split("\n"), 1):
+        if not line:
+            continue
         try:
             key, value = _split_line(line)
             if key == "":
                 raise ValueError("there is no key before the =")
+            if unique and key in found:
+                raise ValueError(f"{key} is on line {found[key][1]} too: write all of its values in one list")
             if key is None and value and pieces is None:
                 raise ValueError(f"expected KEY = VALUE, not {value[:60]!r}")
         except ValueError as error:
@@ -70,15 +74,18 @@ def _bool(text: str) -> bool:
 class Parset(Mapping[str, str]):
     """The getters keep LOFAR's names. Without a default, a missing key is an error."""
 
-    def __init__(self, path: Path | None = None, text: str | None = None) -> None:
-        """Reads the file, unless given its text."""
+    def __init__(self, path: Path | None = None, text: str | None = None, *, unique: bool = False) -> None:
+        """Reads the file, unless given its text. A repeated key takes the later value, unless keys are `unique`."""
         self.path = "the parset" if path is None else str(path)
         if text is None:
             text = "" if path is None else read_text(path)
-        self._entries = _parse(text, self.path)
+        self._entries = _parse(text, self.path, unique)
 
     def __getitem__(self, key: str) -> str:
         return self.getString(key)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._entries
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._entries)
@@ -92,8 +99,7 @@ class Parset(Mapping[str, str]):
     def where(self, key: str) -> str:
         return f"{self.path}:{self._entries[key].line}"
 
-    def isDefined(self, key: str) -> bool:
-        return key in self._entries
+    isDefined = __contains__
 
     def makeSubset(self, prefix: str, new_prefix: str = "") -> "Parset":
         subset = Parset(self.path, "")
@@ -161,4 +167,4 @@ class Parset(Mapping[str, str]):
             raise JobmeshError(f"{self.where(key)}: write {key} as [one, two], not as {text[:80]!r}")
         if not all(isinstance(item, str) for item in items):
             raise JobmeshError(f"{self.where(key)}: {key} may not hold a list inside its list")
-        return items
+        return [item for item in items if item]

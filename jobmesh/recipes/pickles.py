@@ -12,6 +12,13 @@ Pickle = tuple[bytes, tuple[int, int] | None]  # with the Python that it needs, 
 _PROTOCOL = 5
 
 
+class _Bounded(io.BytesIO):
+    def write(self, data: Any, /) -> int:
+        if self.tell() + memoryview(data).nbytes > MAX_BYTES:
+            raise ValueError("that is more than the limit of 2 GiB: pass a file's name instead")
+        return super().write(data)
+
+
 def _dump(value: object, base: Any) -> tuple[bytes, set[str]]:
     """Also returns the modules that it draws on."""
     modules: set[str] = set()
@@ -22,7 +29,7 @@ def _dump(value: object, base: Any) -> tuple[bytes, set[str]]:
                 modules.add(item.__name__ if isinstance(item, ModuleType) else item.__module__)
             return NotImplemented if base is pickle.Pickler else super().reducer_override(item)
 
-    file = io.BytesIO()
+    file = _Bounded()
     Pickler(file, _PROTOCOL).dump(value)
     return file.getvalue(), modules
 
@@ -56,8 +63,6 @@ def dump(value: object) -> list[Pickle]:
         modules = {"__main__"}
     if "__main__" in modules:
         (data, modules), python = _dump_with_code(value, []), sys.version_info[:2]
-    if len(data) > MAX_BYTES:
-        raise ValueError("it is larger than the limit of 2 GiB")
     pickles = [(data, python)]
     own: set[str] = set()
     with contextlib.suppress(Exception):  # Without the second, the reader needs the modules, and says so.

@@ -93,7 +93,8 @@ class Pipeline(BaseRecipe):
     def _prepare(
         self, name: str, task: str | type[BaseRecipe], datafiles: Any, overrides: dict[str, Any]
     ) -> BaseRecipe:
-        recipe = (self._find_recipe(self._tasks.value(name, "recipe", name)) if isinstance(task, str) else task)()
+        section = self._tasks.section_named(name)
+        recipe = (self._find_recipe(self._tasks.value(section, "recipe", name)) if isinstance(task, str) else task)()
         recipe.config, recipe._tasks, recipe._hosts = self.config, self._tasks, self._hosts
         recipe.logger = self.logger.getChild(name)
         if datafiles := [datafiles] if isinstance(datafiles, str | os.PathLike) else list(datafiles or ()):

@@ -15,10 +15,10 @@ from jobmesh.protocols.errors import JobmeshError
 from jobmesh.recipes import command_line
 from jobmesh.recipes import ingredient as fields
 from jobmesh.recipes.command_line import PipelineQuit
-from jobmesh.recipes.config import Config, fill, fill_from, find_config
+from jobmesh.recipes.config import FRAMEWORK_SECTIONS, Config, fill, fill_from, find_config
 from jobmesh.recipes.hosts import Hosts, MeshOptions
 from jobmesh.recipes.ingredient import IngredientError, Ingredients
-from jobmesh.recipes.jobs import ComputeJob, run_jobs
+from jobmesh.recipes.jobs import ComputeJob, NoResult, pretend, run_jobs
 from jobmesh.recipes.parset import Parset
 
 BAD_INPUT_STATUS = 2
@@ -80,7 +80,7 @@ class BaseRecipe:
         try:
             with command_line.quitting_on_signals(), contextlib.ExitStack() as stack:
                 mesh, level = self._read_command_line(sys.argv[1:] if arguments is None else arguments)
-                hosts = Hosts(mesh, self.logger.warning)
+                hosts = Hosts(mesh._replace(own_process=arguments is None), self.logger.warning)
                 self._configure(find_config(self.__file__))
                 stack.enter_context(command_line.logging_to(self.config, self.logger, level))
                 stack.callback(hosts.close)
@@ -90,6 +90,7 @@ class BaseRecipe:
             print(f"{self.name}: {error}", file=sys.stderr)
             return BAD_INPUT_STATUS
         except KeyboardInterrupt as interrupt:
+            print(f"{self.name}: interrupted", file=sys.stderr)
             return getattr(interrupt, "status", PipelineQuit.status)
 
     def _read_command_line(self, arguments: Sequence[str]) -> tuple[MeshOptions, int]:
@@ -139,7 +140,7 @@ class BaseRecipe:
     def _own_task(self) -> str:
         """The section of the task files that is about this recipe, when it runs by itself."""
         names, tasks = (self.name, self._script_name), self._tasks
-        found = [name for name in names if tasks.has_section(name)][:1] or [
+        found = [name for name in names if tasks.has_section(tasks.section_named(name))][:1] or [
             task for task in tasks.sections() if tasks.get(task, "recipe", raw=True, fallback="") in names
         ]
         if len(found) > 1:
@@ -152,7 +153,7 @@ class BaseRecipe:
         fill_from(inputs, self._tasks, "DEFAULT")
         fill(inputs, ((name, value, "the pipeline") for name, value in inherited))
         for section in (self.name, self._script_name):
-            if section not in ("layout", "cluster", "logging", "remote", "deploy"):
+            if section.lower() not in FRAMEWORK_SECTIONS:
                 fill_from(inputs, self.config, section)
         fill_from(inputs, self.config, "DEFAULT")
         unset = [name for name, field in STANDARD_INPUTS.items() if inputs.fields[name] is field]
@@ -171,7 +172,11 @@ class BaseRecipe:
 
     def _run(self) -> int:
         """Calls `go`, and checks its outputs."""
-        returned = self.go()
+        try:
+            returned = self.go()
+        except NoResult as missing_result:
+            self.logger.info("the dry run of %s ends where it needs a job's result %s", self.name, missing_result)
+            return 0
         if returned is None:
             returned = int(self.error.is_set())
         if returned == 0 and (missing := self.outputs.missing()) and not self.inputs["dry_run"]:
@@ -208,9 +213,7 @@ class RemoteCommandRecipeMixIn:
         if not str(limit).isdecimal():
             raise JobmeshError(f"{name} must be a whole number, not {limit!r}")
         if self.inputs["dry_run"]:
-            for job in jobs:
-                self.logger.info("[%s] would run %s with %.1000r", job.host or "any", job.command, job.arguments)
-                job.results.update(returncode=0, job_duration=0.0)
+            pretend(jobs, self.logger)
         else:
             run_jobs(
                 jobs, self._hosts, self.logger, int(str(limit)), self._step and f"{self._step}-{next(self._calls)}"

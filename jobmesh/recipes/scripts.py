@@ -1,13 +1,14 @@
 """Finds the node script in a job's command, and puts a launcher in front of it that brings the script along."""
 
 import ast
+import functools
 import glob
 import marshal
 import os
 import re
 import shlex
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from jobmesh import caller
@@ -45,14 +46,22 @@ class NodeCommand(NamedTuple):
         return [blanks.get(word) or os.fsencode(word) for word in self.words]
 
 
-def prepare(command: str) -> NodeCommand:
-    text, launcher = _with_interpreter(command.strip()), b""
+def prepare(commands: Iterable[str]) -> dict[str, NodeCommand]:
+    """Each script is read once, however many of the commands run it."""
+    launcher_for = functools.cache(_launcher)
+    return {command: _prepare(command, launcher_for) for command in commands}
+
+
+def _launcher(script: str | None) -> bytes:
+    files = _files(script) if script else {}
+    compiled = _compile(script, next(iter(files.values()))) if script else {}
+    return _LAUNCHER.format(files=files, compiled=compiled).encode()
+
+
+def _prepare(command: str, launcher_for: Callable[[str | None], bytes]) -> NodeCommand:
+    text = _with_interpreter(command.strip())
     call = next(filter(None, (_CALL.match(text, word.start()) for word in re.finditer(_WORD, text))), None)
-    if call is not None:
-        path = _local_path(call["script"], text[: call.start()])
-        files = _files(path) if path else {}
-        compiled = _compile(path, next(iter(files.values()))) if path else {}
-        launcher = _LAUNCHER.format(files=files, compiled=compiled).encode()
+    launcher = launcher_for(_local_path(call["script"], text[: call.start()])) if call else b""
     if not _SHELL_SYNTAX.search(text):
         return NodeCommand(_split(_launching(text, call, _PLACES)), launcher)
     # The node's paths reach the shell as arguments, so no character in them can be taken for syntax.

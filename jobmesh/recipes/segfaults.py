@@ -1,14 +1,19 @@
 """Running a program that is known to crash now and then."""
 
+from __future__ import annotations
+
 import logging
 import os
 import signal
 import subprocess
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from typing import IO
 
-from jobmesh.recipes.files import Path
+TYPE_CHECKING = False  # as node scripts import this
+if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping, Sequence
+    from typing import IO
+
+    from jobmesh.recipes.files import Path
 
 LINE_BYTES = 2**16
 _SEGFAULT = (-signal.SIGSEGV, 128 + signal.SIGSEGV)  # the second is how a wrapper script reports it
@@ -21,7 +26,7 @@ def catch_segfaults(
     logger: logging.Logger,
     max: int = 1,
     cleanup: Callable[[], object] = lambda: None,
-) -> "subprocess.Popen[bytes]":
+) -> subprocess.Popen[bytes]:
     """Runs `cmd` and logs its output. After a segmentation fault it calls `cleanup`, and reruns it up to `max` times.
 
     Raises CalledProcessError unless the last run succeeds.

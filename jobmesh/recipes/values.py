@@ -1,5 +1,6 @@
 """The values of a parset: quotes, booleans, nested lists, ranges and repeats. Bad ones raise ValueError."""
 
+import contextlib
 import copy
 import itertools
 import math
@@ -9,9 +10,11 @@ from typing import Any
 from jobmesh.recipes.files import MAX_FILE_BYTES
 
 MAX_DEPTH = 32
+MAX_RANGED_LENGTH = 4096  # of an item with a range in it, which is a name or a path
 QUOTED = r"""(?:"[^"]*"|'[^']*')"""
 _CLOSERS = {"[": "]", "(": ")"}
 _MARKS = re.compile(rf"""{QUOTED}|[][(),;"']""")
+_TOO_DEEP = f"it nests deeper than the limit of {MAX_DEPTH}"
 _REPEAT = re.compile(r"([0-9]+)\s*\*\s*(.+)", re.DOTALL)
 # The first number of a range, a suffix that the last one must repeat, and the dots.
 _RANGE_START = re.compile(rf"{QUOTED}|(?<![0-9])([0-9]+)([^0-9/\s'\"]{{0,64}}?)\s*\.\.\s*")
@@ -38,8 +41,8 @@ def parse_bool(text: str) -> bool:
 
 def parse_list(text: str, expand: bool = False) -> list[Any]:
     """Text without brackets is a list of itself, and is never expanded."""
-    if text.startswith("[") and (inner := _inside(text, "[")) is not None:
-        return _Expansion(expand).items(inner, ",", 1)
+    if (pieces := _inside(text, "[", ",")) is not None:
+        return _Expansion(expand).items(pieces, 1)
     return [unquote(text)] if text else []
 
 
@@ -49,33 +52,34 @@ def _split(text: str, separators: str) -> list[str]:
     awaited: list[str] = []
     for match in _MARKS.finditer(text):
         mark = match[0]
-        if mark in _CLOSERS:
+        if mark in separators:
+            if not awaited:
+                pieces.append(text[start : match.start()].strip())
+                start = match.end()
+        elif mark in _CLOSERS:
             awaited.append(_CLOSERS[mark])
+            if len(awaited) > MAX_DEPTH:
+                raise ValueError(_TOO_DEEP)
         elif mark in ("]", ")"):
             if not awaited or awaited.pop() != mark:
                 raise ValueError(f"a {mark} closes nothing")
         elif mark in ("'", '"'):
             raise ValueError(f"a {mark} is not closed")
-        elif not awaited and len(mark) == 1 and mark in separators:
-            pieces.append(text[start : match.start()].strip())
-            start = match.end()
     if awaited:
         raise ValueError(f"a {awaited[-1]} is missing")
-    return [*pieces, text[start:].strip()]
+    # Only a last item may be left out: lists that belong together must keep their places.
+    return [*pieces, last] if (last := text[start:].strip()) else pieces
 
 
-def _inside(text: str, opener: str) -> str | None:
-    """What one pair of brackets holds, if that pair encloses the whole text."""
+def _inside(text: str, opener: str, separators: str) -> list[str] | None:
+    """The items in one pair of brackets, if that pair encloses the whole text."""
     if not text.startswith(opener):
         return None
-    _split(text, "")
-    if not text.endswith(_CLOSERS[opener]):
-        return None
-    try:
-        _split(text[1:-1], "")
-    except ValueError:
-        return None  # as in [a]b[c]
-    return text[1:-1]
+    if text.endswith(_CLOSERS[opener]):
+        with contextlib.suppress(ValueError):
+            return _split(text[1:-1], separators)
+    _split(text, "")  # It names the mistake, unless the text is sound, as [a]b[c] is.
+    return None
 
 
 class _Expansion:
@@ -90,15 +94,15 @@ class _Expansion:
         if self._size > MAX_FILE_BYTES:
             raise ValueError("it expands past the limit of 16 MiB")
 
-    def items(self, text: str, separators: str, depth: int) -> list[Any]:
-        return [item for piece in _split(text, separators) if piece for item in self._item(piece, depth)]
+    def items(self, pieces: list[str], depth: int) -> list[Any]:
+        return [item for piece in pieces for item in self._item(piece, depth)]
 
     def _item(self, text: str, depth: int) -> list[Any]:
         if depth > MAX_DEPTH:
-            raise ValueError(f"it nests deeper than the limit of {MAX_DEPTH}")
-        if (inner := _inside(text, "[")) is not None:
+            raise ValueError(_TOO_DEEP)
+        if (pieces := _inside(text, "[", ",")) is not None:
             self._grow(2)
-            return [self.items(inner, ",", depth + 1)]
+            return [self.items(pieces, depth + 1)]
         if self._expand and (repeat := _REPEAT.fullmatch(text)):
             return self._repeat(int(repeat[1]), repeat[2], depth + 1)
         if self._expand and ".." in text:
@@ -107,10 +111,10 @@ class _Expansion:
         return [unquote(text)]
 
     def _repeat(self, count: int, text: str, depth: int) -> list[Any]:
-        before, group = self._size, _inside(text, "(")
-        items = self._item(text, depth) if group is None else self.items(group, ",;", depth)
+        before, group = self._size, _inside(text, "(", ",;")
+        items = self._item(text, depth) if group is None else self.items(group, depth)
         self._grow(max(1, self._size - before) * max(0, count - 1))
-        if any(isinstance(item, list) for item in items):
+        if count > 1 and any(isinstance(item, list) for item in items):
             return [item for _ in range(count) for item in copy.deepcopy(items)]
         return items * count
 
@@ -120,6 +124,8 @@ class _Expansion:
         for start in _RANGE_START.finditer(text):
             if start[1] is None or start.start() < done:
                 continue
+            if len(text) > MAX_RANGED_LENGTH:
+                raise ValueError(f"an item with a range is longer than the limit of {MAX_RANGED_LENGTH} characters")
             before = text[done : start.start()]
             if last := _last_number(text, before, start):
                 done = last.end()
