@@ -129,5 +129,7 @@ def test_a_lost_node_costs_no_result(mesh):
         calls = in_batches(cluster, 100, {30: "block"})
         wait_until(lambda: lines("blocked"))
         first.kill()
+        calls[-1].kill()
+        assert isinstance(calls.pop().exception(), CallKilled)  # though there is no node
         cluster.add_nodes(spare.url)
-        assert [call.result()[0] for call in calls] == list(range(100))
+        assert [call.result()[0] for call in calls] == list(range(99))

@@ -413,6 +413,8 @@ def test_bad_options_are_refused_at_once(cluster):
         cluster.options(env={"N": 1})
     with pytest.raises(TypeError, match=r"write initargs=\(5,\)"):
         Cluster(initializer=id, initargs=5)
+    with pytest.raises(TypeError, match="write initializer="):
+        Cluster(2, print)
     with pytest.raises(TypeError, match="lock"):
         Cluster(initializer=id, initargs=[threading.Lock()])
 

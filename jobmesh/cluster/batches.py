@@ -161,8 +161,10 @@ class Batch(Streams):
             self._calls[0].started(node)
 
     def restarted(self, reason: str) -> None:
+        """A second attempt would run none of the calls, and might wait long for a node before giving them back."""
         self.close_streams()
         self._was_restarted = True
+        self._session.job.cancel([self.number], 0)
 
     def received(self, stream: int, data: bytes) -> None:
         super().received(stream, data)
@@ -191,12 +193,16 @@ class Batch(Streams):
         self._take(value)
         if result.succeeded:
             self.route.note_pace(result.seconds / (self._recorded or 1))
-        elif result.outcome != CANCELLED or self._has_started or not self._recalled:
+        elif result.outcome != CANCELLED or not self._was_called_off():
             # A crash is the fault of the call that was running. These are the fault of none.
             count = len(self._calls) if result.outcome in (BROKEN, LOST, CANCELLED) else min(1, len(self._calls))
             for _ in range(count):
                 self._calls.popleft().failed(failure(result))
         self.withdrawn()
+
+    def _was_called_off(self) -> bool:
+        """Whether it was cancelled only so that its calls could go singly."""
+        return not self._halted and (self._was_restarted or (self._recalled and not self._has_started))
 
     def withdrawn(self) -> None:
         self._give_back()

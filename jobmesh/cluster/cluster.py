@@ -47,6 +47,8 @@ class Cluster(MeshExecutor):
             slots = (
                 whole_number("slots", slots, 1) if max_workers is None else whole_number("max_workers", max_workers, 1)
             )
+        if callable(mp_context):
+            raise TypeError("the second argument is mp_context: write initializer=, or use jobmesh.Pool")
         if initializer is not None and not callable(initializer):
             raise TypeError("initializer must be a callable")
         if not isinstance(initargs, Iterable):
