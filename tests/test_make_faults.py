@@ -7,9 +7,20 @@ from pathlib import Path
 import pytest
 
 from jobmesh.make import store
-from tests.support.builds import make, mariofile, read, reasons, tree, write
+from jobmesh.protocols.errors import JobmeshError
+from tests.support.builds import make, mariofile, read, reasons, refusal, tree, write
 from tests.support.daemons import ask
-from tests.support.processes import MARK, is_alive, jobmesh, kill, lines, marked_processes, start_jobmesh, wait_until
+from tests.support.processes import (
+    MARK,
+    is_alive,
+    jobmesh,
+    kill,
+    lines,
+    marked_processes,
+    needs,
+    start_jobmesh,
+    wait_until,
+)
 
 # `half` writes its first line, and its second only once the file `go` is there.
 HALVES = r"""
@@ -102,18 +113,24 @@ def test_the_last_good_target_comes_back(rebuilding, how):
     assert reasons()["half"] == "its last attempt did not finish"
 
 
-def test_a_journal_may_be_torn_anywhere(halves):
+def test_no_damage_to_a_journal_passes_a_half_written_target(halves):
     interrupt(halfway(), "all killed")
     (journal,) = Path(".jobmesh/builds").glob("*/journal")
     whole = journal.read_bytes()
+    flipped = [whole[:at] + bytes([whole[at] ^ 0x40]) + whole[at + 1 :] for at in range(len(whole))]
     known = []
-    for length in range(len(whole) + 1):
-        journal.write_bytes(whole[:length])
-        known.append({path: record.finished for path, record in store.peek().items()})
-    claimed = known.index({"first": True, "half": False})
-    assert known == [{}] * claimed + [known[-1]] * (len(known) - claimed)
-    journal.write_bytes(whole + bytes(100))
+    for damaged in [whole[:length] for length in range(len(whole))] + flipped + [whole + bytes(100)]:
+        journal.write_bytes(damaged)
+        try:
+            known.append({path: record.finished for path, record in store.peek().items()})
+        except JobmeshError as error:
+            known.append(str(error).partition(",")[0])
+    refused, recovered = f"{journal} is damaged", {"first": True, "half": False}
+    assert known[0] == refused and known[len(whole) - 1] == recovered
+    assert all(found in (refused, recovered) for found in known)
     assert list(reasons()) == ["half", "after"]
+    journal.write_bytes(whole.replace(b"make 1\n", b"make 2\n", 1))
+    assert "journal has format 2" in refusal()
 
 
 def test_a_target_may_appear_late_but_must_appear():
@@ -165,10 +182,12 @@ def test_a_time_limit_and_a_demand_that_no_node_meets():
         fine:
             touch ${TARGET}
     """)
-    errors = make("--bar", status=1).stderr
+    assert refusal().startswith("mario.ini:8: [wide] cannot run: no node has 5000 CPUs")
+    assert "no node has 5000 CPUs" in refusal("--port", "1")
+    assert list(tree()) == ["mario.ini"] and not os.listdir(".jobmesh/builds")
+    errors = make("--bar", "slow", "fine", status=1).stderr
     assert "slow failed on local: it ran past its time limit of 1 s" in errors
-    assert "wide failed: no node has 5000 CPUs" in errors
-    assert "3/3, 2 failed" in errors
+    assert "2/2, 1 failed" in errors
     assert sorted(tree()) == [".slow.jobmesh-failed", "fine", "mario.ini"]
 
 
@@ -218,6 +237,18 @@ def test_a_task_that_moves_meets_no_half_written_target(mesh, rebuilding, number
     wait_until(lambda: not is_alive(int(pid)))
     assert read("half") == read("after") == "start newer\nend\n"
     assert not [name for name in tree() if name.startswith(".")]
+
+
+def test_a_node_that_does_not_share_the_directory_is_left_out(mesh, tmp_path):
+    needs("unshare")
+    hidden = ["unshare", "--map-root-user", "--mount", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', tmp_path]
+    apart = mesh.agent("apart", prefix=hidden, cwd="/").url
+    mariofile("DEFAULT: ${range(20)}\n[n]\n\\d+:\n    echo $JOBMESH_NODE > ${TARGET}\n", "work/mario.ini")
+    errors = make("-C", "work", "-S", apart, status=1).stderr
+    assert f"does not share the directory {tmp_path}/work" in errors and "--workdir" not in errors
+    assert errors.count(" failed: ") == 1 and "0 made, 20 failed" in errors
+    make("-C", "work", "-S", f"{apart},:")
+    assert {read(f"work/{number}") for number in range(20)} == {"local\n"}
 
 
 def test_with_no_requeue_a_lost_task_fails(mesh, rebuilding):
@@ -299,7 +330,13 @@ def test_a_job_may_be_cancelled_but_not_retried_behind_the_records(rebuilding):
     write({"fail": ""})
     make("--controller", "home", status=1)
     write({"go": ""})
-    jobmesh("retry", "2")
-    assert jobmesh("wait", "2", status=None).returncode != 0
-    assert "the command that submitted the task has ended" in jobmesh("show", "2").stdout
+    told = jobmesh("retry", "2", status=255).stderr
+    assert f"run `jobmesh make --controller home` again, in {os.getcwd()}" in told
     assert read("half") == "start old\nend\n"
+    make("--controller", "home")
+    assert read("half") == "start newer\nend\n"
+
+
+def test_a_failure_points_out_gnu_makes_variables():
+    mariofile("out:\n    echo hello > $@\n", "deep/mario.ini")
+    assert "if $@ is meant as in GNU make, write ${TARGET}" in make("-C", "deep", "-j2", status=1).stderr

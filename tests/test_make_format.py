@@ -1,13 +1,10 @@
 """Reading MarioFiles, and what is refused before anything runs."""
 
 import os
-import re
 import subprocess
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from jobmesh.make import mariofile as reader
 from jobmesh.make.graph import Graph
@@ -71,6 +68,7 @@ def test_a_here_document_ends_at_its_indented_terminator():
         ("[a-z]+[0-9]: in", "a1", "in"),
         ("out: ${sorted(['b', 'a'], key=lambda name: name)[:1]}", "out", "a"),
         ("out: at-12:30 https://host/a#b", "out", "at-12:30 https://host/a#b"),
+        ("out: a \\\n  b\\ # c\n  d", "out", "a b d"),
         ("at-12:30: in", "at-12:30", "in"),
     ],
 )
@@ -84,24 +82,6 @@ def test_a_pattern_matches_whole_names_and_has_a_match_in_a_folder():
     rules = Rulebook(reader.read("mario.ini"))
     assert not any(map(rules.find, ["catalog", "hotdog", "folder/", "cat\n"]))
     assert commands("pets/cat") == {"pets/cat": "echo cat"}
-
-
-_ATOMS = ["a", "b", "/", ".", "\\.", "(.*)", "a?", "b*", "[ab]", "\\w", "(a|b)", "|", "a{2}", "\\x61", "(?!a)", "-"]
-
-
-@settings(derandomize=True, max_examples=150, deadline=None, database=None)
-@given(
-    st.lists(st.lists(st.sampled_from(_ATOMS), min_size=1, max_size=4).map("".join), min_size=1, max_size=6),
-    st.lists(st.text("ab./-", min_size=1, max_size=5), min_size=20, max_size=20),
-)
-def test_the_index_finds_what_trying_every_rule_would(patterns, names):
-    def section(pattern):
-        return reader.Section({}, reader.RuleText(*(reader.Text(text, "file", [1]) for text in (pattern, "", ""))))
-
-    rules = Rulebook({"DEFAULT": reader.Section({}, None), **{f"s{n}": section(p) for n, p in enumerate(patterns)}})
-    for name in names:
-        matching = [pattern for pattern in patterns if re.search(f"(?<![^/])(?:{pattern})$", name)]
-        assert getattr(rules.find(name), "pattern", None) == (matching[-1] if matching else None)
 
 
 def test_an_included_top_rule_stands_unless_it_is_replaced():
@@ -126,6 +106,7 @@ def test_a_global_module_beside_the_file_is_found_and_a_dry_run_touches_nothing(
         lambda text: text.replace("\n", "\r"),
         lambda text: text.replace("\n", " \t\n\n"),
         lambda text: text.replace("    ", "\t"),
+        lambda text: text.replace("    ", "\xa0\xa0 \xa0"),
         str.rstrip,
     ],
 )
@@ -156,8 +137,23 @@ def test_a_file_reads_the_same_however_it_was_saved(saved):
         ("out:\n  echo ${TARGET\n", "mario.ini:2: Expected"),
         ("out:\n  echo ${SOURCES[0]}\n", r"mario.ini:2: IndexError.*\(in the command for out\)"),
         ("out:\n  echo ${chr(0)}\n", "mario.ini:2: a command cannot hold a NUL"),
+        ("out: ${chr(0xD800)}\n", "mario.ini:1: UnicodeEncodeError"),
         ("IMPORT_MODULES = absent_module\n", "mario.ini:1: cannot import absent_module"),
-        ("*.txt: a\n", r"mario.ini:1: the target \*.txt is no regular expression"),
+        ("a(.txt: a\n", r"mario.ini:1: the target a\(.txt is no regular expression"),
+        ("*.txt: a\n", r"mario.ini:1: a target is a regular expression: for \* write \(\.\*\)"),
+        ("%.o: %.c\n", r"mario.ini:1: a target is a regular expression: for % write \(\.\*\)"),
+        ("o%: src/%.c\n", r"no rule makes out \(the target at mario.ini:1 is a regular expression: for % write"),
+        ("out: *.c\n", r"out needs \*.c, which .* \(sources are not expanded"),
+        ("out in:\n", r"no rule makes out \(the rule at mario.ini:1 has one target"),
+        ("[out]\nfile:\n", r"no rule makes out \(\[out\] is a section, and its target is file"),
+        (".PHONY: out\nout:\n", "mario.ini:1: leave .PHONY out"),
+        ("out:\n  echo ${target}\n", "mario.ini:2: target is not defined; write TARGET"),
+        ("out: ${TARGET}.in\n", "mario.ini:1: TARGET is not defined; only a command and SHELL"),
+        ("out:\n  echo ${input}\n", "mario.ini:2: input is not defined"),
+        ("DIR = a\nout:\n  true\n  ls $(DIR)/b\n", r"mario.ini:4: $\(DIR\) would run a program DIR; .* write $\{DIR\}"),
+        ('out:\n  touch "$(TARGET)"\n', "mario.ini:2: .* would run a program TARGET"),
+        ("out: s3://bucket/in\n", "mario.ini:1: s3://bucket/in is in S3"),
+        ("out: https://host/in\n", "mario.ini:1: out needs https://host/in, which"),
         ("(out): \\2\n", "mario.ini:1: in the sources: invalid group reference"),
         ("(x?)out: \\1\n", "mario.ini:1: a source of out is empty"),
         ("[a]\npriority = high\nout:\n", "mario.ini:2: priority must be a whole number"),
@@ -178,14 +174,49 @@ def test_mistakes_are_named(text, message):
         commands("out")
 
 
-def test_limits():
+def test_a_substitution_is_left_alone_unless_it_can_only_be_a_mistake():
+    text = """
+        date = ${'$(date)'}
+        n = 1
+        f = 2
+        out:
+            f() { echo f; }
+            echo x | awk -v n=1 '{print $(n)}'; echo $(f) $((n + 1)) \\$\\(n\\) # $(n)
+            test -n "$(date)"
+    """
+    assert output(text) == "x\nf 1 $(n)\n"
+
+
+def capped(*arguments):
+    """A dry run with 512 MiB and 10 s of CPU."""
+    limits = ["prlimit", f"--as={2**29}", "--cpu=10"]
+    return subprocess.run([*limits, "jobmesh", "make", "-n", *arguments], capture_output=True, text=True)
+
+
+def test_the_limit_on_includes():
     write({f"{n}.ini": f"include {n + 1}.ini\ninclude {n + 1}.ini\n" for n in range(33)} | {"33.ini": "x = 1\n"})
     assert "x" in reader.read("1.ini")["DEFAULT"].variables
-    assert "limit of 32" in refusal("-f", "0.ini")
-    Path("large.ini").write_bytes(b"\n" * (16 * 2**20 + 1))
-    assert "limit of 16 MiB" in refusal("--mariofile", "large.ini")
-    mariofile("".join(f"[s{n}]\nf{n}: f{n + 1}\n  true\n" for n in range(3000)) + "[end]\nf3000:\n  true\n")
-    assert len(commands("f0")) == 3001
+    assert capped("-f", "0.ini").stderr == "jobmesh: 32.ini:1: includes are nested deeper than the limit of 32\n"
+
+
+def test_the_limit_on_size():
+    Path("mario.ini").write_bytes(b"out:\n  true\n".rjust(16 * 2**20, b"#").replace(b"#out", b"\nout"))
+    assert capped().stdout == "true\n"
+    for size in (16 * 2**20 + 1, 2**33):
+        os.truncate("mario.ini", size)
+        assert capped().stderr == "jobmesh: mario.ini is larger than the limit of 16 MiB\n"
+
+
+def test_the_limit_on_chains_holds_only_for_patterns():
+    def chain(target, count):
+        mariofile("".join(f"[s{n}]\n{target}{n}: f{n + 1}\n  true\n" for n in range(count)))
+        write({f"f{count}": ""})
+
+    chain("f", 3000)
+    assert len(commands("f0")) == 3000
+    chain("(f)", 1001)
+    assert len(commands("f1")) == 1000
+    assert "longer than the limit of 1000: f0 -> f1" in capped("f0").stderr
 
 
 def test_nothing_runs_if_any_goal_is_wrong():
@@ -211,6 +242,8 @@ def test_the_default_target():
         (["--workers", "many"], "not a whole number"),
         (["--file", "absent"], "cannot read absent"),
         ([""], "is empty"),
+        (["s3://bucket/out"], "s3://bucket/out is in S3, and targets and sources must be files"),
+        (["-C", "absent"], "absent: No such file or directory"),
         (["--force", "mario.ini"], "no rule makes mario.ini"),
         (["--local-scheduler", "--controller", "home"], "exclude each other"),
     ],

@@ -188,6 +188,20 @@ def test_folders_as_sources_and_targets():
     assert reasons() == {}
 
 
+def test_a_folder_around_the_target_does_not_change_with_it(tmp_path):
+    mariofile(f"out: . .. {tmp_path}\n    touch ${{TARGET}}\n", "deep/er/mario.ini")
+    make("-C", "deep/er")
+    assert reasons("-C", "deep/er") == {}
+
+
+def test_a_link_that_is_made_again_leaves_nothing_behind():
+    mariofile("link: in\n    ln -s ${SOURCES} ${TARGET}\n")
+    for text in ("one", "three"):
+        write({"in": text})
+        assert make().stderr == ""
+    assert tree().keys() == {"in", "link", "mario.ini"}
+
+
 def test_a_target_that_is_no_file_runs_each_time_it_is_asked_for():
     mariofile("hello:\n    echo hello; echo there >&2\n")
     for _ in range(2):
@@ -201,7 +215,7 @@ def test_records_of_another_format_or_with_damage_are_refused(chain):
     whole = records.read_bytes()
     records.write_bytes(whole.replace(b"make 1\n", b"make 2\n", 1))
     assert "has format 2, and this version of jobmesh reads format 1" in refusal()
-    for damaged in (b"", whole[:-9], whole[:40] + bytes(20) + whole[60:]):
+    for damaged in (b"", whole[:-9], whole.replace(b"make 1", b"make \0"), whole[:40] + bytes(20) + whole[60:]):
         records.write_bytes(damaged)
         assert refusal().startswith(".jobmesh/records is damaged")
     records.unlink()

@@ -1,6 +1,7 @@
 """Follows a build's job, and keeps the records as the results come in."""
 
 import os
+import re
 import signal
 from collections import deque
 from collections.abc import Sequence
@@ -24,6 +25,7 @@ from jobmesh.protocols.messages import Output
 from jobmesh.protocols.tasks import CANCELLED, EXITED, SKIPPED, Result
 
 FAILURE_STATUS = 1
+_GNU_VARIABLE = re.compile(rb"\$[@<^]")
 
 
 class Build:
@@ -33,6 +35,7 @@ class Build:
         self._grouper = Grouper()
         self._progress = Progress() if options.bar else None
         self._ended = self._made = self._failed = 0
+        self._obstacles: set[str] = set()  # why no node could start tasks
         self._kept: list[Claim] = []
         self._events: deque[Message] = deque()
         self._interrupts = Interrupts(job)
@@ -86,9 +89,12 @@ class Build:
                     return event
             self._advance()
             if progress:
-                progress.total, progress.failed = len(self._work.plan.targets), self._failed
-                progress.done = self._made + self._failed
+                self._count(progress)
                 progress.update()
+
+    def _count(self, progress: Progress) -> None:
+        progress.total, progress.failed = len(self._work.plan.targets), self._failed
+        progress.done = self._made + self._failed
 
     def _record(self, results: Sequence[Result]) -> None:
         """All is recorded before anything is printed, which may block or fail."""
@@ -143,6 +149,12 @@ class Build:
                 changes[file.path] = None if is_clear else unfinished(file.record)
         if result.outcome == CANCELLED:
             return ""
+        if not result.node:  # What keeps one task from every node may keep thousands, and is said once.
+            if result.reason in self._obstacles:
+                return ""
+            self._obstacles.add(result.reason)
+        if result.outcome == EXITED and (found := _GNU_VARIABLE.search(file.command or b"")):
+            remarks.append(f"if {found[0].decode()} is meant as in GNU make, write ${{TARGET}} or ${{SOURCES}}")
         assert file.rule is not None
         node = f" on {result.node}" if result.node else ""
         return f"{file.rule.where}: {shown(file.name)} failed{node}: {'; '.join(remarks)}"
@@ -162,8 +174,7 @@ class Build:
     def _conclude(self, finished: o.Finished) -> int:
         total, status = len(self._work.plan.targets), self._interrupts.status
         if self._progress:
-            self._progress.total, self._progress.failed = total, self._failed
-            self._progress.done = self._made + self._failed
+            self._count(self._progress)
             self._progress.finish()
         if self._kept:
             first, more = self._kept[0], len(self._kept) - 1

@@ -73,13 +73,14 @@ class Claim(NamedTuple):
     def tidy(self, earlier: Record | None) -> bool:
         """After a success. The file from before is deleted only if a build made it, and nobody has changed it since.
 
-        Returns whether it is kept.
+        A link that has been made again as it was goes too. Returns whether the file is kept.
         """
         files.remove(self.scrap)
         shelf = self.shelf
         if not files.exists(shelf):
             return False
-        if earlier is not None and earlier.built and files.signature(shelf) == earlier.signature:
+        is_as_built = earlier is not None and earlier.built and files.signature(shelf) == earlier.signature
+        if is_as_built or files.are_like_links(shelf, self.path):
             files.remove(shelf)
             return False
         return True

@@ -3,8 +3,11 @@
 import argparse
 import gc
 import os
+import shlex
 from collections.abc import Iterable
+from contextlib import ExitStack
 
+from jobmesh import caller
 from jobmesh.cli import say
 from jobmesh.cli.options import (
     Parser,
@@ -16,6 +19,7 @@ from jobmesh.cli.options import (
     whole_number,
 )
 from jobmesh.cli.streams import write_all
+from jobmesh.controller.client import Client
 from jobmesh.make import mariofile, reports, store
 from jobmesh.make.build import Build
 from jobmesh.make.claims import Records
@@ -26,11 +30,12 @@ from jobmesh.make.rules import Rule, Rulebook
 from jobmesh.make.submitter import ENCLOSING_BUILDS, Options, Work
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.quantities import parse_duration
-from jobmesh.protocols.tasks import JobSpec
+from jobmesh.protocols.tasks import JobSpec, Profile
 
 LATENCY_SECONDS = 10.0
 _LEAST_LATENCY_SECONDS = 0.001
 _MOST_NOTES = 5
+_SETTLING_SECONDS = 5.0  # for nodes that are still being reached
 
 
 def _parser() -> Parser:
@@ -42,7 +47,16 @@ def _parser() -> Parser:
     add = parser.add_argument
     add("targets", nargs="*", metavar="TARGET", help="default: DEFAULT, or else the first rule's target")
     add("-f", "--file", "--mariofile", default="mario.ini", metavar="PATH", help="default: mario.ini")
-    add("--workers", type=whole_number, metavar="N", help="commands at once (default: one in every slot)")
+    add(
+        "-j",
+        "--jobs",
+        "--workers",
+        dest="workers",
+        type=whole_number,
+        metavar="N",
+        help="commands at once (default: one in every slot)",
+    )
+    add("-C", "--directory", metavar="PATH", help="go there first")
     add("--force", action="append", default=[], metavar="TARGET", help="make it even if it is up to date")
     add("-n", "--dry-run", action="store_true", help="print the commands, and touch nothing")
     add("--explain", action="store_true", help="print why each target is made")
@@ -85,6 +99,9 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
 
 def main(arguments: list[str]) -> int:
     options = _parse(arguments)
+    started_in = caller.directory()
+    if options.directory:
+        os.chdir(options.directory)
     gc.disable()  # Planning makes many objects and no garbage.
     sections = mariofile.read(options.file)
     rules = Rulebook(sections)
@@ -106,7 +123,8 @@ def main(arguments: list[str]) -> int:
         return 0
     gc.freeze()
     gc.enable()
-    return _build(work, options)
+    again = f"`{shlex.join(['jobmesh', 'make', *arguments])[:1000]}` again, in {os.fsdecode(started_in)}"
+    return _build(work, options, f"only a build keeps the records of its targets; run {again}")
 
 
 def _print(pieces: Iterable[bytes]) -> None:
@@ -172,7 +190,7 @@ def _obstacle(plan: Plan, others: list[store.Other]) -> tuple[store.Other, str] 
     return None
 
 
-def _build(work: Work, options: argparse.Namespace) -> int:
+def _build(work: Work, options: argparse.Namespace, retry_refusal: str) -> int:
     if options.explain:
         _print(map(reports.explanation, work.plan.targets))
     slots, limit = "", options.workers or 0
@@ -184,6 +202,25 @@ def _build(work: Work, options: argparse.Namespace) -> int:
             slots = str(limit)
     name = " ".join(map(shown, (*options.targets, *options.force)))[:200]
     bar = os.isatty(2) if options.bar is None else options.bar
-    settings = Options(not options.no_requeue, max(options.latency_wait, _LEAST_LATENCY_SECONDS), bar)
-    with open_client(options, slots=slots) as client:
-        return Build(client, client.open(JobSpec(name=name, origin="make", limit=limit)), work, settings).run()
+    latency = max(options.latency_wait, _LEAST_LATENCY_SECONDS)
+    settings = Options(not options.no_requeue, latency, bar, options.only_here)
+    spec = JobSpec(name=name, origin="make", limit=limit, retry_refusal=retry_refusal)
+    with ExitStack() as stack:
+        try:
+            client = stack.enter_context(open_client(options, slots=slots))
+            _refuse_if_too_wide(client, work)
+        except JobmeshError:
+            work.journal.close()
+            raise
+        return Build(client, client.open(spec), work, settings).run()
+
+
+def _refuse_if_too_wide(client: Client, work: Work) -> None:
+    rule, (cpus, _) = max(work.demands.items(), key=lambda demand: demand[1][0], default=(None, (1, ())))
+    if rule is None or cpus == 1:
+        return
+    client.ask("nodes", settled=_SETTLING_SECONDS)
+    if refusal := client.ask("refusal", profile=Profile(cpus=cpus)):
+        raise JobmeshError(
+            f"{rule.where}: [{rule.name}] cannot run: {refusal}. Lower its RESOURCES_cpus, or name a larger node"
+        )

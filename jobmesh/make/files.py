@@ -87,6 +87,10 @@ def exists(path: str) -> bool:
     return os.access(path, os.F_OK, follow_symlinks=False)
 
 
+def are_like_links(first: str, second: str) -> bool:
+    return os.path.islink(first) and os.path.islink(second) and os.readlink(first) == os.readlink(second)
+
+
 def remove(path: str) -> None:
     if not exists(path):
         return

@@ -13,6 +13,8 @@ from jobmesh.protocols.errors import JobmeshError
 
 MAX_PATTERN_DEPTH = 1000
 _MOST_NAME_LENGTH = 4096
+_S3 = "s3://"
+_IS_IN_S3 = "is in S3, and targets and sources must be files: mount the bucket, or copy from or to it in a command"
 
 MISSING, REGULAR, FOLDER, SPECIAL = range(4)
 _UNSEEN, _OPEN, _DONE = range(3)
@@ -78,7 +80,9 @@ class File:
         return self.rule is not None and self.rule.is_group and not self.rule.disabled
 
     def holds(self, other: "File") -> bool:
-        return other.path.startswith(self.path + "/") or (self.path == "." and not other.path.startswith(("/", "../")))
+        if self.path.startswith(("/", ".")):  # It may be above the current directory.
+            return os.path.abspath(other.path).startswith(os.path.join(os.path.abspath(self.path), ""))
+        return other.path.startswith(self.path + "/")
 
 
 class _Frame(NamedTuple):
@@ -104,7 +108,7 @@ class Graph:
         self.forced = dict.fromkeys(self.goals[len(goals) :])
         for goal in self.goals:
             if goal.rule is None and (goal.kind == MISSING or goal in self.forced):
-                raise JobmeshError(f"no rule makes {shown(goal.name)}")
+                raise JobmeshError(f"no rule makes {shown(goal.name)}{rules.near_miss(goal.name)}")
             if goal.rule is None and goal.state == _UNSEEN:
                 self.notes.append(f"no rule makes {shown(goal.name)}, which is left as it is")
             self._walk(goal)
@@ -121,15 +125,17 @@ class Graph:
     def _goal(self, name: str) -> File:
         """`./a` gets the command that `a` does, so that a change of spelling rebuilds nothing."""
         path = self._path(name)
-        return self._file(path if self._rules.find(path) is self._rules.find(name) else name)
+        if name.startswith(_S3):
+            raise JobmeshError(f"{shown(name)} {_IS_IN_S3}")
+        return self._file(path if "://" not in name and self._rules.find(path) is self._rules.find(name) else name)
 
     def _file(self, name: str) -> File:
         path = self._path(name)
         file = self._by_path.get(path)
         if file is None:
             rule = self._rules.find(name)
-            if rule is None and path != name:
-                name, rule = path, self._rules.find(path)
+            if rule is None and path != name and (rule := self._rules.find(path)):
+                name = path
             file = self._by_path[path] = File(name, path, rule, self._records.get(path))
         return file
 
@@ -154,7 +160,7 @@ class Graph:
         patterns, lengths = (stack[-1].patterns, stack[-1].lengths) if stack else (0, None)
         if (file.kind != MISSING and file not in self.forced) or (lengths is not None and file.record is not None):
             lengths = {}
-        if not rule.plain:
+        if not rule.pattern.plain:
             patterns += 1
             if patterns > MAX_PATTERN_DEPTH or (len(file.name) > _MOST_NAME_LENGTH and stack):
                 raise JobmeshError(_endless(rule, [frame.file for frame in stack]))
@@ -166,6 +172,9 @@ class Graph:
         file.source_names = rule.sources(file.name)
         if not all(file.source_names) or "\0" in "".join(file.source_names):
             raise JobmeshError(f"{rule.where}: a source of {shown(file.name)} is empty, or holds a NUL byte")
+        for name in file.source_names:
+            if name.startswith(_S3):
+                raise JobmeshError(f"{rule.where}: {shown(name)} {_IS_IN_S3}")
         file.sources = list(dict.fromkeys(map(self._file, file.source_names)))
         if not rule.is_group:
             file.shell = rule.shell(file.name, file.source_names)
@@ -182,10 +191,11 @@ class Graph:
             return
         file.problem = lacking.problem or (
             f"{rule.where}: {shown(file.name)} needs {shown(lacking.name)}, which does not exist and has no rule"
+            + self._rules.near_miss(lacking.name)
         )
         if file.kind == MISSING or file in self.forced:
             return
-        if rule.plain or (file.record is not None and lacking.record is None):
+        if rule.pattern.plain or (file.record is not None and lacking.record is None):
             self.notes.append(f"{shown(file.name)} could not be made again: {file.problem}")
         if file.record is None or file.is_group:
             _take_as_given(file)
@@ -194,7 +204,7 @@ class Graph:
         """Rules that convert both ways form a cycle, which ends at the file that the user has put there."""
         start = next(index for index, frame in enumerate(stack) if frame.file is first)
         cycle = [frame.file for frame in stack[start:]]
-        given = [f for f in cycle if f.kind != MISSING and f.record is None and f.rule and not f.rule.plain]
+        given = [f for f in cycle if f.kind != MISSING and f.record is None and f.rule and not f.rule.pattern.plain]
         if not given or given[0] in self.forced:
             assert first.rule is not None
             raise JobmeshError(f"{first.rule.where}: the rules form a cycle: {_chain([*cycle, first], 20)}")

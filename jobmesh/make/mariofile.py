@@ -1,9 +1,10 @@
 """Reads a MarioFile and its includes into sections. Nothing is rendered here."""
 
 import codecs
+import io
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from jobmesh.protocols.errors import JobmeshError
@@ -16,6 +17,7 @@ EXPRESSION = r"\$\{(?:[^{}]|\{[^{}]*\})*\}"
 _UP_TO_COMMENT = re.compile(rf"""{EXPRESSION}|\\\S|'[^']*'|"(?:[^"\\]|\\.)*"|(?<!\S)(#)""")
 _RULE_TOKEN = re.compile(rf"{EXPRESSION}|\\[^:]|\(\?[a-zA-Z-]*:|\[\^?:\]|(:)")
 _ASSIGNMENT = re.compile(r"([\w.-]+)(\s*)=(\s*)(.*)")
+_INDENTATION = re.compile(r"^[ \t\xa0]+", re.MULTILINE)
 _INCLUDE = re.compile(r"include\s+([^=:\s].*)")
 
 
@@ -84,7 +86,7 @@ def _read(path: str, site: str, chain: tuple[str, ...], known: dict[str, dict[st
     return sections
 
 
-def _lines(path: str, site: str) -> list[str]:
+def _lines(path: str, site: str) -> Iterable[str]:
     try:
         with open(path, "rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -94,28 +96,29 @@ def _lines(path: str, site: str) -> list[str]:
         raise JobmeshError(f"{site}{path} is larger than the limit of 16 MiB")
     if b"\0" in data:
         raise JobmeshError(f"{site}{path} holds NUL bytes: save it as UTF-8 text")
-    return re.split(
-        r"\r\n?|\n", os.fsdecode(data.removeprefix(codecs.BOM_UTF8))
-    )  # as file names are, to keep the bytes
+    text = os.fsdecode(data.removeprefix(codecs.BOM_UTF8))  # as file names are, to keep the bytes
+    if "\xa0" in text:  # what a web page gives for spaces
+        text = _INDENTATION.sub(lambda found: found[0].replace("\xa0", " "), text)
+    return io.StringIO(text, newline=None)
 
 
-def _statements(path: str, lines: list[str]) -> Iterator[_Statement]:
+def _statements(path: str, lines: Iterable[str]) -> Iterator[_Statement]:
     """Blank lines belong to a statement only if an indented line follows them."""
     statement: _Statement | None = None
-    blanks: list[int] = []
+    blanks = 0
     for number, line in enumerate(map(str.rstrip, lines), 1):
         if not line:
-            blanks.append(number)
+            blanks += 1
         elif line[0].isspace() and statement is not None:
-            statement.lines.extend([""] * len(blanks) + [line])
-            statement.numbers.extend([*blanks, number])
-            blanks = []
+            statement.lines.extend([""] * blanks + [line])
+            statement.numbers.extend(range(number - blanks, number + 1))
+            blanks = 0
         elif line[0].isspace() and not line.lstrip().startswith("#"):
             raise JobmeshError(f"{path}:{number}: this line is indented, but no rule or assignment is above it")
         elif not line.lstrip().startswith("#"):
             if statement is not None:
                 yield statement
-            statement, blanks = _Statement([_without_comment(line)], [number]), []
+            statement, blanks = _Statement([_without_comment(line)], [number]), 0
     if statement is not None:
         yield statement
 
@@ -168,6 +171,8 @@ def _section(path: str, name: str, body: list[_Statement]) -> Section:
             variables[assignment[1]] = Text("\n".join(lines).strip(), path, numbers)
             continue
         earlier, rule = rule, _rule(path, statement)
+        if rule.pattern.text == ".PHONY":
+            raise JobmeshError(f"{rule.pattern.where()}: leave .PHONY out: a rule that makes no file runs every time")
         if earlier is not None:
             raise JobmeshError(
                 f"{rule.pattern.where()}: a section has one rule, and [{name}] has its own at line "
@@ -177,6 +182,7 @@ def _section(path: str, name: str, body: list[_Statement]) -> Section:
 
 
 def _rule(path: str, statement: _Statement) -> RuleText:
+    statement = _with_sources_joined(statement)
     line, first = statement.lines[0], statement.numbers[:1]
     colon = _colon(line)
     if colon is None or not line[:colon].strip():
@@ -185,18 +191,34 @@ def _rule(path: str, statement: _Statement) -> RuleText:
         raise JobmeshError(f"{path}:{first[0]}: {line[:80]!r} is neither `NAME = VALUE` nor `TARGET: SOURCES`")
     if line[colon + 1 :].startswith("=") and line[:colon].strip().isidentifier():
         raise JobmeshError(f"{path}:{first[0]}: write `=` to assign; a MarioFile has no `:=`")
+    pattern, sources = line[:colon].strip(), line[colon + 1 :].strip()
+    if pattern.startswith(("%", "*")) or sources.startswith("%"):
+        wildcard = "*" if pattern.startswith("*") else "%"
+        raise JobmeshError(
+            f"{path}:{first[0]}: a target is a regular expression: for {wildcard} write (.*), and \\1 in the sources"
+        )
     command = "\n".join(statement.lines[1:]) if _continuation(statement) else ""
     return RuleText(
-        Text(line[:colon].strip(), path, first),
-        Text(line[colon + 1 :].strip(), path, first),
+        Text(pattern, path, first),
+        Text(sources, path, first),
         Text(command, path, statement.numbers[1:] or first),
     )
 
 
+def _with_sources_joined(statement: _Statement) -> _Statement:
+    """A backslash at the end of a rule's line carries it on in the next."""
+    parts = statement.lines[:1]
+    while len(parts) < len(statement.lines) and (len(parts[-1]) - len(parts[-1].rstrip("\\"))) % 2:
+        parts[-1] = parts[-1][:-1].rstrip()
+        parts.append(_without_comment(statement.lines[len(parts)].lstrip()))
+    rest = slice(len(parts), None)
+    return _Statement([" ".join(parts), *statement.lines[rest]], [statement.numbers[0], *statement.numbers[rest]])
+
+
 def _merge(sections: dict[str, Section], name: str, later: Section) -> None:
-    earlier = sections.get(name, later)
-    rule = later.rule or (earlier.rule if name == TOP else None)
-    sections[name] = Section({**earlier.variables, **later.variables}, rule)
+    variables, rule = sections.get(name) or Section({}, None)
+    variables.update(later.variables)
+    sections[name] = Section(variables, later.rule or (rule if name == TOP else None))
 
 
 def unparse(sections: dict[str, Section]) -> str:

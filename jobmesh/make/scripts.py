@@ -9,12 +9,14 @@ import os
 import re
 import shlex
 from collections.abc import Iterator
+from functools import lru_cache
 from types import ModuleType
 from typing import Any
 
 from jobmesh import quoting
+from jobmesh.make import shell_text
 from jobmesh.make.mariofile import Text
-from jobmesh.make.templates import CODE, GIVEN, Namespace, Template, items, joined
+from jobmesh.make.templates import CODE, GIVEN, Namespace, Template, as_text, items, joined
 from jobmesh.protocols.errors import JobmeshError
 
 _ODD = re.compile(r"[^\w./+:@=,%\x80-\U0010ffff-]")
@@ -24,8 +26,6 @@ _UNMASKS = {mask: code for code, mask in _MASKS.items()}
 _MASK = re.compile("[\ud800-\ud87f]")
 _WORD = re.compile("\\$\\w+|~\\w*/|\\\\[ -~]|([\\w./+\ud800-\ud87f-]+)")
 _POSIX_SHELLS = re.compile(r"(?:^|[/ ])(?:ba|da|a|k|mk|z)?sh(?: |$)")
-_TROUBLESOME_COMMENT = re.compile(r"(?<!\S)#(?=.*(?:\$\{|<%))|(?<=\\)[ \t]+#")
-_HERE_DOCUMENT = re.compile(r"""(?<!<)<<-?[ \t]*['"\\]?(\w+)(?=.*^[ \t]*\1$)""", re.DOTALL | re.MULTILINE)
 _PURE_CALL = re.compile(
     r"\b(?:re|math|shlex|string|itertools)\.|\bos\.(?:environ|getenv|path\.(?:basename|dirname|split|join|normpath))"
 )
@@ -37,10 +37,8 @@ def is_posix(shell: str) -> bool:
 
 class Script:
     def __init__(self, command: Text, namespace: Namespace, posix: bool) -> None:
-        text = _without_troublesome_comments(command.text)
-        if not posix or _HERE_DOCUMENT.search(text):
-            text = _dedented(text)
-        self._template, self._posix = Template(command._replace(text=text)), posix
+        command = shell_text.prepared(command, namespace, posix)
+        text, self._template, self._posix = command.text, Template(command), posix
         self._variables = self._template.pick(namespace)
         self.uses_match = "MATCH" in self._template.names
         self.reads_files = _may_read_files(text, self._variables)
@@ -60,17 +58,17 @@ class Script:
 
     def _render_odd(self, values: dict[str, Any]) -> bytes:
         masked = self._masked_values(values)
-        names = [name for name in (values["TARGET"], *values["SOURCES"]) if _ODD.search(name)]
+        names = _OddNames(filter(_ODD.search, (values["TARGET"], *values["SOURCES"])))
 
         def show(value: Any) -> str:
             parts = list(map(str, items(value)))
-            text, candidate = " ".join(parts), next(masked, None)
+            text, candidate = as_text(parts), next(masked, None)
             if "\0" in text:
                 raise ValueError("a command cannot hold a NUL byte")
             if candidate is None or not _says_the_same(candidate, text):
                 if any(value is variable for variable in self._variables.values()):
                     return text
-                candidate = " ".join(_masked_by_guess(part, names) for part in parts)
+                candidate = " ".join(map(names.masked_by_guess, parts))
             return _WORD.sub(lambda word: f"\0{word[0]}\0" if _MASK.search(word[0]) else word[0], candidate)
 
         pieces = os.fsencode(self._template.render(values, show).strip().translate(_UNMASKS)).split(b"\0")
@@ -106,9 +104,14 @@ class Script:
 
 def render_words(template: Template, values: dict[str, Any]) -> tuple[bytes, ...]:
     """Splits the result as a shell would, but never within a name."""
-    return tuple(
-        os.fsencode(word.translate(_UNMASKS)) for word in shlex.split(template.render(_with_masked_names(values)))
-    )
+    return _words(template.render(_with_masked_names(values), joined))
+
+
+@lru_cache
+def _words(masked: str) -> tuple[bytes, ...]:
+    if "\0" in masked:
+        raise ValueError("a word cannot hold a NUL byte")
+    return tuple(os.fsencode(word.translate(_UNMASKS)) for word in shlex.split(masked))
 
 
 def _with_masked_names(values: dict[str, Any]) -> dict[str, Any]:
@@ -145,44 +148,24 @@ def _says_the_same(masked: str, text: str) -> bool:
         return False
 
 
-def _masked_by_guess(text: str, names: list[str]) -> str:
-    """For a value that depends on the names' real characters. In doubt it is one word of text."""
-    odd = set(_ODD.findall("".join(names)))
-    if odd.isdisjoint(text):
-        return text
-    whole = sorted((name for name in names if name in text), key=len, reverse=True)
-    for name in whole:
-        text = text.replace(name, name.translate(_MASKS))
-    return text.translate({ord(char): _MASKS[ord(char)] for char in odd - {" "}} if whole else _MASKS)
+class _OddNames:
+    def __init__(self, names: Iterator[str]) -> None:
+        self._names = set(names)
+        self._lengths = sorted(set(map(len, self._names)), reverse=True)
+        self._odd = set(_ODD.findall("".join(self._names)))
 
-
-def _without_troublesome_comments(text: str) -> str:
-    """The shell ignores a comment. But Mako would evaluate what is in it, and one after a backslash undoes that."""
-    if "#" not in text:
-        return text
-    shell_text = CODE.sub(lambda code: "x" * len(code[0]), text)
-    end = len(text)
-    for comment in reversed(list(_TROUBLESOME_COMMENT.finditer(text))):
-        if shell_text[comment.end() - 1] == "#" and _ends_in_comment(shell_text[: comment.end()]):
-            line_end = text.find("\n", comment.start(), end)
-            text = text[: comment.start()].rstrip(" \t") + text[end if line_end < 0 else line_end :]
-            end = len(text)
-    return text
-
-
-def _ends_in_comment(shell_text: str) -> bool:
-    """Only there does a newline have no spelling."""
-    try:
-        return b"\n" not in quoting.quoters([os.fsencode(shell_text), b""])[0](b"a\nb")
-    except JobmeshError:
-        return False
-
-
-def _dedented(text: str) -> str:
-    """Takes the first line's indentation from every line but those that a backslash joins to the one before."""
-    indentation = re.match(r"\n*([ \t]*)", text)
-    assert indentation is not None
-    return re.sub(rf"(?<!\\\n)^{indentation[1]}", "", text, flags=re.MULTILINE)
+    def masked_by_guess(self, text: str) -> str:
+        """For a value that depends on the names' real characters. In doubt it is one word of text."""
+        if self._odd.isdisjoint(text):
+            return text
+        parts, at = [], 0
+        while at < len(text):
+            name = next((part for length in self._lengths if (part := text[at : at + length]) in self._names), "")
+            parts.append(name.translate(_MASKS) or text[at])
+            at += len(name) or 1
+        if (masked := "".join(parts)) == text:
+            return text.translate(_MASKS)
+        return masked.translate({ord(char): _MASKS[ord(char)] for char in self._odd - {" "}})
 
 
 def _may_read_files(text: str, variables: Namespace) -> bool:

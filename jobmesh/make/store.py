@@ -11,11 +11,13 @@ gone, and clears up after them. Each file has one writer, as NFS requires.
 
 import fcntl
 import os
+import re
 import threading
 import time
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import msgpack
@@ -101,9 +103,8 @@ def peek() -> Records:
 
 def save(records: Records) -> None:
     """Under the lock."""
-    body = _pack(records)
     with open(f"{RECORDS}.new", "wb") as file:
-        file.writelines([_HEADING, zlib.crc32(body).to_bytes(4, "big"), body])
+        file.writelines([_HEADING, _sealed(records)])
         file.flush()
         os.fsync(file.fileno())
     os.replace(file.name, RECORDS)
@@ -119,13 +120,15 @@ class Journal:
         self._file = open(self.path, "w+b")  # noqa: SIM115
         fcntl.flock(self._file, fcntl.LOCK_SH)
         owner = f"process {os.getpid()} on {os.uname().nodename}"
-        self._file.write(_HEADING + _pack((owner, list(uses), [claim[2:] for claim in claims])))
+        self._file.write(_HEADING + msgpack.packb(_sealed((owner, list(uses), [claim[2:] for claim in claims]))))
         self._file.flush()
         os.fsync(self._file.fileno())
 
     def note(self, changes: Changes) -> None:
+        if not changes:
+            return
         self._changes.update(changes)
-        self._file.write(_pack(changes))
+        self._file.write(msgpack.packb(_sealed(changes)))
         self._file.flush()
 
     def close(self) -> None:
@@ -204,8 +207,19 @@ def _apply(changes: Changes, records: Records) -> None:
             records[path] = record
 
 
-def _pack(value: Any) -> bytes:
-    return msgpack.packb(value, unicode_errors="surrogatepass")
+def _sealed(value: Any) -> bytes:
+    body: bytes = msgpack.packb(value, unicode_errors="surrogatepass")
+    return zlib.crc32(body).to_bytes(4, "big") + body
+
+
+def _unsealed(data: object) -> Any:
+    """None if it is damaged."""
+    if not isinstance(data, bytes) or len(data) <= 4:
+        return None
+    body = memoryview(data)[4:]
+    if data[:4] != zlib.crc32(body).to_bytes(4, "big"):
+        return None
+    return msgpack.unpackb(body, use_list=False, unicode_errors="surrogatepass")
 
 
 def _read(path: str) -> bytes | None:
@@ -213,47 +227,47 @@ def _read(path: str) -> bytes | None:
     try:
         with open(path, "rb") as file:
             heading = file.readline(100)
-            if heading.startswith(_MAGIC) and heading.endswith(b"\n") and heading != _HEADING:
-                found = heading[len(_MAGIC) : -1].decode(errors="replace")
-                raise JobmeshError(f"{path} has format {found}, and this version of jobmesh reads format {FORMAT}")
+            if (found := re.fullmatch(rb"%s([0-9]+)\n" % _MAGIC, heading)) and heading != _HEADING:
+                raise JobmeshError(
+                    f"{path} has format {int(found[1])}, and this version of jobmesh reads format {FORMAT}: "
+                    "use the version that wrote it"
+                )
             return file.read() if heading == _HEADING else b""
     except (FileNotFoundError, NotADirectoryError):
         return None
 
 
-def _values(data: bytes) -> Iterator[Any]:
+def _read_records() -> Records:
+    data = _read(RECORDS)
+    rows = {} if data is None else _unsealed(data)
+    if rows is None:
+        raise JobmeshError(
+            f"{RECORDS} is damaged. If you delete it, the targets that exist are adopted unless a source is newer"
+        )
+    return {path: Record._make(row) for path, row in rows.items()}
+
+
+def _entries(data: bytes) -> Iterator[Any]:
     """As far as they are whole."""
-    unpacker = msgpack.Unpacker(use_list=False, unicode_errors="surrogatepass", max_buffer_size=len(data) + 1)
+    unpacker = msgpack.Unpacker(max_buffer_size=len(data) + 1)
     unpacker.feed(data)
     try:
-        yield from unpacker
+        yield from takewhile(lambda entry: entry is not None, map(_unsealed, unpacker))
     except (ValueError, msgpack.UnpackException):
         return
 
 
-def _read_records() -> Records:
-    data = _read(RECORDS)
-    if data is None:
-        return {}
-    if len(data) <= 4 or data[:4] != zlib.crc32(data[4:]).to_bytes(4, "big"):
-        raise JobmeshError(
-            f"{RECORDS} is damaged. If you delete it, the targets that exist are adopted unless a source is newer"
-        )
-    return {path: Record._make(row) for path, row in next(_values(data[4:])).items()}
-
-
 def _read_journal(id: str) -> Other:
     """A tail that a crash has torn is left out: the markers tell what it would have."""
-    values = _values(_read(_journal_path(id)) or b"")
-    changes: Changes = {}
-    try:
-        owner, uses, rows = next(values)
-        claims = [Claim(id, number, *row) for number, row in enumerate(rows)]
-    except (StopIteration, TypeError, ValueError):  # No task is submitted until this much is on the disk.
-        return Other(id, "", (), [], changes)
-    try:
-        for batch in values:
-            changes.update({path: row and Record._make(row) for path, row in batch.items()})
-    except (AttributeError, TypeError):
-        pass
-    return Other(id, owner, uses, [claim for claim in claims if claim.path not in changes], changes)
+    data = _read(_journal_path(id))
+    entries = _entries(data or b"")
+    owner, uses, rows = next(entries, ("", (), ()))
+    # No task is submitted until the first entry is on the disk, so no crash explains markers without it.
+    if data is not None and not owner and any(map(str.isdigit, os.listdir(f"{BUILDS}/{id}"))):
+        raise JobmeshError(
+            f"{_journal_path(id)} is damaged, and its build was stopped midway. "
+            f"Delete the targets that it left half-written, which are among the newest, and then {BUILDS}/{id}"
+        )
+    changes = {path: row and Record._make(row) for entry in entries for path, row in entry.items()}
+    claims = [Claim(id, number, *row) for number, row in enumerate(rows) if row[0] not in changes]
+    return Other(id, owner, uses, claims, changes)

@@ -16,6 +16,7 @@ from jobmesh.make.rules import Rule
 from jobmesh.make.store import Journal
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.tasks import Command, Product, blank
+from jobmesh.quoting import quote
 
 ENCLOSING_BUILDS = "JOBMESH_MAKE_BUILDS"  # in a command's environment
 _MOST_LINE_BYTES = 100_000  # Linux takes 128 KiB in one argument. A longer command travels as a file.
@@ -26,6 +27,7 @@ class Options(NamedTuple):
     requeue: bool
     latency: float  # seconds that a target has to appear
     bar: bool
+    only_here: bool  # no other node takes part
 
 
 class Work(NamedTuple):
@@ -53,13 +55,14 @@ class Submitter:
         self._profile = caller.profile()._replace(
             requeue=options.requeue,
             env=((ENCLOSING_BUILDS.encode(), os.fsencode(builds)),),
+            setup=b"" if options.only_here else _check_for_directory(work.journal),
             # A task that is parked on a node would go before a more urgent one that becomes ready later.
             parkable=len({rank[0] for rank in self._ranks.values()}) == 1,
         )
         self._profiles: dict[tuple[object, ...], int] = {}
         commonest = Counter(file.rule for file in steps).most_common(_MOST_LABELS + 1)
         least = commonest[-1][1] if len(commonest) > _MOST_LABELS else 0
-        self._labels = {rule: shown(rule.pattern) for rule, count in commonest if rule and count > least}
+        self._labels = {rule: shown(rule.pattern.text) for rule, count in commonest if rule and count > least}
         self._sealed = False
 
     def succeeded(self, file: File) -> None:
@@ -121,6 +124,14 @@ class Submitter:
             self._options.latency if file.dependants or claim.existed else 0.0,
             [os.fsencode(folder) for folder in made_in],
         )
+
+
+def _check_for_directory(journal: Journal) -> bytes:
+    """A node that fails this gets none of the build's tasks, which go to the others."""
+    here = caller.directory()
+    complaint = quote(b"it does not share the directory %s, as a build's nodes must" % here)
+    path = quote(os.path.join(here, os.fsencode(journal.path)))
+    return b"test -e %s || { printf %%s %s >&2; exit 1; }" % (path, complaint)
 
 
 def _ranks(steps: Sequence[File]) -> dict[File, tuple[int, int]]:

@@ -1,9 +1,9 @@
-"""Mako templates. Those that only look values up are rendered without Mako, which is slow to load and compile."""
+"""Mako templates. Those that hold only text and expressions do without Mako, which is slow to load and compile."""
 
+import os
 import re
 from collections.abc import Callable, Iterable, Mapping
-from functools import cache
-from types import CodeType
+from functools import cache, partial
 from typing import Any
 
 from jobmesh.make.mariofile import EXPRESSION, Text
@@ -13,9 +13,13 @@ Namespace = Mapping[str, Any]
 Show = Callable[[Any], str]  # turns an expression's value into text
 _Render = Callable[[dict[str, Any], Show], str]
 
-CODE = re.compile(rf"{EXPRESSION}|<%.*?%>|^[ \t]*%[^\n]*", re.DOTALL | re.MULTILINE)
-_LOOK_UP = re.compile(r"\$\{ *(\w+(?:\[[-0-9: ]*\])?|MATCH\.group\([0-9]\)) *\}")
-_MAKO_SYNTAX = re.compile(r"\$\{|</?%|^\s*%", re.MULTILINE)
+GIVEN = frozenset(("TARGET", "SOURCES", "MATCH"))  # to commands and to SHELL
+CODE = re.compile(rf"{EXPRESSION}|<%(?:(?!<%).)*?%>|^[ \t]*%[^\n]*", re.DOTALL | re.MULTILINE)
+_EXPRESSIONS = re.compile(f"({EXPRESSION})")
+_LOOK_UP = re.compile(r"\w+(?:\[[-0-9: ]*\])?")
+_MAKO_SYNTAX = re.compile(r"\$\{|</?%|^[^\S\n]*%", re.MULTILINE)
+# In an expression: a filter, what Mako reads in its own way, and the names that only Mako provides.
+_MAKO_ONLY = re.compile(r"[|#\n]|\b(?:context|capture|caller|self|local|locals|globals|pageargs|UNDEFINED)\b")
 _MAKO_COMMENT = re.compile(rf"({CODE.pattern})|^([ \t]*)##", re.DOTALL | re.MULTILINE)
 _NO_BUILTINS: dict[str, Any] = {"__builtins__": {}}
 
@@ -34,6 +38,14 @@ def joined(value: Any) -> str:
     return value if type(value) is str else " ".join(map(str, items(value)))
 
 
+def as_text(value: Any) -> str:
+    """Raises if no file name or command could hold it, as with half of a surrogate pair."""
+    text = joined(value)
+    if not text.isascii():
+        os.fsencode(text)
+    return text
+
+
 class Template:
     def __init__(self, source: Text) -> None:
         self.source = source
@@ -42,14 +54,15 @@ class Template:
         except Exception as error:
             # Mako's messages end with a position in the template, which the file and line replace.
             message = re.sub(r" (?:in file '.*' )?at line: \d+ char: \d+$", "", str(error))
-            line = 0 if isinstance(error, SyntaxError) else getattr(error, "lineno", 1) - 1
+            message = message or "an expression is nested too deeply"
+            line = 0 if isinstance(error, SyntaxError) else (getattr(error, "lineno", 0) or 1) - 1
             raise JobmeshError(f"{source.where(line)}: {message}") from None
 
     def pick(self, namespace: Namespace) -> dict[str, Any]:
         """The part of the namespace that the template mentions."""
         return {name: namespace[name] for name in self.names if name in namespace}
 
-    def render(self, values: dict[str, Any], show: Show = joined) -> str:
+    def render(self, values: dict[str, Any], show: Show = as_text) -> str:
         try:
             return self._render(values, show)
         except NameError as error:
@@ -61,31 +74,46 @@ class Template:
         name = found[1] if (found := re.search(r"'(\w+)'", str(error))) else str(error)
         text = self.source.text
         at = next((code.start() for code in CODE.finditer(text) if name in re.findall(r"\w+", code[0])), 0)
-        hint = f"; for the shell's variable write ${name}" if name.isupper() and name not in GIVEN else ""
+        hint = ""
+        if name in GIVEN:
+            hint = "; only a command and SHELL can use it"
+        elif name.upper() in GIVEN:
+            hint = f"; write {name.upper()}"
+        elif name.isupper():
+            hint = f"; for the shell's variable write ${name}"
         where = self.source.where(text.count("\n", 0, at))
         return UndefinedName(f"{where}: {name} is not defined{hint}", name)
 
 
-GIVEN = frozenset(("TARGET", "SOURCES", "MATCH"))  # to commands and to SHELL
-
-
 @cache
 def _compile(text: str) -> tuple[_Render, frozenset[str]]:
-    pieces = _LOOK_UP.split(text)
-    if _MAKO_SYNTAX.search("x".join(pieces[::2])):
+    """Also returns every word that may be the name of a variable."""
+    pieces = _EXPRESSIONS.split(text)
+    expressions = [piece[2:-1].strip() for piece in pieces[1::2]]
+    gaps = list(filter(None, map(_compile_expression, expressions)))
+    if len(gaps) < len(expressions) or _MAKO_SYNTAX.search("x".join(pieces[::2])):
         return _compile_with_mako(text), frozenset(re.findall(r"\w+", text))
     first, *literals = [piece.replace("\\\n", "") for piece in pieces[::2]]
-    gaps = list(zip(map(_compile_look_up, pieces[1::2]), literals, strict=True))
+    rest = list(zip(gaps, literals, strict=True))
 
     def render(values: dict[str, Any], show: Show) -> str:
-        return first + "".join([show(eval(code, _NO_BUILTINS, values)) + literal for code, literal in gaps])
+        return first + "".join([show(evaluate(values)) + literal for evaluate, literal in rest])
 
-    return render, frozenset(code.co_names[0] for code, _ in gaps if code.co_names)
+    return render, frozenset(re.findall(r"\w+", " ".join(expressions)))
 
 
 @cache
-def _compile_look_up(expression: str) -> CodeType:
-    return compile(expression, f"${{{expression}}}", "eval")
+def _compile_expression(expression: str) -> Callable[[dict[str, Any]], Any] | None:
+    """None if it takes Mako, be it only to say what is wrong."""
+    is_look_up = _LOOK_UP.fullmatch(expression)
+    if not is_look_up and _MAKO_ONLY.search(expression):
+        return None
+    try:
+        code = compile(expression, "<expression>", "eval")
+    except SyntaxError:
+        return None
+    # So that `${input}` is a variable, which may be set further down or be missing, and never Python's function.
+    return partial(eval, code, _NO_BUILTINS) if is_look_up else partial(eval, code)
 
 
 def _compile_with_mako(text: str) -> _Render:
