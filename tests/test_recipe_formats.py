@@ -240,6 +240,7 @@ def test_each_form_of_data_map(text):
         ("[('a', '/x'),\n('b', '/y'", "m:2: not a data map"),
         ("[('a', '/x') # c\n ('b', '/y')]", "m:1: .* with commas between"),
         ("[('a', '/x')]\n[('b', '/y')]", "m:2: not a data map: it must be one list"),
+        ("# only this\n", "m is empty"),
         ("a = [/x]\na = [/y]", "m:2: a is on line 1 too"),
         ("a = [/x]\nb = /y /z", "m:2: write b as"),
     ],

@@ -121,10 +121,22 @@ def test_help_lists_the_inputs(capsys):
 def test_a_configuration_reads_the_same_however_it_was_typed():
     clean = "[DEFAULT]\nword = w\n[demo]\ncount = 3\nname = %(word)s\n[remote]\nmax_per_node = 2\n"
     spaced = clean.replace("[", "[ ").replace("]", " ] ; why").replace(" = ", "\t:").replace("\n", "\r\n\r\n")
-    for text in (clean, clean.lower(), clean.upper().replace(")S", ")s").replace("W\n", "w\n"), "\ufeff" + spaced):
+    noted = clean.replace("= w", '= "w"  # it\'s quoted').replace("3", "3 ;three")
+    for text in (
+        noted,
+        clean,
+        clean.lower(),
+        clean.upper().replace(")S", ")s").replace("W\n", "w\n"),
+        "\ufeff" + spaced,
+    ):
         demo = recipe(count=ingredient.IntField(default=0), name=ingredient.StringField(default=""))
         assert demo.main(["-c", write("c", text)]) == 0
         assert (demo.inputs["count"], demo.inputs["name"], demo.config.get("remote", "max_per_node")) == (3, "w", "2")
+
+
+def test_what_is_no_comment_in_a_configuration():
+    config = Config([write("c", "[s]\na = #fff\nb = ' x # y'\nc = x#y;z\nd = [1,\n  # one more\n  2] # two")])
+    assert list(config["s"].values()) == ["#fff", " x # y", "x#y;z", "[1,\n2]"]
 
 
 @settings(derandomize=True, max_examples=100, deadline=None, suppress_health_check=list(HealthCheck))

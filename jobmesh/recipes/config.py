@@ -10,10 +10,13 @@ from typing import Any, ClassVar
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.recipes.files import read_text
 from jobmesh.recipes.ingredient import Ingredients
+from jobmesh.recipes.values import QUOTED, unquote
 
 Setting = tuple[str, str, str]  # key, value, and the file and line that it came from
 FRAMEWORK_SECTIONS = ("layout", "cluster", "logging", "remote", "deploy")
 _SECTIONS = {name.lower(): name for name in (configparser.DEFAULTSECT, *FRAMEWORK_SECTIONS)}
+# A value that begins with its mark, as the colour #fff does, is no comment.
+_COMMENT = re.compile(rf"{QUOTED}|((?<=[^=:\s])\s+[#;]|\s[#;]\s)")
 
 
 class _KeyAndValue:
@@ -25,13 +28,18 @@ class _KeyAndValue:
         raise ValueError("expected [section] or KEY = VALUE")
 
 
+class _Unquoting(configparser.BasicInterpolation):
+    def before_read(self, parser: Any, section: str, option: str, value: str) -> str:
+        return unquote(value)
+
+
 class Config(configparser.ConfigParser):
     """A ConfigParser that remembers where each value was written."""
 
     OPTCRE: ClassVar[Any] = _KeyAndValue()
 
     def __init__(self, paths: Iterable[str] = (), inherited: Mapping[str, str] | None = None) -> None:
-        super().__init__(strict=False)
+        super().__init__(strict=False, interpolation=_Unquoting())
         self.defaults().update(inherited or {})  # type: ignore[attr-defined]  # as they are, to be checked when used
         self._places: dict[str, dict[str, str]] = collections.defaultdict(dict)  # by section and key
         for path in paths:
@@ -48,7 +56,9 @@ class Config(configparser.ConfigParser):
         section = ""
         for number, line in enumerate(read_text(path).split("\n"), 1):
             self._place = f"{path}:{number}"
-            if header := re.match(r"(\s*)\[([^]]+)\]\s*($|[#;])", line):
+            if not line.lstrip().startswith(("#", ";")):
+                line = line[: next((mark.start() for mark in _COMMENT.finditer(line) if mark[1]), None)]
+            if header := re.fullmatch(r"(\s*)\[([^]]+)\]\s*", line):
                 name = _SECTIONS.get(header[2].strip().lower(), header[2].strip())
                 line = f"{header[1]}[{name}]" if name.lower() in _SECTIONS or not header[1] else line
             yield line

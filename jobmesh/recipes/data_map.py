@@ -44,7 +44,9 @@ class DataMap(list[DataProduct]):
     @classmethod
     def load(cls, path: Path) -> "DataMap":
         text = read_text(path)
-        if re.sub(r"(?m)^[ \t]*#.*", "", text).lstrip().startswith("["):
+        if not (first := re.search(r"(?m)^[^\S\n]*([^#\s])", text)):
+            raise JobmeshError(f"{path} is empty: a data map with no files is written []")
+        if first[1] == "[":
             return cls(_read_list(text, path))
         parset = Parset(path, text, unique=True)
         return cls(DataProduct(host, file) for host in parset for file in parset.names(host))

@@ -95,6 +95,8 @@ class NoteReader:
         """Returns the notes that are now whole. Raises ValueError or EOFError for anything else."""
         data, at, notes = self._unread + data, 0, []
         while len(head := data[at : at + _HEAD_BYTES]) == _HEAD_BYTES:
+            if head.strip(b"0123456789abcdef"):
+                raise ValueError("this is no note")
             end = at + _HEAD_BYTES + int(head[6:9], 16)
             if end > len(data):
                 break

@@ -75,7 +75,7 @@ class Pipeline(BaseRecipe):
         self.logger.info("running %s%s", name, reason and f" again: {reason}")
         if isinstance(recipe, Pipeline) and not state.was_begun(name, inputs):
             recipe.inputs["restart"] = True
-        state.begin(name, inputs)
+        state.begin(name, inputs, resumable=isinstance(recipe, Pipeline))
         recipe._step = digest((os.uname().nodename, state.path, state.done))[:24]
         try:
             status = recipe._run()

@@ -172,10 +172,12 @@ class State:
         """Whether the last run stopped in the middle of this very step."""
         return self._steps[self.done :] == [Step(name, inputs, {}, b"")]
 
-    def begin(self, name: str, inputs: dict[str, str]) -> None:
+    def begin(self, name: str, inputs: dict[str, str], resumable: bool) -> None:
         """From now on, what the next step and the later ones once wrote may be half overwritten."""
+        nothing_to_forget = 0 < self.done == len(self._steps)
         self._steps[self.done :] = [Step(name, inputs, {}, b"")]
-        self._save()
+        if resumable or not nothing_to_forget:
+            self._save()
 
     def finish(
         self, name: str, inputs: dict[str, str], before: dict[str, str], declared: Collection[str], outputs: Any
