@@ -4,9 +4,7 @@ Each step that touches the user's files runs on a thread: a slow disk must not h
 """
 
 import os
-from collections import Counter
 from collections.abc import Callable
-from concurrent import futures
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -14,12 +12,11 @@ from twisted.internet.defer import CancelledError, Deferred
 from twisted.logger import Logger
 
 from jobmesh.agent.claims import Claim, Stamp, listing, remove_empty
-from jobmesh.agent.job_files import JobFiles
+from jobmesh.agent.leftovers import Leftovers, off_reactor, paths, threads, wake
 from jobmesh.agent.model import Attempt, Lane
 from jobmesh.agent.receipts import SentOutput
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.parcels import Item, Parcel, Receiver, describe, survey
-from jobmesh.protocols.reactors import Reactor
 from jobmesh.protocols.spool import CHUNK_BYTES, spool_failure
 from jobmesh.protocols.staging import CALLERS, NODES, PERHAPS_CALLERS, Anchor, Staging, Transfer, kernel_id, resolve
 from jobmesh.protocols.tasks import BROKEN, CANCELLED, EXITED, FILES
@@ -27,27 +24,13 @@ from jobmesh.protocols.tasks import BROKEN, CANCELLED, EXITED, FILES
 if TYPE_CHECKING:
     from jobmesh.agent.workshop import ProcessWorkshop
 
-TIDY_SECONDS = 0.25  # that the reactor waits for a job's last clean-up, so that a run seldom ends before it
 RECEIPT_SECONDS = 10.0  # that a task waits for an earlier one's output to leave its path
 _T = TypeVar("_T")
 _log = Logger()
-_threads = futures.ThreadPoolExecutor(32, "jobmesh-staging")
 
 
 def finish_chores() -> None:
-    _threads.shutdown()
-
-
-def _off_reactor(reactor: Reactor, work: Callable[[], _T]) -> tuple[Deferred[_T], futures.Future[_T]]:
-    done: Deferred[_T] = Deferred()
-
-    def report(future: futures.Future[_T]) -> None:
-        error = future.exception()
-        reactor.callFromThread(*((done.errback, error) if error else (done.callback, future.result())))
-
-    future = _threads.submit(work)
-    future.add_done_callback(report)
-    return done, future
+    threads.shutdown()
 
 
 class Ending(NamedTuple):
@@ -65,85 +48,6 @@ class Ending(NamedTuple):
         return self._replace(outcome=BROKEN, code=1, reason=reason)
 
 
-class _Paths:
-    """The input paths that this agent's tasks are using, so that none is replaced under a task."""
-
-    def __init__(self) -> None:
-        self.placed: dict[bytes, tuple[bytes, bytes]] = {}  # the caller's version, and that of our copy
-        self.filling: set[bytes] = set()
-        self.versions: dict[bytes, bytes] = {}
-        self.users: Counter[bytes] = Counter()
-        self.waiting: list[Deferred[None]] = []
-
-    def wake(self) -> None:
-        waiting, self.waiting = self.waiting, []
-        _wake(waiting)
-
-
-def _wake(waiting: list[Deferred[None]]) -> None:
-    for waiter in waiting:
-        if not waiter.called:
-            waiter.callback(None)
-
-
-_paths = _Paths()
-
-
-class _Leftovers:
-    """What a job keeps on this node until it ends."""
-
-    def __init__(self, reactor: Reactor, files: JobFiles) -> None:
-        self._reactor, self._files = reactor, files
-        self.sent: dict[bytes, list[SentOutput]] = {}  # by path, until they are settled
-        self._settling: set[futures.Future[None]] = set()
-        self.bases: dict[bytes, Claim] = {}
-        self.claims: list[Claim] = []
-        self.folders: set[bytes] = set()
-        self.remembered: set[bytes] = set()
-        self.cwd = b"", b""  # the last task's, as it was named and as it really is
-        self.users = 1  # the job itself, and each of its stages
-        files.on_remove.append(self.let_go)
-
-    def await_receipt(self, output: SentOutput, then: Callable[[], object]) -> None:
-        """`then` is called on a thread, once the output has gone."""
-
-        def settle() -> None:
-            self.folders.update(output.settle())
-            then()
-
-        def received() -> None:
-            done, future = _off_reactor(self._reactor, settle)
-            self._settling.add(future)
-            done.addErrback(lambda failure: _log.failure("Could not clean up after a task", failure))
-            done.addCallback(settled, future)
-
-        def settled(_: object, future: futures.Future[None]) -> None:
-            self._settling.remove(future)
-            self.sent[output.path].remove(output)
-            if not self.sent[output.path]:
-                del self.sent[output.path]
-            _wake(output.waiting)
-
-        self.sent.setdefault(output.path, []).append(output)
-        self._files.on_drop[output.receipt] = received
-
-    def let_go(self) -> None:
-        self.users -= 1
-        if not self.users:
-            for path in self.remembered:
-                _paths.placed.pop(path, None)
-            sent = [output for outputs in self.sent.values() for output in outputs]
-            futures.wait([_threads.submit(self._tidy, list(self._settling), sent)], TIDY_SECONDS)
-
-    def _tidy(self, settling: list[futures.Future[None]], sent: list[SentOutput]) -> None:
-        futures.wait(settling)
-        for output in sent:
-            output.abandon()
-        for claim in (*self.claims, *self.bases.values()):
-            self.folders.update(claim.release())
-        remove_empty(self.folders)
-
-
 class _Output(NamedTuple):
     transfer: Transfer
     path: bytes
@@ -156,7 +60,7 @@ class Stage:
     ) -> None:
         self._workshop, self._lane, self._attempt, self._staging, self._cwd = workshop, lane, attempt, staging, cwd
         self._files = files = workshop.holdings(attempt.family).files
-        self._leftovers: _Leftovers = files.staged or _Leftovers(workshop.reactor, files)
+        self._leftovers: Leftovers = files.staged or Leftovers(workshop.reactor, files)
         files.staged = self._leftovers
         self._leftovers.users += 1
         self._at_home = at_home
@@ -211,7 +115,7 @@ class Stage:
             raise CancelledError
 
     def _off(self, work: Callable[..., _T], *arguments: object) -> Deferred[_T]:
-        return _off_reactor(self._workshop.reactor, partial(work, *arguments))[0]
+        return off_reactor(self._workshop.reactor, partial(work, *arguments))[0]
 
     async def _wait(self, waiting: Deferred[_T]) -> _T:
         self._check()
@@ -223,7 +127,7 @@ class Stage:
 
     async def _wait_for_paths(self, are_busy: Callable[[], bool]) -> None:
         while are_busy():
-            _paths.waiting.append(waiter := Deferred[None]())
+            paths.waiting.append(waiter := Deferred[None]())
             await self._wait(waiter)
 
     # Before the command.
@@ -263,7 +167,7 @@ class Stage:
         for earlier in [each for output in self._outputs for each in self._leftovers.sent.get(output.path, ())]:
             if not earlier.overdue and earlier in self._leftovers.sent.get(earlier.path, ()):
                 earlier.waiting.append(waiter := Deferred[None]())
-                timer = self._workshop.reactor.callLater(RECEIPT_SECONDS, _wake, [waiter])
+                timer = self._workshop.reactor.callLater(RECEIPT_SECONDS, wake, [waiter])
                 await self._wait(waiter)
                 earlier.overdue = True
                 if timer.active():
@@ -284,18 +188,18 @@ class Stage:
     async def _take_paths(self) -> None:
         """All at once, so that no two tasks wait for each other."""
         wanted = {path: transfer.version for path, (transfer, _) in self._inputs.items()}
-        await self._wait_for_paths(lambda: any(_paths.versions.get(p, new) != new for p, new in wanted.items()))
+        await self._wait_for_paths(lambda: any(paths.versions.get(p, new) != new for p, new in wanted.items()))
         self._used = list(wanted)
-        _paths.versions.update(wanted)
-        _paths.users.update(self._used)
+        paths.versions.update(wanted)
+        paths.users.update(self._used)
 
     async def _bring(self, path: bytes) -> None:
         transfer, _ = self._inputs[path]
-        await self._wait_for_paths(lambda: path in _paths.filling)
-        _paths.filling.add(path)
+        await self._wait_for_paths(lambda: path in paths.filling)
+        paths.filling.add(path)
         try:
             claim = None
-            version, copy = _paths.placed.get(path, (b"", b""))
+            version, copy = paths.placed.get(path, (b"", b""))
             if version == transfer.version:
                 if transfer.base and path in self._leftovers.bases:
                     return
@@ -306,13 +210,13 @@ class Stage:
                 await self._wait(self._files.when_whole(transfer.blob))
             except OSError as error:
                 raise JobmeshError(spool_failure(error, self._lane.family.session.name)) from None
-            _paths.placed.pop(path, None)
+            paths.placed.pop(path, None)
             if copy := await self._off(self._place, path, claim):
-                _paths.placed[path] = transfer.version, copy
+                paths.placed[path] = transfer.version, copy
                 self._leftovers.remembered.add(path)
         finally:
-            _paths.filling.remove(path)
-            _paths.wake()
+            paths.filling.remove(path)
+            paths.wake()
 
     def _claim(self, path: bytes) -> Claim:
         self._make_folder(os.path.dirname(path))
@@ -389,10 +293,10 @@ class Stage:
         if self._staging.cleanup:
             self._leftovers.folders |= self._folders
         for path in self._used:
-            _paths.users[path] -= 1
-            if not _paths.users[path]:
-                del _paths.users[path], _paths.versions[path]
-        _paths.wake()
+            paths.users[path] -= 1
+            if not paths.users[path]:
+                del paths.users[path], paths.versions[path]
+        paths.wake()
         self._leftovers.let_go()
 
     def _put_off(self) -> None:

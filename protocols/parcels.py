@@ -23,6 +23,7 @@ from jobmesh.protocols.spool import CHUNK_BYTES
 FORMAT_VERSION = 1
 PART_PREFIX, CLAIM_PREFIX = b".jobmesh-part-", b".jobmesh-use-"
 _ITEM, _FOLDER, _LINK, _FILE, _DATA, _FILE_END, _ITEM_END, _FAULT = range(8)
+_DATA_BYTES = CHUNK_BYTES - 16  # so that one record fills a chunk, which then needs no copying
 _COARSEST_CLOCK_NS = 2 * 10**9  # that a file system keeps times by
 
 
@@ -95,14 +96,16 @@ class Parcel:
         self.fault = ""
 
     def __iter__(self) -> Iterator[bytes]:
-        chunk, pack = bytearray(), msgpack.Packer().pack
-        for record in self._records():
-            chunk += pack(record)
-            while len(chunk) >= CHUNK_BYTES:
-                yield bytes(memoryview(chunk)[:CHUNK_BYTES])  # Larger ones would make a spool spill to the disk.
-                del chunk[:CHUNK_BYTES]
+        chunk: list[bytes] = []
+        size = 0
+        for record in map(msgpack.Packer().pack, self._records()):
+            if size + len(record) > CHUNK_BYTES:  # Larger ones would make a spool spill to the disk.
+                yield b"".join(chunk)
+                chunk, size = [], 0
+            chunk.append(record)
+            size += len(record)
         if chunk:
-            yield bytes(chunk)
+            yield b"".join(chunk)
 
     def _records(self) -> Iterator[tuple[Any, ...]]:
         for number, top, perhaps_shared, receipt in self._items:
@@ -128,7 +131,7 @@ def _file_records(name: bytes, path: bytes) -> Iterator[tuple[Any, ...]]:
         yield _FILE, name, status.st_mode, status.st_mtime_ns
         left, checksum = status.st_size, 0
         while left:
-            if not (data := file.read(min(left, CHUNK_BYTES))):
+            if not (data := file.read(min(left, _DATA_BYTES))):
                 raise OSError(0, "it shrank while it was being sent", path)
             left, checksum = left - len(data), zlib.crc32(data, checksum)
             yield _DATA, data
@@ -218,10 +221,11 @@ class Receiver:
             self._checksum = 0
         elif kind == _FOLDER:
             name, mode = fields
-            os.mkdir(self._items[-1].path(name), 0o700)
-            os.chmod(self._items[-1].path(name), mode & 0o777 | 0o700)
-            self._items[-1].folders[name] = mode & 0o777
-            self._items[-1].take_marker(self._items[-1].target(name))
+            item, mode = self._items[-1], mode & 0o777
+            os.mkdir(path := item.path(name), 0o700)
+            item.folders[name] = mode
+            os.chmod(path, mode | 0o700)
+            item.take_marker(item.target(name))
         elif kind == _LINK and _stays_inside(*fields):
             os.symlink(fields[1], self._items[-1].path(fields[0]))
         else:

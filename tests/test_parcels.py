@@ -1,5 +1,8 @@
 import os
+import random
+import subprocess
 import zlib
+from contextlib import suppress
 from pathlib import Path
 
 import msgpack
@@ -71,6 +74,23 @@ def test_a_parcel_cut_anywhere_leaves_the_old_result_whole():
         assert (os.listdir("here/out"), Path("here/out/b").read_text()) == (["b"], "old")
     receive(data[at : at + 1] for at in range(len(data)))
     assert Path("here/out/b").read_text() == Path("here/out/inner/a").read_text() == "new"
+
+
+def test_a_damaged_parcel_is_refused_or_stays_in_its_place():
+    Path("source/inner").mkdir(parents=True)
+    Path("source/inner/a").write_text("text")
+    os.symlink("inner/a", "source/link")
+    whole, chance = b"".join(p.Parcel([p.Item(0, b"source")])), random.Random(1)
+    for _ in range(int(os.environ.get("JOBMESH_TEST_EXAMPLES", "300"))):
+        data = bytearray(whole)
+        for _ in range(chance.randint(1, 3)):
+            data[chance.randrange(len(data))] = chance.randrange(256)
+        with suppress(JobmeshError):
+            receive([bytes(data)])
+        assert set(os.listdir()) <= {"here", "source"}
+        assert not os.path.exists("here") or os.listdir("here") in ([], ["out"])
+        if os.path.lexists("here/out"):
+            subprocess.run(["sh", "-c", "chmod -R u+rwx here; rm -r here"], check=True)
 
 
 def test_a_link_to_a_folder_that_holds_it_is_refused():

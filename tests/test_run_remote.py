@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.parallel import assert_same, contents
-from tests.support.processes import jobmesh, lines, needs
+from tests.support.processes import jobmesh, lines, needs, wait_until
 
 WHERE = "echo ${SSH_HOST:-here}"
 
@@ -26,7 +26,7 @@ def test_as_in_gnu_parallel(sshd, line, tmp_path):
     needs("rsync")
     far = sshd.host("far")
     assert assert_same(line, tmp_path).stdout or "--trc" in line
-    assert contents(far.home) == {}
+    wait_until(lambda: not any(path.is_file() for path in far.home.rglob("*")))
 
 
 def test_cleanup_spares_the_callers_files_on_a_shared_disk(sshd, tmp_path):

@@ -25,7 +25,7 @@ def test_divide_aggregate_and_collect_gives_the_serial_runs_output(sshd):
     assert len(serial.splitlines()) > 500
     for nodes in ("1/host1,1/host2", "1/:,host1"):
         assert shell(f"{CLICKS}/run.sh clicks.txt {nodes}") == serial
-    assert [files(host.home) for host in hosts] == [[], []]
+    wait_until(lambda: [files(host.home) for host in hosts] == [[], []])
 
 
 def test_the_manuals_examples_run(sshd):
@@ -39,7 +39,7 @@ def test_the_manuals_examples_run(sshd):
     assert [Path(f"logs/{name}.hits").read_text() for name in "abcdef"] == [f"{name} apple\n" for name in "abcdef"]
     write("script.py", example("docs/ssh.md", "python", "outputs="))
     assert shell(f"{sys.executable} script.py") == "apple\npear\n\n"
-    assert [files(host.home) for host in hosts] == [[], []]
+    wait_until(lambda: [files(host.home) for host in hosts] == [[], []])
 
 
 def test_a_base_file_goes_once_and_without_cleanup_copies_stay(sshd, tmp_path):
@@ -72,7 +72,7 @@ def test_fresh_directories_get_the_base_file_each_and_go_afterwards(sshd):
     moves = ["--workdir", "...", "--basefile", "base", "--trc", "{}.out"]
     jobmesh("run", "-S", "host1", *moves, "ls | tr -d '\\n' > ../{#}; mv ../{#} {}.out", ":::", *"abc")
     assert [Path(f"{name}.out").read_text() for name in "abc"] == ["abase", "bbase", "basec"]
-    assert files(host.home) == []
+    wait_until(lambda: files(host.home) == [])
 
 
 def test_a_rerun_on_the_same_disk_cleans_up_after_a_killed_agent(sshd):
@@ -80,7 +80,7 @@ def test_a_rerun_on_the_same_disk_cleans_up_after_a_killed_agent(sshd):
     write("in", "text")
     line = "test $JOBMESH_ATTEMPT = 2 || { kill -9 $(ps -o ppid= $(ps -o ppid= $PPID)); sleep 60; }; cat {}"
     assert jobmesh("run", "-S", "host1", "--transfer", "--cleanup", line, ":::", "in").stdout == "text"
-    assert os.listdir(host.home) == []
+    wait_until(lambda: os.listdir(host.home) == [])
 
 
 def test_a_result_that_the_caller_could_not_keep_stays_on_the_node(sshd):

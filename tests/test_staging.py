@@ -143,7 +143,7 @@ def test_what_the_node_had_before_is_never_deleted(far):
         line = "cat same stale dir/ours | tee res/made"
         process = cluster.spawn(line, cwd=far, inputs=["same", "stale", "dir"], outputs="res")
         assert process.result().stdout == b"samenewours"
-    assert files(far) == ["dir", "dir/theirs", "res", "res/theirs", "same", "stale"]
+    wait_until(lambda: files(far) == ["dir", "dir/theirs", "res", "res/theirs", "same", "stale"])
     assert files("res") == ["made", "theirs"]
 
 
@@ -276,4 +276,4 @@ def test_staged_and_plain_commands_mix_in_one_lane_and_may_be_killed_at_any_poin
             if number not in doomed or result.returncode == 0:
                 assert (result.stdout, result.stderr) == (b"%d" % number, b"")
                 assert not number % 3 or Path(f"{number}.out").read_text() == str(number)
-    assert set(files(far)) <= {f"{number}.out" for number in doomed}
+    wait_until(lambda: set(files(far)) <= {f"{number}.out" for number in doomed})
