@@ -17,13 +17,17 @@ def node_state(node: Node) -> str:
 def obstacle(scheduler: Scheduler, roster: Roster, family: Family) -> str:
     """What keeps these tasks from every node, however long they wait their turn. Empty if nothing does."""
     nodes, job = list(roster.by_name.values()), family.job
-    able = [node for node in nodes if could_run(node, family.profile)]
-    if any(node.up and not node.draining and not is_benched(node, job, family.profile, nodes) for node in able):
-        return ""
+    able = []
+    for node in nodes:
+        if could_run(node, family.profile):
+            if node.up and not node.draining and not is_benched(node, job, family.profile, nodes):
+                return ""
+            able.append(node)
+    reached = {node.source for node in nodes}
     absent = [
         f"{source.spelling}: {_absence(source, family)}"
         for source in roster.sources.values()
-        if source.shortfall or not any(node.source is source for node in nodes)
+        if source.shortfall or source not in reached
     ]
     if not able:
         if not nodes:

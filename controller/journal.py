@@ -5,11 +5,11 @@ applied only once it is stored, so a full disk refuses it cleanly. The core's ow
 if they do not fit, they are tried again until they do, and whatever depends on them waits.
 """
 
-import glob
 import os
 import sqlite3
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from typing import Any
 
 from twisted.logger import Logger
@@ -222,18 +222,21 @@ class Journal(Records):
 
         self.after_commit(let_go)
 
-    def forget(self, job: int) -> None:
+    def forget(self, jobs: Collection[int]) -> None:
         def remove_files() -> None:
-            for path in glob.glob(os.path.join(glob.escape(self._jobs_folder), f"{job}.*")):
-                _remove(path)
+            prefixes = set(map(str, jobs))
+            for name in os.listdir(self._jobs_folder):
+                if name.partition(".")[0] in prefixes:
+                    _remove(os.path.join(self._jobs_folder, name))
 
-        if feed := self.feeds.pop(job, None):
-            self._group.feeds.pop(feed, None)
-            self.after_commit(lambda: self._close_feed(feed))
-        self.statements += [(statement, [(job,)]) for statement in db.FORGET_JOB]
+        for job in jobs:
+            if feed := self.feeds.pop(job, None):
+                self._group.feeds.pop(feed, None)
+                self.after_commit(partial(self._close_feed, feed))
+        self.statements += [(statement, [(job,) for job in jobs]) for statement in db.FORGET_JOB]
         if self.trouble:
             remove_files()  # which may be what makes room for the commit
-        self.after_commit(remove_files)
+        self.after_commit(lambda: self._clerk.read(lambda _: remove_files(), _log_error))
 
     # Committing.
 
@@ -320,6 +323,11 @@ class Journal(Records):
             self._reactor.callLater(RETRY_SECONDS, self._try_again)
             self.after_commit(lambda: None)
             self._act()
+
+
+def _log_error(_: object, error: str) -> None:
+    if error:
+        _log.error("{error}", error=error)
 
 
 def _sync(path: str) -> None:

@@ -116,8 +116,8 @@ class Lookups(Request):
             if needed := [job for job in jobs or () if job in awaited]:
                 raise JobmeshError(f"job {awaited[needed[0]]} depends on job {needed[0]}, and has not finished")
             found = [job for job in found if job not in awaited]
+            self._journal.forget(found)
             for job in found:
-                self._journal.forget(job)
                 self._controller.core.conditions.finished.pop(job, None)
             self._read(lambda database: database.shrink(), lambda _: self._confirm(found))
 
@@ -126,7 +126,5 @@ class Lookups(Request):
 
 def _first_unfinished(job: Job, start: int) -> int:
     """Of the tasks numbered `start` or higher, counting those that a client may yet add."""
-    numbers = [number for number in job.tasks if number >= start]
-    for family in job.families.values():
-        numbers += [rest[0] for rest in family.unborn.upward_of(start)]
+    numbers = views.lowest_numbers(job, (number for number in job.tasks if number >= start), start, 1)
     return min(numbers, default=LAST_TASK if job.sealed else LAST_TASK - 1)

@@ -171,6 +171,11 @@ def bring_up_to_date(core: ControllerCore, id: int, tasks: list[View]) -> None:
 def waiting_numbers(job: Job, first: int, most: int) -> list[int]:
     """The lowest numbers, from `first` on, of the tasks that have neither started nor ended."""
     numbers = (number for number, task in job.tasks.items() if number >= first and task.state is not RUNNING)
+    return lowest_numbers(job, numbers, first, most)
+
+
+def lowest_numbers(job: Job, numbers: Iterable[int], first: int, most: int) -> list[int]:
+    """Of `numbers`, which come in the order of `job.tasks`, and of the arrays' unborn tasks from `first` on."""
     arrays = [family.unborn for family in job.families.values() if family.array_payload]
     # Only retries and arrays put tasks out of order, and to sort a million would hold the mesh up.
     listed = heapq.nsmallest(most, numbers) if job.round or arrays else numbers

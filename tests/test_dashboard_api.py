@@ -176,6 +176,9 @@ def test_metrics_and_time_left():
     assert all(name.startswith("jobmesh_") and f"`{name}`" in manual for name, *_ in samples)
     assert all(f"`{route.method} {route.path}`" in manual for route in ROUTES)
     wait_until(lambda: any(failed for _, _, failed in api.get("overview")["throughput"]))
+    submit_array("quick", 10**6, "true")
+    Path("end").touch()
+    wait_until(lambda: int(api.request("GET", "/api/info").getheader("Jobmesh-Rate")) > 10)
 
 
 def test_the_csv_keeps_names_and_commands_as_text():

@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 
 from tests.support.daemons import ask, detach
 from tests.support.dashboard import Api, chromium, submit, submit_array, until_exists, up
-from tests.support.processes import jobmesh, needs, start_jobmesh
+from tests.support.processes import jobmesh, needs, start_jobmesh, wait_until
 
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>&amp;"
 expect.set_options(timeout=45_000)
@@ -64,6 +64,20 @@ def test_follows_a_running_job_to_its_end(page):
     expect(row(page, "Finished jobs", "roast")).to_contain_text("3 / 3")
     page.get_by_role("link", name="History").click()
     expect(row(page, "History", "roast")).to_contain_text("MiB")
+
+
+def test_asks_less_often_while_the_mesh_is_busy(page):
+    def as_if_busy(route):
+        response = route.fetch()
+        route.fulfill(response=response, headers={**response.headers, "jobmesh-rate": "2000"})
+
+    page.add_init_script("""const set = setTimeout; window.rests = [];
+        window.setTimeout = (call, ms, ...rest) => (call.name === "ask" && rests.push(ms), set(call, ms, ...rest));""")
+    page.goto(up().url)
+    wait_until(lambda: page.evaluate("rests.at(-1)") == 1000)
+    page.route("**/api/**", as_if_busy)
+    wait_until(lambda: page.evaluate("rests.at(-1)") == 2500)
+    page.unroute_all(behavior="wait")
 
 
 def test_a_node_dies_and_its_task_moves(page, mesh):

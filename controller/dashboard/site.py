@@ -86,6 +86,8 @@ class _Root(resource.Resource):
 
             send(200, metrics.CONTENT_TYPE, metrics.render(self._dashboard))
         else:
+            samples = self._dashboard.throughput
+            request.setHeader("Jobmesh-Rate", f"{sum(samples[-1][1:]) if samples else 0:.0f}")
             api.serve(self._dashboard.controller, method, path, query, send_json, request.setHeader)
         return server.NOT_DONE_YET
 

@@ -6,6 +6,9 @@ const PATIENCE_MS = 6000;
 // A page rests this many times as long as the controller spent on its last question, so that watching costs little.
 const REST_FACTOR = 100;
 const LONGEST_REST_MS = 30000;
+// At such a rate the mesh is short of CPU, and a browser on its machine takes that from the tasks.
+const BUSY_TASKS_PER_SECOND = 500;
+const BUSY_REST_MS = 2500;
 
 // Local storage belongs to one port, where a cookie would go to every port of the host.
 const given = new URLSearchParams(location.search).get("token");
@@ -18,6 +21,7 @@ const events = new EventTarget();
 let connection = { state: "up", heard: null };
 let clockOffset = 0;
 let spentMs = 0;
+let leastRestMs = 0;
 
 /** The controller's time, which the browser's may differ from. */
 export const now = () => Date.now() / 1000 + clockOffset;
@@ -57,6 +61,7 @@ async function request(method, path) {
   }
   clockOffset = Number(response.headers.get("Jobmesh-Time")) - Date.now() / 1000;
   spentMs += Number(response.headers.get("Server-Timing")?.split("dur=")[1] ?? 0);
+  leastRestMs = Number(response.headers.get("Jobmesh-Rate")) > BUSY_TASKS_PER_SECOND ? BUSY_REST_MS : 0;
   report(response.status === 401 ? "refused" : "up");
   if (response.status === 401) throw new Unanswered("the controller does not know this page's token");
   if (!response.ok) throw new Error(body.error);
@@ -95,7 +100,8 @@ export function usePoll(load, key, { live = true, every = () => 1000 } = {}) {
         else if (wanted) setResult({ error: error.message, key });
       }
       busy = false;
-      const rest = Math.max(data ? every(data) : 1000, Math.min(LONGEST_REST_MS, REST_FACTOR * (spentMs - spentBefore)));
+      const earned = Math.min(LONGEST_REST_MS, REST_FACTOR * (spentMs - spentBefore));
+      const rest = Math.max(data ? every(data) : 1000, earned, leastRestMs);
       if (wanted && (stale || (again && !document.hidden))) timer = setTimeout(ask, stale ? 0 : rest);
     }
     const shown = () => document.hidden || ask();
