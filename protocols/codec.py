@@ -1,7 +1,7 @@
 """Messages are named tuples. On the wire and on disk each is a msgpack pair: its code, and its fields."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgpack
 
@@ -9,11 +9,18 @@ MAX_MESSAGE_BYTES = 128 * 2**20
 # Senders end a batch here, which keeps every message below that.
 BATCH_BYTES = 16 * 2**20
 BATCH_RESULTS = 1024
+_HARMLESS_BYTES = 4096
+_IS_COMPILED = msgpack.Unpacker.__module__ != "msgpack.fallback"
 
 Message = tuple[Any, ...]
+Name = Annotated[str, "printable, and at most 255 characters"]
 _Class = TypeVar("_Class", bound=type)
 _classes: dict[int, Callable[..., Message]] = {}
 _codes: dict[type, int] = {}
+
+
+class Misfit(ValueError):
+    """What a peer has sent is not what the protocol allows."""
 
 
 def message(code: int) -> Callable[[_Class], _Class]:
@@ -26,6 +33,10 @@ def message(code: int) -> Callable[[_Class], _Class]:
         return cls
 
     return register
+
+
+def class_of(code: int) -> Callable[..., Message] | None:
+    return _classes.get(code)
 
 
 def to_row(item: Message) -> tuple[int, Message]:
@@ -48,7 +59,7 @@ class Encoder:
 
 
 class Decoder:
-    """Turns a stream of bytes, cut anywhere, back into messages."""
+    """Turns a stored stream of bytes, cut anywhere, back into messages."""
 
     def __init__(self) -> None:
         self._unpacker = msgpack.Unpacker(
@@ -74,3 +85,16 @@ def pack(value: object) -> bytes:
 
 def unpack(data: bytes) -> Any:
     return msgpack.unpackb(data, use_list=False, unicode_errors="surrogateescape")
+
+
+def unpack_untrusted(data: bytes | memoryview) -> Any:
+    """Raises Misfit."""
+    try:
+        # Compiled msgpack makes each array as long as it claims to be, so nested lies could fill the memory.
+        if len(data) > _HARMLESS_BYTES and _IS_COMPILED:
+            scout = msgpack.Unpacker(max_buffer_size=len(data), read_size=len(data))
+            scout.feed(data)
+            scout.skip()
+        return msgpack.unpackb(data, use_list=False, unicode_errors="surrogateescape")
+    except (msgpack.UnpackException, ValueError, TypeError, OverflowError) as error:
+        raise Misfit(f"it is no msgpack ({str(error) or type(error).__name__})") from None

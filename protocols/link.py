@@ -1,10 +1,9 @@
 """The one AMP conversation that all daemons and clients hold, whichever side dialled.
 
-After `Hello`, messages travel as one msgpack stream, cut into `Batch` boxes wherever AMP's size limit
+After `Hello`, messages travel as one stream, cut into `Batch` boxes wherever AMP's size limit
 falls. Only a window of that stream is in flight at a time, so `Pulse`s never queue behind much.
 """
 
-import struct
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Protocol
@@ -14,7 +13,9 @@ from twisted.logger import Logger
 from twisted.protocols import amp
 from twisted.python.failure import Failure
 
-from jobmesh.protocols.codec import Decoder, Encoder, Message, from_row, pack, to_row, unpack
+from jobmesh.protocols import grammar
+from jobmesh.protocols.boxes import BATCH, MAX_VALUE_BYTES, PULSE, BoxReader, StreamReader, box, with_length
+from jobmesh.protocols.codec import Encoder, Message, Misfit, pack, unpack_untrusted
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.reactors import Reactor
 
@@ -23,7 +24,8 @@ PULSE_SECONDS = 1.0
 SILENT_PULSES = 4  # that the dialling side lets pass before it tries a new link
 HELLO_PULSES = 10
 WINDOW_BYTES = 2**21
-_MAX_KEYS = 8
+_REASON_LENGTH = 1000
+_HELLO_TAG = b"1"  # AMP numbers its questions, and this is the only one
 _log = Logger()
 
 
@@ -52,8 +54,19 @@ class Pulse(amp.Command):
     requiresAnswer = False
 
 
+class Refuse(amp.Command):
+    """Says why the link is about to be dropped. To send the same again would be of no use."""
+
+    arguments: ClassVar = [(b"reason", amp.Unicode())]
+    requiresAnswer = False
+
+
+_COMMANDS = {command.commandName: command for command in (Hello, Batch, Credit, Pulse, Refuse)}
+
+
 class Listener(Protocol):
-    def received(self, messages: list[Message]) -> None: ...
+    def received(self, messages: list[Message]) -> None:
+        """Raises JobmeshError to refuse one, which ends the link."""
 
     def pulse(self) -> Message | None:
         """What to send with the next heartbeat."""
@@ -63,7 +76,6 @@ class Listener(Protocol):
 
 # Given a link with its peer's role and greeting, returns who listens to it, or raises JobmeshError.
 Welcome = Callable[["Link", str, Any], Listener]
-_BATCH_HEAD = b"\0\x08_command\0\x05Batch\0\x04data"
 
 
 class Link(amp.AMP):
@@ -71,6 +83,7 @@ class Link(amp.AMP):
         super().__init__()  # type: ignore[no-untyped-call]
         self.reason = ""  # why it ended
         self.dropped = False  # by this side
+        self.refused = False  # it ended over a message that one side would not take
         self.dismissed = False  # the peer has asked not to be dialled again
         self.certified_role: str | None = None  # the peer's, on TLS
         self.certified_until: float | None = None
@@ -83,13 +96,13 @@ class Link(amp.AMP):
         self.on_end: list[Callable[[Link], object]] = []
         self.listener: Listener | None = None
         self._reactor, self._role, self._greeting, self._welcome = reactor, role, greeting, welcome
-        self._dialling = dialling
-        self._encode, self._decode = Encoder().encode, Decoder().decode
+        self._dialling = self._awaits_answer = dialling
+        self._encode, self._boxes, self._stream = Encoder().encode, BoxReader(), StreamReader()
+        self._taken: list[Message] = []
         self._unsent: deque[memoryview] = deque()
         self._sources: deque[Iterator[Message]] = deque()
         self._credit = WINDOW_BYTES
         self._owed = 0
-        self._unfinished = b""  # the start of a `Batch` box
         self._paused = self._closing = False
         self._timer: IDelayedCall | None = None
 
@@ -99,7 +112,7 @@ class Link(amp.AMP):
 
     def send(self, messages: list[Message]) -> None:
         if self.open:
-            self._unsent.append(memoryview(b"".join(map(self._encode, messages))))
+            self._enqueue(messages)
             self._pump()
 
     def send_lazily(self, messages: Iterator[Message]) -> None:
@@ -109,7 +122,7 @@ class Link(amp.AMP):
 
     def send_ahead(self, item: Message | None) -> None:
         if self.open:
-            self.callRemote(Pulse, data=pack(to_row(item)) if item is not None else b"")  # type: ignore[no-untyped-call]
+            self._wire.write(b"".join(box(PULSE, b"" if item is None else self._encode(item))))
 
     def pause(self, paused: bool) -> None:
         """Stops the peer's stream within a window. Heartbeats go on."""
@@ -131,16 +144,19 @@ class Link(amp.AMP):
     def _wire(self) -> Any:
         return self.transport
 
+    def _enqueue(self, messages: list[Message]) -> None:
+        pieces = [piece for item in messages for piece in with_length(self._encode(item))]
+        self._unsent.append(memoryview(b"".join(pieces)))
+
     def _pump(self) -> None:
         boxes: list[bytes | memoryview] = []
         while self._credit > 0 and self.open and (self._unsent or self._draw()):
             data = self._unsent.popleft()
-            if len(data) > amp.MAX_VALUE_LENGTH:
-                self._unsent.appendleft(data[amp.MAX_VALUE_LENGTH :])
-                data = data[: amp.MAX_VALUE_LENGTH]
+            if len(data) > MAX_VALUE_BYTES:
+                self._unsent.appendleft(data[MAX_VALUE_BYTES:])
+                data = data[:MAX_VALUE_BYTES]
             self._credit -= len(data)
-            # The bytes that callRemote(Batch) would write, at a tenth of its cost.
-            boxes += (_BATCH_HEAD, struct.pack("!H", len(data)), data, b"\0\0")
+            boxes += box(BATCH, data)
         if boxes:
             self._wire.write(b"".join(boxes))
         if self._closing and not self._unsent and self.open:
@@ -151,7 +167,7 @@ class Link(amp.AMP):
             item = next(self._sources[0], None)
             if item is not None:
                 self._sources.rotate(-1)
-                self._unsent.append(memoryview(self._encode(item)))
+                self._enqueue([item])
                 return True
             self._sources.popleft()
         return False
@@ -193,13 +209,22 @@ class Link(amp.AMP):
             )
         if self.listener is not None:
             raise JobmeshError("a second Hello")
-        self._meet(role, greeting)
+        try:
+            self._meet(role, greeting)
+        except JobmeshError as error:
+            raise JobmeshError(str(error)[:_REASON_LENGTH]) from None  # AMP could not send a longer one.
         return {"role": self._role, "greeting": pack(self._greeting)}
 
     def _meet(self, role: str, greeting: bytes) -> None:
         if self.certified_role is not None and (role == "agent") != (self.certified_role == "agent"):
             raise JobmeshError(f"the {role} holds the wrong certificate: {self.certified_role}.pem")
-        self.listener = self._welcome(self, role, unpack(greeting))
+        try:
+            unpacked = unpack_untrusted(greeting)
+            grammar.check_greeting(role, unpacked)
+        except Misfit as fault:
+            raise JobmeshError(f"the {role}'s greeting is malformed: {fault}") from None
+        self._read = grammar.reader(role, self._role)
+        self.listener = self._welcome(self, role, unpacked)
 
     def _refused(self, failure: Failure) -> None:
         self.drop(failure.getErrorMessage())
@@ -210,64 +235,78 @@ class Link(amp.AMP):
         self._pump()
         return {}
 
+    @Refuse.responder
+    def _was_refused(self, reason: str) -> dict[str, object]:
+        self.refused = True
+        self.drop(f"it refused a message from this side: {reason}")
+        return {}
+
     def dataReceived(self, data: bytes) -> None:
         if self.listener and not self._closing:
             self.silent_pulses = 0
         try:
-            if data := self._skim(data):
-                super().dataReceived(data)  # type: ignore[no-untyped-call]
+            for head, content in self._boxes.feed(data):
+                if self.dropped:
+                    return
+                if head:
+                    self._take(head, content)
+                else:
+                    self._deliver()
+                    super().dataReceived(bytes(content))  # type: ignore[no-untyped-call]
+            self._deliver()
+            self._grant()
+        except (Misfit, JobmeshError) as fault:
+            self._refuse(str(fault))
         except Exception as error:
             _log.failure("Dropping a link over a message that could not be handled")
-            self.drop(f"a message could not be handled: {error!r}")
+            self._refuse(f"it could not be handled ({error!r})")
 
-    def _skim(self, data: bytes) -> bytes:
-        """Takes the `Batch` boxes from the front, at a fraction of what AMP's parser costs. Returns what is left."""
-        if self.listener is None or self._unprocessed or self._currentBox is not None:
-            return data
-        data, self._unfinished = self._unfinished + data, b""
-        at, view, batches = 0, memoryview(data), []
-        while data.startswith(_BATCH_HEAD, at):
-            start = at + len(_BATCH_HEAD) + 2
-            end = start + int.from_bytes(data[start - 2 : start], "big")
-            if end + 2 > len(data):
-                self._unfinished, at = data[at:], len(data)
-            elif data[end] or data[end + 1]:
-                break
-            else:
-                batches.append(view[start:end])
-                at = end + 2
-        if batches and not self.dropped:
-            self._take(self.listener, batches)
-        return data[at:]
+    def _refuse(self, reason: str) -> None:
+        if self.open:
+            reason = reason[:_REASON_LENGTH].encode(errors="replace").decode()
+            _log.warn("Refused a message, and dropped its link: {reason}", reason=reason)
+            self.callRemote(Refuse, reason=reason)  # type: ignore[no-untyped-call]
+            self.refused = True
+            self.drop(f"a message from it was refused: {reason}")
 
-    def _take(self, listener: Listener, batches: list[Any]) -> None:
-        messages: list[Message] = []
-        for data in batches:
+    def _take(self, head: bytes, data: bytes | memoryview) -> None:
+        if self.listener is None:
+            raise Misfit("it came before Hello")
+        if head == BATCH:
             self._owed += len(data)
-            messages += self._decode(data)
-        if messages:
-            listener.received(messages)
-        self._grant()
+            if self._owed > WINDOW_BYTES + MAX_VALUE_BYTES:
+                raise Misfit("it is past the sender's credit")
+            self._taken += map(self._read, self._stream.feed(data))
+        elif data:
+            self._taken.append(self._read(unpack_untrusted(data)))
+
+    def _deliver(self) -> None:
+        if self._taken and self.listener and not self.dropped:
+            messages, self._taken = self._taken, []
+            self.listener.received(messages)
 
     def ampBoxReceived(self, box: amp.AmpBox) -> None:
-        command = box.get(amp.COMMAND)
-        if self.dropped:
-            return
-        if command != b"Batch" and command != b"Pulse":
+        """AMP would answer a faulty box with a traceback in the log, and no reason for the peer."""
+        name = box.get(amp.COMMAND)
+        if name is None:
+            if not (self._awaits_answer and _HELLO_TAG in (box.get(amp.ANSWER), box.get(amp.ERROR))):
+                raise Misfit("it is an AMP box that asks nothing, and answers nothing that was asked")
+            if amp.ERROR in box and not {amp.ERROR_CODE, amp.ERROR_DESCRIPTION} <= box.keys():
+                raise Misfit("it is an AMP error without its code and description")
+            self._awaits_answer = False
+        elif name not in _COMMANDS:
+            raise Misfit(f"there is no command {name!r}")
+        else:
+            try:
+                _COMMANDS[name].parseArguments(box, self)  # type: ignore[no-untyped-call]
+            except (KeyError, ValueError) as error:
+                raise Misfit(f"{name.decode()} has a missing or bad argument ({error})") from None
+            if name == b"Hello" and (self._dialling or amp.ASK not in box):
+                raise Misfit("Hello is for the side that dialled, and asks for an answer")
+        if name in (b"Batch", b"Pulse"):  # with its keys in another order than ours
+            self._take(BATCH if name == b"Batch" else PULSE, box[b"data"])
+        else:
             super().ampBoxReceived(box)  # type: ignore[no-untyped-call]
-        elif self.listener is None:
-            self.drop("it sent messages before Hello")
-        elif command == b"Batch":
-            self._take(self.listener, [box[b"data"]])
-        elif box[b"data"]:
-            self.listener.received([from_row(unpack(box[b"data"]))])
-
-    def proto_value(self, string: bytes) -> str:
-        # AMP itself lets a box grow without end.
-        if self._currentBox is not None and len(self._currentBox) >= _MAX_KEYS:
-            self._currentBox.clear()
-            self.drop("it sent an oversized AMP box")
-        return super().proto_value(string)  # type: ignore[no-untyped-call,no-any-return]
 
     def connectionLost(self, reason: Failure) -> None:  # type: ignore[override]
         if self._timer is not None and self._timer.active():

@@ -1,14 +1,15 @@
 """What a controller and an agent say to each other. docs/protocols.md describes the conversation."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
-from jobmesh.protocols.codec import message
+from jobmesh.protocols.codec import Name, message
+from jobmesh.protocols.tasks import Profile
 
 Key = tuple[int, int]  # job and task
 AttemptKey = tuple[int, int, int]  # job, task and attempt
 # job, task, attempt, outcome, code, seconds, CPU seconds, peak memory, reason, value
-EndedRow = tuple[int, int, int, str, int, float, float, int, str, bytes]
+EndedRow = tuple[int, int, int, Name, int, float, float, int, str, bytes]
 
 LEASE_MARGIN_SECONDS = 1.0  # attempts are suspended this long before the controller may replace them
 LEAST_PATIENCE_SECONDS = 7.0
@@ -29,8 +30,8 @@ def patience_for(age: float) -> float:
 class Facts(NamedTuple):
     """An agent's greeting."""
 
-    name: str
-    boot: str  # new with each agent process
+    name: Name
+    boot: Name  # new with each agent process
     slots: int
     memory: int = 0
     resources: Sequence[tuple[str, int]] = ()
@@ -51,7 +52,7 @@ class Facts(NamedTuple):
 class Engage(NamedTuple):
     """Opens or resumes a session. The agent answers with `Holding`, and reports nothing until `Resume`."""
 
-    controller: str
+    controller: Name
     standing: bool
     name: str  # the node's, as this controller knows it
     slots: int
@@ -78,7 +79,7 @@ class Echo(NamedTuple):
 class Prepare(NamedTuple):
     job: int
     number: int
-    profile: tuple[Any, ...]
+    profile: Annotated[tuple[Any, ...], Profile]
 
 
 @message(5)
@@ -162,7 +163,7 @@ class Overbook(NamedTuple):
 
 @message(20)
 class Holding(NamedTuple):
-    session: str  # changes when the agent has given up an earlier session's attempts
+    session: Name  # changes when the agent has given up an earlier session's attempts
     stamp: float
     attempts: Sequence[tuple[int, int, int, float | None]]  # job, task, attempt, age if started
     jobs: Sequence[int]  # for which it keeps anything

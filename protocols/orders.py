@@ -1,23 +1,23 @@
 """What a client and a controller say to each other."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
-from jobmesh.protocols.codec import message
-from jobmesh.protocols.tasks import Result, TaskRow
+from jobmesh.protocols.codec import Name, message
+from jobmesh.protocols.tasks import JobSpec, Profile, Result, TaskRow
 
 # The steps that build a job. The journal stores them as they are, and replays them after a restart.
 
 
 @message(40)
 class Open(NamedTuple):
-    spec: tuple[Any, ...]
+    spec: Annotated[tuple[Any, ...], JobSpec]
 
 
 @message(41)
 class Define(NamedTuple):
     number: int
-    profile: tuple[Any, ...]
+    profile: Annotated[tuple[Any, ...], Profile]
 
 
 @message(42)
@@ -66,7 +66,7 @@ class Seal(NamedTuple):
 class Submit(NamedTuple):
     """One step. Its token and number let the controller store it once, however often it is sent."""
 
-    token: str
+    token: Name
     number: int
     step: tuple[Any, ...]  # as `codec.to_row` gives it
 
@@ -75,7 +75,7 @@ class Submit(NamedTuple):
 class Follow(NamedTuple):
     """Asks for a job's events from a position in its feed."""
 
-    token: str
+    token: Name
     position: int
 
 
@@ -91,7 +91,7 @@ class Ask(NamedTuple):
 
 @message(60)
 class Accepted(NamedTuple):
-    token: str
+    token: Name
     job: int
     steps: int  # stored so far
 

@@ -7,10 +7,11 @@ The journal stores these tuples by position: add fields at the end, with a defau
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgpack
 
+from jobmesh.protocols.codec import Name
 from jobmesh.protocols.errors import JobmeshError
 
 STOP_GRACE_SECONDS = 2.0
@@ -37,7 +38,7 @@ Environment = tuple[tuple[bytes, bytes], ...]
 class Profile(NamedTuple):
     """Where and how tasks run."""
 
-    kind: str = "command"  # or "call", which runs in a warm Python worker
+    kind: Name = "command"  # or "call", which runs in a warm Python worker
     label: str = ""  # a name for these tasks in the history
     cpus: int = 1
     memory: int = 0  # bytes; 0 neither reserves nor limits
@@ -67,6 +68,16 @@ class Profile(NamedTuple):
     overflow: bytes = b""  # a folder of a caller on the node: long stdout goes on in a file there, named by OVERFLOW
 
     @property
+    def fault(self) -> str:
+        """Why no node could ever take such tasks, if none could."""
+        if self.cpus < 1 or self.memory < 0 or any(amount < 0 for _, amount in self.resources):
+            return "a task needs at least one CPU, and no negative amount of anything"
+        for name, amount, capacity in self.counters:
+            if not 0 < amount <= capacity:
+                return f"a task asks for {amount} of {name}, and there are {capacity} in all"
+        return ""
+
+    @property
     def pinned(self) -> bool:
         return len(self.nodes) == 1 and not self.nodes[0].startswith("@")
 
@@ -76,14 +87,23 @@ class Profile(NamedTuple):
         return self.requeue and not self.pinned
 
 
+class Condition(NamedTuple):
+    """Something about another job that a job waits for."""
+
+    kind: Name  # "succeeded", "failed", "ended", "started", "each" (task by task), "namesakes" or "time"
+    job: int = 0
+    task: int | None = None
+    delay: float = 0.0  # seconds more, for "started"; the wall-clock time itself, for "time"
+
+
 class JobSpec(NamedTuple):
     name: str = ""
-    origin: str = ""  # the front end that made it
+    origin: Name = ""  # the front end that made it
     limit: int = 0  # tasks at once; 0 for no limit
     limit_per_node: int = 0
     delay: float = 0.0  # seconds between starts
     held: bool = False
-    conditions: tuple[tuple[Any, ...], ...] = ()  # `Condition`s that must hold before any task starts
+    conditions: tuple[Annotated[tuple[Any, ...], Condition], ...] = ()  # that must hold before any task starts
     any_condition: bool = False  # one is enough
     details: bytes = b""  # for the front end alone
     hold_after: tuple[str, int] | None = None  # the job is held when so many have "succeeded", "failed" or "ended"
@@ -93,15 +113,6 @@ class JobSpec(NamedTuple):
     @property
     def awaited_jobs(self) -> list[int]:
         return [Condition(*row).job for row in self.conditions]
-
-
-class Condition(NamedTuple):
-    """Something about another job that a job waits for."""
-
-    kind: str  # "succeeded", "failed", "ended", "started", "each" (task by task), "namesakes" or "time"
-    job: int = 0
-    task: int | None = None
-    delay: float = 0.0  # seconds more, for "started"; the wall-clock time itself, for "time"
 
 
 class Command(NamedTuple):

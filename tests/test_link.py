@@ -1,5 +1,6 @@
 """Both ends of a link, joined in memory on a clock of the test's."""
 
+import math
 import os
 import random
 
@@ -10,16 +11,20 @@ from twisted.internet.testing import StringTransport
 from twisted.protocols import amp
 from twisted.python.failure import Failure
 
-from jobmesh.protocols.codec import Decoder, Encoder
-from jobmesh.protocols.link import WINDOW_BYTES, Batch, Link
-from jobmesh.protocols.messages import Beat, Output, Report
+from jobmesh.agent.keeper.frames import FrameReader, frame
+from jobmesh.protocols.boxes import with_length
+from jobmesh.protocols.codec import Decoder, Encoder, pack, to_row
+from jobmesh.protocols.link import WINDOW_BYTES, Batch, Credit, Link, Pulse
+from jobmesh.protocols.messages import Beat, Facts, Output, Report
 from jobmesh.protocols.spool import MEMORY_BYTES, Spool
+
+FACTS = Facts("a", "boot", 1)
 
 
 class Side:
-    def __init__(self, clock, dialling):
+    def __init__(self, clock, dialling, role="controller"):
         self.messages, self.beat = [], None
-        self.link = Link(clock, "agent", None, lambda *_: self, dialling=dialling)
+        self.link = Link(clock, role, FACTS if role == "agent" else "", lambda *_: self, dialling=dialling)
         self.transport = StringTransport()
         self.link.makeConnection(self.transport)
 
@@ -36,7 +41,7 @@ class Side:
 class Pair:
     def __init__(self):
         self.clock = Clock()
-        self.near, self.far = Side(self.clock, dialling=True), Side(self.clock, dialling=False)
+        self.near, self.far = Side(self.clock, dialling=True, role="agent"), Side(self.clock, dialling=False)
         self.pump()
 
     def pump(self, most=lambda: 2**16):
@@ -63,12 +68,14 @@ def test_messages_of_any_size_cross_however_the_bytes_are_cut():
     assert pair.far.messages == messages
 
 
-def test_the_quick_way_to_send_a_batch_is_plain_amp():
+def test_the_quick_way_to_send_batches_and_pulses_is_plain_amp():
     pair = Pair()
     pair.near.link.send([message := output(10)])
+    pair.near.link.send_ahead(None)
     quick = pair.near.transport.value()
     pair.near.transport.clear()
-    pair.near.link.callRemote(Batch, data=Encoder().encode(message))
+    pair.near.link.callRemote(Batch, data=b"".join(with_length(Encoder().encode(message))))
+    pair.near.link.callRemote(Pulse, data=b"")
     assert quick == pair.near.transport.value()
 
 
@@ -103,28 +110,109 @@ def test_a_peer_that_never_says_hello_is_dropped():
     assert not clock.getDelayedCalls()
 
 
+def batch(stream):
+    pieces = [stream[at : at + 60_000] for at in range(0, len(stream), 60_000)]
+    return b"".join(amp.AmpBox({b"_command": b"Batch", b"data": piece}).serialize() for piece in pieces)
+
+
+def message(row):
+    return batch(b"".join(with_length(row if type(row) is bytes else pack(row))))
+
+
 @pytest.mark.parametrize(
-    ("box", "reason"),
+    ("data", "reason"),
     [
-        ({b"key %d" % number: b"x" for number in range(50)}, "oversized"),
-        ({b"_command": b"Batch", b"data": b"\x90"}, "before Hello"),
+        (b"GET / HTTP/1.1", "it is no AMP box"),
+        ({b"key %d" % number: b"x" for number in range(50)}, "oversized AMP box"),
+        ({}, "asks nothing"),
+        ({b"_answer": b"1"}, "answers nothing that was asked"),
+        ({b"_command": b"StartTLS", b"_ask": b"2"}, "there is no command b'StartTLS'"),
+        ({b"_command": b"Credit", b"size": b"x"}, "Credit has a missing or bad argument"),
+        ({b"_command": b"Batch"}, "Batch has a missing or bad argument"),
+        (batch(b"\x08\0\0\x01"), "134,217,729 bytes are past the limit of 128 MiB"),
+        (message(b"\xc1"), "it is no msgpack"),
+        (message(b"\xdd\0\x0f\0\0" * 1000 + bytes(2**20)), "it is no msgpack"),  # 8 GB, if believed
+        (message(7), "no pair of a code and fields"),
+        (message((39, ())), "its code, 39, is none that the agent may send the controller"),
+        (message((10, (1,))), "its code, 10, is none that the agent may send the controller"),
+        (message((21, (1.0,))), "Beat has 1 fields, where 3 are needed"),
+        (message((21, (1.0, math.nan, 0.0))), "Beat.echoed is not a number"),
+        (message((23, (2**63, (), (), None))), "Report.number is past 63 bits"),
+        (message((23, (1, ((1, 1, 1), (1, "2", 1)), (), None))), "Report.started[1] is str, where int is needed"),
+        (message((23, (1, (), (), 5))), "Report.returned is int, where an array is needed"),
     ],
+    ids=lambda value: value if type(value) is str else "",
 )
-def test_what_no_daemon_would_send(box, reason):
+def test_both_sides_hear_why_a_message_is_refused(data, reason):
+    pair = Pair()
+    pair.far.link.dataReceived(data if type(data) is bytes else amp.AmpBox(data).serialize())
+    pair.pump()
+    for side in (pair.near, pair.far):
+        assert side.transport.disconnected and side.link.refused and reason in side.link.reason and not side.messages
+
+
+def test_nothing_is_taken_before_hello_or_past_the_credit():
     side = Side(Clock(), dialling=False)
-    side.link.dataReceived(amp.AmpBox(box).serialize())
-    assert side.transport.disconnected and reason in side.link.reason
+    side.link.dataReceived(message(to_row(output(1))))
+    assert side.transport.disconnected and "before Hello" in side.link.reason
+    pair = Pair()
+    pair.far.link.pause(True)
+    pair.far.link.dataReceived(message(to_row(output(2 * WINDOW_BYTES))))
+    assert "past the sender's credit" in pair.far.link.reason
 
 
-def test_the_decoder_answers_any_damage_with_one_kind_of_error():
+def test_a_peer_may_order_the_keys_of_a_box_as_it_likes():
+    pair, data = Pair(), b"".join(with_length(Encoder().encode(sent := output(10))))
+    pair.far.link.dataReceived(b"\0\4data\0" + bytes([len(data)]) + data + b"\0\x08_command\0\5Batch\0\0")
+    assert pair.far.messages == [sent]
+
+
+def damaged(sound, chance):
+    data = bytearray(sound)
+    for _ in range(chance.randint(1, 3)):
+        at = chance.randrange(len(data))
+        data[at : at + chance.choice([0, 1, 1, 1, 5])] = chance.randbytes(chance.choice([0, 1, 1, 1, 5]))
+    return bytes(data)
+
+
+@pytest.mark.parametrize("dialling", [False, True])
+def test_any_damage_to_a_conversation_is_harmless_or_refused_with_a_reason(dialling):
+    """The `home` fixture fails the test if a failure is logged."""
+    pair, chance, reasons = Pair(), random.Random(4), set()
+    pair.near.link.send([output(20), Report(1, [(1, 2, 3)], [], None)])
+    pair.near.link.send_ahead(Beat(1.0, 2.0, 3.0))
+    pair.near.link.callRemote(Credit, size=5)
+    opening = {b"_answer": b"1"} if dialling else {b"_command": b"Hello", b"_ask": b"1", b"version": b"1"}
+    hello = amp.AmpBox({**opening, b"role": b"agent", b"greeting": pack(FACTS)})
+    sound = hello.serialize() + pair.near.transport.value()
+    for number in range(int(os.environ.get("JOBMESH_FUZZ", "2000"))):
+        side = Side(Clock(), dialling, "controller")
+        data = damaged(sound, chance) if number else sound
+        cut = chance.randrange(len(data))
+        side.link.dataReceived(data[:cut])
+        side.link.dataReceived(data[cut:])
+        assert bool(side.link.reason) == side.transport.disconnecting and (number or len(side.messages) == 3)
+        reasons.add(side.link.reason)
+    assert len(reasons) > 50
+
+
+def test_frames_cross_however_the_bytes_are_cut():
+    chance, reader, heard = random.Random(5), FrameReader(), []
+    frames = [("output", number, chance.randbytes(chance.choice([0, 1, 70_000]))) for number in range(100)]
+    data = memoryview(b"".join(frame(*fields) for fields in frames))
+    while data:
+        size = chance.choice([1, 2, 3, 1000, 70_000])
+        heard += reader.feed(bytes(data[:size]))
+        data = data[size:]
+    assert heard == frames
+
+
+def test_the_decoder_of_stored_messages_answers_any_damage_with_one_kind_of_error():
     chance, refused = random.Random(2), 0
     sound = b"".join(map(Encoder().encode, [output(20), Report(1, [(1, 2, 3)], [], None), Beat(1.0, 2.0, 3.0)]))
     for _ in range(5000):
-        damaged = bytearray(sound)
-        for _ in range(chance.randint(1, 4)):
-            damaged[chance.randrange(len(damaged))] = chance.randrange(256)
         try:
-            Decoder().decode(bytes(damaged))
+            Decoder().decode(damaged(sound, chance))
         except ValueError as error:
             refused += str(error).startswith("malformed message")
     assert refused > 1000

@@ -1,0 +1,173 @@
+"""What a peer may send: which messages, and of what types their fields are, as the annotations say.
+
+Nothing from a link reaches a core or a journal unchecked. Rows are checked a column at a time, so that a batch of a
+thousand costs little more than one.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from functools import cache
+from itertools import chain
+from math import isnan
+from types import NoneType, UnionType
+from typing import Annotated, Any, Union, get_args, get_origin
+
+from jobmesh.protocols import messages, orders
+from jobmesh.protocols.codec import Message, Misfit, Name, class_of
+
+_INPUT, _LEND = 9, 49
+# The codes that each role may send to each other.
+_SENDS: dict[tuple[str, str], Collection[int]] = {
+    ("controller", "agent"): range(1, 20),
+    ("agent", "controller"): range(20, 40),
+    ("client", "controller"): {_INPUT, *range(50, 60)},
+    ("controller", "client"): range(60, 70),
+}
+_STEPS = range(40, _LEND)
+_SCALARS: dict[Any, set[type]] = {
+    bool: {bool, int},
+    int: {int, bool},
+    float: {float, int},
+    str: {str},
+    bytes: {bytes},
+    NoneType: {NoneType},
+}
+
+Check = Callable[[Sequence[Any]], None]  # of many values of one type; raises Misfit
+
+
+def reader(sender: str, receiver: str) -> Callable[[Any], Message]:
+    """Turns an unpacked row into its message, or raises Misfit."""
+    codes, allowed = _SENDS.get((sender, receiver), ()), f"the {sender} may send the {receiver}"
+    return lambda row: _read(row, codes, allowed)
+
+
+def check_greeting(role: str, greeting: Any) -> None:
+    if role == "agent":
+        _build(messages.Facts, greeting)
+
+
+def _read(row: Any, codes: Collection[int], allowed: str) -> Message:
+    if type(row) is not tuple or len(row) != 2 or type(row[0]) is not int:
+        raise Misfit("it is no pair of a code and fields")
+    if row[0] not in codes or (cls := class_of(row[0])) is None:
+        raise Misfit(f"its code, {row[0]}, is none that {allowed}")
+    message = _build(cls, row[1])
+    if type(message) is orders.Submit:
+        _read(message.step, _STEPS, "a step may have")
+    return message
+
+
+def _build(cls: Any, fields: Any) -> Message:
+    try:
+        _check(cls)((fields,))
+    except Misfit as fault:
+        raise Misfit(f"{cls.__name__}{fault}") from None
+    message: Message = cls(*fields)
+    return message
+
+
+@cache
+def _check(annotation: Any) -> Check:
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if annotation is Any:
+        return lambda values: None
+    if annotation in _SCALARS:
+        return _scalars(annotation)
+    if hasattr(annotation, "_fields"):
+        return _records(annotation)
+    if annotation == Name:
+        return _names
+    if origin is Annotated:  # a plain tuple, with the fields of the class that is named beside it
+        return _check(arguments[1])
+    if origin in (Union, UnionType):
+        return _alternatives([_check(argument) for argument in arguments])
+    if origin is dict:
+        return _mappings(_check(arguments[0]))
+    if origin is Sequence or arguments[-1] is ...:
+        return _lists(_check(arguments[0]))
+    return _rows([(f"[{index}]", _check(argument)) for index, argument in enumerate(arguments)])
+
+
+def _expect(values: Sequence[Any], types: set[type], wanted: str) -> None:
+    if not types.issuperset(map(type, values)):
+        found = next(value for value in values if type(value) not in types)
+        raise Misfit(f" is {'None' if found is None else type(found).__name__}, where {wanted} is needed")
+
+
+def _scalars(kind: type) -> Check:
+    types, name = _SCALARS[kind], kind.__name__
+
+    def check(values: Sequence[Any]) -> None:
+        if not types.issuperset(map(type, values)):
+            _expect(values, types, name)
+        elif kind is int and max(values) >= 2**63:
+            raise Misfit(" is past 63 bits")
+        elif kind is float and any(map(isnan, values)):
+            raise Misfit(" is not a number")
+
+    return check
+
+
+def _names(values: Sequence[Any]) -> None:
+    _expect(values, {str}, "str")
+    if not all(len(value) <= 255 and value.isprintable() for value in set(values)):
+        raise Misfit(f" is not {get_args(Name)[1]}")
+
+
+def _alternatives(checks: list[Check]) -> Check:
+    def check(values: Sequence[Any]) -> None:
+        for value in values:
+            faults = []
+            for alternative in checks if value is not None else reversed(checks):
+                try:
+                    alternative([value])
+                    break
+                except Misfit as fault:
+                    faults.append(fault)
+            else:
+                raise faults[0]
+
+    return check
+
+
+def _mappings(check_keys: Check) -> Check:
+    def check(values: Sequence[Any]) -> None:
+        _expect(values, {dict}, "a map")
+        if keys := list(chain.from_iterable(values)):
+            check_keys(keys)
+
+    return check
+
+
+def _lists(check_items: Check) -> Check:
+    def check(values: Sequence[Any]) -> None:
+        _expect(values, {tuple}, "an array")
+        if items := values[0] if len(values) == 1 else list(chain.from_iterable(values)):
+            check_items(items)
+
+    return check
+
+
+def _rows(columns: list[tuple[str, Check]], defaults: tuple[Any, ...] = ()) -> Check:
+    """The last fields may be left out, if they have defaults."""
+    lengths = set(range(len(columns) - len(defaults), len(columns) + 1))
+
+    def check(values: Sequence[Any]) -> None:
+        _expect(values, {tuple}, "an array")
+        found = set(map(len, values))
+        if not found <= lengths:
+            raise Misfit(f" has {min(found - lengths)} fields, where {len(columns)} are needed")
+        if len(found) > 1:
+            values = [row + defaults[len(defaults) - len(columns) + len(row) :] for row in values]
+        for (name, check_column), column in zip(columns, zip(*values, strict=True), strict=False):
+            try:
+                check_column(column)
+            except Misfit as fault:
+                raise Misfit(f"{name}{fault}") from None
+
+    return check
+
+
+def _records(cls: Any) -> Check:
+    columns = [(f".{name}", _check(annotation)) for name, annotation in cls.__annotations__.items()]
+    return _rows(columns, tuple(cls._field_defaults.values()))
