@@ -1,10 +1,16 @@
 """What is free on this node."""
 
 import heapq
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from jobmesh.agent.model import Family, Lane
 from jobmesh.protocols.tasks import Profile
+
+_LANE_DESCRIPTORS = {"command": 3, "call": 10}
+
+
+def _descriptors(profile: Profile) -> int:
+    return _LANE_DESCRIPTORS.get(profile.kind, 3)
 
 
 class Capacity:
@@ -15,13 +21,19 @@ class Capacity:
         self._free_gpus = list(gpus)
         self._free_numbers: list[int] = []
         self._lanes = 0
+        self.free_descriptors = float("inf")
+        self.on_few_descriptors: Callable[[Family, int], object] = lambda family, lanes: None
 
     def resize(self, slots: int) -> None:
         self.free_cpus += slots - self.slots
         self.slots = slots
 
-    def has_extras_for(self, profile: Profile) -> bool:
+    def has_extras_for(self, family: Family) -> bool:
         """Whether all that it needs besides CPUs is free."""
+        profile = family.profile
+        if self._lanes and _descriptors(profile) > self.free_descriptors:
+            self.on_few_descriptors(family, self._lanes)
+            return False
         return profile.memory <= self._free_memory and (
             not profile.resources
             or all(amount <= self._free_resources.get(name, 0) for name, amount in profile.resources)
@@ -43,6 +55,7 @@ class Capacity:
 
     def _count(self, profile: Profile, sign: int) -> None:
         self.free_cpus += sign * profile.cpus
+        self.free_descriptors += sign * _descriptors(profile)
         self._free_memory += sign * profile.memory
         for name, amount in profile.resources:
             self._free_resources[name] = self._free_resources.get(name, 0) + sign * amount

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from twisted.internet.defer import Deferred, succeed
 
+from jobmesh.agent.keeper.launch import why_unstartable
 from jobmesh.agent.model import NEVER, Attempt, Family, Lane
 from jobmesh.agent.programs import with_programs
 from jobmesh.agent.surroundings import directory, fill_blanks, lane_environment
@@ -67,11 +68,16 @@ class CommandRunner:
             self._keeper.set_lease(NEVER)
 
     def start(self, attempts: list[Attempt]) -> None:
-        held, ready = self._held, list[tuple[Attempt, Command]]()
+        held, ready = self._held, list[tuple[Attempt, Command | str]]()
         held += attempts
         while held and self._stage is None:
-            command = Command.unpack(held[0].payload)
-            if command.staging is None or not self._has_chores(held[0], command):
+            try:
+                command = Command.unpack(held[0].payload)
+                staged = command.staging is not None and self._has_chores(held[0], command)
+            except Exception as error:
+                ready.append((held.popleft(), why_unstartable(error)))
+                continue
+            if not staged:
                 ready.append((held.popleft(), command))
             elif ready or self._tickets:
                 break
@@ -80,10 +86,17 @@ class CommandRunner:
         if ready:
             self._run(ready)
 
-    def _run(self, commands: list[tuple[Attempt, Command]]) -> None:
+    def _run(self, commands: Sequence[tuple[Attempt, Command | str]]) -> None:
+        """In the place of a command may stand why it cannot start. The keeper reports that in its turn."""
         first = self._keeper.issue(len(commands))
         self._tickets += range(first, first + len(commands))
-        self._keeper.send("run", [self._task(ticket, *pair) for ticket, pair in enumerate(commands, first)])
+        tasks: list[tuple[Any, ...]] = []
+        for ticket, (attempt, command) in enumerate(commands, first):
+            try:
+                tasks.append((ticket, command) if isinstance(command, str) else self._task(ticket, attempt, command))
+            except Exception as error:
+                tasks.append((ticket, why_unstartable(error)))
+        self._keeper.send("run", tasks)
 
     def _cwd(self, attempt: Attempt, command: Command) -> bytes:
         if command.cwd is None:
@@ -124,8 +137,11 @@ class CommandRunner:
             self._early_input.clear()
             self._ended(self._workshop.act(), *ending)
 
+        def failed(failure: Any) -> None:
+            staged(Ending(BROKEN, 126, reason=why_unstartable(failure.value)))
+
         self._stage = Stage(self._workshop, self._lane, attempt, staging, cwd, self._is_at_home(staging, cwd))
-        Deferred.fromCoroutine(self._stage.run(launch)).addCallback(staged)
+        Deferred.fromCoroutine(self._stage.run(launch)).addCallbacks(staged, failed)
 
     def _task(self, ticket: int, attempt: Attempt, command: Command) -> tuple[Any, ...]:
         env = {

@@ -16,6 +16,7 @@ from jobmesh.agent.model import NEVER, Attempt, Family, Lane, Peer, Session, Str
 from jobmesh.agent.reporter import Reporter
 from jobmesh.protocols import messages as m
 from jobmesh.protocols.codec import Message
+from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.spool import spool_failure
 from jobmesh.protocols.tasks import BROKEN, CANCELLED, TIMED_OUT, Profile
 
@@ -141,12 +142,18 @@ class AgentCore:
     def _prepare(self, session: Session, message: m.Prepare, now: float) -> None:
         key = message.job, message.number
         if key not in session.families:
-            session.families[key] = Family(session, message.job, Profile(*message.profile))
+            profile = Profile(*message.profile)
+            if profile.fault:
+                raise JobmeshError(profile.fault)
+            session.families[key] = Family(session, message.job, profile)
 
     def _assign(self, session: Session, message: m.Assign, now: float) -> None:
         job, profile, queueable, tasks = message
-        family = session.families[job, profile]
+        if (family := session.families.get((job, profile))) is None:
+            raise JobmeshError(f"Assign names profile {profile} of job {job}, which was never prepared")
         for task, number, payload, blobs in tasks:
+            if (earlier := session.attempts.get((job, task))) and earlier.ending is None:
+                self._abandon([earlier])
             attempt = session.attempts[job, task] = Attempt(family, task, number, payload, blobs, queueable)
             if (family.ready and not blobs) or self._workshop.prepare(attempt):
                 session.waiting.append(attempt)
@@ -345,18 +352,7 @@ class AgentCore:
         value: bytes,
     ) -> None:
         job = attempt.family.job
-        attempt.ending = (
-            job,
-            attempt.task,
-            attempt.number,
-            outcome,
-            code,
-            seconds,
-            cpu,
-            memory,
-            reason,
-            value,
-        )
+        attempt.ending = (job, attempt.task, attempt.number, outcome, code, seconds, cpu, memory, reason, value)
         attempt.payload = b""
         self._reporters[attempt.family.session].changed[attempt] = None
 

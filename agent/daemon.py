@@ -6,23 +6,29 @@ import socket
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+from weakref import WeakSet
+
+from twisted.logger import Logger
 
 from jobmesh import __version__
 from jobmesh.agent import machine
 from jobmesh.agent.capacity import Capacity
 from jobmesh.agent.core import AgentCore
-from jobmesh.agent.model import Session
+from jobmesh.agent.model import Family, Session
 from jobmesh.agent.nursery_handle import NurseryHandle
 from jobmesh.agent.workshop import ProcessWorkshop
 from jobmesh.protocols.codec import Message
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.link import Link, Listener
-from jobmesh.protocols.messages import Dismiss, Engage, Facts
+from jobmesh.protocols.messages import Chatter, Dismiss, Engage, Facts
 from jobmesh.protocols.reactors import Alarm, Reactor
 from jobmesh.protocols.startup import python_tag
+from jobmesh.protocols.tasks import STDERR
 from jobmesh.protocols.wire import LAST_WORD_BYTES
 
 STOP_SECONDS = 3.0  # for handing in results before an orderly exit
+LANES_SHARE_OF_DESCRIPTORS = 0.75  # The rest is for links, spools and staging.
+_log = Logger(namespace="jobmesh.agent")
 
 
 def _token() -> str:
@@ -68,9 +74,21 @@ class Agent:
         self._alarm, self._flusher = Alarm(reactor, self._flush), Alarm(reactor, self._flush)
         workshop = ProcessWorkshop(reactor, nursery, self.act)
         self.core = workshop.core = AgentCore(self.capacity, workshop, _token)
-        # Each slot takes three descriptors. The nursery has started, so tasks keep the user's own limit.
+        # The nursery has started, so tasks keep the user's own limit.
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        self.capacity.free_descriptors = most * LANES_SHARE_OF_DESCRIPTORS
+        self.capacity.on_few_descriptors = self._tell_of_few_descriptors
+        self._told: WeakSet[Session] = WeakSet()
+
+    def _tell_of_few_descriptors(self, family: Family, lanes: int) -> None:
+        if family.session not in self._told:
+            self._told.add(family.session)
+            most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+            text = (
+                f"jobmesh: {family.session.name} runs only {lanes} tasks at once: raise `ulimit -Hn` ({most}) there\n"
+            )
+            self.core.tell(family.session, Chatter(family.job, STDERR, os.fsencode(text)))
 
     def act(self) -> float:
         """Call this before the core. It returns the time, and has the core flushed at the end of the turn."""
@@ -78,7 +96,12 @@ class Agent:
         return self.reactor.seconds()  # type: ignore[no-any-return]
 
     def _flush(self) -> None:
-        self.core.flush(self.reactor.seconds())
+        try:
+            self.core.flush(self.reactor.seconds())
+        except Exception:
+            # Its tasks would wait for ever behind a healthy heartbeat. As it is, the keepers kill them, and they move.
+            _log.failure("The agent has failed, and stops")
+            os._exit(1)
         self._alarm.at(self.core.wake_at)
         if self.on_idle and not self.core.sessions:
             self.on_idle()

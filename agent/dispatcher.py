@@ -74,7 +74,7 @@ class Dispatcher:
                 continue
             family = session.waiting[0].family
             cpus = family.profile.cpus
-            if session.used_cpus + cpus > session.slots or not self._capacity.has_extras_for(family.profile):
+            if session.used_cpus + cpus > session.slots or not self._capacity.has_extras_for(family):
                 continue
             if cpus > self._capacity.free_cpus:
                 return None  # Its turn has come: narrower tasks must not take the slots that it waits for.

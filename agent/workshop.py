@@ -5,10 +5,12 @@ import tempfile
 from collections import deque
 from collections.abc import Callable, Sequence
 
+from jobmesh.agent.broken_runner import BrokenRunner
 from jobmesh.agent.calls import CallRunner
 from jobmesh.agent.commands import CommandRunner
 from jobmesh.agent.core import AgentCore
 from jobmesh.agent.job_files import JobFiles
+from jobmesh.agent.keeper.launch import why_unstartable
 from jobmesh.agent.keepers import KeeperPool, Naps
 from jobmesh.agent.model import Attempt, Family, Lane, Runner, Session
 from jobmesh.agent.nursery_handle import NurseryHandle
@@ -125,10 +127,13 @@ class ProcessWorkshop:
                 self.core.prepared(attempt, (UNFIT, set_up.failure) if set_up.failure else None)
 
     def runner(self, lane: Lane) -> Runner:
-        if lane.family.profile.kind == "call":
-            return CallRunner(self, lane)
-        self.workers.vacate_gpus(lane)
-        return CommandRunner(self, lane)
+        try:
+            if lane.family.profile.kind == "call":
+                return CallRunner(self, lane)
+            self.workers.vacate_gpus(lane)
+            return CommandRunner(self, lane)
+        except Exception as error:
+            return BrokenRunner(self, lane, why_unstartable(error))
 
     def resumed(self, session: Session) -> None:
         for holdings in self._holdings.get(session, {}).values():

@@ -60,7 +60,7 @@ def test_sizes_around_the_limit_of_an_amp_value(mesh, size):
             if size > 10**8:
                 with pytest.raises(JobmeshError, match="ARG_MAX"):
                     cluster.spawn(args, env=env)
-            elif size > 10**5:
+            elif size > 10**5 and not isinstance(args, str):
                 assert "ARG_MAX" in cluster.spawn(args, env=env).result().reason
             else:
                 assert cluster.spawn(args, env=env).result().stdout.rstrip(b"\0") == text.encode()

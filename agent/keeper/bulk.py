@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 
 PIPE_BYTES = 2**20
@@ -33,6 +34,12 @@ class Overflow:
                 left -= moved
         except BlockingIOError:
             pass
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise
+            data = memoryview(os.read(pipe, PIPE_BYTES))  # Not every file system can be spliced to.
+            while data:
+                data = data[os.write(self._file, data) :]
 
     def close(self) -> None:
         os.close(self._file)

@@ -17,7 +17,7 @@ from time import monotonic
 
 from jobmesh.agent.keeper import linux
 from jobmesh.agent.keeper.frames import FrameReader, frame, take_ticket
-from jobmesh.agent.keeper.launch import Launcher, LaunchError
+from jobmesh.agent.keeper.launch import Launcher, LaunchError, why_unstartable
 from jobmesh.agent.keeper.pipes import READ_BYTES, Pipes
 from jobmesh.agent.keeper.product import LOOK_AGAIN_SECONDS, Guard
 
@@ -219,21 +219,25 @@ class Keeper:
                 return False
         if self._claimed not in self._queue:
             return False
-        ticket, line, env, cwd, redirects, streams, stdin, product = self._queue.pop(self._claimed)
-        self._claimed = None
-        guard, pipes = None if product is None else Guard(*product), None
+        ticket, *order = self._queue.pop(self._claimed)
+        self._claimed = guard = pipes = None
         try:
+            if len(order) == 1:
+                raise LaunchError(order[0])
+            line, env, cwd, redirects, streams, stdin, product = order
+            guard = None if product is None else Guard(*product)
             if ticket == self._stopped_early:
                 raise LaunchError("it was stopped before it could start", -_signal.SIGKILL)
             pipes = Pipes(self._poll, ticket, streams, stdin, self._overflow_folder)
             descriptors = {0: self._null, **pipes.far_ends, **dict(enumerate(self._passed, streams + 1))}
             pid = self._launcher.launch(line, env, cwd, descriptors, redirects, guard.begin if guard else None)
-        except LaunchError as error:
+        except Exception as error:
+            failure = error if isinstance(error, LaunchError) else LaunchError(why_unstartable(error))
             if pipes is not None:
                 pipes.close()
             if guard is not None:
                 guard.end(succeeded=False)
-            self._outbox += frame("ended", ticket, error.code, 0.0, 0.0, 0, error.reason, False, False)
+            self._outbox += frame("ended", ticket, failure.code, 0.0, 0.0, 0, failure.reason, False, False)
             return True
         task = self._task = Task(ticket, pid, pipes, guard)
         self._send_at = task.started + FIRST_OUTPUT_SECONDS

@@ -7,13 +7,14 @@ import errno
 import os
 import stat
 
-from jobmesh.agent.keeper.shell import is_skippable, plain_words, redirected
+from jobmesh.agent.keeper.shell import is_skippable, plain_words, redirected, shell_command
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
 
 _SIGNALS = tuple(set(_signal.valid_signals()) - {_signal.SIGKILL, _signal.SIGSTOP})
+_STRING_BYTES = 32 * os.sysconf("SC_PAGE_SIZE")  # the kernel's limit for one argument or variable, with its NUL
 _OPEN_FLAGS = {
     b"<": os.O_RDONLY,
     b">": os.O_WRONLY | os.O_CREAT | os.O_TRUNC,
@@ -24,6 +25,12 @@ _OPEN_FLAGS = {
 class LaunchError(Exception):
     def __init__(self, reason: str, code: int = 126) -> None:
         self.reason, self.code = reason, code
+
+
+def why_unstartable(error: BaseException) -> str:
+    if isinstance(error, OSError):
+        return f"its node cannot start it: {error.strerror}" + (f": {error.filename!r}" if error.filename else "")
+    return f"its node cannot make sense of it ({error!r:.200})"
 
 
 class Launcher:
@@ -79,15 +86,10 @@ class Launcher:
                         return self._spawn_redirected(*simple, env, descriptors)
                 except OSError:
                     pass  # The shell knows what to say, and what to do with a script that has no #! line.
-            argv = [*self._shell, b"-c", line]
+            argv = shell_command(self._shell, line, _STRING_BYTES - 1)
         try:
             return self._spawn(argv, env, descriptors)
         except OSError as error:
-            if error.errno == errno.E2BIG:
-                raise LaunchError(
-                    "the command with its environment is longer than this node's ARG_MAX "
-                    f"({os.sysconf('SC_ARG_MAX')} bytes, and 131072 for one word or line of shell text)"
-                ) from None
             code = 127 if error.errno == errno.ENOENT else 126
             raise LaunchError(f"cannot run {os.fsdecode(argv[0])}: {error.strerror}", code) from None
         except ValueError as error:
@@ -114,15 +116,32 @@ class Launcher:
                 os.close(descriptor)
 
     def _spawn(self, argv: list[bytes], env: dict[bytes, bytes], descriptors: dict[int, int]) -> int:
-        return os.posix_spawn(
-            _find_program(argv[0], env),
-            argv,
-            env,
-            file_actions=[(os.POSIX_SPAWN_DUP2, ours, theirs) for theirs, ours in descriptors.items()],
-            setpgroup=0,
-            setsigdef=self._ignored,
-            setsigmask=(),
-        )
+        try:
+            return os.posix_spawn(
+                _find_program(argv[0], env),
+                argv,
+                env,
+                file_actions=[(os.POSIX_SPAWN_DUP2, ours, theirs) for theirs, ours in descriptors.items()],
+                setpgroup=0,
+                setsigdef=self._ignored,
+                setsigmask=(),
+            )
+        except OSError as error:
+            if error.errno == errno.E2BIG:
+                raise LaunchError(f"{_what_is_too_long(argv, env)}: pass the data in a file or on stdin") from None
+            raise
+
+
+def _what_is_too_long(argv: list[bytes], env: dict[bytes, bytes]) -> str:
+    sizes = {f"argument {index}": len(word) for index, word in enumerate(argv)}
+    sizes |= {f"the variable {os.fsdecode(name[:100])}": len(name) + 1 + len(value) for name, value in env.items()}
+    longest = max(sizes, key=sizes.__getitem__)
+    if sizes[longest] >= _STRING_BYTES:
+        limit = f"{_STRING_BYTES - 1:,} for one argument or variable (MAX_ARG_STRLEN), whatever its ARG_MAX"
+        return f"{longest} has {sizes[longest]:,} bytes, and this node allows {limit}"
+    total = sum(sizes.values()) + 9 * len(sizes)  # Each has a NUL and a pointer.
+    limit = f"{os.sysconf('SC_ARG_MAX'):,}"
+    return f"the command with its environment takes {total:,} bytes, past this node's ARG_MAX of {limit}"
 
 
 def _is_regular_or_missing(path: bytes) -> bool:

@@ -70,7 +70,7 @@ def descendants_of_named(name: str) -> set[int]:
 def send_signal(pid: int, number: int) -> None:
     try:
         os.kill(pid, number)
-    except (ProcessLookupError, PermissionError):
+    except (OSError, OverflowError):  # It has gone, it is another user's, or there is no such signal.
         pass
 
 

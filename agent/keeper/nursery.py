@@ -10,6 +10,7 @@ import _signal  # type: ignore[import-not-found]
 import _socket
 import marshal
 import os
+import resource
 import select
 import sys
 import time
@@ -33,6 +34,8 @@ class Nursery:
         self._keepers: dict[int, int] = {}
         self._links: dict[bytes, int] = {}
         self._folders: list[str] = []
+        self._users_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (self._users_limit[1],) * 2)
 
     def serve(self) -> None:
         poll = select.poll()
@@ -82,9 +85,8 @@ class Nursery:
         try:
             os.setsid()
             self._requests.detach()
-            first = max(_LOWEST_KEPT, *descriptors, *self._keepers.values(), *self._links.values()) + 1
-            kept = [os.dup2(old, new, inheritable=False) for new, old in enumerate(descriptors, first)]
-            os.closerange(3, first)
+            kept = _keep_only(descriptors, max([0, *self._keepers.values(), *self._links.values()]))
+            resource.setrlimit(resource.RLIMIT_NOFILE, self._users_limit)
             Keeper(kept[1], kept[2], kept[0], kept[3:]).serve()
             status = 0
         except BaseException:
@@ -120,6 +122,16 @@ class Nursery:
         for folder in self._folders:
             _remove_unless_locked(folder)
         _await_close(listening)
+
+
+def _keep_only(descriptors: list[int], highest_other: int) -> list[int]:
+    """Gives them low numbers, which are valid under any limit, and closes all others past stderr."""
+    free = max(_LOWEST_KEPT + len(descriptors), highest_other, *descriptors) + 1
+    aside = [os.dup2(old, new) for new, old in enumerate(descriptors, free)]
+    kept = [os.dup2(old, new, inheritable=False) for new, old in enumerate(aside, _LOWEST_KEPT)]
+    os.closerange(3, _LOWEST_KEPT)
+    os.closerange(kept[-1] + 1, aside[-1] + 1)
+    return kept
 
 
 def _remove_unless_locked(folder: str) -> None:

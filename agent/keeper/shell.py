@@ -1,4 +1,4 @@
-"""Tells when shell text can do without its shell, which costs twice as much as a small program."""
+"""How shell text is run, and when it can do without its shell, which costs twice as much as a small program."""
 
 _PLAIN = b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-./,:+@=% "
 # Keywords and builtins of bash and dash. Several are programs too, which behave differently.
@@ -10,6 +10,15 @@ _SHELL_WORDS = frozenset(
     umask unalias unset until wait while""".split()
 )
 _START_UP_VARIABLES = (b"BASH_ENV", b"SHELLOPTS", b"BASHOPTS")
+
+
+def shell_command(shell: tuple[bytes, ...], line: bytes, longest: int) -> list[bytes]:
+    """Text that is too long for one argument goes in several, which a Bourne shell joins again."""
+    if len(line) <= longest or shell[0].rpartition(b"/")[2] not in (b"sh", b"bash", b"dash", b"ksh", b"zsh"):
+        return [*shell, b"-c", line]
+    pieces = [line[at : at + longest] for at in range(0, len(line), longest)]
+    joined = b"".join([b"${%d}" % number for number in range(1, len(pieces) + 1)])
+    return [*shell, b"-c", b'eval "set --; %s"' % joined, shell[0], *pieces]
 
 
 def is_skippable(shell: tuple[bytes, ...], env: dict[bytes, bytes]) -> bool:
