@@ -38,6 +38,7 @@ class _Shared:
             profile.memory,
             profile.sweep,
             profile.overflow,
+            profile.bypass,
         )
         self.blank_env = [(name, value) for name, value in profile.env if b"\0" in value]
 

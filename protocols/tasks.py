@@ -20,7 +20,7 @@ MAX_COMMAND_BYTES = 32 * 2**20
 INLINE_BYTES = 64 * 1024  # anything larger goes down as a blob, and comes up as a stream
 
 # The streams that an attempt sends back.
-STDOUT, STDERR, NOTES, VALUE, FILES, OVERFLOW = 1, 2, 3, 4, 5, 6
+STDOUT, STDERR, NOTES, VALUE, FILES, OVERFLOW, BYPASS = 1, 2, 3, 4, 5, 6, 7
 
 # How an attempt ended.
 EXITED = "exited"  # by itself; the code is its status, or minus the signal that ended it
@@ -66,6 +66,7 @@ class Profile(NamedTuple):
     worker: bytes = b""  # for calls: what their worker needs to know, opaque to the daemons
     programs: tuple[tuple[bytes, int], ...] = ()  # some of `blobs`, by the names under which they lead the PATH
     overflow: bytes = b""  # a folder of a caller on the node: long stdout goes on in a file there, named by OVERFLOW
+    bypass: bool = False  # it goes on in a named pipe there instead: BYPASS names that, and says when it has more
 
     @property
     def fault(self) -> str:

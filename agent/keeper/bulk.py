@@ -1,4 +1,4 @@
-"""Large input and output, which the kernel moves between a task's pipe and a file without our reading it."""
+"""Large input and output, which the kernel moves between a task's pipe and a file or pipe without our reading it."""
 
 from __future__ import annotations
 
@@ -43,3 +43,44 @@ class Overflow:
 
     def close(self) -> None:
         os.close(self._file)
+
+
+class Bypass:
+    """A named pipe that takes stdout straight to a caller who shows it live, once that caller has opened it.
+
+    Its first 8 bytes say how much went the usual way before. Whatever is left at the task's end goes that way again.
+    """
+
+    def __init__(self, folder: bytes) -> None:
+        self.name = os.urandom(8).hex().encode()
+        self.pipe: int | None = None
+        self._path = b"%s/%s" % (folder, self.name)
+        os.mkfifo(self._path, 0o600)
+
+    def is_open(self, source: int, offset: int) -> bool:
+        if self.pipe is None:
+            try:
+                self.pipe = os.open(self._path, os.O_WRONLY | os.O_NONBLOCK)
+            except OSError:  # It has no reader yet.
+                return False
+            widen(source, PIPE_BYTES)
+            widen(self.pipe, PIPE_BYTES)
+            os.write(self.pipe, offset.to_bytes(8, "big"))
+        return True
+
+    def take(self, source: int) -> bool:
+        """Returns whether the caller may have found it empty, and must be woken. Raises BlockingIOError if full."""
+        import fcntl
+        import termios
+
+        assert self.pipe is not None
+        moved = os.splice(source, self.pipe, PIPE_BYTES, flags=os.SPLICE_F_NONBLOCK)
+        return memoryview(fcntl.ioctl(self.pipe, termios.FIONREAD, bytes(4))).cast("i")[0] <= moved + 8
+
+    def close(self) -> None:
+        if self.pipe is not None:
+            os.close(self.pipe)
+        try:
+            os.unlink(self._path)
+        except OSError:
+            pass  # The caller has gone, and its folder with it.

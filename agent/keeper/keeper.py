@@ -110,6 +110,8 @@ class Keeper:
                     self._receive()
             elif task is not None and descriptor == task.pipes.feed:
                 self._outbox += task.pipes.write()
+            elif task is not None and descriptor == task.pipes.full_bypass:
+                task.pipes.read_on()
             elif task is not None and descriptor in task.pipes.outputs:
                 self._outbox += task.pipes.read(descriptor)
                 if len(self._outbox) >= FIRST_OUTPUT_BYTES:
@@ -164,10 +166,17 @@ class Keeper:
                 self._task.pipes.listen(not self._congested)
 
     def _set_profile(
-        self, env: dict[bytes, bytes], shell: Any, umask: int, memory: int, sweep: bool, overflow: bytes = b""
+        self,
+        env: dict[bytes, bytes],
+        shell: Any,
+        umask: int,
+        memory: int,
+        sweep: bool,
+        overflow: bytes = b"",
+        bypass: bool = False,
     ) -> None:
         self._launcher = Launcher(env, shell, umask)
-        self._memory, self._sweep, self._overflow_folder = memory, sweep, overflow
+        self._memory, self._sweep, self._overflow_folder, self._bypass = memory, sweep, overflow, bypass
 
     def _enqueue(self, tasks: list[Frame]) -> None:
         for task in tasks:
@@ -228,7 +237,7 @@ class Keeper:
             guard = None if product is None else Guard(*product)
             if ticket == self._stopped_early:
                 raise LaunchError("it was stopped before it could start", -_signal.SIGKILL)
-            pipes = Pipes(self._poll, ticket, streams, stdin, self._overflow_folder)
+            pipes = Pipes(self._poll, ticket, streams, stdin, self._overflow_folder, self._bypass)
             descriptors = {0: self._null, **pipes.far_ends, **dict(enumerate(self._passed, streams + 1))}
             pid = self._launcher.launch(line, env, cwd, descriptors, redirects, guard.begin if guard else None)
         except Exception as error:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import select
 
-from jobmesh.agent.keeper.bulk import PIPE_BYTES, Overflow, widen
+from jobmesh.agent.keeper.bulk import PIPE_BYTES, Bypass, Overflow, widen
 from jobmesh.agent.keeper.frames import frame
 from jobmesh.agent.keeper.launch import LaunchError
 
@@ -13,14 +13,20 @@ READ_BYTES = 2**18
 LAST_READS = 64  # empty any pipe, however its task has widened it, and yet a background writer holds no result up
 OVERFLOW_AFTER_BYTES = 2**16
 _USUAL_PIPE_BYTES = 2**16
-_STDOUT, _OVERFLOW = 1, 6  # as in the task model
+_STDOUT, _OVERFLOW, _BYPASS = 1, 6, 7  # as in the task model
 
 
 class Pipes:
     """What is to be said to the agent comes back from these methods, as frames."""
 
     def __init__(
-        self, poll: select.poll, ticket: int, streams: int, stdin: bytes | str | bool | None, overflow_folder: bytes
+        self,
+        poll: select.poll,
+        ticket: int,
+        streams: int,
+        stdin: bytes | str | bool | None,
+        overflow_folder: bytes,
+        bypass: bool,
     ) -> None:
         """`stdin` is the whole input, the file that has it, True for input that is still to come, or None."""
         self._poll, self._ticket, self._overflow_folder = poll, ticket, overflow_folder
@@ -31,6 +37,9 @@ class Pipes:
         self._input, self._input_ended = memoryview(stdin if isinstance(stdin, bytes) else b""), stdin is not True
         self._stdout_bytes = 0
         self._overflow: Overflow | None = None
+        self._live = bypass
+        self._bypass: Bypass | None = None
+        self.full_bypass: int | None = None  # its descriptor, while stdout waits for room in it
         self.fault = ""  # why output could not be kept
         self.outputs: dict[int, int] = {}  # read end to stream
         # The task's ends, by its own numbers. They stay open here, which spares a wake-up when each stream ends.
@@ -77,7 +86,10 @@ class Pipes:
     def read(self, pipe: int) -> bytes:
         stream = self.outputs[pipe]
         if stream == _STDOUT and self._overflow_folder and self._stdout_bytes >= OVERFLOW_AFTER_BYTES:
-            return self._let_overflow(pipe)
+            if not self._live:
+                return self._let_overflow(pipe)
+            if (said := self._let_bypass(pipe)) is not None:
+                return said
         data = os.read(pipe, READ_BYTES)
         self._stdout_bytes += len(data) * (stream == _STDOUT)
         if len(data) == _USUAL_PIPE_BYTES:
@@ -96,7 +108,34 @@ class Pipes:
             self.fault = f"cannot keep output in {folder}: {error.strerror}; set TMPDIR to a folder with more room"
         return announcement
 
+    def _let_bypass(self, pipe: int) -> bytes | None:
+        """None if the data is to go the usual way."""
+        try:
+            if self._bypass is None:
+                self._bypass = Bypass(self._overflow_folder)
+                return frame("output", self._ticket, _BYPASS, self._bypass.name)
+            if self._bypass.is_open(pipe, self._stdout_bytes):
+                return frame("output", self._ticket, _BYPASS, b".") if self._bypass.take(pipe) else b""
+        except BlockingIOError:
+            assert self._bypass is not None and self._bypass.pipe is not None
+            self.full_bypass = self._bypass.pipe
+            self._poll.modify(pipe, 0)
+            self._poll.register(self.full_bypass, select.POLLOUT)
+            return b""
+        except OSError:  # The folder takes no pipes, or the caller has closed this one.
+            self._overflow_folder = b""
+        return None
+
+    def read_on(self) -> None:
+        if self.full_bypass is not None:
+            self._poll.unregister(self.full_bypass)
+            self.full_bypass = None
+            self._poll.modify(next(iter(self.outputs)), select.POLLIN)
+
     def read_the_rest(self) -> bytes:
+        if self._live:
+            self._overflow_folder = b""
+            self.read_on()
         frames = []
         for _ in range(LAST_READS):
             if not (ready := [descriptor for descriptor, _ in self._poll.poll(0) if descriptor in self.outputs]):
@@ -113,6 +152,8 @@ class Pipes:
             os.close(self._input_file)
         if self._overflow is not None:
             self._overflow.close()
+        if self._bypass is not None:
+            self._bypass.close()
         for pipe in self.outputs:
             self._poll.unregister(pipe)
             if not keep_outputs:
