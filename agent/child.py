@@ -28,7 +28,11 @@ def main() -> None:
     if len(sys.argv) > 1:
         path = os.path.abspath(sys.argv[1])
         serve(listen_unix(path), on_exit=lambda: os.unlink(path))
-        return
+    else:
+        serve_stdin()
+
+
+def serve_stdin() -> None:
     agent: Agent = start_agent(lambda: agent.stop(leave), elastic=True)
     from jobmesh.protocols.wire import start_plain
 

@@ -1,37 +1,59 @@
-"""Starting and ending a process of our own quickly. Never for a process that belongs to the user."""
+"""Starting a process quickly."""
 
 import gc
 import os
 import sys
+from collections.abc import Coroutine
+from importlib import import_module
+from types import ModuleType
 
 
-def import_twisted() -> None:
-    """Loads the reactor and AMP without pyOpenSSL, which they would pull in for methods that we never call.
+def import_twisted(own_process: bool = True) -> None:
+    """Loads the reactor and AMP, but not what they import only for methods that we never call.
 
-    `jobmesh.protocols.tls` still works afterwards.
+    Every module can still be imported afterwards. In a user's program, Twisted too is left with all its abilities.
     """
     if "twisted.internet.tcp" in sys.modules:
         return
+    stand_ins: dict[str, ModuleType | None] = {"http.cookiejar": _stand_in("http.cookiejar")}
+    if own_process:
+        stand_ins |= {name: _stand_in(name) for name in ("decimal", "pickle")}
+        stand_ins["OpenSSL"] = stand_ins["ctypes"] = None  # Twisted does without these.
+        stand_ins["asyncio"] = _stand_in(
+            "asyncio", iscoroutine=lambda value: isinstance(value, Coroutine), AbstractEventLoop=object, Future=object
+        )
+    stand_ins = {name: module for name, module in stand_ins.items() if name not in sys.modules}
+    was_collecting = gc.isenabled()
     gc.disable()
-    _import_lazily("http.cookiejar")  # Twisted only names it, and it brings an HTTP client and a mail parser along.
-    sys.modules["OpenSSL"] = None  # type: ignore[assignment]
+    sys.modules.update(stand_ins)  # type: ignore[arg-type]
     try:
         import jobmesh.protocols.link  # noqa: F401
     finally:
-        del sys.modules["OpenSSL"]
-        gc.freeze()
-        gc.enable()
+        for name, module in stand_ins.items():
+            _withdraw(name, module)
+        if own_process:
+            gc.freeze()
+        if was_collecting:
+            gc.enable()
 
 
-def _import_lazily(name: str) -> None:
-    from importlib import util
+def _stand_in(name: str, **members: object) -> ModuleType:
+    """Has these members, and loads the real module for any other."""
 
-    if name not in sys.modules and (spec := util.find_spec(name)) and spec.loader:
-        spec.loader = util.LazyLoader(spec.loader)
-        module = sys.modules[name] = util.module_from_spec(spec)
-        spec.loader.exec_module(module)
-        package, _, attribute = name.rpartition(".")
-        setattr(sys.modules[package], attribute, module)
+    def forward(member: str) -> object:
+        if member.startswith("__"):
+            raise AttributeError(member)
+        _withdraw(name, module)
+        return getattr(import_module(name), member)
+
+    module = ModuleType(name)
+    vars(module).update(members, __getattr__=forward)
+    return module
+
+
+def _withdraw(name: str, stand_in: ModuleType | None) -> None:
+    if sys.modules.get(name, False) is stand_in:
+        del sys.modules[name]
 
 
 def python_tag() -> str:

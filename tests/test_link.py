@@ -17,6 +17,7 @@ from jobmesh.protocols.codec import Decoder, Encoder, pack, to_row
 from jobmesh.protocols.link import WINDOW_BYTES, Batch, Credit, Link, Pulse
 from jobmesh.protocols.messages import Beat, Facts, Output, Report
 from jobmesh.protocols.spool import MEMORY_BYTES, Spool
+from tests.support.programs import run_program
 
 FACTS = Facts("a", "boot", 1)
 
@@ -228,3 +229,23 @@ def test_a_spool_holds_what_a_list_of_bytes_would():
             spool.discard(chance.choice([spool.end, chance.randint(spool.start, spool.end)]))
         assert b"".join(spool.chunks()) == whole[spool.start :]
     spool.close()
+
+
+def test_the_quick_import_of_twisted_leaves_no_stand_in_and_runs_coroutines():
+    run_program("""
+        import sys
+        from jobmesh.protocols.startup import import_twisted
+
+        import_twisted()
+        assert not {"asyncio", "OpenSSL", "ssl", "http.cookiejar", "ctypes"} & set(sys.modules)
+        from twisted.internet.defer import Deferred, succeed
+        from twisted.protocols import amp
+
+        async def add():
+            return await succeed(1) + 1
+
+        assert Deferred.fromCoroutine(add()).result == 2 and str(amp.Decimal().fromString(b"1.5")) == "1.5"
+        import asyncio, ctypes, jobmesh.protocols.tls
+
+        assert asyncio.Future is not object
+    """)
