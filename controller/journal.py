@@ -5,6 +5,7 @@ applied only once it is stored, so a full disk refuses it cleanly. The core's ow
 if they do not fit, they are tried again until they do, and whatever depends on them waits.
 """
 
+import errno
 import os
 import sqlite3
 import time
@@ -72,6 +73,7 @@ class Journal(Records):
         self.feeds: dict[int, FeedFile] = {}
         self._open_feeds: set[FeedFile] = set()
         self.trouble = ""  # why the last commit failed
+        self._unsynced = ""  # why no commit can succeed any more
         self._group = _Group()
         self._failed: _Group | None = None
         self._busy = False
@@ -277,15 +279,13 @@ class Journal(Records):
     def _write(self, group: _Group, descriptors: list[int]) -> None:
         failure = ""
         try:
-            for descriptor in descriptors:
-                os.fsync(descriptor)
-            if group.files or any(not feed.committed for feed in group.feeds):
-                for path in (*group.files, self._jobs_folder):
-                    _sync(path)
+            self._sync_files(group, descriptors)
             lengths = [(length, feed.job) for feed, length in group.feeds.items()]
             tally = db.SAVE_SETTING, [("commits", pack(self._commits + 1))]
             self.database.commit([*group.steps, *group.statements, (db.UPDATE_FEED, lengths), tally])
             self._commits += 1
+        except JobmeshError as error:
+            failure = str(error)
         except (OSError, sqlite3.Error) as error:
             failure = self._no_room("its journal", getattr(error, "strerror", None) or error)
         except Exception as error:
@@ -297,6 +297,25 @@ class Journal(Records):
             except OSError:
                 pass  # A tally that is behind does no harm.
         self._reactor.callFromThread(self._committed, group, failure)
+
+    def _sync_files(self, group: _Group, descriptors: list[int]) -> None:
+        """The system drops data that it could not sync, and a second try succeeds without it. So there is none.
+
+        A restart goes back to the last commit, and the nodes send the rest again.
+        """
+        try:
+            if not self._unsynced:
+                for descriptor in descriptors:
+                    os.fsync(descriptor)
+                if group.files or any(not feed.committed for feed in group.feeds):
+                    for path in (*group.files, self._jobs_folder):
+                        _sync(path)
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                raise
+            self._unsynced = f"{self._no_room('its files', error.strerror)}; then run `jobmesh down; jobmesh up`"
+        if self._unsynced:
+            raise JobmeshError(self._unsynced)
 
     def _committed(self, group: _Group, failure: str) -> None:
         self._busy = False

@@ -21,6 +21,7 @@ from jobmesh.protocols.tasks import Command, JobSpec, Profile
 from tests.support.daemons import ask, detach
 from tests.support.namespaces import as_root
 from tests.support.processes import jobmesh, missing, wait_until
+from tests.support.programs import write
 
 
 def submit(client, payload=b"true"):
@@ -208,3 +209,29 @@ def test_a_start_shares_the_next_commit_or_soon_gets_its_own(home):
     clock.advance(START_NEWS_SECONDS)
     assert commits() == 2
     journal.close()
+
+
+def test_output_that_could_not_be_synced_is_sent_again_after_a_restart(mesh, tmp_path):
+    """As on NFS past a quota: the write succeeds, the sync fails once, and the data is gone."""
+    write(
+        "faulty/sitecustomize.py",
+        """
+        import errno, os
+        sync = os.fsync
+        def fsync(descriptor):
+            name = os.readlink(f"/proc/self/fd/{descriptor}")
+            if name.endswith(".feed") and b"precious" in open(name, "rb").read():
+                os.pwrite(descriptor, bytes(8), open(name, "rb").read().index(b"precious"))
+                raise OSError(errno.EDQUOT, "Disk quota exceeded")
+            sync(descriptor)
+        os.fsync = fsync
+        """,
+    )
+    controller = mesh.controller("-S", mesh.agent().url, env={**os.environ, "PYTHONPATH": str(tmp_path / "faulty")})
+    job = detach("echo", ":::", "precious")
+    controller.logged("Disk quota exceeded.*jobmesh down; jobmesh up")
+    assert "quota" in jobmesh("run", "--detach", "true", ":::", "a", status=255).stderr
+    assert ask("jobs")[0]["ended"] is None
+    jobmesh("down")
+    jobmesh("up")
+    assert jobmesh("logs", "-f", job).stdout == "precious\n"
