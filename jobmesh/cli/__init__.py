@@ -1,5 +1,6 @@
 """The `jobmesh` command. Each subcommand's module is loaded only when it is used."""
 
+import gc
 import os
 import sys
 
@@ -65,7 +66,11 @@ def _dispatch(arguments: list[str]) -> int:
         print("jobmesh", sys.modules["jobmesh"].__version__)
     elif name in COMMANDS:
         module, function, _ = COMMANDS[name]
-        status: int = getattr(__import__(module, fromlist=[function]), function)(rest)
+        gc.disable()  # Importing makes no garbage, and looking for it takes a twentieth of the start-up.
+        command = getattr(__import__(module, fromlist=[function]), function)
+        gc.freeze()
+        gc.enable()
+        status: int = command(rest)
         return status
     elif name in ("-h", "--help", "help"):
         print(_usage())
