@@ -5,6 +5,7 @@ import functools
 import logging
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -34,7 +35,7 @@ def stuck_in_c():
     """Holds the GIL, so no handler of Python's can run."""
 
     def stuck(ledger):
-        child = os.posix_spawnp("sleep", ["sleep", "600"], os.environ, setsid=True)
+        child = subprocess.Popen(["sleep", "600"], start_new_session=True).pid
         signal.signal(signal.SIGTERM, lambda *_: None)
         with open(ledger, "a") as file:
             print(os.getpid(), child, file=file)

@@ -47,5 +47,5 @@ def test_a_damaged_log_line_costs_no_other(flag, fields, noise):
     good = json.dumps([False, {"msg": "whole", "name": "relayed", "levelno": logging.ERROR}])
     heard, logger = [], logging.getLogger("relayed")
     logger.filters = [heard.append]
-    relay("a", NOTES, bytearray(b"%s\n%s\n%s\n" % (json.dumps([flag, fields]).encode(), noise, good.encode())))
+    relay("a", NOTES, bytearray(), b"%s\n%s\n%s\n" % (json.dumps([flag, fields]).encode(), noise, good.encode()))
     assert [record.msg for record in heard] == ["[a] whole"]

@@ -229,11 +229,15 @@ def test_a_call_goes_to_a_node_that_has_its_library_or_names_what_is_missing(mes
     assert last_line.startswith("ModuleNotFoundError: No module named 'rare' on bare: install it there")
 
 
-def test_functions_go_only_to_nodes_of_the_same_python(sshd, tmp_path):  # noqa: F811
+def host_with(site, name, python):
+    os.mkdir("bin")
+    os.symlink(python, "bin/python3")
+    return site.host(name, PATH=f"{os.getcwd()}/bin:/usr/bin:/bin")
+
+
+def test_functions_go_only_to_nodes_of_the_same_python(sshd):  # noqa: F811
     python, version = other_python()
-    (tmp_path / "bin").mkdir()
-    (tmp_path / "bin/python3").symlink_to(python)
-    sshd.host("other", PATH=f"{tmp_path}/bin:/usr/bin:/bin")
+    host_with(sshd, "other", python)
     with Cluster([":", "other"], slots=2) as cluster:
         assert cluster.on_each_node("python3 -V")["other"].stdout.startswith(f"Python {version}.".encode())
         assert set(cluster.map(lambda _: os.environ["JOBMESH_NODE"], range(50), chunksize=1)) == {"local"}
@@ -388,10 +392,7 @@ def test_asyncio_and_threads():
 
 
 def test_a_host_with_nothing_but_python(sshd):  # noqa: F811
-    host = sshd.host("far")
-    theirs = subprocess.check_output(["/usr/bin/python3", "-V"], text=True).split()[1]
-    if not theirs.startswith("{}.{}.".format(*sys.version_info)):
-        pytest.skip("the system's Python is another version")
+    host = host_with(sshd, "far", os.path.realpath(sys.executable))  # outside the virtualenv
     with Cluster("far", setup="export A=$HOME") as cluster:
         assert cluster.submit(lambda name: os.environ[name], "A").result() == str(host.home)
 

@@ -29,9 +29,10 @@ class Streams:
         if self._held is None:
             self._held = {}
         held = self._held.setdefault(stream, bytearray())
-        held += data
-        if stream != VALUE:
-            relay(self.node, stream, held)
+        if stream == VALUE:
+            held += data
+        else:
+            relay(self.node, stream, held, data)
 
     def close_streams(self) -> bytearray:
         """Returns what is left of the value."""

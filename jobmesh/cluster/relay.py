@@ -10,11 +10,13 @@ LONGEST_LINE_BYTES = 2**20
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)")
 
 
-def relay(node: str, stream: int, held: bytearray, final: bool = False) -> None:
-    """Takes the whole lines out of `held`, and if `final` the rest too."""
+def relay(node: str, stream: int, held: bytearray, data: bytes = b"", final: bool = False) -> None:
+    """Adds `data` to what is `held`, and takes the whole lines out, and if `final` the rest too."""
+    searched = len(held)
+    held += data
     if held and not held.endswith(b"\n") and (final or (stream != NOTES and len(held) > LONGEST_LINE_BYTES)):
         held += b"\n"
-    end = max(held.rfind(b"\n"), held.rfind(b"\r")) + 1
+    end = max(held.rfind(b"\n", searched), held.rfind(b"\r", searched)) + 1
     lines = _LINE.findall(held[:end].decode(errors="backslashreplace"))
     del held[:end]
     if stream == NOTES:

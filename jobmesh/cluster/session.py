@@ -262,8 +262,7 @@ class Session:
             pending[event.task].restarted(event.reason)
         elif isinstance(event, Chatter):
             held = self._chatter.setdefault((event.node, event.stream), bytearray())
-            held += event.data
-            relay(event.node, event.stream, held)
+            relay(event.node, event.stream, held, event.data)
 
     def _all_benched(self) -> bool:
         return all(node["state"] == "benched" for node in self.recent_nodes())
