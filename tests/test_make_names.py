@@ -71,7 +71,7 @@ def test_each_name_is_one_argument(pasted):
 
 
 def test_an_ascii_locale_keeps_the_bytes():
-    mariofile("é:\n    echo ë > ${TARGET}; test -e good\n")
+    mariofile("é:\n    echo ${'ë'} > ${TARGET}; test -e good\n")
     env = {**os.environ, "LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
     write({"good": ""})
     make(env=env)

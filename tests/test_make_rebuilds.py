@@ -209,6 +209,12 @@ def test_a_target_that_is_no_file_runs_each_time_it_is_asked_for():
         assert (done.stdout, done.stderr) == ("hello\n", "there\n")
 
 
+def test_long_outputs_come_whole():
+    mariofile("(a|b):\n    yes ${TARGET} | head -c 6000000\n")
+    printed = make("a", "b").stdout
+    assert {printed[:6000000], printed[6000000:]} == {"a\n" * 3000000, "b\n" * 3000000}
+
+
 def test_records_of_another_format_or_with_damage_are_refused(chain):
     make()
     records = Path(".jobmesh/records")

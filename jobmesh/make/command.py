@@ -9,6 +9,7 @@ from contextlib import ExitStack
 
 from jobmesh import caller
 from jobmesh.cli import say
+from jobmesh.cli.grouping import overflow_folder
 from jobmesh.cli.options import (
     Parser,
     add_controller_option,
@@ -203,9 +204,10 @@ def _build(work: Work, options: argparse.Namespace, retry_refusal: str) -> int:
     name = " ".join(map(shown, (*options.targets, *options.force)))[:200]
     bar = os.isatty(2) if options.bar is None else options.bar
     latency = max(options.latency_wait, _LEAST_LATENCY_SECONDS)
-    settings = Options(not options.no_requeue, latency, bar, options.only_here)
     spec = JobSpec(name=name, origin="make", limit=limit, retry_refusal=retry_refusal)
     with ExitStack() as stack:
+        overflow = stack.enter_context(overflow_folder()) if options.only_here else b""
+        settings = Options(not options.no_requeue, latency, bar, options.only_here, overflow)
         try:
             client = stack.enter_context(open_client(options, slots=slots))
             _refuse_if_too_wide(client, work)

@@ -19,9 +19,10 @@ from jobmesh.make.mariofile import Text
 from jobmesh.make.templates import CODE, GIVEN, Namespace, Template, as_text, items, joined
 from jobmesh.protocols.errors import JobmeshError
 
-_ODD = re.compile(r"[^\w./+:@=,%\x80-\U0010ffff-]")
+_ODD_CHARACTERS = [char for char in map(chr, range(128)) if not char.isalnum() and char not in "_./+:@=,%-"]
+_ODD = re.compile(f"[{re.escape(''.join(_ODD_CHARACTERS))}]")
 # Lone surrogates, of a kind that no decoded file name holds.
-_MASKS = {code: 0xD800 + code for code in range(128) if _ODD.match(chr(code))}
+_MASKS = {code: 0xD800 + code for code in map(ord, _ODD_CHARACTERS)}
 _UNMASKS = {mask: code for code, mask in _MASKS.items()}
 _MASK = re.compile("[\ud800-\ud87f]")
 _WORD = re.compile("\\$\\w+|~\\w*/|\\\\[ -~]|([\\w./+\ud800-\ud87f-]+)")

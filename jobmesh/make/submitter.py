@@ -1,6 +1,7 @@
 """Turns a plan's steps into the tasks of one job."""
 
 import heapq
+import math
 import os
 from collections import Counter
 from collections.abc import Sequence
@@ -28,6 +29,7 @@ class Options(NamedTuple):
     latency: float  # seconds that a target has to appear
     bar: bool
     only_here: bool  # no other node takes part
+    overflow: bytes  # as in `Profile`
 
 
 class Work(NamedTuple):
@@ -56,9 +58,10 @@ class Submitter:
             requeue=options.requeue,
             env=((ENCLOSING_BUILDS.encode(), os.fsencode(builds)),),
             setup=b"" if options.only_here else _check_for_directory(work.journal),
-            # A task that is parked on a node would go before a more urgent one that becomes ready later.
-            parkable=len({rank[0] for rank in self._ranks.values()}) == 1,
+            overflow=options.overflow,
         )
+        # A task that is parked on a node would go before a more urgent one that becomes ready later.
+        self._parkable_from = max((-self._ranks[file][0] for file in steps if self._blockers[file]), default=-math.inf)
         self._profiles: dict[tuple[object, ...], int] = {}
         commonest = Counter(file.rule for file in steps).most_common(_MOST_LABELS + 1)
         least = commonest[-1][1] if len(commonest) > _MOST_LABELS else 0
@@ -105,7 +108,8 @@ class Submitter:
             profile = self._profile._replace(
                 label=label, cpus=cpus, counters=counters, priority=priority, timeout=rule.timeout
             )
-            self._profiles[key] = self._job.define(profile._replace(shell=file.shell or profile.shell))
+            profile = profile._replace(shell=file.shell or profile.shell, parkable=priority >= self._parkable_from)
+            self._profiles[key] = self._job.define(profile)
         command = Command(line, title=shown(file.name), product=None if file.is_group else self._product(file))
         after = [self._numbers[source] for source in file.sources if source in self._numbers]
         self.sent.append(file)

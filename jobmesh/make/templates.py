@@ -88,6 +88,8 @@ class Template:
 @cache
 def _compile(text: str) -> tuple[_Render, frozenset[str]]:
     """Also returns every word that may be the name of a variable."""
+    if not text.isascii():  # Python's source cannot hold the stand-ins for bytes that are not of the locale's encoding.
+        text = CODE.sub(lambda code: code[0].encode(errors="backslashreplace").decode(), text)
     pieces = _EXPRESSIONS.split(text)
     expressions = [piece[2:-1].strip() for piece in pieces[1::2]]
     gaps = list(filter(None, map(_compile_expression, expressions)))
