@@ -37,6 +37,7 @@ class Build:
         self._ended = self._made = self._failed = 0
         self._obstacles: set[str] = set()  # why no node could start tasks
         self._kept: list[Claim] = []
+        self._attempted: list[Claim] = []
         self._events: deque[Message] = deque()
         self._interrupts = Interrupts(job)
 
@@ -56,7 +57,7 @@ class Build:
                     if not isinstance(error, BrokenPipeError):
                         say(str(error))
                     interrupts.stop(141 if isinstance(error, BrokenPipeError) else USAGE_STATUS)
-        self._work.journal.close()
+        self._work.journal.close(self._attempted)
         return self._conclude(finished)
 
     def _advance(self) -> None:
@@ -100,6 +101,7 @@ class Build:
         """All is recorded before anything is printed, which may block or fail."""
         self._ended += len(results)
         ended = [(self._submitter.sent[result.task - 1], result) for result in results if result.attempts]
+        self._attempted += [self._work.claims[file] for file, _ in ended if not file.is_group]
         for folder in {file.path.rpartition("/")[0] for file, _ in ended}:
             files.refresh(folder)
         changes: Changes = {}

@@ -207,6 +207,8 @@ def _rule(path: str, statement: _Statement) -> RuleText:
 
 def _with_sources_joined(statement: _Statement) -> _Statement:
     """A backslash at the end of a rule's line carries it on in the next."""
+    if not statement.lines[0].endswith("\\"):
+        return statement
     parts = statement.lines[:1]
     while len(parts) < len(statement.lines) and (len(parts[-1]) - len(parts[-1].rstrip("\\"))) % 2:
         parts[-1] = parts[-1][:-1].rstrip()

@@ -114,7 +114,6 @@ class Journal:
     def __init__(self, id: str, claims: Sequence[Claim], uses: Iterable[str]) -> None:
         """Under the lock."""
         self.id, self.path = id, _journal_path(id)
-        self._claims = claims
         self._changes: Changes = {}
         os.mkdir(f"{BUILDS}/{id}")
         self._file = open(self.path, "w+b")  # noqa: SIM115
@@ -131,9 +130,9 @@ class Journal:
         self._file.write(msgpack.packb(_sealed(changes)))
         self._file.flush()
 
-    def close(self) -> None:
+    def close(self, attempted: Iterable[Claim] = ()) -> None:
         """Only once no task of the build can be running. Otherwise the next build clears up."""
-        open_claims = [claim for claim in self._claims if claim.path not in self._changes]
+        open_claims = [claim for claim in attempted if claim.path not in self._changes]
         with locked():
             self._file.close()
             _clear_up(Other(self.id, "", (), open_claims, self._changes), _read_records())

@@ -21,6 +21,7 @@ _MAKO_SYNTAX = re.compile(r"\$\{|</?%|^[^\S\n]*%", re.MULTILINE)
 # In an expression: a filter, what Mako reads in its own way, and the names that only Mako provides.
 _MAKO_ONLY = re.compile(r"[|#\n]|\b(?:context|capture|caller|self|local|locals|globals|pageargs|UNDEFINED)\b")
 _MAKO_COMMENT = re.compile(rf"({CODE.pattern})|^([ \t]*)##", re.DOTALL | re.MULTILINE)
+_NO_NAMES = frozenset[str]()
 _NO_BUILTINS: dict[str, Any] = {"__builtins__": {}}
 
 
@@ -88,6 +89,8 @@ class Template:
 @cache
 def _compile(text: str) -> tuple[_Render, frozenset[str]]:
     """Also returns every word that may be the name of a variable."""
+    if "$" not in text and "%" not in text and "\\\n" not in text:
+        return lambda values, show: text, _NO_NAMES
     if not text.isascii():  # Python's source cannot hold the stand-ins for bytes that are not of the locale's encoding.
         text = CODE.sub(lambda code: code[0].encode(errors="backslashreplace").decode(), text)
     pieces = _EXPRESSIONS.split(text)
