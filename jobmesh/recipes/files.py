@@ -5,24 +5,14 @@ import io
 import os
 
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.text_files import read_text_bytes
 
-MAX_FILE_BYTES = 16 * 2**20
 Path = str | os.PathLike[str]
 
 
 def read_text(path: Path) -> str:
     """Whatever ended its lines, they end in a newline."""
-    try:
-        with open(path, "rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise JobmeshError(f"cannot read {path}: {error.strerror}") from None
-    if len(data) > MAX_FILE_BYTES:
-        raise JobmeshError(f"{path} is larger than the limit of 16 MiB")
-    text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", "surrogateescape").read()
-    if "\0" in text:
-        raise JobmeshError(f"{path} holds NUL bytes, so it is not plain text: save it as UTF-8")
-    return text
+    return io.TextIOWrapper(io.BytesIO(read_text_bytes(path)), "utf-8-sig", "surrogateescape").read()
 
 
 def write_atomically(path: Path, data: bytes) -> None:

@@ -14,7 +14,8 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.recipes.files import MAX_FILE_BYTES, write_atomically
+from jobmesh.protocols.text_files import MAX_FILE_BYTES
+from jobmesh.recipes.files import write_atomically
 
 _TITLE = b"jobmesh pipeline state "
 _HEADER = _TITLE + b"1\n"
