@@ -59,8 +59,7 @@ def records(database: Database, jobs: Sequence[int] | None, since: float | None,
 
 def _record(row: JobRow) -> View:
     spec = JobSpec(*unpack(row.spec))
-    dropped = unpack(row.dropped) if row.dropped else ()
-    return {**history.job(row), "details": spec.details, "limit": spec.limit, "dropped": dropped}
+    return {**history.job(row), "details": spec.details, "limit": spec.limit, "dropped": row.dropped_ranges}
 
 
 def results(database: Database, job: int, first: int, last: int) -> list[tuple[Any, ...]]:

@@ -85,6 +85,11 @@ class JobRow(NamedTuple):
     dropped: bytes | None
     feed: int
 
+    @property
+    def dropped_ranges(self) -> Sequence[tuple[int, int, int]]:
+        """The array tasks that were cancelled before their turn, which have no row of their own."""
+        return unpack(self.dropped) if self.dropped else ()
+
 
 class SavedJob(NamedTuple):
     row: JobRow

@@ -102,11 +102,6 @@ def tasks(database: Database, job: int, first: int, limit: int, unsuccessful: bo
     return task_views(database, known_job(database, job), definitions, rows, None)
 
 
-def dropped(job: JobRow) -> Numbers:
-    """The array tasks that were cancelled before their turn, which have no row of their own."""
-    return Numbers(unpack(job.dropped) if job.dropped else ())
-
-
 def task_views(
     database: Database,
     job: JobRow,
@@ -121,7 +116,7 @@ def task_views(
     by_task: dict[int, list[AttemptRow]] = {}
     for attempt in map(AttemptRow._make, found):
         by_task.setdefault(attempt.task, []).append(attempt)
-    unborn = dropped(job)
+    unborn = Numbers(job.dropped_ranges)
     views = []
     for row in rows:
         number, profile, _, _, after = row

@@ -39,7 +39,7 @@ def remember_finished(core: ControllerCore, summaries: Iterable[tuple[JobRow, li
         job = Job(row.id, row.token, JobSpec())
         job.first_start, job.unsuccessful = row.started, set(unsuccessful)
         job.total, job.succeeded, job.failed, job.cancelled = row.total, row.succeeded, row.failed, row.cancelled
-        job.dropped = Numbers(unpack(row.dropped) if row.dropped else ())
+        job.dropped = Numbers(row.dropped_ranges)
         core.conditions.remember(job.summary())
 
 
@@ -57,7 +57,7 @@ def _restore_job(core: ControllerCore, saved: SavedJob, now: float) -> Job:
         text(row.reason),
         row.started,
     )
-    job.dropped = Numbers(unpack(row.dropped) if row.dropped else ())
+    job.dropped = Numbers(row.dropped_ranges)
     job.cancelled = len(job.dropped)
     history = _by_task(saved)
     for number, attempts in history.items():

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from jobmesh.controller import history
 from jobmesh.controller.database import Database, JobRow
 from jobmesh.controller.definitions import Definitions
+from jobmesh.controller.numbers import Numbers
 from jobmesh.protocols.tasks import TaskRow
 
 SLICE_SECONDS = 0.05
@@ -63,7 +64,8 @@ class Search:
             return ((number, definitions.get(number)) for number in among)
         if not (wanted.state or wanted.node):
             return ((row[0], row) for row in definitions.upward_of(first))
-        unborn = history.dropped(self._job).upward_of(first) if wanted.state == "cancelled" and not wanted.node else []
+        dropped = self._job.dropped_ranges if wanted.state == "cancelled" and not wanted.node else ()
+        unborn = Numbers(dropped).upward_of(first)
         marked = heapq.merge(self._recorded(first), ((number, True) for number in heapq.merge(*unborn)))
         return ((number, definitions.get(number) if is_task else None) for number, is_task in marked)
 

@@ -184,8 +184,7 @@ def test_metrics_and_time_left():
 def test_the_csv_keeps_names_and_commands_as_text():
     jobmesh("up")
     names = ["=1+1", " @SUM(A1)", "-2", '+a,"b"', "\t=x\r\ny", "naïve \udcff"]
-    for name in names:
-        jobmesh("wait", str(submit(name, [("=rule", "=title", "true", ())])))
+    jobmesh("wait", *[str(submit(name, [("=rule", "=title", "true", ())])) for name in names])
 
     def rows(*options):
         done = jobmesh("history", "--csv", *options, text=False, env={**os.environ, "LC_ALL": "C"})

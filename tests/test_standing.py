@@ -46,12 +46,14 @@ def test_a_detached_job_from_start_to_end(home):
     assert detach("true", ":::", "a") == "2"
 
 
-@pytest.mark.parametrize("command", ["show", "logs", "wait", "cancel", "retry", "forget"])
-def test_a_job_that_is_not_there(command):
-    assert "jobmesh up" in jobmesh(command, "7", status=255).stderr
+def test_a_job_that_is_not_there():
+    commands = ["show", "logs", "wait", "cancel", "retry", "forget"]
+    for command in commands:
+        assert "jobmesh up" in jobmesh(command, "7", status=255).stderr
+        assert "seven" in jobmesh(command, "seven", status=255).stderr
     jobmesh("up")
-    assert jobmesh(command, "7", status=255).stderr == "jobmesh: there is no job 7\n"
-    assert "seven" in jobmesh(command, "seven", status=255).stderr
+    for command in commands:
+        assert jobmesh(command, "7", status=255).stderr == "jobmesh: there is no job 7\n"
 
 
 def test_cancel_a_task_and_then_the_job():
