@@ -203,6 +203,17 @@ run -d "afterok:$stuck?after:$going" -o out --wrap 'echo ran'; scancel $stuck
 first=$(sbatch --parsable -a 1-2 -o first.%a --wrap 'sleep 0.3; echo $SLURM_ARRAY_TASK_ID')
 run -a 1-2 -d aftercorr:$first -o second.%a --wrap 'cat first.$SLURM_ARRAY_TASK_ID'
 
+### aftercorr with no counterpart
+#= all: 2
+first=$(sbatch --parsable -a 1-2 -o first.%a --wrap 'sleep 0.$((SLURM_ARRAY_TASK_ID * 4)); echo $SLURM_ARRAY_TASK_ID')
+run -d aftercorr:$first -o all --wrap 'cat first.2'
+
+### export file
+#= out: A=1 2
+printf 'A=1 2\0B=x,y\0' > variables; export C=3
+run --export-file variables -o out --wrap 'env | grep "^[ABC]=" | sort'
+run --export-file 7 --export A=5 -o both --wrap 'env | grep "^[AB]=" | sort' 7< variables; rm variables
+
 ### singleton
 #= second: done
 sbatch -Q -J lonely -o first --wrap 'sleep 1; echo done'
@@ -220,6 +231,13 @@ held '%K' -a 1-5%2
 squeue -n no-such-name -t PD,R,CG,CD,F,CA,TO,OOM,NF,PR,S,timeout,OUT_OF_MEMORY,NODE_FAIL
 squeue -h -t BOGUS >/dev/null || echo refused
 squeue -j 9999999; echo "status $?"
+
+### sorting, and scontrol
+#= StdOut=HERE/b.log
+for name in b c a; do id=$(sbatch --parsable --hold -A sorted -J $name -o %x.log --begin 01/20/40 --wrap true); done
+SQUEUE_FORMAT=%j squeue -h -A sorted -S -j; squeue --start -A sorted | head -1
+scontrol -d show job $(squeue -h -A sorted -n b -o %i) | grep Std | sed "s|$PWD|HERE|"; scancel -A sorted
+scontrol -o show node localhost | grep -o 'CPUTot=[0-9]*'; scontrol show partition short | grep -o ' Nodes=.*'
 
 ### states
 #= FAILED

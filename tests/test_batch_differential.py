@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from jobmesh.batch.accounting import FIELDS
 from tests.support.processes import jobmesh, wait_until
 from tests.support.slurm import Slurm
 
@@ -77,3 +78,33 @@ def test_what_slurm_does_where_the_manual_says_that_we_differ(slurm, tmp_path):
     wait_until(lambda: state(waiting) == "PENDING DependencyNeverSatisfied")
     assert state(unlogged).startswith("FAILED") and not (tmp_path / "logs").exists()
     assert re.search(r"KillWait += 30 sec", slurm.run("scontrol", "show", "config").stdout)
+
+
+ACCOUNTED = r"""
+    sbatch -Q -o /dev/null -J ok --mem 100 -t 5 -c 2 --comment hi --wrap true
+    sbatch -Q -o /dev/null -J bad --mem 2G -a 1-2 --wrap 'exit 3'
+    sbatch -Q -o /dev/null -J signalled --mem 1 --wrap 'kill -USR1 $$'
+    sbatch -Q -o /dev/null -J stopped --mem 1 --wrap 'touch started; exec sleep 100'
+    until [ -e started ]; do sleep 0.1; done; scancel -n stopped
+    srun -J direct --mem 1 true
+    until [ "$(sacct -nP -o End | grep -c T)" = 12 ]; do sleep 0.5; done
+    fields=JobID,JobName,User,State,ExitCode,DerivedExitCode,Reason,NodeList,NTasks,NCPUS,ReqMem,Timelimit,TimelimitRaw
+    sacct -P -o $fields,Comment,Partition,NNodes | sed 's/^[0-9]*/ID/' | sort
+    sacct -b -j 1; sacct -b -j 1.batch; sacct -b -j 999; sacct -np -j 1 -o ReqMem --units G; sacct -nX -j 1 -o ReqTRES%40
+    sacct -j 999 -o "$(our_fields)"
+    SACCT_FORMAT=jobname%-9,exit sacct -X -s F -S 01/01 -E now+1hour | sort
+    SLURM_TIME_FORMAT=%Y sacct -nXP -j 1 -o Submit,Start,End
+    sacct -X -b -S 2020-01-01T00:00 -E 2020-01-02
+"""
+
+
+def test_sacct_prints_what_slurms_does(mesh, tmp_path):
+    jobmesh("up", "-S", f"@short/{mesh.agent('localhost', slots=4).url}")
+    jobmesh("shims", "shims")
+    case = ACCOUNTED.replace("$(our_fields)", ",".join(field.name for field in FIELDS))
+    path = os.environ["PATH"]
+    with Slurm(cpus=4, accounting=True) as slurm, ThreadPoolExecutor() as beside:
+        real = beside.submit(observe, case, tmp_path / "slurm", slurm.prefix, path)
+        ours = observe(case, tmp_path / "ours", IN_PARTITION, f"{tmp_path}/shims:{path}")
+        assert ours.splitlines() == real.result().splitlines()
+    assert "|stopped|" in ours and "|CANCELLED by " in ours

@@ -165,10 +165,10 @@ def test_sacct_as_programs_call_it():
     assert shim("sacct", "-o", "JobID,State,NodeList", "--parsable2", "-j", job, "-j", "99").splitlines() == [
         "JobID|State|NodeList",
         "1|FAILED|local",
-        "1.batch|FAILED|local",
+        "1.batch|CANCELLED|local",
     ]
     assert shim("sacct", "-X", "--format=jobidraw%-3,jobname,exit,wckey%5", "-S", "now-1hour").splitlines() == [
-        "Jo+    JobName ExitCode WCKey ",
+        "Job    JobName ExitCode WCKey ",
         "--- ---------- -------- ----- ",
         "1   a long?na+     0:10  tool ",
     ]

@@ -1,5 +1,6 @@
 """Array indices, and the ids by which jobs and their tasks go."""
 
+from bisect import bisect
 from collections.abc import Iterable
 from math import lcm
 from typing import NamedTuple
@@ -72,6 +73,15 @@ def common(ours: range, theirs: range) -> range:
     inside = range(inside.start, min(inside.stop, fine.stop), inside.step)
     first = next((at for at, number in enumerate(inside[: fine.step]) if number in fine), len(inside))
     return inside[first :: lcm(coarse.step, fine.step) // coarse.step]
+
+
+def covers(whole: list[range], part: list[range]) -> bool:
+    """Whether each number of `part` is in `whole`. Both rise."""
+    starts, missing = [numbers.start for numbers in whole], sum(map(len, part))
+    for ours in part:
+        near = whole[max(0, bisect(starts, ours.start) - 1) : bisect(starts, ours[-1])]
+        missing -= sum(len(common(ours, theirs)) for theirs in near)
+    return not missing
 
 
 def spelled(ranges: Iterable[range]) -> str:

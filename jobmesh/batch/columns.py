@@ -4,7 +4,6 @@ import argparse
 import os
 import re
 import sys
-import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -38,9 +37,9 @@ class Column(NamedTuple):
         return text + self.suffix
 
 
-def parser_for(command: str, description: str) -> Parser:
+def parser_for(command: str, description: str, examples: str) -> Parser:
     """-h is left free, since it means `no header`."""
-    parser = Parser(command, description, add_help=False)
+    parser = Parser(command, description, examples, add_help=False)
     parser.prog = command
     parser.add_argument("--help", "--usage", action="help", help="print this")
     parser.add_argument("-V", "--version", action="version", version=SLURM_VERSION)
@@ -51,6 +50,11 @@ def parser_for(command: str, description: str) -> Parser:
 
 def connect(options: argparse.Namespace) -> Client:
     return embed.connect(options.controller, start=True, own_process=True)
+
+
+def given(options: argparse.Namespace) -> dict[str, str]:
+    """For `values.read`."""
+    return {name: value for name, value in vars(options).items() if isinstance(value, str)}
 
 
 def add_job_filters(parser: Parser, name_flags: Sequence[str], partition_flag: str) -> None:
@@ -86,7 +90,7 @@ def parse_format(text: str, fields: Sequence[Field]) -> tuple[str, list[Column]]
     return text.partition("%")[0], columns
 
 
-def parse_long_format(text: str, fields: Sequence[Field]) -> tuple[str, list[Column]]:
+def _parse_long_format(text: str, fields: Sequence[Field]) -> tuple[str, list[Column]]:
     """From `jobid:8,name:.20|`."""
     by_name = {field.name: field for field in fields}
     columns = []
@@ -95,6 +99,12 @@ def parse_long_format(text: str, fields: Sequence[Field]) -> tuple[str, list[Col
             raise JobmeshError(f"there is no field {name}: the fields are {', '.join(by_name)}")
         columns.append(Column(by_name[name.lower()], int(width or 0) if colon else 20, bool(dot), suffix))
     return "", columns
+
+
+def parse_layout(options: argparse.Namespace, preset: str, fields: Sequence[Field]) -> tuple[str, list[Column]]:
+    if options.long_format:
+        return _parse_long_format(options.long_format, fields)
+    return parse_format(options.format or preset, fields)
 
 
 def print_rows(layout: tuple[str, list[Column]], rows: Iterable[Any], header: bool) -> None:
@@ -112,20 +122,6 @@ def put(line: str) -> None:
 def plain(value: object) -> str:
     """A name cannot start a row of its own, or steer the terminal."""
     return str(value).translate(_CONTROL_CHARACTERS)
-
-
-def clock(seconds: float, padded: bool = False) -> str:
-    """[[D-]H:]M:SS, or padded [D-]HH:MM:SS."""
-    minutes, second = divmod(max(0, int(seconds)), 60)
-    hours, minute = divmod(minutes, 60)
-    days, hour = divmod(hours, 24)
-    if days or padded:
-        return f"{days}-" * bool(days) + f"{hour:02}:{minute:02}:{second:02}"
-    return f"{hour}:{minute:02}:{second:02}" if hour else f"{minute}:{second:02}"
-
-
-def moment(when: float | None, otherwise: str) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(when)) if when else otherwise
 
 
 def size(megabytes: int) -> str:

@@ -1,6 +1,7 @@
 """What a batch job keeps about itself, for squeue and sacct to read back. It holds no environment."""
 
 import json
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jobmesh.protocols.errors import JobmeshError
@@ -28,6 +29,8 @@ class Details(NamedTuple):
     comment: str = ""
     dependency: str = ""
     priority: int = 0
+    indices: str = ""  # of an array
+    files: Sequence[str] = ("", "", "")  # the patterns for input, output and errors
 
     def pack(self) -> bytes:
         return json.dumps({"version": VERSION, **self._asdict()}).encode()

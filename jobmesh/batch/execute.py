@@ -7,8 +7,10 @@ import signal
 import stat
 import threading
 
+from jobmesh import caller
+from jobmesh.batch.environment import later
 from jobmesh.batch.options import SRUN, Options, ranked, srun_variables
-from jobmesh.batch.request import STEP_BLOB, Request, Work, later
+from jobmesh.batch.request import STEP_BLOB, Request, Work
 from jobmesh.batch.step import parse_command
 from jobmesh.batch.variables import INSIDE_JOB, step_variables
 from jobmesh.cli import USAGE_STATUS, say
@@ -105,6 +107,15 @@ def _work(request: Request, options: Options, command: list[str]) -> Work:
 
 def _follow(client: Client, job: JobHandle, request: Request, feeder: Feeder | None, interrupts: Interrupts) -> int:
     job.wait_until_stored()
+    refusals: list[str] = []
+    if waiter := caller.attempt():  # It runs in a task that is no batch job, whose CPUs the command may borrow.
+
+        def answered(answer: o.Answer) -> None:
+            if answer.error:
+                refusals.append(answer.error)
+                client.wake()
+
+        client.ask_later("wait", {"job": job.id, "waiter": waiter}, answered)
     if feeder:
         signal.signal(signal.SIGTTIN, signal.SIG_IGN)
         threading.Thread(target=feeder.feed, daemon=True).start()
@@ -112,6 +123,8 @@ def _follow(client: Client, job: JobHandle, request: Request, feeder: Feeder | N
     result = None
     while True:
         events = client.next_events(patience)
+        if refusals:
+            raise JobmeshError(refusals[0])
         if patience and not events and (view := client.ask("show", job=job.id, limit=0))["waiting"]:
             request.tell(f"job {job.id} is queued: {view['why']}")
         patience = None

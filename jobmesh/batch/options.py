@@ -31,11 +31,10 @@ _SRUN_SITE = """
     accel-bind= bcast? compress? cpu-bind= disable-status,X immediate,I? mpi= msg-timeout= pty relative,r=
     resv-ports? slurmd-debug= threads,T= wait,W= x11?
 """
-_SBATCH = "array,a= ignore-pbs parsable wait,W wrap="
+_SBATCH = "array,a= export-file= ignore-pbs parsable wait,W wrap="
 _SRUN = "exact kill-on-bad-exit,K? label,l overlap preserve-env,E quit-on-interrupt unbuffered,u"
 # To ignore these would run something other than what was asked for.
 _REFUSED = "container= gid= nodefile,F= uid="
-_SBATCH_REFUSED = "export-file="
 _SRUN_REFUSED = "epilog= het-group= jobid= multi-prog prolog= task-epilog= task-prolog="
 
 _OLD_NAMES = {"workdir": "chdir", "tasks-per-node": "ntasks-per-node", "cluster": "clusters", "cpu_bind": "cpu-bind"}
@@ -44,7 +43,7 @@ _VARIABLES = {"ARRAY_INX": "array", "TIMELIMIT": "time", "MEM_PER_NODE": "mem"} 
     name.upper().replace("-", "_"): name
     for name in re.findall(
         r"\S+",
-        """account clusters constraint cpus-per-gpu distribution error exclusive export gpus gpus-per-node
+        """account clusters constraint container cpus-per-gpu distribution error exclusive export gpus gpus-per-node
         gpus-per-task gres gres-flags hint input job-name mem-per-cpu mem-per-gpu no-requeue open-mode output
         overcommit partition qos requeue reservation signal wait wckey""",
     )
@@ -108,7 +107,7 @@ class Grammar:
         return names[0]
 
 
-SBATCH = Grammar(f"{_SHARED} {_SBATCH}", f"{_SITE} {_SBATCH_SITE}", f"{_REFUSED} {_SBATCH_REFUSED}")
+SBATCH = Grammar(f"{_SHARED} {_SBATCH}", f"{_SITE} {_SBATCH_SITE}", _REFUSED)
 SRUN = Grammar(f"{_SHARED} {_SRUN}", f"{_SITE} {_SRUN_SITE}", f"{_REFUSED} {_SRUN_REFUSED}")
 
 
@@ -135,6 +134,8 @@ def sbatch_variables(environment: Mapping[str, str]) -> Options:
         if name in ("wait", "requeue", "no-requeue", "overcommit", "exclusive"):
             if value is not None and value.lower() not in ("0", "no"):
                 options[name] = ""
+        elif value and name == "container":
+            raise JobmeshError("--container is not supported, and SBATCH_CONTAINER asks for it")
         elif value:
             options[name] = value
     return options

@@ -9,8 +9,33 @@ from jobmesh.batch.values import appends, read
 NO_INDEX = 4294967294  # what %a is outside an array
 MOST_DIGITS = 10
 
-# A value is text, a number, or a function of the width for a number that only the node knows.
-Fields = Mapping[str, "str | int | Callable[[int], str]"]
+Number = int | Callable[[int], str]  # the latter, given a width, for one that only the node knows
+Fields = Mapping[str, str | Number]
+
+
+def fields(
+    job: Number, array: Number, index: Number | None, step: str | int, node: str, user: str, name: str
+) -> Fields:
+    def job_and_step(width: int) -> str:
+        return _spell(job, width) + ("" if step == "batch" else f".{step}")
+
+    index = NO_INDEX if index is None else index
+    return {
+        "j": job,
+        "J": job_and_step,
+        "A": array,
+        "a": index,
+        "s": step,
+        "n": 0,
+        "t": 0,
+        "N": node,
+        "u": user,
+        "x": name,
+    }
+
+
+def _spell(value: str | Number, width: int) -> str:
+    return value if isinstance(value, str) else f"{value:0{width}}" if isinstance(value, int) else value(width)
 
 
 def expand(pattern: str, fields: Fields) -> str:
@@ -18,8 +43,7 @@ def expand(pattern: str, fields: Fields) -> str:
         return re.sub(r"\\(.?)", r"\1", pattern)
 
     def replace(match: re.Match[str]) -> str:
-        width, value = min(int(match[1] or 0), MOST_DIGITS), {"%": "%", **fields}.get(match[2], match[0])
-        return value if isinstance(value, str) else f"{value:0{width}}" if isinstance(value, int) else value(width)
+        return _spell({"%": "%", **fields}.get(match[2], match[0]), min(int(match[1] or 0), MOST_DIGITS))
 
     return re.sub(r"%([0-9]{0,9})(.)", replace, pattern)
 

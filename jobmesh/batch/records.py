@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 
 from jobmesh.batch.arrays import INDEX_BOUND, common, merged, parse_id, spelled
 from jobmesh.batch.details import ORIGINS, Details
+from jobmesh.batch.moments import clock
 from jobmesh.batch.variables import user_name
 from jobmesh.controller.client import Client
 from jobmesh.protocols import tasks
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.tasks import Result
 
+SETTLING_SECONDS = 3.0  # for nodes that are still being reached
 STATES = {
     "PENDING": "PD",
     "RUNNING": "R",
@@ -91,6 +93,20 @@ class Row(NamedTuple):
         if self.state in UNFINISHED:
             return 0.0
         return self.started + self.seconds if self.started else self.job["ended"] or self.job["submitted"]
+
+    @property
+    def due(self) -> float:
+        """When its time limit ends, or 0."""
+        return self.started and self.details.minutes and self.started + 60 * self.details.minutes
+
+    @property
+    def step(self) -> str:
+        """The one step that is recorded: the script, or else the command."""
+        return "batch" if self.job["origin"] == "submit" else "0"
+
+    @property
+    def time_limit(self) -> str:
+        return clock(60 * self.details.minutes, padded=True) if self.details.minutes else "UNLIMITED"
 
     @property
     def exit_code(self) -> str:

@@ -2,34 +2,31 @@
 
 import os
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from jobmesh import caller
 from jobmesh.batch import patterns, values
-from jobmesh.batch.arrays import INDEX_DIGITS, parse_array
-from jobmesh.batch.conditions import check_jobs_exist, parse_conditions
+from jobmesh.batch.arrays import INDEX_DIGITS, parse_array, spelled
+from jobmesh.batch.conditions import check_conditions, parse_conditions
 from jobmesh.batch.details import DEFAULT_PARTITION, Details
+from jobmesh.batch.environment import job_variables, later, passed_on
 from jobmesh.batch.options import Grammar, Options
+from jobmesh.batch.records import SETTLING_SECONDS
 from jobmesh.batch.shape import ONE_NODE, parse_shape
 from jobmesh.batch.step import WITH_WARNING
 from jobmesh.batch.step_program import step_program
 from jobmesh.batch.values import read
-from jobmesh.batch.variables import CLUSTER, INSIDE_JOB, callers_variables, exported, user_name
+from jobmesh.batch.variables import INSIDE_JOB, user_name
 from jobmesh.cli import say
 from jobmesh.controller import embed
 from jobmesh.controller.client import Client, JobHandle
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.tasks import Command, JobSpec, Profile, blank
+from jobmesh.protocols.tasks import Command, JobSpec, Profile
 
 TIME_LIMIT_GRACE_SECONDS = 30.0
-SETTLING_SECONDS = 3.0  # for nodes that are still being reached
 STEP_BLOB, SCRIPT_BLOB = 1, 2
 _LIMITING = {"nodelist", "exclude", "exclusive", "mem", "partition"}
-
-
-def later(name: str | int, width: int = 0) -> str:
-    """Stands for a value that the node fills in."""
-    return blank(str(name), width).decode()
 
 
 class Work(NamedTuple):
@@ -65,6 +62,7 @@ class Request:
             self.warning = None
             self.without_effect.append("signal")
         self.counters = self._licenses()
+        self._passed_on = passed_on(options)
         self.redirects = patterns.redirects(options, self._file_fields("batch"))
 
     def connect(self) -> Client:
@@ -75,7 +73,7 @@ class Request:
         options, shape = self.options, self.shape
         demanding = shape.cpus > 1 or shape.gpus or shape.megabytes or shape.resources or _LIMITING & options.keys()
         nodes = client.ask("nodes", settled=SETTLING_SECONDS if demanding else 0.0)
-        check_jobs_exist(client, self.conditions)
+        self.conditions = check_conditions(client, self.conditions, self.array, self.tell)
         starts_here_now = all(node["address"] == ":" for node in nodes) and not (self.conditions or "hold" in options)
         if nodes and client.connection.is_local and starts_here_now:
             directory = os.path.expanduser(self.directory)
@@ -142,7 +140,7 @@ class Request:
             any_condition=self.any_condition,
             details=self._details(title, command.has_steps).pack(),
         )
-        variables = {**exported(self.options, callers_variables()), **self._variables(), **command.variables}
+        variables = {**self._passed_on, **job_variables(self), INSIDE_JOB: later(STEP_BLOB), **command.variables}
         job = client.open(spec, follow=script is None)
         blobs = tuple(job.put(data) for data in (step_program(), script) if data is not None)
         env = tuple((os.fsencode(name), os.fsencode(value)) for name, value in variables.items())
@@ -203,24 +201,16 @@ class Request:
             self.shape = self.shape._replace(megabytes=largest["memory"] >> 20)
         return wanted or tuple(f"@{name}" for name in groups), excluded
 
-    def _own_id(self, width: int = 0) -> str:
+    def own_id(self, width: int = 0) -> str:
         if not self.array:
             return later("JOB_ID", width)
         return later("JOB_ID", max(0, width - INDEX_DIGITS)) + later("TASK_ID", INDEX_DIGITS)
 
     def _file_fields(self, step: str | int) -> patterns.Fields:
-        return {
-            "j": self._own_id,
-            "J": lambda width: self._own_id(width) + ("" if step == "batch" else f".{step}"),
-            "A": lambda width: later("JOB_ID", width),
-            "a": (lambda width: later("TASK_ID", width)) if self.array else patterns.NO_INDEX,
-            "s": step,
-            "n": 0,
-            "t": 0,
-            "N": later("NODE"),
-            "u": user_name(),
-            "x": self.name,
-        }
+        index = partial(later, "TASK_ID") if self.array else None
+        return patterns.fields(
+            self.own_id, partial(later, "JOB_ID"), index, step, later("NODE"), user_name(), self.name
+        )
 
     def _details(self, command: str, has_steps: bool) -> Details:
         shape, options = self.shape, self.options
@@ -242,46 +232,6 @@ class Request:
             comment=options.get("comment", ""),
             dependency=options.get("dependency", ""),
             priority=self.priority,
+            indices=spelled(self.array.ranges) if self.array else "",
+            files=[options.get(name, "") for name in ("input", "output", "error")],
         )
-
-    def _variables(self) -> dict[str, str]:
-        options, shape = self.options, self.shape
-        counts_tasks = not options.keys().isdisjoint({"ntasks", "ntasks-per-node", "ntasks-per-gpu"})
-        said: dict[str, object] = {
-            "JOB_ID JOBID": self._own_id(),
-            "JOB_NAME": self.name,
-            "JOB_NODELIST NODELIST": later("NODE"),
-            "JOB_NUM_NODES NNODES": 1,
-            "JOB_PARTITION": self.partition,
-            "JOB_USER": user_name(),
-            "JOB_UID": os.getuid(),
-            "JOB_GID": os.getgid(),
-            "JOB_ACCOUNT": options.get("account"),
-            "JOB_QOS": options.get("qos"),
-            "JOB_DEPENDENCY": options.get("dependency"),
-            "CLUSTER_NAME": CLUSTER,
-            "SUBMIT_DIR": os.fsdecode(caller.directory()),
-            "SUBMIT_HOST": os.uname().nodename,
-            "PROCID LOCALID NODEID GTIDS": 0,
-            "CPUS_ON_NODE JOB_CPUS_PER_NODE": shape.cpus,
-            "TASKS_PER_NODE": shape.tasks if counts_tasks else shape.cpus // shape.cpus_per_task,
-            "NTASKS NPROCS": shape.tasks if counts_tasks else None,
-            "MEM_PER_NODE": read(options, "mem", values.megabytes, None),
-            "MEM_PER_CPU": read(options, "mem-per-cpu", values.megabytes, None),
-            "MEM_PER_GPU": read(options, "mem-per-gpu", values.megabytes, None),
-            "GPUS_ON_NODE": shape.gpus or None,
-            "OVERCOMMIT": 1 if "overcommit" in options else None,
-        }
-        for name in ("cpus-per-task", "cpus-per-gpu", "ntasks-per-node", "gpus", "gpus-per-node", "gpus-per-task"):
-            said[name.upper().replace("-", "_")] = options.get(name)
-        if array := self.array:
-            said |= {
-                "ARRAY_JOB_ID": later("JOB_ID"),
-                "ARRAY_TASK_ID": later("TASK_ID"),
-                "ARRAY_TASK_COUNT": sum(map(len, array.ranges)),
-                "ARRAY_TASK_MIN": array.ranges[0][0],
-                "ARRAY_TASK_MAX": array.ranges[-1][-1],
-                "ARRAY_TASK_STEP": array.step,
-            }
-        found = {f"SLURM_{n}": str(value) for names, value in said.items() if value is not None for n in names.split()}
-        return {**found, "SLURMD_NODENAME": later("NODE"), INSIDE_JOB: later(STEP_BLOB)}

@@ -13,7 +13,11 @@ LONG_RUN = 1000  # tasks, past which it would hold the controller up to cancel t
 
 
 def main(arguments: list[str]) -> int:
-    parser = columns.parser_for("scancel", "Cancels or signals jobs and tasks. One that has ended is left as it is.")
+    parser = columns.parser_for(
+        "scancel",
+        "Cancels or signals jobs and tasks. One that has ended is left as it is.",
+        "scancel 12 13_[4-8]\nscancel --me -t PENDING",
+    )
     parser.add_argument("jobs", nargs="*", metavar="JOB[_TASKS]")
     parser.add_argument("-s", "--signal", help="send this to the tasks that srun started, and cancel nothing")
     parser.add_argument("-b", "--batch", action="store_true", help="signal the script instead")
@@ -25,7 +29,7 @@ def main(arguments: list[str]) -> int:
     selection = records.parse_selection(options.jobs)
     if not (selection or options.name or options.partition or options.account or options.user or options.state):
         raise JobmeshError("name the jobs to cancel, or select them with --me, --name or --state")
-    number = values.read({"signal": options.signal} if options.signal else {}, "signal", values.signal_number, 0)
+    number = values.read(columns.given(options), "signal", values.signal_number, 0)
     states = records.parse_states(options.state or "all")
     kills = number == signal.SIGKILL and not options.batch
     with columns.connect(options) as client:

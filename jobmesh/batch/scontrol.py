@@ -2,13 +2,21 @@
 
 import argparse
 import os
+from collections.abc import Iterable, Iterator
 
-from jobmesh.batch import columns, records, values
-from jobmesh.batch.columns import clock, moment
+from jobmesh.batch import columns, patterns, records, sinfo, values
+from jobmesh.batch.arrays import INDEX_BOUND
+from jobmesh.batch.details import DEFAULT_PARTITION
+from jobmesh.batch.moments import clock, moment
+from jobmesh.batch.records import Row
+from jobmesh.batch.usage import SLURM_VERSION
+from jobmesh.batch.variables import CLUSTER
 from jobmesh.cli.options import Parser, add_controller_option
+from jobmesh.controller.client import Client
 from jobmesh.protocols.errors import JobmeshError
 
-USES = "hold JOBS, release JOBS, show job [JOBS], show hostnames [LIST]"
+USES = "hold JOBS, release JOBS, and show job, node, partition, config or hostnames"
+CONFIG = {"ClusterName": CLUSTER, "MaxArraySize": INDEX_BOUND, "SLURM_VERSION": SLURM_VERSION.split()[1]}
 
 
 def release(arguments: list[str]) -> int:
@@ -20,21 +28,27 @@ def release(arguments: list[str]) -> int:
 
 
 def main(arguments: list[str]) -> int:
-    parser = columns.parser_for("scontrol", f"Does these: {USES}.")
+    parser = columns.parser_for("scontrol", f"Does these: {USES}.", "scontrol show job 12")
+    parser.add_argument("-d", "--details", "-a", "--all", action="count", help="has no effect")
     parser.add_argument("-o", "--oneliner", action="store_true", help="a job on each line")
     parser.add_argument("words", nargs="+", metavar="WORD")
     options = parser.parse_intermixed_args(arguments)
     verb, *rest = options.words
-    what = rest[0].lower() if verb.lower() == "show" and rest else ""
     if verb.lower() in ("hold", "uhold", "release") and rest:
         return _hold(options, rest, held=verb.lower() != "release")
-    if what in ("hostname", "hostnames"):
-        hosts = ",".join(rest[1:]) or os.environ.get("SLURM_JOB_NODELIST", "")
-        columns.put("\n".join(values.read({"hostnames": hosts}, "hostnames", values.hosts, list[str]())))
-    elif what in ("job", "jobs", "jobid"):
-        _show(options, records.parse_selection(rest[1:]))
+    what, *names = " ".join(rest).replace("=", " ").split() or [""]
+    what = what.lower().removesuffix("s").removesuffix("id") if verb.lower() == "show" else ""
+    if what == "hostname":
+        columns.put("\n".join(_hosts(names or [os.environ.get("SLURM_JOB_NODELIST", "")])))
+    elif what == "config":
+        columns.put("\n".join(f"{name:23} = {value}" for name, value in CONFIG.items()))
+    elif what in _SHOWN:
+        with columns.connect(options) as client:
+            for lines in _SHOWN[what](client, names):
+                shown = map(columns.plain, lines)
+                columns.put(" ".join(shown) if options.oneliner else "\n   ".join(shown) + "\n")
     else:
-        raise JobmeshError(f"this scontrol does only: {USES}")
+        raise JobmeshError(f"this scontrol does only these: {USES}")
     return 0
 
 
@@ -49,24 +63,73 @@ def _hold(options: argparse.Namespace, jobs: list[str], held: bool) -> int:
     return 0
 
 
-def _show(options: argparse.Namespace, selection: records.Selection) -> None:
-    with columns.connect(options) as client:
-        jobs = records.fetch_jobs(client, selection)
-        if selection and not jobs:
-            raise JobmeshError("Invalid job id specified")
-        for job, details in jobs:
-            limit = clock(60 * details.minutes, padded=True) if details.minutes else "UNLIMITED"
-            for row in records.rows(client, job, details, selection.get(job["id"]), ended=bool(selection)):
-                array = f" ArrayJobId={job['id']} ArrayTaskId={row.spelled_indices}" * details.is_array
-                lines = [
-                    f"JobId={row.own_id}{array} JobName={job['name']}",
-                    f"JobState={row.state} Reason={row.reason} Dependency={details.dependency or '(null)'}",
-                    f"ExitCode={row.exit_code} RunTime={clock(row.seconds, padded=True)} TimeLimit={limit}",
-                    f"StartTime={moment(row.started, 'Unknown')} EndTime={moment(row.ended, 'Unknown')}",
-                    f"Partition={details.partition} NodeList={row.node or '(null)'}",
-                    f"NumNodes=1 NumCPUs={details.cpus} NumTasks={details.tasks}",
-                    f"Command={details.command}",
-                    f"WorkDir={details.workdir}",
-                ]
-                shown = map(columns.plain, lines)
-                columns.put(" ".join(shown) if options.oneliner else "\n   ".join(shown) + "\n")
+def _hosts(lists: list[str]) -> list[str]:
+    return values.read({"hostnames": ",".join(lists)}, "hostnames", values.hosts, list[str]())
+
+
+def _jobs(client: Client, names: list[str]) -> Iterator[list[str]]:
+    selection = records.parse_selection(names)
+    jobs = records.fetch_jobs(client, selection)
+    if selection and not jobs:
+        raise JobmeshError("Invalid job id specified")
+    for job, details in jobs:
+        for row in records.rows(client, job, details, selection.get(job["id"]), ended=bool(selection)):
+            array = f" ArrayJobId={job['id']} ArrayTaskId={row.spelled_indices}" * details.is_array
+            yield [
+                f"JobId={row.own_id}{array} JobName={job['name']}",
+                f"UserId={details.user} Priority={details.priority} Account={details.account or '(null)'}",
+                f"JobState={row.state} Reason={row.reason} Dependency={details.dependency or '(null)'}",
+                f"ExitCode={row.exit_code} RunTime={clock(row.seconds, padded=True)} TimeLimit={row.time_limit}",
+                f"SubmitTime={moment(job['submitted'], 'Unknown')}",
+                f"StartTime={moment(row.started, 'Unknown')} EndTime={moment(row.ended or row.due, 'Unknown')}",
+                f"Partition={details.partition} NodeList={row.node}",
+                f"NumNodes=1 NumCPUs={details.cpus} NumTasks={details.tasks}",
+                f"MinMemoryNode={columns.size(details.megabytes)}",
+                f"Command={details.command}",
+                f"WorkDir={details.workdir}",
+                *(_files(row) if row.step == "batch" else ()),
+            ]
+
+
+def _files(row: Row) -> list[str]:
+    details, job = row.details, row.job
+    index = row.indices[0][0] if details.is_array and row.is_one else None
+    fields = patterns.fields(row.own_id, job["id"], index, "batch", row.node or "%N", details.user, job["name"])
+    named = patterns.redirects(dict(zip(("input", "output", "error"), details.files, strict=True)), fields)
+    paths = {number: os.path.join(details.workdir, path) for number, path, _ in named}
+    return [f"{name}={paths.get(number, os.devnull)}" for number, name in ((2, "StdErr"), (0, "StdIn"), (1, "StdOut"))]
+
+
+def _chosen(kind: str, names: list[str], known: Iterable[str]) -> list[str]:
+    if unknown := set(names) - set(known):
+        raise JobmeshError(f"there is no {kind} {min(unknown)}; `sinfo` lists them")
+    return names or list(known)
+
+
+def _nodes(client: Client, names: list[str]) -> Iterator[list[str]]:
+    nodes = {node["name"]: node for node in sinfo.fetch_nodes(client)}
+    for node in (nodes[name] for name in _chosen("node", _hosts(names), nodes)):
+        yield [
+            f"NodeName={node['name']}",
+            f"CPUAlloc={node['busy']} CPUTot={node['slots']}",
+            f"Gres={sinfo.gres(node)}",
+            f"NodeHostName={node['host'] or node['name']}",
+            f"RealMemory={node['memory'] >> 20}",
+            f"State={sinfo.node_state(node).upper()}",
+            f"Partitions={','.join([DEFAULT_PARTITION, *node['groups']])}",
+        ]
+
+
+def _partitions(client: Client, names: list[str]) -> Iterator[list[str]]:
+    partitions = sinfo.partitions(sinfo.fetch_nodes(client))
+    for name in _chosen("partition", names, partitions):
+        nodes = partitions[name]
+        yield [
+            f"PartitionName={name}",
+            f"Default={'YES' if name == DEFAULT_PARTITION else 'NO'} MaxTime=UNLIMITED",
+            f"Nodes={','.join(node['name'] for node in nodes)}",
+            f"State=UP TotalCPUs={sum(node['slots'] for node in nodes)} TotalNodes={len(nodes)}",
+        ]
+
+
+_SHOWN = {"job": _jobs, "node": _nodes, "partition": _partitions}

@@ -1,12 +1,15 @@
 """The sinfo shim. The partition `all` holds every node, and each group of nodes is another."""
 
+import os
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from jobmesh.batch import columns
+from jobmesh.batch import columns, values
 from jobmesh.batch.columns import Field
 from jobmesh.batch.details import DEFAULT_PARTITION
+from jobmesh.batch.records import SETTLING_SECONDS
+from jobmesh.controller.client import Client
 
 Node = dict[str, Any]
 DEFAULT = "%9P %.5a %.10l %.6D %.6t %N"
@@ -21,19 +24,19 @@ class Line(NamedTuple):
     nodes: list[Node]
 
 
-def _state(node: Node) -> str:
+def node_state(node: Node) -> str:
     if node["state"] in ("up", "benched"):
         return "idle" if not node["busy"] else "mixed" if node["busy"] < node["slots"] else "allocated"
     return node["state"] if node["state"] in ("drained", "draining") else "down"
 
 
 def _short_state(node: Node) -> str:
-    return _SHORT_STATES.get(_state(node), _state(node))
+    return _SHORT_STATES.get(node_state(node), node_state(node))
 
 
 def _tally(line: Line, busy: Callable[[Node], int], all_of: Callable[[Node], int]) -> str:
     """Allocated, idle, other and total."""
-    usable = [node for node in line.nodes if _state(node) in ("idle", "mixed", "allocated")]
+    usable = [node for node in line.nodes if node_state(node) in ("idle", "mixed", "allocated")]
     used, total = sum(map(busy, usable)), sum(map(all_of, line.nodes))
     offered = sum(map(all_of, usable))
     return f"{used}/{offered - used}/{total - offered}/{total}"
@@ -43,8 +46,8 @@ def _node_tally(line: Line) -> str:
     return _tally(line, lambda node: bool(node["busy"]), lambda node: 1)
 
 
-def _gres(line: Line) -> str:
-    resources = line.nodes[0]["resources"].items()
+def gres(node: Node) -> str:
+    resources = node["resources"].items()
     return ",".join(f"{'gpu' if name == 'gpus' else name}:{n}" for name, n in resources if n) or "(null)"
 
 
@@ -55,11 +58,11 @@ _TRAITS = [
     Field("a", "available", "AVAIL", lambda line: "up"),
     Field("l", "time", "TIMELIMIT", lambda line: "infinite"),
     Field("t", "statecompact", "STATE", lambda line: _short_state(line.nodes[0])),
-    Field("T", "statelong", "STATE", lambda line: _state(line.nodes[0])),
+    Field("T", "statelong", "STATE", lambda line: node_state(line.nodes[0])),
     Field("n", "nodehost", "HOSTNAMES", lambda line: line.nodes[0]["host"] or line.nodes[0]["name"]),
     Field("c", "cpus", "CPUS", lambda line: line.nodes[0]["slots"]),
     Field("m", "memory", "MEMORY", lambda line: line.nodes[0]["memory"] >> 20),
-    Field("G", "gres", "GRES", _gres),
+    Field("G", "gres", "GRES", lambda line: gres(line.nodes[0])),
     Field("f", "features", "AVAIL_FEATURES", lambda line: "(null)"),
     Field("E", "reason", "REASON", lambda line: line.nodes[0]["reason"] or "none"),
 ]
@@ -73,8 +76,17 @@ FIELDS = [
 ]
 
 
+def fetch_nodes(client: Client) -> list[Node]:
+    return sorted(client.ask("nodes", settled=SETTLING_SECONDS), key=lambda node: node["name"])
+
+
+def partitions(nodes: list[Node]) -> dict[str, list[Node]]:
+    groups = sorted({name for node in nodes for name in node["groups"]} - {DEFAULT_PARTITION})
+    return {DEFAULT_PARTITION: nodes} | {name: [node for node in nodes if name in node["groups"]] for name in groups}
+
+
 def main(arguments: list[str]) -> int:
-    parser = columns.parser_for("sinfo", "Lists the nodes, by group and state.")
+    parser = columns.parser_for("sinfo", "Lists the nodes, by group and state.", "sinfo -N -o '%N %c %m %T'")
     parser.add_argument("-h", "--noheader", action="store_true")
     parser.add_argument("-o", "--format", help="as in '%%P %%D %%c'")
     parser.add_argument("-O", "--Format", dest="long_format", metavar="FORMAT", help="as in nodelist,cpus:6")
@@ -87,25 +99,21 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("-a", "--all", "-e", "--exact", "--noconvert", action="store_true", help="has no effect")
     options = parser.parse_args(arguments)
     with columns.connect(options) as client:
-        nodes = sorted(client.ask("nodes", settled=3.0), key=lambda node: node["name"])
-    if options.long_format:
-        layout = columns.parse_long_format(options.long_format, FIELDS)
-    else:
-        preset = LONG if options.long else BY_NODE if options.Node else SUMMARY if options.summarize else DEFAULT
-        width = max([9, *(len(node["name"]) for node in nodes)])
-        layout = columns.parse_format(options.format or preset.format(width=width), FIELDS)
+        nodes = fetch_nodes(client)
+    preset = LONG if options.long else BY_NODE if options.Node else SUMMARY if options.summarize else DEFAULT
+    preset = preset.format(width=max([9, *(len(node["name"]) for node in nodes)]))
+    layout = columns.parse_layout(options, os.environ.get("SINFO_FORMAT") or preset, FIELDS)
+    named = set(values.read(columns.given(options), "nodes", values.hosts, list[str]()))
+    nodes = [node for node in nodes if not named or node["name"] in named]
     traits = [column.field.value for column in layout[1] if column.field in _TRAITS]
     lines: dict[object, Line] = {}
-    for partition in dict.fromkeys([DEFAULT_PARTITION, *sorted(name for node in nodes for name in node["groups"])]):
-        for node in nodes:
+    for partition, members in partitions(nodes).items():
+        for node in members:
             asked = (
                 (options.partition, {partition}),
-                (options.nodes, {node["name"]}),
-                ((options.states or "").lower(), {_state(node), _short_state(node), "all"}),
+                ((options.states or "").lower(), {node_state(node), _short_state(node), "all"}),
             )
-            if partition in (DEFAULT_PARTITION, *node["groups"]) and all(
-                not text or names & set(text.split(",")) for text, names in asked
-            ):
+            if all(not text or names & set(text.split(",")) for text, names in asked):
                 key = (options.Node and node["name"], *(trait(Line(partition, [node])) for trait in traits))
                 if node not in (line := lines.setdefault(key, Line(partition, []))).nodes:
                     line.nodes.append(node)

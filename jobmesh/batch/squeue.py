@@ -1,27 +1,27 @@
 """The squeue shim."""
 
+import os
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from math import inf
+from typing import Any
 
-from jobmesh.batch import columns, records
-from jobmesh.batch.columns import Field, clock, moment
+from jobmesh.batch import columns, records, values
+from jobmesh.batch.columns import Field
+from jobmesh.batch.moments import clock, moment
 from jobmesh.batch.records import STATES, UNFINISHED, Row
 from jobmesh.batch.variables import CLUSTER
 
 RECENT_SECONDS = 300  # for which a job that has ended is still listed, when its state is asked for
 DEFAULT = "%.18i %.9P %.8j %.8u %.2t %.10M %.6D %R"
 LONG = "%.18i %.9P %.8j %.8u %.8T %.10M %.9l %.6D %R"
+START = "%.18i %.9P %.8j %.8u %.2t %.19S %.6D %20Y %R"
 NULL = "(null)"
 
 
 def _limit(row: Row, spent: float = 0.0) -> str:
     return clock(60 * row.details.minutes - spent) if row.details.minutes else "UNLIMITED"
-
-
-def _end(row: Row) -> str:
-    due = row.started and row.details.minutes and row.started + 60 * row.details.minutes
-    return moment(row.ended or due, "NONE" if row.started else "N/A")
 
 
 FIELDS = [
@@ -37,6 +37,8 @@ FIELDS = [
         "R", "reasonlist", "NODELIST(REASON)", lambda r: r.node if r.node and r.reason == "None" else f"({r.reason})"
     ),
     Field("N", "nodelist", "NODELIST", lambda row: row.node),
+    Field("Y", "schednodes", "SCHEDNODES", lambda row: NULL),
+    Field("f", "feature", "FEATURES", lambda row: NULL),
     Field("B", "batchhost", "EXEC_HOST", lambda row: row.node or "n/a"),
     Field("D", "numnodes", "NODES", lambda row: 1),
     Field("C", "numcpus", "CPUS", lambda row: row.details.cpus),
@@ -48,7 +50,7 @@ FIELDS = [
     Field("M", "timeused", "TIME", lambda row: clock(row.seconds)),
     Field("V", "submittime", "SUBMIT_TIME", lambda row: moment(row.job["submitted"], "N/A")),
     Field("S", "starttime", "START_TIME", lambda row: moment(row.started, "N/A")),
-    Field("e", "endtime", "END_TIME", _end),
+    Field("e", "endtime", "END_TIME", lambda row: moment(row.ended or row.due, "NONE" if row.started else "N/A")),
     Field("P", "partition", "PARTITION", lambda row: row.details.partition),
     Field("u", "username", "USER", lambda row: row.details.user),
     Field("Z", "workdir", "WORK_DIR", lambda row: row.details.workdir),
@@ -66,8 +68,22 @@ FIELDS = [
 ]
 
 
+_SORT_KEYS: dict[str, Callable[[Row], Any]] = {
+    "i": lambda row: (row.job["id"], row.indices[0].start),
+    "M": lambda row: row.seconds,
+    "m": lambda row: row.details.megabytes,
+    "l": lambda row: row.details.minutes or inf,
+    "L": lambda row: 60 * (row.details.minutes or inf) - row.seconds,
+    "p": lambda row: row.details.priority,
+}
+
+
+def _sort_key(letter: str) -> Callable[[Row], Any]:
+    return _SORT_KEYS.get(letter) or columns.parse_format(f"%{letter}", FIELDS)[1][0].field.value
+
+
 def main(arguments: list[str]) -> int:
-    parser = columns.parser_for("squeue", "Lists the jobs that wait or run.")
+    parser = columns.parser_for("squeue", "Lists the jobs that wait or run.", "squeue --me -t PENDING -o '%i %j %R'")
     parser.add_argument("-h", "--noheader", action="store_true")
     parser.add_argument("-j", "--jobs", "--job", action="append", nargs="?", const="", default=[], metavar="JOBS")
     parser.add_argument("-o", "--format", help="as in '%%i %%T'")
@@ -76,15 +92,17 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("-w", "--nodelist", help="only tasks on these nodes")
     parser.add_argument("-r", "--array", action="store_true", help="a line for each task that waits")
     parser.add_argument("-l", "--long", action="store_true")
-    parser.add_argument("-S", "--sort", help="has no effect: jobs are listed by id")
+    parser.add_argument("-S", "--sort", help="the letters of fields, as in t,-M; the default is by id")
+    parser.add_argument("--start", action="store_true", help="only jobs that wait; when they will start is not known")
     parser.add_argument("-a", "--all", "--local", "--noconvert", action="store_true", help="has no effect")
     columns.add_job_filters(parser, ["-n", "--name"], "-p")
-    options = parser.parse_args(arguments)
-    if options.long_format:
-        layout = columns.parse_long_format(options.long_format, FIELDS)
-    else:
-        layout = columns.parse_format(options.format or (LONG if options.long else DEFAULT), FIELDS)
-    states = records.parse_states(options.states) if options.states else UNFINISHED
+    words = iter(arguments)  # argparse would take the -M of `-S -M` for an option.
+    options = parser.parse_args([f"--sort={next(words, '')}" if word in ("-S", "--sort") else word for word in words])
+    preset = START if options.start else LONG if options.long else os.environ.get("SQUEUE_FORMAT") or DEFAULT
+    layout = columns.parse_layout(options, preset, FIELDS)
+    order = [(word[:1] == "-", _sort_key(word.lstrip("+-"))) for word in (options.sort or "").split(",") if word]
+    states = records.parse_states(options.states) if options.states else {"PENDING"} if options.start else UNFINISHED
+    nodes = set(values.read(columns.given(options), "nodelist", values.hosts, list[str]()))
     selection, ended = records.parse_selection(options.jobs), not states <= UNFINISHED
     with columns.connect(options) as client:
         jobs = records.fetch_jobs(client, selection, time.time() - RECENT_SECONDS if ended else None)
@@ -96,8 +114,10 @@ def main(arguments: list[str]) -> int:
             for job, details in jobs
             if columns.passes_filters(options, job, details)
             for row in records.rows(client, job, details, selection.get(job["id"]), ended)
-            if row.state in states and row.node in (options.nodelist or row.node).split(",")
+            if row.state in states and (not nodes or row.node in nodes)
         )
+        for descending, key in reversed(order):
+            rows = sorted(rows, key=key, reverse=descending)
         if options.array:
             rows = (one for row in rows for one in row.one_by_one())
         if options.long and not options.noheader:

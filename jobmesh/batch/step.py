@@ -93,17 +93,8 @@ def _fit(options: Options, all_cpus: int, all_gpus: int) -> Shape:
 def _file_fields(step: int, name: str) -> patterns.Fields:
     env = os.environ
     job = int(env["SLURM_JOB_ID"])
-    return {
-        "j": job,
-        "J": lambda width: f"{job:0{width}}.{step}",
-        "A": int(env.get("SLURM_ARRAY_JOB_ID", job)),
-        "a": int(env.get("SLURM_ARRAY_TASK_ID", patterns.NO_INDEX)),
-        "s": step,
-        "n": 0,
-        "N": env["JOBMESH_NODE"],
-        "u": env.get("SLURM_JOB_USER", ""),
-        "x": name,
-    }
+    array, index = int(env.get("SLURM_ARRAY_JOB_ID", job)), int(env.get("SLURM_ARRAY_TASK_ID", patterns.NO_INDEX))
+    return patterns.fields(job, array, index, step, env["JOBMESH_NODE"], env.get("SLURM_JOB_USER", ""), name)
 
 
 def _become_with_warning(seconds: int, number: int, for_itself: bool, command: list[str]) -> None:

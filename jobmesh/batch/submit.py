@@ -5,14 +5,17 @@ import os
 import re
 import shlex
 
+from jobmesh import caller
 from jobmesh.batch import usage
+from jobmesh.batch.environment import later
 from jobmesh.batch.options import SBATCH, Options, ranked, sbatch_variables
 from jobmesh.batch.records import all_results
-from jobmesh.batch.request import SCRIPT_BLOB, Request, Work, later
+from jobmesh.batch.request import SCRIPT_BLOB, Request, Work
 from jobmesh.batch.script import Script, read_script
 from jobmesh.batch.variables import INSIDE_JOB
 from jobmesh.cli import say
-from jobmesh.controller.client import Client
+from jobmesh.cli.interrupts import Interrupts
+from jobmesh.controller.client import Client, JobHandle
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.tasks import EXITED
 
@@ -37,11 +40,12 @@ def main(arguments: list[str]) -> int:
             return 0
         title = given.get("wrap") or shlex.join(words) or name
         work = Work([*script.interpreter, later(SCRIPT_BLOB), *words[1:]], title, _variables(script))
-        job = request.send(client, profile, work, script.text).wait_until_stored()
+        handle = request.send(client, profile, work, script.text)
+        job = handle.wait_until_stored()
         if "parsable" in options or "quiet" not in options:
             print(job if "parsable" in options else f"Submitted batch job {job}", flush=True)
         if "wait" in options:
-            return _wait(client, job, request)
+            return _wait(client, handle, request)
         for text in client.ask("notices", job=job):
             request.tell(text)
     return 0
@@ -54,6 +58,8 @@ def _script(options: Options, words: list[str]) -> tuple[Script, str]:
             raise JobmeshError(f"--wrap takes no script or arguments, and {words[0]!r} is one: quote the command")
         return Script(os.fsencode(f"#!/bin/sh\n{options['wrap']}\n"), ["/bin/sh"], {}, []), "wrap"
     if not words:
+        if os.isatty(0):
+            say("reading the script from the terminal: end it with Ctrl-D")
         return read_script(io.BufferedReader(io.FileIO(0, closefd=False)), "the script on stdin"), "sbatch"
     from shutil import which
 
@@ -68,9 +74,19 @@ def _variables(script: Script) -> dict[str, str]:
     return variables
 
 
-def _wait(client: Client, job: int, request: Request) -> int:
+def _wait(client: Client, handle: JobHandle, request: Request) -> int:
+    """Inside a task, the job borrows that task's CPUs, and is stopped with it."""
     client.on_notice = request.tell
-    view = client.ask("wait", job=job)
+    job, waiter = handle.id, caller.attempt()
+    interrupts = Interrupts(handle) if waiter else None
+    try:
+        view = client.ask("wait", job=job, waiter=waiter)
+    except JobmeshError:
+        if waiter and not client.failure:
+            client.ask("cancel", job=job)
+        raise
+    if interrupts and interrupts.status:
+        return interrupts.status
     if view["state"] == "succeeded":
         return 0
     status, reasons = 1, [f"job {job}: {view['why']}"] if view["why"] else []

@@ -1,4 +1,4 @@
-"""The variables that a job and its steps see."""
+"""What the variables of jobs and of steps have in common. `step` takes this module to the node."""
 
 import os
 import pwd
@@ -11,11 +11,6 @@ CLUSTER = "jobmesh"
 INSIDE_JOB = "JOBMESH_BATCH"  # the path of the job's srun
 INSIDE_STEP = "JOBMESH_BATCH_STEP"
 LOGIN_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-# What an enclosing job, ours or Slurm's, has said about itself is not true of a job that it submits.
-_OF_ENCLOSING_JOB = re.compile(
-    r"SLURM_(JOB|ARRAY|STEP|MEM_PER|CPUS|GPUS|NTASKS|NPROCS|TASK_PID|RESTART|EXPORT_ENV).*"
-    r"|JOBMESH_BATCH.*|BASH_FUNC_srun%%|HOSTNAME"
-)
 
 
 def user_name() -> str:
@@ -23,14 +18,6 @@ def user_name() -> str:
         return pwd.getpwuid(os.getuid()).pw_name
     except KeyError:
         return str(os.getuid())
-
-
-def callers_variables() -> dict[str, str]:
-    found = {name: value for name, value in os.environ.items() if not _OF_ENCLOSING_JOB.fullmatch(name)}
-    if srun := os.environ.get(INSIDE_JOB):
-        found["PATH"] = found.get("PATH", "").replace(os.path.dirname(srun) + ":", "")
-        found.pop("CUDA_VISIBLE_DEVICES", None)
-    return found
 
 
 def exported(options: Options, available: Mapping[str, str]) -> dict[str, str]:

@@ -1,5 +1,7 @@
 """Submitting batch jobs, and asking after them as Slurm's users do."""
 
+import re
+
 from tests.support.processes import jobmesh
 
 GATE = "until [ -e go ]; do sleep 0.02; done"
@@ -15,4 +17,4 @@ def shim(name, *arguments):
 
 
 def states(*jobs):
-    return dict(line.split("|") for line in shim("sacct", "-nPX", "-o", "JobID,State", "-j", ",".join(jobs)).split())
+    return dict(re.findall(r"(.*)\|(\w+)", shim("sacct", "-nPX", "-o", "JobID,State", "-j", ",".join(jobs))))

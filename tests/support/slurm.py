@@ -22,9 +22,11 @@ class Slurm:
     Whatever talks to it must be started behind `prefix`.
     """
 
-    def __init__(self, cpus=2, gpus=0, settings=TUNED):
+    def __init__(self, cpus=2, gpus=0, settings=TUNED, accounting=False):
         needs("slurmctld", "slurmd", "sbatch", "munged", "unshare", "nsenter", "ip")
-        self._shape = cpus, gpus, settings
+        if accounting:
+            needs("slurmdbd", "mariadbd")
+        self._shape, self._accounting = (cpus, gpus, settings), accounting
         self._daemons = []
 
     def __enter__(self):
@@ -76,10 +78,32 @@ class Slurm:
         files = [f"--{name}-file={folder}/munge.{name}" for name in ("key", "seed", "pid", "log")]
         self._daemon("munged", "-Ff", "-S", f"{folder}/munge.socket", *files)
         wait_until((folder / "munge.socket").exists, 60, "munged")
+        if self._accounting:
+            self._start_accounting()
         self._daemon("slurmctld", "-D")
         wait_until(lambda: "Running as primary" in (folder / "slurmctld.out").read_text(), 60, "slurmctld")
         self._daemon("slurmd", "-D")
         wait_until(lambda: self.run("sinfo", "-h", "-o", "%t", status=None).stdout.split() == ["idle"], 60, "slurmd")
+
+    def _start_accounting(self):
+        """What sacct reads. The database has no users, and listens inside the namespace alone."""
+        folder, user = self.folder, getpass.getuser()
+        (folder / "database").mkdir()
+        server = f"--no-defaults --user={user} --datadir={folder}/database --socket={folder}/database.socket"
+        small = "--innodb-log-file-size=8M --innodb-flush-log-at-trx-commit=0"
+        self._daemon("mariadbd", *server.split(), *small.split(), "--skip-grant-tables", "--bind-address=127.0.0.1")
+        wait_until(lambda: "ready for connections" in (folder / "mariadbd.out").read_text(), 60, "mariadbd")
+        munge = f"socket={folder}/munge.socket"
+        (folder / "slurmdbd.conf").touch(0o600)
+        (folder / "slurmdbd.conf").write_text(
+            f"AuthInfo={munge}\nDbdHost=localhost\nSlurmUser={user}\nPidFile={folder}/slurmdbd.pid\n"
+            "StorageType=accounting_storage/mysql\nStorageHost=127.0.0.1\n"
+        )
+        with open(folder / "slurm.conf", "a") as settings:
+            settings.write("AccountingStorageType=accounting_storage/slurmdbd\nAccountingStoreFlags=job_comment\n")
+            settings.write(f"AccountingStoragePass={folder}/munge.socket\nJobAcctGatherType=jobacct_gather/linux\n")
+        self._daemon("slurmdbd", "-D")
+        wait_until(lambda: " started" in (folder / "slurmdbd.out").read_text(), 60, "slurmdbd")
 
     def _configure(self, cpus, gpus, settings):
         folder = self.folder

@@ -1,0 +1,102 @@
+"""The environment that a job is sent with: the caller's, as --export says, and Slurm's variables."""
+
+import codecs
+import os
+import re
+from typing import TYPE_CHECKING
+
+from jobmesh import caller
+from jobmesh.batch import values
+from jobmesh.batch.options import Options
+from jobmesh.batch.values import read
+from jobmesh.batch.variables import CLUSTER, INSIDE_JOB, exported, user_name
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.tasks import MAX_COMMAND_BYTES, blank
+
+if TYPE_CHECKING:
+    from jobmesh.batch.request import Request
+
+# What an enclosing job, ours or Slurm's, has said about itself is not true of a job that it submits.
+_OF_ENCLOSING_JOB = re.compile(
+    r"SLURM_(JOB|ARRAY|STEP|MEM_PER|CPUS|GPUS|NTASKS|NPROCS|TASK_PID|RESTART|EXPORT_ENV).*"
+    r"|JOBMESH_BATCH.*|BASH_FUNC_srun%%|HOSTNAME"
+)
+
+
+def later(name: str | int, width: int = 0) -> str:
+    """Stands for a value that the node fills in."""
+    return blank(str(name), width).decode()
+
+
+def passed_on(options: Options) -> dict[str, str]:
+    """With --export-file, that file's variables take the place of the caller's."""
+    own = {name: value for name, value in os.environ.items() if not _OF_ENCLOSING_JOB.fullmatch(name)}
+    if srun := os.environ.get(INSIDE_JOB):
+        own["PATH"] = own.get("PATH", "").replace(os.path.dirname(srun) + ":", "")
+        own.pop("CUDA_VISIBLE_DEVICES", None)
+    if not (source := options.get("export-file")) or options.get("export", "").upper() == "NONE":
+        return exported(options, own)
+    with open(int(source) if re.fullmatch("[3-9]|[1-9][0-9]{1,5}", source) else source, "rb") as file:
+        listed = parse_export_file(file.read(MAX_COMMAND_BYTES + 1), f"--export-file={source}")
+    basics = exported({"export": "NONE"}, own)
+    return exported({"export": "ALL," + options.get("export", "")}, basics | listed)
+
+
+def parse_export_file(data: bytes, name: str) -> dict[str, str]:
+    """Slurm ends each NAME=VALUE with a NUL. A file that has none was written in an editor, with one on a line."""
+    if len(data) > MAX_COMMAND_BYTES:
+        raise JobmeshError(f"{name} is larger than any node's ARG_MAX")
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise JobmeshError(f"{name} is in UTF-16: save it as UTF-8")
+    data = data.removeprefix(codecs.BOM_UTF8)
+    unit, entries = ("entry", data.split(b"\0")) if b"\0" in data else ("line", data.splitlines())
+    variables = {}
+    for number, entry in enumerate(map(os.fsdecode, entries), 1):
+        if match := re.fullmatch(r"\s*([^\s=#][^\s=]*)=(.*)", entry, re.DOTALL):
+            variables[match[1]] = match[2]
+        elif entry.strip()[:1] not in ("", "#"):
+            raise JobmeshError(f"{name}, {unit} {number}: write NAME=VALUE, not {entry[:80]!r}")
+    return variables
+
+
+def job_variables(request: "Request") -> dict[str, str]:
+    options, shape = request.options, request.shape
+    counts_tasks = not options.keys().isdisjoint({"ntasks", "ntasks-per-node", "ntasks-per-gpu"})
+    said: dict[str, object] = {
+        "JOB_ID JOBID": request.own_id(),
+        "JOB_NAME": request.name,
+        "JOB_NODELIST NODELIST": later("NODE"),
+        "JOB_NUM_NODES NNODES": 1,
+        "JOB_PARTITION": request.partition,
+        "JOB_USER": user_name(),
+        "JOB_UID": os.getuid(),
+        "JOB_GID": os.getgid(),
+        "JOB_ACCOUNT": options.get("account"),
+        "JOB_QOS": options.get("qos"),
+        "JOB_DEPENDENCY": options.get("dependency"),
+        "CLUSTER_NAME": CLUSTER,
+        "SUBMIT_DIR": os.fsdecode(caller.directory()),
+        "SUBMIT_HOST": os.uname().nodename,
+        "PROCID LOCALID NODEID GTIDS": 0,
+        "CPUS_ON_NODE JOB_CPUS_PER_NODE": shape.cpus,
+        "TASKS_PER_NODE": shape.tasks if counts_tasks else shape.cpus // shape.cpus_per_task,
+        "NTASKS NPROCS": shape.tasks if counts_tasks else None,
+        "MEM_PER_NODE": read(options, "mem", values.megabytes, None),
+        "MEM_PER_CPU": read(options, "mem-per-cpu", values.megabytes, None),
+        "MEM_PER_GPU": read(options, "mem-per-gpu", values.megabytes, None),
+        "GPUS_ON_NODE": shape.gpus or None,
+        "OVERCOMMIT": 1 if "overcommit" in options else None,
+    }
+    for name in ("cpus-per-task", "cpus-per-gpu", "ntasks-per-node", "gpus", "gpus-per-node", "gpus-per-task"):
+        said[name.upper().replace("-", "_")] = options.get(name)
+    if array := request.array:
+        said |= {
+            "ARRAY_JOB_ID": later("JOB_ID"),
+            "ARRAY_TASK_ID": later("TASK_ID"),
+            "ARRAY_TASK_COUNT": sum(map(len, array.ranges)),
+            "ARRAY_TASK_MIN": array.ranges[0][0],
+            "ARRAY_TASK_MAX": array.ranges[-1][-1],
+            "ARRAY_TASK_STEP": array.step,
+        }
+    found = {f"SLURM_{n}": str(value) for names, value in said.items() if value is not None for n in names.split()}
+    return {**found, "SLURMD_NODENAME": later("NODE")}

@@ -1,0 +1,157 @@
+"""Jobs that wait for jobs, on the controller's core alone."""
+
+import cProfile
+import pstats
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jobmesh.controller.conditions import REMEMBERED_JOBS, Conditions
+from jobmesh.controller.scheduler import Scheduler
+from jobmesh.protocols import orders as o
+from jobmesh.protocols.tasks import EXITED, Condition, JobSpec, Profile, Result
+
+
+class Queue:
+    """It has no nodes: a test says how each task ends."""
+
+    def __init__(self):
+        self.scheduler = Scheduler(self, lambda job, text: None)
+        self.conditions = Conditions(self.scheduler)
+        self.last_id = 0
+
+    def _ignore(self, *_):
+        pass
+
+    job_changed = publish = ended = _ignore
+
+    def wall_time(self):
+        return 1.0
+
+    def submit(self, *conditions, tasks=1, **spec):
+        self.last_id += 1
+        job = self.scheduler.open(self.last_id, "", JobSpec(conditions=conditions, **spec))
+        for step in (o.Define(0, Profile()), o.AddArray([(0, tasks, 1)], 0, b""), o.Seal()):
+            self.scheduler.apply(job, step)
+        self.scheduler.publish_results()
+        return job
+
+    def end(self, job, number=0, code=0):
+        self.scheduler.conclude(self.scheduler.find(job, number), Result(number, EXITED, code))
+        self.scheduler.publish_results()
+
+    def drop(self, job, first, last):
+        self.scheduler.drop_unborn(job, first, last)
+        self.scheduler.publish_results()
+
+
+def is_free(job, number=0):
+    (family,) = job.families.values()
+    return not job.awaits and (number in job.tasks or (number in family.unborn and not family.array_held))
+
+
+@pytest.mark.parametrize("submitted_late", [False, True])
+def test_a_huge_cancelled_array_cancels_its_counterparts_as_ranges(submitted_late):
+    queue = Queue()
+    first = queue.submit(tasks=10_000_000)
+    second = None if submitted_late else queue.submit(Condition("each", 1), tasks=10_000_000)
+    queue.end(first, 0)
+    queue.end(first, 1, code=1)
+    queue.drop(first, 5, 9_000_000)
+    second = second or queue.submit(Condition("each", 1), tasks=10_000_000)
+    assert list(second.tasks) == [0] and second.cancelled == 1 + 8_999_996 and not is_free(second, 2)
+    queue.drop(first, 0, 10_000_000)
+    assert list(second.tasks) == [0] and second.unfinished == 1 and second.unsuccessful == {1}
+
+
+@settings(derandomize=True, max_examples=150, deadline=None, database=None)
+@given(
+    st.lists(
+        st.tuples(st.sampled_from(["succeeded", "failed", "ended"]), st.integers(1, 2), st.none() | st.integers(0, 2)),
+        min_size=1,
+        max_size=4,
+    ),
+    st.booleans(),
+    st.permutations([(job, number) for job in (1, 2) for number in range(3)]),
+    st.lists(st.sampled_from(["succeeds", "succeeds", "fails", "is dropped"]), min_size=6, max_size=6),
+    st.integers(0, 5),
+)
+def test_each_job_is_settled_at_the_first_moment_that_it_can_be(conditions, any_one, order, fates, submitted_at):
+    queue, ends = Queue(), {}
+    arrays = {id: queue.submit(tasks=3) for id in (1, 2)}
+
+    def truth(kind, job, task):
+        known = [ends.get((job, number)) for number in (range(3) if task is None else [task])]
+        if kind == "succeeded" and False in known:
+            return False
+        return None if None in known else kind != "failed" or False in known
+
+    def verdict(answers, one_is_enough):
+        return one_is_enough if one_is_enough in answers else None if None in answers else not one_is_enough
+
+    for moment, ((id, number), fate) in enumerate(zip(order, fates, strict=True)):
+        if moment == submitted_at:
+            single = queue.submit(*(Condition(*row) for row in conditions), any_condition=any_one)
+            paired = queue.submit(Condition("each", 1), Condition("each", 2), tasks=3)
+        ends[id, number] = fate == "succeeds"
+        if fate == "is dropped":
+            queue.drop(arrays[id], number, number)
+        else:
+            queue.end(arrays[id], number, code=int(fate == "fails"))
+        if moment >= submitted_at:
+            expected = verdict([truth(*row) for row in conditions], any_one)
+            assert (is_free(single), single.cancelled) == (expected is True, expected is False)
+            each = [verdict([truth("succeeded", job, task) for job in (1, 2)], False) for task in range(3)]
+            assert [is_free(paired, task) for task in range(3)] == [answer is True for answer in each]
+            assert paired.cancelled == each.count(False)
+
+
+def fan_in(queue, size):
+    jobs = [queue.submit() for _ in range(size)]
+    return [*jobs, queue.submit(*(Condition("succeeded", job.id) for job in jobs))]
+
+
+def chain(queue, size):
+    return [queue.submit(), *(queue.submit(Condition("succeeded", id)) for id in range(1, size))]
+
+
+def singletons(queue, size):
+    return [queue.submit(Condition("namesakes"), name="same") for _ in range(size)]
+
+
+def fan_out(queue, size):
+    return [
+        queue.submit(tasks=size),
+        *(queue.submit(Condition("succeeded", 1, n if n % 2 else None)) for n in range(size)),
+    ]
+
+
+@pytest.mark.parametrize("shape", [fan_in, chain, singletons, fan_out])
+def test_ten_times_the_jobs_take_ten_times_the_calls(shape):
+    def run(size):
+        queue = Queue()
+        jobs = shape(queue, size)
+        assert not is_free(jobs[-1])
+        for job in jobs:
+            assert is_free(job)
+            for number in range(job.total):
+                queue.end(job, number)
+
+    calls = []
+    for size in (50, 500):
+        profile = cProfile.Profile()
+        profile.runcall(run, size)
+        calls.append(pstats.Stats(profile).total_calls)
+    assert calls[1] < 12 * calls[0]
+
+
+def test_a_job_may_name_more_finished_jobs_than_are_kept_in_memory():
+    queue = Queue()
+    jobs = [queue.submit() for _ in range(REMEMBERED_JOBS + 5)]
+    for job in jobs:
+        queue.end(job)
+    queue.conditions.tick(100.0)
+    assert is_free(queue.submit(*(Condition("succeeded", job.id) for job in jobs)))
+    queue.conditions.tick(200.0)
+    assert len(queue.conditions.finished) == REMEMBERED_JOBS
