@@ -6,7 +6,6 @@ Slurm is asked about its queue only while one of these jobs has no link, and eve
 import hashlib
 import os
 import queue
-import socket
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -15,10 +14,10 @@ from jobmesh.controller.connectors import Connector
 from jobmesh.controller.fit import misfit
 from jobmesh.controller.model import NEVER, Family, Node
 from jobmesh.controller.settings import MAX_SLOTS, NodeSpec
-from jobmesh.controller.slurm_commands import Listed, Slurm, require_commands
+from jobmesh.controller.slurm_commands import Listed, Slurm, listen, require_commands
 from jobmesh.controller.slurm_request import parse_request
 from jobmesh.protocols import tls
-from jobmesh.protocols.addresses import Address, home, listen_tcp, parse_address
+from jobmesh.protocols.addresses import home
 from jobmesh.protocols.credentials import Credentials
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.link import SILENT_PULSES, Link
@@ -60,7 +59,7 @@ class SlurmConnector(Connector):
         tag = hashlib.sha256(os.fsencode(f"{controller.identity} {spec.spelling}")).hexdigest()[:16]
         self._standing = controller.home is not None
         self._slurm = Slurm(request, controller.home or home(), tag, self._standing)
-        self._listener, self._address = _listen(request.listen)
+        self._listener, self._address = listen(request.listen)
         self._acceptor: Acceptor | None = None
         self._allocations: dict[str, Allocation] = {}  # by Slurm's job id
         self._ids_seen: set[str] = set()
@@ -291,10 +290,20 @@ class SlurmConnector(Connector):
             if node.source is self.source and _job_id(node) not in self._allocations and not node.superseded:
                 node.superseded = True  # It will never be back, so it is forgotten once its patience has ended.
                 self.controller.store.node_changed(node)
+        hopeless = [
+            id for id, a in self._allocations.items() if id in jobs and jobs[id].is_hopeless and not a.given_back
+        ]
+        for id in hopeless:
+            self._give_back(id, self._allocations[id])
+        if hopeless:
+            self._failed(f"Slurm would never start such a job ({jobs[hopeless[0]].reason}): ask for less, or elsewhere")
         waiting = [
             f"Slurm's job {id} is {jobs[id].state.lower()}" + f" ({jobs[id].reason})" * (jobs[id].reason != "None")
             for id, allocation in self._allocations.items()
-            if id in jobs and allocation.node is None and now - allocation.submitted > QUIET_SECONDS
+            if id in jobs
+            and allocation.node is None
+            and not allocation.given_back
+            and now - allocation.submitted > QUIET_SECONDS
         ]
         self._say(waiting[0] if waiting else "")
 
@@ -325,18 +334,6 @@ def _job_id(node: Node) -> str:
 def _has_work(node: Node) -> bool:
     """Tasks that could move are no reason to keep a node that has been silent past its patience."""
     return any(not (node.expired and task.family.movable) for task in node.tasks.values())
-
-
-def _listen(where: str) -> tuple[socket.socket, str]:
-    """The socket, and the address for the agents to dial."""
-    host, port = parse_address(where or socket.gethostname(), 0)
-    try:
-        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-    except (OSError, UnicodeError):
-        raise JobmeshError(f"cannot look up {host}: name an address for Slurm's nodes to dial with listen=") from None
-    ip = str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
-    listener = listen_tcp(Address(ip, port))
-    return listener, str(Address(socket.gethostname() if ip in ("0.0.0.0", "::") else ip, listener.getsockname()[1]))
 
 
 def make_connector(controller: "Controller", spec: NodeSpec) -> Connector:

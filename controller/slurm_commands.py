@@ -5,15 +5,17 @@ alone, and reach an agent only as a file.
 """
 
 import os
+import re
 import shlex
 import shutil
+import socket
 import subprocess
 import sys
 from typing import NamedTuple
 
 from jobmesh.controller.slurm_request import Request
 from jobmesh.protocols import credentials
-from jobmesh.protocols.addresses import make_home
+from jobmesh.protocols.addresses import Address, listen_tcp, make_home, parse_address
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.startup import module_command
 
@@ -21,6 +23,7 @@ COMMAND_SECONDS = 120
 # Those of a job that the controller itself runs in, and those that would change what the commands do.
 _DROPPED = ("SLURM_", "SLURMD_", "SQUEUE_", "SCANCEL_", "SBATCH_ARRAY", "SBATCH_WAIT", "CUDA_VISIBLE_DEVICES")
 _KEPT = ("SLURM_CONF", "SLURM_JWT")
+_HOPELESS = r"Partition(Config|TimeLimit|NodeLimit)|BadConstraints|(QOS|Assoc)Max\w+PerJob(Limit)?"
 # `read` returns when the controller says so, or is killed.
 _GUARD = 'read -r _; scancel --name="$1" --user="$2"; rm -rf "$3"'
 
@@ -28,6 +31,11 @@ _GUARD = 'read -r _; scancel --name="$1" --user="$2"; rm -rf "$3"'
 class Listed(NamedTuple):
     state: str
     reason: str
+
+    @property
+    def is_hopeless(self) -> bool:
+        """Whether Slurm has taken a job that it will not start unless the site changes its rules."""
+        return self.state == "PENDING" and bool(re.fullmatch(_HOPELESS, self.reason))
 
 
 class Slurm:
@@ -74,9 +82,9 @@ class Slurm:
         ours += [f"--chdir={self._folder}", "--output=%j.log", "--error=%j.log"]
         script = f"#!/bin/sh\nexec {shlex.join([*command, self._folder])}\n"
         said = self._run("sbatch", *self._request.options, *ours, script=script)
-        id = (said.splitlines() or [""])[-1].partition(";")[0].strip()  # A site's filter may print first.
+        id = (said.strip().splitlines() or [""])[-1].partition(";")[0].strip()  # A site's filter may print first.
         if not id.isdecimal():
-            raise JobmeshError(f"sbatch gave no job id: {_brief(said)}")
+            raise JobmeshError(f"sbatch gave no job id: {_brief(said) or 'nothing'}")
         return id
 
     def jobs(self) -> dict[str, Listed]:
@@ -146,6 +154,20 @@ def require_commands() -> None:
     for command in ("sbatch", "squeue", "scancel"):
         if not shutil.which(command):
             raise JobmeshError(f"slurm:// nodes need {command}, which is not on the PATH")
+
+
+def listen(where: str) -> tuple[socket.socket, str]:
+    """The socket, and the address for the agents to dial."""
+    host, port = parse_address(where or socket.gethostname(), 0)
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        raise JobmeshError(f"cannot look up {host}: name an address for Slurm's nodes to dial with listen=") from None
+    ip = str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+    if not where and ip.startswith("127.") and host != "localhost":
+        ip = "0.0.0.0"  # Debian's /etc/hosts has a host's name so, and the other nodes know it by another address.
+    listener = listen_tcp(Address(ip, port))
+    return listener, str(Address(socket.gethostname() if ip in ("0.0.0.0", "::") else ip, listener.getsockname()[1]))
 
 
 def _brief(text: str) -> str:

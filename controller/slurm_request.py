@@ -1,5 +1,6 @@
-"""What a `slurm://` spelling asks for, and whether a task would fit in it."""
+"""What a `slurm://` spelling asks for."""
 
+import math
 import re
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -42,7 +43,8 @@ def parse_request(spelling: str) -> Request:
 
 def _with_setting(request: Request, name: str, value: str | None) -> Request:
     text = value or ""
-    if not re.fullmatch(r"[a-z][a-z-]*", name) or name in _OURS or not text.isprintable():
+    is_ours = name != "cpus" and any(option.startswith(name) for option in _OURS)  # sbatch completes names
+    if not re.fullmatch(r"[a-z][a-z0-9-]*", name) or is_ours or not text.isprintable():
         raise JobmeshError(f"{name!r} cannot be set; the settings are nodes, cpus, gpus, time, idle and sbatch's own")
     if name == "nodes":
         return request._replace(nodes=_count(name, text, MAX_NODES))
@@ -57,11 +59,19 @@ def _with_setting(request: Request, name: str, value: str | None) -> Request:
         count = _count(name, text.rpartition(":")[2], MAX_SLOTS)
         request, option = request._replace(gpus=count), f"--gres=gpu:{text}"
     elif name == "time":
-        try:
-            request = request._replace(seconds=minutes(text) * 60 or None)
-        except ValueError as advice:
-            raise JobmeshError(f"{text!r} is not a time: {advice}") from None
+        limit = _minutes(text)
+        request, option = request._replace(seconds=limit * 60 or None), f"--time={limit}"
     return request._replace(options=(*request.options, option))
+
+
+def _minutes(text: str) -> int:
+    """As Slurm writes a time, or with a unit, as `idle` is written."""
+    if re.fullmatch(r"[0-9].*[smhd]", text):
+        return math.ceil(parse_duration(text) / 60)
+    try:
+        return minutes(text)
+    except ValueError as advice:
+        raise JobmeshError(f"{text!r} is not a time: {advice}") from None
 
 
 def _count(name: str, text: str, most: int) -> int:

@@ -90,7 +90,8 @@ ACCOUNTED = r"""
     until [ "$(sacct -nP -o End | grep -c T)" = 12 ]; do sleep 0.5; done
     fields=JobID,JobName,User,State,ExitCode,DerivedExitCode,Reason,NodeList,NTasks,NCPUS,ReqMem,Timelimit,TimelimitRaw
     sacct -P -o $fields,Comment,Partition,NNodes | sed 's/^[0-9]*/ID/' | sort
-    sacct -b -j 1; sacct -b -j 1.batch; sacct -b -j 999; sacct -np -j 1 -o ReqMem --units G; sacct -nX -j 1 -o ReqTRES%40
+    sacct -b -j 1; sacct -b -j 1.batch; sacct -b -j 999; sacct -np -j 1 -o ReqMem --units G
+    sacct -nX -j 1 -o ReqTRES%40
     sacct -j 999 -o "$(our_fields)"
     SACCT_FORMAT=jobname%-9,exit sacct -X -s F -S 01/01 -E now+1hour | sort
     SLURM_TIME_FORMAT=%Y sacct -nXP -j 1 -o Submit,Start,End

@@ -1,15 +1,20 @@
 """`jobmesh exec`, and srun inside a job."""
 
+import fcntl
 import os
 import random
 import signal
+import struct
 import subprocess
+import termios
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
 from tests.support.batch import GATE, states, submit
 from tests.support.daemons import ask
+from tests.support.docs import example
 from tests.support.processes import BIN, is_alive, jobmesh, lines, start_jobmesh, wait_until
 
 SLEEPER = "echo $$ >> pids; exec sleep 100"
@@ -115,3 +120,34 @@ def test_scripts_steps_and_stdin_reach_a_node_that_has_no_jobmesh(sshd):
     submit("-W", "-n2", "--export=NONE", "-o", "out", "--wrap", "srun printenv SLURMD_NODENAME")
     assert lines("out") == ["host1", "host1"]
     assert jobmesh("exec", "tr", "a-z", "A-Z", input="far").stdout == "FAR"
+
+
+def test_a_shell_on_a_terminal_as_the_manual_starts_it():
+    jobmesh("up", "-S", "2/:")
+    keyboard, terminal = os.openpty()
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 31, 99, 0, 0))
+    before, seen = termios.tcgetattr(terminal), bytearray()
+    os.set_blocking(keyboard, False)
+
+    def shows(text):
+        with suppress(BlockingIOError):
+            seen.extend(os.read(keyboard, 4096))
+        return text in seen
+
+    def answer(keys, text):
+        os.write(keyboard, keys)
+        wait_until(lambda: shows(text))
+
+    line = example("docs/batch.md", "sh", "--pty")
+    ends = {"stdin": terminal, "stdout": terminal, "stderr": terminal}
+    with subprocess.Popen(["setsid", "--ctty", "sh", "-c", line], env={**os.environ, "HOME": "."}, **ends) as shell:
+        wait_until(lambda: termios.tcgetattr(terminal) != before)
+        answer(b"echo $(stty size) $SLURM_CPUS_ON_NODE\r", b"31 99 2")
+        answer(b"srun sh -c 'echo $((1 + 2))rd; read word; echo \"<$word>\"; sleep 100'\r", b"3rd")
+        answer(b"typed\r", b"<typed>")
+        answer(b"\x03", b"Interrupt")
+        answer(b"sleep 100 & exit 7\r", b"exit")
+        assert shell.wait(60) == 7
+    assert termios.tcgetattr(terminal) == before
+    os.close(keyboard)
+    os.close(terminal)

@@ -1,19 +1,23 @@
 """Scripts, options and values, with no controller."""
 
 import io
+import os
 import time
+from contextlib import suppress
 from datetime import datetime
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jobmesh.batch import values
-from jobmesh.batch.arrays import common, merged, parse_array, parse_id, spelled
+from jobmesh.batch import accounting, columns, moments, patterns, records, squeue, values
+from jobmesh.batch.arrays import common, covers, merged, parse_array, parse_id, spelled
 from jobmesh.batch.conditions import parse_conditions
+from jobmesh.batch.environment import parse_export_file
 from jobmesh.batch.options import SBATCH
 from jobmesh.batch.script import MAX_SCRIPT_BYTES, read_script
 from jobmesh.batch.shape import parse_shape
+from jobmesh.controller.slurm_request import parse_request
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.tasks import Condition
 
@@ -46,6 +50,9 @@ def test_a_script_as_people_save_it_reads_as_the_clean_one(saved):
         (b"#!/bin/sh\n#SBATCH -J 'a\n", "line 2: the quote ' is never closed"),
         (b"#!/bin/sh\n#SBATCH -n 1\n#SBATCH --mail=x\n", "line 3: --mail could be any of --mail-type, --mail-user"),
         (b"#!/bin/sh\n#SBATCH --container=x\n", "--container is not supported"),
+        ("#!/bin/sh\n#SBATCH \N{EN DASH}-time=5\n".encode(), "line 2: .* typeset dash"),
+        ("#!/bin/sh\n#SBATCH --output=\u201clog\u201d\n".encode(), "typeset dash or quote"),
+        (b"#!/bin/sh\n#SBATCH -n 1\n#SBATCH hetjob\n", "line 3: heterogeneous"),
         (b"#!/bin/sh\n#SBATCH --hold=1\n", "--hold takes no value"),
         (b"#!/bin/sh\n#SBATCH -J\n", "--job-name needs a value"),
     ],
@@ -65,6 +72,10 @@ def test_a_directive_below_the_first_command_draws_a_warning():
     script = read(CLEAN + b"#SBATCH -n 4\n")
     assert script.warnings == ["job.sh, line 6: #SBATCH has no effect below the first command, on line 5"]
     assert "ntasks" not in script.options
+    assert read(b"#!/bin/sh\n#sbatch -n 4\n")[2:] == (
+        {},
+        ["job.sh, line 2: this is a comment, since #SBATCH must be in capitals"],
+    )
 
 
 def test_optional_values_must_be_attached_and_the_last_of_two_opposites_counts():
@@ -103,6 +114,8 @@ def test_arrays_stay_ranges_up_to_their_limit():
     assert parse_array("1-5000000,5000001-10000000%7") == ([range(1, 10_000_001)], 1, 7)
     with pytest.raises(ValueError, match="past the limit of 10,000,000"):
         parse_array("0-999999999999999")
+    with pytest.raises(ValueError, match="10,000,001 tasks is past the limit"):
+        parse_array("0-10000000")
 
 
 def test_a_task_goes_by_two_ids():
@@ -131,6 +144,8 @@ def test_times_to_begin():
 
     assert begin("now+2hours") == pytest.approx(time.time() + 7200, abs=60)
     assert begin("2031-01-20T12:34") == datetime(2031, 1, 20, 12, 34).timestamp()
+    assert begin("01/20/31-12:34am") == begin("012031T0:34") == datetime(2031, 1, 20, 0, 34).timestamp()
+    assert datetime.fromtimestamp(begin("4pm")).hour == 16
     assert -60 < begin("midnight") - time.time() <= 25 * 3600
     with pytest.raises(JobmeshError, match="--begin=25:00"):
         begin("25:00")
@@ -140,3 +155,93 @@ def test_host_lists():
     assert values.hosts("n[08-10,3]a,login") == ["n08a", "n09a", "n10a", "n3a", "login"]
     with pytest.raises(ValueError, match="100,000"):
         values.hosts("n[1-9999][1-9999]")
+
+
+@quickly
+@given(st.lists(ranges, max_size=4), st.lists(ranges, max_size=3))
+def test_whether_one_array_has_all_the_indices_of_another(whole, part):
+    assert covers(merged(whole), merged(part)) == (set().union(*part) <= set().union(*whole))
+    assert covers(merged(whole + part), merged(part))
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        b"A=1\0B=two # words\0",
+        b"A=1\0B=two # words",
+        b"\xef\xbb\xbfA=1  \r\n\r\n# a comment\r\n\tB='two # words'\r\n",
+        b'A=1 # one\nB="two # words" # two',
+    ],
+)
+def test_an_export_file_as_people_save_it(saved):
+    assert parse_export_file(saved, "f") == {"A": "1", "B": "two # words"}
+
+
+def test_a_bad_export_file_is_refused_with_the_cause():
+    for data, message in ((b"A=1\nexport B=2\n", "line 2: write NAME=VALUE"), ("A=1".encode("utf-16"), "UTF-16")):
+        with pytest.raises(JobmeshError, match=message):
+            parse_export_file(data, "f")
+
+
+@quickly
+@given(st.text(st.sampled_from("ab \t#'\"\\=-é"), min_size=1), st.sampled_from(["-J", "-J\t", "--job-name=", "--job "]))
+def test_any_value_can_be_written_in_a_directive(value, spelling):
+    for written in (
+        "".join("\\" + letter for letter in value),
+        '"' + value.replace("\\", "\\\\").replace('"', '\\"') + '"',
+    ):
+        assert read(f"#!/bin/sh\r\n#SBATCH {spelling}{written} # why\r\n".encode()).options == {"job-name": value}
+
+
+@quickly
+@given(st.integers(1, 10**7), st.integers(1, 2**30))
+def test_times_and_sizes_are_read_as_they_are_printed(minutes, megabytes):
+    assert (
+        values.minutes(moments.clock(60 * minutes)) == values.minutes(moments.clock(60 * minutes - 59, True)) == minutes
+    )
+    assert values.megabytes(columns.size(megabytes)) == megabytes
+
+
+PIECES = [
+    *"019-:,%_[]?+@=&/. \t\n\"'\\#*²\0\udcff",
+    *(
+        "now",
+        "week",
+        "pm",
+        "999999999",
+        "9" * 20,
+        "0001-01-01",
+        "afterok",
+        "gpu",
+        "G",
+        "USR1",
+        "all",
+        "-n",
+        "time=",
+        "%j",
+    ),
+]
+
+
+@quickly
+@given(st.lists(st.sampled_from(PIECES), max_size=6).map("".join))
+def test_any_text_is_read_or_refused_with_a_message(text):
+    named = ("time", "mem", "gres", "gpus", "ntasks", "nodes", "dependency", "begin")
+    parsers = [
+        *(lambda name=name: (parse_shape({name: text}), parse_conditions({name: text})) for name in named),
+        *(
+            lambda parse=parse: values.read({"x": text}, "x", parse, None)
+            for parse in (parse_array, values.minutes, values.hosts, values.warning)
+        ),
+        lambda: read(os.fsencode(f"#!/bin/sh\n#SBATCH {text}")),
+        lambda: parse_export_file(os.fsencode(text), "f"),
+        lambda: columns.parse_format(text, squeue.FIELDS),
+        lambda: accounting.parse_fields(text),
+        lambda: records.parse_selection([text]),
+        lambda: parse_request(f"slurm://?{text}"),
+    ]
+    for parse in parsers:
+        with suppress(JobmeshError):
+            parse()
+    if "%" not in text and "\\" not in text:
+        assert patterns.expand(text, {}) == text

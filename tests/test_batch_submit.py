@@ -50,6 +50,8 @@ def test_it_is_kinder_than_slurm():
 
 def test_what_could_never_run_is_refused_and_leaves_no_job():
     jobmesh("up", "-S", "2/:")
+    with open("huge.sh", "w") as huge:
+        huge.truncate(2**34)
     for options, message in {
         "-N 2": "2 nodes at once",
         "-w a,b": "2 nodes at once",
@@ -60,9 +62,11 @@ def test_what_could_never_run_is_refused_and_leaves_no_job():
         "-x local": "once local is excluded",
         "-D missing": "missing: there is no such directory",
         "-d afterok:77": "there is no job 77",
+        "-o ~/logs/out": "neither ~ nor $NAME is expanded",
+        "huge.sh": "larger than the limit of 16 MiB",
         "-a 0-10000000": "past the limit of 10,000,000",
     }.items():
-        refusal = jobmesh("submit", *options.split(), "--wrap", "true", status=255).stderr
+        refusal = jobmesh("submit", *options.split(), input="#!/bin/sh\n", status=255).stderr
         assert message in refusal and refusal.count("\n") == 1
     assert ask("jobs") == []
 
@@ -173,6 +177,7 @@ def test_sacct_as_programs_call_it():
         "1   a long?na+     0:10  tool ",
     ]
     assert shim("sacct", "-n", "--name", "other") == shim("sacct", "-ns", "CD") == ""
+    assert "ClusterName             = jobmesh" in shim("scontrol", "show", "config")
     assert "JobState=FAILED" in shim("scontrol", "show", "job", job)
 
 

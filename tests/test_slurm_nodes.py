@@ -5,12 +5,14 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
 from jobmesh import Cluster, JobmeshError
 from jobmesh.agent import grant
+from jobmesh.controller import slurm_commands
 from jobmesh.controller.slurm_request import parse_request
 from jobmesh.protocols.slurm_values import hosts
 from tests.support.docs import example
@@ -100,6 +102,33 @@ def test_a_node_has_exactly_what_was_granted(slurm):
     assert list(map(json.loads, printed.splitlines())) == [[3, 300, {"gpus": 1}, 1], [1, 200, {}, 0]]
 
 
+def ending_in(seconds):
+    """Slurm's shortest limit is a minute. From 23.02 on it names the end in this variable, which the agent believes."""
+    return f"export=ALL%2CSLURM_JOB_END_TIME={int(time.time()) + seconds}"
+
+
+def test_the_user_hears_that_an_allocation_has_expired(slurm):
+    process = start(slurm, "run", "-S", f"slurm://?{ending_in(0)}", GATED, ":::", "a")
+    ((_, job, _),) = started(1)
+    slurm.run("scancel", job)
+    started(2)
+    Path("go").touch()
+    output, notices = process.communicate(timeout=60)
+    assert output == "a\n" and f"Slurm's job {job}, which was localhost-{job}, has used up its time" in notices
+
+
+def test_a_controller_is_ready_for_many_allocations_on_other_hosts(slurm):
+    """Here the host's name stands for a loopback address, as on Debian."""
+    script = """if True:
+        import jobmesh, resource, socket, subprocess
+        socket.gethostname = lambda: "127.0.1.1"
+        with jobmesh.Cluster("slurm://?nodes=500"):
+            print(resource.getrlimit(resource.RLIMIT_NOFILE)[0], subprocess.getoutput("ss -Hltnp | grep python"))
+    """
+    allowed, listening = slurm.run("prlimit", "--nofile=256:", sys.executable, "-c", script).stdout.split(None, 1)
+    assert int(allowed) > 500 and "0.0.0.0:" in listening.split()[3]
+
+
 def test_no_task_starts_that_would_outlast_its_allocation(slurm):
     refused = run(slurm, "run", "--timeout", "2m", "-S", "slurm://?time=1", "echo", ":::", "a", status=1)
     assert "an allocation has 50 s for tasks, and the time limit is 120 s" in refused.stderr
@@ -115,6 +144,7 @@ def test_no_task_starts_that_would_outlast_its_allocation(slurm):
         ("slurm://nowhere", "invalid partition specified: nowhere"),
         ("slurm://short?colour=red", "unrecognized option '--colour=red'"),
         ("slurm://short?mem=1T", "Memory specification can not be satisfied"),
+        ("slurm://short?cpus=99", "would never start such a job (PartitionConfig)"),
         ("slurm://short?python=/no/python", "/no/python: not found"),
     ],
 )
@@ -162,14 +192,15 @@ def test_the_manuals_example_runs(slurm):
 
 
 @pytest.mark.parametrize(
-    ("time", "seconds"), [("5", 300), ("2:30", 180), ("1:00:00", 3600), ("1-2", 93600), ("0-2:30", 9000), ("0", None)]
+    ("text", "seconds"),
+    [("5", 300), ("2:30", 180), ("1:00:00", 3600), ("1-2", 93600), ("0-2:30", 9000), ("0", None), ("2h", 7200)],
 )
-def test_times_are_read_as_slurm_reads_them(time, seconds):
-    assert parse_request(f"slurm://?time={time}").seconds == seconds
+def test_times_are_read_as_slurm_reads_them(text, seconds):
+    assert parse_request(f"slurm://?time={text}").seconds == seconds
 
 
 @pytest.mark.parametrize(
-    "query", ["nodes=0", "cpus=many", "nodes=1001", "idle=soon", "time=1h", "wrap=true", "=1", "qos=a%00"]
+    "query", ["nodes=0", "cpus=many", "nodes=1001", "idle=soon", "time=soon", "arr=1-3", "wrap=true", "=1", "qos=a%00"]
 )
 def test_a_bad_setting_is_refused_by_name(query):
     with pytest.raises(JobmeshError, match=r"slurm://short\?"):
@@ -204,3 +235,22 @@ def test_an_agent_inside_an_allocation_uses_only_its_share(mesh, host, granted):
         ]
     assert all(result.returncode == 0 and result.stdout in (b"2\n", b"5\n") for result in results)
     controller.stop()
+
+
+def test_empty_chatty_and_failed_replies_of_slurms_commands(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    commands = slurm_commands.Slurm(parse_request("slurm://"), str(tmp_path), "tag", standing=True)
+
+    def replying(script):
+        for name in ("sbatch", "squeue"):
+            (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+            (tmp_path / name).chmod(0o755)
+        return commands
+
+    assert replying("echo 'sbatch: welcome'; echo '12;cluster'; echo").submit() == "12"
+    assert replying("true").jobs() == {}
+    listed = replying(r"printf 'CLUSTER: a\n 7|PENDING|QOSMaxWallDurationPerJobLimit\n8|PENDING|a|\377\n'").jobs()
+    assert {id: job.is_hopeless for id, job in listed.items()} == {"7": True, "8": False}
+    for script, words in (("true", "no job id: nothing"), ("exit 3", "status 3"), ("echo down >&2; exit 1", "down")):
+        with pytest.raises(JobmeshError, match=words):
+            replying(script).submit()

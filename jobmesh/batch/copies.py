@@ -34,7 +34,7 @@ class Copies:
         rank = len(self._running) + len(self._statuses)
         descriptors = {0: 0, 1: 1, 2: 2} | {redirect[0]: self._open(*redirect) for redirect in redirects}
         pipe_ends = []
-        if self._count > 1 and descriptors[0] == 0:
+        if descriptors[0] == 0 and (self._count > 1 or os.isatty(0)):  # Only the foreground may read a terminal.
             descriptors[0], feed = os.pipe()
             self._inputs.append(feed)
         for number in (1, 2) if self._by_line else ():
@@ -55,8 +55,7 @@ class Copies:
             )
             self._running[pid] = rank
         except OSError as error:
-            _say(f"cannot run {command[0]}: {error.strerror}")
-            self._statuses.append(127 if isinstance(error, FileNotFoundError) else 126)
+            self._statuses.append(report_failure_to_start(command, error))
         for end in filter(None, [descriptors[0], *pipe_ends]):
             os.close(end)
 
@@ -150,6 +149,11 @@ class Copies:
                     listeners.remove(feed)
         for feed in self._inputs:
             os.close(feed)
+
+
+def report_failure_to_start(command: list[str], error: OSError) -> int:
+    _say(f"cannot run {command[0]}: {error.strerror}")
+    return 127 if isinstance(error, FileNotFoundError) else 126
 
 
 def _in_background(work: Callable[..., None], *arguments: Any) -> threading.Thread:

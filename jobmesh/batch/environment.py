@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 # What an enclosing job, ours or Slurm's, has said about itself is not true of a job that it submits.
 _OF_ENCLOSING_JOB = re.compile(
-    r"SLURM_(JOB|ARRAY|STEP|MEM_PER|CPUS|GPUS|NTASKS|NPROCS|TASK_PID|RESTART|EXPORT_ENV).*"
+    r"SLURM_(JOB|ARRAY|STEP|MEM_PER|CPUS|GPUS|NTASKS|NPROCS|TASK_PID|RESTART|PTY|EXPORT_ENV).*"
     r"|JOBMESH_BATCH.*|BASH_FUNC_srun%%|HOSTNAME"
 )
 
@@ -53,10 +53,16 @@ def parse_export_file(data: bytes, name: str) -> dict[str, str]:
     variables = {}
     for number, entry in enumerate(map(os.fsdecode, entries), 1):
         if match := re.fullmatch(r"\s*([^\s=#][^\s=]*)=(.*)", entry, re.DOTALL):
-            variables[match[1]] = match[2]
+            variables[match[1]] = match[2] if unit == "entry" else _bare(match[2].strip())
         elif entry.strip()[:1] not in ("", "#"):
             raise JobmeshError(f"{name}, {unit} {number}: write NAME=VALUE, not {entry[:80]!r}")
     return variables
+
+
+def _bare(value: str) -> str:
+    """Without the quotes or the comment that people put on a line."""
+    quoted = re.fullmatch(r"""(["'])((?:(?!\1).)*)\1\s*(?:#.*)?""", value)
+    return quoted[2] if quoted else re.split(r"\s#", value)[0].rstrip()
 
 
 def job_variables(request: "Request") -> dict[str, str]:

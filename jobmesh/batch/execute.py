@@ -6,12 +6,14 @@ import shlex
 import signal
 import stat
 import threading
+from contextlib import ExitStack
 
 from jobmesh import caller
+from jobmesh.batch import terminal
 from jobmesh.batch.environment import later
 from jobmesh.batch.options import SRUN, Options, ranked, srun_variables
 from jobmesh.batch.request import STEP_BLOB, Request, Work
-from jobmesh.batch.step import parse_command
+from jobmesh.batch.usage import parse_command
 from jobmesh.batch.variables import INSIDE_JOB, step_variables
 from jobmesh.cli import USAGE_STATUS, say
 from jobmesh.cli.interrupts import Interrupts
@@ -25,7 +27,17 @@ from jobmesh.protocols.tasks import BROKEN, EXITED, Result
 INPUT_BYTES = 2**18
 REPEAT_SECONDS = 0.5
 PATIENT_SECONDS = 1.0  # after which the user is told that the job waits
-_FOR_THE_STEP = ("output", "error", "input", "open-mode", "label", "unbuffered", "kill-on-bad-exit", "gpus-per-task")
+_FOR_THE_STEP = (
+    "output",
+    "error",
+    "input",
+    "open-mode",
+    "label",
+    "unbuffered",
+    "kill-on-bad-exit",
+    "gpus-per-task",
+    "pty",
+)
 
 
 class Feeder:
@@ -71,6 +83,9 @@ def main(arguments: list[str]) -> int:
         os.execv(srun, [srun, *arguments])
     options = ranked(srun_variables(os.environ), options)
     request = Request(options, SRUN, os.path.basename(command[0]))
+    if "pty" in options and not os.isatty(0):
+        del options["pty"]
+        request.tell("--pty has no effect, since stdin is not a terminal")
     streams = options.get("input", "all") == "all" and _has_input()
     with request.connect() as client:
         profile = request.fit(client)
@@ -80,7 +95,8 @@ def main(arguments: list[str]) -> int:
         job = request.send(client, profile, _work(request, options, command), live_stdin=streams)
         interrupts = Interrupts(job)
         try:
-            status = _follow(client, job, request, Feeder(job) if streams else None, interrupts)
+            with ExitStack() as while_it_runs:
+                result, reason = _follow(client, job, request, Feeder(job) if streams else None, while_it_runs)
         except (JobmeshError, BrokenPipeError) as error:
             if isinstance(error, JobmeshError):
                 say(str(error))
@@ -88,7 +104,9 @@ def main(arguments: list[str]) -> int:
             if job.id and not client.failure:
                 client.ask("cancel", job=job.id)
             return interrupts.status
-        return interrupts.status or status
+        if reason not in ("", EXITED) and not interrupts.status:
+            say(f"job {job.id}: {reason}")
+        return interrupts.status or _status(result)
 
 
 def _has_input() -> bool:
@@ -97,25 +115,21 @@ def _has_input() -> bool:
 
 
 def _work(request: Request, options: Options, command: list[str]) -> Work:
-    if request.shape.tasks == 1 and "label" not in options and not request.warning:
+    if request.shape.tasks == 1 and options.keys().isdisjoint({"label", "pty"}) and not request.warning:
         request.as_one_step()
         return Work(command, shlex.join(command), step_variables(0, 1, 0, later("NODE")), has_steps=False)
     request.redirects = []
     passed = [f"--{name}" + (options[name] and f"={options[name]}") for name in _FOR_THE_STEP if name in options]
-    return Work([later(STEP_BLOB), f"--ntasks={request.shape.tasks}", *passed, "--", *command], shlex.join(command), {})
+    line = [later(STEP_BLOB), f"--ntasks={request.shape.tasks}", *passed, "--", *command]
+    return Work(line, shlex.join(command), terminal.size_variables() if "pty" in options else {})
 
 
-def _follow(client: Client, job: JobHandle, request: Request, feeder: Feeder | None, interrupts: Interrupts) -> int:
+def _follow(
+    client: Client, job: JobHandle, request: Request, feeder: Feeder | None, while_it_runs: ExitStack
+) -> tuple[Result | None, str]:
+    """Returns the result, and how the job has ended."""
     job.wait_until_stored()
-    refusals: list[str] = []
-    if waiter := caller.attempt():  # It runs in a task that is no batch job, whose CPUs the command may borrow.
-
-        def answered(answer: o.Answer) -> None:
-            if answer.error:
-                refusals.append(answer.error)
-                client.wake()
-
-        client.ask_later("wait", {"job": job.id, "waiter": waiter}, answered)
+    refusals = _lend_own_cpus(client, job)
     if feeder:
         signal.signal(signal.SIGTTIN, signal.SIG_IGN)
         threading.Thread(target=feeder.feed, daemon=True).start()
@@ -131,8 +145,12 @@ def _follow(client: Client, job: JobHandle, request: Request, feeder: Feeder | N
         for event in events:
             if isinstance(event, Output):
                 write_all(event.stream, event.data)
-            elif feeder and isinstance(event, Consumed | o.Started):
-                feeder.heard(event.offset if isinstance(event, Consumed) else 0)
+            elif feeder and isinstance(event, Consumed):
+                feeder.heard(event.offset)
+            elif feeder and isinstance(event, o.Started):
+                feeder.heard()
+                if "pty" in request.options:  # Until now, Ctrl-C was for the wait.
+                    while_it_runs.enter_context(terminal.raw_keys())
             elif isinstance(event, o.Notice):
                 request.tell(event.text)
             elif isinstance(event, o.Restarted):
@@ -144,10 +162,21 @@ def _follow(client: Client, job: JobHandle, request: Request, feeder: Feeder | N
             elif isinstance(event, o.Finished):
                 if feeder and feeder.failure:
                     raise JobmeshError(feeder.failure)
-                reason = event.reason or (result and (result.reason or result.outcome))
-                if reason and reason != EXITED and not interrupts.status:
-                    say(f"job {job.id}: {reason}")
-                return _status(result)
+                return result, event.reason or ((result.reason or result.outcome) if result else "")
+
+
+def _lend_own_cpus(client: Client, job: JobHandle) -> list[str]:
+    """For when this runs in a task that is no batch job. The list gets the reason if the wait can never end."""
+    refusals: list[str] = []
+
+    def answered(answer: o.Answer) -> None:
+        if answer.error:
+            refusals.append(answer.error)
+            client.wake()
+
+    if waiter := caller.attempt():
+        client.ask_later("wait", {"job": job.id, "waiter": waiter}, answered)
+    return refusals
 
 
 def _status(result: Result | None) -> int:

@@ -28,11 +28,11 @@ _SITE = """
 """
 _SBATCH_SITE = "batch= get-user-env? kill-on-invalid-dep= wait-all-nodes="
 _SRUN_SITE = """
-    accel-bind= bcast? compress? cpu-bind= disable-status,X immediate,I? mpi= msg-timeout= pty relative,r=
+    accel-bind= bcast? compress? cpu-bind= disable-status,X immediate,I? mpi= msg-timeout= relative,r=
     resv-ports? slurmd-debug= threads,T= wait,W= x11?
 """
 _SBATCH = "array,a= export-file= ignore-pbs parsable wait,W wrap="
-_SRUN = "exact kill-on-bad-exit,K? label,l overlap preserve-env,E quit-on-interrupt unbuffered,u"
+_SRUN = "exact kill-on-bad-exit,K? label,l overlap preserve-env,E pty quit-on-interrupt unbuffered,u"
 # To ignore these would run something other than what was asked for.
 _REFUSED = "container= gid= nodefile,F= uid="
 _SRUN_REFUSED = "epilog= het-group= jobid= multi-prog prolog= task-epilog= task-prolog="

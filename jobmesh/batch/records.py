@@ -119,7 +119,7 @@ class Row(NamedTuple):
 
 def parse_selection(lists: Iterable[str]) -> Selection:
     selection: Selection = {}
-    for text in re.findall(r"(?:\[[^\]]*\]|[^,\s])+", " ".join(lists)):
+    for text in re.findall(r"(?:\[[^\[\]]*\]|[^,\s])+", " ".join(lists)):
         try:
             job, indices = parse_id(text)
         except ValueError as error:

@@ -1,6 +1,7 @@
 """Turns the options that `submit` and `exec` share into a job of the mesh."""
 
 import os
+import re
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,10 +15,9 @@ from jobmesh.batch.environment import job_variables, later, passed_on
 from jobmesh.batch.options import Grammar, Options
 from jobmesh.batch.records import SETTLING_SECONDS
 from jobmesh.batch.shape import ONE_NODE, parse_shape
-from jobmesh.batch.step import WITH_WARNING
 from jobmesh.batch.step_program import step_program
 from jobmesh.batch.values import read
-from jobmesh.batch.variables import INSIDE_JOB, user_name
+from jobmesh.batch.variables import INSIDE_JOB, WITH_WARNING, user_name
 from jobmesh.cli import say
 from jobmesh.controller import embed
 from jobmesh.controller.client import Client, JobHandle
@@ -64,6 +64,12 @@ class Request:
         self.counters = self._licenses()
         self._passed_on = passed_on(options)
         self.redirects = patterns.redirects(options, self._file_fields("batch"))
+        for name in ("output", "error"):  # Such a folder would be made, under that very name.
+            folder = os.path.dirname(options.get(name, ""))
+            if re.search(r"^~|\$[{A-Za-z]", folder) and not os.path.isdir(folder):
+                raise JobmeshError(
+                    f"--{name}={options[name]}: neither ~ nor $NAME is expanded here: write the path out"
+                )
 
     def connect(self) -> Client:
         return embed.connect(self.options.get("controller", ""), start=True, own_process=True)

@@ -4,7 +4,7 @@ import signal
 
 from jobmesh.batch import columns, records, values
 from jobmesh.batch.records import Row
-from jobmesh.batch.step import STEP_NAME
+from jobmesh.batch.variables import STEP_NAME
 from jobmesh.controller.client import Client
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.tasks import STOP_GRACE_SECONDS

@@ -12,6 +12,8 @@ from jobmesh.protocols.errors import JobmeshError
 MAX_SCRIPT_BYTES = 16 * 2**20
 _FIRST_COMMAND = re.compile(rb"^[^\S\n]*[^#\s]", re.MULTILINE)
 _DIRECTIVE = re.compile(rb"^#SBATCH(.*)", re.MULTILINE)
+_IN_LOWER_CASE = re.compile(rb"^#(?!SBATCH)(?i:sbatch)[ \t]+-", re.MULTILINE)
+_TYPESET = tuple("\N{EN DASH}\N{EM DASH}\N{MINUS SIGN}\N{LEFT DOUBLE QUOTATION MARK}\N{LEFT SINGLE QUOTATION MARK}")
 _PIECE = re.compile(r"""(\s+)|(#)|\\(.?)|"((?:[^"\\]|\\.)*)"|'((?:[^'\\]|\\.)*)'|([^\s#\\"']+)|(["'])""")
 
 
@@ -43,6 +45,9 @@ def read_script(file: BinaryIO, name: str) -> Script:
     if late := _DIRECTIVE.search(whole, header_end):
         line, first = (whole.count(b"\n", 0, at) + 1 for at in (late.start(), header_end))
         warnings.append(f"{name}, line {line}: #SBATCH has no effect below the first command, on line {first}")
+    if misspelt := _IN_LOWER_CASE.search(whole, 0, header_end):
+        line = whole.count(b"\n", 0, misspelt.start()) + 1
+        warnings.append(f"{name}, line {line}: this is a comment, since #SBATCH must be in capitals")
     return Script(text, list(map(os.fsdecode, interpreter)), _directives(whole[:header_end], name), warnings)
 
 
@@ -54,6 +59,10 @@ def _directives(header: bytes, name: str) -> Options:
         for directive in _DIRECTIVE.finditer(header):
             at = directive.start()
             for word in _split(os.fsdecode(directive[1])):
+                if word.startswith(_TYPESET) or word.partition("=")[2].startswith(_TYPESET):
+                    raise JobmeshError(
+                        f"{word[:80]!r} has a typeset dash or quote, as web pages have: type a plain one"
+                    )
                 starts.append(at)
                 yield word
 
@@ -62,6 +71,8 @@ def _directives(header: bytes, name: str) -> Options:
         options, stray = SBATCH.parse(words())
         if stray:
             at = starts[-len(stray)]
+            if stray[0] in ("hetjob", "packjob"):
+                raise JobmeshError("heterogeneous jobs are not supported")
             raise JobmeshError(f"{stray[0][:80]!r} is not an option; write --name=value, and quote a value with spaces")
         if "wrap" in options:
             raise JobmeshError("--wrap belongs on the command line")

@@ -7,27 +7,27 @@ import os
 import signal
 import sys
 import time
+from contextlib import nullcontext
+from typing import NoReturn
 
-from jobmesh.batch import patterns, usage, values
+from jobmesh.batch import patterns, terminal, values
 from jobmesh.batch.allocation import Allocation
-from jobmesh.batch.copies import Copies
-from jobmesh.batch.options import SRUN, Options
+from jobmesh.batch.copies import Copies, report_failure_to_start
+from jobmesh.batch.options import Options
 from jobmesh.batch.shape import Shape, parse_shape
-from jobmesh.batch.variables import INSIDE_JOB, INSIDE_STEP, exported, step_variables
+from jobmesh.batch.usage import parse_command
+from jobmesh.batch.variables import (
+    INSIDE_JOB,
+    INSIDE_STEP,
+    STEP_NAME,
+    TERMINAL_SIZE,
+    WITH_WARNING,
+    exported,
+    step_variables,
+)
 from jobmesh.protocols.errors import JobmeshError
 
-STEP_NAME = "jobmesh-step"  # of the process, by which `scancel --signal` finds the tasks
-WITH_WARNING = "--with-warning"
-
-
-def parse_command(arguments: list[str]) -> tuple[Options, list[str]]:
-    """There is no command if the options asked for help, which has then been printed."""
-    options, command = SRUN.parse(arguments)
-    if usage.answered(options, usage.EXEC):
-        return options, []
-    if not command:
-        raise JobmeshError("name a command to run (see `jobmesh exec --help`)")
-    return options, command
+_IN_TERMINAL = "--in-terminal"
 
 
 def run_step(arguments: list[str]) -> int:
@@ -60,14 +60,25 @@ def run_step(arguments: list[str]) -> int:
         env["SLURM_CPUS_PER_TASK"] = str(shape.cpus_per_task)
     per_task = values.read(options, "gpus-per-task", values.gpus, 0)
     shared = exported(options, env)
-    copies = Copies(shape.tasks, label="label" in options, unbuffered="unbuffered" in options)
+    has_keyboard = "pty" in options and os.isatty(0)
+    if has_keyboard:
+        shared |= terminal.size_variables()
+    has_terminal = "pty" in options and TERMINAL_SIZE[0] in shared
+    unbuffered = has_terminal or "unbuffered" in options
+    copies = Copies(shape.tasks, label="label" in options and not has_terminal, unbuffered=unbuffered)
     for rank in range(shape.tasks):
         own = shared | step_variables(step, shape.tasks, rank, node)
         if all_gpus:
             visible = gpus[rank * per_task : (rank + 1) * per_task] or gpus or all_gpus
             own |= {"CUDA_VISIBLE_DEVICES": ",".join(visible), "SLURM_GPUS_ON_NODE": str(len(visible))}
-        copies.start(command, own, patterns.redirects(options, {**fields, "t": rank}))
-    return copies.wait(limit, all_or_none=options.get("kill-on-bad-exit", "0") != "0")
+        if not has_terminal:
+            copies.start(command, own, patterns.redirects(options, {**fields, "t": rank}))
+        elif rank:
+            copies.start(command, own, [(number, os.devnull, False) for number in range(3)])
+        else:
+            copies.start([env[INSIDE_JOB], _IN_TERMINAL, *command], own, [])
+    with terminal.raw_keys() if has_keyboard else nullcontext():
+        return copies.wait(limit, all_or_none=options.get("kill-on-bad-exit", "0") != "0")
 
 
 def _host_names() -> tuple[str, str]:
@@ -108,9 +119,16 @@ def _become_with_warning(seconds: int, number: int, for_itself: bool, command: l
                 os.kill(pid, number)
         os._exit(0)
     os.waitpid(child, 0)
+    _become(command)
+
+
+def _become(command: list[str]) -> NoReturn:
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
-    os.execvp(command[0], command)
+    try:
+        os.execvp(command[0], command)
+    except OSError as error:
+        os._exit(report_failure_to_start(command, error))
 
 
 def main() -> None:
@@ -120,7 +138,10 @@ def main() -> None:
         if arguments[:1] == [WITH_WARNING]:
             seconds, number, for_itself = map(int, arguments[1:4])
             _become_with_warning(seconds, number, bool(for_itself), arguments[4:])
-        status = run_step(arguments)
+        if arguments[:1] == [_IN_TERMINAL]:
+            status = terminal.run_in_terminal(lambda: _become(arguments[1:]))
+        else:
+            status = run_step(arguments)
     except (JobmeshError, OSError) as error:
         os.write(2, os.fsencode(f"srun: {error}\n"))
     os._exit(status)

@@ -4,7 +4,7 @@ import os
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 # Each needs only those before it.
-_OWN = ("options", "usage", "values", "variables", "patterns", "shape", "allocation", "copies", "step")
+_OWN = ("options", "usage", "values", "variables", "patterns", "shape", "allocation", "copies", "terminal", "step")
 _MODULES = ("protocols/errors", "protocols/slurm_values", *(f"batch/{name}" for name in _OWN))
 # To the shell the second line is a command, and to Python a string.
 _PROGRAM = """#!/bin/sh

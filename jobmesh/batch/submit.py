@@ -79,6 +79,8 @@ def _wait(client: Client, handle: JobHandle, request: Request) -> int:
     client.on_notice = request.tell
     job, waiter = handle.id, caller.attempt()
     interrupts = Interrupts(handle) if waiter else None
+    if waiter and request.conditions and (why := client.ask("show", job=job, limit=0)["why"]):
+        request.tell(f"job {job} is queued: {why}")  # which may be for the very job that waits for it
     try:
         view = client.ask("wait", job=job, waiter=waiter)
     except JobmeshError:

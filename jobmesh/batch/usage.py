@@ -1,6 +1,7 @@
 """What --help and --version print."""
 
-from jobmesh.batch.options import Options
+from jobmesh.batch.options import SRUN, Options
+from jobmesh.protocols.errors import JobmeshError
 
 # Programs that drive Slurm read this to choose their options. It is the release that the tests compare with.
 SLURM_VERSION = "slurm 22.05.8"
@@ -30,7 +31,9 @@ where and when:
 surroundings:
   -J, --job-name NAME
   -D, --chdir DIR
-  -o, -e, -i FILE          output, errors and input; %j job, %A array, %a index, %x name, %u user, %N node
+  -o, --output FILE        %j is the job, %A its array, %a the index, %x the name, %u the user, %N the node
+  -e, --error FILE         the default is to go with the output
+  -i, --input FILE
   --open-mode append       keep what the files hold
   --export LIST            ALL, NONE, or names and NAME=VALUE
   -Q, --quiet              print no warnings
@@ -46,6 +49,7 @@ command line, then from SBATCH_* variables, then from the script's #SBATCH lines
   --wrap COMMAND           run this with sh, in place of a script
   -a, --array INDICES      one task for each: 1-16, 2,10-22:6, or 0-99%4 for four at a time
   --parsable               print only the job's id
+  --export-file FILE       the variables in this file, in place of yours
   -W, --wait               wait for the job, and exit with its highest status
 
 {_SHARED}
@@ -63,6 +67,7 @@ with its status. No shell reads the command. Inside a job it runs on that job's 
   -l, --label              start each line with the number of its task
   -u, --unbuffered         pass on the output of several tasks without waiting for whole lines
   -K, --kill-on-bad-exit   when one task fails, kill the others
+  --pty                    give the first task a terminal, as for a shell
   --overlap                inside a job, share CPUs with its other steps
 
 {_SHARED}
@@ -79,3 +84,13 @@ def answered(options: Options, usage: str) -> bool:
     elif "version" in options:
         print(SLURM_VERSION, flush=True)
     return not options.keys().isdisjoint({"help", "usage", "version"})
+
+
+def parse_command(arguments: list[str]) -> tuple[Options, list[str]]:
+    """There is no command if the options asked for help, which has then been printed."""
+    options, command = SRUN.parse(arguments)
+    if answered(options, EXEC):
+        return options, []
+    if not command:
+        raise JobmeshError("name a command to run (see `jobmesh exec --help`)")
+    return options, command

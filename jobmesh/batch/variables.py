@@ -1,4 +1,4 @@
-"""What the variables of jobs and of steps have in common. `step` takes this module to the node."""
+"""The variables and names that a job and its steps share."""
 
 import os
 import pwd
@@ -10,6 +10,9 @@ from jobmesh.batch.options import Options
 CLUSTER = "jobmesh"
 INSIDE_JOB = "JOBMESH_BATCH"  # the path of the job's srun
 INSIDE_STEP = "JOBMESH_BATCH_STEP"
+TERMINAL_SIZE = ("SLURM_PTY_WIN_ROW", "SLURM_PTY_WIN_COL")
+STEP_NAME = "jobmesh-step"  # of srun's process, by which `scancel --signal` finds the tasks
+WITH_WARNING = "--with-warning"  # makes srun become the job's command, and signal it before the time limit
 LOGIN_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
