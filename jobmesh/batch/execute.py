@@ -8,7 +8,6 @@ import stat
 import threading
 from contextlib import ExitStack
 
-from jobmesh import caller
 from jobmesh.batch import terminal
 from jobmesh.batch.environment import later
 from jobmesh.batch.options import SRUN, Options, ranked, srun_variables
@@ -129,7 +128,6 @@ def _follow(
 ) -> tuple[Result | None, str]:
     """Returns the result, and how the job has ended."""
     job.wait_until_stored()
-    refusals = _lend_own_cpus(client, job)
     if feeder:
         signal.signal(signal.SIGTTIN, signal.SIG_IGN)
         threading.Thread(target=feeder.feed, daemon=True).start()
@@ -137,8 +135,6 @@ def _follow(
     result = None
     while True:
         events = client.next_events(patience)
-        if refusals:
-            raise JobmeshError(refusals[0])
         if patience and not events and (view := client.ask("show", job=job.id, limit=0))["waiting"]:
             request.tell(f"job {job.id} is queued: {view['why']}")
         patience = None
@@ -163,20 +159,6 @@ def _follow(
                 if feeder and feeder.failure:
                     raise JobmeshError(feeder.failure)
                 return result, event.reason or ((result.reason or result.outcome) if result else "")
-
-
-def _lend_own_cpus(client: Client, job: JobHandle) -> list[str]:
-    """For when this runs in a task that is no batch job. The list gets the reason if the wait can never end."""
-    refusals: list[str] = []
-
-    def answered(answer: o.Answer) -> None:
-        if answer.error:
-            refusals.append(answer.error)
-            client.wake()
-
-    if waiter := caller.attempt():
-        client.ask_later("wait", {"job": job.id, "waiter": waiter}, answered)
-    return refusals
 
 
 def _status(result: Result | None) -> int:

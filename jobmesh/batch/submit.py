@@ -75,14 +75,14 @@ def _variables(script: Script) -> dict[str, str]:
 
 
 def _wait(client: Client, handle: JobHandle, request: Request) -> int:
-    """Inside a task, the job borrows that task's CPUs, and is stopped with it."""
+    """Inside a task, the job is stopped with that task."""
     client.on_notice = request.tell
     job, waiter = handle.id, caller.attempt()
     interrupts = Interrupts(handle) if waiter else None
     if waiter and request.conditions and (why := client.ask("show", job=job, limit=0)["why"]):
         request.tell(f"job {job} is queued: {why}")  # which may be for the very job that waits for it
     try:
-        view = client.ask("wait", job=job, waiter=waiter)
+        view = client.ask("wait", job=job)
     except JobmeshError:
         if waiter and not client.failure:
             client.ask("cancel", job=job)
