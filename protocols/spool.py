@@ -1,7 +1,6 @@
 """Bytes on their way somewhere: in memory while they are few, then in a nameless temporary file."""
 
 import os
-import tempfile
 from collections.abc import Iterator
 from typing import BinaryIO
 
@@ -10,6 +9,8 @@ CHUNK_BYTES = 2**18
 
 
 def spool_failure(error: OSError, host: str) -> str:
+    import tempfile  # here and below, since few commands need it, and it costs each 3 ms
+
     return (
         f"cannot keep output in {tempfile.gettempdir()} on {host}: {error.strerror}; "
         "set TMPDIR there to a folder with more room"
@@ -41,6 +42,8 @@ class Spool:
         self.end += len(data)
 
     def _spill(self, data: bytes) -> None:
+        import tempfile
+
         file = tempfile.TemporaryFile(buffering=0, prefix="jobmesh-")  # noqa: SIM115
         try:
             write_at(file.fileno(), self._memory + data, 0)
@@ -83,5 +86,7 @@ def memory_file(name: str) -> int:
     """The descriptor of a nameless file. Some Pythons, such as conda's, are built without `memfd_create`."""
     if hasattr(os, "memfd_create"):
         return os.memfd_create(name)
+    import tempfile
+
     with tempfile.TemporaryFile(prefix=name, dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None) as file:
         return os.dup(file.fileno())

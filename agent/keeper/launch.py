@@ -166,7 +166,11 @@ def _open(number: int, path: bytes, append: bool) -> int:
     try:
         if number == 0:
             return os.open(path, os.O_RDONLY)
-        os.makedirs(os.path.dirname(path) or b".", exist_ok=True)
-        return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | (0 if append else os.O_TRUNC), 0o666)
+        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | (0 if append else os.O_TRUNC)
+        try:
+            return os.open(path, flags, 0o666)
+        except FileNotFoundError:
+            os.makedirs(os.path.dirname(path) or b".", exist_ok=True)
+            return os.open(path, flags, 0o666)
     except OSError as error:
         raise LaunchError(f"cannot open {os.fsdecode(path)}: {error.strerror}") from None
