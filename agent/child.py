@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from jobmesh.agent.nursery_handle import NurseryHandle
 from jobmesh.protocols.addresses import listen_unix
-from jobmesh.protocols.startup import import_twisted
+from jobmesh.protocols.startup import import_twisted, restore_locale
 
 if TYPE_CHECKING:
     from jobmesh.agent.daemon import Agent
@@ -50,6 +50,7 @@ def leave() -> None:
 
 def start_agent(on_signal: Callable[[], object], **settings: object) -> "Agent":
     """Makes this process an agent. The caller runs its reactor, and `on_signal` is to stop it."""
+    restore_locale()
     nursery = NurseryHandle()
     os.chdir("/")
     import_twisted()

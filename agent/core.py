@@ -296,6 +296,8 @@ class AgentCore:
         if now >= self.wake_at:
             self._check_deadlines(now)
         starts = self._dispatcher.dispatch(now)
+        if self._dispatcher.has_more_to_open:
+            self.wake_at = now
         for session, reporter in list(self._reporters.items()):
             if session.peer is not None and session.resumed and (messages := reporter.compose()):
                 session.peer.send(messages)

@@ -11,6 +11,7 @@ from jobmesh.agent.model import Attempt, Lane, Session, Workshop
 
 QUEUED_SECONDS = 0.03  # of work, behind each running task
 MOST_QUEUED = 1024
+MOST_OPENED = 32  # lanes in one turn: each may cost a fork, and heartbeats must go on meanwhile
 
 
 class Dispatcher:
@@ -23,6 +24,7 @@ class Dispatcher:
     ) -> None:
         self._capacity, self._workshop, self._sessions, self._began = capacity, workshop, sessions, began
         self._turn = 0
+        self.has_more_to_open = False
         self.thirsty: dict[Lane, None] = {}  # lanes that have moved on since the last dispatch
         self._deep: dict[Lane, None] = {}  # lanes that may have attempts queued
 
@@ -43,9 +45,12 @@ class Dispatcher:
                     starts[lane] = [self._begin(lane, now)]
                 else:
                     self.close(lane)
-        while wanting and self._capacity.free_cpus > 0 and (opened := self._open(wanting)):
+        room = MOST_OPENED
+        while room and wanting and self._capacity.free_cpus > 0 and (opened := self._open(wanting)):
             starts[opened] = [self._begin(opened, now)]
-        if alone is not None:
+            room -= 1
+        self.has_more_to_open = not room
+        if alone is not None and room:
             for lane in (*self.thirsty, *starts):
                 if alone.waiting and (queued := self._top_up(lane, alone)):
                     starts.setdefault(lane, []).extend(queued)

@@ -15,6 +15,7 @@ from jobmesh.protocols.tasks import STDERR
 from jobmesh.protocols.wire import Wire
 
 SHORTEST_NAP_SECONDS, LONGEST_NAP_SECONDS = 0.0005, 0.008
+IDLE_SECONDS, KEPT_IDLE = 60.0, 8  # An idle keeper holds about 1 MiB.
 
 # Given the frames that have come, or None when the channel has closed.
 FrameListener = Callable[[list[tuple[Any, ...]] | None], None]
@@ -113,7 +114,7 @@ class KeeperHandle(Channel):
         self.handed_over()
 
     def set_profile(self, profile: tuple[Any, ...]) -> None:
-        """`profile` is the environment, shell, umask, memory limit and whether to sweep."""
+        """`profile` holds the arguments of the keeper's `_set_profile`."""
         if profile is not self._profile and profile != self._profile:
             self.send("profile", *profile)
         self._profile = profile
@@ -158,6 +159,7 @@ class KeeperPool:
     def __init__(self, reactor: Reactor, nursery: NurseryHandle) -> None:
         self._reactor, self._nursery = reactor, nursery
         self._idle: list[KeeperHandle] = []
+        self._alarm = Alarm(reactor, self._thin_out)
 
     def take(self) -> KeeperHandle:
         while self._idle:
@@ -169,3 +171,9 @@ class KeeperPool:
     def give_back(self, keeper: KeeperHandle) -> None:
         keeper.listener = None
         self._idle.append(keeper)
+        if len(self._idle) > KEPT_IDLE:
+            self._alarm.at(self._reactor.seconds() + IDLE_SECONDS)
+
+    def _thin_out(self) -> None:
+        while len(self._idle) > KEPT_IDLE:
+            self._idle.pop().close()

@@ -24,6 +24,7 @@ from jobmesh.protocols.addresses import (
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.link import Link
 from jobmesh.protocols.sockets import Acceptor, Backoff
+from jobmesh.protocols.startup import restore_locale
 from jobmesh.protocols.twistd import PluginOptions, host_reactor, refuse
 
 PB_ALPN = b"jobmesh-pb"
@@ -85,6 +86,7 @@ class AgentService(Service):
 
     def startService(self) -> None:
         super().startService()  # type: ignore[no-untyped-call]
+        restore_locale()
         self._agent = agent = Agent(self._reactor, NurseryHandle(), **self._settings)
         if self._listener is not None:
             protocols: dict[bytes, Callable[[], Any]] = {tls.AMP_ALPN: agent.new_link, PB_ALPN: self._new_broker}

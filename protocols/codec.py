@@ -9,8 +9,7 @@ MAX_MESSAGE_BYTES = 128 * 2**20
 # Senders end a batch here, which keeps every message below that.
 BATCH_BYTES = 16 * 2**20
 BATCH_RESULTS = 1024
-_HARMLESS_BYTES = 4096
-_IS_COMPILED = msgpack.Unpacker.__module__ != "msgpack.fallback"
+_SHORT_ARRAY = 4096
 
 Message = tuple[Any, ...]
 Name = Annotated[str, "printable, and at most 255 characters"]
@@ -83,18 +82,20 @@ def pack(value: object) -> bytes:
     return msgpack.packb(value, unicode_errors="surrogateescape")
 
 
-def unpack(data: bytes) -> Any:
+def unpack(data: bytes | memoryview) -> Any:
     return msgpack.unpackb(data, use_list=False, unicode_errors="surrogateescape")
 
 
 def unpack_untrusted(data: bytes | memoryview) -> Any:
     """Raises Misfit."""
     try:
-        # Compiled msgpack makes each array as long as it claims to be, so nested lies could fill the memory.
-        if len(data) > _HARMLESS_BYTES and _IS_COMPILED:
+        try:
+            return msgpack.unpackb(data, use_list=False, unicode_errors="surrogateescape", max_array_len=_SHORT_ARRAY)
+        except ValueError:
+            # msgpack makes each array as long as it claims to be, so nested lies could fill the memory.
             scout = msgpack.Unpacker(max_buffer_size=len(data), read_size=len(data))
             scout.feed(data)
             scout.skip()
-        return msgpack.unpackb(data, use_list=False, unicode_errors="surrogateescape")
+            return unpack(data)
     except (msgpack.UnpackException, ValueError, TypeError, OverflowError) as error:
         raise Misfit(f"it is no msgpack ({str(error) or type(error).__name__})") from None

@@ -13,6 +13,7 @@ from jobmesh.protocols.credentials import Credentials
 from jobmesh.protocols.wire import Wire
 
 _RECORD_BYTES = 2**14
+_PARTIAL_WRITE = 1  # OpenSSL's SSL_MODE_ENABLE_PARTIAL_WRITE
 # The first is the quickest where the CPU knows AES, and as strong as the keys.
 _CIPHERS = b"TLS_AES_128_GCM_SHA256:TLS_AES_256_GCM_SHA384:TLS_CHACHA20_POLY1305_SHA256"
 _CAUSES = {
@@ -45,6 +46,7 @@ def mutual_context(credentials: Credentials, names: list[bytes]) -> SSL.Context:
     context = SSL.Context(SSL.TLS_METHOD)
     context.set_min_proto_version(SSL.TLS1_3_VERSION)
     context.set_tls13_ciphersuites(_CIPHERS)
+    context.clear_mode(_PARTIAL_WRITE)  # with which every record takes a turn of a loop in Python
     context.set_options(SSL.OP_NO_TICKET)
     context.set_session_cache_mode(SSL.SESS_CACHE_OFF)
     context.use_certificate(credentials.certificate)

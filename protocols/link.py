@@ -24,6 +24,7 @@ PULSE_SECONDS = 1.0
 SILENT_PULSES = 4  # that the dialling side lets pass before it tries a new link
 HELLO_PULSES = 10
 WINDOW_BYTES = 2**21
+_FEW_PIECES = 16
 _REASON_LENGTH = 1000
 _HELLO_TAG = b"1"  # AMP numbers its questions, and this is the only one
 _log = Logger()
@@ -146,7 +147,10 @@ class Link(amp.AMP):
 
     def _enqueue(self, messages: list[Message]) -> None:
         pieces = [piece for item in messages for piece in with_length(self._encode(item))]
-        self._unsent.append(memoryview(b"".join(pieces)))
+        if sum(map(len, pieces)) > MAX_VALUE_BYTES and len(pieces) <= _FEW_PIECES:
+            self._unsent += map(memoryview, pieces)  # A box more costs less than a copy of bulk data.
+        else:
+            self._unsent.append(memoryview(b"".join(pieces)))
 
     def _pump(self) -> None:
         boxes: list[bytes | memoryview] = []

@@ -70,3 +70,13 @@ def module_command(module: str, *flags: str) -> list[str]:
         f"from {module} import main; main()"
     )
     return [sys.executable, *flags, "-c", code]
+
+
+def restore_locale() -> None:
+    """Python sets LC_CTYPE where it was given no locale, and tasks must not inherit that."""
+    if "LC_CTYPE" in os.environ and os.path.exists("/proc/self/environ"):
+        with open("/proc/self/environ", "rb") as file:
+            given = dict(entry.partition(b"=")[::2] for entry in file.read().split(b"\0"))
+        del os.environb[b"LC_CTYPE"]
+        if b"LC_CTYPE" in given:
+            os.environb[b"LC_CTYPE"] = given[b"LC_CTYPE"]

@@ -62,7 +62,8 @@ def output(size):
 
 def test_messages_of_any_size_cross_however_the_bytes_are_cut():
     pair, chance = Pair(), random.Random(1)
-    messages = [output(size) for size in (0, 1, *range(65515, 65540), 5_000_000)]
+    messages = [output(size) for size in (0, 1, *range(65510, 65540), 5_000_000)]
+    messages.append(Report(1, ((1, 2, 3),) * 10_000, (), None))
     for message in messages:
         pair.near.link.send([message])
     pair.pump(lambda: chance.choice([1, 2, 3, 1000, 70000]))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
 import _socket
+import gc
 import marshal
 import os
 import resource
@@ -179,5 +180,6 @@ def main() -> None:
     os.dup2(null, 0)
     os.close(null)
     os.chdir("/")
+    gc.freeze()  # so that no keeper's collector copies the pages that they all share
     Nursery(requests).serve()
     os._exit(0)
