@@ -149,6 +149,8 @@ class Login:
             words += " (the host needs python3, 3.10 or later, on the PATH of a command that ssh runs)"
         elif any(refusal in words for refusal in _REFUSALS):
             words += " (ssh cannot ask you anything here: log in once by hand, and use a key or ssh-agent)"
+        elif "command-line and remote command" in words:
+            words += " (your ssh configuration sets one: add --ssh 'ssh -o RemoteCommand=none')"
         self._link.reason = words or "the connection ended without a word"
         self.give_up()
 

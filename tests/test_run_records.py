@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.processes import jobmesh, lines, start_jobmesh, wait_until
+from tests.support.processes import jobmesh, kill, lines, start_jobmesh, wait_until
 
 AWAIT_GO = "until test -e go; do sleep 0.01; done"
 HEADER = "Seq\tHost\tStarttime\tJobRuntime\tSend\tReceive\tExitval\tSignal\tCommand\n"
@@ -52,6 +52,30 @@ def test_long_output_waits_its_turn_and_leaves_no_file(tmp_path_factory):
     assert hash(done.stdout) == hash("".join(outputs))
     assert [int(row[5]) for row in logged()] == [len(output) for output in outputs]
     assert not list(spool.iterdir())
+
+
+@pytest.mark.parametrize("options", [["--lb"], ["--lb", "-k"], ["-u", "-j1"]])
+def test_long_live_output_comes_whole_and_in_order_by_either_way(options):
+    # From too short for a pipe of its own to long enough to fill that.
+    counts = [10, 12_000, 15_000, 60_000, 600_000, 1_000_000]
+    command = "seq {} | sed s/^/{#}:/"
+    done = jobmesh("run", "-j3", *options, "--joblog", "log", command, ":::", *map(str, counts))
+    wanted = ["".join([f"{seq}:{n}\n" for n in range(1, count + 1)]) for seq, count in enumerate(counts, 1)]
+    got = done.stdout if len(options) > 1 else "".join(sorted(done.stdout.splitlines(True), key=lambda line: line[0]))
+    assert hash(got) == hash("".join(wanted))
+    assert sorted(int(row[5]) for row in logged()) == [len(text) for text in wanted]
+
+
+def test_endless_live_output_waits_for_its_reader_and_ends_with_it(tmp_path_factory):
+    spool = tmp_path_factory.mktemp("spool")
+    run = start_jobmesh("run", "--lb", "--tmpdir", spool, "echo $$ >pid; exec yes", ":::", "y", text=False)
+    assert run.stdout.read(50_000_000).count(b"y\n") == 25_000_000
+    assert any(path.is_fifo() for path in spool.glob("*/*"))
+    written = Path(f"/proc/{lines('pid')[0]}/io").read_text().split()[3]
+    assert int(written) < 100_000_000
+    run.stdout.close()
+    assert run.wait(30) == 141
+    wait_until(lambda: not list(spool.iterdir()))
 
 
 def test_long_output_can_be_appended_to_a_file():
@@ -202,3 +226,17 @@ def test_a_delay_spaces_the_starts():
 def test_set_up_gives_tasks_its_environment():
     done = jobmesh("run", "-k", "--setup", "echo loading; export TOOL=x", "echo $TOOL", ":::", "a", "b")
     assert done.stdout == "x a\nx b\n" and done.stderr.count("loading") == 1
+
+
+def test_long_output_outlasts_its_agent_and_not_its_caller(tmp_path_factory):
+    spool = tmp_path_factory.mktemp("spool")
+    agent = "ps -o ppid= $(ps -o ppid= $PPID)"
+    commands = ["head -c 300000 /dev/zero", "head -c 200000 /dev/zero", f"{agent} >>agents; {AWAIT_GO}"]
+    run = start_jobmesh("run", "-j1", "--tmpdir", spool, ":::", *commands, text=False)
+    wait_until(lambda: lines("agents"))  # The caller is held up by the first task's output, which no one reads yet.
+    kill(int(lines("agents")[0]))
+    wait_until(lambda: len(lines("agents")) == 2)
+    assert len(run.stdout.read(500_000)) == 500_000 and list(spool.iterdir())
+    run.kill()
+    run.communicate()
+    wait_until(lambda: not list(spool.iterdir()))

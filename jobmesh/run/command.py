@@ -15,6 +15,7 @@ from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.tasks import STDOUT, JobSpec
 from jobmesh.run import nodes, surroundings
 from jobmesh.run.backlog import ReadAhead
+from jobmesh.run.bypass import Bypasses
 from jobmesh.run.feeder import Feeder
 from jobmesh.run.files import Files
 from jobmesh.run.joblog import log_path
@@ -38,6 +39,8 @@ def main(arguments: list[str]) -> int:
     if options.help:
         print(usage())
         return 0
+    if options.tmpdir:
+        os.environ["TMPDIR"] = os.path.abspath(options.tmpdir)
     run = Run(options)
     if options.dry_run:
         return run.print_commands()
@@ -45,8 +48,7 @@ def main(arguments: list[str]) -> int:
     with open_client(options, slots="" if every_node else options.jobs, ssh=options.ssh) as client:
         if options.detach:
             return run.detach(client)
-        overflows = nodes.is_local(options) and (options.grouping == "task" or options.results)
-        with overflow_folder() if overflows else nullcontext(b"") as folder:
+        with overflow_folder() if nodes.is_local(options) else nullcontext(b"") as folder:
             return run.follow(client, folder)
 
 
@@ -126,14 +128,19 @@ class Run:
                 say(remark)
         return 0
 
+    def _limits(self, rule: str) -> tuple[int, int]:
+        """On the job's tasks at once, and on each node. Our own controller takes -j as the nodes' slots instead."""
+        given = count_slots(rule, nodes.local_cpus()) if rule else 0
+        return (given, 1) if self._every_node else (0, given if is_standing(self._options) else 0)
+
     def _open(self, client: Client, halt: Halt | None) -> tuple[JobHandle, Feeder]:
         options = self._options
-        given = count_slots(options.jobs, nodes.local_cpus()) if options.jobs else 0
+        at_once, per_node = self._limits(options.jobs)
         spec = JobSpec(
             name=os.fsdecode(b" ".join(self._plan.words))[:200],
             origin="run",
-            limit=given if self._every_node else 0,
-            limit_per_node=1 if self._every_node else given if is_standing(options) else 0,
+            limit=at_once,
+            limit_per_node=per_node,
             delay=options.delay,
             hold_after=(halt.counted, halt.count) if halt else None,
             attached=bool(halt or options.returns),
@@ -168,7 +175,8 @@ class Run:
 
     def follow(self, client: Client, overflow: bytes) -> int:
         options = self._options
-        self._profile = self._profile._replace(overflow=overflow)
+        bypass = bool(overflow) and options.grouping != "task" and not options.results
+        self._profile = self._profile._replace(overflow=overflow, bypass=bypass)
         metered, rule = options.bar or options.progress, options.halt
         needs_total = rule is not None and rule.percent
         tasks = self._tasks(lambda: self._slots(client), count=metered or needs_total)
@@ -185,7 +193,9 @@ class Run:
 
             meter = Meter(lambda: self._total(feeder), by_node=options.progress)
         outlet = Outlet(meter.bar.clear) if meter else Outlet()
-        watcher = Watcher(client, job, feeder, Reporter(options, self._plan, feeder, outlet), outlet)
+        reporter = Reporter(options, self._plan, feeder, outlet)
+        watcher = Watcher(client, job, feeder, reporter, outlet)
+        watcher.bypasses = Bypasses(overflow, reporter.output) if bypass else None
         watcher.meter, watcher.halt = meter, halt
         if options.timeout.times_median:
             watcher.median = MedianLimit(options.timeout.times_median)

@@ -1,12 +1,13 @@
-"""When a run stops early, when a task is too slow beside the others, and what the run's status is."""
+"""The limits that are judged as a run goes: when it stops early, which task is too slow, how many run at once."""
 
 import heapq
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
+from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.tasks import Result
 from jobmesh.run.joblog import status_and_signal
-from jobmesh.run.values import HaltRule
+from jobmesh.run.values import HaltRule, slots
 
 MOST_FAILURES_COUNTED = 101
 LEAST_TIMED_TASKS = 3
@@ -74,6 +75,7 @@ class MedianLimit:
 
     def ended(self, task: int, succeeded_in: float | None) -> None:
         self._running.pop(task, None)
+        self.stopped.pop(task, None)
         if succeeded_in is not None:
             heapq.heappush(self._longer, -heapq.heappushpop(self._shorter, -succeeded_in))
             if len(self._longer) > len(self._shorter) + 1:
@@ -83,9 +85,31 @@ class MedianLimit:
         return max(0.0, next(iter(self._running.values()), math.inf) + self.seconds - now)
 
     def take_overdue(self, now: float) -> list[int]:
+        """They are overdue again after as long, in case the order to stop them is lost with a link."""
         overdue = []
         while not self.time_left(now):
             overdue.append(next(iter(self._running)))
             del self._running[overdue[-1]]
-            self.stopped[overdue[-1]] = self.seconds
+            self._running[overdue[-1]] = now
+            self.stopped.setdefault(overdue[-1], self.seconds)
         return overdue
+
+
+class SlotsFile:
+    """-j with a file, which the user may change during the run."""
+
+    def __init__(self, path: str, rule: str, apply: Callable[[str], object]) -> None:
+        self._path, self._rule, self._apply = path, rule, apply
+        self._complaint = ""
+
+    def reread(self) -> str:
+        """Returns anything new to tell the user. An empty file is one that is being written."""
+        try:
+            rule = slots("", self._path)
+        except JobmeshError as error:
+            is_new, self._complaint = str(error) != self._complaint, str(error)
+            return f"{error}; going on as before" * is_new
+        if rule and rule != self._rule:
+            self._rule = rule
+            self._apply(rule)
+        return ""

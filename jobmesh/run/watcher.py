@@ -12,8 +12,9 @@ from jobmesh.protocols.codec import Message
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import Chatter, Output
 from jobmesh.protocols.tasks import CANCELLED, STDERR, TIMED_OUT, Result
+from jobmesh.run.bypass import Bypasses
 from jobmesh.run.feeder import Feeder
-from jobmesh.run.limits import Halt, MedianLimit
+from jobmesh.run.limits import Halt, MedianLimit, SlotsFile
 from jobmesh.run.plan import shown
 from jobmesh.run.printer import Outlet, readable
 from jobmesh.run.reporter import Reporter
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from jobmesh.run.meter import Meter
 
 CLOSED_PIPE_STATUS = 141
+REREAD_SECONDS = 1.0
 
 
 class Watcher:
@@ -29,6 +31,8 @@ class Watcher:
         self.meter: Meter | None = None
         self.halt: Halt | None = None
         self.median: MedianLimit | None = None
+        self.slots_file: SlotsFile | None = None
+        self.bypasses: Bypasses | None = None
         self.failed_nodes: set[str] = set()
         self.failed_here = 0  # tasks that the controller counts as successes, and whose files could not be kept
         self.finished: o.Finished | None = None
@@ -55,8 +59,12 @@ class Watcher:
 
     def _turn(self, interrupts: Interrupts) -> None:
         patience = self.meter.bar.interval if self.meter else math.inf
+        if self.slots_file:
+            patience = min(patience, REREAD_SECONDS)
         if self.median:
             patience = min(patience, self.median.time_left(time.monotonic()))
+        if self.bypasses and self.bypasses.pending:
+            patience = 0
         events = self._client.next_events(None if patience == math.inf else patience)
         self.finished = next((event for event in events if type(event) is o.Finished), None)
         for event in events:
@@ -64,17 +72,21 @@ class Watcher:
                 self._handle(event)
             elif not interrupts.status:  # A cancelled job refuses the tasks that were on their way.
                 raise JobmeshError(event.reason)
+        if self.bypasses:
+            self.bypasses.read_on()
         self._reporter.flush()
         self._feeder.wake()
         # Events that wait unread may hold the end of a task that looks overdue.
         if self.median and not events and (overdue := self.median.take_overdue(time.monotonic())):
             self._job.cancel(overdue)
+        if self.slots_file and (complaint := self.slots_file.reread()):
+            self._outlet.say(complaint)
         if self.meter:
             self.meter.update(last=self.finished is not None)
 
     def _handle(self, event: Message) -> None:
         if type(event) is Output:
-            self._reporter.output(event)
+            (self.bypasses or self._reporter).output(event)
         elif type(event) is o.Ended:
             for result in event.results:
                 self._ended(result)
@@ -85,6 +97,8 @@ class Watcher:
             if self.median:
                 self.median.started(event.tasks, time.monotonic())
         elif type(event) is o.Restarted:
+            if self.bypasses:
+                self.bypasses.void(event.task)
             self._reporter.restarted(event.task, event.reason)
             if self.meter:
                 self.meter.stopped(event.task)
@@ -99,10 +113,12 @@ class Watcher:
         task = self._feeder.tasks.get(result.task)
         if task is None:  # Another client has had the job's failed tasks run again.
             return
+        if self.bypasses:
+            self.bypasses.ended(result.task)
         if self.median:
-            self.median.ended(result.task, result.seconds if result.succeeded else None)
-            if (limit := self.median.stopped.pop(result.task, None)) and result.outcome == CANCELLED:
+            if (limit := self.median.stopped.get(result.task)) and result.outcome == CANCELLED:
                 result = result._replace(outcome=TIMED_OUT, reason=f"it ran past its time limit of {limit:.3g} s")
+            self.median.ended(result.task, result.seconds if result.succeeded else None)
         ran_well, result = result.succeeded, self._reporter.collect(result)
         self.failed_here += ran_well and not result.succeeded
         if task.nodes and not result.succeeded:
