@@ -271,7 +271,7 @@ def test_a_second_build_waits_only_for_targets_that_it_shares(halves):
     assert "nothing to do" in second.stderr.read()
     ended(second, 0)
     assert len(lines("starts")) == 1
-    assert reasons() == reasons("-f", "other.ini") == {}
+    assert reasons() == reasons(file="other.ini") == {}
 
 
 def test_builds_that_start_together_make_each_target_once():

@@ -228,7 +228,10 @@ def test_nothing_runs_if_any_goal_is_wrong():
 
 def test_the_default_target():
     mariofile("all.txt: a\n  true\n[a]\na:\n  true\n")
-    assert list(reasons()) == ["a", "all.txt"]
+    assert (
+        make("-n", "--explain").stdout
+        == "# a: it is missing, and all.txt needs it\ntrue\n# all.txt: it is missing\ntrue\n"
+    )
     mariofile("all:\n  true\n[default]\nDEFAULT:\n  true\n")
     assert list(reasons()) == ["DEFAULT"]
     mariofile("(.*).o:\n  true\n")

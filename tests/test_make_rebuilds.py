@@ -54,8 +54,8 @@ def test_changes_are_told_from_the_records(chain):
     assert read("a.end") == "A\none\n"
     assert sorted(tree()) == ["a.end", "a.in", "a.mid", "b.end", "b.in", "b.mid", "mario.ini"]
 
-    assert reasons("--force", "b.mid") == {"b.mid": "it is forced", "b.end": "b.mid is to be made"}
-    assert len(reasons("--force", "DEFAULT")) == 2
+    assert reasons(force=["b.mid"]) == {"b.mid": "it is forced", "b.end": "b.mid is to be made"}
+    assert len(reasons(force=["DEFAULT"])) == 2
 
 
 def test_a_deleted_intermediate_forces_nothing_by_itself(chain):
@@ -63,7 +63,7 @@ def test_a_deleted_intermediate_forces_nothing_by_itself(chain):
     os.remove("a.mid")
     assert reasons() == {}
     assert reasons("a.mid") == {"a.mid": "it is missing"}
-    assert list(reasons("--force", "a.end")) == ["a.mid", "a.end"]
+    assert list(reasons(force=["a.end"])) == ["a.mid", "a.end"]
     write({"a.in": "new\n"})
     make()
     assert read("a.end") == "new\none\n"
@@ -191,7 +191,7 @@ def test_folders_as_sources_and_targets():
 def test_a_folder_around_the_target_does_not_change_with_it(tmp_path):
     mariofile(f"out: . .. {tmp_path}\n    touch ${{TARGET}}\n", "deep/er/mario.ini")
     make("-C", "deep/er")
-    assert reasons("-C", "deep/er") == {}
+    assert "nothing to do" in make("-C", "deep/er").stderr
 
 
 def test_a_link_that_is_made_again_leaves_nothing_behind():

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.text_files import read_text_bytes
 
-MAX_BYTES = 16 * 2**20
 MAX_INCLUDE_DEPTH = 32
 TOP = "DEFAULT"  # the section before the first header
 
@@ -88,14 +88,9 @@ def _read(path: str, site: str, chain: tuple[str, ...], known: dict[str, dict[st
 
 def _lines(path: str, site: str) -> Iterable[str]:
     try:
-        with open(path, "rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise JobmeshError(f"{site}cannot read {path}: {error.strerror}") from None
-    if len(data) > MAX_BYTES:
-        raise JobmeshError(f"{site}{path} is larger than the limit of 16 MiB")
-    if b"\0" in data:
-        raise JobmeshError(f"{site}{path} holds NUL bytes: save it as UTF-8 text")
+        data = read_text_bytes(path)
+    except JobmeshError as error:
+        raise JobmeshError(f"{site}{error}") from None
     text = os.fsdecode(data.removeprefix(codecs.BOM_UTF8))  # as file names are, to keep the bytes
     if "\xa0" in text:  # what a web page gives for spaces
         text = _INDENTATION.sub(lambda found: found[0].replace("\xa0", " "), text)

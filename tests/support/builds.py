@@ -4,6 +4,11 @@ import os
 import textwrap
 from pathlib import Path
 
+from jobmesh.make import mariofile as reader
+from jobmesh.make import store
+from jobmesh.make.graph import Graph
+from jobmesh.make.plan import Plan
+from jobmesh.make.rules import Rulebook
 from tests.support.processes import jobmesh
 
 
@@ -29,10 +34,11 @@ def refusal(*arguments):
     return line.removeprefix("jobmesh: ")
 
 
-def reasons(*arguments):
+def reasons(*goals, file="mario.ini", force=()):
     """Each target that a build would make, with the reason."""
-    lines = make("-n", "--explain", *arguments).stdout.splitlines()
-    return dict(line[2:].split(": ", 1) for line in lines if line.startswith("# "))
+    rules = Rulebook(reader.read(file))
+    graph = Graph(rules, store.peek(), goals or [rules.default_target()], force)
+    return {target.name: target.reason for target in Plan(graph, store.new_build_id()).targets}
 
 
 def read(path):
