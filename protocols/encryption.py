@@ -24,6 +24,7 @@ _CAUSES = {
     "bad certificate": "it refused this side's certificate as not valid yet: compare the clocks",
     "wrong version number": "it does not speak TLS",
     "http request": "it does not speak TLS",
+    "packet length too long": "it does not speak TLS",
     "no application protocol": "it is no jobmesh daemon",
 }
 _VERDICTS = {
