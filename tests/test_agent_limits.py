@@ -1,5 +1,6 @@
 """The kernel's limits on a command and on an agent: reached without harm, and named when they are passed."""
 
+import fcntl
 import os
 import resource
 import subprocess
@@ -7,6 +8,7 @@ import subprocess
 import pytest
 
 from jobmesh import Cluster
+from jobmesh.agent.keeper.bulk import Overflow
 from jobmesh.agent.keeper.shell import shell_command
 from tests.support.processes import jobmesh
 
@@ -58,3 +60,26 @@ def test_more_slots_than_the_hard_limit_allows_fail_no_task():
     done = jobmesh("run", "-j", "100", "sleep 0.2; echo", input="x\n" * 100, preexec_fn=limit_descriptors(200, 200))
     assert done.stdout == "x\n" * 100
     assert done.stderr == "jobmesh: local runs only 50 tasks at once: raise `ulimit -Hn` (200) there\n"
+
+
+def test_a_task_that_the_agent_cannot_start_fails_with_the_reason(mesh):
+    agent = mesh.agent()
+    with Cluster(agent.url) as cluster:
+        cluster.nodes()
+        before = resource.prlimit(agent.pid, resource.RLIMIT_NOFILE)
+        resource.prlimit(agent.pid, resource.RLIMIT_NOFILE, (3, before[1]))
+        assert "its node cannot start it: Too many open files" in cluster.spawn("true").result(30).reason
+        resource.prlimit(agent.pid, resource.RLIMIT_NOFILE, before)
+        assert cluster.spawn("true").wait(30) == 0
+
+
+def test_long_output_goes_to_a_file_that_takes_no_splice(tmp_path):
+    reading, writing = os.pipe()
+    overflow = Overflow(bytes(tmp_path), reading)
+    fcntl.fcntl(overflow._file, fcntl.F_SETFL, os.O_APPEND)  # The kernel refuses that as such a file system would.
+    os.write(writing, b"output")
+    overflow.take(reading)
+    overflow.close()
+    os.close(reading)
+    os.close(writing)
+    assert (tmp_path / os.fsdecode(overflow.path)).read_bytes() == b"output"

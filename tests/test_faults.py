@@ -17,6 +17,7 @@ from tests.support.processes import is_alive, jobmesh, lines, needs, process_sta
 
 UNTIL_GO = "until test -e go; do sleep 0.05; done"
 ANNOUNCE = "echo $JOBMESH_NODE $$ >> started"
+KILL_THE_AGENT = "kill -9 $(cut -d' ' -f4 /proc/$(cut -d' ' -f4 /proc/$PPID/stat)/stat); sleep 600"
 
 
 def go():
@@ -59,8 +60,7 @@ def test_an_agent_that_dies_is_not_waited_for_and_is_redialled(mesh, number):
 
 def test_a_killed_local_agent_is_replaced():
     with Cluster(node_timeout=600) as cluster:
-        kill_the_agent = "kill -9 $(ps -o ppid= -p $(ps -o ppid= -p $PPID)); sleep 600"
-        assert cluster.spawn(f"test $JOBMESH_ATTEMPT = 2 || {{ {kill_the_agent}; }}").result(60).attempts == 2
+        assert cluster.spawn(f"test $JOBMESH_ATTEMPT = 2 || {{ {KILL_THE_AGENT}; }}").result(60).attempts == 2
 
 
 def test_a_frozen_agents_task_is_suspended_before_it_moves_and_never_wakes(mesh):
@@ -167,8 +167,7 @@ def test_only_the_task_that_kills_its_agents_is_blamed(mesh):
     def replace_the_dead():
         agents[:] = [a if a.process.poll() is None else mesh.agent(next(names), join=address) for a in agents]
 
-    kill_the_agent = "kill -9 $(ps -o ppid= -p $(ps -o ppid= -p $PPID)); sleep 600"
-    job = detach(f"{ANNOUNCE}; sleep 0.1; test {{}} != 50 || {{ {kill_the_agent}; }}", ":::", *map(str, range(101)))
+    job = detach(f"{ANNOUNCE}; sleep 0.1; test {{}} != 50 || {{ {KILL_THE_AGENT}; }}", ":::", *map(str, range(101)))
     for count in range(10, 85, 15):
         wait_until(lambda count=count: replace_the_dead() or len(lines("started")) >= count, 90)
         agents[count % 2].kill()
