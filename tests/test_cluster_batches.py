@@ -3,10 +3,12 @@
 import os
 import time
 from concurrent import futures
+from unittest import mock
 
 import pytest
 
 from jobmesh import CallCrashed, CallKilled, Cluster
+from jobmesh.cluster import batches
 from tests.support.processes import is_alive, lines, wait_until
 
 
@@ -42,15 +44,14 @@ def in_batches(executor, count, actions, before=lambda: None):
 
     def is_quick():
         futures.wait([executor.submit(work, None) for _ in range(50)])
+        wait_until(lambda: not submitter.session.pending)
         (route,) = submitter.head(work).routes.values()
         return route.pace < 0.00005 and submitter.slots()
 
     submitter = executor._berth.submitter
     wait_until(is_quick)
     before()
-    with submitter.session.lock:  # which holds the batch open, and the backlog in place
-        for _ in range(8):
-            executor.submit(work, None)
+    with submitter.session.lock, mock.patch.object(batches, "BACKLOG", 0):  # The lock holds the batch open.
         calls = [executor.submit(work, number, actions.get(number, "")) for number in range(count)]
         assert calls[0].batch is calls[-1].batch is not None
     return calls
@@ -58,6 +59,17 @@ def in_batches(executor, count, actions, before=lambda: None):
 
 def ran():
     return sorted(map(int, lines("ledger")))
+
+
+def test_only_a_backlog_of_quick_calls_is_batched(cluster):
+    def count_batched(executor, function, argument):
+        calls = [(call := executor.submit(function, argument), call.batch is not None) for _ in range(60)]
+        futures.wait([call for call, _ in calls])
+        return sum(batched for _, batched in calls)
+
+    wait_until(lambda: count_batched(cluster, abs, 1))
+    for executor, function in ((cluster, time.sleep), (cluster.options(retries=1), abs)):
+        assert not any(count_batched(executor, function, 0.001) for _ in range(3))
 
 
 def test_each_call_has_its_own_outcome_and_task_id(cluster):

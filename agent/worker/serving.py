@@ -202,6 +202,7 @@ def _take_over_output() -> None:
 def main() -> NoReturn:
     folder, settings, callers_machine, lacks_directory = sys.argv[1:]
     _take_over_output()
+    bytes(8 * PIECE_BYTES)  # Having freed this, glibc keeps the memory of each piece of a result for the next.
     worker = Worker(folder)
     worker.prepare(bytes.fromhex(settings), bool(callers_machine), bool(lacks_directory))
     worker.serve()

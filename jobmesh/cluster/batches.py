@@ -16,6 +16,7 @@ from jobmesh.cluster.call import Call, Streams, failure
 from jobmesh.cluster.errors import CallKilled
 from jobmesh.protocols import calls
 from jobmesh.protocols.calls import records
+from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.tasks import BROKEN, CANCELLED, INLINE_BYTES, LOST, VALUE, Result
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ QUICK_SECONDS = 0.0002
 BACKLOG = 8  # unfinished tasks
 BATCH_SECONDS, MOST_CALLS, MOST_BYTES = 0.01, 1024, 4 * INLINE_BYTES
 HOLD_SECONDS = 0.002  # at most: a batch goes as soon as it is full or waited for, or the backlog has gone
-YIELD_SECONDS = 1.0  # well past the time in which a running batch ends, or gives up all but its running call
+YIELD_SECONDS = 5.0  # well past the time in which a running batch ends, or gives up all but its running call
 
 
 class Route:
@@ -126,9 +127,11 @@ class Batch(Streams):
         call.unwanted = self._recalled = True
         try:
             self._session.send_batch()
-            if not self._has_started:
-                self._session.withdraw([self])
-            self._narrowed.wait(YIELD_SECONDS)
+            # If it is withdrawn, it ends as cancelled, and gives its calls back then.
+            withdrawn = not self._has_started and self._session.job.withdraw([self.number])
+            self._narrowed.wait(None if withdrawn else YIELD_SECONDS)
+        except JobmeshError:  # The cluster has ended, and fails the call.
+            pass
         finally:
             call.unwanted = False
 
@@ -209,7 +212,7 @@ class Batch(Streams):
         self._narrowed.set()
         with self._session.lock:
             self.route.batches -= 1
-            del self._session.feeders[self._halt]
+            self._session.feeders.pop(self._halt, None)
 
     def failed(self, error: BaseException) -> None:
         while self._calls:

@@ -63,7 +63,6 @@ class Session:
         self.lock = threading.RLock()
         self.pending: dict[int, Work] = {}
         self._progress = threading.Condition(self.lock)
-        self._withdrawers = 0
         self._withdrawing: dict[int, Result | None] = {}  # with the result, if it came before the answer
         self._chatter: dict[tuple[str, int], bytearray] = {}
         self._stager: Stager | None = None
@@ -165,20 +164,15 @@ class Session:
         with self.lock:
             asked = {w.number: w for w in works if w.number in self.pending and w.number not in self._withdrawing}
             self._withdrawing.update(dict.fromkeys(asked))
-            self._withdrawers += 1
         numbers: set[int] = set()
         try:
             numbers.update(self.job.withdraw(list(asked)) if asked else ())
         except JobmeshError:
             pass
         finally:
-            try:
-                for number, work in asked.items():
-                    self._settle_withdrawal(work, number, number in numbers)
-            finally:
-                with self.lock:
-                    self._withdrawers -= 1
-                self._take_stock()
+            for number, work in asked.items():
+                self._settle_withdrawal(work, number, number in numbers)
+            self._take_stock()
 
     def withdraw_later(self, numbers: Sequence[int]) -> None:
         """Never blocks. Those that have not started end as cancelled."""
@@ -199,7 +193,7 @@ class Session:
         with self._progress:
             while works := self.unfinished(owner):
                 for work in works:
-                    while work.number in self.pending or self._withdrawers:
+                    while work.number in self.pending:
                         self._progress.wait()
         self.pump.callbacks.wait()
 
@@ -230,7 +224,7 @@ class Session:
             if not self.pending:
                 self.send_batch()
             # Not before: a chunk that ends early leaves items to be sent again.
-            if self.closed and not (self.pending or self._withdrawers or self._sealed):
+            if self.closed and not (self.pending or self._sealed):
                 self._sealed = True
                 self.job.seal()
             self._progress.notify_all()
