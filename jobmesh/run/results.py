@@ -4,6 +4,7 @@ import codecs
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import chain, groupby
 from typing import BinaryIO
 
@@ -134,6 +135,8 @@ class ResultTable:
             self._file.writelines(row(fields, task.values, pieces))
             self._file.flush()
         except OSError as error:
+            with suppress(OSError):  # Or else Python would try the write again, and print a traceback.
+                self._file.close()
             raise _failure(self._name, error) from None
 
     def _csv(self, fields: list[bytes], values: Sequence[bytes], pieces: Pieces) -> Iterator[bytes]:
