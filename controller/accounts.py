@@ -31,7 +31,8 @@ def unfinished(core: ControllerCore, jobs: Collection[int] | None, wall_offset: 
 def _unfinished(core: ControllerCore, job: Job, wall_offset: float) -> View:
     running, waiting = [], [row for family in job.families.values() for row in family.unborn.rows()]
     for task in job.tasks.values():
-        if task.state is RUNNING and task.node is not None:
+        # Until its node is back, as after a restart, a task that was sent there may well be running.
+        if task.node is not None and (task.state is RUNNING or not task.node.up):
             state = "stopping" if task.verdict else explain.task_state(task)
             running.append((task.number, state, task.node.name, task.since + wall_offset, task.attempt))
         else:
