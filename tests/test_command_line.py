@@ -11,11 +11,12 @@ import pytest
 import jobmesh as package
 from jobmesh.cli import COMMANDS, SLURM_STAND_INS
 from tests.support.processes import BIN, ROOT, jobmesh, needs, wait_until
+from tests.support.programs import run_program
 
 EVERY_COMMAND = [*(f"jobmesh {name}" for name in COMMANDS), "twistd agent", "twistd controller"]
 _ASKERS = "nodes jobs show history dashboard logs wait cancel release retry forget"
 SHARED_OPTIONS = {
-    "--nodes": "make up nodes controller",
+    "--nodes": "run make up nodes controller",
     "--node-timeout": "run make up controller",
     "--dashboard": "run make up controller",
     "--listen": "up controller agent",
@@ -52,9 +53,7 @@ def test_one_voice(command):
     if name not in SLURM_STAND_INS:
         assert call(f"{command} --version").stdout == f"jobmesh {package.__version__}\n"
     (page,) = [page for page, names in PAGES.items() if name in names.split()]
-    assert page in ("make.md", "batch.md", "run.md") or re.search(
-        r"^#+ Exit status$", (ROOT / "docs" / page).read_text(), re.MULTILINE
-    ), page
+    assert re.search(r"^#+ Exit status$", (ROOT / "docs" / page).read_text(), re.MULTILINE), page
 
 
 def test_version_help_and_unknown_commands():
@@ -124,3 +123,25 @@ def test_a_table_in_a_locale_that_cannot_spell_it():
     jobmesh("run", "--detach", "echo \u96ea", ":::", "a")
     for command in (["jobs"], ["show", "1"]):
         assert "\\u96ea" in jobmesh(*command, env={**os.environ, "PYTHONIOENCODING": "latin-1"}).stdout
+
+
+def test_tasks_do_not_inherit_the_locale_that_python_chose():
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("LC_", "LANG"))}
+    assert jobmesh("run", "echo ${LC_CTYPE-unset}", ":::", "a", env=environment).stdout == "unset a\n"
+
+
+def test_a_ctrl_c_that_python_would_swallow():
+    program = """
+        import signal, weakref
+        from jobmesh import cli
+
+        def command(arguments):
+            dying = set()
+            watcher = weakref.ref(dying, lambda _: signal.default_int_handler(signal.SIGINT, None))
+            del dying
+            return 0
+
+        cli.COMMANDS["jobs"] = ("__main__", "command", "")
+        cli.main()
+    """
+    run_program(program, "jobs", status=130)

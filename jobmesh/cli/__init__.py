@@ -80,9 +80,19 @@ def _dispatch(arguments: list[str]) -> int:
     return 0
 
 
-def main() -> "NoReturn":
-    from jobmesh.protocols.errors import JobmeshError
+def _unraisable(report: "sys.UnraisableHookArgs") -> None:
+    """Python swallows a Ctrl-C that lands in a callback, as it may while modules load."""
+    if report.exc_type is KeyboardInterrupt:
+        os._exit(130)
+    sys.__unraisablehook__(report)
 
+
+def main() -> "NoReturn":
+    sys.unraisablehook = _unraisable
+    from jobmesh.protocols.errors import JobmeshError
+    from jobmesh.protocols.startup import restore_locale
+
+    restore_locale()
     for descriptor in (0, 1, 2):  # If one is closed, a link would take its number, and be written to.
         try:
             os.fstat(descriptor)
