@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -18,9 +19,10 @@ from tests.support.daemons import ask
 from tests.support.docs import example
 from tests.support.processes import ROOT, is_alive, lines, needs, wait_until
 from tests.support.recipes import finish, node_script, recipe_script, run, start, write
-from tests.support.sshd import sshd  # noqa: F401
+from tests.support.slurm import Slurm
 
-PAGE, EXAMPLES = "docs/recipes.md", ROOT / "examples/recipes"
+PAGE = "docs/recipes.md"
+EXAMPLES = ROOT / "examples/recipes"
 WAITING = """
     with open("ledger", "a") as ledger:
         print(os.environ["JOBMESH_NODE"], os.getpid(), file=ledger)
@@ -68,15 +70,13 @@ def start_logging(*arguments):
 
 
 def test_the_tutorial():
-    for name, words in [
-        ("nodes/count.py", "class Count("),
-        ("master/count.py", "class count("),
-        ("report.py", "class Report("),
-        ("test_count.py", "def test_count"),
-    ]:
-        write(name, example(PAGE, "python", words))
+    write("nodes/count.py", example(PAGE, "python", "class Count("))
+    write("master/count.py", example(PAGE, "python", "class count("))
+    write("report.py", example(PAGE, "python", "class Report("))
+    write("test_count.py", example(PAGE, "python", "def test_count"))
     done = subprocess.run(example(PAGE, "sh", "logs.map"), shell=True, capture_output=True, text=True, check=True)
     assert "[localhost] reading one.log" in done.stderr and done.stderr.endswith("output total = 3\n")
+    assert "ends where it needs a job's result 'lines'" in run("report.py", "-n")[1]
     first, second = run("report.py"), run("report.py")
     assert first[0] == second[0] == "3 errors and 1 warnings\n"
     assert (first[1].count("reading"), second[1].count("reading"), second[1].count("done already")) == (4, 0, 2)
@@ -132,7 +132,9 @@ def test_each_way_to_fail_fails_that_job_alone():
         (command, "1 / 0", "", 1, False, "ZeroDivisionError"),
         (command, "os.kill(os.getpid(), 9)", "", -9, False, "signal 9"),
         (command, "self.outputs['file'] = (n for n in ())", "0", 1, False, "cannot send the job's outputs"),
+        (command, "self.outputs['big'] = bytes(2**31 + 1)", "0", 1, False, "more than the limit of 2 GiB"),
         (command, "os.write(3, b'not a note at all')", "0", 1, False, "wrote to descriptor 3"),
+        (command, "os.write(3, b'000000-0a1')", "0", 1, False, "job 10 wrote to descriptor 3"),
         (f"python {forgetful}", "", "5", 5, True, ""),
         ("python absent.py", "", "", 1, False, "cannot read the node script absent.py"),
         ("absent-program", "", "", 127, False, "absent-program"),
@@ -157,13 +159,18 @@ def test_each_way_to_fail_fails_that_job_alone():
         (ComputeJob("h", " "), "job 1: its command must be"),
         (ComputeJob("h", "python 'open"), "no closing quotation"),
         (ComputeJob("h", "true", resources={"cores": "many"}), "cores must be a whole number"),
-        (ComputeJob("h", "true", resources={"memory": "lots"}), "job 1: memory is a number"),
+        (ComputeJob("h", "true", resources={"memory": "lots"}), "job 1: memory: 'lots' is not"),
     ],
 )
 def test_a_bad_job_is_refused_before_any_runs(job, message):
     with pytest.raises(JobmeshError, match=message):
         schedule(ComputeJob("h", "touch ran #"), job)
     assert not Path("ran").exists()
+
+
+def test_arguments_past_the_limit_are_refused():
+    with pytest.raises(JobmeshError, match=r"job 0: .* limit of 2 GiB"):
+        schedule(ComputeJob("h", "true", [bytes(2**31 + 1)]))
 
 
 def test_a_dry_run_runs_nothing():
@@ -234,15 +241,20 @@ def test_limits_per_node_and_cores(mesh):
     assert stdout == "2 2 8\n" and "the dashboard is at http://127.0.0.1:" in log
 
 
-def test_a_job_waits_out_a_dropped_link_and_logs_live(mesh, proxy):
-    link = proxy(mesh.agent("a").port)
-    recipe = start_logging(reporting("[ComputeJob('a', command, ['go'])]"), "-S", link.url, "--node-timeout", "2")
+@pytest.mark.parametrize("reach", ["agent", "ssh"])
+def test_a_job_waits_out_a_dropped_link_and_logs_live(mesh, sshd, proxy, reach):
+    link = proxy((mesh.agent("a") if reach == "agent" else sshd.host("a")).port)
+    sshd.route("a", link.port)
+    node = link.url if reach == "agent" else "a"
+    recipe = start_logging(reporting("[ComputeJob('a', command, ['go'])]"), "-S", node, "--node-timeout", "2")
     logged(r"INFO +Recipe: \[a\] waiting")
     link.stall()
     logged("no word from a")
     link.restore()
     logged("a is up")
-    link.cut()
+    link.cut(refuse=True)
+    time.sleep(3)  # an outage past the patience, in which the agent has seen the link closed
+    link.restore()
     write("go", "")
     assert finish(recipe)[0] == "0:a\n" and len(lines("ledger")) == 1
 
@@ -288,6 +300,7 @@ def test_ctrl_c_does_not_wait_for_a_silent_node(mesh, proxy):
     link.stall()
     os.killpg(recipe.pid, signal.SIGINT)
     assert recipe.wait(20) == 130
+    assert "interrupted" in Path("log").read_text()
     finish(recipe, 130)
 
 
@@ -309,6 +322,32 @@ def test_ssh_is_tried_only_once_every_named_node_has_given_its_name(mesh, proxy,
     assert late.url in run(reporting("[ComputeJob('late', command)]"), "-S", late.url, status=1)[1]
 
 
+def test_a_host_that_cannot_be_reached_spoils_no_later_job(sshd):
+    sshd.host("present")
+    script = recipe_script(
+        """
+        for host in ("absent", "localhost", "absent", "present"):
+            print(self._schedule_jobs([ComputeJob(host, "true")])[0].results["returncode"])
+        """
+    )
+    stdout, log = run(script, status=1)
+    assert stdout == "255\n0\n255\n0\n" and re.search("job 0 failed: cannot reach absent: ssh.*refused", log)
+
+
+def test_jobs_without_a_host_run_in_slurm_allocations():
+    command = node_script("self.logger.info('here')\nself.outputs['node'] = os.environ.get('SLURM_JOB_ID', 'none')")
+    script = recipe_script(
+        f"""
+        jobs = self._schedule_jobs([ComputeJob(host, {command!r}) for host in (None, None, "localhost")])
+        print(*[job.results["node"] for job in jobs.values()])
+        """
+    )
+    with Slurm() as slurm:
+        done = slurm.run(sys.executable, script, "-S", "slurm://short?cpus=2")
+        assert done.stdout == "1 1 none\n" and done.stderr.count("] here") == 3
+        wait_until(lambda: not slurm.jobs(), 60, "the allocation to be given back")
+
+
 def test_a_standing_controller_keeps_its_nodes(mesh):
     mesh.controller("-S", mesh.agent("a").url)
     script = reporting("[ComputeJob(host, command) for host in ('a', None, 'localhost')]")
@@ -316,7 +355,7 @@ def test_a_standing_controller_keeps_its_nodes(mesh):
     assert [node["name"] for node in ask("nodes")] == ["a"]
 
 
-def test_a_host_with_nothing_installed(sshd):  # noqa: F811
+def test_a_host_with_nothing_installed(sshd):
     host = sshd.host("far")
     assert subprocess.run(["ssh", "far", "command -v python || python3 -c 'import jobmesh'"]).returncode == 1
     write("nodes/helpers/__init__.py", "from helpers import inner")

@@ -106,7 +106,7 @@ class Hosts:
             for node in [node for node in nodes if node.state == "unreachable" and not _is_nameless(node)]:
                 for host in [host for host in pending if host in (node.name, node.address)]:
                     del pending[host]
-                    yield host, f"cannot reach {host}: {node.reason}"
+                    yield host, _unreachable(host, node.reason)
             if here := [host for host in pending if self.spelling(host) == _THIS_MACHINE]:
                 yield from self._reach(here)
                 for reached in here:
@@ -128,20 +128,27 @@ class Hosts:
         if self._own is None:
             if not new:
                 return
-            if all(spec.reach == "ssh" for spec in parse_nodes(new)):
-                new.append(_THIS_MACHINE)  # A cluster ends if it reaches no node, and later jobs may name others.
             self._own = self._embed(new)
         elif new:
             self._own.add_nodes(new)
         self._added.update(new)
         while spellings:
-            nodes = {node.address: node for node in self._own.nodes()}
+            try:
+                nodes = {node.address: node for node in self._own.nodes()}
+            except JobmeshError as error:
+                # A cluster ends if it reaches none of its nodes. Later jobs get a new one.
+                self._own.shutdown()
+                self._own, self._added = None, set()
+                reasons = dict(line.strip().partition(": ")[::2] for line in str(error).splitlines())
+                for host, spelling in spellings.items():
+                    yield host, _unreachable(host, reasons.get(spelling, str(error)))
+                return
             for host, spelling in list(spellings.items()):
                 if (node := nodes[spelling]).state == "connecting":
                     continue
                 del spellings[host]
                 if node.state == "unreachable":
-                    yield host, f"cannot reach {host or 'this machine'}: {node.reason}"
+                    yield host, _unreachable(host, node.reason)
                 else:
                     yield host, Place(self._own, host and node.name, node.slots, self.workdir(host))
 
@@ -149,6 +156,10 @@ class Hosts:
         clusters, self._named, self._own, self._added = (self._named, self._own), None, None, set()
         for cluster in filter(None, clusters):
             cluster.shutdown()
+
+
+def _unreachable(host: str | None, reason: str) -> str:
+    return f"cannot reach {host or 'this machine'}: {reason}"
 
 
 def _by_label(nodes: list["NodeInfo"]) -> dict[str, "NodeInfo"]:
