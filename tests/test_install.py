@@ -74,6 +74,14 @@ def test_the_demo():
     assert "lost b: its agent was killed" in done.stderr and "All 16 tasks gave their output once" in done.stdout
 
 
+def test_the_long_forms_of_the_fault_tests_start():
+    """With few seeds, and with pytest only setting its tests out."""
+    lines = example("CONTRIBUTING.md", "sh", "JOBMESH_CHAOS").replace(".venv-test/bin", str(BIN)).replace("10000", "2")
+    environment = {**os.environ, "PYTEST_ADDOPTS": "--collect-only -p no:cacheprovider"}
+    printed = subprocess.check_output(["sh", "-ec", lines], cwd=ROOT, env=environment, text=True)
+    assert "2 seeds passed" in printed and "1 test collected" in printed and "3 tests collected" in printed
+
+
 @pytest.mark.parametrize(("unit", "ready"), [("agent", "offers"), ("controller", "is serving")])
 def test_the_systemd_units_start_what_they_say(mesh, tmp_path, unit, ready):
     text = (ROOT / f"examples/systemd/jobmesh-{unit}.service").read_text()
