@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from tests.support.docs import example
-from tests.support.processes import ROOT, jobmesh, start_jobmesh, wait_until
+from tests.support.processes import ROOT, jobmesh, needs, start_jobmesh, wait_until
 from tests.test_staging import files, identity, write
 
 CLICKS = ROOT / "examples/clicks"
@@ -76,6 +76,7 @@ def test_fresh_directories_get_the_base_file_each_and_go_afterwards(sshd):
 
 
 def test_a_rerun_on_the_same_disk_cleans_up_after_a_killed_agent(sshd):
+    needs("ps")
     host = sshd.host()
     write("in", "text")
     line = "test $JOBMESH_ATTEMPT = 2 || { kill -9 $(ps -o ppid= $(ps -o ppid= $PPID)); sleep 60; }; cat {}"
