@@ -91,7 +91,12 @@ class Channel:
         pass
 
     def dataReceived(self, data: bytes) -> None:
-        if (frames := self._reader.feed(data)) and self.listener:
+        try:
+            frames = self._reader.feed(data)
+        except ValueError:
+            self._wire.abortConnection()  # which ends the process, and its task fails
+            return
+        if frames and self.listener:
             self.listener(frames)
 
     def connectionLost(self, reason: Failure) -> None:

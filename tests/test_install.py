@@ -79,7 +79,7 @@ def test_the_long_forms_of_the_fault_tests_start():
     lines = example("CONTRIBUTING.md", "sh", "JOBMESH_CHAOS").replace(".venv-test/bin", str(BIN)).replace("10000", "2")
     environment = {**os.environ, "PYTEST_ADDOPTS": "--collect-only -p no:cacheprovider"}
     printed = subprocess.check_output(["sh", "-ec", lines], cwd=ROOT, env=environment, text=True)
-    assert "2 seeds passed" in printed and "1 test collected" in printed and "3 tests collected" in printed
+    assert "2 seeds passed" in printed and "test_no_task_is_lost" in printed and "outlives_bad_orders" in printed
 
 
 @pytest.mark.parametrize(("unit", "ready"), [("agent", "offers"), ("controller", "is serving")])

@@ -209,6 +209,16 @@ def test_frames_cross_however_the_bytes_are_cut():
     assert heard == frames
 
 
+def test_stray_bytes_among_frames_are_refused_at_once():
+    chance, refused = random.Random(6), 0
+    for _ in range(1000):
+        try:
+            FrameReader().feed(frame("ended", 1) + chance.randbytes(chance.randint(1, 40)) + frame("ended", 2))
+        except ValueError:
+            refused += 1
+    assert refused > 950
+
+
 def test_the_decoder_of_stored_messages_answers_any_damage_with_one_kind_of_error():
     chance, refused = random.Random(2), 0
     sound = b"".join(map(Encoder().encode, [output(20), Report(1, [(1, 2, 3)], [], None), Beat(1.0, 2.0, 3.0)]))

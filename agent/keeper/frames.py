@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     Frame = tuple[Any, ...]
 
 TICKET_BYTES = 8
+_TUPLE_MARKS = b")\xa9"  # how marshal begins a short tuple
 
 
 def frame(*fields: Any) -> bytes:
@@ -29,15 +30,21 @@ class FrameReader:
         self._buffer = bytearray()
 
     def feed(self, data: bytes) -> list[Frame]:
+        """Raises ValueError at anything else, such as what a user's function has written to its worker's socket."""
         buffer = self._buffer
         buffer += data
         frames = []
         start, size = 0, len(buffer)
-        while start + 4 <= size:
+        while start + 4 < size:
+            if buffer[start + 4] not in _TUPLE_MARKS:
+                raise ValueError("no frame starts so")
             end = start + 4 + int.from_bytes(buffer[start : start + 4], "little")
             if end > size:
                 break
-            frames.append(marshal.loads(memoryview(buffer)[start + 4 : end]))
+            try:
+                frames.append(marshal.loads(memoryview(buffer)[start + 4 : end]))
+            except (EOFError, TypeError, MemoryError, SystemError) as error:
+                raise ValueError(f"a damaged frame: {error}") from None
             start = end
         del buffer[:start]
         return frames

@@ -1,0 +1,147 @@
+"""Real daemons, and peers that hold the mesh's credentials but get one thing wrong.
+
+Each conversation is sound but for one value. JOBMESH_FUZZ=20000 holds that many of each kind.
+"""
+
+import math
+import os
+import random
+
+import pytest
+from twisted.internet import reactor
+from twisted.internet.defer import Deferred
+
+from jobmesh import Cluster
+from jobmesh.protocols import credentials, tls
+from jobmesh.protocols import messages as m
+from jobmesh.protocols.addresses import Address
+from jobmesh.protocols.codec import pack, to_row, unpack
+from jobmesh.protocols.link import Link
+from jobmesh.protocols.tasks import Command, Profile
+
+CONVERSATIONS = int(os.environ.get("JOBMESH_FUZZ", "100"))
+ODD = {
+    int: [0, -1, 2, 77, 2**31, 2**63 - 1, 2**64 - 1, -(2**63)],
+    float: [0.0, -1.0, 1e300, math.inf, -math.inf, math.nan],
+    str: ["", "x", "\0", "\udcff", "x" * 70_000],
+    bytes: [b"", b"x", b"\0", b"\0x:y\0", b"\xc1", b"\x90", b"\x91\x01"],
+    tuple: [(), (1,), ((),), (("x", 1),)],
+    bool: [True, False],
+    type(None): [None, 1, 0.5, -1.0],
+    dict: [{}, {"x": 1}, {b"x": 1}],
+}
+
+
+def places(value, path=()):
+    yield path
+    if type(value) is tuple:
+        for index, item in enumerate(value):
+            yield from places(item, (*path, index))
+
+
+def spoil(value, path, chance):
+    """Most often with an odd value of the right type, which no check of types would stop."""
+    if path:
+        return (*value[: path[0]], spoil(value[path[0]], path[1:], chance), *value[path[0] + 1 :])
+    if type(value) is bytes and value[:1] == Command(b"").pack()[:1] and chance.random() < 0.8:
+        return pack(spoil(command := unpack(value), chance.choice(list(places(command))), chance))
+    return chance.choice(ODD[type(value) if chance.random() < 0.8 else chance.choice(list(ODD))])
+
+
+def spoiled(rows, chance):
+    rows = unpack(pack(rows))
+    return spoil(rows, chance.choice([path for path in places(rows) if path]), chance)
+
+
+class Peer:
+    def __init__(self, home, port, role, greeting):
+        self.heard, self.ended, self._news = [], False, Deferred()
+        self.link = Link(reactor, role, greeting, lambda *_: self._tell() or self, dialling=True)
+        self.link._encode = pack  # rows as they are
+        self.link.on_end.append(self._end)
+        held = "agent" if role == "agent" else "client"
+        dialler = tls.Dialler(reactor, credentials.load(str(home / f"{held}.pem"), held))
+        dialler.dial(Address("127.0.0.1", port), "agent" if role == "controller" else "client", self.link)
+
+    def received(self, messages):
+        self.heard += messages
+        self.link.send(rows(*[m.Stored(report.number) for report in messages if type(report) is m.Report]))
+        self._tell()
+
+    def pulse(self):
+        return None
+
+    def lost(self, link):
+        pass
+
+    def _end(self, link):
+        self.ended = True
+        self._tell()
+
+    def _tell(self):
+        news, self._news = self._news, Deferred()
+        reactor.callLater(0, lambda: news.called or news.callback(None))
+
+    async def until(self, condition):
+        deadline = reactor.seconds() + 60
+        while not (self.ended or condition()):
+            await self._news.addTimeout(max(0, deadline - reactor.seconds()), reactor)
+
+    async def say(self, rows, awaited=None):
+        """Returns the awaited message, or None if the link has ended first."""
+        await self.until(lambda: self.link.listener)
+        self.link.send(rows)
+        if awaited:
+            await self.until(lambda: any(type(message) is awaited for message in self.heard))
+        return next((message for message in self.heard if type(message) is awaited), None)
+
+    async def leave(self):
+        """Returns whether it was refused."""
+        self.link.close()
+        await self.until(lambda: False)
+        return self.link.refused or "malformed" in self.link.reason
+
+
+def rows(*messages):
+    return [to_row(message) for message in messages]
+
+
+def profile(**fields):
+    shape = {"resources": (("x", 0),), "env": ((b"A", b"b"),), "timeout": 50.0, "cwd": os.getcwdb()}
+    return Profile(**shape, **fields)
+
+
+@pytest.mark.timeout(240 + CONVERSATIONS)
+async def test_an_agent_outlives_bad_orders(mesh, home):
+    agent, chance, refusals = mesh.agent(), random.Random(1), 0
+    for number in range(CONVERSATIONS):
+        peer = Peer(home, agent.port, "controller", "")
+        engage = rows(m.Engage(f"c{number}", False, "a", 2, 0, "agent"))
+        stamp = (await peer.say(engage, m.Holding)).stamp
+        command = Command(b"true", env=((b"B", b"c"),), live_stdin=True).pack()
+        first = rows(
+            m.Resume([(1, 9, [(1, 0)])], stamp, 60.0),
+            m.Echo(stamp, 60.0),
+            m.Prepare(1, 0, profile(blobs=(1,))),
+            m.Assign(1, 0, True, [(1, 1, command, ()), (2, 1, command, (1,)), (3, 1, command, ())]),
+            m.BlobData(1, 1, 0, b"data", True),
+        )
+        second = rows(m.Input(1, 1, 0, b"in"), m.Signal(1, 1, 0), m.Stop([(1, 2)], 1.0), m.Stored(1), m.Release(1, 1))
+        said = spoiled(first + second, chance)
+        print(number, str(said)[:2000])
+        # A `Recall` is answered after the turn in which the tasks start.
+        resumes = type(said[0]) is tuple and said[0][:1] == first[0][:1]
+        await peer.say([*said[: len(first)], *rows(m.Recall([]))], m.Report if resumes else None)
+        await peer.say([*said[len(first) :], *rows(m.Dismiss())], m.Leaving)
+        refusals += await peer.leave()
+        await dismiss(home, agent, engage)
+        assert "Traceback" not in agent.log, agent.log[agent.log.index("Traceback") :]
+    assert CONVERSATIONS / 10 < refusals < CONVERSATIONS * 0.8
+    with Cluster(agent.url) as cluster:
+        assert cluster.options(cpus=2).spawn("echo well").result(60).stdout == b"well\n"
+
+
+async def dismiss(home, agent, engage):
+    peer = Peer(home, agent.port, "controller", "")
+    await peer.say([*engage, *rows(m.Dismiss())], m.Leaving)
+    await peer.leave()
