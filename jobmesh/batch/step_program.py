@@ -6,13 +6,26 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 # Each needs only those before it.
 _OWN = ("options", "usage", "values", "variables", "patterns", "shape", "allocation", "copies", "terminal", "step")
 _MODULES = ("protocols/errors", "protocols/slurm_values", *(f"batch/{name}" for name in _OWN))
-# To the shell the second line is a command, and to Python a string.
+# To the shell the second line is a command, and to Python a string. Compiling takes a third of the time, so the
+# first call on a node keeps the code, in the job's own folder.
 _PROGRAM = """#!/bin/sh
 "exec" "$JOBMESH_PYTHON" "-I" "-S" "$0" "$@"
-import sys
-for name, source in {sources!a}.items():
+import marshal, os, sys
+kept = sys.argv[0] + ".code"
+try:
+    with open(kept, "rb") as file:
+        codes = marshal.loads(file.read())
+except OSError:
+    codes = {{name: compile(source, name, "exec") for name, source in {sources!a}.items()}}
+    try:
+        with open(f"{{kept}}.{{os.getpid()}}", "wb") as file:
+            marshal.dump(codes, file)
+        os.rename(file.name, kept)
+    except OSError:
+        pass
+for name, code in codes.items():
     module = sys.modules[name] = type(sys)(name)
-    exec(compile(source, name, "exec"), vars(module))
+    exec(code, vars(module))
 module.main()
 """
 
