@@ -122,6 +122,14 @@ def test_what_a_script_leaves_behind_is_swept_and_a_job_within_a_job_starts_afre
     assert own_programs.startswith("PATH=") and path == os.environ["PATH"]
 
 
+def test_a_wait_inside_a_job_says_why_its_job_is_queued():
+    job = submit("-o", "out", "--wrap", "jobmesh submit --wait --hold -o none --wrap true")
+    wait_until(lambda: "jobmesh: job 2 is queued: the job is held" in lines("out"))
+    jobmesh("cancel", job)
+    jobmesh("wait", "2", status=None)
+    assert states("2") == {"2": "CANCELLED"}
+
+
 def test_partitions_node_lists_and_requeueing(mesh):
     a, b = mesh.agent("a"), mesh.agent("b")
     jobmesh("up", "-S", f"@fast/{a.url},{b.url}")

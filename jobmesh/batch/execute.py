@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from jobmesh.batch import terminal
 from jobmesh.batch.environment import later
 from jobmesh.batch.options import SRUN, Options, ranked, srun_variables
-from jobmesh.batch.request import STEP_BLOB, Request, Work
+from jobmesh.batch.request import PATIENT_SECONDS, STEP_BLOB, Request, Work
 from jobmesh.batch.usage import parse_command
 from jobmesh.batch.variables import INSIDE_JOB, step_variables
 from jobmesh.cli import USAGE_STATUS, say
@@ -25,7 +25,6 @@ from jobmesh.protocols.tasks import BROKEN, EXITED, Result
 
 INPUT_BYTES = 2**18
 REPEAT_SECONDS = 0.5
-PATIENT_SECONDS = 1.0  # after which the user is told that the job waits
 _FOR_THE_STEP = (
     "output",
     "error",
@@ -135,8 +134,8 @@ def _follow(
     result = None
     while True:
         events = client.next_events(patience)
-        if patience and not events and (view := client.ask("show", job=job.id, limit=0))["waiting"]:
-            request.tell(f"job {job.id} is queued: {view['why']}")
+        if patience and not events:
+            request.tell_if_queued(client, job.id)
         patience = None
         for event in events:
             if isinstance(event, Output):

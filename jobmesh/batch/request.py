@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.tasks import Command, JobSpec, Profile
 
 TIME_LIMIT_GRACE_SECONDS = 30.0
+PATIENT_SECONDS = 1.0  # after which the user is told that the job waits
 STEP_BLOB, SCRIPT_BLOB = 1, 2
 _LIMITING = {"nodelist", "exclude", "exclusive", "mem", "partition"}
 
@@ -114,6 +116,11 @@ class Request:
     def tell(self, text: str) -> None:
         if "quiet" not in self.options:
             say(text)
+
+    def tell_if_queued(self, client: Client, job: int) -> None:
+        with suppress(JobmeshError):  # Whoever waits for the job hears of that too.
+            if (view := client.ask("show", job=job, limit=0))["waiting"] and not view["running"]:
+                self.tell(f"job {job} is queued: {view['why']}")
 
     def describe(self) -> str:
         """For --test-only."""

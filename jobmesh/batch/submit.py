@@ -4,13 +4,14 @@ import io
 import os
 import re
 import shlex
+import threading
 
 from jobmesh import caller
 from jobmesh.batch import usage
 from jobmesh.batch.environment import later
 from jobmesh.batch.options import SBATCH, Options, ranked, sbatch_variables
 from jobmesh.batch.records import all_results
-from jobmesh.batch.request import SCRIPT_BLOB, Request, Work
+from jobmesh.batch.request import PATIENT_SECONDS, SCRIPT_BLOB, Request, Work
 from jobmesh.batch.script import Script, read_script
 from jobmesh.batch.variables import INSIDE_JOB
 from jobmesh.cli import say
@@ -79,8 +80,8 @@ def _wait(client: Client, handle: JobHandle, request: Request) -> int:
     client.on_notice = request.tell
     job, waiter = handle.id, caller.attempt()
     interrupts = Interrupts(handle) if waiter else None
-    if waiter and request.conditions and (why := client.ask("show", job=job, limit=0)["why"]):
-        request.tell(f"job {job} is queued: {why}")  # which may be for the very job that waits for it
+    if waiter:  # It may be queued behind the very task that waits for it.
+        threading.Timer(PATIENT_SECONDS, request.tell_if_queued, [client, job]).start()
     try:
         view = client.ask("wait", job=job)
     except JobmeshError:
