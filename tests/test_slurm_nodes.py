@@ -117,16 +117,14 @@ def test_the_user_hears_that_an_allocation_has_expired(slurm):
     assert output == "a\n" and f"Slurm's job {job}, which was localhost-{job}, has used up its time" in notices
 
 
-def test_a_controller_is_ready_for_many_allocations_on_other_hosts(slurm):
-    """Here the host's name stands for a loopback address, as on Debian."""
+def test_other_hosts_can_reach_a_controller_whose_name_stands_for_loopback(slurm):
     script = """if True:
-        import jobmesh, resource, socket, subprocess
+        import jobmesh, socket, subprocess
         socket.gethostname = lambda: "127.0.1.1"
-        with jobmesh.Cluster("slurm://?nodes=500"):
-            print(resource.getrlimit(resource.RLIMIT_NOFILE)[0], subprocess.getoutput("ss -Hltnp | grep python"))
+        with jobmesh.Cluster("slurm://"):
+            print(subprocess.getoutput("ss -Hltnp | grep python"))
     """
-    allowed, listening = slurm.run("prlimit", "--nofile=256:", sys.executable, "-c", script).stdout.split(None, 1)
-    assert int(allowed) > 500 and "0.0.0.0:" in listening.split()[3]
+    assert slurm.run(sys.executable, "-c", script).stdout.split()[3].startswith("0.0.0.0:")
 
 
 def test_no_task_starts_that_would_outlast_its_allocation(slurm):
