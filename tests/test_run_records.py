@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.processes import jobmesh, kill, lines, start_jobmesh, wait_until
+from tests.support.processes import jobmesh, kill, lines, needs, start_jobmesh, wait_until
 
 AWAIT_GO = "until test -e go; do sleep 0.01; done"
 HEADER = "Seq\tHost\tStarttime\tJobRuntime\tSend\tReceive\tExitval\tSignal\tCommand\n"
@@ -229,6 +229,7 @@ def test_set_up_gives_tasks_its_environment():
 
 
 def test_long_output_outlasts_its_agent_and_not_its_caller(tmp_path_factory):
+    needs("ps")
     spool = tmp_path_factory.mktemp("spool")
     agent = "ps -o ppid= $(ps -o ppid= $PPID)"
     commands = ["head -c 300000 /dev/zero", "head -c 200000 /dev/zero", f"{agent} >>agents; {AWAIT_GO}"]
