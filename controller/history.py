@@ -51,6 +51,14 @@ def job(row: JobRow) -> View:
     }
 
 
+def paced_job(database: Database, row: JobRow) -> View:
+    """With the mean run time of an unfinished job's tasks, from which `views` reckons the time left."""
+    query, mean = "SELECT sum(seconds) / sum(runs) FROM rules WHERE job = ?", None
+    if row.ended is None and (row.succeeded or row.failed):
+        (mean,) = database.sql.execute(query, [row.id]).fetchone()
+    return {**job(row), "pace": mean}
+
+
 def verdict(database: Database, id: int) -> View:
     """The job, with the highest exit status of its tasks. One that a signal ended counts as 128 plus that."""
     query = f"""SELECT max(CASE WHEN code < 0 THEN 128 - code ELSE code END) FROM attempts
@@ -64,8 +72,8 @@ def jobs(database: Database, finished: int) -> list[View]:
         """SELECT * FROM jobs WHERE ended IS NULL UNION ALL
         SELECT * FROM (SELECT * FROM jobs WHERE ended IS NOT NULL ORDER BY id DESC LIMIT ?) ORDER BY id""",
         [finished],
-    )
-    return [job(JobRow(*row)) for row in rows]
+    ).fetchall()
+    return [paced_job(database, JobRow(*row)) for row in rows]
 
 
 def some_jobs(database: Database, unfinished: Sequence[int], finished: int, before: int) -> list[View]:
@@ -77,7 +85,7 @@ def some_jobs(database: Database, unfinished: Sequence[int], finished: int, befo
 
 def summary(database: Database, row: JobRow) -> View:
     """The job, with how many of its failed tasks were only skipped, and an early one that was not."""
-    view = {**job(row), "skipped": 0, "failure": None}
+    view = {**paced_job(database, row), "skipped": 0, "failure": None}
     if row.failed:
         (view["skipped"],) = database.sql.execute("SELECT sum(skipped) FROM rules WHERE job = ?", [row.id]).fetchone()
         query = f"""SELECT * FROM (

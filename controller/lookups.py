@@ -23,7 +23,7 @@ class Lookups(Request):
         return self._controller.journal
 
     def _complete(self, found: list[views.View]) -> list[views.View]:
-        live = views.live_jobs(self._controller.core, [view["id"] for view in found])
+        live = views.live_jobs(self._controller.core, {view["id"]: view.pop("pace") for view in found})
         return [{**view, **live.get(view["id"], {})} for view in found]
 
     def jobs(self, finished: int = -1) -> None:
@@ -32,7 +32,7 @@ class Lookups(Request):
     def show(self, job: int, first: int = 0, limit: int = 1000, unsuccessful: bool = False) -> None:
         def query(database: Database) -> tuple[views.View, list[views.View]]:
             row = history.known_job(database, job)
-            return history.job(row), history.tasks(database, job, first, limit, unsuccessful)
+            return history.paced_job(database, row), history.tasks(database, job, first, limit, unsuccessful)
 
         def then(found: tuple[views.View, list[views.View]]) -> None:
             view, tasks = self._complete([found[0]])[0], found[1]

@@ -76,10 +76,10 @@ def running_tasks(core: ControllerCore) -> dict[int, list[Task]]:
     return running
 
 
-def live_jobs(core: ControllerCore, ids: Iterable[int] | None = None) -> dict[int, View]:
-    """What only the core knows of the jobs that have not finished, or of those among `ids`."""
+def live_jobs(core: ControllerCore, paces: dict[int, float | None]) -> dict[int, View]:
+    """What only the core knows of those of these jobs that have not finished. A pace is a task's mean run time."""
     jobs, running = core.scheduler.jobs, running_tasks(core)
-    return {id: _live_job(core, jobs[id], running.get(id, [])) for id in (jobs if ids is None else ids) if id in jobs}
+    return {id: _live_job(core, jobs[id], running.get(id, []), pace) for id, pace in paces.items() if id in jobs}
 
 
 def counts(core: ControllerCore) -> View:
@@ -94,21 +94,19 @@ def counts(core: ControllerCore) -> View:
     }
 
 
-def _seconds_left(job: Job, running: list[Task]) -> float | None:
+def _seconds_left(job: Job, running: list[Task], mean: float | None) -> float | None:
     """For the tasks that the job has so far."""
     done = job.succeeded + job.failed
     if not (done and job.active and job.first_start):
         return None
-    means = [mean for task in running if (mean := task.family.mean_seconds)]
-    mean = sum(means) / len(means) if means else 0.0
-    if mean < 0.1:  # The pace of such short tasks is set by what happens between them.
+    if not (running and mean) or mean < 0.1:  # The pace of such short tasks is set by what happens between them.
         return round(max(0.0, time.time() - job.first_start) * job.unfinished / done, 1)
     now = time.monotonic()
     behind = sum(min(now - task.since, mean) for task in running)
     return round((job.unfinished * mean - behind) / len(running), 1)
 
 
-def _live_job(core: ControllerCore, job: Job, tasks: list[Task]) -> View:
+def _live_job(core: ControllerCore, job: Job, tasks: list[Task], pace: float | None) -> View:
     running = len(tasks)
     why = ""
     if not running:
@@ -133,7 +131,7 @@ def _live_job(core: ControllerCore, job: Job, tasks: list[Task]) -> View:
         "cancelled": job.cancelled,
         "ended": None,
         "sealed": job.sealed,
-        "seconds_left": _seconds_left(job, tasks),
+        "seconds_left": _seconds_left(job, tasks, pace),
     }
 
 
