@@ -414,7 +414,13 @@ def test_the_same_files_are_made(name, tmp_path, monkeypatch):
     for side in ("theirs", "ours"):
         write({f"{side}/{path}": text for path, text in given.items()})
     monkeypatch.setenv("MARIO_TEST", "from the caller")
-    mario = [sys.executable, "-c", "from mariobros.cli import main; main()", "--local-scheduler", *case.targets]
+    mario = [
+        sys.executable,
+        "-c",
+        "import multiprocessing as m; m.set_start_method('fork'); from mariobros.cli import main; main()",
+        "--local-scheduler",
+        *case.targets,
+    ]
     subprocess.run(mario, cwd="theirs", check=True, capture_output=True)
     make("--local-scheduler", *case.targets, cwd="ours", status=case.status)
     theirs = tree(tmp_path / "theirs")
