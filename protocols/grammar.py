@@ -23,6 +23,7 @@ _SENDS: dict[tuple[str, str], Collection[int]] = {
     ("controller", "client"): range(60, 70),
 }
 _STEPS = range(40, _LEND)
+_NUMBERS = (int, float)
 _SCALARS: dict[Any, set[type]] = {
     bool: {bool, int},
     int: {int, bool},
@@ -74,7 +75,8 @@ def _check(annotation: Any) -> Check:
     if annotation in _SCALARS:
         return _scalars(annotation)
     if hasattr(annotation, "_fields"):
-        return _records(annotation)
+        fields = {f".{name}": kind for name, kind in annotation.__annotations__.items()}
+        return _rows(fields, tuple(annotation._field_defaults.values()))
     if annotation == Name:
         return _names
     if origin is Annotated:  # a plain tuple, with the fields of the class that is named beside it
@@ -85,7 +87,7 @@ def _check(annotation: Any) -> Check:
         return _mappings(_check(arguments[0]))
     if origin is Sequence or arguments[-1] is ...:
         return _lists(_check(arguments[0]))
-    return _rows([(f"[{index}]", _check(argument)) for index, argument in enumerate(arguments)])
+    return _rows({f"[{index}]": argument for index, argument in enumerate(arguments)})
 
 
 def _expect(values: Sequence[Any], types: set[type], wanted: str) -> None:
@@ -148,26 +150,30 @@ def _lists(check_items: Check) -> Check:
     return check
 
 
-def _rows(columns: list[tuple[str, Check]], defaults: tuple[Any, ...] = ()) -> Check:
-    """The last fields may be left out, if they have defaults."""
+def _rows(fields: dict[str, Any], defaults: tuple[Any, ...] = ()) -> Check:
+    """`fields` are annotations by name. The last may be left out, if they have defaults."""
+    columns = [(name, annotation, _check(annotation)) for name, annotation in fields.items()]
     lengths = set(range(len(columns) - len(defaults), len(columns) + 1))
 
     def check(values: Sequence[Any]) -> None:
-        _expect(values, {tuple}, "an array")
-        found = set(map(len, values))
-        if not found <= lengths:
-            raise Misfit(f" has {min(found - lengths)} fields, where {len(columns)} are needed")
-        if len(found) > 1:
-            values = [row + defaults[len(defaults) - len(columns) + len(row) :] for row in values]
-        for (name, check_column), column in zip(columns, zip(*values, strict=True), strict=False):
+        if len(values) == 1 and type(values[0]) is tuple and len(values[0]) in lengths:
+            # A lone row is as common as a batch, and most of its fields need no call.
+            doubtful = [
+                (column, (value,))
+                for column, value in zip(columns, values[0], strict=False)
+                if type(value) is not column[1] or (column[1] in _NUMBERS and not value < 2**63)
+            ]
+        else:
+            _expect(values, {tuple}, "an array")
+            if odd := set(map(len, values)) - lengths:
+                raise Misfit(f" has {min(odd)} fields, where {len(columns)} are needed")
+            if defaults:
+                values = [row + defaults[len(defaults) - len(columns) + len(row) :] for row in values]
+            doubtful = list(zip(columns, zip(*values, strict=True), strict=True))
+        for (name, _, check_column), column in doubtful:
             try:
                 check_column(column)
             except Misfit as fault:
                 raise Misfit(f"{name}{fault}") from None
 
     return check
-
-
-def _records(cls: Any) -> Check:
-    columns = [(f".{name}", _check(annotation)) for name, annotation in cls.__annotations__.items()]
-    return _rows(columns, tuple(cls._field_defaults.values()))

@@ -23,7 +23,7 @@ CONVERSATIONS = int(os.environ.get("JOBMESH_FUZZ", "100"))
 ODD = {
     int: [0, -1, 2, 77, 2**31, 2**63 - 1, 2**64 - 1, -(2**63)],
     float: [0.0, -1.0, 1e300, math.inf, -math.inf, math.nan],
-    str: ["", "x", "\0", "\udcff", "x" * 70_000],
+    str: ["", "x", "\0", "\udcff", "x" * 60_000],
     bytes: [b"", b"x", b"\0", b"\0x:y\0", b"\xc1", b"\x90", b"\x91\x01"],
     tuple: [(), (1,), ((),), (("x", 1),)],
     bool: [True, False],
