@@ -13,6 +13,7 @@ _SHORT_ARRAY = 4096
 
 Message = tuple[Any, ...]
 Name = Annotated[str, "printable, and at most 255 characters"]
+Seconds = Annotated[float, "a time that something can have taken"]
 _Class = TypeVar("_Class", bound=type)
 _classes: dict[int, Callable[..., Message]] = {}
 _codes: dict[type, int] = {}

@@ -12,7 +12,7 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
 from jobmesh.protocols import messages, orders
-from jobmesh.protocols.codec import Message, Misfit, Name, class_of
+from jobmesh.protocols.codec import Message, Misfit, Name, Seconds, class_of
 
 _INPUT, _LEND = 9, 49
 # The codes that each role may send to each other.
@@ -79,6 +79,10 @@ def _check(annotation: Any) -> Check:
         return _rows(fields, tuple(annotation._field_defaults.values()))
     if annotation == Name:
         return _names
+    if annotation == Seconds:
+        return _durations
+    if origin is Annotated and isinstance(arguments[1], range):
+        return _within(arguments[1])
     if origin is Annotated:  # a plain tuple, with the fields of the class that is named beside it
         return _check(arguments[1])
     if origin in (Union, UnionType):
@@ -114,6 +118,21 @@ def _names(values: Sequence[Any]) -> None:
     _expect(values, {str}, "str")
     if not all(len(value) <= 255 and value.isprintable() for value in set(values)):
         raise Misfit(f" is not {get_args(Name)[1]}")
+
+
+def _durations(values: Sequence[Any]) -> None:
+    _check(float)(values)
+    if min(values) <= -1 or max(values) > 1e12:  # Rounding may leave one just below 0.
+        raise Misfit(f" is not {get_args(Seconds)[1]}")
+
+
+def _within(allowed: range) -> Check:
+    def check(values: Sequence[Any]) -> None:
+        _expect(values, {int}, "int")
+        if min(values) not in allowed or max(values) not in allowed:
+            raise Misfit(f" is not from {allowed[0]} to {allowed[-1]}")
+
+    return check
 
 
 def _alternatives(checks: list[Check]) -> Check:

@@ -292,6 +292,8 @@ class Link(amp.AMP):
     def ampBoxReceived(self, box: amp.AmpBox) -> None:
         """AMP would answer a faulty box with a traceback in the log, and no reason for the peer."""
         name = box.get(amp.COMMAND)
+        if len(box.keys() & {amp.COMMAND, amp.ANSWER, amp.ERROR}) > 1:
+            raise Misfit("it is an AMP box of two kinds at once")
         if name is None:
             if not (self._awaits_answer and _HELLO_TAG in (box.get(amp.ANSWER), box.get(amp.ERROR))):
                 raise Misfit("it is an AMP box that asks nothing, and answers nothing that was asked")

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple
 
-from jobmesh.protocols.codec import Name, message
+from jobmesh.protocols.codec import Name, Seconds, message
 from jobmesh.protocols.tasks import Profile
 
 Key = tuple[int, int]  # job and task
 AttemptKey = tuple[int, int, int]  # job, task and attempt
 # job, task, attempt, outcome, code, seconds, CPU seconds, peak memory, reason, value
-EndedRow = tuple[int, int, int, Name, int, float, float, int, str, bytes]
+EndedRow = tuple[int, int, int, Name, int, Seconds, Seconds, int, str, bytes]
 
 LEASE_MARGIN_SECONDS = 1.0  # attempts are suspended this long before the controller may replace them
 LEAST_PATIENCE_SECONDS = 7.0
@@ -165,7 +165,7 @@ class Overbook(NamedTuple):
 class Holding(NamedTuple):
     session: Name  # changes when the agent has given up an earlier session's attempts
     stamp: float
-    attempts: Sequence[tuple[int, int, int, float | None]]  # job, task, attempt, age if started
+    attempts: Sequence[tuple[int, int, int, Seconds | None]]  # job, task, attempt, age if started
     jobs: Sequence[int]  # for which it keeps anything
 
 
@@ -173,7 +173,7 @@ class Holding(NamedTuple):
 class Beat(NamedTuple):
     stamp: float
     echoed: float  # the stamp that the present lease counts from
-    round_trip: float  # of the last beat that was echoed
+    round_trip: Seconds  # of the last beat that was echoed
 
 
 @message(22)
@@ -181,7 +181,7 @@ class Output(NamedTuple):
     job: int
     task: int
     attempt: int
-    stream: int
+    stream: Annotated[int, range(1, 256)]
     offset: int
     data: bytes
 
@@ -215,7 +215,7 @@ class Chatter(NamedTuple):
     """Output of a job's worker or set-up that belongs to no task."""
 
     job: int
-    stream: int
+    stream: Annotated[int, range(1, 256)]
     data: bytes
     node: str = ""
 
