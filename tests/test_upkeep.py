@@ -58,6 +58,11 @@ def test_check_reports_when_no_node_can_be_reached(mesh, absent):
     assert row["problems"] == ["Connection refused", "start `twistd agent` there, or mend the port"]
 
 
+def test_check_says_what_to_do_about_another_meshs_agent(mesh, tmp_path):
+    stranger = mesh.agent("a", "--credentials", credentials.create_mesh(str(tmp_path / "other"))[2])
+    assert "another mesh; copy this mesh's agent.pem" in jobmesh("nodes", "check", stranger.url, status=1).stdout
+
+
 def test_up_changes_only_the_options_that_it_is_given(mesh, absent):
     address = f"127.0.0.1:{(port := free_port())}"
     jobmesh("up", "-S", absent, "--listen", f"tcp:{port}:interface=127.0.0.1")
