@@ -25,7 +25,7 @@ def bash(script, **options):
     return done.stdout
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if not re.search("CONTRIB|archi|python|recipes", page)])
+@pytest.mark.parametrize("page", PAGES)
 def test_every_example_is_run_by_a_test(page):
     assert not_run(page, sources_of_tests()) == []
 
