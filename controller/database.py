@@ -3,6 +3,7 @@
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any, NamedTuple
 
 from jobmesh.protocols.codec import Message, from_row, unpack
@@ -12,6 +13,7 @@ from jobmesh.protocols.tasks import JobSpec
 FORMAT_VERSION = 1
 OLDEST_SQLITE = (3, 15)  # for row values
 _APPLICATION_ID = 0x6A6D7368
+_MOST_VARIABLES = 32766 if sqlite3.sqlite_version_info >= (3, 32) else 999
 _SCHEMA = """
 CREATE TABLE settings (name TEXT PRIMARY KEY, value BLOB) WITHOUT ROWID;
 CREATE TABLE nodes (boot TEXT PRIMARY KEY, record BLOB) WITHOUT ROWID;
@@ -109,7 +111,14 @@ UPDATE_JOB = """UPDATE jobs SET started = ?, ended = ?, sealed = ?, held = ?, ro
     failed = ?, cancelled = ?, reason = ?, dropped = ? WHERE id = ?"""
 UPDATE_FEED = "UPDATE jobs SET feed = ? WHERE id = ?"
 ADD_STEP = "INSERT OR IGNORE INTO steps VALUES (?, ?, ?, ?)"
-SAVE_ATTEMPT = f"REPLACE INTO attempts VALUES ({', '.join('?' * len(AttemptRow._fields))})"
+# The sqlite3 module binds None at ten times the cost of a number, so the usual cases have statements without it.
+_OPEN = "REPLACE INTO attempts (job, task, attempt, profile, node, boot, verdict, charge, final) VALUES "
+SAVE_ASSIGNED = _OPEN + "(?, ?, ?, ?, ?, ?, NULL, 0, 0)"
+SAVE_STOPPING = _OPEN + "(?, ?, ?, ?, ?, ?, ?, 0, 0)"
+_ENDED = """REPLACE INTO attempts (job, task, attempt, profile, node, started, seconds, cpu_seconds, peak_memory,
+    outcome, code, reason, charge, final) VALUES """
+SAVE_SUCCEEDED = _ENDED + "(?, ?, ?, ?, ?, ?, ?, ?, ?, 'exited', 0, NULL, 0, 1)"
+SAVE_ENDED = _ENDED + "(?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
 DELETE_ATTEMPT = "DELETE FROM attempts WHERE job = ? AND task = ? AND attempt = ?"
 REOPEN_TASK = (
     "DELETE FROM attempts WHERE job = ? AND task = ? AND node = ''",
@@ -193,11 +202,24 @@ class Database:
         try:
             self.sql.execute("BEGIN")
             for statement, rows in statements:
-                self.sql.executemany(statement, rows)
+                self._run(statement, rows)
             self.sql.execute("COMMIT")
         finally:
             if self.sql.in_transaction:
                 self.sql.execute("ROLLBACK")
+
+    def _run(self, statement: str, rows: Sequence[Sequence[Any]]) -> None:
+        """Inserts many rows to a statement. After each statement the thread has to win the GIL back."""
+        head, inserts, marks = statement.partition(" VALUES ")
+        if not inserts or len(rows) < 2:
+            self.sql.executemany(statement, rows)
+            return
+        at, most = 0, _MOST_VARIABLES // len(rows[0])
+        while at < len(rows):
+            size = 1 << min(most, len(rows) - at).bit_length() - 1  # Powers of two need few statements compiled.
+            values = list(chain.from_iterable(rows[at : at + size]))
+            self.sql.execute(f"{head} VALUES {', '.join([marks] * size)}", values)
+            at += size
 
     def shrink(self) -> None:
         self.sql.executescript("PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(TRUNCATE);")

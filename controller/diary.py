@@ -7,8 +7,8 @@ work never waits for that file, and never fails for it. Of the output it keeps o
 import sqlite3
 import time
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator
-from itertools import chain, count
+from collections.abc import Callable
+from itertools import count
 from typing import Any
 
 from jobmesh.controller import database as db
@@ -28,7 +28,6 @@ WRITE_SECONDS = 0.25
 KEPT_OUTPUT_BYTES = 32 * 2**20
 _PIECE_OVERHEAD_BYTES = 200
 _TAIL_OVERHEAD_BYTES = 800
-_MOST_VARIABLES = 32766 if sqlite3.sqlite_version_info >= (3, 32) else 999
 
 
 class _Tail:
@@ -113,7 +112,7 @@ class Diary(Records, Transient):
     def _store(self, statements: list[db.Statement]) -> None:
         try:
             if not self._trouble:
-                self._database.commit(chain.from_iterable(map(_widened, statements)))
+                self._database.commit(statements)
         except sqlite3.Error as error:
             self._trouble = f"the dashboard has stopped following the work, which goes on: {error} (see TMPDIR)"
 
@@ -130,17 +129,3 @@ class Diary(Records, Transient):
         self._alarm.cancel()
         self._trouble = "the controller has stopped"
         self._clerk.close(wait=False)
-
-
-def _widened(statement: db.Statement) -> Iterator[db.Statement]:
-    """Many attempts to a statement. After each one the thread has to win the GIL back from the user's program."""
-    sql, rows = statement
-    if sql != db.SAVE_ATTEMPT:
-        yield statement
-        return
-    head, marks = sql.split("VALUES ")
-    at, most = 0, _MOST_VARIABLES // len(rows[0])
-    while at < len(rows):
-        size = 1 << min(most, len(rows) - at).bit_length() - 1  # Powers of two need few statements compiled.
-        yield f"{head}VALUES {', '.join([marks] * size)}", [list(chain.from_iterable(rows[at : at + size]))]
-        at += size

@@ -42,6 +42,10 @@ class Numbers:
     def first(self) -> int:
         return self._ranges[-1][0]
 
+    def first_run(self) -> int:
+        """How many numbers its first range holds."""
+        return len(self._ranges[-1]) if self._ranges else 0
+
     def discard(self, number: int) -> bool:
         """Returns whether it was there."""
         for index in range(len(self._ranges) - 1, -1, -1):

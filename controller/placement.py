@@ -1,6 +1,6 @@
 """Decides which ready task goes to which node.
 
-Free slots are filled first, in turn across the nodes. Then short tasks are parked on the nodes, enough
+Free slots are filled first, evenly across the nodes. Then short tasks are parked on the nodes, enough
 to hide a round trip. Parked tasks are recalled when another node stands idle.
 """
 
@@ -13,6 +13,7 @@ from jobmesh.controller.model import ASSIGNED, NEVER, Family, Job, Node, Task
 from jobmesh.controller.queues import Line, ReadyQueue, Shape
 
 PARKED_SECONDS = 0.1  # of work per slot, on top of two round trips
+LEAST_PARKED = 16  # at a time, where there is room
 MOST_PARKED_PER_SLOT = 4096
 MOST_PARKED_BYTES = 2**24
 ALL = 2**31
@@ -66,11 +67,10 @@ class Placer:
             for parking in (False, True):
                 turn = nodes
                 while turn and queue.shapes:
-                    many = len(turn) > 1
                     turn = [
                         node
-                        for node in turn
-                        if queue.shapes and self._fill(node, parking, (16 if parking else 1) if many else ALL, now)
+                        for served, node in enumerate(turn)
+                        if queue.shapes and self._fill(node, parking, len(turn) - served, len(turn) == 1, now)
                     ]
             for node in freed:
                 self._take_stock(node)
@@ -88,8 +88,8 @@ class Placer:
         if not usable:
             self._roomy.pop(node, None)
 
-    def _fill(self, node: Node, parking: bool, most: int, now: float) -> bool:
-        """Gives the node tasks from one line. Returns whether it may take more."""
+    def _fill(self, node: Node, parking: bool, takers: int, alone: bool, now: float) -> bool:
+        """Gives the node its share of one line, which so many nodes wait for. Returns whether it may take more."""
         if not node.up or node.draining or (not parking and node.used_cpus >= node.slots):
             return False
         held = _NOTHING_HELD
@@ -103,7 +103,8 @@ class Placer:
                 return True
             room = self._parking_room(node, line) if parking else self._free_room(node, shape, held)
             if room > 0:
-                self._assign(node, line, min(room, allowed, most), now)
+                share = ALL if alone else max(LEAST_PARKED if parking else 1, min(line.length(), allowed) // takers)
+                self._assign(node, line, min(room, allowed, share), now)
                 if shape.reserved is node:
                     shape.reserved = None
                 self._queue.advance(shape)

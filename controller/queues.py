@@ -33,6 +33,11 @@ class Line:
         family = self.family
         return family.unborn.first() if self.main and family.unborn and not family.array_held else None
 
+    def length(self) -> int:
+        """About how many tasks it holds."""
+        family = self.family
+        return len(self.tasks) + (family.unborn.first_run() if self.main and not family.array_held else 0)
+
     def pop(self) -> Task | None:
         number = self.head()
         if number is None:

@@ -1,7 +1,7 @@
 """Turns what the core does into rows of the journal, gathered until the next commit."""
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +11,7 @@ from jobmesh.controller.model import RUNNING, Job, Node, Task
 from jobmesh.protocols import orders as o
 from jobmesh.protocols.codec import Message, pack, to_row
 from jobmesh.protocols.messages import Output
-from jobmesh.protocols.tasks import JobSpec, Result
+from jobmesh.protocols.tasks import EXITED, JobSpec, Result
 
 
 def _bytes(reason: str) -> bytes | None:
@@ -34,7 +34,9 @@ class Records:
 
     def __init__(self) -> None:
         self.statements: list[db.Statement] = []
-        self._attempts: dict[tuple[int, int, int], tuple[Any, ...] | None] = {}
+        self._attempts: dict[
+            tuple[int, int, int], tuple[str, tuple[Any, ...]]
+        ] = {}  # each with a statement and its row
         self.ended_counts: Counter[str] = Counter()
         self._jobs: dict[Job, None] = {}
         self._nodes: dict[str, Node | None] = {}
@@ -47,34 +49,27 @@ class Records:
         node, family = task.node, task.family
         assert node is not None
         key = family.job.id, task.number, task.attempt
-        verdict = task.verdict and pack(task.verdict)
-        self._attempts[key] = (*key, family.number, node.name, node.facts.boot, verdict, *[None] * 7, 0, 0)
+        row = *key, family.number, node.name, node.facts.boot
+        if task.verdict is None:
+            self._attempts[key] = db.SAVE_ASSIGNED, row
+        else:
+            self._attempts[key] = db.SAVE_STOPPING, (*row, pack(task.verdict))
 
     def unassigned(self, task: Task) -> None:
-        self._attempts[task.family.job.id, task.number, task.attempt] = None
+        key = task.family.job.id, task.number, task.attempt
+        self._attempts[key] = db.DELETE_ATTEMPT, key
 
     def ended(self, task: Task, result: Result, charge: int, final: bool) -> None:
-        key = task.family.job.id, task.number, task.attempt + (task.node is None)
-        _, outcome, code, node, _, started, seconds, cpu, memory, reason, _ = result
+        job, attempt = task.family.job.id, task.attempt + (task.node is None)
+        number, outcome, code, node, _, started, seconds, cpu, memory, reason, _ = result
         if not started and task.state is RUNNING:  # Its node never reported, so it ran until it was given up.
             seconds = max(0.0, time.monotonic() - task.since)
             started = time.time() - seconds
-        self._attempts[key] = (
-            *key,
-            task.family.number,
-            node,
-            None,
-            None,
-            outcome,
-            code,
-            started or None,
-            seconds,
-            cpu,
-            memory,
-            _bytes(reason),
-            charge,
-            final,
-        )
+        row = job, number, attempt, task.family.number, node, started or None, seconds, cpu, memory
+        if final and outcome == EXITED and not (code or reason or charge):
+            self._attempts[job, number, attempt] = db.SAVE_SUCCEEDED, row
+        else:
+            self._attempts[job, number, attempt] = db.SAVE_ENDED, (*row, outcome, code, _bytes(reason), charge, final)
 
     def reopened(self, job: Job, numbers: Sequence[int]) -> None:
         self._close_attempts()
@@ -99,11 +94,12 @@ class Records:
         self._nodes[node.facts.boot] = None
 
     def _close_attempts(self) -> None:
-        attempts, self._attempts = self._attempts, {}
-        if attempts:
-            rows = [row for row in attempts.values() if row]
-            self.statements += [(db.SAVE_ATTEMPT, rows), tally.ended(rows, self.ended_counts)]
-            self.statements.append((db.DELETE_ATTEMPT, [key for key, row in attempts.items() if not row]))
+        rows: defaultdict[str, list[tuple[Any, ...]]] = defaultdict(list)
+        for statement, row in self._attempts.values():
+            rows[statement].append(row)
+        self._attempts = {}
+        totals = tally.ended(rows.get(db.SAVE_SUCCEEDED, ()), rows.get(db.SAVE_ENDED, ()), self.ended_counts)
+        self.statements += [*rows.items(), totals]
 
     def take(self, wall_time: float) -> list[db.Statement]:
         """Called between turns of the core, when its state is whole."""

@@ -6,7 +6,7 @@ every lease that the node could hold has run out, so that its keepers have suspe
 
 from collections.abc import Callable, Sequence
 
-from jobmesh.controller.model import ASSIGNED, RUNNING, Node, Peer, Source, Task
+from jobmesh.controller.model import ASSIGNED, RUNNING, Job, Node, Peer, Source, Task
 from jobmesh.controller.scheduler import Scheduler
 from jobmesh.controller.settings import MAX_NODES
 from jobmesh.protocols import messages as m
@@ -189,7 +189,7 @@ class Roster:
             peer = node.peer
             for key in m.Leaving(*message).killed:
                 if key in node.tasks:
-                    self._started(node, node.tasks[key], now)
+                    self._started(node, [node.tasks[key]], now)
             if node.source is not None:
                 node.source.parted = True
             self.unlinked(node, node.dismissal or "its agent was stopped", dead=True, now=now, blame=False)
@@ -248,7 +248,7 @@ class Roster:
             else:
                 scheduler.lose(task, f"{node.name} gave it up while the link was down", blame=False)
         for since, task in running:
-            self._started(node, task, since)
+            self._started(node, [task], since)
         node.running = dict.fromkeys(sorted(node.running, key=lambda task: task.since))
         node.session = holding.session
         node.up, node.engaging, node.expired, node.problem = True, False, False, ""
@@ -270,12 +270,15 @@ class Roster:
         scheduler.placer.freed[node] = None
         scheduler.version += 1
 
-    def _started(self, node: Node, task: Task, since: float) -> None:
-        if task.state is ASSIGNED:
-            task.state, task.since = RUNNING, since
-            node.running[task] = None
-            job = task.family.job
-            self._ledger.publish(job, o.Started(job.id, node.name, [task.number]))
+    def _started(self, node: Node, tasks: list[Task], since: float) -> None:
+        numbers: dict[Job, list[int]] = {}
+        for task in tasks:
+            if task.state is ASSIGNED:
+                task.state, task.since = RUNNING, since
+                node.running[task] = None
+                numbers.setdefault(task.family.job, []).append(task.number)
+        for job, started in numbers.items():
+            self._ledger.publish(job, o.Started(job.id, node.name, started))
 
     def _output(self, node: Node, output: m.Output, now: float) -> None:
         task = node.tasks.get((output.job, output.task))
@@ -284,7 +287,7 @@ class Roster:
         offsets = task.offsets = task.offsets or {}
         if output.offset != offsets.get(output.stream, 0):
             raise ValueError(f"output of task {output.task} does not continue at the byte where it stopped")
-        self._started(node, task, now)
+        self._started(node, [task], now)
         node.confirm_soon = True
         try:
             self._ledger.publish(task.family.job, output)
@@ -299,10 +302,9 @@ class Roster:
 
     def _report(self, node: Node, report: m.Report, now: float) -> None:
         scheduler, tasks = self._scheduler, node.tasks
-        for job, number, attempt in report.started:
-            task = tasks.get((job, number))
-            if task is not None and task.attempt == attempt:
-                self._started(node, task, now)
+        if report.started:
+            known = [(tasks.get((job, number)), attempt) for job, number, attempt in report.started]
+            self._started(node, [task for task, attempt in known if task and task.attempt == attempt], now)
         if report.ended:
             node.progressed = True
             name, wall = node.name, self._ledger.wall_time()
@@ -310,19 +312,7 @@ class Roster:
                 task = tasks.get((job, number))
                 if task is not None and task.attempt == attempt:
                     started = wall - (max(seconds, now - task.since) if task.state is RUNNING else seconds)
-                    fields = (
-                        number,
-                        outcome,
-                        code,
-                        name,
-                        attempt,
-                        started,
-                        seconds,
-                        cpu,
-                        memory,
-                        reason,
-                        value,
-                    )
+                    fields = number, outcome, code, name, attempt, started, seconds, cpu, memory, reason, value
                     scheduler.attempt_ended(task, tuple.__new__(Result, fields))
         if report.returned is not None:
             self._returned(node, report.returned)
@@ -378,7 +368,7 @@ class Roster:
                 self._expire(node)
             if whole_tick and node.up:
                 self.confirm(node)
-                if not node.progressed:
+                if not (node.progressed or stalled):
                     self._scheduler.recall(node, self._scheduler.placer.stuck(node))
                 node.progressed = False
 

@@ -57,6 +57,7 @@ class Standing:
                 connectors = self._restore(reactor, journal)
         finally:
             gc.freeze()
+            gc.set_threshold(20_000)  # Tasks hold no cycles, and at Python's default each is searched for them thrice.
             gc.enable()
         controller = self.controller
 

@@ -9,7 +9,7 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
-from jobmesh.controller.database import AttemptRow, Statement
+from jobmesh.controller.database import Statement
 from jobmesh.controller.numbers import Numbers
 from jobmesh.protocols import orders as o
 from jobmesh.protocols.codec import Message
@@ -25,13 +25,10 @@ _LAST_ATTEMPT = "FROM attempts WHERE job = ?1 AND task = ?2 AND final"
 REOPEN = f"""UPDATE rules SET failed = failed - 1, skipped = skipped - (SELECT outcome = '{SKIPPED}' {_LAST_ATTEMPT})
     WHERE job = ?1 AND profile = (SELECT profile {_LAST_ATTEMPT})"""
 
-
-def _columns(*names: str) -> Any:
-    return itemgetter(*map(AttemptRow._fields.index, names))
-
-
-_ALIKE = _columns("job", "profile", "outcome", "code", "final")
-_SECONDS, _CPU_SECONDS, _MEMORY = _columns("seconds"), _columns("cpu_seconds"), _columns("peak_memory")
+# Columns of the rows for `SAVE_SUCCEEDED` and `SAVE_ENDED`.
+_RULE, _SECONDS, _CPU_SECONDS, _MEMORY = itemgetter(0, 3), itemgetter(6), itemgetter(7), itemgetter(8)
+_RULE_AND_ENDING = itemgetter(0, 3, 9, 10, 13)  # job, profile, outcome, code, final
+Rows = Sequence[tuple[Any, ...]]
 
 
 def submitted(job: int, number: int, step: Message) -> list[Statement]:
@@ -47,15 +44,15 @@ def submitted(job: int, number: int, step: Message) -> list[Statement]:
     return []
 
 
-def ended(attempts: Sequence[tuple[Any, ...]], counts: Counter[str]) -> Statement:
+def ended(successes: Rows, others: Rows, counts: Counter[str]) -> Statement:
     """Also adds to `counts` the tasks that ended, by state, and the attempts that will be repeated."""
     groups: dict[tuple[Any, ...], list[tuple[Any, ...]]] = {}
-    for key, neighbours in groupby(attempts, _ALIKE):
+    for rule, neighbours in groupby(successes, _RULE):
+        groups.setdefault((*rule, EXITED, 0, True), []).extend(neighbours)
+    for key, neighbours in groupby(others, _RULE_AND_ENDING):
         groups.setdefault(key, []).extend(neighbours)
     rows = []
     for (job, profile, outcome, code, final), group in groups.items():
-        if outcome is None:
-            continue
         state = CANCELLED if outcome == CANCELLED else "failed" if code or outcome != EXITED else "succeeded"
         counts[state if final else "repeated"] += len(group)
         ends = [len(group) * bool(final and state == name) for name in ("succeeded", "failed", CANCELLED)]
