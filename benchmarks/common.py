@@ -1,6 +1,7 @@
 """What the benchmarks share. Every figure is taken beside its peer's, in one run."""
 
 import contextlib
+import json
 import os
 import re
 import statistics
@@ -61,6 +62,10 @@ def agent(name="a", slots=2):
         finally:
             process.kill()
             process.wait()
+
+
+def controller_pid():
+    return json.loads(Path(os.environ["JOBMESH_HOME"], "controller.lock").read_text())["pid"]
 
 
 def peer_python(name, *requirements):

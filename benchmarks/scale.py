@@ -53,7 +53,7 @@ def simulated_agents(client, port, count, slots):
             process.kill()
 
 
-def submit(client, count, seconds=0.0, held=False):
+def submit(client, count, seconds=0.0, held=True):
     job = client.open(JobSpec(held=held), follow=False)
     profile = job.define(Profile())
     for number in range(1, count + 1):
@@ -61,7 +61,9 @@ def submit(client, count, seconds=0.0, held=False):
         if number % 20_000 == 0:
             job.wait_until_stored()
     job.seal()
-    return job.wait_until_stored()
+    id = job.wait_until_stored()
+    client.ask("hold", job=id, held=False)
+    return id
 
 
 def cpu_per_task(nodes, slots, tasks, seconds):
