@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import jobmesh
 from jobmesh.controller import departures, views
 from jobmesh.controller.model import RUNNING, Job
-from jobmesh.controller.settings import check_node_count, parse_nodes
+from jobmesh.controller.settings import check_node_count, count_slots, parse_nodes
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.messages import Signal
+from jobmesh.protocols.messages import Signal, Stop
 from jobmesh.protocols.tasks import STOP_GRACE_SECONDS
 
 if TYPE_CHECKING:
@@ -136,6 +136,13 @@ class Request:
             self._roster.drained.discard(name)
         self._save_nodes()
 
+    def slots(self, rule: str) -> None:
+        """Changes `Settings.slots`. Running tasks go on."""
+        count_slots(rule, 1)
+        self._controller.settings = self._controller.settings._replace(slots=rule)
+        self._roster.recount_slots()
+        self._reply()
+
     def _save_nodes(self) -> None:
         if self._controller.home is not None:
             self._controller.save_nodes()
@@ -203,6 +210,28 @@ class Request:
                     chosen = task.family.job is live and (tasks is None or task.number in tasks)
                     if chosen and task.state is RUNNING and node.up and node.peer:
                         node.peer.send(Signal(job, task.number, number, below))
+            self._confirm(True)
+
+        self._with_live_job(job, act)
+
+    def interrupt(self, job: int, tasks: Sequence[int]) -> None:
+        """Stops the tasks' running attempts. Unlike cancelled tasks they are tried again, if they have tries left."""
+
+        def act(live: Job) -> None:
+            for task in filter(None, map(live.tasks.get, tasks)):
+                if task.state is RUNNING and task.node and task.node.up and task.node.peer:
+                    task.node.peer.send(Stop([(job, task.number)], STOP_GRACE_SECONDS))
+            self._confirm(True)
+
+        self._with_live_job(job, act)
+
+    def limit(self, job: int, at_once: int, per_node: int) -> None:
+        """Changes the limits that a job was opened with, until the controller restarts."""
+
+        def act(live: Job) -> None:
+            live.spec = live.spec._replace(limit=at_once, limit_per_node=per_node)
+            self._scheduler.hold(live, live.held)
+            self._scheduler.queue.refile(live)
             self._confirm(True)
 
         self._with_live_job(job, act)

@@ -93,6 +93,16 @@ class Roster:
     def _next_slot(self) -> int:
         return max((node.first_slot + node.slots for node in self.by_name.values()), default=0)
 
+    def recount_slots(self) -> None:
+        for node in self.by_name.values():
+            if node.source and (slots := node.source.slots(node.facts.slots)) != node.slots:
+                if slots > node.slots and node.first_slot + node.slots < self._next_slot():
+                    node.first_slot = self._next_slot()
+                node.slots = slots
+                if node.up:
+                    self._take_down(node)
+                    self._engage(node)
+
     def _engage(self, node: Node) -> None:
         assert node.peer is not None
         node.engaging = True

@@ -228,6 +228,34 @@ def test_set_up_gives_tasks_its_environment():
     assert done.stdout == "x a\nx b\n" and done.stderr.count("loading") == 1
 
 
+def test_a_task_that_is_slow_beside_the_median_is_tried_again():
+    slow = "echo >>tries; test $JOBMESH_ATTEMPT = 2 || sleep 60"
+    arguments = ["-j2", "--timeout", "1000%", "--retries", "2", "--joblog", "log", ":::", slow, *["sleep 0.2"] * 3]
+    jobmesh("run", *arguments, timeout=55)
+    assert len(lines("tries")) == 2 and [row[6:8] for row in logged()] == [["0", "0"]] * 4
+
+
+@pytest.mark.parametrize("where", [[], ["--controller", "home"]])
+def test_a_file_of_slots_is_followed_while_the_run_goes_on(where):
+    if where:
+        jobmesh("up", "-S", "4/:")
+    Path("slots").write_text("1\n")
+    late = "mkdir alone && sleep 0.1 && rmdir alone"
+    run = start_jobmesh("run", *where, "-j", "slots", ":::", *[f"echo >>began; {AWAIT_GO}"] * 3, *[late] * 4)
+    wait_until(lambda: lines("began"))
+    Path("slots").write_text("3\n")
+    wait_until(lambda: len(lines("began")) == 3)
+    os.mkfifo("next")  # in the file's place, to learn when it has been read
+    os.rename("next", "slots")
+    with open("slots", "w") as fifo:
+        Path("next").write_text("many\n")
+        os.rename("next", "slots")
+        fifo.write("1\n")
+    assert "-j slots: 'many' is not a number of slots" in run.stderr.readline()
+    Path("go").touch()
+    assert run.communicate(timeout=60)[1] == "" and run.returncode == 0
+
+
 def test_long_output_outlasts_its_agent_and_not_its_caller(tmp_path_factory):
     needs("ps")
     spool = tmp_path_factory.mktemp("spool")

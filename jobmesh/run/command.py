@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from functools import partial
 from typing import TYPE_CHECKING
 
 from jobmesh.cli import USAGE_STATUS, say
@@ -19,7 +20,7 @@ from jobmesh.run.bypass import Bypasses
 from jobmesh.run.feeder import Feeder
 from jobmesh.run.files import Files
 from jobmesh.run.joblog import log_path
-from jobmesh.run.limits import MOST_FAILURES_COUNTED, Halt, MedianLimit
+from jobmesh.run.limits import MOST_FAILURES_COUNTED, Halt, MedianLimit, SlotsFile
 from jobmesh.run.options import Options, parse, usage
 from jobmesh.run.plan import Plan, Task, on_every_node, shown
 from jobmesh.run.printer import Outlet, tagged
@@ -133,6 +134,13 @@ class Run:
         given = count_slots(rule, nodes.local_cpus()) if rule else 0
         return (given, 1) if self._every_node else (0, given if is_standing(self._options) else 0)
 
+    def _change_slots(self, client: Client, job: JobHandle, rule: str) -> None:
+        at_once, per_node = self._limits(rule)
+        if per_node:
+            client.ask_later("limit", {"job": job.token, "at_once": at_once, "per_node": per_node})
+        else:
+            client.ask_later("slots", {"rule": rule})
+
     def _open(self, client: Client, halt: Halt | None) -> tuple[JobHandle, Feeder]:
         options = self._options
         at_once, per_node = self._limits(options.jobs)
@@ -199,6 +207,8 @@ class Run:
         watcher.meter, watcher.halt = meter, halt
         if options.timeout.times_median:
             watcher.median = MedianLimit(options.timeout.times_median)
+        if options.jobs_file:
+            watcher.slots_file = SlotsFile(options.jobs_file, options.jobs, partial(self._change_slots, client, job))
         threading.Thread(target=feeder.run, args=[tasks, True], daemon=True).start()
         return self._conclude(watcher.watch(), watcher, feeder)
 

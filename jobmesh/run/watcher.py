@@ -78,7 +78,7 @@ class Watcher:
         self._feeder.wake()
         # Events that wait unread may hold the end of a task that looks overdue.
         if self.median and not events and (overdue := self.median.take_overdue(time.monotonic())):
-            self._job.cancel(overdue)
+            self._client.ask_later("interrupt", {"job": self._job.token, "tasks": overdue})
         if self.slots_file and (complaint := self.slots_file.reread()):
             self._outlet.say(complaint)
         if self.meter:
