@@ -7,8 +7,10 @@ import subprocess
 import sys
 import time
 
-from benchmarks.common import ROOT, RUNS, agent, peer_python, print_table, shell, workplace
+from benchmarks.common import ROOT, RUNS, agent, print_table, shell, workplace
+from benchmarks.virtualenvs import program
 
+PEERS = ("dask", "ray")
 COLUMNS = {
     "submit": ("`submit`, calls/s", "{:,.0f}"),
     "map": ("`map`, calls/s", "{:,.0f}"),
@@ -46,7 +48,7 @@ def turn(python, contender, address="", workloads=ALL, prefix=()):
 
 
 def main():
-    dask, ray = peer_python("dask", "dask[distributed]", "numpy"), peer_python("ray", "ray", "numpy")
+    dask, ray = program("dask"), program("ray")
     few = ["submit", "round_trip"]
     with workplace(), agent() as node:
         shell(f"jobmesh up -S {node.url}")

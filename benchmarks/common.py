@@ -1,6 +1,7 @@
 """What the benchmarks share. Every figure is taken beside its peer's, in one run."""
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -13,7 +14,8 @@ from pathlib import Path
 
 BIN = Path(sys.executable).parent
 ROOT = Path(__file__).resolve().parents[1]
-RUNS = 3
+QUICK = bool(os.environ.get("JOBMESH_BENCH_QUICK"))
+RUNS = 1 if QUICK else 3
 
 
 @contextlib.contextmanager
@@ -68,25 +70,36 @@ def controller_pid():
     return json.loads(Path(os.environ["JOBMESH_HOME"], "controller.lock").read_text())["pid"]
 
 
-def peer_python(name, *requirements):
-    """The interpreter of a virtualenv that holds one peer. It is made on first use, and kept."""
-    folder = Path(os.environ.get("JOBMESH_BENCH_PEERS", ROOT / ".venv-peers")) / name
-    if not (folder / "ready").exists():
-        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        subprocess.run([folder / "bin/pip", "install", "--quiet", *requirements], check=True)
-        (folder / "ready").touch()
-    return folder / "bin/python"
+def sized(full, quick):
+    """The size of a workload: `quick` under --quick."""
+    return quick if QUICK else full
+
+
+def rotated(names, turn):
+    """Another one goes first at each turn, so that none always meets a cold or a warm machine."""
+    names = list(names)
+    return names[turn % len(names) :] + names[: turn % len(names)]
+
+
+def in_rotation(contenders, runs=RUNS):
+    """Calls each function once in each run. Returns what each one returned."""
+    results = {name: [] for name in contenders}
+    for turn in range(runs):
+        for name in rotated(contenders, turn):
+            results[name].append(contenders[name]())
+    return results
+
+
+def timed(work):
+    """The seconds that a shell command or a function takes."""
+    began = time.perf_counter()
+    work() if callable(work) else shell(work)
+    return time.perf_counter() - began
 
 
 def side_by_side(contenders, runs=RUNS):
-    """Runs each shell command or function in turn, `runs` times over. Returns each one's seconds."""
-    seconds = {name: [] for name in contenders}
-    for _ in range(runs):
-        for name, contender in contenders.items():
-            began = time.perf_counter()
-            contender() if callable(contender) else shell(contender)
-            seconds[name].append(time.perf_counter() - began)
-    return seconds
+    """Runs each shell command or function in rotation, `runs` times over. Returns each one's seconds."""
+    return in_rotation({name: functools.partial(timed, work) for name, work in contenders.items()}, runs)
 
 
 def spread(values, unit="s", digits=3):

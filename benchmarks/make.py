@@ -6,8 +6,10 @@ import subprocess
 import time
 from pathlib import Path
 
-from benchmarks.common import RUNS, peer_python, print_table, side_by_side, speedup, spread, workplace
+from benchmarks.common import RUNS, print_table, side_by_side, speedup, spread, workplace
+from benchmarks.virtualenvs import program
 
+PEERS = ("mariobros", "snakemake")
 OURS = "jobmesh make"
 COPY = "cp {source} {target}"
 REDIRECT = "cat {source} > {target}"
@@ -47,10 +49,10 @@ def describe_each(count, command):
 def commands(*names):
     lines = {OURS: "jobmesh make --workers 2", "GNU make": "make --no-builtin-rules -s -j2"}
     if "mariobros" in names:
-        mario = peer_python("mariobros", "mariobros==0.4.4", "setuptools").with_name("mario")
+        mario = program("mariobros", "mario")
         lines["mariobros"] = f"{mario} --local-scheduler --workers 2"
     if "Snakemake" in names:
-        lines["Snakemake"] = f"{peer_python('snakemake', 'snakemake').with_name('snakemake')} --cores 2"
+        lines["Snakemake"] = f"{program('snakemake', 'snakemake')} --cores 2"
     return {name: f"{lines[name]} >/dev/null 2>&1" for name in (OURS, *names)}
 
 
