@@ -48,7 +48,6 @@ class AgentCore:
             m.Stored: self._stored,
             m.BlobData: lambda session, message, now: workshop.received(session, message),
             m.Release: self._release,
-            m.Overbook: lambda session, message, now: self._dispatcher.overbook(session, message.cpus),
             m.Dismiss: lambda session, message, now: self.end(session),
         }
 
@@ -61,7 +60,6 @@ class AgentCore:
             self._reporters[session] = Reporter(session)
         if session.peer is not None and session.peer is not peer:
             session.peer.close()
-        self._dispatcher.overbook(session, 0)
         _, session.standing, session.name, session.slots, session.first_slot, session.reach = message
         session.peer, session.resumed = peer, False
         self._hold(session, now)
@@ -398,7 +396,6 @@ class AgentCore:
                 lane.runner.pause(False)
 
     def _close(self, session: Session) -> None:
-        self._dispatcher.overbook(session, 0)
         session.killed += session.attempts
         self._abandon(list(session.attempts.values()))
         del self.sessions[session.controller], self._reporters[session]

@@ -122,11 +122,6 @@ class Dispatcher:
             self._deep[lane] = None
         return queued
 
-    def overbook(self, session: Session, cpus: int) -> None:
-        more, session.overbooked = cpus - session.overbooked, cpus
-        session.slots += more
-        self._capacity.free_cpus += more
-
     def take_back(self, lane: Lane) -> None:
         self._deep.pop(lane, None)
         self.requeue(lane, lane.runner.take_back())

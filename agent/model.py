@@ -93,7 +93,6 @@ class Session:
         self.standing = False
         self.name = self.reach = ""
         self.slots = self.first_slot = 0
-        self.overbooked = 0  # CPUs, which are counted in `slots`
         self.peer: Peer | None = None
         self.resumed = False  # the present link has been reconciled
         self.ending = False

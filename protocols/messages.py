@@ -32,7 +32,7 @@ class Facts(NamedTuple):
 
     name: Name
     boot: Name  # new with each agent process
-    slots: int
+    slots: Annotated[int, range(1, 2**31)]
     memory: int = 0
     resources: Sequence[tuple[str, int]] = ()
     python: str = ""
@@ -149,13 +149,6 @@ class Dismiss(NamedTuple):
 
     reason: str = ""
     come_back: bool = False  # an agent that joined is to go on dialling
-
-
-@message(19)
-class Overbook(NamedTuple):
-    """Until it is engaged anew, the agent may use so many CPUs more: tasks that hold them are waiting for others."""
-
-    cpus: int
 
 
 # From the agent.
