@@ -6,6 +6,7 @@ from jobmesh.controller.conditions import Conditions
 from jobmesh.controller.explain import obstacle
 from jobmesh.controller.fit import could_run
 from jobmesh.controller.model import Family, Job, Ledger
+from jobmesh.controller.queues import Line, Shape
 from jobmesh.controller.roster import Roster
 from jobmesh.controller.scheduler import Scheduler
 
@@ -24,6 +25,7 @@ class ControllerCore:
         self.roster = Roster(self.scheduler, identity, standing, node_timeout)
         self.conditions = Conditions(self.scheduler)
         self.open_ended = standing  # nodes other than the listed ones may yet come
+        self._checked_version = self.scheduler.version
 
     @property
     def wake_at(self) -> float:
@@ -46,11 +48,19 @@ class ControllerCore:
 
     def _look_for_obstacles(self) -> None:
         scheduler, roster = self.scheduler, self.roster
-        for shape in [shape for shape in scheduler.queue.shapes.values() if shape.checked != scheduler.version]:
-            shape.checked = scheduler.version
-            if not (shape.lines and obstacle(scheduler, roster, shape.lines[0][3].family)):
+        queue, suspects = scheduler.queue, dict[Shape, list[Line]]()
+        arrivals, queue.arrivals = queue.arrivals, []
+        if self._checked_version != scheduler.version:
+            self._checked_version = scheduler.version
+            suspects = {shape: list(shape.lines) for shape in queue.shapes.values()}
+        else:
+            for line in arrivals:
+                if line.shape is not None:
+                    suspects.setdefault(line.shape, []).append(line)
+        for lines in suspects.values():
+            if not obstacle(scheduler, roster, lines[0].family):
                 continue
-            for _, _, _, line in list(shape.lines):
+            for line in lines:
                 if line.head() is None:
                     continue
                 found = obstacle(scheduler, roster, line.family)

@@ -4,7 +4,7 @@ Free slots are filled first, evenly across the nodes. Then short tasks are parke
 to hide a round trip. Parked tasks are recalled when another node stands idle.
 """
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from itertools import islice
 
 from jobmesh.controller.bench import may_park
@@ -16,6 +16,7 @@ PARKED_SECONDS = 0.1  # of work per slot, on top of two round trips
 LEAST_PARKED = 16  # at a time, where there is room
 MOST_PARKED_PER_SLOT = 4096
 MOST_PARKED_BYTES = 2**24
+MOST_PASSED_OVER = 200  # shapes that do not fit yet, in search of a less urgent one that does
 ALL = 2**31
 
 
@@ -50,7 +51,6 @@ class Placer:
         self._idle: dict[Node, None] = {}  # with a free slot
         self._parked_on: dict[Node, None] = {}
         self._counters: dict[str, int] = {}
-        self._counter_waiters: dict[str, list[Line]] = {}
         self._delayed: dict[Job, None] = {}
         self.wake_at = NEVER
 
@@ -92,27 +92,36 @@ class Placer:
         """Gives the node its share of one line, which so many nodes wait for. Returns whether it may take more."""
         if not node.up or node.draining or (not parking and node.used_cpus >= node.slots):
             return False
-        held = _NOTHING_HELD
+        held, passed_over = _NOTHING_HELD, 0
         for shape in self._queue.shapes_for(node):
             if not self._admits(shape, node, now):
                 continue
-            line = shape.lines[0][3]
-            allowed = self._allowance(line, now) if line.head() is not None else None
-            if not allowed:
-                self._queue.advance(shape, shelved=allowed is not None)
+            line = shape.first
+            if line.head() is None:
+                self._queue.advance(line)
                 return True
+            if not (allowed := self._allowance(line, now)):
+                self._queue.shelve(line)
+                line.family.job.shelved.append(line)
+                return True
+            for name, amount, capacity in shape.counters:
+                allowed = min(allowed, (capacity - self._counters.get(name, 0)) // amount)
+            if allowed <= 0:
+                continue
             room = self._parking_room(node, line) if parking else self._free_room(node, shape, held)
             if room > 0:
                 share = ALL if alone else max(LEAST_PARKED if parking else 1, min(line.length(), allowed) // takers)
                 self._assign(node, line, min(room, allowed, share), now)
                 if shape.reserved is node:
                     shape.reserved = None
-                self._queue.advance(shape)
+                self._queue.advance(line)
                 self._roomy[node] = self._roomy.pop(node, None)
                 self._take_stock(node)
                 return True
             if shape.job is not None and 0 < shape.job.spec.limit_per_node <= shape.job.active_on.get(node.name, 0):
                 continue
+            if (passed_over := passed_over + 1) > MOST_PASSED_OVER:
+                break
             profile = shape.profile
             if profile.cpus > 1 or shape.alone or profile.memory or profile.resources:
                 if shape.reserved is None or not shape.reserved.up or shape.reserved.draining:
@@ -140,25 +149,16 @@ class Placer:
         )
 
     def _allowance(self, line: Line, now: float) -> int:
-        """How many of its tasks the limits of its job and of the mesh let start. If none, it is shelved."""
+        """How many of its tasks the limits of its job let start."""
         job = line.family.job
         spec = job.spec
-        # A displaced task holds its place under each limit, and hands it to its next attempt.
         allowed = spec.limit - job.active if spec.limit and not line.displaced else ALL
         if spec.delay:
             allowed = min(allowed, int(now >= job.next_start))
             if now < job.next_start:
                 self._delayed[job] = None
                 self.wake_at = min(self.wake_at, job.next_start)
-        if allowed <= 0 or job.held or job.awaits:
-            job.shelved.append(line)
-            return 0
-        for name, amount, capacity in () if line.displaced else line.family.profile.counters:
-            allowed = min(allowed, (capacity - self._counters.get(name, 0)) // amount)
-            if allowed <= 0:
-                self._counter_waiters.setdefault(name, []).append(line)
-                return 0
-        return allowed
+        return 0 if job.held or job.awaits else max(0, allowed)
 
     def _free_room(self, node: Node, shape: Shape, held: _HeldBack) -> int:
         profile = shape.profile
@@ -216,13 +216,10 @@ class Placer:
         for name, amount, _ in profile.counters:
             self._counters[name] = self._counters.get(name, 0) + count * amount
             if count < 0:
-                self._file(self._counter_waiters.pop(name, ()))
+                self._queue.news = True
 
     def unshelve(self, job: Job) -> None:
         lines, job.shelved = job.shelved, []
-        self._file(lines)
-
-    def _file(self, lines: Iterable[Line]) -> None:
         for line in lines:
             self._queue.file(line)
 

@@ -1,12 +1,14 @@
 """Ready tasks, indexed so that no event has to look at more of them than it places.
 
-A line holds tasks that are alike. A shape holds the lines that ask the same of a node. There are few
-shapes, however many tasks wait, and one that is pinned is seen by its own node alone.
+A line holds tasks that are alike. A shape holds the lines that ask the same of a node. Shapes are kept in order of
+urgency, and one that is pinned is seen by its own node alone.
 """
 
-import heapq
+from bisect import bisect_left, insort
 from collections import deque
 from collections.abc import Iterable
+from heapq import heapify, heappop, heappush, merge
+from operator import attrgetter
 
 from jobmesh.controller.model import RUNNING, Family, Job, Node, Past, Task
 
@@ -22,6 +24,7 @@ class Line:
         self.tasks: deque[Task] = deque()  # an entry counts only while the task's `line` is this one
         self.main = False  # the one that array tasks are born into
         self.filed = False  # in a shape, or shelved
+        self.shape: Shape | None = None
 
     def head(self) -> int | None:
         """The next task's number."""
@@ -56,25 +59,56 @@ def bear(family: Family, number: int) -> Task:
     return task
 
 
+Rank = tuple[int, int, int, int, Line]  # minus the priority, the job, the next task, and a tie-breaker
+_RANK = attrgetter("rank")
+
+
+def _rank(line: Line, number: int) -> Rank:
+    family = line.family
+    return -family.profile.priority, family.job.id, number + line.alone * SUSPECT_SETBACK, id(line), line
+
+
 class Shape:
-    def __init__(self, key: tuple[object, ...], line: Line, job: Job | None) -> None:
+    def __init__(self, key: tuple[object, ...], rank: Rank, job: Job | None) -> None:
+        line = rank[-1]
         self.key, self.profile, self.avoid, self.alone = key, line.family.profile, line.avoid, line.alone
         self.job = job  # if what it asks of a node depends on the job
-        self.lines: list[tuple[int, int, int, Line]] = []  # a heap, by job and first task
+        self.pin = self.profile.nodes[0] if self.profile.pinned else ""
+        # A displaced task holds its place under each limit, and hands it to its next attempt.
+        self.counters = () if line.displaced else self.profile.counters
         self.reserved: Node | None = None
-        self.checked = -1  # the version of the roster against which it was last found to fit or not
+        self.lines = {line: rank}
+        self.rank = rank  # of its most urgent line
+        self._heap = [rank]  # an entry counts only while it is the one in `lines`
 
-    def rank(self) -> tuple[int, int, int]:
-        job, number, _, _ = self.lines[0]
-        return -self.profile.priority, job, number
+    @property
+    def first(self) -> Line:
+        return self.rank[-1]
+
+    def set_rank(self, line: Line, rank: Rank | None) -> None:
+        """None takes the line out."""
+        lines, heap = self.lines, self._heap
+        if rank is None:
+            del lines[line]
+        else:
+            lines[line] = rank
+            heappush(heap, rank)
+        if len(heap) > 2 * len(lines) + 8:
+            heap[:] = lines.values()
+            heapify(heap)
+        while heap and lines.get(heap[0][-1]) is not heap[0]:
+            heappop(heap)
+        if heap:
+            self.rank = heap[0]
 
 
 class ReadyQueue:
     def __init__(self) -> None:
         self.shapes: dict[tuple[object, ...], Shape] = {}
         self.news = False  # there is work that the nodes with room have not been offered
+        self.arrivals: list[Line] = []  # of which nobody has yet asked whether any node could run them
         self._time_limits_matter = False
-        self._by_pin: dict[str, dict[Shape, None]] = {}
+        self._by_pin: dict[str, list[Shape]] = {}  # most urgent first
 
     def push(self, task: Task, front: bool = False) -> None:
         family, past = task.family, task.past
@@ -110,10 +144,10 @@ class ReadyQueue:
         job, profile = line.family.job, line.family.profile
         particular = job if job.benched or job.spec.limit_per_node else None
         key = (
-            profile.priority,
             profile.cpus,
             profile.memory,
             profile.resources,
+            not line.displaced and profile.counters,
             profile.nodes,
             profile.excluded,
             profile.python,
@@ -122,38 +156,37 @@ class ReadyQueue:
             line.alone,
             particular,
         )
-        shape = self.shapes.get(key)
-        if shape is None:
-            shape = self.shapes[key] = Shape(key, line, particular)
-            self._by_pin.setdefault(_pin(shape), {})[shape] = None
-        shape.checked = -1
-        heapq.heappush(shape.lines, (job.id, number + line.alone * SUSPECT_SETBACK, id(line), line))
+        if shape := self.shapes.get(key):
+            self._set_rank(shape, line, _rank(line, number))
+        else:
+            shape = self.shapes[key] = Shape(key, _rank(line, number), particular)
+            insort(self._by_pin.setdefault(shape.pin, []), shape, key=_RANK)
+        line.shape = shape
+        self.arrivals.append(line)
         self.news = True
 
-    def advance(self, shape: Shape, shelved: bool = False) -> None:
-        """Called after tasks were taken from the shape's first line, or that line was shelved."""
-        job, _, _, line = shape.lines[0]
-        number = None if shelved else line.head()
-        if number is not None:
-            heapq.heapreplace(shape.lines, (job, number + line.alone * SUSPECT_SETBACK, id(line), line))
-            return
-        heapq.heappop(shape.lines)
-        line.filed = shelved
-        if not shape.lines:
-            self._remove(shape)
+    def advance(self, line: Line) -> None:
+        """Called after tasks were taken from the line."""
+        if line.shape is not None:
+            if (number := line.head()) is None:
+                self.shelve(line)
+                line.filed = False
+            else:
+                self._set_rank(line.shape, line, _rank(line, number))
+
+    def shelve(self, line: Line) -> None:
+        """Takes the line out, until the caller files it again."""
+        assert line.shape is not None
+        self._set_rank(line.shape, line, None)
+        line.shape = None
 
     def refile(self, job: Job) -> None:
         """Called when the job's lines may belong to other shapes, or have been emptied."""
-        lines = []
-        for shape in list(self.shapes.values()):
-            if mine := [entry[3] for entry in shape.lines if entry[0] == job.id]:
-                lines += mine
-                shape.lines = [entry for entry in shape.lines if entry[0] != job.id]
-                heapq.heapify(shape.lines)
-                if not shape.lines:
-                    self._remove(shape)
-        for line in lines:
-            self.file(line)
+        for family in job.families.values():
+            for line in family.lines.values():
+                if line.shape is not None:
+                    self.shelve(line)
+                    self.file(line)
 
     def tell_time_limits_apart(self, jobs: Iterable[Job]) -> None:
         """They matter only once a node has a lifetime, and a shape for each would slow every placement."""
@@ -162,25 +195,20 @@ class ReadyQueue:
             for job in jobs:
                 self.refile(job)
 
-    def _remove(self, shape: Shape) -> None:
+    def _set_rank(self, shape: Shape, line: Line, rank: Rank | None) -> None:
+        ordered = self._by_pin[shape.pin]
+        del ordered[bisect_left(ordered, shape.rank, key=_RANK)]
+        shape.set_rank(line, rank)
+        if shape.lines:
+            insort(ordered, shape, key=_RANK)
+            return
         del self.shapes[shape.key]
-        pin = _pin(shape)
-        del self._by_pin[pin][shape]
-        if not self._by_pin[pin]:
-            del self._by_pin[pin]
+        if not ordered:
+            del self._by_pin[shape.pin]
         if shape.reserved is not None:
             self.news = True
 
-    def shapes_for(self, node: Node) -> list[Shape]:
-        """Most urgent first."""
-        shapes = list(self._by_pin.get("", ()))
-        if len(shapes) < len(self.shapes):
-            for label in node.labels:
-                shapes += self._by_pin.get(label, ())
-        if len(shapes) > 1:
-            shapes.sort(key=Shape.rank)
-        return shapes
-
-
-def _pin(shape: Shape) -> str:
-    return shape.profile.nodes[0] if shape.profile.pinned else ""
+    def shapes_for(self, node: Node) -> Iterable[Shape]:
+        """Most urgent first. Any change to the queue spoils the rest."""
+        lists = [self._by_pin[pin] for pin in ("", *node.labels) if pin in self._by_pin]
+        return lists[0] if len(lists) == 1 else merge(*lists, key=_RANK)

@@ -416,7 +416,7 @@ class Scheduler:
         """No node will ever run these."""
         while task := line.pop():
             self.conclude(task, self.unreported(task, BROKEN, reason))
-        self.queue.refile(line.family.job)
+        self.queue.advance(line)
 
     # The end of a turn.
 

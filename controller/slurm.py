@@ -126,7 +126,7 @@ class SlurmConnector(Connector):
         sample, demand = self._sample, 0.0
         slots = sample.slots if sample.facts.boot or self._request.cpus else self.source.slots(1)
         for shape in self.controller.scheduler.queue.shapes.values():
-            for *_, line in shape.lines:
+            for line in shape.lines:
                 family, job = line.family, line.family.job
                 if job.held or job.awaits or line.head() is None or self._shortfall(family):
                     continue
@@ -174,9 +174,8 @@ class SlurmConnector(Connector):
     def _is_too_short(self, node: Node, now: float) -> bool:
         """Whether tasks wait that a new allocation could run, and this one has too little time left for."""
         return any(
-            now + (shape.profile.timeout or 0) > node.ends_at and not self._shortfall(shape.lines[0][3].family)
+            now + (shape.profile.timeout or 0) > node.ends_at and not self._shortfall(shape.first.family)
             for shape in self.controller.scheduler.queue.shapes.values()
-            if shape.lines
         )
 
     def _match_nodes(self, now: float) -> None:

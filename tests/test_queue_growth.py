@@ -1,0 +1,93 @@
+"""The controller's core, with nodes that end each task at once. Work is counted in calls, which load does not alter."""
+
+import cProfile
+import pstats
+
+import pytest
+
+from jobmesh.controller.core import ControllerCore
+from jobmesh.controller.settings import MAX_NODES
+from jobmesh.controller.store import Transient
+from jobmesh.protocols import messages as m
+from jobmesh.protocols import orders as o
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.tasks import EXITED, Condition, JobSpec, Profile
+
+MEMORY = 2**30
+
+
+class Mesh:
+    def __init__(self):
+        self.core = ControllerCore(Transient(), lambda job, text: None, "c", standing=True)
+        self.jobs, self.order = [], []
+
+    def send(self, message):
+        if type(message) is m.Assign:
+            self.order.append(message.job)
+
+    def join(self, name="a"):
+        node = self.core.roster.greeted(self, m.Facts(name, name, 2, MEMORY), None, 0.0)
+        self.core.roster.received(node, m.Holding("s", 0.0, [], []), 0.0)
+        return node
+
+    def submit(self, spec=None, **profile):
+        scheduler = self.core.scheduler
+        self.jobs.append(scheduler.open(len(self.jobs) + 1, "", spec or JobSpec()))
+        for step in (o.Define(0, Profile(**profile)), o.Add([(0, 0, b"", (), ())]), o.Seal()):
+            scheduler.apply(self.jobs[-1], step)
+        self.core.flush(0.0)
+
+    def drain(self, node, code=0):
+        self.core.flush(0.0)
+        while node.tasks:
+            key = next(iter(node.tasks))
+            ended = *key, node.tasks[key].attempt, EXITED, code, 1.0, 0.0, 0, "", b""
+            self.core.roster.received(node, m.Report(1, [], [ended], None), 0.0)
+            self.core.flush(0.0)
+        assert not self.core.scheduler.jobs
+
+
+WORK = {
+    "alike": lambda n: {},
+    "priorities": lambda n: {"priority": n * 7919 % 10007},
+    "memory sizes": lambda n: {"memory": 1000 + n},
+    "sizes that leave a CPU idle": lambda n: {"memory": MEMORY - n},
+    "one licence": lambda n: {"counters": (("solver", 1, 1),)},
+    "a chain that fails": lambda n: {"spec": JobSpec(conditions=(Condition("succeeded", n),) * (n > 0))},
+}
+
+
+@pytest.mark.parametrize("node_comes_late", [False, True])
+@pytest.mark.parametrize("work", WORK)
+def test_four_times_the_jobs_take_four_times_the_calls(work, node_comes_late, monkeypatch):
+    monkeypatch.setattr("jobmesh.controller.placement.MOST_PASSED_OVER", 5)
+
+    def run(size):
+        mesh = Mesh()
+        node = None if node_comes_late else mesh.join()
+        for number in range(size):
+            mesh.submit(**WORK[work](number))
+        mesh.drain(node or mesh.join(), code=int("fails" in work))
+
+    calls = []
+    for size in (100, 400):
+        profile = cProfile.Profile()
+        profile.runcall(run, size)
+        calls.append(pstats.Stats(profile).total_calls)
+    assert calls[1] < 4.4 * calls[0]
+
+
+def test_jobs_start_by_priority_and_then_in_order_whatever_they_ask_for():
+    mesh, priorities = Mesh(), [n * 7 % 5 for n in range(40)]
+    for number, priority in enumerate(priorities):
+        mesh.submit(priority=priority, memory=number % 3)
+    mesh.drain(mesh.join())
+    assert mesh.order == sorted(range(1, 41), key=lambda id: -priorities[id - 1])
+
+
+def test_one_node_too_many_is_refused_by_name():
+    mesh = Mesh()
+    for number in range(MAX_NODES):
+        mesh.join(f"n{number}")
+    with pytest.raises(JobmeshError, match="1000 nodes, which is its limit"):
+        mesh.join("one more")
