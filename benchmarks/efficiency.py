@@ -37,8 +37,8 @@ def run(nodes, lengths):
                 return time.perf_counter() - began, [seconds[number] for number in range(len(lengths))]
 
 
-def busy_share(nodes, slots, length, seconds=SECONDS_PER_POINT):
-    elapsed, own = run(nodes, [length] * (slots * max(4, int(seconds / (length + 0.001)))))
+def busy_share(nodes, slots, length):
+    elapsed, own = run(nodes, [length] * (slots * max(4, int(SECONDS_PER_POINT / (length + 0.001)))))
     return sum(own) / slots / elapsed
 
 
@@ -62,11 +62,14 @@ def delayed(url, round_trip):
 
 def short_tasks():
     with agent() as node, delayed(node.url, 0.05) as far:
-        links = {"on loopback": node.url, "with a 50 ms round trip": far}
-        rows = [[name, *(f"{busy_share(url, 2, length):.0%}" for length in LENGTHS)] for name, url in links.items()]
-    print_table(
-        "The share of two slots that is busy, by task length", ["", *(f"{n * 1000:g} ms" for n in LENGTHS)], rows
-    )
+        links = {"On loopback": node.url, "With a 50 ms round trip": far}
+        shares = {name: {length: busy_share(url, 2, length) for length in LENGTHS} for name, url in links.items()}
+    rows = []
+    for name, busy in shares.items():
+        enough = [f"{n * 1000:g} ms" for n in LENGTHS if all(busy[longer] >= 0.9 for longer in LENGTHS if longer >= n)]
+        rows.append([name, *(f"{share:.0%}" for share in busy.values()), enough[0] if enough else "none of these"])
+    headings = ["", *(f"{n * 1000:g} ms" for n in LENGTHS), "Shortest at 90%"]
+    print_table("The share of two slots that is busy, by task length", headings, rows)
 
 
 def skew():
@@ -84,17 +87,7 @@ def skew():
     print_table("Skewed run times on two nodes of two slots", ["", "jobmesh", "Greedy", "Difference"], rows)
 
 
-def wide():
-    with agent(slots=250) as node:
-        rows = [["250 slots on one agent", f"{busy_share(node.url, 250, 1.0, 10):.0%}"]]
-    with contextlib.ExitStack() as stack:
-        urls = [stack.enter_context(agent(f"n{number}")).url for number in range(100)]
-        rows.append(["100 agents of two slots", f"{busy_share(urls, 200, 1.0, 10):.0%}"])
-    print_table("Ten rounds of 1 s tasks", ["", "Busy"], rows)
-
-
 def main():
     with workplace():
         short_tasks()
         skew()
-        wide()

@@ -12,19 +12,15 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
+
 from benchmarks.common import ROOT, print_table, shell, wait_until, workplace
+from benchmarks.usage import cpu_seconds
 from jobmesh.controller import embed
 from jobmesh.protocols.tasks import Command, JobSpec, Profile
 
 PORT_FILE = "home/controller.lock"
-
-
-def cpu_seconds(pid):
-    return sum(int(path.read_text().split()[0]) for path in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
-
-
-def resident_bytes(pid):
-    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+IDLE_SECONDS = 5
 
 
 @contextlib.contextmanager
@@ -42,62 +38,100 @@ def controller():
             process.wait()
 
 
+def simulated(port, count, slots):
+    return [[sys.executable, "-m", "benchmarks.simulated_agents", str(port), str(count), str(slots)]]
+
+
+def real(port, count, slots):
+    options = ["--join", f"127.0.0.1:{port}", "--slots", str(slots)]
+    log = f"{os.getcwd()}/agents.log"
+    return [["twistd", "-n", "--pidfile=", "-l", log, "agent", "--name", f"n{n}", *options] for n in range(count)]
+
+
 @contextlib.contextmanager
-def simulated_agents(client, port, count, slots):
-    command = [sys.executable, "-m", "benchmarks.simulated_agents", str(port), str(count), str(slots)]
-    with subprocess.Popen(command, cwd=ROOT) as process:
-        try:
-            wait_until(lambda: time.sleep(0.3) or sum(n["state"] == "up" for n in client.ask("nodes")) == count, 120)
-            yield
-        finally:
+def agents(client, commands, count):
+    processes = []
+    try:
+        for command in commands:
+            processes.append(subprocess.Popen(command, cwd=ROOT))
+        wait_until(lambda: time.sleep(0.3) or sum(n["state"] == "up" for n in client.ask("nodes")) == count, 600)
+        yield
+    finally:
+        for process in processes:
             process.kill()
+            process.wait()
 
 
-def submit(client, count, seconds=0.0, held=True):
-    job = client.open(JobSpec(held=held), follow=False)
-    profile = job.define(Profile())
+def submit(client, count, seconds=0.0):
+    """Returns the id of the job, which is held."""
+    job = client.open(JobSpec(held=True), follow=False)
+    profile = job.define(Profile(cwd=b"/"))
     for number in range(1, count + 1):
-        job.add(number, profile, Command(b"sleep %g # data/sample-%d.csv" % (seconds, number)).pack())
+        job.add(number, profile, Command([b"/bin/sleep", b"%g" % seconds], title=f"data/sample-{number}.csv").pack())
         if number % 20_000 == 0:
             job.wait_until_stored()
     job.seal()
-    id = job.wait_until_stored()
-    client.ask("hold", job=id, held=False)
-    return id
+    return job.wait_until_stored()
 
 
-def cpu_per_task(nodes, slots, tasks, seconds):
-    """Returns the controller's CPU per task, its CPU per idle node and second, and the oldest heartbeat seen."""
-    with controller() as (pid, port, client), simulated_agents(client, port, nodes, slots):
+def measure(kind, nodes, slots, tasks, seconds):
+    """Returns the table's row, and the controller's CPU seconds per task and per idle node and second."""
+    with controller() as (pid, port, client), agents(client, kind(port, nodes, slots), nodes):
+        time.sleep(2)
         before = cpu_seconds(pid)
-        time.sleep(3)
-        idle = (cpu_seconds(pid) - before) / 3
+        time.sleep(IDLE_SECONDS)
+        idle = (cpu_seconds(pid) - before) / IDLE_SECONDS
         before, began, oldest = cpu_seconds(pid), time.perf_counter(), 0.0
         job = submit(client, tasks, seconds)
-        while client.ask("jobs")[0]["ended"] is None:
-            time.sleep(2)
-            oldest = max(oldest, *(node["heartbeat_age"] for node in client.ask("nodes")))
-        busy = cpu_seconds(pid) - before - idle * (time.perf_counter() - began)
-        assert client.ask("wait", job=job)["succeeded"] == tasks
-        assert "Lost the link" not in Path("controller.log").read_text()
-    return busy / tasks, idle / nodes, oldest
+        client.ask("hold", job=job, held=False)
+        while (view := client.ask("jobs")[0])["ended"] is None:
+            time.sleep(1)
+            asked = time.perf_counter()  # A slow answer means a stall, which every beat has waited out too.
+            ages = [node["heartbeat_age"] for node in client.ask("nodes")]
+            oldest = max(oldest, *ages, time.perf_counter() - asked)
+        per_task = (cpu_seconds(pid) - before - idle * (time.perf_counter() - began)) / tasks
+        assert view["succeeded"] == tasks and "Lost the link" not in Path("controller.log").read_text()
+    rate = tasks / (view["ended"] - view["started"])
+    return (
+        [
+            f"{nodes:,} {kind.__name__} of {slots} slots",
+            f"{tasks:,} of {seconds:g} s",
+            f"{rate:,.0f} /s",
+            f"{rate * seconds / nodes / slots:.0%}" if kind is real else "",
+            f"{per_task * 1e6:.0f} µs",
+            f"{idle / nodes * 1e6:.0f} µs/s",
+            f"{oldest:.1f} s",
+        ],
+        per_task,
+        idle / nodes,
+    )
 
 
 def memory_per_task(tasks):
     with controller() as (pid, _, client):
-        before = resident_bytes(pid)
-        submit(client, tasks)
+        before = psutil.Process(pid).memory_info().rss
+        client.ask("hold", job=submit(client, tasks), held=False)
         assert json.loads(shell("jobmesh jobs --json"))[0]["waiting"] == tasks
-        return (resident_bytes(pid) - before) / tasks
+        return (psutil.Process(pid).memory_info().rss - before) / tasks
+
+
+MESHES = [
+    (real, 1, 250, 5000, 1.0),
+    (real, 100, 2, 4000, 1.0),
+    (simulated, 4, 64, 500_000, 0.0),
+    (simulated, 1000, 64, 128_000, 20.0),
+    (simulated, 1000, 64, 1_000_000, 1.0),
+]
 
 
 def main():
-    rows = []
-    for nodes, slots, tasks, seconds in ((4, 64, 200_000, 0.0), (1000, 64, 200_000, 3.0)):
-        task, node, oldest = cpu_per_task(nodes, slots, tasks, seconds)
-        mesh = f"{nodes:,} nodes of {slots} slots, {tasks:,} tasks of {seconds:g} s"
-        rows.append([mesh, f"{task * 1e6:.0f} µs", f"{node * 1e6:.0f} µs/s", f"{oldest:.1f} s"])
-    print_table(
-        "The controller's CPU, with TLS and the journal", ["", "Per task", "Per idle node", "Oldest beat"], rows
+    rows, per_task, per_node = zip(*(measure(*mesh) for mesh in MESHES), strict=True)
+    headings = ["Agents", "Tasks", "Rate", "Slots busy", "CPU per task", "CPU per idle node", "Oldest beat"]
+    print_table("One controller, with TLS and the journal", headings, rows)
+    nodes, slots = MESHES[-1][1:3]
+    rate = (1 - nodes * per_node[-1]) / per_task[-1]
+    print(f"\nWith a million tasks queued, each takes {memory_per_task(1_000_000):.0f} bytes.")
+    print(
+        f"By the last row, one core serves {nodes:,} nodes and {rate:,.0f} tasks a second. That keeps "
+        f"{nodes * slots:,} slots busy with tasks of {nodes * slots / rate:.1f} s."
     )
-    print(f"\nMemory per queued task, with a million queued: {memory_per_task(1_000_000):.0f} bytes")

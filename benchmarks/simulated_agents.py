@@ -41,7 +41,7 @@ class SimulatedAgent:
     def flush(self):
         while self.free and self.waiting:
             key, payload = self.waiting.popleft()
-            if seconds := float(Command.unpack(payload).line.split()[1]) * random.uniform(0.5, 1.5):
+            if seconds := float(Command.unpack(payload).line[1]) * random.uniform(0.5, 1.5):
                 self.free -= 1
                 self.started.append(key)
                 self.reactor.callLater(seconds, self.end, key, seconds)
