@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 from twisted.logger import Logger
 
+from jobmesh.controller.explain import certificate_warning
 from jobmesh.controller.model import Job
+from jobmesh.controller.steps import StepCheck
 from jobmesh.controller.store import Follower
 from jobmesh.protocols import orders as o
 from jobmesh.protocols.codec import Message, from_row
 from jobmesh.protocols.messages import LEAST_PATIENCE_SECONDS, Input
-from jobmesh.protocols.tasks import MAX_ARRAY_TASKS, STOP_GRACE_SECONDS, JobSpec, Profile
+from jobmesh.protocols.tasks import STOP_GRACE_SECONDS, JobSpec
 
 if TYPE_CHECKING:
     from jobmesh.controller.database import JobRow
@@ -26,8 +28,9 @@ _log = Logger(namespace="jobmesh.controller")
 class Intake:
     """How far a job's steps have come."""
 
-    def __init__(self, id: int, stored: int) -> None:
+    def __init__(self, id: int, stored: int, restored: Job | None = None) -> None:
         self.id, self.received, self.stored = id, stored, stored
+        self.check = StepCheck(stored > 0, restored)
         self.refusal = ""
         self.clients: set[ClientSession] = set()
         self.orphan_timer: Any = None
@@ -47,7 +50,7 @@ class Desk:
 
     def adopt(self, job: Job) -> None:
         """For a job that was rebuilt from the journal."""
-        self.watch_for_orphan(self.intakes.setdefault(job.token, Intake(job.id, job.steps)))
+        self.watch_for_orphan(self.intakes.setdefault(job.token, Intake(job.id, job.steps, job)))
 
     def watch_for_orphan(self, intake: Intake, hung_up: bool = False, nearby: bool = False) -> None:
         """A job outlives its client, but must not wait for ever for tasks or input that will not come."""
@@ -126,8 +129,10 @@ class ClientSession:
     def attend(self, job: int) -> None:
         """Tells it what it has missed of why the job waits."""
         if job not in self.jobs:
+            nodes = () if self.jobs else self.controller.roster.by_name.values()
+            warnings = filter(None, map(certificate_warning, nodes))
             self.jobs.add(job)
-            texts = [text for text in self._desk.standing_notices(job) if text not in self._told]
+            texts = [text for text in (*self._desk.standing_notices(job), *warnings) if text not in self._told]
             self._told.update(texts)
             if texts:
                 self.follower.send([o.Notice(text) for text in texts])
@@ -185,7 +190,7 @@ class ClientSession:
             self.follower.send([o.Accepted(token, intake.id, number + 1)])
         elif number > intake.received:
             self._refuse(token, intake, "the controller has lost part of this job")
-        elif fault := _fault(step):
+        elif fault := intake.check.fault(step):
             self._refuse(token, intake, fault)
         else:
             intake.received += 1
@@ -249,19 +254,3 @@ class ClientSession:
         verbs = Request if hasattr(Request, ask.verb) else import_module("jobmesh.controller.reports").Reports
         request = verbs(self.controller, answer, self.attend)
         self.controller.store.in_turn(lambda: request.serve(ask.verb, arguments))
-
-
-def _fault(step: Message) -> str:
-    """Why a step cannot be taken, if it cannot."""
-    if isinstance(step, o.AddArray):
-        count = sum(len(range(*row)) for row in step.ranges)
-        if count > MAX_ARRAY_TASKS:
-            return f"an array of {count:,} tasks is past the limit of {MAX_ARRAY_TASKS:,}"
-    elif isinstance(step, o.Define):
-        profile = Profile(*step.profile)
-        if profile.cpus < 1 or profile.memory < 0 or any(amount < 0 for _, amount in profile.resources):
-            return "a task needs at least one CPU, and no negative amount of anything"
-        for name, amount, capacity in profile.counters:
-            if not 0 < amount <= capacity:
-                return f"a task asks for {amount} of {name}, and there are {capacity} in all"
-    return ""

@@ -14,9 +14,17 @@ def node_state(node: Node) -> str:
     return "lost" if node.expired else "connecting" if node.peer else "away"
 
 
+def certificate_warning(node: Node) -> str:
+    if node.certified_until is None:
+        return ""
+    from jobmesh.protocols.credentials import expiry_warning
+
+    return expiry_warning(f"{node.name}'s certificate", node.certified_until)
+
+
 def obstacle(scheduler: Scheduler, roster: Roster, family: Family) -> str:
     """What keeps these tasks from every node, however long they wait their turn. Empty if nothing does."""
-    nodes, job = list(roster.by_name.values()), family.job
+    nodes, job = roster.by_name.values(), family.job
     able = []
     for node in nodes:
         if could_run(node, family.profile):

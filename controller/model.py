@@ -154,7 +154,7 @@ class Source:
         self.slots: Callable[[int], int] = lambda offered: offered
         self.problem = ""
         self.greeted = False
-        self.departing = self.parted = False  # it is no longer listed; and its agent has heard so
+        self.departing = self.parted = False  # it is no longer listed; and its agent holds nothing of ours
         # For a source that makes nodes when there is work: why none of them could run these tasks, if so.
         self.shortfall: Callable[[Family], str] | None = None
         self.status = ""  # what such a source waits for, once that is worth telling

@@ -66,7 +66,7 @@ class Roster:
         node.labels = {name, *(f"@{group}" for group in (*facts.groups, *(source.groups if source else ())))}
         if source is not None:
             node.labels.add(source.spelling)
-            source.greeted = True
+            source.greeted, source.parted = True, False
         if facts.lifetime is not None:
             node.ends_at = now + facts.lifetime
             self._scheduler.queue.tell_time_limits_apart(self._scheduler.jobs.values())
@@ -115,6 +115,8 @@ class Roster:
         node.peer, node.engaging, node.problem = None, False, reason
         self._take_down(node)
         if dead:
+            if node.source is not None:
+                node.source.parted = True
             self._expire(node)
             lost = len(node.running)
             for task in reversed(list(node.tasks.values())):
@@ -200,8 +202,6 @@ class Roster:
             for key in m.Leaving(*message).killed:
                 if key in node.tasks:
                     self._started(node, [node.tasks[key]], now)
-            if node.source is not None:
-                node.source.parted = True
             self.unlinked(node, node.dismissal or "its agent was stopped", dead=True, now=now, blame=False)
             if peer is not None:
                 peer.drop("its agent was stopped")
@@ -296,7 +296,7 @@ class Roster:
             return
         offsets = task.offsets = task.offsets or {}
         if output.offset != offsets.get(output.stream, 0):
-            raise ValueError(f"output of task {output.task} does not continue at the byte where it stopped")
+            raise JobmeshError(f"output of task {output.task} does not continue at the byte where it stopped")
         self._started(node, [task], now)
         node.confirm_soon = True
         try:

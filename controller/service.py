@@ -12,16 +12,19 @@ from jobmesh.controller.connectors import Connector, make_connector
 from jobmesh.controller.core import ControllerCore
 from jobmesh.controller.departures import Departures
 from jobmesh.controller.desk import Desk
+from jobmesh.controller.explain import certificate_warning
 from jobmesh.controller.local_agent import Child
 from jobmesh.controller.model import Node, Source
 from jobmesh.controller.settings import MAX_NODES, NodeSpec, Settings
 from jobmesh.controller.store import Store, Transient
+from jobmesh.controller.undertaker import Undertaker
 from jobmesh.protocols.addresses import home
 from jobmesh.protocols.codec import Message
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.link import Link, Listener
-from jobmesh.protocols.messages import Facts, Fetch
+from jobmesh.protocols.messages import Facts, Fetch, Prepare
 from jobmesh.protocols.reactors import Alarm, Reactor
+from jobmesh.protocols.tasks import Profile
 
 if TYPE_CHECKING:
     from jobmesh.controller.dashboard import Dashboard
@@ -64,6 +67,8 @@ class Controller:
             standing=home is not None,
             node_timeout=settings.node_timeout,
         )
+        self.core.open_ended |= settings.open_ended
+        self.undertaker = Undertaker(self.identity, settings.ssh)
         self.scheduler, self.roster = self.core.scheduler, self.core.roster
         self.scheduler.on_finished += [self.desk.finished, self.store.finished]
         self.after_flush: list[Callable[[], object]] = []
@@ -196,6 +201,7 @@ class Controller:
         def hang_up() -> None:
             for link in list(self.links):
                 link.close()
+            self.undertaker.close()
             closed()
 
         def after_last_commit() -> None:
@@ -231,16 +237,16 @@ class _AgentLink:
         link.last_word = facts.last_word
         self.node.clock_offset = facts.clock - time.time()
         if link.certified_until is not None and link.certified_until != self.node.certified_until:
-            from jobmesh.protocols.credentials import expiry_warning
-
             self.node.certified_until = link.certified_until
-            if warning := expiry_warning(f"{self.node.name}'s certificate", link.certified_until):
+            if warning := certificate_warning(self.node):
                 controller.desk.notify(None, warning)
         if source is None:
             link.silence_limit = 6  # The agent gives up first, and dials again.
         _log.info("Linked to {name}", name=self.node.name)
 
     def send(self, message: Message) -> None:
+        if type(message) is Prepare and self._controller.home is None and not Profile(*message.profile).movable:
+            self._controller.undertaker.note(self.node.source)
         self._messages.append(message)
         self._controller.unsent[self] = None
 

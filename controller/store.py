@@ -11,6 +11,7 @@ from typing import Protocol
 from jobmesh.controller.model import Job, Ledger, Node, Task
 from jobmesh.protocols import orders as o
 from jobmesh.protocols.codec import Message
+from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import BlobData
 from jobmesh.protocols.spool import CHUNK_BYTES, Spool, spool_failure
 from jobmesh.protocols.tasks import Result
@@ -48,6 +49,8 @@ class Store(Ledger, Protocol):
 
 
 def blob_pieces(job: int, blob: int, offset: int, size: int, read: Callable[[int], bytes]) -> Iterator[Message]:
+    if not 0 <= offset <= size:
+        raise JobmeshError(f"blob {blob} of job {job} has no byte {offset}")
     while True:
         data = read(offset)
         yield BlobData(job, blob, offset, data, offset + len(data) >= size)

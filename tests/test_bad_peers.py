@@ -14,10 +14,13 @@ from twisted.internet.defer import Deferred
 from jobmesh import Cluster
 from jobmesh.protocols import credentials, tls
 from jobmesh.protocols import messages as m
+from jobmesh.protocols import orders as o
 from jobmesh.protocols.addresses import Address
 from jobmesh.protocols.codec import pack, to_row, unpack
 from jobmesh.protocols.link import Link
-from jobmesh.protocols.tasks import Command, Profile
+from jobmesh.protocols.tasks import EXITED, Command, Condition, JobSpec, Profile
+from tests.support.daemons import ask
+from tests.support.processes import jobmesh
 
 CONVERSATIONS = int(os.environ.get("JOBMESH_FUZZ", "100"))
 ODD = {
@@ -145,3 +148,70 @@ async def dismiss(home, agent, engage):
     peer = Peer(home, agent.port, "controller", "")
     await peer.say([*engage, *rows(m.Dismiss())], m.Leaving)
     await peer.leave()
+
+
+def restarts_whole(mesh, controller):
+    """What it has stored must be fit to replay."""
+    assert "Traceback" not in controller.log, controller.log[controller.log.index("Traceback") :]
+    assert controller.process.poll() is None
+    controller.kill()
+    mesh.controller("-S", "2/:")
+    for job in ask("jobs", "--all"):
+        if job["ended"] is None:
+            jobmesh("cancel", str(job["id"]))
+    assert jobmesh("run", "--controller", "home", "echo", ":::", "well").stdout == "well\n"
+
+
+@pytest.mark.timeout(240 + CONVERSATIONS)
+async def test_a_controller_outlives_bad_steps_and_questions(mesh, home):
+    port, chance, refusals = mesh.listening_controller("-S", "2/:"), random.Random(2), 0
+    controller, command = mesh.daemons[-1], Command(b"true").pack()
+    for number in range(CONVERSATIONS):
+        peer, token = Peer(home, port, "client", None), f"t{number}"
+        steps = [
+            o.Open(JobSpec("x", limit=2, conditions=(Condition("ended", 1, 1),) * (number % 2), hold_after=("x", 9))),
+            o.Define(0, profile(counters=(("c", 1, 2),))),
+            o.Put(1, 0, b"data"),
+            o.Add([(1, 0, command, (1,), ()), (2, 0, command, (), (1,))]),
+            o.AddArray([(3, 5, 1)], 0, command),
+            o.Seal(),
+        ]
+        said = rows(*(o.Submit(token, at, to_row(step)) for at, step in enumerate(steps)), o.Follow(token, 0))
+        said = spoiled(said + rows(m.Input(1, 1, 0, b"in"), o.Ask(1, "cancel", {"job": token, "tasks": [4]})), chance)
+        print(number, str(said)[:2000])
+        await peer.say([*said, *rows(o.Ask(2, "jobs", {"finished": 1}))], o.Answer)
+        refusals += await peer.leave() or any(type(message) is o.Refused for message in peer.heard)
+        assert "Traceback" not in controller.log, controller.log[controller.log.index("Traceback") :]
+    assert CONVERSATIONS / 10 < refusals < CONVERSATIONS * 0.8
+    restarts_whole(mesh, controller)
+
+
+@pytest.mark.timeout(240 + CONVERSATIONS)
+async def test_a_controller_outlives_bad_reports(mesh, home):
+    port, chance, assigned = mesh.listening_controller(), random.Random(3), 0
+    controller = mesh.daemons[-1]
+    jobmesh("submit", "--array", "1-1000000", "--wrap", "true")
+    for number in range(CONVERSATIONS):
+        facts = m.Facts(f"n{number}", f"b{number}", 2, 2**30, (("x", 1),), lifetime=1e6, last_word=b"12345678")
+        peer = Peer(home, port, "agent", spoiled(facts, chance) if number % 4 == 0 else facts)
+        await peer.say([], m.Engage)
+        await peer.say(rows(m.Holding("s", 1.0, [], [])), m.Resume)
+        if assign := await peer.say([], m.Assign if number % 4 else None):
+            assigned += 1
+            key = assign.job, *assign.tasks[0][:2]
+            said = rows(
+                m.Beat(2.0, 1.0, 0.1),
+                m.Output(*key, 1, 0, b"out"),
+                m.Fetch(assign.job, 1, 0),
+                m.Consumed(*key[:2], 0),
+                m.Chatter(assign.job, 1, b"x"),
+                m.Report(1, [key], [(*key, EXITED, 0, 1.0, 1.0, 1, "", b"")], [key]),
+                m.Holding("s", 3.0, [(*key, 1.0)], [assign.job]),
+            )
+            print(number, said := spoiled(said, chance))
+            await peer.say(said)
+        await peer.say(rows(m.Leaving()))
+        await peer.leave()
+        assert "Traceback" not in controller.log, controller.log[controller.log.index("Traceback") :]
+    assert assigned == CONVERSATIONS - len(range(0, CONVERSATIONS, 4))
+    restarts_whole(mesh, controller)

@@ -125,6 +125,16 @@ def test_a_no_requeue_task_ends_as_lost_with_its_node(mesh):
     assert "must not run twice" in run.communicate(timeout=30)[1] and run.returncode == 1
 
 
+@pytest.mark.parametrize("reach", ["agent", "ssh"])
+def test_a_killed_runs_no_requeue_tasks_are_ended_by_its_undertaker(mesh, request, reach):
+    node = mesh.agent("a").url if reach == "agent" else request.getfixturevalue("sshd").host() and "host1"
+    run = start_jobmesh("run", "--no-requeue", "--wd", os.getcwd(), "-S", node, f"{ANNOUNCE}; sleep", ":::", "600")
+    ((_, pid),) = started(1)
+    run.kill()
+    run.communicate(timeout=30)
+    wait_until(lambda: not is_alive(int(pid)))
+
+
 def test_a_failed_rerun_says_that_it_was_one(mesh):
     agents = {name: mesh.agent(name) for name in "ab"}
     nodes = ",".join(agent.url for agent in agents.values())
