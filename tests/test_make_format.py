@@ -199,6 +199,23 @@ def test_the_limit_on_includes():
     assert capped("-f", "0.ini").stderr == "jobmesh: 32.ini:1: includes are nested deeper than the limit of 32\n"
 
 
+def test_a_file_is_placed_where_it_is_first_included_and_counts_where_it_is_last():
+    write(
+        {"a.ini": "x = a\n[first]\nout:\n  a\n", "b.ini": "include a.ini\nx = b\n[second]\ny = 1\n[first]\nout:\n  b\n"}
+    )
+    mariofile("include b.ini\ninclude a.ini\n")
+    assert reader.unparse(reader.read("mario.ini")) == "x = a\n\n[first]\nout:\n  a\n\n[second]\ny = 1\n"
+
+
+def test_including_a_file_again_costs_nothing_for_its_sections(monkeypatch):
+    write({"common.ini": "".join(f"[common{n}]\nx = 1\n" for n in range(200))})
+    write({f"{n}.ini": f"include common.ini\n[own{n}]\nx = 1\n" for n in range(200)})
+    mariofile("".join(f"include {n}.ini\n" for n in range(200)))
+    merges, merge = [], reader._merge
+    monkeypatch.setattr(reader, "_merge", lambda *arguments: merges.append(merge(*arguments)))
+    assert len(reader.read("mario.ini")) == 401 and len(merges) < 2000
+
+
 def test_the_limit_on_size():
     Path("mario.ini").write_bytes(b"out:\n  true\n".rjust(16 * 2**20, b"#").replace(b"#out", b"\nout"))
     assert capped().stdout == "true\n"

@@ -48,42 +48,65 @@ class _Statement(NamedTuple):
     numbers: list[int]
 
 
+class _File(NamedTuple):
+    includes: list[str]  # real paths
+    sections: list[tuple[str, Section]]  # its own
+
+
 def read(path: str) -> dict[str, Section]:
     """The sections in their order of precedence, lowest first."""
-    return _read(path, "", (), {})
+    files: dict[str, _File] = {}
+    last_included = list(_from_the_end(_read(path, "", {}, files), files, set()))[::-1]
+    # Where a file is first included gives its names their places, and where it is last included their values.
+    # So it is merged twice, however often it is included.
+    sections: dict[str, Section] = {}
+    for file in (*files.values(), *last_included) if len(files) > 1 else last_included:
+        for name, section in file.sections:
+            _merge(sections, name, section)
+    return sections
 
 
-def _read(path: str, site: str, chain: tuple[str, ...], known: dict[str, dict[str, Section]]) -> dict[str, Section]:
-    """`site` is the include line that names the file, and `chain` the files that led to that line."""
+def _from_the_end(identity: str, files: dict[str, _File], seen: set[str]) -> Iterator[_File]:
+    if identity not in seen:
+        seen.add(identity)
+        yield files[identity]
+        for included in reversed(files[identity].includes):
+            yield from _from_the_end(included, files, seen)
+
+
+def _read(path: str, site: str, chain: dict[str, str], files: dict[str, _File]) -> str:
+    """Adds the file to `files` after those that it includes, and returns its real path.
+
+    `site` is the include line that names the file, and `chain` the files that led to that line, by their real paths.
+    """
     identity = os.path.realpath(path)
-    if identity in map(os.path.realpath, chain):
-        raise JobmeshError(f"{site}the includes form a cycle: {' -> '.join((*chain, path))}")
+    if identity in chain:
+        raise JobmeshError(f"{site}the includes form a cycle: {' -> '.join((*chain.values(), path))}")
     if len(chain) > MAX_INCLUDE_DEPTH:
         raise JobmeshError(f"{site}includes are nested deeper than the limit of {MAX_INCLUDE_DEPTH}")
-    if identity in known:
-        return known[identity]
-    sections = {TOP: Section({}, None)}
+    if identity in files:
+        return identity
+    file = _File([], [])
     name, body, at_top = TOP, list[_Statement](), True
     for statement in _statements(path, _lines(path, site)):
         first, where = statement.lines[0], f"{path}:{statement.numbers[0]}: "
         if at_top and (include := _INCLUDE.fullmatch(first)):
             _refuse_indented(path, statement)
             included = os.path.join(os.path.dirname(path), include[1])
-            for included_name, section in _read(included, where, (*chain, path), known).items():
-                _merge(sections, included_name, section)
+            file.includes.append(_read(included, where, {**chain, identity: path}, files))
             continue
         at_top = False
         if first.startswith("[") and ((first.endswith("]") and ": " not in first) or _colon(first) is None):
             _refuse_indented(path, statement)
-            _merge(sections, name, _section(path, name, body))
+            file.sections.append((name, _section(path, name, body)))
             name, body = first[1:-1].strip(), []
             if not first.endswith("]") or not name.isidentifier():
                 raise JobmeshError(f"{where}a header is [NAME] alone on its line, with letters, digits and _ in NAME")
         else:
             body.append(statement)
-    _merge(sections, name, _section(path, name, body))
-    known[identity] = sections
-    return sections
+    file.sections.append((name, _section(path, name, body)))
+    files[identity] = file
+    return identity
 
 
 def _lines(path: str, site: str) -> Iterable[str]:
