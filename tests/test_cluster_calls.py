@@ -460,6 +460,16 @@ def test_a_held_gil_at_either_end_is_not_taken_for_death(mesh):
         assert call.result() == 0 and lines("ledger") == ["ran"]
 
 
+def test_a_cluster_that_takes_no_task_leaves_no_job(mesh):
+    mesh.controller("-S", mesh.agent().url)
+    with Cluster.connect() as cluster:
+        for name in ("first", "unused", "second"):
+            with cluster.group(name) as group:
+                assert name == "unused" or group.spawn(["true"]).wait() == 0
+    Cluster.connect().kill_workers()
+    assert [job["name"] for job in ask("jobs")] == ["first", "second"]
+
+
 def test_through_a_standing_controller(mesh):
     mesh.controller("-S", mesh.agent().url)
     with Cluster.connect(setup="export A=1") as cluster:

@@ -6,7 +6,7 @@ import tempfile
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from jobmesh.controller.client import JobHandle
@@ -63,7 +63,7 @@ class Blob:
 class Blobs:
     """Knows them by their contents, so an object that has changed is sent again. Comparing is quicker than hashing."""
 
-    def __init__(self, job: JobHandle) -> None:
+    def __init__(self, job: Callable[[], JobHandle]) -> None:
         self._job = job
         self._lock = threading.RLock()
         self._live: weakref.WeakValueDictionary[tuple[int, int, int], Blob] = weakref.WeakValueDictionary()
@@ -79,7 +79,7 @@ class Blobs:
             alike = [self._live.get(key) for key in keys]
             blob = next((other for other in alike if other is not None and other.holds(pieces)), None)
             if blob is None:
-                blob = Blob(self._job, size, b"".join(pieces) if size <= INLINE_BYTES else self._shelve(pieces, size))
+                blob = Blob(self._job(), size, b"".join(pieces) if size <= INLINE_BYTES else self._shelve(pieces, size))
                 self._live[keys[alike.index(None) if None in alike else blob.number % LOOK_ALIKES]] = blob
             self._keep(blob)
             return blob

@@ -74,7 +74,8 @@ class Pump:
     def __init__(self, client: Client) -> None:
         self.client = client
         self.lock = threading.RLock()
-        self.sessions: dict[str, Session] = {}  # by token
+        self.sessions: set[Session] = set()
+        self._dismissed: list[Session] = []
         self.ended = False
         self.callbacks = Callbacks()
         self._by_id: dict[int | str, Session] = {}
@@ -95,23 +96,30 @@ class Pump:
         if self.ended:
             self._thread.join()
 
+    def dismiss(self, session: "Session") -> None:
+        """Finishes a session that has no job, and so will hear of no end."""
+        self._dismissed.append(session)
+        self.client.wake()
+
     def _run(self) -> None:
         reason = "the cluster was shut down"
         try:
             while not self.ended:
                 for event in self.client.next_events(self._send_due_batches()):
                     self._route(event)
+                while self._dismissed:
+                    self._finish(self._dismissed.pop(), reason)
         except BaseException as error:
             reason = str(error) if isinstance(error, JobmeshError) else f"the cluster's thread has failed: {error!r}"
         finally:
-            for session in list(self.sessions.values()):
+            for session in list(self.sessions):
                 self._finish(session, reason)
             self.client.close()
             self.callbacks.close()
 
     def _send_due_batches(self) -> float | None:
         """Returns the seconds until the next is due."""
-        waits = [session.send_due_batch() for session in list(self.sessions.values()) if session.batch is not None]
+        waits = [session.send_due_batch() for session in list(self.sessions) if session.batch is not None]
         return min(waits) if waits else None
 
     def _route(self, event: Message) -> None:
@@ -123,7 +131,7 @@ class Pump:
             return
         if (session := self._by_id.get(event[0])) is None:
             with self.lock:
-                self._by_id = {key: s for s in self.sessions.values() for key in (s.job.id, s.job.token)}
+                self._by_id = {key: s for s in self.sessions if s.opened for key in (s.job.id, s.job.token)}
             if (session := self._by_id.get(event[0])) is None:
                 return
         if isinstance(event, o.Finished):
@@ -136,6 +144,6 @@ class Pump:
 
     def _finish(self, session: "Session", reason: str) -> None:
         with self.lock:
-            del self.sessions[session.job.token]
+            self.sessions.remove(session)
             self.ended, self._by_id = not self.sessions, {}
         session.finish(reason)

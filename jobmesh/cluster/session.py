@@ -22,6 +22,7 @@ from jobmesh.protocols.tasks import BROKEN, CANCELLED, STOP_GRACE_SECONDS, JobSp
 if TYPE_CHECKING:
     from jobmesh.cluster.batches import Batch
     from jobmesh.cluster.pump import Pump
+    from jobmesh.controller.client import JobHandle
     from jobmesh.staging import Stager
 
 NODES_SECONDS = 2.0
@@ -54,6 +55,7 @@ class Work(Protocol):
 class Session:
     def __init__(self, pump: "Pump", spec: JobSpec) -> None:
         self.pump, self.client = pump, pump.client
+        self.is_standing = not self.client.connection.in_process
         self.inherited = False  # from the parent, across fork()
         self.closed = False
         self.failure = ""
@@ -74,9 +76,21 @@ class Session:
         with pump.lock:
             if pump.ended:
                 raise RuntimeError("cannot schedule new futures after shutdown")
-            self.job = self.client.open(spec)
-            pump.sessions[self.job.token] = self
+            pump.sessions.add(self)
+            # A standing controller would list an empty job for a cluster that is used only through its groups.
+            # An embedded one tells only clients that have a job about its nodes.
+            self._spec, self.opened = spec, None if self.is_standing else self.client.open(spec)
         _sessions.add(self)
+
+    @property
+    def job(self) -> "JobHandle":
+        if self.opened is None:
+            with self.lock:
+                if self.opened is None:
+                    if self._sealed:
+                        self.check_open()
+                    self.opened = self.client.open(self._spec)
+        return self.opened
 
     def check_process(self) -> None:
         if self.inherited:
@@ -203,7 +217,7 @@ class Session:
             return
         self.closed = True
         self.send_batch()
-        if grace is not None:
+        if grace is not None and self.opened:
             self._halt_feeders()
             self._sealed = True
             self.job.cancel(grace=grace)
@@ -226,7 +240,7 @@ class Session:
             # Not before: a chunk that ends early leaves items to be sent again.
             if self.closed and not (self.pending or self._sealed):
                 self._sealed = True
-                self.job.seal()
+                self.opened.seal() if self.opened else self.pump.dismiss(self)
             self._progress.notify_all()
 
     # On the pump's thread.

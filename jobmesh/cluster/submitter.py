@@ -36,7 +36,7 @@ class Preparation(NamedTuple):
 class Submitter:
     def __init__(self, session: Session, preparation: Preparation) -> None:
         self.session, self.preparation = session, preparation
-        self.packer = Packer(Blobs(session.job))
+        self.packer = Packer(Blobs(lambda: session.job))
         self._heads, self._modules = Heads(self.packer), OwnModules()
         self.callables = Callables()
         self._lock = threading.RLock()
