@@ -1,5 +1,6 @@
 """Ingredients, and the places that their values come from."""
 
+import configparser
 import logging
 import os
 import re
@@ -150,6 +151,28 @@ def test_any_text_is_a_configuration_or_is_refused_by_line(text):
         assert re.match(r"c:\d+: ", str(error))
 
 
+def multiplying(seed):
+    """Filled in, k8 holds the seed 100 ** 8 times."""
+    return f"[DEFAULT]\nk0 = {seed}\n" + "".join(f"k{n + 1} = {f'%(k{n})s' * 100}\n" for n in range(8))
+
+
+def test_a_name_is_filled_in_once_however_often_it_is_used():
+    assert Config([write("c", multiplying(""))]).get("DEFAULT", "k8") == ""
+
+
+@settings(derandomize=True, max_examples=200, deadline=None, suppress_health_check=list(HealthCheck))
+@given(st.lists(st.lists(st.sampled_from([*"%(s)x", "%%", "%(a)s", "%(B)s", "%(c)s"])).map("".join), min_size=2))
+def test_values_are_filled_in_as_the_standard_library_does(values):
+    def outcome(parser):
+        parser.defaults().update(zip("ab", values, strict=False))
+        try:
+            return parser.get("DEFAULT", "a")
+        except configparser.Error as error:
+            return type(error)
+
+    assert outcome(Config()) == outcome(configparser.ConfigParser())
+
+
 @pytest.mark.parametrize(
     ("arguments", "config", "message"),
     [
@@ -166,6 +189,9 @@ def test_any_text_is_a_configuration_or_is_refused_by_line(text):
         ([], "[demo]\ncuont = 1", "there is no input named cuont (c:2)"),
         ([], "[demo]\ncount = %(x)s", "c:2: count uses %(x)s, which is not defined"),
         ([], "[demo]\ncount = 5%", "c:2: count has a % that begins no"),
+        pytest.param(
+            [], multiplying("x") + "count = %(k8)s", "c:11: count is longer than the limit of 16 MiB", id="vast"
+        ),
         ([], "count = 1", "c:1: a [section] must come before"),
         ([], "[demo]\ncount", "c:2: expected [section] or KEY = VALUE"),
         ([], "[DEFAULT]\nruntime_directory = /absent", "runtime_directory cannot be '/absent' (c:2)"),

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.text_files import MAX_FILE_BYTES
 from jobmesh.recipes.files import read_text
 from jobmesh.recipes.ingredient import Ingredients
 from jobmesh.recipes.values import QUOTED, unquote
@@ -17,6 +18,7 @@ FRAMEWORK_SECTIONS = ("layout", "cluster", "logging", "remote", "deploy")
 _SECTIONS = {name.lower(): name for name in (configparser.DEFAULTSECT, *FRAMEWORK_SECTIONS)}
 # A value that begins with its mark, as the colour #fff does, is no comment.
 _COMMENT = re.compile(rf"{QUOTED}|((?<=[^=:\s])\s+[#;]|\s[#;]\s)")
+_PERCENT = re.compile(r"%(?:%|\(([^)]+)\)s)?")
 
 
 class _KeyAndValue:
@@ -28,9 +30,42 @@ class _KeyAndValue:
         raise ValueError("expected [section] or KEY = VALUE")
 
 
-class _Unquoting(configparser.BasicInterpolation):
+class _TooLong(configparser.InterpolationError):
+    pass
+
+
+class _Interpolation(configparser.BasicInterpolation):
+    """The standard one fills a name in anew at each use, so ten short lines can cost it hours and all memory."""
+
     def before_read(self, parser: Any, section: str, option: str, value: str) -> str:
         return unquote(value)
+
+    def before_get(self, parser: Any, section: str, option: str, value: str, defaults: Mapping[str, str]) -> str:
+        known: dict[str, str] = {}
+
+        def filled(text: str, depth: int) -> str:
+            if depth > configparser.MAX_INTERPOLATION_DEPTH and "%" in text:
+                raise configparser.InterpolationDepthError(option, section, value)
+            size = len(text)
+
+            def replacement(mark: re.Match[str]) -> str:
+                nonlocal size
+                if mark[0] == "%%":
+                    return "%"
+                if not mark[1]:
+                    raise configparser.InterpolationSyntaxError(option, section, f"{option} has a stray %")
+                if (name := parser.optionxform(mark[1])) not in defaults:
+                    raise configparser.InterpolationMissingOptionError(option, section, value, name)
+                if name not in known:
+                    known[name] = filled(defaults[name], depth + 1)
+                size += len(known[name]) - len(mark[0])
+                if size > MAX_FILE_BYTES:
+                    raise _TooLong(option, section, f"{option} is longer than the limit of 16 MiB once it is filled in")
+                return known[name]
+
+            return _PERCENT.sub(replacement, text)
+
+        return filled(value, 1)
 
 
 class Config(configparser.ConfigParser):
@@ -39,7 +74,7 @@ class Config(configparser.ConfigParser):
     OPTCRE: ClassVar[Any] = _KeyAndValue()
 
     def __init__(self, paths: Iterable[str] = (), inherited: Mapping[str, str] | None = None) -> None:
-        super().__init__(strict=False, interpolation=_Unquoting())
+        super().__init__(strict=False, interpolation=_Interpolation())
         self.defaults().update(inherited or {})  # type: ignore[attr-defined]  # as they are, to be checked when used
         self._places: dict[str, dict[str, str]] = collections.defaultdict(dict)  # by section and key
         for path in paths:
@@ -86,7 +121,11 @@ class Config(configparser.ConfigParser):
         except configparser.InterpolationMissingOptionError as error:
             raise JobmeshError(f"{place}: {key} uses %({error.reference})s, which is not defined") from None
         except configparser.InterpolationDepthError:
-            raise JobmeshError(f"{place}: {key} is defined in terms of itself") from None
+            raise JobmeshError(
+                f"{place}: {key} is defined in terms of itself, or nested past the limit of 10"
+            ) from None
+        except _TooLong as error:
+            raise JobmeshError(f"{place}: {error}") from None
         except configparser.InterpolationError:
             raise JobmeshError(f"{place}: {key} has a % that begins no %(name)s: write %% for a percent sign") from None
 
