@@ -107,7 +107,7 @@ def test_damaged_state_is_refused_and_kept():
     state = Path("jobs/j/statefile")
     whole = state.read_bytes()
     damages = [(whole[:size], "is damaged") for size in range(0, len(whole), 23)]
-    for data, message in [*damages, (whole.replace(b"state 1", b"state 2"), "another version")]:
+    for data, message in [*damages, (whole.replace(b"state 2", b"state 3"), "another version")]:
         state.write_bytes(data)
         with pytest.raises(JobmeshError, match=f"{message}.*--restart"):
             play(logic, job_name="j")
@@ -124,6 +124,33 @@ def test_a_failure_while_saving_keeps_the_earlier_state(monkeypatch):
         play(logic, {"b": lambda: patch.setattr(os, "fsync", full)}, job_name="j")
     assert sorted(os.listdir("jobs/j")) == ["statefile", "statefile.lock"]
     assert play(logic, job_name="j") == "b"
+
+
+def test_what_a_crash_leaves_of_an_unfinished_save_is_ignored():
+    play(steps(a={}), job_name="j")
+    with open("jobs/j/statefile", "ab") as state:
+        state.write(b"half an entry")
+    assert [play(steps(a={}, b={}, c={}), job_name="j") for _ in range(2)] == ["bc", ""]
+
+
+def test_a_step_that_deletes_the_state_loses_nothing():
+    logic = steps(a={}, b={}, c={})
+    assert [play(logic, {"b": lambda: os.unlink("jobs/j/statefile")}, job_name="j"), play(logic, job_name="j")] == [
+        "abc",
+        "",
+    ]
+
+
+def test_a_step_writes_no_more_for_the_steps_before_it():
+    def bytes_written(count):
+        def so_far():
+            return int(Path("/proc/thread-self/io").read_text().partition("wchar:")[2].split()[0])
+
+        before = so_far()
+        play(steps(**{str(number): {} for number in range(count)}), job_name=f"j{count}")
+        return so_far() - before
+
+    assert bytes_written(200) < 12 * bytes_written(20)
 
 
 def test_only_one_run_at_a_time():

@@ -8,17 +8,14 @@ import fcntl
 import hashlib
 import os
 import pickle
-import re
 import stat
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.text_files import MAX_FILE_BYTES
-from jobmesh.recipes.files import write_atomically
+from jobmesh.recipes.state_file import StateFile
 
-_TITLE = b"jobmesh pipeline state "
-_HEADER = _TITLE + b"1\n"
 _EXISTS = "exists"  # the stamp of a file that a step made
 
 
@@ -77,8 +74,10 @@ class State:
         self.path = os.path.join(self._folder, "statefile")
         self._lock = None if read_only else self._take_lock()
         self.done = 0  # steps that this run has passed
+        self._file, self._steps = StateFile(self.path), list[Step]()
         try:
-            self._steps = [] if afresh else self._load()
+            for entry in () if afresh else self._file.read():
+                self._apply(*entry)
         except JobmeshError:
             self.close()
             raise
@@ -102,24 +101,26 @@ class State:
             os.close(self._lock)
             self._lock = None
 
-    def _load(self) -> list[Step]:
-        try:
-            with open(self.path, "rb") as file:
-                header, checksum, body = file.readline(100), file.read(32), file.read()
-        except FileNotFoundError:
-            return []
-        except OSError as error:
-            raise JobmeshError(f"cannot read {self.path}: {error.strerror}") from None
-        if header == _HEADER and checksum == hashlib.sha256(body).digest():
-            return [Step(*row) for row in pickle.loads(body)]
-        is_foreign = header != _HEADER and re.fullmatch(_TITLE + rb"[0-9]+\n", header)
-        problem = "is from another version of jobmesh" if is_foreign else "is damaged"
-        raise JobmeshError(f"{self.path} {problem}: --restart runs every step again")
+    def _apply(self, place: int, row: tuple[Any, ...], changed: dict[str, tuple[str, str]]) -> None:
+        del self._steps[place:]
+        # What a step has itself changed or deleted is no reason to run an earlier one again.
+        for path, (before, after) in changed.items():
+            for earlier in [step.files for step in self._steps if path in step.files]:
+                if not after:
+                    del earlier[path]
+                elif earlier[path] == before:
+                    earlier[path] = after
+        self._steps.append(Step(*row))
 
-    def _save(self) -> None:
-        if not self._read_only:
-            body = pickle.dumps([tuple(step) for step in self._steps], 5)
-            write_atomically(self.path, _HEADER + hashlib.sha256(body).digest() + body)
+    def _record(self, step: Step, changed: dict[str, tuple[str, str]], save: bool = True) -> None:
+        entry = self.done, tuple(step), changed
+        self._apply(*entry)
+        if self._read_only or not save:
+            return
+        if self._file.can_append():
+            self._file.append(entry)
+        else:
+            self._file.replace((place, tuple(step), {}) for place, step in enumerate(self._steps))
 
     def stamp(self, path: str) -> str:
         """Small files count by their contents; large ones, and those in a directory, by size and time."""
@@ -176,9 +177,7 @@ class State:
     def begin(self, name: str, inputs: dict[str, str], resumable: bool) -> None:
         """From now on, what the next step and the later ones once wrote may be half overwritten."""
         nothing_to_forget = 0 < self.done == len(self._steps)
-        self._steps[self.done :] = [Step(name, inputs, {}, b"")]
-        if resumable or not nothing_to_forget:
-            self._save()
+        self._record(Step(name, inputs, {}, b""), {}, save=resumable or not nothing_to_forget)
 
     def finish(
         self, name: str, inputs: dict[str, str], before: dict[str, str], declared: Collection[str], outputs: Any
@@ -189,16 +188,9 @@ class State:
         for path, stamp in after.items():
             if stamp:
                 files[path] = stamp if stamp == before[path] or path in declared else _EXISTS
-        # What this step has itself changed or deleted is no reason to run an earlier one again.
-        for path in [path for path, stamp in after.items() if stamp != before[path]]:
-            for earlier in [step.files for step in self._steps if path in step.files]:
-                if not after[path]:
-                    del earlier[path]
-                elif earlier[path] == before[path]:
-                    earlier[path] = after[path]
         try:
-            self._steps[self.done] = Step(name, inputs, files, _pickle(outputs))
+            step = Step(name, inputs, files, _pickle(outputs))
         except Exception as error:
             raise JobmeshError(f"the outputs of {name} cannot be saved: {error}") from None
+        self._record(step, {path: (before[path], stamp) for path, stamp in after.items() if stamp != before[path]})
         self.done += 1
-        self._save()
