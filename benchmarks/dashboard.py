@@ -6,13 +6,13 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks.common import agent, print_table, shell, side_by_side, spread, wait_until, workplace
+from benchmarks.common import agent, print_table, rotated, shell, side_by_side, sized, spread, wait_until, workplace
 from jobmesh import Cluster
 from tests.support.dashboard import Api, chromium, submit
 
-TASKS = 1_000_000
-WINDOW_SECONDS = 4.0  # in which each page asks again at least once
-ROUNDS = 4
+TASKS = sized(1_000_000, 200_000)
+WINDOW_SECONDS = sized(4.0, 0.5)  # in which each page asks again at least once
+ROUNDS = sized(4, 1)  # so that each state goes first once
 WATCHED = ("overview", "tasks", "timeline")
 _LISTED = "td.id, .tools + .empty:not(.loading)"
 # Each page, what it has drawn when it is ready, and the questions that it asks.
@@ -68,8 +68,8 @@ def rates(api, page, top_up):
         return time.perf_counter(), job["total"] - job["waiting"], job["waiting"]
 
     found = {name: [] for name in ("none", *WATCHED)}
-    for _ in range(ROUNDS):
-        for name, values in found.items():
+    for turn in range(ROUNDS):
+        for name in rotated(found, turn):
             page.goto("about:blank")
             top_up()
             if name in PAGES:
@@ -80,7 +80,7 @@ def rates(api, page, top_up):
             time.sleep(WINDOW_SECONDS)
             ended, after, waiting = reading()
             assert waiting, "the job ran out of tasks"
-            values.append((after - before) / (ended - began))
+            found[name].append((after - before) / (ended - began))
     return found
 
 
@@ -119,7 +119,7 @@ def commands():
 
     with held_mesh() as (api, page):
         submit("pipeline", pipeline())
-        while_it_runs(api, page, "A million commands, in chains of four")
+        while_it_runs(api, page, f"{TASKS:,} commands, in chains of four")
 
 
 def calls():
@@ -143,7 +143,7 @@ def calls():
                     time.sleep(0.5)
 
             add(TASKS)
-            while_it_runs(api, page, "A million calls", top_up)
+            while_it_runs(api, page, f"{TASKS:,} calls", top_up)
         print_times(f"{api.get('jobs/1/summary')['total']:,} calls, finished", answer_times(api, page))
 
 

@@ -7,9 +7,10 @@ NO_TELEMETRY = {"RAY_USAGE_STATS_ENABLED": "0", "PARSL_TRACKING": "false", "DO_N
 # Not mapped to root, since sshd would then try to change user.
 _AS_ONESELF = ["--map-current-user", "--keep-caps"] if os.geteuid() else []
 _LOOPBACK = ["--net", "sh", "-c", 'PATH=$PATH:/usr/sbin:/sbin ip link set lo up && exec "$@"', "sh"]
+_OWN_PIDS = ["setpriv", "--pdeathsig=KILL", "unshare", "--pid", "--kill-child", "--mount-proc"]
 # Put before a command. It gets its own ports, and sees only its own processes, which the kernel kills when it ends.
 # The shell stays as process 1, to reap orphans.
-CONTAINED = ["unshare", "--pid", "--kill-child", "--mount-proc", *_LOOPBACK, "sh", "-c", '"$@"; exit', "sh"]
+CONTAINED = [*_OWN_PIDS, *_LOOPBACK, "sh", "-c", '"$@"; exit', "sh"]
 
 
 def exec_on_loopback(command):

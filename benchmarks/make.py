@@ -1,128 +1,111 @@
-"""`jobmesh make` beside GNU make, mariobros and Snakemake, on two slots."""
+"""`jobmesh make` beside GNU make on several kinds of rule, and how it grows. On two slots."""
 
+import functools
 import os
 import statistics
 import subprocess
+import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.common import RUNS, print_table, side_by_side, speedup, spread, workplace
-from benchmarks.virtualenvs import program
+from benchmarks.common import RUNS, in_rotation, print_table, sized, speedup, spread, timed, workplace
 
-PEERS = ("mariobros", "snakemake")
-OURS = "jobmesh make"
+GNU_MAKE = "make --no-builtin-rules -s -j2"
 COPY = "cp {source} {target}"
 REDIRECT = "cat {source} > {target}"
 SCRIPT = "cat {source} | wc -c > {target}"  # needs a shell, which is bash for us and sh for GNU make
 ECHO = "echo x > {target}"
 
 
-def describe(count, command):
-    """One pattern rule in each tool's language, which makes out/N from in/N."""
-    Path("in").mkdir(exist_ok=True)
+def describe(folder, count, command):
+    """One pattern rule in each tool's language, which makes out/N from in/N. Ninja has no patterns."""
+    (folder / "in").mkdir()
     for number in range(count):
-        Path(f"in/{number}").write_text(f"{number}\n")
-    Path("mario.ini").write_text(
+        (folder / f"in/{number}").write_text(f"{number}\n")
+    (folder / "mario.ini").write_text(
         f"DEFAULT: ${{['out/%d' % n for n in range({count})]}}\n[copy]\nout/(.*): in/\\1\n"
         f"    {command.format(source='${SOURCES}', target='${TARGET}')}\n"
     )
-    Path("Makefile").write_text(
+    (folder / "Makefile").write_text(
         f"all: {' '.join(f'out/{n}' for n in range(count))}\n"
         f"out/%: in/%\n\t{command.format(source='$<', target='$@')}\n"
     )
-    Path("Snakefile").write_text(
+    (folder / "Snakefile").write_text(
         f"rule all:\n  input: expand('out/{{n}}', n=range({count}))\n"
         "rule copy:\n  input: 'in/{n}'\n  output: 'out/{n}'\n"
         f"  shell: '{command.format(source='{input}', target='{output}')}'\n"
     )
+    edges = "".join(f"build out/{n}: copy in/{n}\n" for n in range(count))
+    (folder / "build.ninja").write_text(
+        f"rule copy\n  command = {command.format(source='$in', target='$out')}\n{edges}"
+    )
 
 
-def describe_each(count, command):
+def describe_each(folder, count, command):
     """A rule for each target."""
     targets = [f"out/{number}" for number in range(count)]
     rules = [f"{target}:\n\t{command.format(target=target)}\n" for target in targets]
     sections = [f"[rule{number}]\n{rule}" for number, rule in enumerate(rules)]
-    Path("mario.ini").write_text(f"DEFAULT: {' '.join(targets)}\n{''.join(sections)}")
-    Path("Makefile").write_text(f"all: {' '.join(targets)}\n{''.join(rules)}")
+    (folder / "mario.ini").write_text(f"DEFAULT: {' '.join(targets)}\n{''.join(sections)}")
+    (folder / "Makefile").write_text(f"all: {' '.join(targets)}\n{''.join(rules)}")
 
 
-def commands(*names):
-    lines = {OURS: "jobmesh make --workers 2", "GNU make": "make --no-builtin-rules -s -j2"}
-    if "mariobros" in names:
-        mario = program("mariobros", "mario")
-        lines["mariobros"] = f"{mario} --local-scheduler --workers 2"
-    if "Snakemake" in names:
-        lines["Snakemake"] = f"{program('snakemake', 'snakemake')} --cores 2"
-    return {name: f"{lines[name]} >/dev/null 2>&1" for name in (OURS, *names)}
+def new_project(write, count, command):
+    """A folder for each build, since ext4 is slow to make files where it has just deleted many."""
+    folder = Path(tempfile.mkdtemp(dir="."))
+    (folder / "out").mkdir()
+    write(folder, count, command)
+    return folder
 
 
-def clean():
-    """Moved, not deleted: ext4 is slow to make files where it has just deleted many."""
-    for folder in filter(os.path.exists, ("out", ".jobmesh", ".snakemake")):
-        os.rename(folder, f"used-{time.monotonic_ns()}")
-    os.mkdir("out")
+def check_targets(folder, count, command):
+    for number in range(count):
+        expected = {SCRIPT: len(str(number)) + 1, ECHO: "x"}.get(command, number)
+        assert (folder / f"out/{number}").read_text() == f"{expected}\n"
 
 
-def from_scratch(lines, count, runs):
-    seconds = {name: [] for name in lines}
-    for _ in range(runs):
-        for name, line in lines.items():
-            clean()
-            seconds[name] += side_by_side({name: line}, 1)[name]
-            assert len(os.listdir("out")) == count, name
+def checked_build(folder, line, count, command):
+    seconds = timed(f"cd {folder} && {line}")
+    check_targets(folder, count, command)
     return seconds
 
 
-def report(title, seconds):
-    rows = [(name, spread(times), f"{1 / speedup(seconds, OURS, name):.3f}") for name, times in seconds.items()]
-    print_table(title, ["", "time", "ours as a multiple"], rows)
+def small_rules(count):
+    def build(line, write, command):
+        return checked_build(new_project(write, count, command), line, count, command)
+
+    lines = {"ours": "jobmesh make --workers 2 >/dev/null 2>&1", "peer": GNU_MAKE}
+    rows = []
+    for kind in ((describe, REDIRECT), (describe, SCRIPT), (describe_each, ECHO)):
+        seconds = in_rotation({name: functools.partial(build, line, *kind) for name, line in lines.items()})
+        written = "One pattern" if kind[0] is describe else "A rule for each target"
+        command = kind[1].format(source="IN", target="OUT").replace("|", r"\|")
+        cost = f"{speedup(seconds, 'peer', 'ours'):.2f}x"
+        rows.append([f"{written}: `{command}`", *map(spread, seconds.values()), cost])
+    print_table(f"{count:,} rules", ["", "jobmesh", "GNU make", "Our cost"], rows)
 
 
-def small_rules(count=3000):
-    for write, command in ((describe, COPY), (describe, REDIRECT), (describe, SCRIPT), (describe_each, ECHO)):
-        with workplace():
-            write(count, command)
-            kind = "one pattern" if write is describe else "written out"
-            report(f"{count} rules, {kind}: {command}", from_scratch(commands("GNU make"), count, RUNS))
-
-
-def peers(count=1000):
-    """Each tool builds in a folder of its own, once, and then finds nothing to do."""
-    with workplace():
-        lines = commands("GNU make", "mariobros", "Snakemake")
-        for number, name in enumerate(lines):
-            os.makedirs(f"{number}/out")
-            os.chdir(str(number))
-            describe(count, COPY)
-            os.chdir("..")
-            lines[name] = f"cd {number} && {lines[name]}"
-        report(f"{count} rules: {COPY}", side_by_side(lines, 1))
-        assert all(len(os.listdir(f"{number}/out")) == count for number in range(len(lines)))
-        report(f"{count} targets, nothing to do", side_by_side(lines, 5))
-
-
-def measured():
+def measured(folder):
     """The seconds and MiB of one build's main process, which holds the plan and the controller."""
     began = time.perf_counter()
-    process = subprocess.Popen(["jobmesh", "make", "--workers", "2"], stderr=subprocess.DEVNULL)
+    process = subprocess.Popen(["jobmesh", "make", "--workers", "2"], cwd=folder, stderr=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     assert status == 0
     return time.perf_counter() - began, usage.ru_maxrss / 1024
 
 
-def growth(counts=(10_000, 100_000)):
+def growth(counts):
     rows = []
     for count in counts:
-        with workplace():
-            describe(count, COPY)
-            build = measured()
-            assert len(os.listdir("out")) == count
-            again = [statistics.median(column) for column in zip(*(measured() for _ in range(3)), strict=True)]
-            rows.append((count, *(f"{seconds:.2f} s, {memory:.0f} MiB" for seconds, memory in (build, again))))
-    print_table("Growth", ["targets", "build", "nothing to do"], rows)
+        folder = new_project(describe, count, COPY)
+        build = measured(folder)
+        check_targets(folder, count, COPY)
+        again = [statistics.median(column) for column in zip(*(measured(folder) for _ in range(RUNS)), strict=True)]
+        rows.append((f"{count:,}", *(f"{seconds:.2f} s, {memory:.0f} MiB" for seconds, memory in (build, again))))
+    print_table("Growth", ["Targets", "Build", "Nothing to do"], rows)
 
 
 def main():
-    small_rules()
-    peers()
-    growth()
+    with workplace():
+        small_rules(sized(3000, 50))
+        growth(sized((10_000, 100_000), (50, 500)))

@@ -6,7 +6,7 @@ import time
 from twisted.internet import defer, task, threads
 from twisted.spread import pb
 
-from benchmarks.common import RUNS, agent, print_table, speedup, spread, workplace
+from benchmarks.common import RUNS, agent, print_table, rotated, speedup, spread, workplace
 from examples import pb_client
 from jobmesh import Cluster
 
@@ -23,6 +23,10 @@ class Counter(pb.Referenceable):
 
     def remote_ended(self, code):
         self.ended.callback(self.size)
+
+
+def succeed(processes):
+    assert not any(process.wait() for process in processes)
 
 
 async def measure(reactor, url):
@@ -50,19 +54,19 @@ async def measure(reactor, url):
             (
                 f"{COMMANDS} commands at once",
                 many,
-                lambda: [p.wait() for p in [cluster.spawn(["true"]) for _ in range(COMMANDS)]],
+                lambda: succeed([cluster.spawn(["true"]) for _ in range(COMMANDS)]),
             ),
             (
                 f"{COMMANDS // 10} commands in turn",
                 in_turn,
-                lambda: [cluster.spawn(["true"]).wait() for _ in range(COMMANDS // 10)],
+                lambda: succeed(cluster.spawn(["true"]) for _ in range(COMMANDS // 10)),
             ),
-            (f"{MEGABYTES} MB of output", flood, lambda: cluster.spawn(FLOOD).wait()),
+            (f"{MEGABYTES} MB of output", flood, lambda: succeed([cluster.spawn(FLOOD)])),
         ]:
             seconds = {"pb": [], "cluster": []}
-            for name, contender in [("pb", ours), ("cluster", lambda peer=peer: threads.deferToThread(peer))] * RUNS:
+            for name in (name for turn in range(RUNS) for name in rotated(seconds, turn)):
                 began = time.perf_counter()
-                await contender()
+                await (ours() if name == "pb" else threads.deferToThread(peer))
                 seconds[name].append(time.perf_counter() - began)
             rows.append([title, *map(spread, seconds.values()), f"{speedup(seconds, 'cluster', 'pb'):.1f}x"])
     print_table("Perspective Broker", ["Work", "PB", "`Cluster.spawn`", "PB's cost"], rows)

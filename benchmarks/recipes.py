@@ -4,9 +4,10 @@ import os
 import statistics
 from pathlib import Path
 
-from benchmarks.common import agent, print_table, side_by_side, speedup, spread, workplace
+from benchmarks.common import RUNS, agent, print_table, side_by_side, sized, speedup, spread, workplace
 
 SLOTS = 2
+FEW, MANY = sized((200, 1000), (10, 20))
 NODE = """\
 import sys
 from jobmesh.recipes import NodeTask
@@ -40,13 +41,13 @@ def main():
     with workplace(), agent("a", SLOTS) as remote:
         Path("node.py").write_text(NODE)
         Path("recipe.py").write_text(RECIPE)
-        for count, talk, code in [(200, "quiet", "pass"), (200, "log", "import logging"), (1000, "quiet", "pass")]:
+        for count, talk, code in [(FEW, "quiet", "pass"), (FEW, "log", "import logging"), (MANY, "quiet", "pass")]:
             contenders = {
                 "xargs": f"seq {count} | xargs -n1 -P{SLOTS} python -c '{code}'",
                 "this machine": f"python recipe.py -S {SLOTS}/: localhost {count} {talk} 2>{os.devnull}",
                 "an agent, over TLS": f"python recipe.py -S {remote.url} a {count} {talk} 2>{os.devnull}",
             }
-            seconds = side_by_side(contenders, runs=3 if count <= 200 else 1)
+            seconds = side_by_side(contenders, runs=RUNS if count == FEW else 1)
             jobs = f"{count}{' that log' * (talk == 'log')}"
             peer = f"`{code}`: {statistics.median(seconds['xargs']):.2f} s"
             for where in list(contenders)[1:]:

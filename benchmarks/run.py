@@ -4,7 +4,10 @@ import subprocess
 import time
 from pathlib import Path
 
-from benchmarks.common import print_table, shell, side_by_side, speedup, spread, workplace
+from benchmarks.common import print_table, shell, side_by_side, sized, speedup, spread, workplace
+from benchmarks.usage import MIB, proportional_bytes, tree
+
+TEXT_BYTES, INPUT_LINES = sized((5 * 10**8, 10**6), (10**6, 20_000))
 
 # In each line, P stands for the program.
 LINES = {
@@ -24,11 +27,11 @@ LINES = {
 def compare(titles):
     line = b"".join(b"%d some words of text, as a log or a table would have them\n" % n for n in range(10**5))
     with open("text", "wb") as file:
-        for _ in range(-(-(5 * 10**8) // len(line))):
+        for _ in range(-(-TEXT_BYTES // len(line))):
             file.write(line)
     rows = []
     for title in titles:
-        programs = {"ours": "jobmesh run -j2", "peer": "parallel -j2"}
+        programs = {"ours": "jobmesh run -j2", "peer": "PARALLEL_SHELL=/bin/sh parallel -j2"}
         commands = {
             name: f"set -o pipefail; {LINES[title].replace('P ', f'{p} ')} | wc -c" for name, p in programs.items()
         }
@@ -40,47 +43,31 @@ def compare(titles):
     print_table("jobmesh run on two slots", ("Work", "jobmesh run", "GNU parallel", "Speed"), rows)
 
 
-def tree(pid):
-    try:
-        children = [
-            int(word)
-            for task in Path(f"/proc/{pid}/task").iterdir()
-            for word in (task / "children").read_text().split()
-        ]
-    except OSError:
-        return []
-    return [pid, *(descendant for child in children for descendant in tree(child))]
-
-
-def proportional_bytes(pid):
-    try:
-        return int(Path(f"/proc/{pid}/smaps_rollup").read_text().partition("Pss:")[2].split()[0]) * 1024
-    except (OSError, IndexError):
-        return 0
-
-
 def peak_memory(options, until=lambda: False):
     """The PSS of all of the run's processes, sampled ten times a second. `until` interrupts it."""
     command = ["jobmesh", "run", "-j2", "-k", "--bar", "--joblog", "log", *options, "/bin/true", "::::", "million"]
     peak = 0
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
         while process.poll() is None and not until():
-            peak = max(peak, sum(map(proportional_bytes, tree(process.pid))))
+            peak = max(peak, proportional_bytes(tree(process.pid)))
             time.sleep(0.1)
         process.terminate()
     assert process.returncode == (143 if until() else 0)
-    return f"{int(shell('wc -l <log')) - 1:,}", f"{peak / 2**20:.0f} MiB"
+    return f"{int(shell('wc -l <log')) - 1:,}", f"{peak / MIB:.0f} MiB"
 
 
 def million():
-    shell("seq -f 'data/sample-%07.0f.txt' 1000000 >million")
+    shell(f"seq -f 'data/sample-%07.0f.txt' {INPUT_LINES} >million")
     rows = [("25 lines a task", *peak_memory(["-n", "25"]))]
     shell(": >log")
-    rows.append(("a task a line, interrupted", *peak_memory([], lambda: Path("log").stat().st_size > 7_500_000)))
+    rows.append(
+        ("a task a line, interrupted", *peak_memory([], lambda: Path("log").stat().st_size > 7.5 * INPUT_LINES))
+    )
     shell("sed -i 1q log")
-    shell(r"""head -995000 million | awk '{print NR "\t:\t0\t0\t0\t0\t0\t0\t/bin/true " $0}' >>log""")
-    rows.append(("a task a line, resumed after 995,000", *peak_memory(["--resume"])))
-    print_table("A million lines of input", ("Run", "Rows in the log", "Peak memory, all processes"), rows)
+    done = INPUT_LINES * 995 // 1000
+    shell(rf"""head -{done} million | awk '{{print NR "\t:\t0\t0\t0\t0\t0\t0\t/bin/true " $0}}' >>log""")
+    rows.append((f"a task a line, resumed after {done:,}", *peak_memory(["--resume"])))
+    print_table(f"{INPUT_LINES:,} lines of input", ("Run", "Rows in the log", "Peak memory, all processes"), rows)
 
 
 def main():

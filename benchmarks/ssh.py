@@ -1,8 +1,9 @@
-"""Commands and files over ssh, beside GNU parallel and rsync, on a real sshd on loopback.
+"""Files, start-up and recovery over ssh, beside GNU parallel and rsync, on a real sshd on loopback.
 
 GNU parallel is timed on fewer tasks, since all of them would take it many minutes. Rates are compared.
 """
 
+import contextlib
 import os
 import shutil
 import signal
@@ -10,12 +11,12 @@ import statistics
 import time
 from pathlib import Path
 
-from benchmarks.common import print_table, shell, side_by_side, speedup, spread, wait_until, workplace
+from benchmarks.common import RUNS, print_table, shell, side_by_side, sized, speedup, spread, wait_until, workplace
 from jobmesh import Cluster
 from tests.support.sshd import Sshd, make_keys
 
 GNU = "parallel --will-cite"
-LARGE_MIB = 512
+LARGE_MIB = sized(512, 4)
 
 
 def compare_rates(title, contenders):
@@ -30,18 +31,6 @@ def compare_rates(title, contenders):
     print_table(title, ["", "tasks", "rate", "jobmesh's lead"], rows)
 
 
-def commands(shared):
-    run = "-S 2/host1 /bin/true"
-    compare_rates(
-        "Commands over ssh",
-        {
-            "jobmesh": (5000, f"seq 5000 | jobmesh run {run}"),
-            "GNU parallel": (60, f"seq 60 | {GNU} {run}"),
-            "GNU parallel, shared connection": (300, f"seq 300 | {GNU} --ssh '{shared}' {run}"),
-        },
-    )
-
-
 def small_files(shared):
     for number in range(1000):
         Path(f"small{number}").write_bytes(os.urandom(2000))
@@ -54,16 +43,17 @@ def small_files(shared):
     compare_rates(
         "Files of 2 kB, with --transfer --cleanup",
         {
-            "jobmesh": checked("jobmesh run", 1000),
-            "GNU parallel": checked(GNU, 20),
-            "GNU parallel, shared connection": checked(f"{GNU} --ssh '{shared}'", 60),
+            "jobmesh": checked("jobmesh run", sized(1000, 20)),
+            "GNU parallel": checked(GNU, sized(20, 2)),
+            "GNU parallel, shared connection": checked(f"{GNU} --ssh '{shared}'", sized(60, 2)),
         },
     )
 
 
 def large_files():
     shell(f"head -c {LARGE_MIB}M /dev/urandom > large")
-    trip = "-S 2/host1 --trc {}.out 'mv {} {}.out' ::: large; test -s large.out && rm large.out"
+    trip = "-S 2/host1 --trc {}.out 'mv {} {}.out' ::: large"
+    trip += " && test $(stat -c %s large.out) = $(stat -c %s large) && rm large.out"
     seconds = side_by_side({"jobmesh": f"jobmesh run {trip}", "GNU parallel": f"{GNU} {trip}"})
     rows = [(name, spread(taken), f"{speedup(seconds, 'jobmesh', name):.1f}x") for name, taken in seconds.items()]
     print_table(f"One file of {LARGE_MIB} MiB, there and back", ["", "time", "jobmesh's lead"], rows)
@@ -88,7 +78,7 @@ def start_up(site):
 def recovery(site):
     site.host("host2")
     seconds = []
-    for number in range(3):
+    for number in range(RUNS):
         ledger = Path(f"ledger{number}").absolute()
         ledger.touch()
         with Cluster("1/host1,1/host2") as cluster:
@@ -104,7 +94,9 @@ def recovery(site):
     print_table("An agent is killed", ["", "time"], [("until its task runs on another host", spread(seconds))])
 
 
-def main():
+@contextlib.contextmanager
+def one_host():
+    """A workplace where `host1` has the agent cached. Gives the site, and an ssh command that shares a connection."""
     with workplace() as folder:
         (folder / "site").mkdir()
         site = Sshd(folder / "site", make_keys(folder / "site"), folder / "cache")
@@ -113,11 +105,15 @@ def main():
         try:
             site.host("host1")
             shell(f"{shared} -M -N -f host1 >/dev/null; jobmesh run -S host1 true ::: 1")
-            commands(shared)
-            small_files(shared)
-            large_files()
-            start_up(site)
-            recovery(site)
+            yield site, shared
         finally:
             shell(f"{shared} -q -O exit host1 || true")
             site.stop()
+
+
+def main():
+    with one_host() as (site, shared):
+        small_files(shared)
+        large_files()
+        start_up(site)
+        recovery(site)

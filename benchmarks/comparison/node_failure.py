@@ -1,0 +1,73 @@
+"""Makes the node of a running command fail. It runs in a pid namespace, where every process is the turn's own."""
+
+import contextlib
+import math
+import os
+import random
+import signal
+import time
+from pathlib import Path
+
+from benchmarks.common import sized
+from benchmarks.comparison.rows import CAP_SECONDS
+
+# The first attempt starts a child and waits. The second only makes a file.
+TASK = "cd {}; if mkdir first; then sleep 600 & echo $$ $! > pids.new; mv pids.new pids; wait; else : > rerun; fi"
+START_SECONDS = 120
+CLEAN_UP_SECONDS = sized(15, 3)  # Ray documents the longest time for it, 10 s.
+
+
+def living_parents():
+    """The parent of each process that has not ended."""
+    parents = {}
+    for path in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            state, parent = (path / "stat").read_text().rpartition(")")[2].split()[:2]
+            if state != "Z":
+                parents[int(path.name)] = int(parent)
+    return parents
+
+
+def lineage(pid, parents):
+    return [pid, *lineage(parents[pid], parents)] if pid > 1 and pid in parents else []
+
+
+def seconds_until(condition, began, cap):
+    """Looks less often as time passes, so that the error stays near 1% and a long wait costs little."""
+    while not condition():
+        if (waited := time.monotonic() - began) > cap:
+            return math.inf
+        time.sleep(max(0.0005, waited / 100))
+    return time.monotonic() - began
+
+
+def fail_node(pool, number):
+    """Returns the seconds until the rerun, when the signal was sent, and the first attempt's processes."""
+    task = pool.spawn(["sh", "-c", TASK.format(os.getcwd())])
+    assert seconds_until(Path("pids").exists, time.monotonic(), START_SECONDS) < math.inf, "the task never started"
+    pids = [int(word) for word in Path("pids").read_text().split()]
+    time.sleep(1.5 + random.random())  # for the other node to be up, and to fall anywhere between two heartbeats
+    parents = living_parents()
+    daemon = lineage(pids[0], parents)[pool.daemon_generation]
+    assert daemon not in lineage(os.getpid(), parents) and not os.path.exists("rerun")
+    # A machine freezes as a whole. A daemon that is killed goes alone, and may leave its tasks behind.
+    victims = [pid for pid in parents if daemon in lineage(pid, parents)] if number == signal.SIGSTOP else [daemon]
+    began = time.monotonic()
+    for pid in victims:
+        os.kill(pid, number)
+    Path("signalled").touch()
+    seconds = seconds_until(Path("rerun").exists, began, CAP_SECONDS)
+    if seconds < math.inf:
+        (result,) = pool.gather([task])
+        assert getattr(result, "returncode", result) == 0
+    return seconds, began, pids
+
+
+def frozen(pool):
+    return {"frozen": fail_node(pool, signal.SIGSTOP)[0]}
+
+
+def killed(pool):
+    seconds, began, pids = fail_node(pool, signal.SIGKILL)
+    seconds_until(lambda: not living_parents().keys() & pids, began, CLEAN_UP_SECONDS)
+    return {"killed": seconds, "left": len(living_parents().keys() & pids)}
