@@ -41,8 +41,9 @@ def seconds_until(condition, began, cap):
     return time.monotonic() - began
 
 
-def fail_node(pool, number):
-    """Returns the seconds until the rerun, when the signal was sent, and the first attempt's processes."""
+def start_task(pool):
+    """Returns its future, its own processes, and all of its node's, the daemon first."""
+    assert pool.count_failures([["sleep", "0.2"]] * 4) == 0  # so that the other node has a worker ready
     task = pool.spawn(["sh", "-c", TASK.format(os.getcwd())])
     assert seconds_until(Path("pids").exists, time.monotonic(), START_SECONDS) < math.inf, "the task never started"
     pids = [int(word) for word in Path("pids").read_text().split()]
@@ -50,24 +51,40 @@ def fail_node(pool, number):
     parents = living_parents()
     daemon = lineage(pids[0], parents)[pool.daemon_generation]
     assert daemon not in lineage(os.getpid(), parents) and not os.path.exists("rerun")
-    # A machine freezes as a whole. A daemon that is killed goes alone, and may leave its tasks behind.
-    victims = [pid for pid in parents if daemon in lineage(pid, parents)] if number == signal.SIGSTOP else [daemon]
+    node = [pid for pid in parents if daemon in lineage(pid, parents)]
+    return task, pids, sorted(node, key=lambda pid: len(lineage(pid, parents)))
+
+
+def send(number, pids):
+    """Returns the time, and tells the launcher."""
     began = time.monotonic()
-    for pid in victims:
-        os.kill(pid, number)
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, number)
     Path("signalled").touch()
-    seconds = seconds_until(Path("rerun").exists, began, CAP_SECONDS)
+    return began
+
+
+def seconds_until_rerun(pool, number):
+    """A machine fails as a whole, so all of the node's processes get the signal."""
+    task, _, node = start_task(pool)
+    seconds = seconds_until(Path("rerun").exists, send(number, node), CAP_SECONDS)
     if seconds < math.inf:
         (result,) = pool.gather([task])
         assert getattr(result, "returncode", result) == 0
-    return seconds, began, pids
+    return seconds
 
 
 def frozen(pool):
-    return {"frozen": fail_node(pool, signal.SIGSTOP)[0]}
+    return seconds_until_rerun(pool, signal.SIGSTOP)
 
 
 def killed(pool):
-    seconds, began, pids = fail_node(pool, signal.SIGKILL)
-    seconds_until(lambda: not living_parents().keys() & pids, began, CLEAN_UP_SECONDS)
-    return {"killed": seconds, "left": len(living_parents().keys() & pids)}
+    return seconds_until_rerun(pool, signal.SIGKILL)
+
+
+def left(pool):
+    """How many of the task's processes outlive a daemon that is killed alone."""
+    _, pids, (daemon, *_) = start_task(pool)
+    seconds_until(lambda: not living_parents().keys() & pids, send(signal.SIGKILL, [daemon]), CLEAN_UP_SECONDS)
+    return len(living_parents().keys() & pids)

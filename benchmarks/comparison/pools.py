@@ -63,6 +63,7 @@ def node_failures(figures):
     """Each trial has the machine to itself until just after its signal, and then waits beside the later ones."""
     trials = [(peer, "frozen") for peer in DISTRIBUTED]  # Once is enough for a timer that outlasts the cap.
     trials += [(name, "killed") for turn in range(RUNS) for name in rotated((TLS, JOURNAL, *DISTRIBUTED), turn)]
+    trials += [(name, "left") for name in (*DISTRIBUTED, TLS, JOURNAL)]
     trials += [(name, "frozen") for turn in range(RUNS) for name in rotated((TLS, JOURNAL), turn)]
     with contextlib.ExitStack() as stack:
         waiting = []

@@ -47,7 +47,7 @@ ROWS = {
     "queued_memory": Row("Memory per queued call", "bytes", [Bar(0.5, "Dask")], [Bar(0.25, "Dask")]),
     "frozen": Row("A frozen node's task reruns", "s", [Bar(8)], [Bar(4)]),
     "killed": Row("A killed node's task reruns", "s", [Bar(1)], [Bar(0.05)]),
-    "left": Row("Left running by a killed node", "processes", [Bar(0)], []),
+    "left": Row("Left running by a killed daemon", "processes", [Bar(0)], []),
 }
 
 

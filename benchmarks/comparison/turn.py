@@ -8,10 +8,10 @@ from benchmarks.comparison.adapters import ADAPTERS
 
 
 def measure(adapter, *names):
-    if names in (("frozen",), ("killed",)):
+    if names[0] in ("frozen", "killed", "left"):
         from benchmarks.comparison import node_failure
 
-        return getattr(node_failure, names[0])(ADAPTERS[adapter](apart=True))
+        return {name: getattr(node_failure, name)(ADAPTERS[adapter](apart=True)) for name in names}
     pool = ADAPTERS[adapter]()
     if names != ("cold_call",) and hasattr(pool, "submit"):
         workloads.warm_up(pool)
