@@ -11,7 +11,7 @@ from jobmesh import caller
 from jobmesh.cluster import mapping
 from jobmesh.cluster.batches import Route
 from jobmesh.cluster.call import Call
-from jobmesh.cluster.options import Options, Variables, Word, is_named, paths, variables, whole_number, word
+from jobmesh.cluster.options import Options, Variables, Word, is_named, paths, variables, whole_number, word, words
 from jobmesh.cluster.process import Listener, Process, Template
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.tasks import INLINE_BYTES, STOP_GRACE_SECONDS, Command
@@ -152,7 +152,7 @@ class MeshExecutor(futures.Executor):
         if isinstance(args, Template):
             line, numbers = args.line, list(args.blobs)
         else:
-            line, numbers = word(args) if isinstance(args, str | bytes) else [word(item) for item in args], []
+            line, numbers = word(args) if isinstance(args, str | bytes) else words(args), []
         if not line:
             raise ValueError("the command is empty")
         options = self._options.changed(timeout=timeout, retries=retries, node=node, requeue=requeue)

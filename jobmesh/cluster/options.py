@@ -79,8 +79,17 @@ def word(value: Any) -> bytes:
     return encoded
 
 
+def words(values: Iterable[Any]) -> list[bytes]:
+    values = list(values)
+    try:
+        encoded = os.fsencode("\0".join(values)).split(b"\0")  # quicker than one by one
+    except TypeError:
+        encoded = []
+    return encoded if len(encoded) == len(values) else [word(value) for value in values]
+
+
 def paths(given: Word | Iterable[Word]) -> list[bytes]:
-    return [word(given)] if isinstance(given, str | bytes | os.PathLike) else [word(path) for path in given]
+    return [word(given)] if isinstance(given, str | bytes | os.PathLike) else words(given)
 
 
 def variables(env: Variables) -> Environment:
