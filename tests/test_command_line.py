@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import jobmesh as package
-from jobmesh.cli import COMMANDS, SLURM_STAND_INS
+from jobmesh.cli import COMMANDS
 from tests.support.processes import BIN, ROOT, jobmesh, needs, wait_until
 from tests.support.programs import run_program
 
@@ -50,10 +50,15 @@ def test_one_voice(command):
     refused = call(f"{command} --no-such-option")
     assert refused.returncode and not refused.stdout
     assert re.fullmatch(r"jobmesh.*: .*\n", refused.stderr)
-    if name not in SLURM_STAND_INS:
-        assert call(f"{command} --version").stdout == f"jobmesh {package.__version__}\n"
+    assert call(f"{command} --version").stdout == f"jobmesh {package.__version__}\n"
     (page,) = [page for page, names in PAGES.items() if name in names.split()]
     assert re.search(r"^#+ Exit status$", (ROOT / "docs" / page).read_text(), re.MULTILINE), page
+
+
+@pytest.mark.parametrize("name", ["sbatch", "srun", "squeue"])
+def test_the_shims_give_slurms_version(name):
+    jobmesh("shims", "shims")
+    assert subprocess.check_output([f"shims/{name}", "--version"]).startswith(b"slurm ")
 
 
 def test_version_help_and_unknown_commands():

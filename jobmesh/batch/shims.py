@@ -12,8 +12,8 @@ from jobmesh.protocols.errors import JobmeshError
 _CALL = "--call"
 _OWN_MODULES = ("squeue", "sacct", "scancel", "sinfo", "scontrol")
 SHIMS = {
-    "sbatch": "submit",
-    "srun": "exec",
+    "sbatch": "sbatch",
+    "srun": "srun",
     **{name: f"shims {_CALL} {name}" for name in _OWN_MODULES},
     "parallel": "run",
     "mario": "make",

@@ -33,7 +33,7 @@ COMMANDS = {
     "forget": ("jobmesh.cli.queue", "forget", "delete finished jobs and their output"),
     "completion": ("jobmesh.cli.completion", "main", "print the shell's completion script"),
 }
-SLURM_STAND_INS = ("submit", "exec")  # Programs that drive Slurm ask these for Slurm's version.
+SLURM_NAMES = {"sbatch": "submit", "srun": "exec"}  # for the shims, which give Slurm's version and not ours
 
 
 def say(text: str) -> None:
@@ -62,10 +62,10 @@ def _dispatch(arguments: list[str]) -> int:
     name, *rest = arguments or [""]
     if name == "help" and rest:
         name, rest = rest[0], ["--help"]
-    if name == "--version" or (rest == ["--version"] and name in COMMANDS and name not in SLURM_STAND_INS):
+    if name == "--version" or (rest == ["--version"] and name in COMMANDS):
         print("jobmesh", sys.modules["jobmesh"].__version__)
-    elif name in COMMANDS:
-        module, function, _ = COMMANDS[name]
+    elif entry := COMMANDS.get(SLURM_NAMES.get(name, name)):
+        module, function, _ = entry
         gc.disable()  # Importing makes no garbage, and looking for it takes a twentieth of the start-up.
         command = getattr(__import__(module, fromlist=[function]), function)
         gc.freeze()
