@@ -13,7 +13,9 @@ from tests.support.processes import kill, lines, peak_memory, wait_until
 
 def files(folder):
     """All that a folder holds, hidden or not."""
-    return sorted(str(path.relative_to(folder)) for path in Path(folder).rglob("*"))
+    """Unlike `rglob`, `walk` bears a folder that is deleted meanwhile."""
+    paths = [Path(parent, name) for parent, folders, names in os.walk(folder) for name in folders + names]
+    return sorted(str(path.relative_to(folder)) for path in paths)
 
 
 def identity(path):
