@@ -26,7 +26,7 @@ def test_as_in_gnu_parallel(sshd, line, tmp_path):
     needs("rsync")
     far = sshd.host("far")
     assert assert_same(line, tmp_path).stdout or "--trc" in line
-    wait_until(lambda: not any(path.is_file() for path in far.home.rglob("*")))
+    wait_until(lambda: not any(names for _, _, names in os.walk(far.home)))
 
 
 def test_cleanup_spares_the_callers_files_on_a_shared_disk(sshd, tmp_path):
