@@ -76,6 +76,7 @@ class CallRunner:
                     return  # It ends when all its processes have.
                 _, code, seconds, cpu_seconds, peak, reason, value, self._spent = frame
                 self._worker.cpu_seconds += cpu_seconds
+                self._worker.peak_memory = peak
                 if self._passed_bytes or self._has_yielded:
                     value = value[self._passed_bytes - self._heard_bytes :]
                     self._heard_bytes, self._passed_bytes, self._has_yielded = 0, 0, False

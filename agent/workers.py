@@ -37,7 +37,6 @@ class Kind(NamedTuple):
     cwd: bytes
     env: frozenset[tuple[bytes, bytes]]
     umask: int
-    memory: int
 
 
 class Death(NamedTuple):
@@ -84,8 +83,10 @@ class WorkerHandle:
         self.ready = self.gone = False
         self.complaint = ""  # why it could not get ready
         self.cpu_seconds = 0.0  # that its start and its finished calls account for
+        self.peak_memory = 0  # of its last call
         self.untaken = 0  # tickets, once its channel has closed
         self._workshop = workshop
+        self._memory = 0  # its limit
         self._held: list[object] = []
         self.channel = Channel(workshop.reactor)
         self.channel.listener = self._heard
@@ -119,9 +120,17 @@ class WorkerHandle:
         )
         flags = [b"1" * (profile.local_env is not None), b"1" * lacks_directory]
         python = _interpreter(family, env)
+        self._memory = profile.memory
         self.keeper.set_profile((env, profile.shell, profile.umask, profile.memory, True))
         # -u reaches the buffers of C code too.
         self.keeper.run_one([python, b"-u", b"-c", _boot(), folder, profile.worker.hex().encode(), *flags], cwd)
+
+    def accepts_limit(self, memory: int) -> bool:
+        """What earlier calls have left in it must not use up a limit that they did not have."""
+        if memory != self._memory and (not memory or self.peak_memory <= memory // 4):
+            self._memory = memory
+            self.keeper.send("memory", memory)
+        return memory == self._memory
 
     def run(self, tasks: Sequence[object]) -> None:
         """They wait here until it is known to be ready. Till then, what it prints is the initializer's."""
@@ -226,11 +235,12 @@ class WorkerPool:
         family, workshop = lane.family, self._workshop
         if family.shared is None:
             profile, env = family.profile, workshop.environment(family)
-            fields = profile.worker, directory(family), frozenset(env.items()), profile.umask, profile.memory
+            fields = profile.worker, directory(family), frozenset(env.items()), profile.umask
             family.shared = Kind(family.session, family.job, *fields)
         kind: Kind = family.shared
         for worker in reversed(self._idle):
-            if not worker.gone and worker.kind == kind and worker.gpus == lane.gpus:
+            is_alike = not worker.gone and worker.kind == kind and worker.gpus == lane.gpus
+            if is_alike and worker.accepts_limit(family.profile.memory):
                 family.shared = worker.kind  # The next comparison is one of identities.
                 self._idle.remove(worker)
                 break

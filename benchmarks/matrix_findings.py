@@ -8,8 +8,22 @@ NEIGHBOUR_LIMIT = 3
 TENFOLD_LIMIT = 12
 MEASURES = {"time": "seconds", "memory": "peak_bytes"}
 UNEXPLAINED = "**not established**"
-# What profiles have shown. The first pattern that is found in "cell: measure" applies.
-CAUSES = {}
+# The first pattern that is found in "cell: measure" applies.
+CAUSES = {
+    r"^Short.* / ssh / 1: time": "The time includes a login, which the controller behind `submit` has made beforehand",
+    r"^Short.*`exec` /.* 1,000: time": "Each task is a new `jobmesh exec`, which starts Python and loads Twisted",
+    r"^Short.*node scripts.*: time": "Each job is a new Python",
+    r"^Short.*(`make`|recipe|`spawn`) /.* 100,000: memory": "The program holds an object for each task. `run` streams",
+    r"^Short.*`Cluster.submit`.*: time": "Each call has a future of its own, where `map` has one for a chunk",
+    r"^(Large env|Long comm).* PB ": "PB sends the variables with every call, and codes each word in Python",
+    r"^Long comm.*`make`.* 100,000: time": "A command past 100,000 bytes travels as a file, which bash then reads",
+    r"^Long comm.*(recipe|`spawn`) / ssh.*: time": "The agent that goes to an ssh host has msgpack in pure Python",
+    r"^Long comm.*(recipe|`spawn`).*: memory": "The program holds every command, where an array has one script",
+    r"^Output.*`spawn`.*: memory": "`spawn` captures the output in memory",
+    r"^Output.*recipe.*: time": "Each line crosses the link, and becomes a log record",
+    r"^Output.*: time": "The output is brought to the caller. With `submit` and `make` the task writes its own file",
+    r"^(A chain|A fan|Mixed).* / `submit`.*: time": "Each task is a job, which is connected, stored and synced alone",
+}
 
 
 class Cell(NamedTuple):

@@ -356,6 +356,20 @@ def test_memory_and_resources(mesh):
         assert "no node has 9 CPUs" in str(cluster.options(cpus=9).submit(abs, 1).exception())
 
 
+def test_a_warm_worker_takes_on_another_memory_limit_unless_it_is_too_full():
+    def hold(size, seconds=0.5):
+        sys.kept = b"x" * size
+        time.sleep(seconds)
+        return os.getpid()
+
+    with Cluster(slots=1) as cluster:
+        first = cluster.options(memory="200M").submit(os.getpid).result()
+        assert cluster.options(memory="900M").submit(hold, 300 << 20).result() == first
+        second = cluster.options(memory="250M").submit(hold, 0).result()
+        assert second != first and cluster.submit(hold, 0).result() == second
+        assert "of its 260 MiB" in str(cluster.options(memory="260M").submit(hold, 300 << 20, 600).exception())
+
+
 def test_bad_options_are_refused_at_once(cluster):
     for bad in ({"cpus": 0}, {"memory": "lots"}, {"memory": 4}, {"timeout": -1}, {"resources": {"gpus": -1}}):
         with pytest.raises(ValueError):

@@ -3,7 +3,7 @@
 It passes their output on, suspends them when their lease runs out, and kills them when its agent is gone.
 It never blocks on the agent, which may be frozen.
 
-Frames in:  profile, run, lease, stop, signal, input.
+Frames in:  profile, memory, run, lease, stop, signal, input.
 Frames out: output, consumed, ended.
 """
 
@@ -68,6 +68,7 @@ class Keeper:
         self._congested = self._retired = False
         self._handlers: dict[str, Callable[..., None]] = {
             "profile": self._set_profile,
+            "memory": self._limit_memory,
             "run": self._enqueue,
             "lease": self._renew,
             "stop": self._stop,
@@ -131,11 +132,8 @@ class Keeper:
             self._suspended = linux.suspend_tree()
         if now >= task.check_memory_at:
             task.check_memory_at = now + MEMORY_CHECK_SECONDS
-            if linux.tree_memory(exact=False) > self._memory and (
-                (used := linux.tree_memory(exact=True)) > self._memory
-            ):
-                task.out_of_memory, task.peak_memory = True, used
-                self._finish(task, kill=True)
+            if linux.tree_memory(exact=False) > self._memory:
+                self._kill_if_over(task, linux.tree_memory(exact=True))
                 return 0.0
         return min(
             task.kill_at,
@@ -144,6 +142,15 @@ class Keeper:
             self._lease if self._suspended is None else NEVER,
             self._send_at if self._outbox and not self._congested else NEVER,
         )
+
+    def _kill_if_over(self, task: Task, used: int) -> None:
+        try:
+            self._receive()  # A worker may have begun a call whose higher limit is still on its way.
+        except BlockingIOError:
+            pass
+        if task is self._task and 0 < self._memory < used:
+            task.out_of_memory, task.peak_memory = True, used
+            self._finish(task, kill=True)
 
     # Talking to the agent.
 
@@ -177,6 +184,11 @@ class Keeper:
     ) -> None:
         self._launcher = Launcher(env, shell, umask)
         self._memory, self._sweep, self._overflow_folder, self._bypass = memory, sweep, overflow, bypass
+
+    def _limit_memory(self, memory: int) -> None:
+        self._memory = memory
+        if self._task is not None:
+            self._task.check_memory_at = monotonic() + MEMORY_CHECK_SECONDS / 4 if memory else NEVER
 
     def _enqueue(self, tasks: list[Frame]) -> None:
         for task in tasks:
@@ -251,7 +263,7 @@ class Keeper:
         task = self._task = Task(ticket, pid, pipes, guard)
         self._send_at = task.started + FIRST_OUTPUT_SECONDS
         if self._memory:
-            task.check_memory_at = task.started + MEMORY_CHECK_SECONDS / 4
+            self._limit_memory(self._memory)
         return True
 
     def _reap(self, block: bool = False) -> bool:

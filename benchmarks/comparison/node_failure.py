@@ -65,10 +65,10 @@ def send(number, pids):
     return began
 
 
-def seconds_until_rerun(pool, number):
-    """A machine fails as a whole, so all of the node's processes get the signal."""
+def seconds_until_rerun(pool, number, victims=None):
+    """So many of the node's processes get the signal, the daemon first; by default all."""
     task, _, node = start_task(pool)
-    seconds = seconds_until(Path("rerun").exists, send(number, node), CAP_SECONDS)
+    seconds = seconds_until(Path("rerun").exists, send(number, node[:victims]), CAP_SECONDS)
     if seconds < math.inf:
         (result,) = pool.gather([task])
         assert getattr(result, "returncode", result) == 0
@@ -81,6 +81,10 @@ def frozen(pool):
 
 def killed(pool):
     return seconds_until_rerun(pool, signal.SIGKILL)
+
+
+def daemon_killed(pool):
+    return seconds_until_rerun(pool, signal.SIGKILL, victims=1)
 
 
 def left(pool):

@@ -62,7 +62,8 @@ def memory(figures):
 def node_failures(figures):
     """Each trial has the machine to itself until just after its signal, and then waits beside the later ones."""
     trials = [(peer, "frozen") for peer in DISTRIBUTED]  # Once is enough for a timer that outlasts the cap.
-    trials += [(name, "killed") for turn in range(RUNS) for name in rotated((TLS, JOURNAL, *DISTRIBUTED), turn)]
+    for failure in ("killed", "daemon_killed"):
+        trials += [(name, failure) for turn in range(RUNS) for name in rotated((TLS, JOURNAL, *DISTRIBUTED), turn)]
     trials += [(name, "left") for name in (*DISTRIBUTED, TLS, JOURNAL)]
     trials += [(name, "frozen") for turn in range(RUNS) for name in rotated((TLS, JOURNAL), turn)]
     with contextlib.ExitStack() as stack:
@@ -74,5 +75,5 @@ def node_failures(figures):
             waiting.append((contender, turn))
         for contender, turn in waiting:
             record(figures, contender, turn.figures())
-    for row in ("frozen", "killed", "left"):
+    for row in ("frozen", "killed", "daemon_killed", "left"):
         figures.left_out[row]["HyperQueue"] = "its package on PyPI has no separate worker"

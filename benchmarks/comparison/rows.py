@@ -46,7 +46,8 @@ ROWS = {
     "idle_memory": Row("Idle memory", "MiB", [Bar(1 / 2, "Parsl")], [Bar(1 / 3, "Parsl")]),
     "queued_memory": Row("Memory per queued call", "bytes", [Bar(0.5, "Dask")], [Bar(0.25, "Dask")]),
     "frozen": Row("A frozen node's task reruns", "s", [Bar(8)], [Bar(4)]),
-    "killed": Row("A killed node's task reruns", "s", [Bar(1)], [Bar(0.05)]),
+    "daemon_killed": Row("A killed daemon's task reruns", "s", [Bar(1)], [Bar(0.05)]),
+    "killed": Row("A wholly killed node's task reruns", "s", [Bar(1)], [Bar(0.05)]),
     "left": Row("Left running by a killed daemon", "processes", [Bar(0)], []),
 }
 

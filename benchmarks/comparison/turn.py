@@ -8,7 +8,7 @@ from benchmarks.comparison.adapters import ADAPTERS
 
 
 def measure(adapter, *names):
-    if names[0] in ("frozen", "killed", "left"):
+    if names[0] in ("frozen", "killed", "daemon_killed", "left"):
         from benchmarks.comparison import node_failure
 
         return {name: getattr(node_failure, name)(ADAPTERS[adapter](apart=True)) for name in names}
