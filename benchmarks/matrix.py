@@ -64,8 +64,12 @@ def print_list(title, headings, rows):
         print(f"\n{title}: none.")
 
 
+def costs_among(outcomes):
+    return {cell: outcome for cell, outcome in outcomes.items() if isinstance(outcome, Cost)}
+
+
 def print_findings(outcomes):
-    costs = {cell: outcome for cell, outcome in outcomes.items() if isinstance(outcome, Cost)}
+    costs = costs_among(outcomes)
     title = f"Cells that cost over {findings.NEIGHBOUR_LIMIT}x their cheapest neighbour"
     print_list(title, ["Cause", "Cells", "At worst", "Ratio"], findings.by_cause(findings.costly(costs)))
     title = f"Cells where ten times the input costs over {findings.TENFOLD_LIMIT}x"
@@ -73,14 +77,18 @@ def print_findings(outcomes):
 
 
 def run_table(table, options, folder, began):
-    outcomes = {}
-    for cell, row, gap in chosen_cells(table, options):
-        outcome = gap or measure(functools.partial(row.prepare, cell.size), cell.link, folder, options.limit)
-        outcomes[cell] = outcome
-        if not gap:
-            detail = f"{outcome.cpu_seconds:.2f} s of CPU" if isinstance(outcome, Cost) else outcome.reason
-            minutes = (time.monotonic() - began) / 60
-            print(f"[{minutes:4.1f} min] {cell}: {describe(outcome, {})}, {detail}", file=sys.stderr, flush=True)
+    def run(cell):
+        outcome = measure(functools.partial(rows[cell.row].prepare, cell.size), cell.link, folder, options.limit)
+        detail = f"{outcome.cpu_seconds:.2f} s of CPU" if isinstance(outcome, Cost) else outcome.reason
+        minutes = (time.monotonic() - began) / 60
+        print(f"[{minutes:4.1f} min] {cell}: {describe(outcome, {})}, {detail}", file=sys.stderr, flush=True)
+        return outcome
+
+    rows = {row.name: row for row in table.rows}
+    outcomes = {cell: gap or run(cell) for cell, _, gap in chosen_cells(table, options)}
+    for cell in {cell for cell, *_ in findings.steep(costs_among(outcomes))}:
+        three = [outcomes[cell], run(cell), run(cell)]
+        outcomes[cell] = next((each for each in three if isinstance(each, Failure)), None) or sorted(three)[1]
     return outcomes
 
 
