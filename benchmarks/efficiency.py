@@ -10,8 +10,9 @@ import random
 import subprocess
 import sys
 import time
+from pathlib import Path
 
-from benchmarks.common import ROOT, agent, print_table, workplace
+from benchmarks.common import ROOT, agent, print_table, timed, workplace
 from jobmesh.controller import embed
 from jobmesh.protocols import orders
 from jobmesh.protocols.tasks import Command, JobSpec, Profile
@@ -83,8 +84,11 @@ def skew():
     with agent("a") as a, agent("b") as b:
         for name, lengths in workloads.items():
             elapsed, own = run([a.url, b.url], lengths)
-            rows.append([name, f"{elapsed:.2f} s", f"{greedy(own, 4):.2f} s", f"{elapsed / greedy(own, 4) - 1:+.1%}"])
-    print_table("Skewed run times on two nodes of two slots", ["", "jobmesh", "Greedy", "Difference"], rows)
+            Path("lengths").write_text("".join(f"{length:f}\n" for length in lengths))
+            others = timed("xargs -P4 -n1 /bin/sleep < lengths"), greedy(own, 4)
+            rows.append([name, f"{elapsed:.2f} s", *(f"{other:.2f} s, {elapsed / other - 1:+.1%}" for other in others)])
+    headings = ["", "jobmesh", "`xargs -P4`, and ours against it", "Greedy at no cost, and ours against it"]
+    print_table("Skewed run times on two nodes of two slots", headings, rows)
 
 
 def main():
