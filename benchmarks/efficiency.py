@@ -5,14 +5,16 @@ task's start to its end, as its keeper measures them.
 """
 
 import contextlib
+import functools
 import heapq
 import random
 import subprocess
 import sys
 import time
 from pathlib import Path
+from statistics import median
 
-from benchmarks.common import ROOT, agent, print_table, timed, workplace
+from benchmarks.common import ROOT, agent, in_rotation, print_table, spread, timed, workplace
 from jobmesh.controller import embed
 from jobmesh.protocols import orders
 from jobmesh.protocols.tasks import Command, JobSpec, Profile
@@ -83,10 +85,13 @@ def skew():
     rows = []
     with agent("a") as a, agent("b") as b:
         for name, lengths in workloads.items():
-            elapsed, own = run([a.url, b.url], lengths)
             Path("lengths").write_text("".join(f"{length:f}\n" for length in lengths))
-            others = timed("xargs -P4 -n1 /bin/sleep < lengths"), greedy(own, 4)
-            rows.append([name, f"{elapsed:.2f} s", *(f"{other:.2f} s, {elapsed / other - 1:+.1%}" for other in others)])
+            ours = functools.partial(run, [a.url, b.url], lengths)
+            runs = in_rotation({"ours": ours, "xargs": lambda: timed("xargs -P4 -n1 /bin/sleep < lengths")})
+            elapsed = [seconds for seconds, _ in runs["ours"]]
+            others = runs["xargs"], [greedy(own, 4) for _, own in runs["ours"]]
+            against = [f"{spread(other, digits=2)}, {median(elapsed) / median(other) - 1:+.1%}" for other in others]
+            rows.append([name, spread(elapsed, digits=2), *against])
     headings = ["", "jobmesh", "`xargs -P4`, and ours against it", "Greedy at no cost, and ours against it"]
     print_table("Skewed run times on two nodes of two slots", headings, rows)
 
