@@ -17,7 +17,8 @@ COMMANDS = r"""
 set -e
 seq 200 | jobmesh run --controller home 'echo {}' > /dev/null
 seq 4 | jobmesh run --controller home --retries 2 'head -c 2000000 /dev/zero; test $JOBMESH_ATTEMPT = 2 #' > /dev/null
-job=$(jobmesh run --detach sleep ::: 600 600 600 600 600 600); jobmesh cancel $job; jobmesh wait $job || test $? != 0
+job=$(jobmesh run --detach sleep ::: 600 600 600 600 600 600); jobmesh cancel $job
+jobmesh wait $job 2> /dev/null && exit 1
 jobmesh submit --wait --array 1-20 -o /dev/null --wrap true > /dev/null
 echo text | jobmesh exec cat > /dev/null
 rm -f part-*; jobmesh make --controller home part-{1..20} 2> /dev/null

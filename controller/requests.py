@@ -172,7 +172,7 @@ class Request:
 
         def act(live: Job) -> None:
             found = tasks is None or any(self._scheduler.find(live, number) for number in tasks)
-            self._scheduler.cancel(live, tasks, grace, reason or ("" if tasks else f"job {job} was cancelled"))
+            self._scheduler.cancel(live, tasks, grace, reason or ("" if tasks else "the job was cancelled"))
             self._confirm(found)
 
         self._with_live_job(job, act)
