@@ -176,8 +176,9 @@ run -D sub -o out --wrap 'basename "$PWD"; [ "$SLURM_SUBMIT_DIR/sub" = "$PWD" ] 
 #= A,B=2: 1 2 -
 #= NONE: - - -
 export A=1 B=mine C=3
+[ $(id -u) = 0 ] && login='$HOME $USER'  # Only a slurmd that is root can log in to find these.
 for list in ALL,B=2 A,B=2 NONE; do
-    run --export $list -o out.$list --wrap 'echo ${A--} ${B--} ${C--} $HOME $USER $SLURM_JOB_NAME' &
+    run --export $list -o out.$list --wrap 'echo ${A--} ${B--} ${C--} '"$login"' $SLURM_JOB_NAME' &
 done
 wait
 

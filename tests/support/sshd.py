@@ -20,13 +20,14 @@ class Host:
         self.log = site.folder / f"{name}.log"
         self._config = site.folder / f"{name}.conf"
         variables = {"HOME": home, "PATH": "/usr/bin:/bin", "XDG_CACHE_HOME": site.cache, "SSH_HOST": name, **env}
+        variables.setdefault("SHELL", "/bin/bash")
         variables[MARK] = self._mark = site.mark
         self._settings = (
             f"HostKey {site.keys}/host\nAuthorizedKeysFile {site.keys}/user.pub\n"
             "PidFile none\nStrictModes no\nUsePAM no\nPasswordAuthentication no\nKbdInteractiveAuthentication no\n"
             "MaxStartups 100\nMaxSessions 100\n"
             f"SetEnv {' '.join(f'{key}={value}' for key, value in variables.items())}\n"
-            'ForceCommand cd && eval "$SSH_ORIGINAL_COMMAND"\n'
+            'ForceCommand cd && exec /bin/bash -c "$SSH_ORIGINAL_COMMAND"\n'  # whatever shell the account has
         )
         while not self._listens():  # Another test may take a port between its choice and its use.
             assert "Address already in use" in self.log.read_text(), self.log.read_text()
