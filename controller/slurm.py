@@ -157,7 +157,8 @@ class SlurmConnector(Connector):
                 continue
             if (coming < demand) if node is None else _has_work(node):
                 allocation.needed = now
-            coming += node is None
+            # One that has only just joined has yet to take its share of the demand.
+            coming += node is None or node.engaging or (node.up and node in self.controller.scheduler.placer.freed)
             too_short = node is not None and not node.tasks and demand and self._is_too_short(node, now)
             if too_short or now - allocation.needed > max(self._request.idle, 1.0):
                 self._give_back(id, allocation)
