@@ -34,9 +34,7 @@ class Records:
 
     def __init__(self) -> None:
         self.statements: list[db.Statement] = []
-        self._attempts: dict[
-            tuple[int, int, int], tuple[str, tuple[Any, ...]]
-        ] = {}  # each with a statement and its row
+        self._attempts: dict[tuple[int, int, int], tuple[str, tuple[Any, ...]]] = {}  # a statement and its row
         self.ended_counts: Counter[str] = Counter()
         self._jobs: dict[Job, None] = {}
         self._nodes: dict[str, Node | None] = {}

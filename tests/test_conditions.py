@@ -1,8 +1,5 @@
 """Jobs that wait for jobs, on the controller's core alone."""
 
-import cProfile
-import pstats
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -11,6 +8,7 @@ from jobmesh.controller.conditions import REMEMBERED_JOBS, Conditions
 from jobmesh.controller.scheduler import Scheduler
 from jobmesh.protocols import orders as o
 from jobmesh.protocols.tasks import EXITED, Condition, JobSpec, Profile, Result
+from tests.support.growth import calls_made
 
 
 class Queue:
@@ -138,11 +136,7 @@ def test_ten_times_the_jobs_take_ten_times_the_calls(shape):
             for number in range(job.total):
                 queue.end(job, number)
 
-    calls = []
-    for size in (50, 500):
-        profile = cProfile.Profile()
-        profile.runcall(run, size)
-        calls.append(pstats.Stats(profile).total_calls)
+    calls = [calls_made(run, size) for size in (50, 500)]
     assert calls[1] < 12 * calls[0]
 
 

@@ -1,8 +1,5 @@
 """The controller's core, with nodes that end each task at once. Work is counted in calls, which load does not alter."""
 
-import cProfile
-import pstats
-
 import pytest
 
 from jobmesh.controller.core import ControllerCore
@@ -12,6 +9,7 @@ from jobmesh.protocols import messages as m
 from jobmesh.protocols import orders as o
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.tasks import EXITED, Condition, JobSpec, Profile
+from tests.support.growth import calls_made
 
 MEMORY = 2**30
 
@@ -69,11 +67,7 @@ def test_four_times_the_jobs_take_four_times_the_calls(work, node_comes_late, mo
             mesh.submit(**WORK[work](number))
         mesh.drain(node or mesh.join(), code=int("fails" in work))
 
-    calls = []
-    for size in (100, 400):
-        profile = cProfile.Profile()
-        profile.runcall(run, size)
-        calls.append(pstats.Stats(profile).total_calls)
+    calls = [calls_made(run, size) for size in (100, 400)]
     assert calls[1] < 4.4 * calls[0]
 
 
