@@ -47,6 +47,7 @@ class AgentCore:
             m.Input: self._input,
             m.Stored: self._stored,
             m.BlobData: lambda session, message, now: workshop.received(session, message),
+            m.NoBlob: lambda session, message, now: workshop.received(session, message),
             m.Release: self._release,
             m.Dismiss: lambda session, message, now: self.end(session),
         }

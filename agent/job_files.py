@@ -41,7 +41,7 @@ class JobFiles:
         return missing
 
     def when_whole(self, blob: int) -> Deferred[None]:
-        """Fails with OSError if the blob cannot be kept."""
+        """Fails with OSError if the blob cannot be kept, and with JobmeshError if it cannot be had."""
         if not self.missing([blob]):
             return succeed(None)
         self._awaited.setdefault(blob, []).append(waiter := Deferred[None]())
@@ -65,9 +65,7 @@ class JobFiles:
             finally:
                 os.close(descriptor)
         except OSError as error:
-            self.drop(piece.blob)
-            for waiter in self._waiters(piece.blob):
-                waiter.errback(error)
+            self.fail(piece.blob, error)
             raise
         self._arriving[piece.blob] += len(piece.data)
         if piece.last:
@@ -76,6 +74,11 @@ class JobFiles:
             for waiter in self._waiters(piece.blob):
                 waiter.callback(None)
         return piece.last
+
+    def fail(self, blob: int, error: Exception) -> None:
+        self.drop(blob)
+        for waiter in self._waiters(blob):
+            waiter.errback(error)
 
     def drop(self, blob: int) -> None:
         if blob in self.on_drop:

@@ -146,6 +146,6 @@ class Workshop(Protocol):
     def resumed(self, session: Session) -> None: ...
 
     def received(self, session: Session, message: Message) -> None:
-        """Handles `BlobData` and `Release`."""
+        """Handles `BlobData`, `NoBlob` and `Release`."""
 
     def closed(self, session: Session) -> None: ...

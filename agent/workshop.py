@@ -18,7 +18,8 @@ from jobmesh.agent.set_up import SetUp
 from jobmesh.agent.surroundings import base_environment, limit_threads, search_paths
 from jobmesh.agent.workers import WorkerPool
 from jobmesh.protocols.codec import Message
-from jobmesh.protocols.messages import BlobData, Release
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.messages import BlobData, NoBlob, Release
 from jobmesh.protocols.reactors import Reactor
 from jobmesh.protocols.spool import spool_failure
 from jobmesh.protocols.tasks import BROKEN, UNFIT
@@ -146,6 +147,9 @@ class ProcessWorkshop:
             return
         if isinstance(message, BlobData):
             self._receive_blob(session, holdings, message)
+        elif isinstance(message, NoBlob):
+            holdings.files.fail(message.blob, JobmeshError(message.reason))
+            self._blob_settled(session, holdings, message.blob, (BROKEN, message.reason))
         elif isinstance(message, Release) and message.blob is not None:
             holdings.files.drop(message.blob)
         else:
@@ -158,12 +162,15 @@ class ProcessWorkshop:
                 return
         except OSError as error:
             failure = BROKEN, spool_failure(error, session.name)
-        for attempt in holdings.awaiting.pop(piece.blob, ()):
+        self._blob_settled(session, holdings, piece.blob, failure)
+
+    def _blob_settled(self, session: Session, holdings: Holdings, blob: int, failure: tuple[str, str] | None) -> None:
+        for attempt in holdings.awaiting.pop(blob, ()):
             if attempt in session.preparing and (failure or self.prepare(attempt)):
                 self.core.prepared(attempt, failure)
         while holdings.in_turn:
             attempt = holdings.in_turn[0]
-            failed = failure if piece.blob in attempt.blobs else None
+            failed = failure if blob in attempt.blobs else None
             if attempt in session.preparing and not failed and holdings.files.missing(attempt.blobs):
                 break
             self.core.prepared(holdings.in_turn.popleft(), failed)

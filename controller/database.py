@@ -1,12 +1,13 @@
 """The journal's tables, and every statement that writes them. docs/protocols.md describes the format."""
 
 import sqlite3
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any, NamedTuple
 
-from jobmesh.protocols.codec import Message, from_row, unpack
+from jobmesh.protocols.codec import Message, from_row, pack, to_row, unpack
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.tasks import JobSpec
 
@@ -100,6 +101,11 @@ class SavedJob(NamedTuple):
     offsets: list[tuple[int, int, int, int]]  # task, attempt, stream and bytes, of attempts that have not ended
     awaited: list[tuple[JobRow, list[int]]]  # the `summaries` of the jobs that its conditions name
 
+    @property
+    def spec(self) -> JobSpec:
+        opening: Any = self.steps[0]
+        return JobSpec(*opening.spec)
+
 
 Statement = tuple[str, Sequence[Sequence[Any]]]  # with the rows to run it on
 
@@ -135,6 +141,16 @@ FORGET_JOB = (
 def text(value: bytes | None) -> str:
     """Reasons are stored as bytes, since they may quote file names that are not UTF-8."""
     return value.decode(errors="surrogateescape") if value else ""
+
+
+def pack_step(step: Message) -> bytes:
+    """With a checksum, which SQLite lacks: a command that the disk has changed must not run."""
+    data = pack(to_row(step))
+    return data + _checksum(data)
+
+
+def _checksum(data: bytes | memoryview) -> bytes:
+    return zlib.crc32(data).to_bytes(4, "big")
 
 
 def damaged(path: str, cause: object) -> JobmeshError:
@@ -231,6 +247,12 @@ class Database:
     def nodes(self) -> list[Any]:
         return [unpack(record) for (record,) in self.sql.execute("SELECT record FROM nodes")]
 
+    def unpack_step(self, stored: bytes) -> Any:
+        data = memoryview(stored)[:-4]
+        if _checksum(data) != stored[-4:]:
+            raise damaged(self.path, "part of a job is not as it was submitted")
+        return from_row(unpack(data))
+
     def job_row(self, key: int | str) -> JobRow | None:
         column = "id" if isinstance(key, int) else "token"
         row = self.sql.execute(f"SELECT * FROM jobs WHERE {column} = ?", [key]).fetchone()
@@ -262,6 +284,6 @@ class Database:
             WHERE job = ? AND outcome IS NULL GROUP BY task, stream""",
             [row.id],
         ).fetchall()
-        awaited = self.summaries(JobSpec(*unpack(row.spec)).awaited_jobs)
-        decoded = [from_row(unpack(step)) for (step,) in steps]
+        decoded = [self.unpack_step(step) for (step,) in steps]
+        awaited = self.summaries(JobSpec(*decoded[0].spec).awaited_jobs)
         return SavedJob(row, decoded, list(map(AttemptRow._make, attempts)), offsets, awaited)

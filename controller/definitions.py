@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 from jobmesh.controller.database import Database, text
 from jobmesh.controller.numbers import Numbers
-from jobmesh.protocols.codec import from_row, unpack
 from jobmesh.protocols.tasks import Command, Profile, TaskRow
 
 LONGEST_COMMAND = 4096
@@ -28,7 +27,7 @@ class Definitions:
     """For one query, on the journal's thread."""
 
     def __init__(self, database: Database, job: int) -> None:
-        self._sql, self._job = database.sql, job
+        self._sql, self._unpack, self._job = database.sql, database.unpack_step, job
         self._rules: dict[int, Rule] = {}
         self._step_tasks: Sequence[TaskRow] = ()  # of the step that was read last
         query = "SELECT array_step FROM rules WHERE job = ? AND array_step IS NOT NULL"
@@ -37,7 +36,7 @@ class Definitions:
 
     def _step(self, number: int) -> Any:
         query = "SELECT step FROM steps WHERE job = ? AND number = ?"
-        return from_row(unpack(self._sql.execute(query, [self._job, number]).fetchone()[0]))
+        return self._unpack(self._sql.execute(query, [self._job, number]).fetchone()[0])
 
     def rule(self, profile: int) -> Rule:
         if profile not in self._rules:
@@ -53,7 +52,7 @@ class Definitions:
         """The tasks of the last step that begins at or before `number`, or of the first that begins after it."""
         where = "first_task <= ? ORDER BY first_task DESC" if before else "first_task > ? ORDER BY first_task"
         row = self._sql.execute(f"SELECT step FROM steps WHERE job = ? AND {where} LIMIT 1", [self._job, number])
-        return next((from_row(unpack(step))[0] for (step,) in row), ())
+        return next((self._unpack(step)[0] for (step,) in row), ())
 
     def listed(self, first: int) -> Iterator[TaskRow]:
         """Those that belong to no array, from the one numbered `first`."""

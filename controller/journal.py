@@ -16,17 +16,18 @@ from typing import Any
 from twisted.logger import Logger
 
 from jobmesh.controller import database as db
+from jobmesh.controller.blobs import BlobFiles, fingerprinted
 from jobmesh.controller.clerk import Clerk, Done, Query
-from jobmesh.controller.feeds import FeedFile, read_exactly
+from jobmesh.controller.feeds import FeedFile
 from jobmesh.controller.model import Job
 from jobmesh.controller.records import Records, step_statements
-from jobmesh.controller.store import Follower, blob_pieces
+from jobmesh.controller.store import Follower
 from jobmesh.protocols import orders as o
 from jobmesh.protocols.codec import Encoder, Message, pack
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import Output
 from jobmesh.protocols.reactors import Alarm, Reactor
-from jobmesh.protocols.spool import CHUNK_BYTES, write_at
+from jobmesh.protocols.spool import CHUNK_BYTES
 
 RESERVE_BYTES = 64 * 2**20  # of the disk that output and submissions leave for the journal, or a quarter of it
 RETRY_SECONDS = 0.5
@@ -72,6 +73,7 @@ class Journal(Records):
             )
         self.feeds: dict[int, FeedFile] = {}
         self._open_feeds: set[FeedFile] = set()
+        self._blobs = BlobFiles(self.path)
         self.trouble = ""  # why the last commit failed
         self._unsynced = ""  # why no commit can succeed any more
         self._group = _Group()
@@ -164,22 +166,21 @@ class Journal(Records):
         try:
             if self.trouble:
                 raise JobmeshError(self.trouble)
-            statements = step_statements(job, token, number, step, time.time())
+            noted = fingerprinted(step) if isinstance(step, o.Put) else step
+            statements = step_statements(job, token, number, noted, time.time())
             size = len(step.data if isinstance(step, o.Put) else statements[-1][1][0][-1])
             self._keep("the job", size, lambda: self._apply_to_files(job, step))
         except JobmeshError as error:
             reason = str(error)
             self._group.turns.append(lambda _: stored(reason))
         else:
+            self._blobs.note(job, noted)
             self._group.steps += statements
             self._group.turns.append(stored)
 
     def _apply_to_files(self, job: int, step: Message) -> None:
         if isinstance(step, o.Put):
-            path = self.path(job, step.blob)
-            with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
-                write_at(file.fileno(), step.data, step.offset)
-            self._group.files.add(path)
+            self._group.files.add(self._blobs.write(job, step))
         elif isinstance(step, o.Drop):
             self.after_commit(lambda: _remove(self.path(job, step.blob)))
 
@@ -203,18 +204,14 @@ class Journal(Records):
 
         self.read(lambda database: database.job_row(job), found)
 
-    def blob(self, job: int, blob: int, offset: int) -> Iterator[Message] | None:
-        def pieces() -> Iterator[Message]:
-            try:
-                size = os.path.getsize(path)
-                yield from blob_pieces(
-                    job, blob, offset, size, lambda at: read_exactly(path, at, min(CHUNK_BYTES, size - at))
-                )
-            except FileNotFoundError:
-                return  # It has been dropped meanwhile, with the tasks that wanted it.
+    def blob(self, job: int, blob: int, offset: int) -> Iterator[Message]:
+        return self._blobs.pieces(job, blob, offset)
 
-        path = self.path(job, blob)
-        return pieces() if os.path.exists(path) else None
+    def take_up(self, saved: db.SavedJob) -> None:
+        """For a job that is about to run again: after a restart, or for a retry."""
+        self.feed(saved.row.id, saved.row.feed)
+        for step in saved.steps:
+            self._blobs.note(saved.row.id, step)
 
     def finished(self, job: Job) -> None:
         def let_go() -> None:
@@ -222,6 +219,7 @@ class Journal(Records):
             if feed is not None and job.sealed and not job.unfinished and feed.committed == feed.end:
                 self._close_feed(self.feeds.pop(job.id))
 
+        self._blobs.let_go(job.id)
         self.after_commit(let_go)
 
     def forget(self, jobs: Collection[int]) -> None:
@@ -232,6 +230,7 @@ class Journal(Records):
                     _remove(os.path.join(self._jobs_folder, name))
 
         for job in jobs:
+            self._blobs.let_go(job)
             if feed := self.feeds.pop(job, None):
                 self._group.feeds.pop(feed, None)
                 self.after_commit(partial(self._close_feed, feed))

@@ -89,7 +89,7 @@ class Lookups(Request):
             raise JobmeshError("only a standing controller can retry a job: this one's program has taken the results")
 
         def then(saved: SavedJob) -> None:
-            self._journal.feed(job, saved.row.feed)
+            self._journal.take_up(saved)
             live_before = job in self._scheduler.jobs
             if saved.row.ended is None and not live_before:  # It has finished since the journal was read.
                 self.retry(job)

@@ -9,7 +9,7 @@ from jobmesh.controller import database as db
 from jobmesh.controller import tally
 from jobmesh.controller.model import RUNNING, Job, Node, Task
 from jobmesh.protocols import orders as o
-from jobmesh.protocols.codec import Message, pack, to_row
+from jobmesh.protocols.codec import Message, pack
 from jobmesh.protocols.messages import Output
 from jobmesh.protocols.tasks import EXITED, JobSpec, Result
 
@@ -23,10 +23,8 @@ def step_statements(job: int, token: str, number: int, step: Message, now: float
     if isinstance(step, o.Open):
         statements.append((db.ADD_JOB, [(job, token, pack(step.spec), now, JobSpec(*step.spec).held)]))
         statements.append((db.SAVE_SETTING, [("last job", pack(job))]))
-    elif isinstance(step, o.Put):
-        step = step._replace(data=b"")  # which is in the blob's own file
     first_task = step.tasks[0][0] if isinstance(step, o.Add) and step.tasks else None
-    return [*statements, (db.ADD_STEP, [(job, number, first_task, pack(to_row(step)))])]
+    return [*statements, (db.ADD_STEP, [(job, number, first_task, db.pack_step(step))])]
 
 
 class Records:

@@ -50,7 +50,7 @@ def _by_task(saved: SavedJob) -> dict[int, list[AttemptRow]]:
 def _restore_job(core: ControllerCore, saved: SavedJob, now: float) -> Job:
     scheduler, row = core.scheduler, saved.row
     remember_finished(core, saved.awaited)
-    job = scheduler.open(row.id, row.token, JobSpec(*unpack(row.spec)))
+    job = scheduler.open(row.id, row.token, saved.spec)
     job.held, job.round, job.reason, job.first_start = (
         bool(row.held),
         row.round,
@@ -130,7 +130,7 @@ def retry(core: ControllerCore, saved: SavedJob, now: float) -> int:
     }
     if not failed:
         return 0
-    if refusal := JobSpec(*unpack(saved.row.spec)).retry_refusal:
+    if refusal := saved.spec.retry_refusal:
         raise JobmeshError(f"job {saved.row.id} cannot be retried: {refusal}")
     job = scheduler.jobs.get(saved.row.id) or _restore_job(core, saved, now)
     numbers = [number for number in failed if number in job.unsuccessful]

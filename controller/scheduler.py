@@ -407,11 +407,6 @@ class Scheduler:
                 NO_CHARGE,
             )
 
-    def blob_missing(self, job: Job, blob: int, node: Node) -> None:
-        """As when a task is retried after its client has dropped its input."""
-        tasks = [t for t in node.tasks.values() if t.family.job is job and blob in (*t.blobs, *t.family.profile.blobs)]
-        self.stop(tasks, (BROKEN, "its input is no longer stored: submit it anew", 0.0))
-
     def fail_line(self, line: Line, reason: str) -> None:
         """No node will ever run these."""
         while task := line.pop():

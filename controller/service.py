@@ -270,11 +270,8 @@ class _AgentLink:
                 return
             if type(message) is not Fetch:
                 controller.roster.received(node, message, now)
-            elif job := controller.scheduler.jobs.get(message.job):
-                if pieces := controller.store.blob(*message):
-                    self._link.send_lazily(pieces)
-                else:
-                    controller.scheduler.blob_missing(job, message.blob, node)
+            elif message.job in controller.scheduler.jobs:
+                self._link.send_lazily(controller.store.blob(*message))
 
     def pulse(self) -> None:
         return None

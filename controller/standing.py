@@ -101,7 +101,7 @@ class Standing:
         controller.added_nodes = {spec.spelling for spec in self._added}
         controller.roster.drained = set(database.setting("drained", ()))
         for saved in saved_jobs:
-            journal.feed(saved.row.id, saved.row.feed)
+            journal.take_up(saved)
         restore(controller.core, saved_nodes, saved_jobs, controller.act())
         for spec in unlisted:
             controller.remove_node(spec.spelling, let_finish=True)

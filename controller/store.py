@@ -12,7 +12,7 @@ from jobmesh.controller.model import Job, Ledger, Node, Task
 from jobmesh.protocols import orders as o
 from jobmesh.protocols.codec import Message
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.messages import BlobData
+from jobmesh.protocols.messages import BlobData, NoBlob
 from jobmesh.protocols.spool import CHUNK_BYTES, Spool, spool_failure
 from jobmesh.protocols.tasks import Result
 
@@ -39,8 +39,8 @@ class Store(Ledger, Protocol):
 
     def follow(self, job: int, position: int, follower: Follower, refuse: Callable[[str], object]) -> None: ...
 
-    def blob(self, job: int, blob: int, offset: int) -> Iterator[Message] | None:
-        """None if it has been dropped."""
+    def blob(self, job: int, blob: int, offset: int) -> Iterator[Message]:
+        """The answer to a `Fetch`."""
 
     def finished(self, job: Job) -> None: ...
 
@@ -48,11 +48,15 @@ class Store(Ledger, Protocol):
         """Called at the end of each turn."""
 
 
-def blob_pieces(job: int, blob: int, offset: int, size: int, read: Callable[[int], bytes]) -> Iterator[Message]:
+def check_offset(job: int, blob: int, offset: int, size: int) -> None:
     if not 0 <= offset <= size:
         raise JobmeshError(f"blob {blob} of job {job} has no byte {offset}")
+
+
+def _spooled_pieces(job: int, blob: int, offset: int, spool: Spool) -> Iterator[Message]:
+    check_offset(job, blob, offset, size := spool.end)
     while True:
-        data = read(offset)
+        data = spool.read(offset)
         yield BlobData(job, blob, offset, data, offset + len(data) >= size)
         offset += CHUNK_BYTES
         if offset >= size:
@@ -103,11 +107,11 @@ class Transient:
     def follow(self, job: int, position: int, follower: Follower, refuse: Callable[[str], object]) -> None:
         self._follower = follower
 
-    def blob(self, job: int, blob: int, offset: int) -> Iterator[Message] | None:
+    def blob(self, job: int, blob: int, offset: int) -> Iterator[Message]:
         if lent := self._lent.get(job, {}).get(blob):
             return _lent_pieces(job, blob, offset, lent.read())
         spool = self._blobs.get(job, {}).get(blob)
-        return None if spool is None else blob_pieces(job, blob, offset, spool.end, spool.read)
+        return iter([NoBlob(job, blob)]) if spool is None else _spooled_pieces(job, blob, offset, spool)
 
     def finished(self, job: Job) -> None:
         self._blobs.pop(job.id, None)

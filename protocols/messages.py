@@ -151,6 +151,15 @@ class Dismiss(NamedTuple):
     come_back: bool = False  # an agent that joined is to go on dialling
 
 
+@message(14)
+class NoBlob(NamedTuple):
+    """Ends the answer to a `Fetch` that cannot be met. The attempts that wait for the blob fail."""
+
+    job: int
+    blob: int
+    reason: str = "its input is no longer stored: submit it anew"
+
+
 # From the agent.
 
 

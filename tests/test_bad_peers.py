@@ -128,6 +128,7 @@ async def test_an_agent_outlives_bad_orders(mesh, home):
             m.Prepare(1, 0, profile(blobs=(1,))),
             m.Assign(1, 0, True, [(1, 1, command, ()), (2, 1, command, (1,)), (3, 1, command, ())]),
             m.BlobData(1, 1, 0, b"data", True),
+            m.NoBlob(1, 2),
         )
         second = rows(m.Input(1, 1, 0, b"in"), m.Signal(1, 1, 0), m.Stop([(1, 2)], 1.0), m.Stored(1), m.Release(1, 1))
         said = spoiled(first + second, chance)

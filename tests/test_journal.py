@@ -18,6 +18,7 @@ from jobmesh.controller.model import Job
 from jobmesh.protocols import orders as o
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.tasks import Command, JobSpec, Profile
+from jobmesh.staging import Stager
 from tests.support.daemons import ask, detach
 from tests.support.namespaces import as_root
 from tests.support.processes import jobmesh, missing, wait_until
@@ -79,6 +80,56 @@ def test_damage_is_refused_or_harmless(acknowledged, home, tmp_path, monkeypatch
         else:
             assert {job["id"] for job in ask("jobs") if job["total"] == 1} >= set(acknowledged)
             jobmesh("down")
+
+
+def test_a_command_that_the_disk_has_changed_does_not_run(home):
+    jobmesh("up")
+    with embed.connect("home") as client:
+        job = client.open(JobSpec(held=True), follow=False)
+        job.add(1, job.define(Profile()), Command(b"touch intended").pack())
+        job.seal()
+        job.wait_until_stored()
+    jobmesh("down")
+    (path := home / "journal.db").write_bytes(path.read_bytes().replace(b"intended", b"extended"))
+    assert "is damaged" in jobmesh("up", status=255).stderr
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_a_stored_script_that_is_damaged_or_gone_fails_every_task(home, restart):
+    write("script.sh", "#!/bin/sh\ntouch ran\necho the rest\n")
+    damages = [
+        lambda path: os.truncate(path, len("#!/bin/sh\ntouch ran\n")),
+        lambda path: path.write_bytes(path.read_bytes().replace(b"rest", b"best")),
+        os.unlink,
+    ]
+    jobs = [jobmesh("submit", "--parsable", "--hold", "-a", "1-40", "script.sh").stdout.strip() for _ in damages]
+    if restart:
+        jobmesh("down")
+        jobmesh("up")
+    for job, damage in zip(jobs, damages, strict=True):
+        (path,) = [path for path in home.glob(f"jobs/{job}.*") if path.read_bytes().endswith(b"the rest\n")]
+        damage(path)
+        jobmesh("release", job)
+        jobmesh("wait", job, status=None)
+        assert [str(path) in task["why"] for task in ask("show", job)["tasks"]] == [True] * 40
+    assert not os.path.exists("ran")
+
+
+def test_a_large_stored_input_that_is_damaged_fails_its_task(mesh, home, tmp_path):
+    mesh.controller("-S", mesh.agent().url)
+    (tmp_path / "input").write_bytes(bytes(2**23))
+    with embed.connect("home") as client:
+        job = client.open(JobSpec(held=True), follow=False)
+        command, blobs = Stager(job).stage(1, Command(b"true", cwd=os.fsencode(tmp_path / "node")), [b"input"])
+        job.add(1, job.define(Profile()), command.pack(), blobs)
+        job.seal()
+        job.wait_until_stored()
+    os.truncate(home / "jobs/1.1", 2**22)
+    os.mkdir("node")
+    jobmesh("release", "1")
+    jobmesh("wait", "1", status=None)
+    assert "has been cut short" in ask("show", 1)["tasks"][0]["why"]
+    assert os.listdir("node") == []
 
 
 def test_a_journal_from_a_later_version_is_left_alone(home):

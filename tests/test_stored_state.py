@@ -117,13 +117,6 @@ def test_pipeline_state(sample):
     assert pipeline("one", "two") == ["ONE", "ran two", "TWO"]
 
 
-def test_pipeline_state_of_format_2():
-    Path("pipeline.py").write_text(PIPELINE)
-    os.makedirs("jobs/pipeline")
-    shutil.copy(STORED / "pipeline-state-2", "jobs/pipeline/statefile")
-    assert pipeline("one", "two", "three") == ["ONE", "TWO", "ran three", "THREE"]
-
-
 if __name__ == "__main__":
     STORED.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as folder, tarfile.open(STORED / f"{__version__}.tar.gz", "x:gz") as archive:
