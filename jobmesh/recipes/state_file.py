@@ -18,7 +18,7 @@ from jobmesh.protocols.spool import write_at
 from jobmesh.recipes.files import write_atomically
 
 _TITLE = b"jobmesh pipeline state "
-_HEADER, _FIRST_HEADER = _TITLE + b"2\n", _TITLE + b"1\n"
+_HEADER = _TITLE + b"2\n"
 _LENGTH_BYTES, _CHECKSUM_BYTES = 8, 32
 _BODY_OFFSET = len(_HEADER) + _LENGTH_BYTES + _CHECKSUM_BYTES
 Entry = tuple[int, tuple[Any, ...], dict[str, tuple[str, str]]]  # a step's place, the step, and the stamps it changed
@@ -33,20 +33,16 @@ class StateFile:
         try:
             with open(self._path, "rb") as file:
                 header = file.readline(100)
-                length = file.read(_LENGTH_BYTES) if header == _HEADER else None
-                checksum, body = file.read(_CHECKSUM_BYTES), file.read()
+                length, checksum, body = file.read(_LENGTH_BYTES), file.read(_CHECKSUM_BYTES), file.read()
         except FileNotFoundError:
             return []
         except OSError as error:
             raise JobmeshError(f"cannot read {self._path}: {error.strerror}") from None
-        body = body[: int.from_bytes(length, "big")] if length else body
-        is_known = header in (_HEADER, _FIRST_HEADER)
-        if not (is_known and checksum == hashlib.sha256(body).digest()):
-            is_foreign = not is_known and re.fullmatch(_TITLE + rb"[0-9]+\n", header)
+        body = body[: int.from_bytes(length, "big")]
+        if header != _HEADER or checksum != hashlib.sha256(body).digest():
+            is_foreign = header != _HEADER and re.fullmatch(_TITLE + rb"[0-9]+\n", header)
             problem = "is from another version of jobmesh" if is_foreign else "is damaged"
             raise JobmeshError(f"{self._path} {problem}: --restart runs every step again")
-        if header == _FIRST_HEADER:  # one list of all the steps
-            return [(place, step, {}) for place, step in enumerate(pickle.loads(body))]
         entries, stream = [], io.BytesIO(body)
         while stream.tell() < len(body):
             entries.append(pickle.load(stream))
