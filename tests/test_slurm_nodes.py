@@ -17,6 +17,7 @@ from jobmesh.controller.slurm_request import parse_request
 from jobmesh.protocols.slurm_values import hosts
 from tests.support.docs import example
 from tests.support.processes import BIN, is_alive, lines, wait_until
+from tests.support.programs import write
 from tests.support.slurm import TUNED, Slurm
 
 GATED = "echo {} $SLURM_JOB_ID $$ >> ledger; until [ -e go ]; do sleep 0.05; done; echo {}"
@@ -63,6 +64,24 @@ def test_allocations_follow_the_work_and_no_key_is_shown(slurm, home):
     Path("go").touch()
     assert process.communicate(timeout=60) == ("a\nb\nc\n", "")
     assert list(home.glob("slurm/*")) == []
+
+
+def test_no_spare_allocation_is_asked_for_while_one_is_slow_to_join(slurm, tmp_path):
+    write(
+        "slow/sitecustomize.py",
+        f"""
+        import sys, time
+        if "jobmesh.agent.allocation" in " ".join(sys.orig_argv):
+            from jobmesh.agent.core import AgentCore
+            open("{tmp_path}/slowed", "a").write("joined\\n")
+            AgentCore.engage = lambda *arguments, engage=AgentCore.engage: time.sleep(2.5) or engage(*arguments)
+        """,
+    )
+    first = int(slurm.run("sbatch", "--parsable", "-o", os.devnull, "--wrap", "true").stdout)
+    env = {**os.environ, "PYTHONPATH": str(tmp_path / "slow")}
+    assert run(slurm, "run", "-S", "slurm://?nodes=9", "echo", ":::", "a", env=env).stdout == "a\n"
+    assert int(slurm.run("sbatch", "--parsable", "-o", os.devnull, "--wrap", "true").stdout) == first + 2
+    assert lines("slowed") == ["joined"]
 
 
 def test_a_cancelled_allocation_is_replaced_and_its_tasks_are_not_blamed(slurm):
