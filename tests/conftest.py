@@ -2,6 +2,7 @@ import gc
 import os
 import shutil
 import signal
+import subprocess
 import time
 import uuid
 
@@ -10,7 +11,7 @@ from twisted.logger import formatEvent, globalLogPublisher
 
 from jobmesh.protocols.credentials import create_mesh
 from tests.support.daemons import Mesh
-from tests.support.processes import BIN, MARK, command_line, jobmesh, kill, marked_processes
+from tests.support.processes import BIN, MARK, command_line, jobmesh, kill, marked_processes, needs
 from tests.support.proxy import Proxy
 from tests.support.sshd import sshd  # noqa: F401
 
@@ -78,3 +79,18 @@ def proxy():
     yield lambda port: proxies.append(Proxy(port)) or proxies[-1]
     for made in proxies:
         made.close()
+
+
+@pytest.fixture
+def faketime():
+    """The variables under which a process obeys libfaketime's settings, for the wall clock only.
+
+    The wrapper stays up to own the shared memory. Or else each process makes its own, named by pid, and leaves it.
+    """
+    needs("faketime")
+    names = ["LD_PRELOAD", "FAKETIME_SHARED"]
+    command = ["faketime", "-m", "now", "sh", "-c", f"printenv {' '.join(names)}; cat"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as wrapper:
+        variables = {name: wrapper.stdout.readline().strip() for name in names}
+        assert all(variables.values()), "faketime has failed"
+        yield {**variables, "FAKETIME_DONT_FAKE_MONOTONIC": "1"}

@@ -4,7 +4,6 @@ import itertools
 import os
 import random
 import signal
-import subprocess
 import time
 from collections import Counter
 from pathlib import Path
@@ -13,7 +12,7 @@ import pytest
 
 from jobmesh import Cluster
 from tests.support.daemons import ask, detach
-from tests.support.processes import is_alive, jobmesh, lines, needs, process_state, start_jobmesh, wait_until
+from tests.support.processes import is_alive, jobmesh, lines, process_state, start_jobmesh, wait_until
 
 UNTIL_GO = "until test -e go; do sleep 0.05; done"
 ANNOUNCE = "echo $JOBMESH_NODE $$ >> started"
@@ -215,9 +214,7 @@ def test_tasks_that_fail_everywhere_bench_nobody(mesh):
         assert Counter(process.result().node for process in processes)["quick"] > 100
 
 
-def test_steps_of_the_wall_clock_change_nothing(mesh, tmp_path):
-    needs("faketime")
-    library = subprocess.run(["faketime", "-m", "now", "printenv", "LD_PRELOAD"], capture_output=True, text=True)
+def test_steps_of_the_wall_clock_change_nothing(faketime, mesh, tmp_path):
     offset = tmp_path / "offset"
 
     def step(to):
@@ -225,21 +222,15 @@ def test_steps_of_the_wall_clock_change_nothing(mesh, tmp_path):
         (tmp_path / "next").rename(offset)
 
     step("+0")
-    faked = {
-        **os.environ,
-        "LD_PRELOAD": library.stdout.strip(),
-        "FAKETIME_TIMESTAMP_FILE": str(offset),
-        "FAKETIME_NO_CACHE": "1",
-        "FAKETIME_DONT_FAKE_MONOTONIC": "1",
-    }
+    faked = {**os.environ, **faketime, "FAKETIME_TIMESTAMP_FILE": str(offset), "FAKETIME_NO_CACHE": "1"}
     controller = mesh.controller("-S", mesh.agent(env=faked).url, env=faked)
-    long = detach(
-        "--timeout", "60", f"{ANNOUNCE}; for n in 1 2 3 4; do date +%s >> clock; env -i sleep 5; done; :", ":::", "x"
-    )
     short = detach("--timeout", "13", "env -i sleep", ":::", "600")
-    for count, to in enumerate(["+1h", "-1h", "+0"], 1):
+    look = "date +%s >> clock; env -i sleep 5; until test -e stepped$n; do env -i sleep 0.05; done"
+    long = detach("--timeout", "60", f"{ANNOUNCE}; for n in 1 2 3 4; do {look}; done; :", ":::", "x")
+    for count, to in enumerate(["+1h", "-1h", "+0", "+0"], 1):
         wait_until(lambda count=count: len(lines("clock")) >= count)
         step(to)
+        (tmp_path / f"stepped{count}").touch()
     jobmesh("wait", long, short, status=1)
     clock = list(map(int, lines("clock")))
     assert clock[1] - clock[0] > 3500 and clock[2] - clock[0] < -3500

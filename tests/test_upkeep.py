@@ -14,7 +14,7 @@ import jobmesh as package
 from jobmesh.protocols import credentials
 from tests.support.daemons import ask, detach
 from tests.support.dashboard import until_exists
-from tests.support.processes import ROOT, free_port, jobmesh, needs, wait_until
+from tests.support.processes import ROOT, free_port, jobmesh, wait_until
 
 
 @pytest.fixture
@@ -40,11 +40,9 @@ def test_credentials_warn_before_they_expire_and_can_be_renewed_one_by_one(mesh,
     assert jobmesh("run", "-S", mesh.agent("new").url, "true", ":::", "a").stderr == ""
 
 
-def test_check_names_what_is_wrong_with_each_node(mesh, absent):
-    needs("faketime")
+def test_check_names_what_is_wrong_with_each_node(faketime, mesh, absent):
     good = mesh.agent("good")
-    library = subprocess.check_output(["faketime", "-m", "now", "printenv", "LD_PRELOAD"], text=True).strip()
-    late = mesh.agent("late", prefix=["env", f"LD_PRELOAD={library}", "FAKETIME=-1h", "FAKETIME_DONT_FAKE_MONOTONIC=1"])
+    late = mesh.agent("late", env={**os.environ, **faketime, "FAKETIME": "-1h"})
     assert "none" in jobmesh("nodes", "check", ":", good.url).stdout
     done = jobmesh("nodes", "check", "--json", "-S", f"{good.url},{late.url},{absent}", status=1)
     found = {node["name"]: node for node in json.loads(done.stdout)}
