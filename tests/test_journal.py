@@ -13,6 +13,7 @@ import pytest
 from twisted.internet.task import Clock
 
 from jobmesh.controller import embed
+from jobmesh.controller.blobs import BlobFiles, fingerprinted
 from jobmesh.controller.journal import START_NEWS_SECONDS, Journal
 from jobmesh.controller.model import Job
 from jobmesh.protocols import orders as o
@@ -130,6 +131,21 @@ def test_a_large_stored_input_that_is_damaged_fails_its_task(mesh, home, tmp_pat
     jobmesh("wait", "1", status=None)
     assert "has been cut short" in ask("show", 1)["tasks"][0]["why"]
     assert os.listdir("node") == []
+
+
+@pytest.mark.parametrize("parts", [[b""], [b"abc"], [b"ab", b"c", b"defg"]])
+def test_a_blob_is_resumed_at_any_byte(parts):
+    blobs, whole = BlobFiles("{}.{}".format), b""
+    for part in parts:
+        blobs.write(1, step := o.Put(2, len(whole), part))
+        blobs.note(1, fingerprinted(step))
+        whole += part
+    for offset in range(len(whole) + 1):
+        held, pieces = whole[:offset], list(blobs.pieces(1, 2, offset))
+        for piece in pieces:
+            assert (piece.offset, piece.last) == (len(held), piece is pieces[-1])
+            held += piece.data
+        assert pieces and held == whole
 
 
 def test_a_journal_from_a_later_version_is_left_alone(home):
