@@ -150,6 +150,7 @@ class SlurmConnector(Connector):
                 self._ask(lambda: self._slurm.set_up(self._address), self._serve)
             return
         self._match_nodes(now)
+        self._note_expired(now)  # An agent says that it leaves before its link ends.
         coming = 0
         for id, allocation in self._allocations.items():
             node = allocation.node
@@ -245,6 +246,9 @@ class SlurmConnector(Connector):
     def _unlinked(self, link: Link) -> None:
         self._changed = now = self.controller.reactor.seconds()
         self._match_nodes(now)
+        self._note_expired(now)
+
+    def _note_expired(self, now: float) -> None:
         for id, allocation in self._allocations.items():
             node = allocation.node
             if node is not None and node.peer is None and now >= node.ends_at and not allocation.given_back:
