@@ -188,7 +188,8 @@ bad=$(sbatch --parsable --hold -o first -a 1-2 --wrap 'exit $((SLURM_ARRAY_TASK_
 never=$(sbatch --parsable -d afterok:$bad --kill-on-invalid-dep=yes -o afterok --wrap true)
 one=$(sbatch --parsable -d afterok:${bad}_1 -o one-task --wrap true)
 mended=$(sbatch --parsable -d afternotok:$bad -o afternotok --wrap true)
-squeue -h -j $mended -o '%T %r'
+# Slurm may give another reason until its scheduler has looked at the job.
+until squeue -h -j $mended -o '%T %r' | grep -x 'PENDING Dependency'; do sleep 0.5; done
 scontrol release $bad
 run -d afterany:$bad:$mended,$one -o afterany --wrap 'ls afternotok one-task'
 until_state $never CANCELLED
