@@ -176,8 +176,9 @@ class SlurmConnector(Connector):
     def _is_too_short(self, node: Node, now: float) -> bool:
         """Whether tasks wait that a new allocation could run, and this one has too little time left for."""
         return any(
-            now + (shape.profile.timeout or 0) > node.ends_at and not self._shortfall(shape.first.family)
+            now + shape.profile.timeout > node.ends_at and not self._shortfall(shape.first.family)
             for shape in self.controller.scheduler.queue.shapes.values()
+            if shape.profile.timeout is not None
         )
 
     def _match_nodes(self, now: float) -> None:
