@@ -57,6 +57,15 @@ def is_local(options: Options) -> bool:
     return not is_standing(options) and all(spec.reach == "local" for spec in parse_nodes(options.nodes))
 
 
+def is_serial(options: Options) -> bool:
+    """Whether the run is known to have one slot, for all of its length."""
+    if is_standing(options) or options.jobs_file:
+        return False
+    first, *others = parse_nodes(options.nodes or ":")
+    is_known = first.reach == "local" or first.slots or options.jobs.isdecimal()
+    return bool(is_known) and not others and first.reach != "slurm" and guess_slots(options) == 1
+
+
 def uses_ssh(options: Options) -> bool:
     return any(spec.reach == "ssh" for spec in parse_nodes(options.nodes))
 

@@ -9,7 +9,7 @@ from jobmesh.protocols.messages import Output
 from jobmesh.protocols.tasks import CANCELLED, FILES, NOTES, STDOUT, Result
 from jobmesh.run.feeder import Feeder
 from jobmesh.run.joblog import JobLog, Record, status_and_signal
-from jobmesh.run.nodes import host
+from jobmesh.run.nodes import host, is_serial
 from jobmesh.run.options import Options
 from jobmesh.run.plan import Plan, Task, shown
 from jobmesh.run.printer import Outlet, Printer
@@ -53,7 +53,9 @@ class Reporter:
         grouping = "task" if self._results else options.grouping
         self._printer = Printer(outlet, grouping, tag and (lambda n: tag(feeder.tasks[n], self._slots.get(n, b""))))
         in_order = options.keep_order or ((options.onall or options.nonall) and grouping == "task")
-        self._order = feeder.order = deque[int]() if in_order and grouping != "none" else None
+        # On one slot, the end of a task's long output may still be on its way when the next task's arrives.
+        in_order = (in_order and grouping != "none") or is_serial(options)
+        self._order = feeder.order = deque[int]() if in_order else None
         self._waiting: dict[int, Result] = {}  # for their turn
         self._slots: dict[int, bytes] = {}
         self._received: dict[int, int] = {}
