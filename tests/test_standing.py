@@ -196,8 +196,14 @@ def test_what_waits_says_so_unasked(mesh, caplog):
 
 
 def test_an_unreachable_node_is_named_and_the_others_work(mesh):
-    done = jobmesh("run", "-S", ":,agent://127.0.0.1:1", "echo", ":::", "a")
-    assert (done.stdout, done.stderr) == ("a\n", "jobmesh: cannot reach agent://127.0.0.1:1: Connection refused\n")
+    line = "until test -s errors; do sleep 0.05; done; echo"
+    done = subprocess.run(
+        ["sh", "-c", 'exec jobmesh run -S :,agent://127.0.0.1:1 "$0" ::: a 2> errors', line],
+        capture_output=True,
+        timeout=60,
+    )
+    assert (done.returncode, done.stdout) == (0, b"a\n")
+    assert lines("errors") == ["jobmesh: cannot reach agent://127.0.0.1:1: Connection refused"]
 
 
 def test_connect_says_what_is_missing(mesh):
