@@ -7,9 +7,17 @@ import pty
 import re
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from jobmesh.protocols.messages import Output
+from jobmesh.protocols.tasks import EXITED, STDOUT, Result
+from jobmesh.run.nodes import choose_nodes
+from jobmesh.run.options import parse
+from jobmesh.run.plan import Plan
+from jobmesh.run.printer import Outlet
+from jobmesh.run.reporter import Reporter
 from tests.support.processes import jobmesh, kill, lines, needs, start_jobmesh, wait_until
 
 AWAIT_GO = "until test -e go; do sleep 0.01; done"
@@ -64,6 +72,24 @@ def test_long_live_output_comes_whole_and_in_order_by_either_way(options):
     got = done.stdout if len(options) > 1 else "".join(sorted(done.stdout.splitlines(True), key=lambda line: line[0]))
     assert hash(got) == hash("".join(wanted))
     assert sorted(int(row[5]) for row in logged()) == [len(text) for text in wanted]
+
+
+@pytest.mark.parametrize("grouping", ["--group", "--lb", "-u"])
+@pytest.mark.parametrize(
+    ("slots", "is_serial"), [("-j1", True), ("-S 1/host", True), ("-j2", False), ("-j1 -S a,b", False)]
+)
+def test_on_one_slot_no_output_overtakes_the_end_of_an_earlier_one(capfd, grouping, slots, is_serial):
+    options = parse([grouping, *slots.split(), "echo", ":::", "a", "b"])
+    choose_nodes(options)
+    feeder = SimpleNamespace(stager=None, tasks={1: None, 2: None}, sent={})
+    reporter = Reporter(options, Plan(options), feeder, Outlet())
+    if feeder.order is not None:
+        feeder.order += feeder.tasks
+    for task in (2, 1):
+        reporter.output(Output(1, task, 1, STDOUT, 0, b"%d\n" % task))
+        reporter.ended(Result(task, EXITED, 0, "local", 1, 0.0, 0.0, 0.0, 0, "", b""))
+    reporter.close()
+    assert capfd.readouterr().out == ("1\n2\n" if is_serial else "2\n1\n")
 
 
 def test_endless_live_output_waits_for_its_reader_and_ends_with_it(tmp_path_factory):
