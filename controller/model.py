@@ -82,15 +82,19 @@ class Family:
     def __init__(self, job: Job, number: int, profile: Profile) -> None:
         self.job, self.number, self.profile = job, number, profile
         self.movable = profile.movable
-        rationed = bool(profile.resources or profile.counters or job.spec.limit_per_node)
-        self.counted = rationed or bool(profile.memory)
-        spec = job.spec
-        self.parkable = profile.parkable and self.movable and not (rationed or spec.delay)
+        self.follow_limits()
         self.mean_seconds: float | None = None
         self.lines: dict[object, Line] = {}
         self.unborn = Numbers()  # array tasks that have no object yet
         self.array_payload = b""
         self.array_held = False  # each is let go by a condition of its own
+
+    def follow_limits(self) -> None:
+        """Called again when the job's limits have changed."""
+        profile, spec = self.profile, self.job.spec
+        rationed = bool(profile.resources or profile.counters or spec.limit_per_node)
+        self.counted = rationed or bool(profile.memory)
+        self.parkable = profile.parkable and self.movable and not (rationed or spec.delay)
 
 
 class Task:

@@ -37,6 +37,11 @@ def _cpus_run_out_first(node: Node, family: Family) -> bool:
     return all(memory * node.slots <= cpus * node.facts.memory for memory, cpus in uses)
 
 
+def _is_at_node_limit(shape: Shape, node: Node) -> bool:
+    job = shape.job
+    return job is not None and 0 < job.spec.limit_per_node <= job.active_on.get(node.name, 0)
+
+
 class Placer:
     def __init__(
         self,
@@ -50,7 +55,8 @@ class Placer:
         self._roomy: dict[Node, None] = {}  # that were left with room, least recently served first
         self._idle: dict[Node, None] = {}  # with a free slot
         self._parked_on: dict[Node, None] = {}
-        self._counters: dict[str, int] = {}
+        self.counters: dict[str, int] = {}  # how much of each is in use
+        self._has_withheld = False  # a counter, from a task that could have had it, for a more urgent one
         self._delayed: dict[Job, None] = {}
         self.wake_at = NEVER
 
@@ -104,9 +110,7 @@ class Placer:
                 self._queue.shelve(line)
                 line.family.job.shelved.append(line)
                 return True
-            for name, amount, capacity in shape.counters:
-                allowed = min(allowed, (capacity - self._counters.get(name, 0)) // amount)
-            if allowed <= 0:
+            if shape.counters and (allowed := min(allowed, self._counter_room(shape, now))) <= 0:
                 continue
             room = self._parking_room(node, line) if parking else self._free_room(node, shape, held)
             if room > 0:
@@ -115,10 +119,12 @@ class Placer:
                 if shape.reserved is node:
                     shape.reserved = None
                 self._queue.advance(line)
+                if self._has_withheld:  # The task that it was kept for may be one of these, or now past its limit.
+                    self._has_withheld, self._queue.news = False, True
                 self._roomy[node] = self._roomy.pop(node, None)
                 self._take_stock(node)
                 return True
-            if shape.job is not None and 0 < shape.job.spec.limit_per_node <= shape.job.active_on.get(node.name, 0):
+            if _is_at_node_limit(shape, node):
                 continue
             if (passed_over := passed_over + 1) > MOST_PASSED_OVER:
                 break
@@ -159,6 +165,35 @@ class Placer:
                 self._delayed[job] = None
                 self.wake_at = min(self.wake_at, job.next_start)
         return 0 if job.held or job.awaits else max(0, allowed)
+
+    def _counter_room(self, shape: Shape, now: float) -> int:
+        """How many of its tasks the counters let start. What more urgent tasks wait for is kept for them."""
+        if self.scarce_counter(shape.first.family):
+            return 0
+        room = ALL
+        for name, amount, capacity in shape.counters:
+            used = self.counters.get(name, 0)
+            for other in islice(self._queue.by_counter[name], MOST_PASSED_OVER):
+                if other is shape or capacity - used < amount:
+                    break
+                if self._has_claim(other, shape, now):
+                    wanted, most = next(counter[1:] for counter in other.counters if counter[0] == name)
+                    capacity = min(capacity, most) - wanted
+                    self._has_withheld = True
+            room = min(room, (capacity - used) // amount)
+        return room
+
+    def _has_claim(self, urgent: Shape, later: Shape, now: float) -> bool:
+        """Between equal priorities, no counter stands idle for a task that lacks only a slot."""
+        line = urgent.first
+        if line.family.profile.priority == later.first.family.profile.priority and not self.scarce_counter(line.family):
+            return False
+        if line.head() is None or not self._allowance(line, now):
+            return False
+        return any(
+            node.up and not node.draining and self._admits(urgent, node, now) and not _is_at_node_limit(urgent, node)
+            for node in self._nodes
+        )
 
     def _free_room(self, node: Node, shape: Shape, held: _HeldBack) -> int:
         profile = shape.profile
@@ -214,7 +249,7 @@ class Placer:
         if job.spec.limit_per_node:
             job.active_on[node.name] = job.active_on.get(node.name, 0) + count
         for name, amount, _ in profile.counters:
-            self._counters[name] = self._counters.get(name, 0) + count * amount
+            self.counters[name] = self.counters.get(name, 0) + count * amount
             if count < 0:
                 self._queue.news = True
 
@@ -225,7 +260,7 @@ class Placer:
 
     def scarce_counter(self, family: Family) -> str:
         counters = family.profile.counters
-        return next((name for name, n, most in counters if self._counters.get(name, 0) + n > most), "")
+        return next((name for name, n, most in counters if self.counters.get(name, 0) + n > most), "")
 
     def surplus(self) -> list[tuple[Node, list[Task]]]:
         """Parked tasks that idle nodes could run."""

@@ -102,6 +102,13 @@ class Shape:
             self.rank = heap[0]
 
 
+def _remove(index: dict[str, list[Shape]], key: str, shape: Shape) -> None:
+    ordered = index[key]
+    del ordered[bisect_left(ordered, shape.rank, key=_RANK)]
+    if not ordered:
+        del index[key]
+
+
 class ReadyQueue:
     def __init__(self) -> None:
         self.shapes: dict[tuple[object, ...], Shape] = {}
@@ -109,6 +116,7 @@ class ReadyQueue:
         self.arrivals: list[Line] = []  # of which nobody has yet asked whether any node could run them
         self._time_limits_matter = False
         self._by_pin: dict[str, list[Shape]] = {}  # most urgent first
+        self.by_counter: dict[str, list[Shape]] = {}  # likewise
 
     def push(self, task: Task, front: bool = False) -> None:
         family, past = task.family, task.past
@@ -160,7 +168,7 @@ class ReadyQueue:
             self._set_rank(shape, line, _rank(line, number))
         else:
             shape = self.shapes[key] = Shape(key, _rank(line, number), particular)
-            insort(self._by_pin.setdefault(shape.pin, []), shape, key=_RANK)
+            self._index(shape)
         line.shape = shape
         self.arrivals.append(line)
         self.news = True
@@ -196,17 +204,21 @@ class ReadyQueue:
                 self.refile(job)
 
     def _set_rank(self, shape: Shape, line: Line, rank: Rank | None) -> None:
-        ordered = self._by_pin[shape.pin]
-        del ordered[bisect_left(ordered, shape.rank, key=_RANK)]
+        _remove(self._by_pin, shape.pin, shape)
+        for name, _, _ in shape.counters:
+            _remove(self.by_counter, name, shape)
         shape.set_rank(line, rank)
         if shape.lines:
-            insort(ordered, shape, key=_RANK)
+            self._index(shape)
             return
         del self.shapes[shape.key]
-        if not ordered:
-            del self._by_pin[shape.pin]
         if shape.reserved is not None:
             self.news = True
+
+    def _index(self, shape: Shape) -> None:
+        insort(self._by_pin.setdefault(shape.pin, []), shape, key=_RANK)
+        for name, _, _ in shape.counters:
+            insort(self.by_counter.setdefault(name, []), shape, key=_RANK)
 
     def shapes_for(self, node: Node) -> Iterable[Shape]:
         """Most urgent first. Any change to the queue spoils the rest."""

@@ -229,9 +229,7 @@ class Request:
         """Changes the limits that a job was opened with, until the controller restarts."""
 
         def act(live: Job) -> None:
-            live.spec = live.spec._replace(limit=at_once, limit_per_node=per_node)
-            self._scheduler.hold(live, live.held)
-            self._scheduler.queue.refile(live)
+            self._scheduler.set_limits(live, at_once, per_node)
             self._confirm(True)
 
         self._with_live_job(job, act)

@@ -139,10 +139,12 @@ class Scheduler:
             dropped = family.unborn.cut(first, last)
             job.cancelled += len(dropped)
             job.dropped = Numbers(job.dropped.rows() + dropped.rows())
+        self.queue.news = True
         self._touch(job)
 
     def stop(self, tasks: Iterable[Task], verdict: tuple[str, str, float]) -> None:
         stopping: dict[Node, list[m.Key]] = {}
+        self.queue.news = True  # What was kept for these tasks may go to others.
         for task in tasks:
             node = task.node
             if task.state is DONE:
@@ -180,7 +182,22 @@ class Scheduler:
     def hold(self, job: Job, held: bool) -> None:
         job.held = held
         self.placer.unshelve(job)
+        self.queue.news = True  # What was kept for its tasks may go to others.
         self._touch(job)
+
+    def set_limits(self, job: Job, at_once: int, per_node: int) -> None:
+        """Running tasks go on. Those that have not started come back, and are placed under the new limits."""
+        job.spec = job.spec._replace(limit=at_once, limit_per_node=per_node)
+        for family in job.families.values():
+            family.follow_limits()
+        job.active_on.clear()
+        for node in self.nodes:
+            tasks = [task for task in node.tasks.values() if task.family.job is job]
+            if per_node:
+                job.active_on[node.name] = job.active_on.get(node.name, 0) + len(tasks)
+            self.recall(node, [task for task in tasks if task.state is ASSIGNED])
+        self.placer.unshelve(job)
+        self.queue.refile(job)
 
     def unbench(self, name: str) -> None:
         for job in self.jobs.values():

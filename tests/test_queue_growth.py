@@ -2,48 +2,11 @@
 
 import pytest
 
-from jobmesh.controller.core import ControllerCore
 from jobmesh.controller.settings import MAX_NODES
-from jobmesh.controller.store import Transient
-from jobmesh.protocols import messages as m
-from jobmesh.protocols import orders as o
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.tasks import EXITED, Condition, JobSpec, Profile
+from jobmesh.protocols.tasks import Condition, JobSpec
+from tests.support.cores import MEMORY, Mesh
 from tests.support.growth import calls_made
-
-MEMORY = 2**30
-
-
-class Mesh:
-    def __init__(self):
-        self.core = ControllerCore(Transient(), lambda job, text: None, "c", standing=True)
-        self.jobs, self.order = [], []
-
-    def send(self, message):
-        if type(message) is m.Assign:
-            self.order.append(message.job)
-
-    def join(self, name="a"):
-        node = self.core.roster.greeted(self, m.Facts(name, name, 2, MEMORY), None, 0.0)
-        self.core.roster.received(node, m.Holding("s", 0.0, [], []), 0.0)
-        return node
-
-    def submit(self, spec=None, **profile):
-        scheduler = self.core.scheduler
-        self.jobs.append(scheduler.open(len(self.jobs) + 1, "", spec or JobSpec()))
-        for step in (o.Define(0, Profile(**profile)), o.Add([(0, 0, b"", (), ())]), o.Seal()):
-            scheduler.apply(self.jobs[-1], step)
-        self.core.flush(0.0)
-
-    def drain(self, node, code=0):
-        self.core.flush(0.0)
-        while node.tasks:
-            key = next(iter(node.tasks))
-            ended = *key, node.tasks[key].attempt, EXITED, code, 1.0, 0.0, 0, "", b""
-            self.core.roster.received(node, m.Report(1, [], [ended], None), 0.0)
-            self.core.flush(0.0)
-        assert not self.core.scheduler.jobs
-
 
 WORK = {
     "alike": lambda n: {},
