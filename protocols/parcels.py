@@ -262,7 +262,7 @@ class Receiver:
         new: list[bytes] = []
         for item in [item for item in self._items if item.whole]:
             try:
-                _merge(item, b"", new, through_links or item.perhaps_shared)
+                _merge(item, b"", new, through_links)
                 if item.receipt:  # It is about to be the only copy.
                     for path in (*map(item.target, (*item.files, *item.folders)), os.path.dirname(item.destination)):
                         _sync(path)
@@ -322,10 +322,21 @@ def _merge(item: _Arrival, name: bytes, new: list[bytes], through_links: bool) -
                 if ~mode & 0o700 and (not name or (inner + b"/").startswith(name + b"/")):
                     os.chmod(os.path.join(item.destination, inner), mode)
             return
-    if not os.path.isdir(target) or (name and os.path.islink(target) and not through_links):
+    is_barred = bool(name) and os.path.islink(target) and not through_links
+    # On a shared disk the sender went through this very link. Its word for that lets nothing be written there.
+    if is_barred and item.perhaps_shared and _holds_all(target, source):
+        return
+    if is_barred or not os.path.isdir(target):
         raise OSError(0, "it is not a folder", source, None, target)
     for inner in names_in(source):
         _merge(item, os.path.join(name, inner), new, through_links)
+
+
+def _holds_all(present: bytes, arrived: bytes) -> bool:
+    if os.path.islink(arrived) or not os.path.isdir(arrived):
+        return _is_as_good(present, arrived, perhaps_shared=True)
+    inner = [(present + b"/" + name, arrived + b"/" + name) for name in names_in(arrived)]
+    return os.path.isdir(present) and all(_holds_all(*pair) for pair in inner)
 
 
 def _is_as_good(present: bytes, arrived: bytes, perhaps_shared: bool) -> bool:

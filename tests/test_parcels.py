@@ -57,6 +57,27 @@ def test_a_parcel_can_write_only_what_was_asked_for(records):
     assert [path for path in Path().rglob("*") if path != Path("here")] == []
 
 
+def test_a_sender_that_claims_to_share_the_disk_cannot_write_through_links():
+    shared = (p._ITEM, p.FORMAT_VERSION, 0, True, 0)
+    inner, up = (p._FOLDER, b"inner", 0o755), (p._FOLDER, b"inner/up", 0o755)
+    receive_records([shared, TOP, inner, (p._LINK, b"inner/up", b"..")])
+    with pytest.raises(JobmeshError):  # By way of `up`, this link would land where it leads out.
+        receive_records([shared, TOP, inner, up, (p._LINK, b"inner/up/out", b"../..")])
+    os.symlink("../..", "here/out/own")
+    with pytest.raises(JobmeshError):
+        receive_records([shared, TOP, (p._FOLDER, b"own", 0o755), *file(b"own/escaped")])
+    assert os.listdir() == ["here"] and sorted(os.listdir("here/out")) == ["inner", "own"]
+
+
+def test_on_a_shared_disk_a_folder_may_hold_a_link_that_leads_out():
+    Path("outside/inner").mkdir(parents=True)
+    Path("outside/inner/a").write_text("text")
+    Path("here/out").mkdir(parents=True)
+    os.symlink("../../outside", "here/out/link")
+    receive(p.Parcel([p.Item(0, b"here/out", perhaps_shared=True)]))
+    assert os.path.islink("here/out/link") and Path("outside/inner/a").read_text() == "text"
+
+
 def test_set_id_bits_do_not_travel():
     receive_records([ITEM, *file(b"", mode=0o6755)])
     assert os.stat("here/out").st_mode & 0o7777 == 0o755
