@@ -122,7 +122,7 @@ def _names(values: Sequence[Any]) -> None:
 
 def _durations(values: Sequence[Any]) -> None:
     _check(float)(values)
-    if min(values) <= -1 or max(values) > 1e12:  # Rounding may leave one just below 0.
+    if min(values) <= -1 or max(values) > 1e10:  # Rounding may leave one just below 0.
         raise Misfit(f" is not {get_args(Seconds)[1]}")
 
 

@@ -68,7 +68,8 @@ class Reporter:
     def output(self, output: Output) -> None:
         task = output.task
         if output.stream == NOTES:
-            self._slots[task] = output.data
+            # It goes into the names of files, and into the log's commands.
+            self._slots[task] = output.data if output.data.isdigit() and len(output.data) < 20 else b"0"
             if self._may_show(task):
                 self._printer.catch_up(task)
             return
