@@ -16,6 +16,7 @@ from jobmesh.agent.capacity import Capacity
 from jobmesh.agent.core import AgentCore
 from jobmesh.agent.model import Family, Session
 from jobmesh.agent.nursery_handle import NurseryHandle
+from jobmesh.agent.strays import end_strays
 from jobmesh.agent.workshop import ProcessWorkshop
 from jobmesh.protocols.codec import Message
 from jobmesh.protocols.errors import JobmeshError
@@ -50,6 +51,7 @@ class Agent:
     ) -> None:
         """An `elastic` agent was started by one controller, and has as many slots as that one says."""
         self.reactor, self.nursery, self.elastic = reactor, nursery, elastic
+        end_strays()
         self.stopping = False
         self.on_idle: Callable[[], object] | None = None  # called whenever a flush leaves no session
         self.on_session: Callable[[], object] = lambda: None

@@ -10,6 +10,7 @@ from twisted.python.failure import Failure
 from jobmesh.agent.keeper.frames import TICKET_BYTES, FrameReader, frame
 from jobmesh.agent.model import NEVER, Lane
 from jobmesh.agent.nursery_handle import NurseryHandle
+from jobmesh.agent.strays import end_strays
 from jobmesh.protocols.reactors import Alarm, Reactor
 from jobmesh.protocols.tasks import STDERR
 from jobmesh.protocols.wire import Wire
@@ -132,6 +133,11 @@ class KeeperHandle(Channel):
         if until != self._lease:
             self._lease = until
             self.send("lease", until)
+
+    def connectionLost(self, reason: Failure) -> None:
+        if self.listener:  # It was killed. If its nursery was too, its task still runs.
+            end_strays()
+        super().connectionLost(reason)
 
 
 class Naps:

@@ -5,12 +5,14 @@ import socket
 import subprocess
 from collections.abc import Sequence
 
+from jobmesh.agent.keeper import marks
 from jobmesh.protocols.startup import module_command
 
 
 class NurseryHandle:
     def __init__(self) -> None:
         self._replaced = False
+        marks.mark_agent()
         self._start()
 
     def _start(self) -> None:

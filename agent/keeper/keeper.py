@@ -15,7 +15,7 @@ import os
 import select
 from time import monotonic
 
-from jobmesh.agent.keeper import linux
+from jobmesh.agent.keeper import linux, marks, processes
 from jobmesh.agent.keeper.frames import FrameReader, frame, take_ticket
 from jobmesh.agent.keeper.launch import Launcher, LaunchError, why_unstartable
 from jobmesh.agent.keeper.pipes import READ_BYTES, Pipes
@@ -49,6 +49,7 @@ class Task:
 class Keeper:
     def __init__(self, control: int, tickets: int, on_duty: int, passed: list[int]) -> None:
         linux.become_subreaper(b"jobmesh-keeper")
+        marks.take_over()
         self._control, self._on_duty, self._passed = control, on_duty, passed
         self._tickets = _socket.socket(fileno=tickets)
         self._exits = linux.child_exits()
@@ -129,11 +130,11 @@ class Keeper:
             self._reap()
             return 0.0
         if now >= self._lease and self._suspended is None:
-            self._suspended = linux.suspend_tree()
+            self._suspended = processes.suspend_tree()
         if now >= task.check_memory_at:
             task.check_memory_at = now + MEMORY_CHECK_SECONDS
-            if linux.tree_memory(exact=False) > self._memory:
-                self._kill_if_over(task, linux.tree_memory(exact=True))
+            if processes.tree_memory(exact=False) > self._memory:
+                self._kill_if_over(task, processes.tree_memory(exact=True))
                 return 0.0
         return min(
             task.kill_at,
@@ -198,7 +199,7 @@ class Keeper:
         self._lease = lease
         if self._suspended is not None and lease > monotonic():
             for pid in reversed(self._suspended):  # children first, so that no shell sees a stopped job
-                linux.send_signal(pid, _signal.SIGCONT)
+                processes.send_signal(pid, _signal.SIGCONT)
             self._suspended = None
 
     def _stop(self, ticket: int, grace: float) -> None:
@@ -211,15 +212,15 @@ class Keeper:
         else:
             if not task.stopped:
                 task.stopped = True
-                linux.signal_tree(_signal.SIGTERM)
+                processes.signal_tree(_signal.SIGTERM)
             task.kill_at = min(task.kill_at, monotonic() + grace)
 
     def _signal(self, ticket: int, number: int, below: str = "") -> None:
         if self._task is None:
             self._start_next()
         if self._task is not None and self._task.ticket == ticket and self._task.code is None:
-            for pid in linux.descendants_of_named(below) if below else [self._task.pid]:
-                linux.send_signal(pid, number)
+            for pid in processes.descendants_of_named(below) if below else [self._task.pid]:
+                processes.send_signal(pid, number)
 
     def _input(self, ticket: int, data: bytes) -> None:
         if self._task is None:
@@ -301,7 +302,7 @@ class Keeper:
         if self._task is not None:
             self._task.kill_at = 0.0  # keeps `_reap` from finishing it
         while True:
-            linux.signal_tree(_signal.SIGKILL)
+            processes.signal_tree(_signal.SIGKILL)
             if not self._reap(block=True):
                 break
         self._suspended = None
@@ -316,6 +317,7 @@ class Keeper:
         task.pipes.close(keep_outputs=self._retired)
         if self._retired:
             self._leftover_pipes = list(task.pipes.outputs)
+            marks.let_go()
             os.close(self._on_duty)
         self._outbox += frame(
             "ended",

@@ -16,7 +16,7 @@ import select
 import sys
 import time
 
-from jobmesh.agent.keeper import linux
+from jobmesh.agent.keeper import linux, marks, processes
 from jobmesh.agent.keeper.keeper import Keeper
 
 FAREWELL_SECONDS = 2.0
@@ -27,6 +27,7 @@ _LOWEST_KEPT = 10  # clear of the numbers that a task's descriptors get
 class Nursery:
     def __init__(self, requests: _socket.socket) -> None:
         linux.become_subreaper(b"jobmesh-nursery")
+        marks.take_over()
         self._requests = requests
         self._exits = linux.child_exits()
         # Each keeper holds the write end for as long as it answers for a task.
@@ -108,9 +109,9 @@ class Nursery:
 
     def _kill_orphans(self) -> None:
         """A killed keeper's tree has come to us."""
-        while orphans := [pid for pid in linux.children(os.getpid()) if pid not in self._keepers]:
+        while orphans := [pid for pid in processes.children(os.getpid()) if pid not in self._keepers]:
             for pid in orphans:
-                linux.send_signal(pid, _signal.SIGKILL)
+                processes.send_signal(pid, _signal.SIGKILL)
             for pid in orphans:
                 os.waitpid(pid, 0)
 
