@@ -2,8 +2,11 @@
 
 import os
 import sys
+import tempfile
 from itertools import accumulate
 from pathlib import Path
+
+import pytest
 
 from tests.support.batch import GATE, shim, states, submit
 from tests.support.daemons import ask
@@ -93,3 +96,28 @@ def test_a_wide_job_is_not_starved_by_narrow_ones_behind_it():
     assert lines("order")[0] == "wide"
     submit("-W", "-c2", "--nice=-1", "--wrap", "true", timeout=60)
     assert ask("show", narrow, "--limit", "1")["waiting"] > 990_000
+
+
+SCAN = """
+import mmap, sys, time
+with open(sys.argv[1], "rb") as file:
+    size = 300 << 20
+    pages = {
+        "read": lambda: mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ),
+        "copy": lambda: mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY),
+        "share": lambda: mmap.mmap(-1, size),
+    }[sys.argv[2]]()
+for at in range(0, size, mmap.PAGESIZE):
+    byte = pages[at]
+    if sys.argv[2] != "read":
+        pages[at] = byte
+time.sleep(1 if sys.argv[2] == "read" else 600)
+"""
+
+
+@pytest.mark.parametrize("use", ["read", "copy", "share"])
+def test_the_memory_limit_counts_only_what_cannot_be_reclaimed(use):
+    with tempfile.NamedTemporaryFile(dir="/var/tmp") as file:  # /tmp may be in memory
+        file.truncate(300 << 20)
+        done = jobmesh("run", "--memory", "150M", "-q", sys.executable, "-c", SCAN, file.name, ":::", use, status=None)
+    assert (done.returncode, "of its 150 MiB" in done.stderr) == ((0, False) if use == "read" else (1, True))

@@ -6,7 +6,6 @@ import time
 
 _STATE, _FLAGS, _THREADS = 0, 6, 17  # among the fields of /proc/PID/stat that follow the name
 _PF_EXITING = 4
-_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 
 
@@ -99,14 +98,27 @@ def suspend_tree() -> list[int]:
 
 
 def tree_memory(exact: bool) -> int:
-    """Resident bytes of all descendants. The exact figure counts shared pages once, and is slow to get."""
-    total = 0
-    for pid in descendants():
-        if exact:
-            rollup = _read(f"/proc/{pid}/smaps_rollup").partition(b"\nPss:")[2].split()
-            if rollup:
-                total += int(rollup[0]) * 1024
-                continue
-        pages = _read(f"/proc/{pid}/statm").split()
-        total += int(pages[1]) * _PAGE_BYTES if pages else 0
-    return total
+    """The bytes that the kernel cannot reclaim from all descendants: not the cached pages of mapped files.
+
+    The quick figure may be too high. The exact one counts shared pages once, and is slow to get.
+    """
+    return sum(map(_exact_memory if exact else _most_memory, descendants()))
+
+
+def _sizes(path: str) -> dict[bytes, int]:
+    rows = [line.split() for line in _read(path).splitlines() if line.endswith(b" kB")]
+    return {row[0][:-1]: int(row[1]) * 1024 for row in rows if len(row) == 3 and row[1].isdigit()}
+
+
+def _most_memory(pid: int) -> int:
+    sizes = _sizes(f"/proc/{pid}/status")
+    resident = sizes.get(b"VmRSS", 0)
+    return min(resident, resident - sizes.get(b"RssFile", 0) + sizes.get(b"VmLck", 0))
+
+
+def _exact_memory(pid: int) -> int:
+    sizes = _sizes(f"/proc/{pid}/smaps_rollup")
+    if b"Pss_Anon" not in sizes:  # before Linux 5.3, or the process is closed to us
+        most = _most_memory(pid)
+        return min(most, sizes.get(b"Pss", most))
+    return max(sizes[b"Pss_Anon"] + sizes[b"Pss_Shmem"] - sizes[b"LazyFree"], sizes[b"Locked"])
