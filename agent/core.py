@@ -20,7 +20,6 @@ from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.spool import spool_failure
 from jobmesh.protocols.tasks import BROKEN, CANCELLED, TIMED_OUT, Profile
 
-STANDING_HOLD_SECONDS = 24 * 3600.0
 PAUSE_BYTES = 3 * 2**18  # of one stream's unstored output: a task that writes faster than that is held up
 # Whatever stops a whole job or service sends TERM to the tasks too, perhaps just before the agent.
 DOUBT_SECONDS = 0.25
@@ -88,6 +87,9 @@ class AgentCore:
         if closed_by_peer and not session.standing and not (irreplaceable and m.is_undertaken(session.reach)):
             # A stalled controller keeps its link open. This one has probably died, unless it dials again.
             session.give_up_at = min(session.give_up_at, now + session.patience)
+        if closed_by_peer and session.standing and session.reach == "local" and now < session.lease:
+            # Nothing has replaced its attempts yet, and a controller on this machine now moves none until we answer.
+            self._lease(session, session.give_up_at, now)
         self.wake_at = min(self.wake_at, session.give_up_at)
 
     def end(self, session: Session) -> None:
@@ -105,7 +107,7 @@ class AgentCore:
             self._reporters[session].others.append(message)
 
     def _hold(self, session: Session, now: float) -> None:
-        session.give_up_at = now + (STANDING_HOLD_SECONDS if session.standing else m.HOLD_SECONDS)
+        session.give_up_at = now + (m.STANDING_HOLD_SECONDS if session.standing else m.HOLD_SECONDS)
         self.wake_at = min(self.wake_at, session.give_up_at)
 
     def _resume(self, session: Session, message: m.Resume, now: float) -> None:
@@ -124,12 +126,14 @@ class AgentCore:
         if not session.resumed or message.stamp < session.echoed:
             return
         lease = message.stamp + message.patience - min(m.LEASE_MARGIN_SECONDS, message.patience / 4)
-        suspended_seconds = max(0.0, now - session.lease)
-        if suspended_seconds and lease <= now:
+        if session.lease < now and lease <= now:
             return
-        session.echoed, session.patience, session.lease = message.stamp, message.patience, lease
-        session.round_trip = now - message.stamp
+        session.echoed, session.patience, session.round_trip = message.stamp, message.patience, now - message.stamp
         self._hold(session, now)
+        self._lease(session, lease, now)
+
+    def _lease(self, session: Session, lease: float, now: float) -> None:
+        suspended_seconds, session.lease = max(0.0, now - session.lease), lease
         for lane in session.lanes:
             if lane.family.movable:
                 lane.deadline += suspended_seconds

@@ -104,6 +104,7 @@ class DetachedConnector(Connector):
                     self._process = start_agent(path, log=log)
             link.ended()
         else:
+            link.silence_limit = None  # The agent takes a closed link for our end, and lets its tasks run on.
             start_plain(self.controller.reactor, link, connection.detach())
 
     def stop(self) -> None:

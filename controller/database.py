@@ -7,11 +7,12 @@ from contextlib import contextmanager
 from itertools import chain
 from typing import Any, NamedTuple
 
+from jobmesh.controller.migrations import migrate
 from jobmesh.protocols.codec import Message, from_row, pack, to_row, unpack
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.tasks import JobSpec
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 OLDEST_SQLITE = (3, 15)  # for row values
 _APPLICATION_ID = 0x6A6D7368
 _MOST_VARIABLES = 32766 if sqlite3.sqlite_version_info >= (3, 32) else 999
@@ -92,6 +93,20 @@ class JobRow(NamedTuple):
     def dropped_ranges(self) -> Sequence[tuple[int, int, int]]:
         """The array tasks that were cancelled before their turn, which have no row of their own."""
         return unpack(self.dropped) if self.dropped else ()
+
+
+class SavedNode(NamedTuple):
+    name: str
+    facts: tuple[Any, ...]
+    spelling: str  # of its source; empty for one that joined
+    session: str
+    patience: float
+    slots: int
+    first_slot: int
+    superseded: bool
+    lifted_until: float | None  # wall-clock time
+    problem: str  # if it was lost
+    left: bool
 
 
 class SavedJob(NamedTuple):
@@ -212,6 +227,8 @@ class Database:
         self._pragma(f"journal_size_limit = {2**23}")
         if (verdict := self._pragma("quick_check(1)")) != "ok":
             raise sqlite3.DatabaseError(" ".join(verdict.split()))
+        if version < FORMAT_VERSION:
+            migrate(self.sql, version, FORMAT_VERSION)
 
     def commit(self, statements: Iterable[Statement]) -> None:
         """All or nothing."""
@@ -244,8 +261,8 @@ class Database:
         row = self.sql.execute("SELECT value FROM settings WHERE name = ?", [name]).fetchone()
         return unpack(row[0]) if row else default
 
-    def nodes(self) -> list[Any]:
-        return [unpack(record) for (record,) in self.sql.execute("SELECT record FROM nodes")]
+    def nodes(self) -> list[SavedNode]:
+        return [SavedNode(*unpack(record)) for (record,) in self.sql.execute("SELECT record FROM nodes")]
 
     def unpack_step(self, stored: bytes) -> Any:
         data = memoryview(stored)[:-4]

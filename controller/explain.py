@@ -77,8 +77,8 @@ def why_queued(scheduler: Scheduler, roster: Roster, family: Family) -> str:
 
 def task_state(task: Task) -> str:
     node = task.node
-    if node is not None and node.expired:
-        return "suspended" if task.family.movable else "unknown"
+    if node is not None and (node.expired or (node.lifted and not node.up)):
+        return "suspended" if task.suspendable else "unknown"
     return "running" if task.state is RUNNING else "waiting"
 
 
@@ -94,6 +94,9 @@ def why(scheduler: Scheduler, roster: Roster, task: Task) -> str:
             if any(name not in task.line.avoid for name in roster.by_name) and task.line.avoid:
                 return f"{_FOR_A_SLOT} on a node where it has not failed"
         return queued
+    if not node.up and node.lifted:
+        stays = "it may be running there, and stays until the node answers or is removed"
+        return f"{node.name} is {_trouble(node, task.family.job)}; {stays}"
     if not node.up:
         moves = "it moves when another node has room" if task.family.movable else "it must not run twice"
         return f"{node.name} is {_trouble(node, task.family.job)}" + (f"; {moves}" if node.expired else "")

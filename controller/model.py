@@ -128,6 +128,11 @@ class Task:
         self.verdict: tuple[str, str, float] | None = None  # outcome, reason and grace, once it is being stopped
         self.past: Past | None = None
 
+    @property
+    def suspendable(self) -> bool:
+        """Whether its attempt is suspended, and so may be replaced, once its node is past its patience."""
+        return self.family.movable and not (self.node and self.node.lifted)
+
 
 class Past:
     """What earlier attempts leave on a task. Most tasks have none."""
@@ -171,18 +176,22 @@ class Node:
         self.name, self.facts, self.source = name, facts, source
         self.slots = facts.slots
         self.first_slot = 0
-        self.labels = {name}  # what tasks may select it by
+        self.labels = labels_of(name, facts, source)  # what tasks may select it by
         self.session = ""
         self.peer: Peer | None = None
         self.engaging = False  # waiting for `Holding`
         self.up = False  # linked, reconciled and within its patience
         self.expired = False
         self.superseded = False  # by a later agent of the same name
+        self.left = False  # its agent was stopped in order
+        self.removed = False  # by the user
         self.draining = False
         self.problem = ""
         self.heard = 0.0
         self.deadline = -NEVER  # until which its attempts may be running
         self.grants: list[tuple[float, float]] = []  # stamp, and the deadline that it implies
+        self.lifted_until: float | None = None  # wall-clock time until which its attempts may run without a lease
+        self.resumed_at = NEVER  # the stamp of the first lease on its present link
         self.patience = 0.0
         self.recorded_patience = self.stored_patience = 0.0  # the most that a restart will wait for it
         self.ends_at = NEVER
@@ -202,6 +211,19 @@ class Node:
         self.announced_lost = False
         self.dismissal = ""  # why it has been told to kill its tasks and end the session
         self.round_trip = 0.0
+
+    @property
+    def lifted(self) -> bool:
+        return self.lifted_until is not None
+
+    @property
+    def groups(self) -> set[str]:
+        return {label[1:] for label in self.labels if label.startswith("@")}
+
+
+def labels_of(name: str, facts: Facts, source: Source | None) -> set[str]:
+    groups = (*facts.groups, *(source.groups if source else ()))
+    return {name, *([source.spelling] if source else []), *(f"@{group}" for group in groups)}
 
 
 class Ledger(Protocol):

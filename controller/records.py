@@ -106,21 +106,25 @@ class Records:
             if node is None:
                 statements.append((db.DELETE_NODE, [(boot,)]))
             else:
-                facts = node.facts._replace(last_word=b"")
-                spelling = node.source.spelling if node.source else ""
-                record = (
-                    node.name,
-                    facts,
-                    spelling,
-                    node.session,
-                    node.recorded_patience,
-                    node.slots,
-                    node.first_slot,
-                    node.superseded,
-                )
-                statements.append((db.SAVE_NODE, [(boot, pack(record))]))
+                statements.append((db.SAVE_NODE, [(boot, pack(_saved_node(node)))]))
         self._jobs, self._nodes = {}, {}
         return [statement for statement in statements if statement[1]]
+
+
+def _saved_node(node: Node) -> db.SavedNode:
+    return db.SavedNode(
+        node.name,
+        node.facts._replace(last_word=b""),
+        node.source.spelling if node.source else "",
+        node.session,
+        node.recorded_patience,
+        node.slots,
+        node.first_slot,
+        node.superseded,
+        node.lifted_until,
+        node.problem if node.expired else "",
+        node.left,
+    )
 
 
 def _job_row(job: Job, wall_time: float) -> tuple[Any, ...]:

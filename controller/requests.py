@@ -127,12 +127,12 @@ class Request:
         for name in [node if node in connectors else self._node_name(node) for node in nodes]:
             node = self._roster.by_name.get(name)
             spelling = node.source.spelling if node and node.source else name
+            if node is not None:
+                self._roster.remove(node)
             if spelling in connectors:
                 self._controller.remove_node(spelling)
-            elif node is not None and node.peer is not None:
+            elif node is not None:
                 self._roster.dismiss(node, departures.REASON)
-            elif node is not None and node.source is None:
-                raise JobmeshError(f"{name} joined by itself, and cannot be told while its link is down: drain it")
             self._roster.drained.discard(name)
         self._save_nodes()
 

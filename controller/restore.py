@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 from operator import attrgetter
-from typing import Any
 
 from jobmesh.controller.core import ControllerCore
-from jobmesh.controller.database import AttemptRow, JobRow, SavedJob, text
+from jobmesh.controller.database import AttemptRow, JobRow, SavedJob, SavedNode, text
 from jobmesh.controller.model import FAILURE, INCOMPLETE, LOSS, Job, Node, Past, Task
 from jobmesh.controller.numbers import Numbers
 from jobmesh.controller.queues import LOSSES_BEFORE_RUNNING_ALONE
+from jobmesh.controller.roster import Roster
 from jobmesh.protocols import orders as o
 from jobmesh.protocols.codec import unpack
 from jobmesh.protocols.errors import JobmeshError
@@ -17,21 +17,26 @@ from jobmesh.protocols.messages import Facts
 from jobmesh.protocols.tasks import CANCELLED, EXITED, LOST, JobSpec
 
 
-def restore(core: ControllerCore, nodes: Iterable[Any], jobs: Iterable[SavedJob], now: float) -> None:
-    roster = core.roster
-    for name, facts, spelling, session, patience, slots, first_slot, superseded in nodes:
-        node = roster.enrol(Node(name, Facts(*facts), roster.sources.get(spelling)))
-        node.session, node.slots, node.first_slot = session, slots, first_slot
-        node.patience = node.recorded_patience = node.stored_patience = patience
-        # The last controller may have granted this much a moment before it died.
-        node.deadline, node.heard = now + patience, now
-        node.grants = [(-1.0, node.deadline)]
-        node.problem = "the controller has restarted"
-        node.superseded = superseded
-        if not superseded:
-            roster.by_name[name] = node
+def restore(core: ControllerCore, nodes: Iterable[SavedNode], jobs: Iterable[SavedJob], now: float) -> None:
+    for saved_node in nodes:
+        _restore_node(core.roster, saved_node, now)
     for saved in jobs:
         _restore_job(core, saved, now)
+
+
+def _restore_node(roster: Roster, saved: SavedNode, now: float) -> None:
+    node = roster.enrol(Node(saved.name, Facts(*saved.facts), roster.sources.get(saved.spelling)))
+    node.session, node.slots, node.first_slot = saved.session, saved.slots, saved.first_slot
+    node.patience = node.recorded_patience = node.stored_patience = saved.patience
+    # The last controller may have granted this much a moment before it died.
+    node.deadline, node.heard = now + saved.patience, now
+    node.grants = [(-1.0, node.deadline)]
+    node.problem = saved.problem or "the controller has restarted"
+    node.superseded, node.lifted_until = saved.superseded, saved.lifted_until
+    node.left = saved.left or (bool(saved.spelling) and node.source is None)  # It did not join: its source is gone.
+    roster.lifts.presume(node)
+    if not saved.superseded:
+        roster.by_name[saved.name] = node
 
 
 def remember_finished(core: ControllerCore, summaries: Iterable[tuple[JobRow, list[int]]]) -> None:

@@ -5,8 +5,10 @@ every lease that the node could hold has run out, so that its keepers have suspe
 """
 
 from collections.abc import Callable, Sequence
+from math import nextafter
 
-from jobmesh.controller.model import ASSIGNED, RUNNING, Job, Node, Peer, Source, Task
+from jobmesh.controller.lifts import Lifts
+from jobmesh.controller.model import ASSIGNED, NEVER, RUNNING, Job, Node, Peer, Source, Task, labels_of
 from jobmesh.controller.scheduler import Scheduler
 from jobmesh.controller.settings import MAX_NODES
 from jobmesh.protocols import messages as m
@@ -24,6 +26,7 @@ class Roster:
     def __init__(self, scheduler: Scheduler, identity: str, standing: bool, node_timeout: float | None) -> None:
         self._scheduler, self._ledger = scheduler, scheduler.ledger
         self._identity, self._standing, self._node_timeout = identity, standing, node_timeout
+        self.lifts = Lifts(self._ledger, standing)
         self.sources: dict[str, Source] = {}
         self.by_boot: dict[str, Node] = {}
         self.by_name: dict[str, Node] = {}
@@ -46,6 +49,8 @@ class Roster:
         node = self.by_boot.get(facts.boot)
         name = node.name if node is not None and node.source is source else name
         namesake = self.by_name.get(name)
+        if node is not None:
+            node.heard = now
         if node is not None and node.peer is not None:
             if node.source is not source:
                 raise JobmeshError(f"it is the node {node.name}, which is in the mesh already")
@@ -56,16 +61,15 @@ class Roster:
         if namesake is not None and namesake is not node and namesake.peer is not None:
             raise JobmeshError(f"a live node is named {name} already: give each agent a --name of its own")
         if namesake is None and len(self.by_name) >= MAX_NODES:
-            raise JobmeshError(f"the controller has {MAX_NODES} nodes, which is its limit")
+            self._make_room()
         if node is None:
             node = self.enrol(Node(name, facts, source))
         elif node.name != name:
             raise JobmeshError(f"it is the node {node.name}, which is in the mesh already")
         node.facts, node.source, node.resources = facts, source, dict(facts.resources)
         node.slots = source.slots(facts.slots) if source else facts.slots
-        node.labels = {name, *(f"@{group}" for group in (*facts.groups, *(source.groups if source else ())))}
+        node.labels = labels_of(name, facts, source)
         if source is not None:
-            node.labels.add(source.spelling)
             source.greeted, source.parted = True, False
         if facts.lifetime is not None:
             node.ends_at = now + facts.lifetime
@@ -77,7 +81,8 @@ class Roster:
             self._review(namesake)
         elif namesake is None:
             node.first_slot = self._next_slot()
-        node.superseded, node.dismissal = False, ""
+        node.superseded = node.left = node.removed = False
+        node.dismissal = ""
         node.draining = name in self.drained or (source is not None and source.departing)
         self.by_name[name] = node
         node.peer = peer
@@ -89,6 +94,12 @@ class Roster:
         self.by_boot[node.facts.boot] = node
         self._scheduler.nodes[node] = None
         return node
+
+    def _make_room(self) -> None:
+        gone = [node for node in self.by_name.values() if node.expired and not (node.source or node.peer or node.tasks)]
+        if not gone:
+            raise JobmeshError(f"the controller has {MAX_NODES} nodes, which is its limit")
+        self._forget(min(gone, key=lambda node: node.heard))
 
     def _next_slot(self) -> int:
         return max((node.first_slot + node.slots for node in self.by_name.values()), default=0)
@@ -118,7 +129,10 @@ class Roster:
             if node.source is not None:
                 node.source.parted = True
             self._expire(node)
+            self.lifts.end(node)
             lost = len(node.running)
+            node.left = not blame
+            node.problem += f"; {lost} of its tasks had started" if lost else ""
             for task in reversed(list(node.tasks.values())):
                 # An agent that leaves in order has named all that it started.
                 if task.state is ASSIGNED and not blame and was_up:
@@ -126,9 +140,10 @@ class Roster:
                 else:
                     self._scheduler.lose(task, f"{node.name} was lost ({reason})", blame)
             if self._scheduler.jobs and was_up and (lost or not node.draining):
-                moved = f"; {lost} of its tasks had started" if lost else ""
-                self._scheduler.notify(None, f"lost {node.name}: {reason}{moved}")
+                self._scheduler.notify(None, f"lost {node.name}: {node.problem}")
             node.announced_lost = True
+        else:
+            self.lifts.presume(node)
         self.wake_at = min(self.wake_at, node.deadline)
         self._review(node)
 
@@ -136,6 +151,15 @@ class Roster:
         if node.peer is not None and not node.dismissal:
             node.dismissal, node.draining = reason, True
             node.peer.send(m.Dismiss(reason, come_back))
+
+    def remove(self, node: Node) -> None:
+        """The user's word ends a lifted lease, and the wait for a node that joined. It is for the caller to tell it."""
+        if node.source is None and not (node.peer or node.expired or node.lifted):
+            raise JobmeshError(f"{node.name} joined by itself, and cannot be told while its link is down: drain it")
+        self._end_lift(node)
+        if node.source is None:
+            node.removed = True
+            self._review(node)
 
     def unreachable(self, source: Source, reason: str) -> None:
         if reason != source.problem and not (source.greeted and source.problem) and not source.departing:
@@ -159,22 +183,42 @@ class Roster:
     def _expire(self, node: Node) -> None:
         node.expired = True
         node.grants.clear()
+        if node.session:
+            self._ledger.node_changed(node)
 
     def _review(self, node: Node) -> None:
         """Gives up on a node that will not return, and forgets it once it holds nothing."""
         if node.peer is not None:
             return
-        if node.superseded and node.expired:
+        if node.expired and (node.superseded or node.removed):
+            fate = "was replaced by a new one" if node.superseded else "was removed from the mesh"
             for task in list(node.tasks.values()):
-                if not task.family.movable:
-                    self._scheduler.lose(task, f"the agent on {node.name} was replaced by a new one", blame=False)
-        listed = node.source is not None and self.sources.get(node.source.spelling) is node.source
-        if not node.tasks and node in self._scheduler.nodes and (node.superseded or (node.expired and not listed)):
-            del self.by_boot[node.facts.boot], self._scheduler.nodes[node]
-            if self.by_name.get(node.name) is node:
-                del self.by_name[node.name]
-            self._ledger.node_removed(node)
-            self._scheduler.version += 1
+                if node.removed or not task.family.movable:
+                    self._scheduler.lose(task, f"the agent on {node.name} {fate}", blame=False)
+        unwanted = node.superseded or (node.expired and not self._is_expected(node))
+        if unwanted and not node.tasks and node in self._scheduler.nodes:
+            self._forget(node)
+
+    def _is_expected(self, node: Node) -> bool:
+        """Whether a node that is gone stays in the list. So does a group: the last of its nodes stands for it."""
+        if node.source is not None:
+            return self.sources.get(node.source.spelling) is node.source
+        if node.removed or not node.left:
+            return not node.removed
+        others = [other for other in self.by_name.values() if other is not node]
+        return any(all(f"@{group}" not in other.labels for other in others) for group in node.groups)
+
+    def _forget(self, node: Node) -> None:
+        del self.by_boot[node.facts.boot], self._scheduler.nodes[node]
+        if self.by_name.get(node.name) is node:
+            del self.by_name[node.name]
+        self._ledger.node_removed(node)
+        self._scheduler.version += 1
+
+    def _end_lift(self, node: Node) -> None:
+        self.lifts.end(node)
+        if node.expired:
+            self._displace_tasks(node)
 
     def drain(self, name: str, draining: bool) -> None:
         (self.drained.add if draining else self.drained.discard)(name)
@@ -209,6 +253,8 @@ class Roster:
             self._handlers[kind](node, message, now)
 
     def _beat(self, node: Node, beat: m.Beat, now: float) -> None:
+        if node.up and node.lifted and self.lifts.answer(node, beat):
+            return
         if node.up and node.peer:
             node.round_trip = min(beat.round_trip, MOST_ROUND_TRIP_SECONDS)
             node.grants = [grant for grant in node.grants if grant[0] >= beat.echoed]
@@ -260,7 +306,9 @@ class Roster:
         for since, task in running:
             self._started(node, [task], since)
         node.running = dict.fromkeys(sorted(node.running, key=lambda task: task.since))
-        node.session = holding.session
+        node.session, node.resumed_at = holding.session, holding.stamp
+        # It may hold any earlier lease until it reports the one that it is about to get.
+        node.grants = [(nextafter(holding.stamp, -NEVER), node.deadline)]
         node.up, node.engaging, node.expired, node.problem = True, False, False, ""
         self._ledger.node_changed(node)
         node.peer.send(m.Resume(kept, holding.stamp, self._grant(node, holding.stamp, now)))
@@ -368,6 +416,8 @@ class Roster:
             if stalled and not node.expired:
                 # The silence was ours, and its beats may be waiting to be read.
                 node.deadline = max(node.deadline, now + (self._node_timeout or LEAST_PATIENCE_SECONDS))
+            if node.lifted and self.lifts.is_over(node, self.by_name.get(node.name), now):
+                self._end_lift(node)
             if node.expired:
                 self._review(node)
             elif now < node.deadline:
@@ -388,9 +438,12 @@ class Roster:
         node.problem = node.problem or "it has gone silent"
         if node.tasks:
             node.announced_lost = True
-            fate = "may move" if any(task.family.movable for task in node.tasks.values()) else "wait for it"
+            fate = "may move" if any(task.suspendable for task in node.tasks.values()) else "wait for it"
             silence = f"no word from {node.name} for {node.patience:.0f} s ({node.problem})"
             self._scheduler.notify(None, f"{silence}: its tasks {fate}")
+        self._displace_tasks(node)
+        self._review(node)
+
+    def _displace_tasks(self, node: Node) -> None:
         for task in reversed(list(node.tasks.values())):
             self._scheduler.displace(task)
-        self._review(node)

@@ -286,7 +286,7 @@ class Scheduler:
         """Its node is past its patience. The attempt stays current until another node has room."""
         if task.verdict:
             self.give_up(task)
-        elif task.family.movable and task.line is None:
+        elif task.suspendable and task.line is None:
             self.queue.push(task, front=True)
 
     def lose(self, task: Task, reason: str, blame: bool, replacing: bool = False) -> None:
@@ -313,7 +313,7 @@ class Scheduler:
         assert task.verdict is not None
         outcome, reason, _ = task.verdict
         if task.node is not None:
-            state = "is suspended" if task.family.movable else "may still be running"
+            state = "is suspended" if task.suspendable else "may still be running"
             fate = f"it {state} on {task.node.name}, which is silent, and is killed when that returns"
             reason = f"{reason}; {fate}" if reason else fate
         self.conclude(task, self.unreported(task, outcome, reason))

@@ -4,6 +4,7 @@ import os
 import resource
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from twisted.logger import Logger
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from jobmesh.protocols.tls import Dialler
 
 CLOSE_SECONDS = 2.0
+LIFT_SECONDS = 5.0  # A lifted lease is confirmed by the node's next beat.
 _log = Logger(namespace="jobmesh.controller")
 
 
@@ -183,7 +185,7 @@ class Controller:
         return Link(self.reactor, "controller", self.identity, welcome, dialling=dialling)
 
     def close(self, closed: Callable[[], object], keep_work: bool = False) -> None:
-        """Dismisses the agents. With `keep_work`, those that hold attempts keep them for the next controller."""
+        """Dismisses the agents. With `keep_work`, those that hold attempts run them on, for the next controller."""
         self.closing = True
         self._alarm.cancel()
         if self.dashboard is not None:
@@ -194,7 +196,7 @@ class Controller:
         leaving: set[Link] = set()
 
         def left(link: Link) -> None:
-            leaving.remove(link)
+            leaving.discard(link)
             if not leaving and timer.active():
                 timer.reset(0)
 
@@ -208,13 +210,22 @@ class Controller:
             self.act()
             self.store.in_turn(hang_up)
 
+        seconds = 0.0
         for link in self.links:
-            if isinstance(peer := link.listener, _AgentLink) and not (keep_work and peer.node.tasks):
+            if not isinstance(peer := link.listener, _AgentLink):
+                continue
+            if not (keep_work and peer.node.tasks):
                 # A standing controller may be back, so an agent that joined it goes on dialling.
                 self.roster.dismiss(peer.node, "the controller was stopped", come_back=self.home is not None)
-                leaving.add(link)
-                link.on_end.append(left)
-        timer: Any = self.reactor.callLater(CLOSE_SECONDS if leaving else 0, after_last_commit)
+                seconds = max(seconds, CLOSE_SECONDS)
+            elif peer.node.up and not self.roster.lifts.lifts_itself(peer.node):
+                self.roster.lifts.lift(peer.node, partial(left, link))
+                seconds = LIFT_SECONDS
+            else:
+                continue
+            leaving.add(link)
+            link.on_end.append(left)
+        timer: Any = self.reactor.callLater(seconds, after_last_commit)
 
 
 def _make_room_for(nodes: int) -> None:

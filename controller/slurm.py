@@ -338,7 +338,7 @@ def _job_id(node: Node) -> str:
 
 def _has_work(node: Node) -> bool:
     """Tasks that could move are no reason to keep a node that has been silent past its patience."""
-    return any(not (node.expired and task.family.movable) for task in node.tasks.values())
+    return any(not (node.expired and task.suspendable) for task in node.tasks.values())
 
 
 def make_connector(controller: "Controller", spec: NodeSpec) -> Connector:

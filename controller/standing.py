@@ -95,7 +95,7 @@ class Standing:
             reactor, self._settings, journal, identity=identity, home=self._folder
         )
         # Nodes that the list has lost since the last time may still hold tasks.
-        unlisted = parse_nodes({record[2] for record in saved_nodes if record[2] and record[2] not in listed})
+        unlisted = parse_nodes({saved.spelling for saved in saved_nodes if saved.spelling} - listed)
         unlisted = [spec for spec in unlisted if spec.reach != "slurm"]
         connectors = [controller.add_node(spec) for spec in (*self._settings.nodes, *unlisted)]
         controller.added_nodes = {spec.spelling for spec in self._added}

@@ -14,6 +14,7 @@ EndedRow = tuple[int, int, int, Name, int, Seconds, Seconds, int, str, bytes]
 LEASE_MARGIN_SECONDS = 1.0  # attempts are suspended this long before the controller may replace them
 LEAST_PATIENCE_SECONDS = 7.0
 HOLD_SECONDS = 3600.0  # that an agent keeps the attempts of an embedded controller that has gone silent
+STANDING_HOLD_SECONDS = 24 * 3600.0  # the same for a standing one
 MOST_PATIENCE_SECONDS = 300.0
 
 

@@ -152,8 +152,8 @@ def test_a_journal_from_a_later_version_is_left_alone(home):
     jobmesh("up")
     jobmesh("down")
     with sqlite3.connect(home / "journal.db") as database:
-        assert database.execute("PRAGMA user_version").fetchone() == (1,)
-        database.execute("PRAGMA user_version = 2")
+        assert database.execute("PRAGMA user_version").fetchone() == (2,)
+        database.execute("PRAGMA user_version = 3")
     database.close()
     assert "needs a newer jobmesh" in jobmesh("up", status=255).stderr
 

@@ -114,7 +114,7 @@ def test_down_keeps_the_running_tasks_and_kill_does_not():
     job = detach(f"{ANNOUNCE}; {UNTIL_GO}; echo $JOBMESH_ATTEMPT", ":::", "x")
     ((_, pid),) = started(1)
     wait_until(lambda: states(job) == ["running"])
-    assert "1 running task stays" in jobmesh("down").stderr and is_alive(pid)
+    assert "1 running task goes on" in jobmesh("down").stderr and is_alive(pid)
     jobmesh("up")
     wait_until(lambda: states(job) == ["running"])
     assert is_alive(pid)

@@ -6,17 +6,20 @@
 import datetime
 import os
 import shutil
+import sqlite3
 import subprocess
 import sys
 import tarfile
 import tempfile
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from jobmesh import __version__
-from jobmesh.controller import embed
+from jobmesh.controller import database, embed, migrations
 from jobmesh.protocols import credentials
+from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.tasks import Command, JobSpec, Profile
 from tests.support.daemons import Mesh, ask
 from tests.support.processes import ROOT, jobmesh, lines
@@ -88,6 +91,9 @@ def sample(request, home):
 def test_the_journal(sample):
     jobmesh("up")
     assert [(job["name"], job["state"]) for job in ask("jobs")] == [("finished", "failed"), ("queued", "held")]
+    assert [node["name"] for node in ask("nodes")] == ["local"]
+    jobmesh("down")
+    jobmesh("up")
     jobmesh("release", "2")
     for job in "12":
         logs = jobmesh("logs", "-f", job)
@@ -96,6 +102,22 @@ def test_the_journal(sample):
             [0],
             [3, 3],
         ]
+
+
+def test_a_migration_that_fails_changes_nothing(sample, home, monkeypatch):
+    def contents():
+        with closing(sqlite3.connect(home / "journal.db")) as sql:
+            return sql.execute("PRAGMA user_version").fetchone(), list(sql.iterdump())
+
+    def fail(sql):
+        raise sqlite3.OperationalError("database or disk is full")
+
+    before, later = contents(), database.FORMAT_VERSION + 1
+    monkeypatch.setattr(database, "FORMAT_VERSION", later)
+    monkeypatch.setitem(migrations._STEPS, later, fail)
+    with pytest.raises(JobmeshError, match="disk is full"):
+        database.Database(str(home / "journal.db"))
+    assert contents() == before
 
 
 def test_credentials(sample, tmp_path):

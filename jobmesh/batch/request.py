@@ -20,6 +20,7 @@ from jobmesh.batch.step_program import step_program
 from jobmesh.batch.values import read
 from jobmesh.batch.variables import INSIDE_JOB, WITH_WARNING, user_name
 from jobmesh.cli import say
+from jobmesh.cli.node_groups import has_groups
 from jobmesh.controller import embed
 from jobmesh.controller.client import Client, JobHandle
 from jobmesh.protocols.errors import JobmeshError
@@ -187,15 +188,17 @@ class Request:
         names |= {node["name"]: node["name"] for node in nodes}
         wanted, excluded = (tuple(names.get(n, n) for n in given) for given in (self.wanted[:1], self.excluded))
         partitions = self.options.get("partition", DEFAULT_PARTITION).split(",")
-        groups = [name for name in partitions if any(name in node["groups"] for node in nodes)]
-        if groups:
+        groups = [name for name in partitions if name != DEFAULT_PARTITION]
+        if not has_groups(nodes, groups, f", and -p {DEFAULT_PARTITION} takes any node") and groups:
+            self.partition, groups = self.options["partition"], []
+            self.without_effect.append("partition")
+        elif DEFAULT_PARTITION in partitions:
+            groups = []
+        else:
             self.partition = ",".join(groups)
             nodes = [node for node in nodes if set(groups) & set(node["groups"])]
             if wanted and wanted[0] not in [node["name"] for node in nodes]:
                 raise JobmeshError(f"the node {wanted[0]} is not in the partition {self.partition}")
-        elif partitions != [DEFAULT_PARTITION]:
-            self.partition = self.options["partition"]
-            self.without_effect.append("partition")
         able = [
             node
             for node in nodes

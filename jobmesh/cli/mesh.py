@@ -73,7 +73,7 @@ def up(arguments: list[str]) -> int:
 def down(arguments: list[str]) -> int:
     parser = Parser(
         "down",
-        "Stops your standing controller. The queue is kept, and so are the running tasks, by their nodes.",
+        "Stops your standing controller. The queue is kept, and the running tasks go on.",
         "jobmesh down\njobmesh down --kill",
     )
     parser.add_argument("--kill", action="store_true", help="kill the running tasks; they start again after `up`")
@@ -85,6 +85,7 @@ def down(arguments: list[str]) -> int:
         )
         return 0
     with embed.connect("home", own_process=True) as client:
+        client.on_notice = say
         held = client.ask("stop", kill=options.kill)["held"]
     deadline = time.monotonic() + 30
     while embed.standing_runs():
@@ -92,5 +93,5 @@ def down(arguments: list[str]) -> int:
             raise JobmeshError(f"the controller has not stopped after 30 s: see controller.log in {home()}")
         time.sleep(0.01)
     if held:
-        say(f"{held} running task{'s stay' if held > 1 else ' stays'} on the nodes for 24 hours, until `jobmesh up`")
+        say(f"{held} running task{'s go' if held > 1 else ' goes'} on; the nodes wait 24 hours for `jobmesh up`")
     return 0

@@ -47,6 +47,7 @@ def main(arguments: list[str]) -> int:
         return run.print_commands()
     every_node = options.onall or options.nonall
     with open_client(options, slots="" if every_node else options.jobs, ssh=options.ssh) as client:
+        nodes.check_groups(client, run.groups, SPREAD_WAIT_SECONDS)
         if options.detach:
             return run.detach(client)
         with overflow_folder() if nodes.is_local(options) else nullcontext(b"") as folder:
@@ -58,10 +59,10 @@ class Run:
 
     def __init__(self, options: Options) -> None:
         self._options = options
-        self._groups = nodes.choose_nodes(options)
+        self.groups = nodes.choose_nodes(options)
         self._plan = Plan(options)
         self._files = Files(options, self._plan)
-        self._profile = self._files.adjust(surroundings.profile(options, self._groups))
+        self._profile = self._files.adjust(surroundings.profile(options, self.groups))
         self._every_node = options.onall or options.nonall
         self._unreached = 0
         self._skipped = 0  # as done already
@@ -102,8 +103,8 @@ class Run:
             return 1
         if is_standing(self._options) and self._options.jobs:
             return nodes.guess_slots(self._options)
-        views = nodes.settled_nodes(client, self._groups, SPREAD_WAIT_SECONDS)
-        return sum(view["slots"] for view in views) or nodes.guess_slots(self._options)
+        views = nodes.settled_nodes(client, self.groups, SPREAD_WAIT_SECONDS)
+        return sum(view["slots"] for view in views if nodes.is_there(view)) or nodes.guess_slots(self._options)
 
     def _remarks(self) -> list[str]:
         remarks = [self._plan.skipped()]
@@ -174,12 +175,12 @@ class Run:
         return USAGE_STATUS if feeder.error else 0
 
     def _reachable(self, client: Client) -> list[str]:
-        views = list(nodes.settled_nodes(client, self._groups, EVERY_NODE_WAIT_SECONDS))
+        views = list(nodes.settled_nodes(client, self.groups, EVERY_NODE_WAIT_SECONDS))
         for view in views:
-            if not view["slots"]:
+            if not nodes.is_there(view):
                 self._unreached += 1
                 say(f"nothing runs on {view['name']}: {view['reason'] or view['state']}")
-        return sorted((view["name"] for view in views if view["slots"]), key=nodes.host)
+        return sorted((view["name"] for view in views if nodes.is_there(view)), key=nodes.host)
 
     def follow(self, client: Client, overflow: bytes) -> int:
         options = self._options

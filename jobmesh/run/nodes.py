@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+from jobmesh.cli.node_groups import has_groups
 from jobmesh.cli.options import is_standing
 from jobmesh.controller.client import Client
 from jobmesh.controller.embed import count_slots, parse_nodes
@@ -89,6 +90,16 @@ def settled_nodes(client: Client, groups: tuple[str, ...], seconds: float) -> It
     for view in client.ask("nodes", settled=seconds):
         if not groups or any(f"@{group}" in groups for group in view["groups"]):
             yield view
+
+
+def check_groups(client: Client, groups: tuple[str, ...], seconds: float) -> None:
+    if groups:
+        has_groups(client.ask("nodes", settled=seconds), [group.removeprefix("@") for group in groups])
+
+
+def is_there(view: dict[str, Any]) -> bool:
+    """False for a node that was never reached, or that joined and has gone. Any other is being dialled."""
+    return bool(view["slots"]) and (view["address"], view["state"]) != ("joined", "lost")
 
 
 def host(node: str) -> str:
