@@ -92,6 +92,46 @@ def test_a_table_as_a_spreadsheet_saves_it(table):
     assert planned("--csv", "--header", ":", "e {size} {name}", "::::", "t", t=table)[0] == ["e 1 'a, \"b\"\nc'"]
 
 
+@pytest.mark.parametrize("command", ["e {size} {name}", "e {2} {1}"])
+@pytest.mark.parametrize(
+    ("table", "said"),
+    [
+        (b'name;size\n"a;b";1,5\n', ""),
+        (b"name\tsize\na;b\t1,5\n", ""),
+        (b'\xef\xbb\xbfsep=;\r\nname;size\r\n"a;b";1,5\r\n', ""),
+        (b'"sep=|"\nname|size\na;b|1,5\n', ""),
+        (b'name,size\ra;b,"1,5"\r', ""),
+        (b'Sizes\nname,size\na;b,"1,5"\n', "skipped 1 row above the header on line 2 of t"),
+        (b'Sizes;\rof May;\r;\rname;size\r"a;b";1,5\r', "skipped 2 rows above the header on line 4 of t"),
+    ],
+)
+def test_the_one_reading_that_gives_the_columns_is_taken(command, table, said):
+    assert planned("--csv", "--header", ":", command, "::::", "t", t=table) == (["e '1,5' 'a;b'"], said)
+
+
+def test_the_plain_reading_goes_first_and_other_sources_keep_their_headers():
+    options = ["--csv", "--header", ":"]
+    assert planned(*options, "e {a}", "::::", "t", t=b"a\na\nx;y\n")[0] == ["e a", "e 'x;y'"]
+    assert planned(*options, "e {1} {x}", ":::", "n", "x", ":::", "x", "1")[0] == ["e x 1"]
+    assert planned(*options, "e {b} {x}", "::::", "t", ":::", "x", "1", t=b"Title\na;b\n3;4\n")[0] == ["e 4 1"]
+    assert planned(*options, "--tagstring", "{Size (MB)}", "e", "::::", "t", t=b"a;Size (MB)\n3;4")[0] == ["e 3 4"]
+    for first in (b"sep=;", b"a;b"):
+        assert planned(*options, "--skip-first-line", "e {b}", "::::", "t", t=first + b"\na;b\n3;4")[0] == ["e 4"]
+
+
+@pytest.mark.parametrize("table", [b"Title\na,b\n1,2\na,b\n", b"x;a;b;\ta\tb\n"])
+def test_a_table_that_has_two_readings_is_refused(table):
+    with pytest.raises(JobmeshError, match=r"the columns of t may start at line \d with .*, or at line \d"):
+        planned("--csv", "--header", ":", "e {a} {b}", "::::", "t", t=table)
+
+
+def test_a_table_that_is_still_being_written_is_not_read_ahead():
+    run = start_jobmesh("run", "--csv", "--header", ":", "echo {b}", stdin=subprocess.PIPE)
+    print("a,b\n1,2", file=run.stdin, flush=True)
+    assert run.stdout.readline() == "2\n"
+    run.communicate(timeout=60)
+
+
 @pytest.mark.parametrize(
     ("option", "table", "cause"),
     [

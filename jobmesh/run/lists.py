@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
@@ -19,13 +20,15 @@ class Source:
         self.paired = paired  # with the source before it
 
 
-def file_source(path: str, delimiter: bytes | None, paired: bool = False) -> Source:
+def file_source(path: str, delimiter: bytes | None, paired: bool = False, is_table: bool = False) -> Source:
     name = "stdin" if path == "-" else path
     try:
         descriptor = 0 if path == "-" else os.open(path, os.O_RDONLY)
     except OSError as error:
         raise JobmeshError(f"cannot read {name}: {error.strerror}") from None
-    blocks = iter(partial(read_block, descriptor, name, _READ_BYTES), b"")
+    blocks: Iterator[bytes] = iter(partial(read_block, descriptor, name, _READ_BYTES), b"")
+    if is_table and delimiter is None:
+        blocks = _with_line_feeds(blocks)
     return Source(name, _entries(blocks, name, delimiter), paired)
 
 
@@ -54,6 +57,17 @@ def read_block(descriptor: int, name: str, size: int) -> bytes:
             select.select([descriptor], [], [])
         except OSError as error:
             raise JobmeshError(f"cannot read {name}: {error.strerror}") from None
+
+
+def _with_line_feeds(blocks: Iterator[bytes]) -> Iterator[bytes]:
+    """If the first line ends in a carriage return alone, as spreadsheets on a Mac may save it, so may all."""
+    ends_in_return, held = None, b""
+    for block in blocks:
+        data = held + block
+        data, held = (data[:-1], b"\r") if data.endswith(b"\r") else (data, b"")  # A line feed may follow.
+        if ends_in_return is None and (end := re.search(rb"\r*\n|\r", data)):
+            ends_in_return = end[0] == b"\r"
+        yield re.sub(rb"\r\n?", b"\n", data) if ends_in_return else data
 
 
 def _entries(blocks: Iterable[bytes], name: str, delimiter: bytes | None) -> Iterator[Entry]:

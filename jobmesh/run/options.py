@@ -8,6 +8,7 @@ import argparse
 import os
 import re
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 from jobmesh.protocols.addresses import parse_port
@@ -16,6 +17,8 @@ from jobmesh.protocols.quantities import parse_duration, parse_memory, parse_nod
 from jobmesh.run import values
 from jobmesh.run.profiles import kept_options
 from jobmesh.run.values import HaltRule, Timeout
+
+SEPARATORS = (b":::", b":::+", b"::::", b"::::+")
 
 
 class Options(argparse.Namespace):
@@ -71,6 +74,13 @@ class Options(argparse.Namespace):
     detach = no_requeue = False
     node_timeout: float | None = None
     dashboard: int | None = None
+
+    @property
+    def templates(self) -> bytes:
+        """All the text that may hold replacement strings."""
+        command = takewhile(lambda word: word not in SEPARATORS, self.words)
+        names = map(os.fsencode, (self.results, self.workdir, *self.transfer_files, *self.returns))
+        return b" ".join([*command, self.tagstring or b"", *names])
 
 
 class Option(NamedTuple):

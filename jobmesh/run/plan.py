@@ -13,6 +13,7 @@ from jobmesh.run.batches import batches
 from jobmesh.run.lists import file_source, read_block
 from jobmesh.run.options import Options
 from jobmesh.run.rows import Row, Rows, open_sources
+from jobmesh.run.tables import is_table
 from jobmesh.run.template import SLOT, CommandTemplate, Syntax, Template
 
 _COLUMN = re.compile(rb"(?<!\$)\{([A-Za-z_]\w*)(?:\.|/|//|/\.)?\}")
@@ -42,7 +43,7 @@ class Plan:
             say("reading the input from the terminal, since there is no ::: or ::::; Ctrl-D ends it")
         self.rows: Rows | None = None
         if not without_values and options.resume != "logged":
-            self.rows = Rows(sources or [file_source("-", options.delimiter)], options)
+            self.rows = Rows(sources or [file_source("-", options.delimiter, is_table=is_table(options))], options)
         self.syntax = Syntax(
             os.fsencode(options.replace),
             _as_spelled(self.rows.names, b" ".join(self.words)) if self.rows else (),

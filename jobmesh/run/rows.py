@@ -7,25 +7,23 @@ from itertools import chain, zip_longest
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.run.backlog import Replay
 from jobmesh.run.lists import Entry, Source, file_source, word_source
-from jobmesh.run.options import Options
-from jobmesh.run.tables import BETWEEN_COLUMNS, in_columns, is_table
+from jobmesh.run.options import SEPARATORS, Options
+from jobmesh.run.tables import BETWEEN_COLUMNS, cut_into_columns, is_table
 
 Row = tuple[bytes, ...]
-
-SEPARATORS = (b":::", b":::+", b"::::", b"::::+")
 
 
 def open_sources(options: Options) -> tuple[Sequence[bytes], list[Source]]:
     """Returns the command's words too. With no source named, there is none."""
-    words, delimiter = options.words, options.delimiter
+    words, delimiter, table = options.words, options.delimiter, is_table(options)
     starts = [at for at, word in enumerate(words) if word in SEPARATORS]
     files = [*options.arg_files]
-    sources = [file_source(path, delimiter) for path in files]
+    sources = [file_source(path, delimiter, is_table=table) for path in files]
     for start, end in zip(starts, [*starts[1:], len(words)], strict=False):
         paired, following = words[start].endswith(b"+"), words[start + 1 : end]
         if words[start].startswith(b"::::"):
             files += map(os.fsdecode, following)
-            sources += [file_source(os.fsdecode(path), delimiter, paired) for path in following]
+            sources += [file_source(os.fsdecode(path), delimiter, paired, table) for path in following]
         else:
             sources.append(word_source(following, delimiter, paired))
     if files.count("-") > 1:
@@ -46,9 +44,8 @@ class Rows:
         for source in sources:
             if options.max_lines:
                 source.entries = _continued(source.entries)
-            if is_table(options):
-                source.entries = in_columns(source.name, source.entries, options)
-        if options.skip_first_line:
+        self._titles = cut_into_columns(sources, options) if is_table(options) else []
+        if options.skip_first_line and not options.csv:  # A CSV table has lost it already.
             next(self._values(sources[0]), None)
         if options.header is not None:
             firsts = [next(self._values(source), b"") for source in sources]
@@ -122,10 +119,11 @@ class Rows:
     def skipped(self) -> str:
         """What to tell the user once the input has been read."""
         if not self.blank_lines:
-            return ""
+            return "; ".join(self._titles)
         text = f"skipped {self.blank_lines} blank line{'s' * (self.blank_lines != 1)}"
         pairs = self.unpaired_lines
-        return f"{text}, and {pairs} pair{'s' * (pairs != 1)} that lacked a value" if pairs else text
+        text += f", and {pairs} pair{'s' * (pairs != 1)} that lacked a value" if pairs else ""
+        return "; ".join([*self._titles, text])
 
 
 def _columns(values: Sequence[bytes]) -> Row:

@@ -3,10 +3,14 @@
 import os
 import re
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.run.lists import MAX_LINE_BYTES, Entry
+from jobmesh.run.lists import Entry, Source
 from jobmesh.run.options import Options
+
+if TYPE_CHECKING:
+    from jobmesh.run.table_layout import Layout, Sample
 
 BETWEEN_COLUMNS = b"\0"  # which no value holds
 _USUAL_SEPARATORS = {b",": ",", b";": ";", b"\t": "\t", rb"\t": "\t"}
@@ -16,12 +20,34 @@ def is_table(options: Options) -> bool:
     return options.csv or options.colsep is not None or options.header is not None
 
 
-def in_columns(name: str, entries: Iterator[Entry], options: Options) -> Iterator[Entry]:
-    """A source's entries, with `BETWEEN_COLUMNS` between their columns."""
-    if options.csv:
-        rows = _csv_rows(name, entries, options.colsep)
-    else:
-        rows = _split_rows(name, entries, options.colsep or re.compile(b"\t"))
+def cut_into_columns(sources: list[Source], options: Options) -> list[str]:
+    """Puts `BETWEEN_COLUMNS` into the sources' entries. Returns what to tell the user of rows that are left out."""
+    if not options.csv:
+        for source in sources:
+            rows = _split_rows(source.name, source.entries, options.colsep or re.compile(b"\t"))
+            source.entries = _joined(rows, options)
+        return []
+    from jobmesh.run.table_layout import Sample, Wanted
+
+    separator, wanted = _given_separator(options.colsep), Wanted.by(options.templates)
+    samples = [
+        Sample(source.name, source.entries, separator, options.skip_first_line and source is sources[0])
+        for source in sources
+    ]
+    if len(sources) > 1:  # A number may mean a column of any of them.
+        plain_names = [sample.plain_names() for sample in samples if options.header is not None]
+        wanted = Wanted(wanted.names.difference(*plain_names), 0)
+    remarks = []
+    for source, sample in zip(sources, samples, strict=True):
+        layout = sample.layout(wanted, options.header is not None)
+        source.entries = _joined(_csv_rows(source.name, sample, layout), options)
+        if count := layout.title_rows:
+            header = f"the header on line {layout.first_line + 1} of {source.name}"
+            remarks.append(f"skipped {count} row{'s' * (count > 1)} above {header}")
+    return remarks
+
+
+def _joined(rows: Iterator[list[bytes] | None], options: Options) -> Iterator[Entry]:
     # Spreadsheets save an empty row as its separators.
     has_blanks = options.delimiter is None
     for row in rows:
@@ -47,22 +73,29 @@ def _split_rows(name: str, entries: Iterator[Entry], separator: re.Pattern[bytes
         yield columns
 
 
-def _csv_rows(name: str, entries: Iterator[Entry], colsep: re.Pattern[bytes] | None) -> Iterator[list[bytes] | None]:
-    import csv
-
-    separator = _USUAL_SEPARATORS.get(colsep.pattern, colsep.pattern.decode("latin-1")) if colsep else ","
+def _given_separator(colsep: re.Pattern[bytes] | None) -> str:
+    if colsep is None:
+        return ""
+    separator = _USUAL_SEPARATORS.get(colsep.pattern, colsep.pattern.decode("latin-1"))
     if len(separator) != 1 or separator in '"\r\n\0':
         raise JobmeshError("with --csv, --colsep is the one character between columns")
-    csv.field_size_limit(MAX_LINE_BYTES)
-    lines = ((entry or b"").decode("latin-1") + "\n" for entry in entries)  # Latin-1 keeps every byte.
-    reader = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=separator != " ")
-    is_first, line = colsep is None, 1
+    return separator
+
+
+def _csv_rows(name: str, sample: "Sample", layout: "Layout") -> Iterator[list[bytes] | None]:
+    import csv
+
+    from jobmesh.run.table_layout import read_rows
+
+    is_first, line = sample.is_guess and layout.separator == ",", layout.first_line + 1
     try:
-        for row in reader:
-            if is_first and len(row) == 1 and (other := re.search("[;\t]", row[0])):
-                raise JobmeshError(f"the columns of {name} seem not to end at commas: add --colsep {other[0]!r}")
-            is_first, line = is_first and not row, reader.line_num + 1
-            yield [cell.encode("latin-1") for cell in row] or None
+        for end, row in read_rows(sample.entries(layout), layout.separator):
+            if is_first and len(row) == 1 and (other := re.search(b"[;\t]", row[0])):
+                raise JobmeshError(
+                    f"the columns of {name} seem not to end at commas: add --colsep {other[0].decode()!r}"
+                )
+            is_first, line = is_first and not row, layout.first_line + end + 1
+            yield row or None
     except csv.Error as error:
         cause = "a cell is longer than the limit of 16 MiB" if "limit" in str(error) else f"check its quotes ({error})"
         raise JobmeshError(f"line {line} of {name} is not CSV: {cause}") from None
