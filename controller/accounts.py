@@ -39,6 +39,7 @@ def _unfinished(core: ControllerCore, job: Job, wall_offset: float) -> View:
             waiting.append((task.number, task.number + 1, 1))
     families = job.families.values()
     causes = {
+        "journal": core.scheduler.pause,
         "hold": job.held,
         "conditions": job.awaits or any(family.array_held for family in families),
         "nodes": waiting and any(explain.obstacle(core.scheduler, core.roster, family) for family in families),

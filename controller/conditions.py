@@ -21,6 +21,7 @@ REMEMBERED_JOBS = 1000  # however old
 MOST_DESCRIBED = 4
 _NEVER_HOLDS = "its dependency can never hold"
 _VERBS = {"succeeded": "succeed", "failed": "fail", "ended": "end", "started": "start", "each": "succeed"}
+KINDS = (*_VERBS, "namesakes", "time")
 
 
 class _Wait:

@@ -1,6 +1,6 @@
 """Where clients are served. A client in the controller's own process is served like any other."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -28,7 +28,7 @@ _log = Logger(namespace="jobmesh.controller")
 class Intake:
     """How far a job's steps have come."""
 
-    def __init__(self, id: int, stored: int, restored: Job | None = None) -> None:
+    def __init__(self, id: int, stored: int, restored: Sequence[Message] = ()) -> None:
         self.id, self.received, self.stored = id, stored, stored
         self.check = StepCheck(stored > 0, restored)
         self.refusal = ""
@@ -48,9 +48,9 @@ class Desk:
         self.sessions[session] = None
         return session
 
-    def adopt(self, job: Job) -> None:
+    def adopt(self, job: Job, steps: Sequence[Message]) -> None:
         """For a job that was rebuilt from the journal."""
-        self.watch_for_orphan(self.intakes.setdefault(job.token, Intake(job.id, job.steps, job)))
+        self.watch_for_orphan(self.intakes.setdefault(job.token, Intake(job.id, job.steps, steps)))
 
     def watch_for_orphan(self, intake: Intake, hung_up: bool = False, nearby: bool = False) -> None:
         """A job outlives its client, but must not wait for ever for tasks or input that will not come."""
@@ -79,6 +79,12 @@ class Desk:
                 if session.jobs and (job is None or job.id in session.jobs):
                     session.follower.send([o.Notice(text)])
 
+    def tell_of_journal(self, trouble: str) -> None:
+        """Every client is told, since whatever it waits for, it now waits for the disk."""
+        self.controller.scheduler.pause = trouble and f"the queue is paused, and so is any change to it: {trouble}"
+        for session in self.sessions:
+            session.tell_of_pause()
+
     def standing_notices(self, job: int) -> list[str]:
         live = self.controller.scheduler.jobs.get(job)
         if live is not None and live.notice:
@@ -99,6 +105,7 @@ class ClientSession:
         self.follower, self.controller, self._desk = follower, desk.controller, desk
         self.jobs: set[int] = set()  # that it is to hear notices about
         self._told: set[str] = set()
+        self._knows_of_pause = False
         self._tokens: dict[str, Intake] = {}
         self._backlog: list[Message] | None = None  # while the journal is asked about a token
 
@@ -136,6 +143,12 @@ class ClientSession:
             self._told.update(texts)
             if texts:
                 self.follower.send([o.Notice(text) for text in texts])
+
+    def tell_of_pause(self) -> None:
+        pause = self.controller.scheduler.pause
+        if bool(pause) != self._knows_of_pause:
+            self._knows_of_pause = bool(pause)
+            self.follower.send([o.Notice(pause or "the journal can be written again, and the queue goes on")])
 
     def _intake(self, token: str, message: Message, is_new: bool) -> Intake | None:
         """None if the message must wait, or has been refused."""
@@ -231,6 +244,8 @@ class ClientSession:
         intake = self._intake(follow.token, follow, is_new=False)
         if intake is not None and intake.id:
             self.attend(intake.id)
+            if not intake.refusal:
+                self.tell_of_pause()
             refuse = partial(self._refuse, follow.token, intake)
             self.controller.store.follow(intake.id, follow.position, self.follower, refuse)
 
@@ -246,6 +261,7 @@ class ClientSession:
         def answer(value: object, error: str) -> None:
             self.follower.send([o.Answer(ask.number, value, error)])
 
+        self.tell_of_pause()
         arguments = dict(ask.arguments)
         if isinstance(job := arguments.get("job"), str):
             if (intake := self._intake(job, ask, is_new=False)) is None:

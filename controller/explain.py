@@ -60,6 +60,8 @@ def _trouble(node: Node, job: Job) -> str:
 
 def why_queued(scheduler: Scheduler, roster: Roster, family: Family) -> str:
     job = family.job
+    if scheduler.pause:
+        return scheduler.pause
     if job.held:
         return "the job is held"
     if job.awaits:
@@ -84,6 +86,8 @@ def task_state(task: Task) -> str:
 
 def why(scheduler: Scheduler, roster: Roster, task: Task) -> str:
     node = task.node
+    if scheduler.pause and (task.state is not RUNNING or task.verdict):
+        return scheduler.pause
     if task.state is WAITING:
         return f"waiting for {task.blockers} earlier task{'s' * (task.blockers > 1)} of the job"
     if node is None:

@@ -84,6 +84,7 @@ class Journal(Records):
         self._clerk = Clerk(None, self.database)
 
     def start(self, reactor: Reactor, act: Callable[[], object], notify: Callable[[str], object]) -> None:
+        """`notify` is told why commits have begun to fail, and is given no reason when they succeed again."""
         self._reactor, self._act, self._notify = reactor, act, notify
         self._clerk = Clerk(reactor, self.database)
         self._news_alarm = Alarm(reactor, self._tell_of_starts)
@@ -325,6 +326,8 @@ class Journal(Records):
                 self._reactor.callLater(RETRY_SECONDS, self._try_again)
             self._failed, self.trouble = group, failure
         else:
+            if self.trouble:
+                self._notify("")
             self.trouble = ""
             for feed, length in group.feeds.items():
                 feed.grew(length)

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 from jobmesh.controller import accounts, history, restore, views
 from jobmesh.controller.database import Database, SavedJob
@@ -24,7 +24,8 @@ class Lookups(Request):
 
     def _complete(self, found: list[views.View]) -> list[views.View]:
         live = views.live_jobs(self._controller.core, {view["id"]: view.pop("pace") for view in found})
-        return [{**view, **live.get(view["id"], {})} for view in found]
+        paused = {"why": self._scheduler.pause} if self._scheduler.pause else {}
+        return [{**view, **live.get(view["id"], {}), **(paused if view["ended"] is None else {})} for view in found]
 
     def jobs(self, finished: int = -1) -> None:
         self._read(lambda database: history.jobs(database, finished), lambda found: self._reply(self._complete(found)))
@@ -49,18 +50,24 @@ class Lookups(Request):
     def results(self, job: int, first: int = 0, last: int = LAST_TASK) -> None:
         self._read(lambda database: accounts.results(database, job, first, last), self._reply)
 
-    def refusal(self, profile: Sequence[Any]) -> None:
+    def refusal(self, profile: Annotated[tuple[Any, ...], Profile]) -> None:
         self._reply(accounts.refusal(self._controller.core, Profile(*profile)))
 
+    def _once_stored(self, verb: str, **arguments: Any) -> None:
+        """Asks again when the journal has caught up with the core, which a full disk can put off for long."""
+        self._controller.store.after_commit(lambda: self.serve(verb, arguments))
+
     def wait(self, job: int) -> None:
+        def then(view: views.View) -> None:
+            self._once_stored("wait", job=job) if view["ended"] is None else self._reply(view)
+
         if job in self._scheduler.jobs:
             self._attend(job)
-            waiters = self._controller.desk.on_finish.setdefault(job, [])
-            waiters.append(lambda: self._controller.store.after_commit(lambda: self.serve("wait", {"job": job})))
+            self._controller.desk.on_finish.setdefault(job, []).append(lambda: self._once_stored("wait", job=job))
         else:
-            self._read(lambda database: history.verdict(database, job), self._reply)
+            self._read(lambda database: history.verdict(database, job), then)
 
-    def output(self, job: int, cursor: Sequence[int], last: int = LAST_TASK, follow: bool = False) -> None:
+    def output(self, job: int, cursor: tuple[int, int], last: int = LAST_TASK, follow: bool = False) -> None:
         """Answers with pieces and the next cursor. No pieces means the end, which `follow` waits for."""
         live, journal = self._scheduler.jobs.get(job), self._journal
         frontier = _first_unfinished(live, cursor[0]) if live is not None and follow else LAST_TASK
@@ -68,13 +75,15 @@ class Lookups(Request):
 
         def query(database: Database) -> object:
             history.known_job(database, job)
-            return history.output(database, journal.path(job, "feed"), job, (cursor[0], cursor[1]), min(last, frontier))
+            return history.output(database, journal.path(job, "feed"), job, cursor, min(last, frontier))
 
         def again() -> None:
             self.serve("output", {"job": job, "cursor": cursor, "last": last, "follow": follow})
 
         def then(page: tuple[list[object], object]) -> None:
-            if page[0] or frontier > last or frontier == LAST_TASK:
+            if follow and journal.trouble:  # Tasks that have ended may have output that the page lacks.
+                journal.after_commit(again)
+            elif page[0] or frontier > last or frontier == LAST_TASK:
                 self._reply(page)
             elif job in self._scheduler.jobs and journal.feed(job).committed <= seen:
                 self._attend(job)
@@ -92,11 +101,11 @@ class Lookups(Request):
             self._journal.take_up(saved)
             live_before = job in self._scheduler.jobs
             if saved.row.ended is None and not live_before:  # It has finished since the journal was read.
-                self.retry(job)
+                self._once_stored("retry", job=job)
                 return
             count = restore.retry(self._controller.core, saved, self._controller.act())
             if job in self._scheduler.jobs:
-                self._controller.desk.adopt(self._scheduler.jobs[job])
+                self._controller.desk.adopt(self._scheduler.jobs[job], saved.steps)
             self._confirm(count)
 
         self._read(lambda database: database.load(history.known_job(database, job)), then)

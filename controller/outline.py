@@ -1,6 +1,5 @@
 """A job at a glance: its dependency graph and its timeline. Neither costs more for a larger job."""
 
-import json
 import time
 from collections import Counter
 from collections.abc import Iterable
@@ -89,6 +88,7 @@ def timeline(database: Database, job: int, first: int, last: int) -> View:
     ).fetchone()
     stride = max(1, -((low - high) // MOST_ATTEMPTS)) if count > MOST_ATTEMPTS else 1
     # The rows come back as one text: fetched singly, each would have to win the GIL back from a busy thread.
+    # Names are printable, so none holds a tab or a line end.
     (rows,) = database.sql.execute(
         f"""WITH RECURSIVE sample (task) AS (
             SELECT :low UNION ALL
@@ -101,16 +101,20 @@ def timeline(database: Database, job: int, first: int, last: int) -> View:
             SELECT task FROM attempts INDEXED BY unsuccessful_attempts
             WHERE job = :job AND task BETWEEN :first AND :last AND {history.UNSUCCESSFUL} LIMIT :losses
         )
-        SELECT json_group_array(json_array(task, attempt, node, outcome, code, started, seconds)) FROM (
+        SELECT group_concat(task || :tab || attempt || :tab || node || :tab || outcome || :tab || code || :tab
+            || started || :tab || seconds, :line_end) FROM (
             SELECT * FROM attempts WHERE job = :job AND +task <= :last AND node != '' AND started IS NOT NULL
             AND task IN (SELECT * FROM sample UNION ALL SELECT * FROM losses UNION ALL SELECT * FROM failures)
             LIMIT 4 * :most
         )""",
-        {**span, "low": low, "stride": stride},
+        {**span, "low": low, "stride": stride, "tab": "\t", "line_end": "\n"},
     ).fetchone()
+    fields = (line.split("\t") for line in (rows or "").splitlines())
     attempts = [
-        timeline_entry(task, attempt, node, history.state_of(outcome, code), started, seconds)
-        for task, attempt, node, outcome, code, started, seconds in json.loads(rows)
+        timeline_entry(
+            int(task), int(attempt), node, history.state_of(outcome, int(code)), float(start), float(seconds)
+        )
+        for task, attempt, node, outcome, code, start, seconds in fields
     ]
     return {"attempts": attempts, "stride": stride}
 

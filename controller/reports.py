@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import chain, groupby, islice
-from typing import Any
+from typing import Annotated, Any
 
 from jobmesh.controller import explain, history, outline, views
 from jobmesh.controller.database import Database
@@ -32,7 +32,7 @@ class Reports(Lookups):
     def _read_job(self, job: int, query: Callable[[Database, Any], Any], then: Callable[[Any], object]) -> None:
         self._glance(lambda database: query(database, history.known_job(database, job)), then)
 
-    def dashboard(self, port: int = 0) -> None:
+    def dashboard(self, port: Annotated[int, range(2**16)] = 0) -> None:
         """Its address. A standing controller that serves none begins to."""
         controller = self._controller
         if controller.dashboard is None:

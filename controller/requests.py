@@ -1,21 +1,29 @@
-"""What clients ask of a controller. Each public method of `Request` is a verb; `lookups` and `reports` add more."""
+"""What clients ask of a controller. Each public method of `Request` is a verb; `lookups` and `reports` add more.
+
+A client's arguments are checked against a verb's annotations, so those must say all that the verb relies on.
+"""
 
 import os
 import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import jobmesh
 from jobmesh.controller import departures, views
 from jobmesh.controller.model import RUNNING, Job
 from jobmesh.controller.settings import check_node_count, count_slots, parse_nodes
+from jobmesh.protocols.codec import Misfit, Name, Seconds, pack, unpack
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.grammar import check_arguments
 from jobmesh.protocols.messages import Signal, Stop
 from jobmesh.protocols.tasks import STOP_GRACE_SECONDS
 
 if TYPE_CHECKING:
     from jobmesh.controller.database import Database
     from jobmesh.controller.service import Controller
+
+Count = Annotated[int, range(2**63)]
+SignalNumber = Annotated[int, range(65)]
 
 
 class Request:
@@ -34,7 +42,17 @@ class Request:
         if verb.startswith("_") or verb == "serve" or not hasattr(self, verb):
             self._answer(None, f"the controller (jobmesh {jobmesh.__version__}) does not know how to {verb!r}")
         else:
-            self._guard(lambda: getattr(self, verb)(**arguments))
+            self._guard(lambda: self._call(verb, arguments))
+
+    def _call(self, verb: str, arguments: dict[str, Any]) -> None:
+        method = getattr(self, verb)
+        # As they come off a link, also from a client in this process.
+        arguments = unpack(pack({name: list(v) if type(v) is range else v for name, v in arguments.items()}))
+        try:
+            check_arguments(method, arguments)
+        except Misfit as fault:
+            raise JobmeshError(f"cannot {verb}: {fault}") from None
+        method(**arguments)
 
     def _guard(self, step: Callable[[], object]) -> None:
         self._controller.act()
@@ -79,12 +97,12 @@ class Request:
         process = {"version": jobmesh.__version__, "host": os.uname().nodename, "pid": os.getpid()}
         self._reply({**process, "time": time.time(), "expires": expires})
 
-    def nodes(self, settled: float = 0.0) -> None:
+    def nodes(self, settled: Seconds = 0.0) -> None:
         """Waits up to `settled` seconds until each listed node has been reached or has failed once."""
         found = views.nodes(self._controller.core, self._controller.reactor.seconds())
         if settled > 0 and any(view["state"] == "connecting" for view in found):
             pause = 0.01 + len(found) / 5000
-            self._controller.reactor.callLater(pause, self.serve, "nodes", {"settled": settled - pause})
+            self._controller.reactor.callLater(pause, self.serve, "nodes", {"settled": max(0.0, settled - pause)})
         else:
             self._reply(found)
 
@@ -165,8 +183,8 @@ class Request:
         self,
         job: int,
         tasks: Sequence[int] | None = None,
-        grace: float = STOP_GRACE_SECONDS,
-        reason: str = "",
+        grace: Seconds = STOP_GRACE_SECONDS,
+        reason: Name = "",
     ) -> None:
         """Answers whether there was anything left to cancel."""
 
@@ -179,6 +197,8 @@ class Request:
 
     def drop_waiting(self, job: int, first: int, last: int) -> None:
         """Cancels the tasks from `first` to `last` that do not run, however many they are."""
+        if first > last:
+            raise JobmeshError(f"no task lies from {first} to {last}")
 
         def act(live: Job) -> None:
             self._scheduler.drop_unborn(live, first, last)
@@ -203,7 +223,7 @@ class Request:
 
         self._with_live_job(job, act, otherwise=[])
 
-    def signal(self, job: int, number: int, tasks: Sequence[int] | None = None, below: str = "") -> None:
+    def signal(self, job: int, number: SignalNumber, tasks: Sequence[int] | None = None, below: Name = "") -> None:
         def act(live: Job) -> None:
             for node in live.nodes:
                 for task in node.tasks.values():
@@ -225,7 +245,7 @@ class Request:
 
         self._with_live_job(job, act)
 
-    def limit(self, job: int, at_once: int, per_node: int) -> None:
+    def limit(self, job: int, at_once: Count, per_node: Count) -> None:
         """Changes the limits that a job was opened with, until the controller restarts."""
 
         def act(live: Job) -> None:

@@ -44,6 +44,7 @@ from jobmesh.protocols.tasks import (
 )
 
 LOSSES_BEFORE_FAILING = 3
+_BLOB_NUMBER_BYTES = 9  # at most, in a message
 
 
 class Scheduler:
@@ -55,6 +56,7 @@ class Scheduler:
         self.queue = ReadyQueue()
         self.placer = Placer(self.queue, self.nodes.keys(), self._assign)
         self.version = 0  # rises when the answer to "could any node run this?" may have changed
+        self.pause = ""  # why nothing that is decided can leave the controller, while that is so
         self.on_finished: list[Callable[[Job], None]] = []
         self.on_changed: Callable[[Job, Sequence[Result]], None] = lambda job, results: None
         self._untold: dict[Job, set[str]] = {}  # benchings
@@ -215,7 +217,7 @@ class Scheduler:
         job, cpus = family.job, node.slots if line.alone else family.profile.cpus
         size = 0
         while len(rows) < most and size < BATCH_BYTES and (task := line.pop()):
-            size += len(task.payload)
+            size += len(task.payload) + len(task.blobs) * _BLOB_NUMBER_BYTES
             if task.node is not None:
                 self.lose(task, f"{task.node.name} was silent for too long", blame=True, replacing=True)
                 if task.state is DONE:

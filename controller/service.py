@@ -80,7 +80,7 @@ class Controller:
         self._dialler: Dialler | None = None
         _make_room_for(MAX_NODES if home or settings.listen else len(settings.nodes))
         if journal is not None:
-            journal.start(reactor, self.act, lambda text: self.desk.notify(None, text))
+            journal.start(reactor, self.act, self.desk.tell_of_journal)
 
     def act(self) -> float:
         """Call this before the core. It returns the time, and has the core flushed at the end of the turn."""

@@ -105,8 +105,8 @@ class Standing:
         restore(controller.core, saved_nodes, saved_jobs, controller.act())
         for spec in unlisted:
             controller.remove_node(spec.spelling, let_finish=True)
-        for job in controller.scheduler.jobs.values():
-            controller.desk.adopt(job)
+        for saved in saved_jobs:
+            controller.desk.adopt(controller.scheduler.jobs[saved.row.id], saved.steps)
         journal.save_setting("identity", identity)
         journal.save_setting("options", {**self._options, "nodes": []})
         controller.save_nodes()

@@ -47,6 +47,18 @@ def check_greeting(role: str, greeting: Any) -> None:
         _build(messages.Facts, greeting)
 
 
+def check_arguments(function: Callable[..., object], arguments: dict[str, Any]) -> None:
+    """Raises Misfit unless they are what the function's annotations ask for."""
+    kinds = function.__annotations__
+    for name, value in arguments.items():
+        if name not in kinds or name == "return":
+            raise Misfit(f"there is no argument {name!r}")
+        try:
+            _check(kinds[name])([value])
+        except Misfit as fault:
+            raise Misfit(f"{name}{fault}") from None
+
+
 def _read(row: Any, codes: Collection[int], allowed: str) -> Message:
     if type(row) is not tuple or len(row) != 2 or type(row[0]) is not int:
         raise Misfit("it is no pair of a code and fields")

@@ -169,8 +169,9 @@ async def test_a_controller_outlives_bad_steps_and_questions(mesh, home):
     controller, command = mesh.daemons[-1], Command(b"true").pack()
     for number in range(CONVERSATIONS):
         peer, token = Peer(home, port, "client", None), f"t{number}"
+        conditions = (Condition("ended", 1, 1),) * (number % 2)
         steps = [
-            o.Open(JobSpec("x", limit=2, conditions=(Condition("ended", 1, 1),) * (number % 2), hold_after=("x", 9))),
+            o.Open(JobSpec("x", limit=2, conditions=conditions, hold_after=("ended", 9))),
             o.Define(0, profile(counters=(("c", 1, 2),))),
             o.Put(1, 0, b"data"),
             o.Add([(1, 0, command, (1,), ()), (2, 0, command, (), (1,))]),

@@ -12,8 +12,9 @@ import threading
 import pytest
 from twisted.internet.task import Clock
 
-from jobmesh.controller import embed
+from jobmesh.controller import embed, outline
 from jobmesh.controller.blobs import BlobFiles, fingerprinted
+from jobmesh.controller.database import Database
 from jobmesh.controller.journal import START_NEWS_SECONDS, Journal
 from jobmesh.controller.model import Job
 from jobmesh.protocols import orders as o
@@ -22,7 +23,7 @@ from jobmesh.protocols.tasks import Command, JobSpec, Profile
 from jobmesh.staging import Stager
 from tests.support.daemons import ask, detach
 from tests.support.namespaces import as_root
-from tests.support.processes import jobmesh, missing, wait_until
+from tests.support.processes import jobmesh, missing, start_jobmesh, wait_until
 from tests.support.programs import write
 
 
@@ -253,6 +254,43 @@ def test_a_disk_that_something_else_fills_loses_nothing(small_disk):
     assert (
         "the disk is full" in jobmesh("run", "--controller", "home", "head /dev/zero -c", ":::", "20M", status=1).stderr
     )
+
+
+@as_root
+def test_whoever_waits_for_a_full_disk_is_told_so(small_disk):
+    jobmesh("up", "-S", "2/:")
+    ending = detach("echo {}; until test -e go; do sleep 0.05; done", ":::", "a")
+    endless, queued = detach("sleep", ":::", "600"), detach("true", ":::", "a")
+    wait_until(lambda: jobmesh("logs", ending).stdout and ask("jobs")[1]["running"])
+    early = start_jobmesh("wait", queued)
+    subprocess.run(["dd", "if=/dev/zero", f"of={small_disk}/filler", "bs=4k"], capture_output=True)
+    open("go", "w").close()
+    wait_until(lambda: all("the queue is paused" in job["why"] for job in ask("jobs")))
+    assert "the queue is paused" in ask("show", queued)["tasks"][0]["why"]
+    late = [start_jobmesh(*words) for words in (["wait", ending], ["logs", "-f", ending], ["cancel", endless])]
+    for command in (early, *late):
+        assert str(small_disk) in command.stderr.readline()
+    (small_disk / "filler").unlink()
+    assert [(command.communicate()[0], command.returncode) for command in (early, *late)] == [
+        (output, 0) for output in ("", "", "a\n", "")
+    ]
+    jobmesh("wait", endless, status=1)
+
+
+def test_the_timeline_needs_no_extension_of_sqlite(home):
+    """The JSON functions are optional before 3.38."""
+    jobmesh("wait", detach("exit", ":::", "0", "3"), status=1)
+    jobmesh("down")
+    database = Database(str(home / "journal.db"))
+    database.sql.set_authorizer(
+        lambda action, _, name, *rest: action == sqlite3.SQLITE_FUNCTION and name.startswith("json")
+    )
+    stored = database.sql.execute("SELECT started, seconds FROM attempts ORDER BY task").fetchall()
+    found = [tuple(attempt.values()) for attempt in outline.timeline(database, 1, 0, 9)["attempts"]]
+    assert [attempt[:4] for attempt in found] == [(1, 1, "local", "succeeded"), (2, 1, "local", "failed")]
+    assert [attempt[4:] for attempt in found] == [pytest.approx(times, rel=1e-13) for times in stored]
+    assert outline.timeline(database, 1, 5, 9)["attempts"] == []
+    database.sql.close()
 
 
 def test_a_start_shares_the_next_commit_or_soon_gets_its_own(home):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from jobmesh.batch.details import Details
 from jobmesh.batch.usage import SLURM_VERSION
 from jobmesh.batch.variables import user_name
+from jobmesh.cli import say
 from jobmesh.cli.options import Parser, add_controller_option
 from jobmesh.controller import embed
 from jobmesh.controller.client import Client
@@ -49,7 +50,9 @@ def parser_for(command: str, description: str, examples: str) -> Parser:
 
 
 def connect(options: argparse.Namespace) -> Client:
-    return embed.connect(options.controller, start=True, own_process=True)
+    client = embed.connect(options.controller, start=True, own_process=True)
+    client.on_notice = say
+    return client
 
 
 def given(options: argparse.Namespace) -> dict[str, str]:

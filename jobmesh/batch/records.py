@@ -46,6 +46,7 @@ _ENDS = {
     tasks.BROKEN: ("FAILED", "JobLaunchFailure"),
 }
 _CAUSES = {
+    "journal": "SystemFailure",
     "hold": "JobHeldUser",
     "conditions": "Dependency",
     "nodes": "ReqNodeNotAvail",
