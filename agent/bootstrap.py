@@ -16,7 +16,7 @@ import time
 
 UNUSED_SECONDS = 30 * 24 * 3600  # after which another version's bundle is deleted
 LIBRARIES = "lib"  # the bundle's folder for what the agent alone imports, out of the way of users' functions
-_IN_USE = "in-use"
+_IN_USE, _ARCHIVE = "in-use", "bundle.zip"
 
 
 def is_own(connection: socket.socket) -> bool:
@@ -97,6 +97,8 @@ def _install(archive: bytes, digest: str) -> str:
                 continue
             _prune(cache)
             zipfile.ZipFile(io.BytesIO(archive)).extractall(partial)
+            with open(os.path.join(partial, _ARCHIVE), "wb") as file:
+                file.write(archive)
             os.rename(partial, folder)
         except OSError as error:
             _delete(partial)
@@ -157,9 +159,15 @@ def _become_agent(listener: socket.socket, folder: str) -> None:
     except OSError:
         pass  # A full disk, or one without locks, is no reason not to run.
     sys.path[:0] = [folder, os.path.join(folder, LIBRARIES)]
+    from jobmesh.agent import spare_code
     from jobmesh.agent.child import serve
 
-    serve(listener, on_ready=lambda: _silence(2, into=log))
+    def ready() -> None:
+        with open(os.path.join(folder, _ARCHIVE), "rb") as file:  # Not before: a bundle with holes is to be replaced.
+            spare_code.keep(folder, file.read())
+        _silence(2, into=log)
+
+    serve(listener, on_ready=ready)
 
 
 def _restore_locale() -> None:

@@ -1,21 +1,27 @@
 """The blobs that one job has on this node, each in a file named by its number."""
 
+import errno
 import os
 import shutil
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 from twisted.internet.defer import Deferred, succeed
 
+from jobmesh.agent.job_folders import JobFolders
 from jobmesh.protocols.messages import BlobData, Fetch
-from jobmesh.protocols.spool import write_at
+from jobmesh.protocols.spool import held_path, memory_file, temporary_file, write_at
+
+SMALL_BYTES = 2**18  # A larger blob goes to TMPDIR.
 
 
 class JobFiles:
-    def __init__(self, job: int, make_folder: Callable[[], bytes], send: Callable[[Fetch], None]) -> None:
-        self._job, self._make_folder, self._send = job, make_folder, send
+    def __init__(self, job: int, folders: JobFolders, send: Callable[[Fetch], None]) -> None:
+        self._job, self._folders, self._send = job, folders, send
         self._folder: bytes | None = None
         self._complete: set[int] = set()
+        self._held: dict[int, int] = {}  # the descriptor of each blob that has no file of its own in the folder
         self._arriving: dict[int, int] = {}  # bytes so far
         self._awaited: dict[int, list[Deferred[None]]] = {}
         self.on_remove: list[Callable[[], object]] = []
@@ -25,7 +31,7 @@ class JobFiles:
     @property
     def folder(self) -> bytes:
         if self._folder is None:
-            self._folder = self._make_folder()
+            self._folder = self._folders.make()
         return self._folder
 
     def path(self, blob: int) -> bytes:
@@ -59,11 +65,7 @@ class JobFiles:
         if self._arriving.get(piece.blob) != piece.offset:
             return False
         try:
-            descriptor = os.open(self.path(piece.blob), os.O_WRONLY | os.O_CREAT, 0o700)
-            try:
-                write_at(descriptor, piece.data, piece.offset)
-            finally:
-                os.close(descriptor)
+            self._write(piece)
         except OSError as error:
             self.fail(piece.blob, error)
             raise
@@ -74,6 +76,45 @@ class JobFiles:
             for waiter in self._waiters(piece.blob):
                 waiter.callback(None)
         return piece.last
+
+    def _write(self, piece: BlobData) -> None:
+        blob = piece.blob
+        if piece.offset <= SMALL_BYTES < piece.offset + len(piece.data) and self._folders.can_hold_more():
+            with temporary_file() as file:
+                self._hold(blob, os.dup(file.fileno()))
+        if blob in self._held:
+            write_at(self._held[blob], piece.data, piece.offset)
+            return
+        descriptor = os.open(self.path(blob), os.O_WRONLY | os.O_CREAT, 0o700)
+        try:
+            write_at(descriptor, piece.data, piece.offset)
+        finally:
+            os.close(descriptor)
+
+    def _hold(self, blob: int, descriptor: int) -> None:
+        """Moves what has come of the blob to that nameless file, and leaves a link in its place."""
+        path, earlier = self.path(blob), self._held.get(blob)
+        self._held[blob] = descriptor
+        self._folders.held += earlier is None
+        try:
+            if os.path.exists(path):
+                with open(path, "rb") as file:
+                    write_at(descriptor, file.read(), 0)
+                os.unlink(path)
+            os.symlink(held_path(descriptor), path)
+        finally:
+            if earlier is not None:
+                os.close(earlier)
+
+    def add_program(self, name: bytes, blob: int) -> None:
+        """Raises OSError if it could not be run: the PATH would then lead to another program of that name."""
+        path = self.path(blob)
+        if not os.access(path, os.X_OK) and self._folders.can_hold_more():  # The folder is mounted noexec.
+            self._hold(blob, memory_file("jobmesh-program"))
+        if not os.access(path, os.X_OK):
+            raise OSError(errno.EACCES, os.strerror(errno.EACCES), os.fsdecode(path))
+        with suppress(FileExistsError):
+            os.symlink(os.path.basename(path), os.path.join(self.folder, name))
 
     def fail(self, blob: int, error: Exception) -> None:
         self.drop(blob)
@@ -89,9 +130,17 @@ class JobFiles:
                 os.unlink(self.path(blob))
             except OSError:
                 pass  # None of it has come, or could be kept.
+            self._let_go(blob)
+
+    def _let_go(self, blob: int) -> None:
+        if blob in self._held:
+            os.close(self._held.pop(blob))
+            self._folders.held -= 1
 
     def remove(self) -> None:
         for callback in self.on_remove:
             callback()
         if self._folder is not None:
             shutil.rmtree(self._folder, ignore_errors=True)
+        for blob in list(self._held):
+            self._let_go(blob)

@@ -5,6 +5,7 @@ import socket
 import subprocess
 from collections.abc import Sequence
 
+from jobmesh.agent import spare_code
 from jobmesh.agent.keeper import marks
 from jobmesh.protocols.startup import module_command
 
@@ -12,14 +13,16 @@ from jobmesh.protocols.startup import module_command
 class NurseryHandle:
     def __init__(self) -> None:
         self._replaced = False
+        self._folders: set[str] = set()
         marks.mark_agent()
         self._start()
 
     def _start(self) -> None:
         self._requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        *command, code = module_command("jobmesh.agent.keeper.nursery", "-I", "-S")
         with theirs:
             self._process = subprocess.Popen(
-                module_command("jobmesh.agent.keeper.nursery", "-I", "-S"),
+                [*command, spare_code.preamble() + code],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
@@ -38,6 +41,7 @@ class NurseryHandle:
             self._ask("unlink", last_word)
 
     def remove_at_exit(self, folder: str) -> None:
+        self._folders.add(folder)
         self._ask("folder", folder)
 
     def _ask(self, verb: str, value: str | bytes | None, descriptors: Sequence[int] = ()) -> None:
@@ -49,5 +53,7 @@ class NurseryHandle:
             self._process.wait()
             self._start()
             self._replaced = True
-            if verb in ("keeper", "folder"):
+            for folder in self._folders:
+                self._ask("folder", folder)
+            if verb == "keeper":
                 self._ask(verb, value, descriptors)

@@ -6,6 +6,7 @@ import shutil
 import sys
 from weakref import WeakKeyDictionary
 
+from jobmesh.agent import spare_code
 from jobmesh.agent.model import Attempt, Family, Lane
 
 search_paths: "WeakKeyDictionary[Family, bytes]" = WeakKeyDictionary()  # each one's PATH, after its set-up
@@ -69,7 +70,7 @@ def fill_blanks(text: bytes, attempt: Attempt, lane: Lane, blob_folder: bytes) -
         elif name == b"PYTHON":
             pieces[index] = _python_on(search_paths[lane.family])
         elif name == b"IMPORTS":
-            pieces[index] = os.fsencode(":".join(filter(os.path.isabs, sys.path)))
+            pieces[index] = os.fsencode(":".join(filter(os.path.isabs, spare_code.import_path())))
         else:
             pieces[index] = b"%s/%d" % (blob_folder, int(name))
     return b"".join(pieces)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from twisted.python.failure import Failure
 
+from jobmesh.agent import spare_code
 from jobmesh.agent.keepers import Channel, KeeperHandle
 from jobmesh.agent.model import NEVER, Family, Lane, Session
 from jobmesh.agent.surroundings import directory, lane_environment
@@ -216,7 +217,7 @@ def _boot() -> bytes:
     origins = [getattr(importlib.util.find_spec(name), "origin", "") for name in ("jobmesh", "cloudpickle")]
     roots = [os.path.dirname(os.path.dirname(origin)) for origin in origins]
     return (
-        f"import sys; own = [p for p in sys.path if p]; roots = {roots!a}; "
+        f"{spare_code.preamble()}import sys; own = [p for p in sys.path if p]; roots = {roots!a}; "
         "sys.path[:] = roots; import jobmesh; sys.path[:] = own + [p for p in roots if p not in own]; "
         "from jobmesh.agent.worker.serving import main; main()"
     ).encode()

@@ -1,7 +1,5 @@
 """Gives the core real processes and files: fetches what an attempt needs, and finds its lane a runner."""
 
-import os
-import tempfile
 from collections import deque
 from collections.abc import Callable, Sequence
 
@@ -10,6 +8,7 @@ from jobmesh.agent.calls import CallRunner
 from jobmesh.agent.commands import CommandRunner
 from jobmesh.agent.core import AgentCore
 from jobmesh.agent.job_files import JobFiles
+from jobmesh.agent.job_folders import JobFolders
 from jobmesh.agent.keeper.launch import why_unstartable
 from jobmesh.agent.keepers import KeeperPool, Naps
 from jobmesh.agent.model import Attempt, Family, Lane, Runner, Session
@@ -54,14 +53,14 @@ class ProcessWorkshop:
         self._holdings: dict[Session, dict[int, Holdings]] = {}
         self.workers = WorkerPool(self)
         self._set_ups: dict[tuple[Session, int, bytes], SetUp] = {}
-        self._folder: str | None = None
+        self._folders = JobFolders(nursery.remove_at_exit)
         # Once it has freed a block this large, glibc stops handing the memory of every chunk back to the kernel.
         bytes(2**24)
 
     def holdings(self, family: Family) -> Holdings:
         session, by_job = family.session, self._holdings.setdefault(family.session, {})
         if family.job not in by_job:
-            files = JobFiles(family.job, self._make_folder, lambda fetch: self.core.tell(session, fetch))
+            files = JobFiles(family.job, self._folders, lambda fetch: self.core.tell(session, fetch))
             by_job[family.job] = Holdings(files)
         return by_job[family.job]
 
@@ -75,15 +74,11 @@ class ProcessWorkshop:
         env = base_environment(family)
         if family.profile.setup:
             self._set_ups[_set_up_key(family)].apply(env)
+        for name, blob in family.profile.programs:
+            self.holdings(family).files.add_program(name, blob)
         limit_threads(env, family.profile.cpus)
         search_paths[family] = env.get(b"PATH", b"")
         return env
-
-    def _make_folder(self) -> bytes:
-        if self._folder is None or not os.path.isdir(self._folder):
-            self._folder = tempfile.mkdtemp(prefix="jobmesh-")
-            self.nursery.remove_at_exit(self._folder)
-        return os.fsencode(tempfile.mkdtemp(dir=self._folder))
 
     def prepare(self, attempt: Attempt) -> bool:
         family = attempt.family

@@ -17,6 +17,16 @@ def spool_failure(error: OSError, host: str) -> str:
     )
 
 
+def temporary_file() -> BinaryIO:
+    """A nameless file in TMPDIR, or in /tmp for as long as that folder is missing."""
+    import tempfile
+
+    try:
+        return tempfile.TemporaryFile(buffering=0, prefix="jobmesh-")
+    except FileNotFoundError:
+        return tempfile.TemporaryFile(buffering=0, prefix="jobmesh-", dir="/tmp")
+
+
 class Spool:
     """Offsets count from the first byte ever appended, whatever has been discarded since."""
 
@@ -42,9 +52,7 @@ class Spool:
         self.end += len(data)
 
     def _spill(self, data: bytes) -> None:
-        import tempfile
-
-        file = tempfile.TemporaryFile(buffering=0, prefix="jobmesh-")  # noqa: SIM115
+        file = temporary_file()
         try:
             write_at(file.fileno(), self._memory + data, 0)
         except OSError:
@@ -90,3 +98,8 @@ def memory_file(name: str) -> int:
 
     with tempfile.TemporaryFile(prefix=name, dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None) as file:
         return os.dup(file.fileno())
+
+
+def held_path(descriptor: int) -> str:
+    """By which this user's other processes can open what this one has open."""
+    return f"/proc/{os.readlink('/proc/self')}/fd/{descriptor}"

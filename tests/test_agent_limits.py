@@ -10,6 +10,9 @@ import pytest
 from jobmesh import Cluster
 from jobmesh.agent.keeper.bulk import Overflow
 from jobmesh.agent.keeper.shell import shell_command
+from jobmesh.cli.grouping import Grouper, overflow_folder
+from jobmesh.protocols.messages import Output
+from jobmesh.protocols.tasks import OVERFLOW, STDOUT
 from tests.support.processes import jobmesh
 
 ARG_MAX, STRING_BYTES = os.sysconf("SC_ARG_MAX"), 32 * os.sysconf("SC_PAGE_SIZE")
@@ -73,13 +76,17 @@ def test_a_task_that_the_agent_cannot_start_fails_with_the_reason(mesh):
         assert cluster.spawn("true").wait(30) == 0
 
 
-def test_long_output_goes_to_a_file_that_takes_no_splice(tmp_path):
+def test_long_output_goes_to_a_file_that_takes_no_splice():
     reading, writing = os.pipe()
-    overflow = Overflow(bytes(tmp_path), reading)
-    fcntl.fcntl(overflow._file, fcntl.F_SETFL, os.O_APPEND)  # The kernel refuses that as such a file system would.
-    os.write(writing, b"output")
-    overflow.take(reading)
-    overflow.close()
+    grouper = Grouper()
+    with overflow_folder() as folder:
+        overflow = Overflow(folder, reading)
+        fcntl.fcntl(overflow._file, fcntl.F_SETFL, os.O_APPEND)  # The kernel refuses that as such a file system would.
+        os.write(writing, b"put")
+        overflow.take(reading)
+        overflow.close()
+        grouper.add(Output(1, 1, 1, STDOUT, 0, b"out"))
+        grouper.add(Output(1, 1, 1, OVERFLOW, 0, overflow.key))
     os.close(reading)
     os.close(writing)
-    assert (tmp_path / os.fsdecode(overflow.path)).read_bytes() == b"output"
+    assert list(grouper.take(1)) == [(STDOUT, b"out"), (STDOUT, b"put")]

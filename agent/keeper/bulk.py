@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import _socket
 import errno
 import os
+import sys
 
 PIPE_BYTES = 2**20
+_INBOX = "inbox"  # the socket that `cli/grouping.py` binds in the folder
 _SET_PIPE_SIZE = 1031  # F_SETPIPE_SZ
 
 
@@ -19,12 +22,34 @@ def widen(pipe: int, size: int) -> None:
 
 
 class Overflow:
-    """A file that takes the rest of a task's stdout. The caller opens it by its path, and deletes it."""
+    """A file that takes the rest of a task's stdout. The caller is sent its descriptor, and told of it by `key`.
+
+    It has no name, since a task may remove the folder before the caller has come to open it.
+    """
 
     def __init__(self, folder: bytes, pipe: int) -> None:
-        self.path = b"%s/%s" % (folder, os.urandom(8).hex().encode())
-        self._file = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        """Raises OSError if it cannot be made or handed over."""
+        self.key = b"%s/%s" % (folder, os.urandom(8).hex().encode())
+        self._file = os.open(self.key, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+        try:
+            os.unlink(self.key)
+            self._hand_over(folder)
+        except OSError:
+            self.close()
+            raise
         widen(pipe, PIPE_BYTES)
+
+    def _hand_over(self, folder: bytes) -> None:
+        rights = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, self._file.to_bytes(4, sys.byteorder))]
+        opened = os.open(folder, os.O_RDONLY)
+        try:
+            sender = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM)
+            try:
+                sender.sendmsg([self.key], rights, _socket.MSG_DONTWAIT, f"/proc/self/fd/{opened}/{_INBOX}")
+            finally:
+                sender.close()
+        finally:
+            os.close(opened)
 
     def take(self, pipe: int) -> None:
         """Empties the pipe, unless its writer keeps up. Raises OSError if the file cannot take the data."""

@@ -86,9 +86,8 @@ class Pipes:
     def read(self, pipe: int) -> bytes:
         stream = self.outputs[pipe]
         if stream == _STDOUT and self._overflow_folder and self._stdout_bytes >= OVERFLOW_AFTER_BYTES:
-            if not self._live:
-                return self._let_overflow(pipe)
-            if (said := self._let_bypass(pipe)) is not None:
+            said = self._let_bypass(pipe) if self._live else self._let_overflow(pipe)
+            if said is not None:
                 return said
         data = os.read(pipe, READ_BYTES)
         self._stdout_bytes += len(data) * (stream == _STDOUT)
@@ -96,12 +95,17 @@ class Pipes:
             widen(pipe, READ_BYTES)
         return frame("output", self._ticket, stream, data)
 
-    def _let_overflow(self, pipe: int) -> bytes:
+    def _let_overflow(self, pipe: int) -> bytes | None:
+        """None if the data is to go the usual way."""
         announcement = b""
-        try:
-            if self._overflow is None:
+        if self._overflow is None:
+            try:
                 self._overflow = Overflow(self._overflow_folder, pipe)
-                announcement = frame("output", self._ticket, _OVERFLOW, self._overflow.path)
+            except OSError:  # The folder has gone, or the caller is far behind.
+                self._overflow_folder = b""
+                return None
+            announcement = frame("output", self._ticket, _OVERFLOW, self._overflow.key)
+        try:
             self._overflow.take(pipe)
         except OSError as error:
             folder = os.fsdecode(os.path.dirname(self._overflow_folder))

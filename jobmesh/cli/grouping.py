@@ -5,7 +5,7 @@ import os
 import socket
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import Output
@@ -13,8 +13,28 @@ from jobmesh.protocols.spool import CHUNK_BYTES, Spool, spool_failure
 from jobmesh.protocols.tasks import OVERFLOW, STDOUT
 
 MOST_FILES_SHELVED = 32
+_KEY_BYTES = 8192
 
 Pieces = Iterator[tuple[int, bytes]]  # stream and data
+
+
+class _Inbox:
+    """Receives the files in which keepers on this machine put long output. Each comes before its event."""
+
+    def __init__(self, receiver: socket.socket) -> None:
+        receiver.setblocking(False)
+        self._receiver = receiver
+        self._files: dict[bytes, int] = {}
+
+    def take(self, key: bytes) -> int | None:
+        with suppress(BlockingIOError):
+            while key not in self._files:
+                other, files, _, _ = socket.recv_fds(self._receiver, _KEY_BYTES, 1)
+                self._files.update(zip([other], files, strict=False))  # There is none if we are out of descriptors.
+        return self._files.pop(key, None)
+
+
+_inboxes: dict[bytes, _Inbox] = {}  # by folder
 
 
 @contextmanager
@@ -26,6 +46,10 @@ def overflow_folder() -> Iterator[bytes]:
             lock = os.open(folder, os.O_RDONLY)
             stack.callback(os.close, lock)
             fcntl.flock(lock, fcntl.LOCK_EX)
+            receiver = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
+            receiver.bind(f"/proc/self/fd/{lock}/inbox")  # The folder's own path may be too long for an address.
+            _inboxes[os.fsencode(folder)] = _Inbox(receiver)
+            stack.callback(_inboxes.pop, os.fsencode(folder))
         except OSError:
             folder = ""  # Output then comes the usual way.
         yield os.fsencode(folder)
@@ -34,7 +58,7 @@ def overflow_folder() -> Iterator[bytes]:
 class Grouper:
     def __init__(self) -> None:
         self._running: dict[int, dict[int, Spool]] = {}
-        self._overflows: dict[int, int | OSError] = {}  # the open file in which stdout goes on
+        self._overflows: dict[int, int | None] = {}  # the open file in which stdout goes on, unless it never came
         # Tasks that wait for their turn share one spool, however many they are.
         self._shelf = Spool()
         self._shelved: dict[int, list[tuple[int, int, int]]] = {}  # stream, start and end
@@ -44,11 +68,8 @@ class Grouper:
         if output.stream != OVERFLOW:
             keep(streams.get(output.stream) or streams.setdefault(output.stream, Spool()), output.data)
             return
-        try:
-            self._overflows[output.task] = os.open(output.data, os.O_RDONLY)
-            os.unlink(output.data)
-        except OSError as error:  # It matters only if the attempt turns out to count.
-            self._overflows.setdefault(output.task, error)
+        inbox = _inboxes.get(os.path.dirname(output.data))
+        self._overflows[output.task] = inbox.take(output.data) if inbox else None
 
     def void(self, task: int) -> None:
         for spool in self._running.pop(task, {}).values():
@@ -87,9 +108,9 @@ class Grouper:
                 self._shelf.close()
 
 
-def _rest_of_stdout(task: int, file: int | OSError, copy: Callable[[int], int] | None) -> Pieces:
-    if isinstance(file, OSError):
-        raise JobmeshError(f"the output of task {task} is lost: {os.fsdecode(file.filename)}: {file.strerror}")
+def _rest_of_stdout(task: int, file: int | None, copy: Callable[[int], int] | None) -> Pieces:
+    if file is None:
+        raise JobmeshError(f"the output of task {task} is lost: its file could not be opened; raise `ulimit -n`")
     try:
         offset = copy(file) if copy else 0
         while data := os.pread(file, CHUNK_BYTES, offset):

@@ -12,7 +12,7 @@ from functools import partial
 from jobmesh.controller.client import JobHandle
 from jobmesh.protocols.calls.pickler import Piece
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.spool import CHUNK_BYTES, write_at
+from jobmesh.protocols.spool import CHUNK_BYTES, temporary_file, write_at
 from jobmesh.protocols.tasks import INLINE_BYTES
 
 SPARE_BLOBS, SPARE_BYTES = 256, 2**30  # of what no task needs at present, in case the next one does
@@ -25,7 +25,7 @@ class _Shelf:
     """A nameless file that holds several blobs, since one each would use up the descriptors. It goes with the last."""
 
     def __init__(self) -> None:
-        with tempfile.TemporaryFile(prefix="jobmesh-") as file:
+        with temporary_file() as file:
             self.descriptor = os.dup(file.fileno())
         self.size = 0
         weakref.finalize(self, os.close, self.descriptor).atexit = False

@@ -1,0 +1,59 @@
+"""Where a node keeps what jobs bring along: scripts, `srun`, functions and their data.
+
+TMPDIR is no place for a name that must last: tasks empty it, and sites clean it or mount it noexec. So the folders
+lie elsewhere, and hold only what is small. What is large needs TMPDIR's room: it is a nameless file there, which the
+agent holds open, and a link to that descriptor stands for it in the folder.
+"""
+
+import fcntl
+import os
+import resource
+from collections.abc import Callable
+
+PLACES = ("/var/tmp", "/dev/shm", "/tmp")
+HELD_SHARE_OF_DESCRIPTORS = 0.1
+
+
+class JobFolders:
+    def __init__(self, remove_at_exit: Callable[[str], object]) -> None:
+        self._remove_at_exit = remove_at_exit
+        self._parent = ""
+        self.held = 0  # descriptors, of all jobs
+
+    def make(self) -> bytes:
+        import tempfile
+
+        if not os.path.isdir(self._parent):
+            self._parent = _make_parent()
+            self._remove_at_exit(self._parent)
+        return os.fsencode(tempfile.mkdtemp(dir=self._parent))
+
+    def can_hold_more(self) -> bool:
+        # The kernel closes a process to its tasks once it has changed its user, as under `twistd --uid`.
+        is_open_to_tasks = os.stat("/proc/self/fd").st_uid == os.geteuid()
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[0] * HELD_SHARE_OF_DESCRIPTORS
+        return is_open_to_tasks and self.held < most
+
+
+def _make_parent() -> str:
+    import tempfile
+
+    temporary = os.path.realpath(os.environ.get("TMPDIR") or "/tmp")
+
+    def drawbacks(place: str) -> tuple[bool, bool]:
+        is_temporary = os.path.commonpath([temporary, os.path.realpath(place)]) == temporary
+        return is_temporary, bool(os.statvfs(place).f_flag & os.ST_NOEXEC)
+
+    for place in sorted(filter(os.path.isdir, PLACES), key=drawbacks):
+        try:
+            folder = tempfile.mkdtemp(prefix=".jobmesh-", dir=place)  # `rm -rf *` passes over the dot.
+            break
+        except OSError:
+            pass
+    else:
+        folder = tempfile.mkdtemp(prefix=".jobmesh-")
+    try:
+        fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH | fcntl.LOCK_NB)  # systemd-tmpfiles then spares it
+    except OSError:
+        pass
+    return folder
