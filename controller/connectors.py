@@ -48,6 +48,10 @@ class Connector:
     def stop(self) -> None:
         self._backoff.stop()
 
+    @property
+    def is_stopped(self) -> bool:
+        return self._backoff.stopped
+
     def _ended(self, link: Link) -> None:
         if not self._backoff.stopped:
             self._backoff.retry(link.listener is not None)

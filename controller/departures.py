@@ -24,10 +24,12 @@ class Departures:
         self._terms[connector] = let_finish, self._controller.reactor.seconds() + GIVE_UP_SECONDS
 
     def recall(self, spelling: str) -> Connector | None:
-        """For a node that is wanted again."""
-        if connector := self.connectors.pop(spelling, None):
-            del self._terms[connector]
-            connector.source.departing = False
+        """For a node that is wanted again. None if it needs a new connector."""
+        connector = self.connectors.get(spelling)
+        if connector is None or connector.is_stopped:
+            return None
+        del self.connectors[spelling], self._terms[connector]
+        connector.source.departing = False
         return connector
 
     def review(self, now: float) -> None:
@@ -39,4 +41,5 @@ class Departures:
             held = any(node.tasks or node.peer for node in nodes)
             if not held and (connector.source.parted or now >= give_up_at):
                 connector.stop()
-                del self.connectors[connector.spec.spelling], self._terms[connector]
+                del self._terms[connector]
+                self.connectors = {other.spec.spelling: other for other in self._terms}

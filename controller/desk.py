@@ -1,5 +1,6 @@
 """Where clients are served. A client in the controller's own process is served like any other."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import import_module
@@ -41,6 +42,7 @@ class Desk:
         self.controller = controller
         self.sessions: dict[ClientSession, None] = {}
         self.intakes: dict[str, Intake] = {}  # by token, for jobs that have not finished
+        self.retries: Counter[int] = Counter()  # by job
         self.on_finish: dict[int, list[Callable[[], object]]] = {}
 
     def welcome(self, follower: Follower) -> "ClientSession":

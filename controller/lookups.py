@@ -97,12 +97,16 @@ class Lookups(Request):
         if self._controller.journal is None:
             raise JobmeshError("only a standing controller can retry a job: this one's program has taken the results")
 
+        retries = self._controller.desk.retries
+        retries_before = retries[job]
+
         def then(saved: SavedJob) -> None:
-            self._journal.take_up(saved)
-            live_before = job in self._scheduler.jobs
-            if saved.row.ended is None and not live_before:  # It has finished since the journal was read.
+            has_finished_since = saved.row.ended is None and job not in self._scheduler.jobs
+            if has_finished_since or retries[job] != retries_before:  # What was read is out of date.
                 self._once_stored("retry", job=job)
                 return
+            retries[job] += 1
+            self._journal.take_up(saved)
             count = restore.retry(self._controller.core, saved, self._controller.act())
             if job in self._scheduler.jobs:
                 self._controller.desk.adopt(self._scheduler.jobs[job], saved.steps)

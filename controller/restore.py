@@ -137,7 +137,9 @@ def retry(core: ControllerCore, saved: SavedJob, now: float) -> int:
         return 0
     if refusal := saved.spec.retry_refusal:
         raise JobmeshError(f"job {saved.row.id} cannot be retried: {refusal}")
-    job = scheduler.jobs.get(saved.row.id) or _restore_job(core, saved, now)
+    if (job := scheduler.jobs.get(saved.row.id)) is None:
+        job = _restore_job(core, saved, now)
+        job.held = False  # Nobody could release it once it had finished.
     numbers = [number for number in failed if number in job.unsuccessful]
     job.unsuccessful.difference_update(numbers)
     job.failed -= len(numbers)

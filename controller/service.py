@@ -133,7 +133,8 @@ class Controller:
         connector = self.connectors.pop(spelling)
         del self.roster.sources[spelling]
         self.departures.add(connector, let_finish)
-        if connector.source.shortfall is not None or not (connector.source.greeted or let_finish):
+        is_known = connector.source.greeted or any(node.source is connector.source for node in self.scheduler.nodes)
+        if connector.source.shortfall is not None or not (is_known or let_finish):
             connector.stop()  # Dialling would only make new nodes.
         self.scheduler.version += 1
 
