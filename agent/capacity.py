@@ -19,6 +19,7 @@ class Capacity:
         self._free_memory = memory
         self._free_resources = dict(resources)
         self._free_gpus = list(gpus)
+        self._extras = memory, dict(resources), sorted(gpus)
         self._free_numbers: list[int] = []
         self._lanes = 0
         self.free_descriptors = float("inf")
@@ -52,6 +53,20 @@ class Capacity:
         self._lanes -= 1
         heapq.heappush(self._free_numbers, lane.slot)
         self._free_gpus += lane.gpus
+
+    def validate(self, lanes: Sequence[Lane]) -> None:
+        """What is free and what these lanes hold must add up to the whole."""
+        profiles = [lane.family.profile for lane in lanes]
+        memory = self._free_memory + sum(profile.memory for profile in profiles)
+        resources = {
+            name: free + sum(dict(profile.resources).get(name, 0) for profile in profiles)
+            for name, free in self._free_resources.items()
+        }
+        gpus = sorted(self._free_gpus + [gpu for lane in lanes for gpu in lane.gpus])
+        assert self.free_cpus + sum(profile.cpus for profile in profiles) == self.slots, "CPUs are miscounted"
+        assert (memory, resources, gpus) == self._extras, "memory, resources or GPUs are miscounted"
+        numbers = sorted(self._free_numbers + [lane.slot for lane in lanes])
+        assert self._lanes == len(lanes) and numbers == list(range(1, len(numbers) + 1)), "slots are misnumbered"
 
     def _count(self, profile: Profile, sign: int) -> None:
         self.free_cpus += sign * profile.cpus

@@ -23,6 +23,7 @@ from jobmesh.protocols.tasks import BROKEN, CANCELLED, TIMED_OUT, Profile
 PAUSE_BYTES = 3 * 2**18  # of one stream's unstored output: a task that writes faster than that is held up
 # Whatever stops a whole job or service sends TERM to the tasks too, perhaps just before the agent.
 DOUBT_SECONDS = 0.25
+OVERDUE_SECONDS = 0.02  # between a time limit and the TERM
 _TERMINATED = (-15, 128 + 15)
 _ABANDONED = ("abandoned", "")  # the verdict on an attempt whose end is nobody's business
 
@@ -31,7 +32,7 @@ class AgentCore:
     def __init__(self, capacity: Capacity, workshop: Workshop, new_token: Callable[[], str]) -> None:
         self.sessions: dict[str, Session] = {}
         self.wake_at = NEVER  # when `flush` must be called, if nothing else happens
-        self._workshop, self._new_token = workshop, new_token
+        self._capacity, self._workshop, self._new_token = capacity, workshop, new_token
         self._doubted: deque[tuple[float, Attempt]] = deque()
         self._reporters: dict[Session, Reporter] = {}
         self._dispatcher = Dispatcher(capacity, workshop, self._reporters.keys(), self._began)
@@ -310,6 +311,13 @@ class AgentCore:
         for lane, attempts in starts:
             lane.runner.start(attempts)
 
+    def validate(self) -> None:
+        """Raises AssertionError unless its counts agree with its attempts. Call it after `flush`."""
+        from jobmesh.agent.validation import validate
+
+        assert list(self._reporters) == list(self.sessions.values())
+        validate(self.sessions.values(), self._capacity)
+
     def _check_deadlines(self, now: float) -> None:
         while self._doubted and self._doubted[0][0] <= now:
             _, attempt = self._doubted.popleft()
@@ -332,6 +340,10 @@ class AgentCore:
                     continue  # Its clock has stopped, and the next echo sets it going.
                 if now < lane.deadline:
                     self.wake_at = min(self.wake_at, lane.deadline)
+                elif lane.attempts and not lane.overdue:
+                    # If this process was stalled, news that the attempt ended in time may be waiting to be read.
+                    lane.overdue, lane.deadline = True, now + OVERDUE_SECONDS
+                    self.wake_at = min(self.wake_at, lane.deadline)
                 elif lane.attempts:
                     lane.deadline = NEVER
                     verdict = TIMED_OUT, f"it ran past its time limit of {profile.timeout:g} s"
@@ -342,7 +354,7 @@ class AgentCore:
         attempt.started = now
         self._reporters[family.session].started.append(attempt)
         if family.profile.timeout is not None:
-            lane.deadline = now + family.profile.timeout
+            lane.deadline, lane.overdue = now + family.profile.timeout, False
             self.wake_at = min(self.wake_at, lane.deadline)
 
     def _conclude(

@@ -52,7 +52,7 @@ class Dispatcher:
         self.has_more_to_open = not room
         if alone is not None and room:
             for lane in (*self.thirsty, *starts):
-                if alone.waiting and (queued := self._top_up(lane, alone)):
+                if alone.waiting and lane in alone.lanes and (queued := self._top_up(lane, alone)):
                     starts.setdefault(lane, []).extend(queued)
         self.thirsty.clear()
         return list(starts.items())

@@ -74,6 +74,7 @@ class Lane:
         self.family, self.slot, self.gpus = family, slot, gpus
         self.attempts: deque[Attempt] = deque()
         self.deadline = NEVER
+        self.overdue = False  # its first attempt was found past its time limit
         self.paused = False
 
 

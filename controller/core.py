@@ -5,7 +5,7 @@ from collections.abc import Callable
 from jobmesh.controller.conditions import Conditions
 from jobmesh.controller.explain import obstacle
 from jobmesh.controller.fit import could_run
-from jobmesh.controller.model import Family, Job, Ledger
+from jobmesh.controller.model import NEVER, Family, Job, Ledger
 from jobmesh.controller.queues import Line, Shape
 from jobmesh.controller.roster import Roster
 from jobmesh.controller.scheduler import Scheduler
@@ -30,7 +30,8 @@ class ControllerCore:
     @property
     def wake_at(self) -> float:
         """When `flush` must be called, if nothing else happens."""
-        return min(self.roster.wake_at, self.scheduler.placer.wake_at, self.conditions.wake_at)
+        placing_at = NEVER if self.roster.choked else self.scheduler.placer.wake_at
+        return min(self.roster.wake_at, placing_at, self.conditions.wake_at)
 
     def flush(self, now: float) -> None:
         """Called once for all that a turn of the reactor has brought."""
@@ -45,6 +46,12 @@ class ControllerCore:
             scheduler.publish_results()  # which may let jobs go that waited for these
             if roster.choked or not (scheduler.queue.news or scheduler.placer.freed):
                 return
+
+    def validate(self) -> None:
+        """Raises AssertionError unless its counts and indexes agree with its tasks."""
+        from jobmesh.controller.validation import validate
+
+        validate(self.scheduler, self.roster)
 
     def _look_for_obstacles(self) -> None:
         scheduler, roster = self.scheduler, self.roster

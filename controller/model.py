@@ -44,7 +44,7 @@ class Job:
         self.first_start: float | None = None
         self.next_start = -NEVER
         self.shelved: list[Line] = []  # lines that wait for this job's own limits
-        self.active_on: dict[str, int] = {}  # kept only under a limit per node
+        self.active_on: dict[Node, int] = {}  # kept only under a limit per node
         self.nodes: set[Node] = set()  # that keep something of it
         self.records: dict[str, NodeRecord] = {}
         self.benched: dict[str, str] = {}  # node, and why

@@ -39,7 +39,7 @@ def _cpus_run_out_first(node: Node, family: Family) -> bool:
 
 def _is_at_node_limit(shape: Shape, node: Node) -> bool:
     job = shape.job
-    return job is not None and 0 < job.spec.limit_per_node <= job.active_on.get(node.name, 0)
+    return job is not None and 0 < job.spec.limit_per_node <= job.active_on.get(node, 0)
 
 
 class Placer:
@@ -56,7 +56,7 @@ class Placer:
         self._idle: dict[Node, None] = {}  # with a free slot
         self._parked_on: dict[Node, None] = {}
         self.counters: dict[str, int] = {}  # how much of each is in use
-        self._has_withheld = False  # a counter, from a task that could have had it, for a more urgent one
+        self._holding_back: dict[Node, None] = {}  # that have passed tasks over, to keep room or counters for others
         self._delayed: dict[Job, None] = {}
         self.wake_at = NEVER
 
@@ -110,17 +110,18 @@ class Placer:
                 self._queue.shelve(line)
                 line.family.job.shelved.append(line)
                 return True
-            if shape.counters and (allowed := min(allowed, self._counter_room(shape, now))) <= 0:
+            if shape.counters and (allowed := min(allowed, self._counter_room(node, shape, now))) <= 0:
                 continue
-            room = self._parking_room(node, line) if parking else self._free_room(node, shape, held)
+            room = self._parking_room(node, line, held) if parking else self._free_room(node, shape, held)
             if room > 0:
                 share = ALL if alone else max(LEAST_PARKED if parking else 1, min(line.length(), allowed) // takers)
                 self._assign(node, line, min(room, allowed, share), now)
                 if shape.reserved is node:
                     shape.reserved = None
                 self._queue.advance(line)
-                if self._has_withheld:  # The task that it was kept for may be one of these, or now past its limit.
-                    self._has_withheld, self._queue.news = False, True
+                if self._holding_back:  # What they keep room for may be among these tasks, or now past its limit.
+                    self.freed.update(self._holding_back)
+                    self._holding_back = {}
                 self._roomy[node] = self._roomy.pop(node, None)
                 self._take_stock(node)
                 return True
@@ -135,6 +136,7 @@ class Placer:
                 if shape.reserved is not node:
                     continue
                 held = self._hold_back(node, shape, held)
+                self._holding_back[node] = None
                 if not held.cpus:
                     continue
             if parking:
@@ -166,7 +168,7 @@ class Placer:
                 self.wake_at = min(self.wake_at, job.next_start)
         return 0 if job.held or job.awaits else max(0, allowed)
 
-    def _counter_room(self, shape: Shape, now: float) -> int:
+    def _counter_room(self, node: Node, shape: Shape, now: float) -> int:
         """How many of its tasks the counters let start. What more urgent tasks wait for is kept for them."""
         if self.scarce_counter(shape.first.family):
             return 0
@@ -179,7 +181,7 @@ class Placer:
                 if self._has_claim(other, shape, now):
                     wanted, most = next(counter[1:] for counter in other.counters if counter[0] == name)
                     capacity = min(capacity, most) - wanted
-                    self._has_withheld = True
+                    self._holding_back[node] = None
             room = min(room, (capacity - used) // amount)
         return room
 
@@ -206,7 +208,7 @@ class Placer:
             free = node.resources.get(name, 0) - node.used_resources.get(name, 0) - held.resources.get(name, 0)
             room = min(room, free // amount if amount else room)
         if shape.job is not None and shape.job.spec.limit_per_node:
-            room = min(room, shape.job.spec.limit_per_node - shape.job.active_on.get(node.name, 0))
+            room = min(room, shape.job.spec.limit_per_node - shape.job.active_on.get(node, 0))
         return room
 
     def _hold_back(self, node: Node, shape: Shape, before: _HeldBack) -> _HeldBack:
@@ -219,17 +221,17 @@ class Placer:
             lacks_resource |= node.used_resources.get(name, 0) + amount > node.resources.get(name, 0)
         if shape.alone or not lacks_resource:
             held.memory += profile.memory
-            if shape.alone or node.used_memory + profile.memory <= node.facts.memory:
+            if shape.alone or not profile.memory or node.used_memory + profile.memory <= node.facts.memory:
                 held.cpus += node.slots if shape.alone else profile.cpus
         return held
 
-    def _parking_room(self, node: Node, line: Line) -> int:
+    def _parking_room(self, node: Node, line: Line, held: _HeldBack) -> int:
         family = line.family
         if not (family.parkable and line.parkable) or family.mean_seconds is None or node.recalling:
             return 0
         if not may_park(family.job, node):
             return 0
-        if family.profile.memory and not _cpus_run_out_first(node, family):
+        if family.profile.memory and (held.memory or not _cpus_run_out_first(node, family)):
             return 0
         if len(node.tasks) == 1 and node.used_cpus > family.profile.cpus:
             return 0  # A wide task or a suspect has the node, for who knows how long.
@@ -247,7 +249,7 @@ class Placer:
         for name, amount in profile.resources:
             node.used_resources[name] = node.used_resources.get(name, 0) + count * amount
         if job.spec.limit_per_node:
-            job.active_on[node.name] = job.active_on.get(node.name, 0) + count
+            job.active_on[node] = job.active_on.get(node, 0) + count
         for name, amount, _ in profile.counters:
             self.counters[name] = self.counters.get(name, 0) + count * amount
             if count < 0:

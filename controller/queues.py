@@ -115,7 +115,7 @@ class ReadyQueue:
         self.news = False  # there is work that the nodes with room have not been offered
         self.arrivals: list[Line] = []  # of which nobody has yet asked whether any node could run them
         self._time_limits_matter = False
-        self._by_pin: dict[str, list[Shape]] = {}  # most urgent first
+        self.by_pin: dict[str, list[Shape]] = {}  # most urgent first
         self.by_counter: dict[str, list[Shape]] = {}  # likewise
 
     def push(self, task: Task, front: bool = False) -> None:
@@ -204,7 +204,7 @@ class ReadyQueue:
                 self.refile(job)
 
     def _set_rank(self, shape: Shape, line: Line, rank: Rank | None) -> None:
-        _remove(self._by_pin, shape.pin, shape)
+        _remove(self.by_pin, shape.pin, shape)
         for name, _, _ in shape.counters:
             _remove(self.by_counter, name, shape)
         shape.set_rank(line, rank)
@@ -216,11 +216,11 @@ class ReadyQueue:
             self.news = True
 
     def _index(self, shape: Shape) -> None:
-        insort(self._by_pin.setdefault(shape.pin, []), shape, key=_RANK)
+        insort(self.by_pin.setdefault(shape.pin, []), shape, key=_RANK)
         for name, _, _ in shape.counters:
             insort(self.by_counter.setdefault(name, []), shape, key=_RANK)
 
     def shapes_for(self, node: Node) -> Iterable[Shape]:
         """Most urgent first. Any change to the queue spoils the rest."""
-        lists = [self._by_pin[pin] for pin in ("", *node.labels) if pin in self._by_pin]
+        lists = [self.by_pin[pin] for pin in ("", *node.labels) if pin in self.by_pin]
         return lists[0] if len(lists) == 1 else merge(*lists, key=_RANK)

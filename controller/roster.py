@@ -172,8 +172,9 @@ class Roster:
         node.up = False
         node.known.clear()
         node.report_to_confirm = 0
-        unanswered, node.recalling, node.to_recall = {**(node.recalling or {}), **node.to_recall}, None, {}
-        for answer in unanswered.values():
+        unanswered = [*(node.recalling or {}).values(), *node.to_recall.values()]
+        node.recalling, node.to_recall = None, {}
+        for answer in unanswered:
             if answer:
                 answer(False)
         self._scheduler.placer.freed[node] = None

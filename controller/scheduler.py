@@ -196,7 +196,7 @@ class Scheduler:
         for node in self.nodes:
             tasks = [task for task in node.tasks.values() if task.family.job is job]
             if per_node:
-                job.active_on[node.name] = job.active_on.get(node.name, 0) + len(tasks)
+                job.active_on[node] = len(tasks)
             self.recall(node, [task for task in tasks if task.state is ASSIGNED])
         self.placer.unshelve(job)
         self.queue.refile(job)

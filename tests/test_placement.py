@@ -2,10 +2,17 @@
 
 import pytest
 
-from jobmesh.protocols.tasks import JobSpec
-from tests.support.cores import Mesh
+from jobmesh.controller import placement
+from jobmesh.protocols import messages as m
+from jobmesh.protocols import orders as o
+from jobmesh.protocols.tasks import BROKEN, JobSpec, Profile
+from tests.support.cores import MEMORY, Mesh
 
 A, B = ("a", 1, 1), ("b", 1, 1)
+GPU = (("gpus", 1),)
+
+
+# Counters.
 
 
 @pytest.mark.parametrize("priority", [100, 0])
@@ -70,6 +77,9 @@ def test_a_licence_is_kept_only_for_a_task_that_can_use_it(way):
     assert other.active
 
 
+# A job's limits.
+
+
 @pytest.mark.parametrize("limits", [(0, 2), (1, 2), (3, 0, 2)])
 def test_a_limit_per_node_can_be_changed_to_and_from_none(limits):
     mesh = Mesh()
@@ -94,3 +104,409 @@ def test_a_lower_limit_calls_parked_tasks_back(limits):
     mesh.scheduler.set_limits(job, *limits)
     mesh.answer_recall(node)
     assert len(node.tasks) == 2
+
+
+def test_a_lost_agents_task_does_not_count_against_its_successors_limit():
+    mesh = Mesh()
+    old = mesh.join("a")
+    mesh.submit(JobSpec(limit_per_node=1), tasks=3)
+    mesh.unlink(old)
+    new = mesh.join("a", boot="second")
+    mesh.wait(8)
+    mesh.drain(new)
+
+
+def test_a_delay_spaces_the_starts():
+    mesh = Mesh()
+    node = mesh.join(slots=4)
+    mesh.submit(JobSpec(delay=0.25), tasks=4)
+    for count in (1, 2, 3):
+        assert len(node.tasks) == count and mesh.core.wake_at == 0.25 * count
+        mesh.wait(0.25)
+
+
+def test_a_client_that_is_behind_stops_placement_without_a_busy_wait():
+    mesh = Mesh()
+    node = mesh.join()
+    mesh.submit(JobSpec(delay=0.25), tasks=2)
+    mesh.roster.choked = True
+    mesh.wait(0.5)
+    mesh.flush()
+    assert len(node.tasks) == 1
+    mesh.roster.choked = False
+    mesh.flush()
+    assert len(node.tasks) == 2
+
+
+# Choosing nodes.
+
+
+def test_tasks_are_spread_evenly_and_then_to_the_node_that_has_waited_longest():
+    mesh = Mesh()
+    nodes = [mesh.join(name, slots=8) for name in "abc"]
+    mesh.submit(tasks=9, array=True)
+    assert [len(node.tasks) for node in nodes] == [3, 3, 3]
+    for _ in range(3):
+        mesh.submit()
+    assert [len(node.tasks) for node in nodes] == [4, 4, 4]
+    mesh.submit(JobSpec(limit=6), tasks=100)
+    assert [len(node.tasks) for node in nodes] == [6, 6, 6]
+
+
+@pytest.mark.parametrize(
+    ("profile", "count"),
+    [
+        ({"cpus": 3}, 2),
+        ({"memory": MEMORY // 3}, 3),
+        ({"resources": (("gpus", 2),)}, 2),
+        ({"resources": (("gpus", 0),)}, 8),
+        ({"counters": (("solver", 2, 7),)}, 3),
+    ],
+)
+def test_a_node_gets_in_one_message_as_many_as_fit(profile, count):
+    mesh = Mesh()
+    node = mesh.join(slots=8, resources=(("gpus", 5),))
+    mesh.submit(tasks=20, **profile)
+    assert [len(assign.tasks) for assign in node.peer.take(m.Assign)] == [count]
+
+
+def test_a_retry_goes_to_a_node_where_it_has_not_failed_while_there_is_one():
+    mesh = Mesh()
+    a, b = mesh.join("a", slots=1), mesh.join("b", slots=1)
+    mesh.join("unfit", memory=1)
+    task = mesh.submit(retries=9, memory=2).tasks[0]
+    mesh.submit(nodes=("b",))
+    mesh.end(task, code=1)
+    assert task.node is None
+    mesh.roster.drain("b", True)
+    mesh.flush()
+    assert task.node is a
+    mesh.roster.drain("b", False)
+    mesh.end(task, code=1)
+    assert task.node is None
+    mesh.unlink(b)
+    assert task.node is a
+
+
+def test_a_node_with_a_lifetime_gets_only_tasks_whose_limit_ends_before():
+    mesh = Mesh()
+    mesh.wait(10)
+    long, short, unlimited = (mesh.submit(timeout=seconds) for seconds in (101, 99, None))
+    mesh.join(slots=4, lifetime=100)
+    assert (long.active, short.active, unlimited.active) == (0, 1, 1)
+
+
+def test_a_function_goes_only_to_its_python():
+    mesh = Mesh()
+    nodes = mesh.join("old", python="3.10"), mesh.join("new", python="3.13")
+    mesh.submit(tasks=4, python="3.13")
+    assert [len(node.tasks) for node in nodes] == [0, 2]
+
+
+# Keeping room for wide tasks.
+
+
+def test_one_node_is_kept_for_a_wide_task_and_the_others_go_on():
+    mesh = Mesh()
+    nodes = mesh.join("a"), mesh.join("b")
+    mesh.submit(tasks=50)
+    wide = mesh.submit(cpus=2, priority=1)
+    for node in nodes:
+        mesh.end_one(node)
+    kept, other = sorted(nodes, key=lambda node: len(node.tasks))
+    assert (len(kept.tasks), len(other.tasks)) == (1, 2)
+    mesh.end_one(kept)
+    assert wide.active
+
+
+@pytest.mark.parametrize("event", ["drained", "cut off"])
+def test_another_node_is_kept_once_the_first_is_out_of_use(event):
+    mesh = Mesh()
+    nodes = mesh.join("a"), mesh.join("b")
+    mesh.submit(tasks=50)
+    mesh.submit(cpus=2, priority=1)
+    for node in nodes:
+        mesh.end_one(node)
+    kept, other = sorted(nodes, key=lambda node: len(node.tasks))
+    mesh.roster.drain(kept.name, True) if event == "drained" else mesh.unlink(kept)
+    mesh.end_one(other)
+    assert len(other.tasks) == 1
+
+
+@pytest.mark.parametrize(
+    ("held", "urgent", "later", "started"),
+    [
+        ({"resources": GPU}, {"resources": (("gpus", 2),)}, {}, 3),
+        ({"resources": GPU}, {"resources": (("gpus", 2),)}, {"resources": GPU}, 0),
+        ({"resources": GPU}, {"resources": (("gpus", 2),), "memory": 8}, {"memory": 4}, 2),
+        ({"resources": GPU}, {"resources": GPU, "cpus": 4}, {}, 0),
+        ({"memory": 4}, {"memory": 6}, {}, 3),
+        ({"memory": 4}, {"memory": 6}, {"memory": 1}, 0),
+        ({"memory": 4}, {"memory": 4, "cpus": 4}, {}, 0),
+    ],
+)
+def test_what_an_urgent_task_cannot_use_yet_is_left_to_others(held, urgent, later, started):
+    mesh = Mesh()
+    mesh.join(slots=4, memory=8, resources=(("gpus", 2),))
+    mesh.submit(**held)
+    assert not mesh.submit(priority=1, **urgent).active
+    assert mesh.submit(tasks=9, **later).active == started
+
+
+def test_room_is_not_kept_for_a_task_whose_job_has_reached_its_limit_elsewhere():
+    mesh = Mesh()
+    mesh.join("a")
+    mesh.submit()
+    job = mesh.submit(JobSpec(limit=1), sealed=False, cpus=2)
+    later = mesh.submit(nodes=("a",))
+    mesh.scheduler.apply(job, o.Define(1, Profile(nodes=("b",))))
+    mesh.scheduler.apply(job, o.Add([(1, 1, b"", (), ())]))
+    mesh.flush()
+    assert not later.active
+    mesh.join("b", slots=1)
+    assert job.active and later.active
+
+
+@pytest.mark.parametrize(("ahead", "runs"), [(3, True), (4, False)])
+def test_only_so_many_requests_are_passed_over(ahead, runs, monkeypatch):
+    monkeypatch.setattr(placement, "MOST_PASSED_OVER", 3)
+    mesh = Mesh()
+    mesh.join()
+    for number in range(ahead + 1):
+        mesh.submit(memory=MEMORY - number)
+    assert mesh.submit().active == runs
+
+
+# Parking.
+
+
+def parked(seconds=0.01, slots=2, round_trip=0.0, code=0, **job):
+    """How many tasks a node holds once one has ended."""
+    mesh = Mesh(validating=False)
+    node = mesh.join(slots=slots)
+    mesh.tell(node, m.Beat(0.0, 0.0, round_trip))
+    mesh.submit(**{"tasks": 10**6, "array": True, **job})
+    mesh.end_one(node, code, seconds)
+    return len(node.tasks)
+
+
+@pytest.mark.parametrize(
+    ("case", "count"),
+    [
+        ({}, 2 + 20),
+        ({"seconds": 10}, 2),
+        ({"seconds": 0.5}, 2 + 1),
+        ({"seconds": 0}, 2 + 2 * placement.MOST_PARKED_PER_SLOT),
+        ({"round_trip": 0.1}, 2 + 60),
+        ({"round_trip": 60}, 2 + 220),
+        ({"cpus": 2, "slots": 4}, 2 + 20),
+        ({"payload": bytes(2**22 - 1)}, 2 + 4),
+        ({"payload": bytes(2**22 - 1), "array": False, "tasks": 50}, 2 + 4),
+        ({"memory": MEMORY // 2}, 2 + 20),
+        ({"memory": MEMORY // 2, "slots": 3}, 2),
+        ({"requeue": False}, 2),
+        ({"parkable": False}, 2),
+        ({"resources": (("gpus", 0),)}, 2),
+        ({"counters": (("solver", 1, 99),)}, 2),
+        ({"spec": JobSpec(limit_per_node=99)}, 2),
+        ({"code": 1}, 2),
+    ],
+    ids=lambda value: " ".join(value) if isinstance(value, dict) else None,
+)
+def test_how_much_is_parked(case, count):
+    assert parked(**case) == count
+
+
+def busy_mesh(tasks=500):
+    mesh = Mesh()
+    node = mesh.join("a")
+    job = mesh.submit(tasks=tasks)
+    mesh.end_one(node, seconds=0.01)
+    return mesh, node, job
+
+
+def test_parked_tasks_are_topped_up_in_batches():
+    mesh, node, _ = busy_mesh()
+    counts = []
+    for _ in range(11):
+        mesh.end_one(node, seconds=0.01)
+        counts.append(len(node.tasks))
+    assert counts == [*range(21, 12, -1), 22, 21]
+
+
+def test_the_estimate_follows_the_tasks():
+    mesh, node, job = busy_mesh()
+    mesh.end_one(node, seconds=0.09)
+    assert job.families[0].mean_seconds == pytest.approx(0.02)
+
+
+def test_nothing_is_parked_ahead_of_a_more_urgent_task():
+    mesh, node, _ = busy_mesh()
+    urgent = mesh.submit(priority=1)
+    for _ in range(21):
+        mesh.end_one(node, seconds=0.01)
+    assert urgent.active
+
+
+@pytest.mark.parametrize("wants", [{"cpus": 2}, {"memory": MEMORY}])
+def test_parked_tasks_that_ask_for_memory_do_not_starve_an_urgent_one(wants):
+    mesh = Mesh()
+    node = mesh.join()
+    mesh.submit(tasks=500, memory=MEMORY // 2)
+    mesh.end_one(node, seconds=0.01)
+    urgent = mesh.submit(priority=1, **wants)
+    for _ in range(22):
+        mesh.end_one(node, seconds=0.01)
+    assert urgent.active
+
+
+@pytest.mark.parametrize("blocker", [{"cpus": 3}, {"memory": MEMORY - 1}])
+def test_nothing_is_parked_behind_a_task_that_takes_the_node(blocker):
+    mesh = Mesh()
+    node = mesh.join(slots=3)
+    job = mesh.submit(sealed=False, memory=1)
+    mesh.end_one(node, seconds=0.01)
+    mesh.submit(**blocker)
+    mesh.scheduler.apply(job, o.Add([(number, 0, b"", (), ()) for number in range(1, 50)]))
+    mesh.flush()
+    assert job.active == ("memory" in blocker)
+
+
+@pytest.mark.parametrize(("tasks", "slots", "count"), [(23, 2, 10), (23, 6, 15), (23, 1, 7), (6, 2, 2), (4, 2, 1)])
+def test_an_idle_node_gets_its_share_of_the_last_parked_tasks(tasks, slots, count):
+    mesh, node, _ = busy_mesh(tasks)
+    idle = mesh.join("b", slots=slots)
+    mesh.flush()
+    assert [sorted(number for _, number in recall.tasks) for recall in node.peer.take(m.Recall)] == [
+        list(range(tasks - count, tasks))
+    ]
+    mesh.report(node, returned=[(1, tasks - 1, 1)])
+    assert list(idle.tasks) == [(1, tasks - 1)]
+
+
+@pytest.mark.parametrize("why", ["it does not fit", "it is drained", "it is cut off", "it is busy", "it is benched"])
+def test_nothing_is_recalled_for_a_node_that_would_not_run_it(why):
+    mesh = Mesh()
+    node, other = mesh.join("a"), mesh.join("b", memory=int(why != "it does not fit") * MEMORY)
+    mesh.submit(tasks=2 * (why == "it is busy"), nodes=("b",))
+    if why == "it is cut off":
+        mesh.unlink(other)
+    mesh.roster.drain("b", why == "it is drained")
+    job = mesh.submit(JobSpec(held=True), tasks=9, memory=1)
+    job.benched = {"b": "it fails"} if why == "it is benched" else {}
+    mesh.scheduler.hold(job, False)
+    mesh.flush()
+    mesh.end_one(node, seconds=0.01)
+    assert len(node.tasks) == 8 and not node.recalling
+
+
+def test_tasks_that_are_parked_behind_long_ones_come_back_and_are_not_parked_again():
+    mesh, node, _ = busy_mesh()
+    mesh.start(node, 2)
+    mesh.wait(1.5)
+    assert not node.recalling
+    mesh.wait(1)
+    assert len(node.recalling) == 20
+    mesh.answer_recall(node)
+    assert len(node.tasks) == 2
+
+
+def test_tasks_move_from_a_node_whose_slots_another_controller_uses():
+    mesh = Mesh()
+    crowded = mesh.join("crowded", slots=4)
+    mesh.submit(tasks=4)
+    mesh.start(crowded, 1)
+    other = mesh.join("other", slots=3)
+    mesh.submit(nodes=("other",))
+    mesh.wait(2)
+    assert not crowded.recalling
+    mesh.start(other)
+    mesh.wait(1)
+    assert [task.number for task in crowded.recalling] == [3, 2]
+
+
+# Requests that cannot be met.
+
+
+@pytest.mark.parametrize(
+    ("profile", "reason"),
+    [
+        ({"cpus": 5}, "no node has 5 CPUs: the most is 4"),
+        ({"cpus": 4, "memory": 2 * MEMORY + 1}, "no node has 2049 MiB of memory: the most is 2048"),
+        ({"resources": (("gpus", 2),)}, "no node has 2 gpus: the most is 1"),
+        ({"cpus": 3, "resources": GPU}, "no one node has all of 3 CPUs, 1 gpus"),
+        ({"nodes": ("c", "d")}, "no node is named c or d (the nodes are: a, b)"),
+        ({"excluded": ("a", "b")}, "no node is left once a, b is excluded (the nodes are: a, b)"),
+        ({"python": "3.9"}, "no node has 3.9, which the function needs: a has 3.10, b has 3.11"),
+        ({"python": "3.10", "cpus": 5}, "no node has 5 CPUs: the most is 4"),
+    ],
+)
+@pytest.mark.parametrize("standing", [False, True])
+def test_a_request_that_no_node_fits_fails_unless_more_nodes_may_come(standing, profile, reason):
+    mesh = Mesh(standing)
+    mesh.join("a", source=mesh.list_source("a"), resources=GPU, python="3.10")
+    mesh.join("b", source=mesh.list_source("b"), slots=4, memory=2 * MEMORY, python="3.11")
+    job = mesh.submit(tasks=2, **profile)
+    mesh.roster.drain("a", False)  # which has it look again
+    mesh.flush()
+    assert mesh.notices == [f"tasks are waiting: {reason}"] * standing
+    assert [(result.outcome, result.reason) for result in mesh.results(job)] == [(BROKEN, reason)] * 2 * (not standing)
+    assert standing or not mesh.scheduler.queue.shapes
+
+
+def test_nothing_is_said_or_failed_while_a_node_is_being_dialled():
+    mesh = Mesh(standing=False)
+    mesh.join("a", source=mesh.list_source("a"))
+    late = mesh.list_source("b")
+    job = mesh.submit(cpus=3)
+    assert not mesh.notices
+    mesh.roster.unreachable(late, "refused")
+    mesh.flush()
+    assert mesh.notices[1:] == ["tasks are waiting: no node has 3 CPUs: the most is 2; not reached: agent://b: refused"]
+    assert job.unfinished
+    mesh.join("b", source=late)
+    assert job.failed
+
+
+def test_a_wait_for_a_node_is_told_once_its_redial_has_failed_and_again_the_next_time():
+    mesh = Mesh()
+    node = mesh.join(source=mesh.list_source("a"))
+    job = mesh.submit(sealed=False)
+    for number in (1, 2):
+        mesh.end_one(node)
+        mesh.unlink(node)
+        mesh.notices.clear()
+        mesh.scheduler.apply(job, o.Add([(number, 0, b"", (), ())]))
+        mesh.flush()
+        assert not mesh.notices
+        mesh.roster.unreachable(node.source, "refused")
+        mesh.flush()
+        assert mesh.notices[1:] == ["tasks are waiting: no node that could run it is available (a is away: refused)"]
+        mesh.rejoin(node)
+
+
+def test_a_wait_for_a_drained_or_lost_node_is_told():
+    mesh = Mesh()
+    node = mesh.join()
+    mesh.roster.drain("a", True)
+    mesh.submit()
+    mesh.unlink(node)
+    assert len(mesh.notices) == 1 and "(a is drained)" in mesh.notices[0]
+    mesh.wait(8)
+    assert len(mesh.notices) == 2 and "(a is lost: cut)" in mesh.notices[1]
+    mesh.greet()
+    mesh.submit()
+    assert len(mesh.notices) == 2
+
+
+@pytest.mark.parametrize("shortfall", ["", "its nodes are too small"])
+def test_a_source_that_makes_nodes_is_waited_for_only_if_they_would_do(shortfall):
+    mesh = Mesh(standing=False)
+    source = mesh.list_source("long", "slurm")
+    source.shortfall, source.greeted = lambda family: shortfall, True
+    job = mesh.submit()
+    assert job.failed == bool(shortfall) and not mesh.notices
+    source.status = "it is pending"
+    mesh.scheduler.version += 1
+    mesh.flush()
+    assert mesh.notices == ["tasks are waiting: no node is up (slurm://long: it is pending)"] * (not shortfall)

@@ -24,7 +24,7 @@ def test_four_times_the_jobs_take_four_times_the_calls(work, node_comes_late, mo
     monkeypatch.setattr("jobmesh.controller.placement.MOST_PASSED_OVER", 5)
 
     def run(size):
-        mesh = Mesh()
+        mesh = Mesh(validating=False)
         node = None if node_comes_late else mesh.join()
         for number in range(size):
             mesh.submit(**WORK[work](number))
@@ -43,8 +43,8 @@ def test_jobs_start_by_priority_and_then_in_order_whatever_they_ask_for():
 
 
 def test_one_node_too_many_is_refused_by_name():
-    mesh = Mesh()
+    mesh = Mesh(validating=False)
     for number in range(MAX_NODES):
-        mesh.join(f"n{number}")
+        mesh.greet(f"n{number}")
     with pytest.raises(JobmeshError, match="1000 nodes, which is its limit"):
         mesh.join("one more")

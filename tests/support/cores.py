@@ -1,55 +1,152 @@
 """The controller's core alone. A test speaks for its nodes, and sets its clock."""
 
 from jobmesh.controller.core import ControllerCore
+from jobmesh.controller.model import Source
 from jobmesh.controller.store import Transient
 from jobmesh.protocols import messages as m
 from jobmesh.protocols import orders as o
 from jobmesh.protocols.tasks import EXITED, JobSpec, Profile
 
 MEMORY = 2**30
+EPOCH = 1e9
+
+
+def key_of(task):
+    return task.family.job.id, task.number, task.attempt
+
+
+class Ledger(Transient):
+    def __init__(self, mesh):
+        super().__init__()
+        self._mesh = mesh
+        self.events = []
+        self.charges = []  # of each attempt that has ended
+        self.changed_nodes, self.removed_nodes = [], []
+        self.uncommitted = None  # a list, while commits are to wait
+
+    def publish(self, job, event):
+        self.events.append(event)
+
+    def ended(self, task, result, charge, final):
+        self.charges.append(charge)
+
+    def node_changed(self, node):
+        self.changed_nodes.append(node)
+
+    def node_removed(self, node):
+        self.removed_nodes.append(node)
+
+    def after_commit(self, callback):
+        callback() if self.uncommitted is None else self.uncommitted.append(callback)
+
+    def wall_time(self):
+        return EPOCH + self._mesh.now
+
+
+class Peer:
+    def __init__(self, mesh):
+        self._mesh = mesh
+        self.sent = []
+        self.dropped = ""
+        self.echoed = -1.0
+
+    def send(self, message):
+        self.sent.append(message)
+        if type(message) is m.Assign:
+            self._mesh.order += [message.job] * len(message.tasks)
+        elif type(message) in (m.Echo, m.Resume):
+            self.echoed = message.stamp
+
+    send_ahead = send
+
+    def drop(self, reason):
+        self.dropped = reason
+
+    def take(self, kind):
+        """The messages of that kind since the last call."""
+        taken = [message for message in self.sent if type(message) is kind]
+        self.sent = [message for message in self.sent if type(message) is not kind]
+        return taken
 
 
 class Mesh:
-    def __init__(self):
-        self.core = ControllerCore(Transient(), lambda job, text: None, "c", standing=True)
-        self.scheduler, self.roster = self.core.scheduler, self.core.roster
+    def __init__(self, standing=True, node_timeout=None, validating=True):
         self.now = 0.0
-        self.jobs = []
+        self.jobs, self.notices = [], []
         self.order = []  # the job of each task that was assigned
+        self.ledger = Ledger(self)
+        self.core = ControllerCore(self.ledger, self._notify, "c", standing=standing, node_timeout=node_timeout)
+        self.scheduler, self.roster = self.core.scheduler, self.core.roster
+        self._validating = validating
 
-    def send(self, message):
-        if type(message) is m.Assign:
-            self.order += [message.job] * len(message.tasks)
+    def _notify(self, job, text):
+        self.notices.append(text)
 
     def flush(self):
         self.core.flush(self.now)
+        if self._validating:
+            self.core.validate()
+            assert self.core.wake_at > self.now
 
-    def join(self, name="a", slots=2):
-        node = self.roster.greeted(self, m.Facts(name, name, slots, MEMORY), None, self.now)
-        self.roster.received(node, m.Holding("s", self.now, [], []), self.now)
+    def wait(self, seconds, silent=()):
+        """The other nodes beat every second."""
+        end, next_beat = self.now + seconds, self.now + 1
+        while (moment := min(next_beat, max(self.now, self.core.wake_at))) <= end:
+            self.now = moment
+            if moment == next_beat:
+                next_beat += 1
+                for node in self.scheduler.nodes:
+                    if node.up and node not in silent:
+                        self.roster.received(node, m.Beat(moment, node.peer.echoed, 0.0), moment)
+            self.flush()
+        self.now = end
+
+    # Nodes.
+
+    def list_source(self, host, reach="agent", **more):
+        source = self.roster.sources[f"{reach}://{host}"] = Source(f"{reach}://{host}", reach, **more)
+        self.scheduler.version += 1
+        return source
+
+    def greet(self, name="a", slots=2, source=None, boot=None, **facts):
+        facts = m.Facts(name, boot or name, slots, **{"memory": MEMORY, **facts})
+        return self.roster.greeted(Peer(self), facts, source, self.now)
+
+    def join(self, *arguments, **facts):
+        node = self.greet(*arguments, **facts)
+        self.tell(node, m.Holding("s", self.now, [], []))
         return node
 
-    def submit(self, spec=None, tasks=1, sealed=True, **profile):
-        job = self.scheduler.open(len(self.jobs) + 1, "", spec or JobSpec())
-        self.jobs.append(job)
-        self.scheduler.apply(job, o.Define(0, Profile(**profile)))
-        self.scheduler.apply(job, o.Add([(number, 0, b"", (), ()) for number in range(tasks)]))
-        if sealed:
-            self.scheduler.apply(job, o.Seal())
-        self.flush()
-        return job
+    def rejoin(self, node, session="s", age=None, held=None):
+        """It holds all that it was given, unless told otherwise."""
+        self.roster.greeted(Peer(self), node.facts, node.source, self.now)
+        held = node.tasks.values() if held is None else held
+        self.tell(node, m.Holding(session, self.now, [(*key_of(task), age) for task in held], []))
 
-    def report(self, node, started=(), ended=(), returned=None):
-        self.roster.received(node, m.Report(1, started, ended, returned), self.now)
+    def unlink(self, node, dead=False):
+        self.roster.unlinked(node, "killed" if dead else "cut", dead, self.now)
         self.flush()
 
-    def end_one(self, node, code=0, seconds=1.0):
-        """Ends the task that the node has had longest."""
-        key, task = next(iter(node.tasks.items()))
-        self.report(node, ended=[(*key, task.attempt, EXITED, code, seconds, 0.0, 0, "", b"")])
+    def tell(self, node, message):
+        self.roster.received(node, message, self.now)
+        self.flush()
+
+    def report(self, node, started=(), ended=(), returned=None, number=1):
+        self.tell(node, m.Report(number, started, ended, returned))
+
+    def start(self, node, count=None):
+        """The tasks that it has had longest."""
+        self.report(node, started=[key_of(task) for task in node.tasks.values()][:count])
+
+    def end(self, task, code=0, seconds=1.0, outcome=EXITED, reason=""):
+        self.report(task.node, ended=[(*key_of(task), outcome, code, seconds, 0.0, 0, reason, b"")])
+
+    def end_one(self, node, *arguments, **more):
+        """The task that it has had longest."""
+        self.end(next(iter(node.tasks.values())), *arguments, **more)
 
     def answer_recall(self, node):
-        self.report(node, returned=[(task.family.job.id, task.number, task.attempt) for task in node.recalling])
+        self.report(node, returned=[key_of(task) for task in node.recalling if task not in node.running])
 
     def drain(self, *nodes, code=0):
         self.flush()
@@ -57,3 +154,27 @@ class Mesh:
             for node in busy:
                 self.end_one(node, code)
         assert not self.scheduler.jobs
+
+    # Jobs.
+
+    def submit(self, spec=None, tasks=1, sealed=True, array=False, after=None, payload=b"", **profile):
+        """`after` gives, by a task's number, those that it comes after."""
+        job = self.scheduler.open(len(self.jobs) + 1, "", spec or JobSpec())
+        self.jobs.append(job)
+        self.scheduler.apply(job, o.Define(0, Profile(**profile)))
+        rows = [(number, 0, payload, (), (after or {}).get(number, ())) for number in range(0 if array else tasks)]
+        self.scheduler.apply(job, o.AddArray([(0, tasks, 1)], 0, payload) if array else o.Add(rows))
+        if sealed:
+            self.scheduler.apply(job, o.Seal())
+        self.flush()
+        return job
+
+    def cancel(self, job, numbers=None, grace=2.0, reason=""):
+        self.scheduler.cancel(job, numbers, grace, reason)
+        self.flush()
+
+    def events(self, kind):
+        return [event for event in self.ledger.events if type(event) is kind]
+
+    def results(self, job):
+        return [result for event in self.events(o.Ended) if event.job == job.id for result in event.results]

@@ -1,0 +1,380 @@
+"""Nodes that come, go silent and return, on the controller's core alone."""
+
+import pytest
+
+from jobmesh.controller import roster
+from jobmesh.controller.model import NO_CHARGE, RUNNING
+from jobmesh.protocols import messages as m
+from jobmesh.protocols import orders as o
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.tasks import BROKEN, EXITED, LOST, STDOUT
+from tests.support.cores import Mesh, key_of
+
+
+def running_task(node_timeout=None, listed=False, **profile):
+    mesh = Mesh(node_timeout=node_timeout)
+    node = mesh.join(source=mesh.list_source("a") if listed else None)
+    job = mesh.submit(**profile)
+    mesh.start(node)
+    return mesh, node, job, job.tasks[0]
+
+
+# Greetings.
+
+
+def test_a_name_and_an_agent_are_in_the_mesh_once():
+    mesh = Mesh()
+    source, other = mesh.list_source("a"), mesh.list_source("b", name="b")
+    node = mesh.join(source=source)
+    with pytest.raises(JobmeshError, match="a live node is named a already"):
+        mesh.greet(boot="another")
+    with pytest.raises(JobmeshError, match="it is the node a"):
+        mesh.greet()
+    assert node.up
+    mesh.unlink(node)
+    with pytest.raises(JobmeshError, match="it is the node a"):
+        mesh.greet(source=other)
+
+
+def test_an_agent_that_dials_again_keeps_its_name_and_tasks_and_loses_its_old_link():
+    mesh, node, _, task = running_task(listed=True)
+    old, node.source.name = node.peer, "renamed"
+    mesh.rejoin(node, age=1.0)
+    assert old.dropped and node.up and node.name == "a" and task.node is node and task.attempt == 1
+
+
+def test_a_source_names_counts_and_groups_its_node():
+    mesh = Mesh()
+    source = mesh.list_source("host", "ssh", name="named", groups=["far"])
+    source.slots = lambda offered: offered + 1
+    node = mesh.join(source=source, groups=["big"])
+    assert node.labels == {"named", "ssh://host", "@far", "@big"}
+    assert node.peer.take(m.Engage) == [m.Engage("c", True, "named", 3, 0, "ssh")]
+
+
+def test_slot_numbers_are_unique_across_the_mesh_and_pass_to_a_successor_that_fits_them():
+    mesh = Mesh()
+    a, b = mesh.join("a"), mesh.join("b", slots=3)
+    assert (a.first_slot, b.first_slot) == (0, 2)
+    for boot, slots, first in (("second", 2, 0), ("third", 3, 5)):
+        mesh.unlink(a)
+        a = mesh.join("a", slots, boot=boot)
+        assert a.first_slot == first and len(mesh.scheduler.nodes) == 2
+
+
+def test_a_change_of_slots_is_passed_on_and_keeps_their_numbers_unique():
+    mesh = Mesh()
+    a, b, c = (mesh.join(name, source=mesh.list_source(name)) for name in "abc")
+    mesh.join("joined", slots=1).first_slot = 0
+    for node in (a, b, c):
+        node.peer.take(m.Engage)
+    peers = [a.peer, b.peer, c.peer]
+    mesh.unlink(b)
+    a.source.slots, b.source.slots, c.source.slots = (lambda _: 1), (lambda _: 2), (lambda _: 4)
+    mesh.roster.recount_slots()
+    assert [[engage[3:5] for engage in peer.take(m.Engage)] for peer in peers] == [[(1, 0)], [], [(4, 4)]]
+    mesh.tell(a, m.Holding("s", 0.0, [], []))
+    b.source.slots = lambda _: 3
+    mesh.roster.recount_slots()
+    assert (b.slots, b.first_slot) == (3, 8) and a.up
+
+
+def test_a_full_mesh_forgets_the_joined_node_that_has_been_lost_longest(monkeypatch):
+    monkeypatch.setattr(roster, "MAX_NODES", 5)
+    mesh = Mesh()
+    holder = mesh.join("holder")
+    mesh.submit(requeue=False)
+    listed, first, second, cut = mesh.join("listed", source=mesh.list_source("l")), *map(mesh.join, "12c")
+    for node in (holder, listed, first, second):
+        mesh.unlink(node)
+        mesh.wait(8)
+    mesh.unlink(cut)
+    mesh.join("3")
+    assert mesh.ledger.removed_nodes == [first]
+    mesh.greet("2")
+    with pytest.raises(JobmeshError, match="5 nodes"):
+        mesh.join("4")
+
+
+def test_a_node_that_cannot_be_reached_is_told_of_once_and_so_is_its_return():
+    mesh = Mesh()
+    source = mesh.list_source("a")
+    for reason in ("refused", "refused", "timed out"):
+        mesh.roster.unreachable(source, reason)
+    node = mesh.join(source=source)
+    mesh.unlink(node)
+    for reason in ("no route", "refused"):
+        mesh.roster.unreachable(source, reason)
+    problems = ["refused", "timed out", None, "no route"]
+    assert mesh.notices == [f"cannot reach agent://a: {problem}" if problem else "a is up" for problem in problems]
+    source.departing, source.problem = True, ""
+    mesh.roster.unreachable(source, "refused")
+    assert len(mesh.notices) == 4 and mesh.greet(source=source).draining
+
+
+def test_a_node_stays_drained_under_a_new_agent():
+    mesh = Mesh()
+    mesh.roster.drain("a", True)
+    mesh.join()
+    assert not mesh.submit().active
+
+
+# Patience.
+
+
+@pytest.mark.parametrize(("age", "timeout", "patience"), [(0, None, 7), (200, None, 20), (200, 3.0, 3), (0, 30.0, 30)])
+def test_a_task_moves_just_when_the_patience_that_its_age_has_earned_is_over(age, timeout, patience):
+    mesh, node, _, task = running_task(timeout)
+    mesh.wait(0.3)
+    mesh.wait(age + 1)
+    spare = mesh.join("spare")
+    granted = node.peer.take(m.Echo)[-1].patience
+    assert granted == pytest.approx(patience, abs=0.2)
+    mesh.wait(granted - 0.01, silent=[node])
+    assert task.node is node
+    mesh.wait(0.02, silent=[node])
+    assert task.node is spare
+    assert mesh.notices == [f"no word from a for {patience} s (it has gone silent): its tasks may move"]
+
+
+def test_no_lease_outgrows_what_the_journal_holds_and_the_journal_is_seldom_written():
+    mesh, node, _, task = running_task()
+    mesh.ledger.uncommitted = []
+    mesh.wait(100)
+    assert node.peer.take(m.Echo)[-1].patience == 7
+    for callback in mesh.ledger.uncommitted:
+        callback()
+    mesh.ledger.uncommitted = None
+    mesh.ledger.changed_nodes.clear()
+    mesh.wait(3500)
+    assert node.peer.take(m.Echo)[-1].patience == node.recorded_patience == m.MOST_PATIENCE_SECONDS
+    assert 10 < len(mesh.ledger.changed_nodes) < 30
+    mesh.end(task)
+    mesh.wait(2)
+    assert node.recorded_patience == node.stored_patience == 7
+
+
+def test_a_long_lease_counts_until_the_node_has_reported_a_shorter_one():
+    mesh, node, _, task = running_task()
+    mesh.wait(200)
+    long_lease = node.peer.echoed
+    mesh.end(task)
+    for _ in range(5):
+        mesh.wait(1, silent=[node])
+        mesh.tell(node, m.Beat(mesh.now, long_lease, 0.0))
+    assert node.deadline == 220 and node.recorded_patience >= 20
+    mesh.unlink(node)
+    mesh.rejoin(node)
+    assert node.deadline == 220 and node.recorded_patience >= 20
+
+
+@pytest.mark.parametrize("timeout", [None, 3.0])
+def test_a_stall_of_the_controller_gives_each_node_a_new_patience(timeout):
+    mesh, node, _, _ = running_task(timeout)
+    mesh.now += 100
+    mesh.flush()
+    mesh.wait((timeout or 7) - 0.1, silent=[node])
+    assert node.up
+    mesh.wait(0.2, silent=[node])
+    assert node.expired
+
+
+def test_a_silent_node_that_beats_again_is_reconciled_and_keeps_its_task():
+    mesh, node, _, task = running_task()
+    mesh.wait(8, silent=[node])
+    node.peer.sent.clear()
+    for _ in range(2):
+        mesh.tell(node, m.Beat(mesh.now, 0.0, 0.0))
+    mesh.report(node, ended=[(*key_of(task), EXITED, 0, 1.0, 0.0, 0, "", b"")])
+    assert [type(message) for message in node.peer.sent] == [m.Engage] and task.state is RUNNING
+    mesh.tell(node, m.Holding("s", mesh.now, [(*key_of(task), 8.0)], []))
+    mesh.unlink(node)
+    mesh.rejoin(node)
+    mesh.join("spare")
+    assert task.node is node and mesh.notices.count("a is up") == 1 and not node.problem
+
+
+def test_a_no_requeue_task_waits_for_its_node_until_a_new_agent_has_its_name():
+    mesh, node, job, _ = running_task(requeue=False)
+    mesh.unlink(node)
+    mesh.wait(100)
+    assert mesh.notices == ["no word from a for 7 s (cut): its tasks wait for it"] and job.unfinished
+    mesh.join(boot="second")
+    reason = "the agent on a was replaced by a new one, and the task must not run twice"
+    assert [(result.outcome, result.reason) for result in mesh.results(job)] == [(LOST, reason)]
+    assert mesh.ledger.removed_nodes == [node] and mesh.ledger.charges == [NO_CHARGE]
+
+
+def test_a_node_that_never_answered_is_given_up_once_its_link_is_gone():
+    mesh = Mesh()
+    node = mesh.greet()
+    mesh.wait(20)
+    assert not node.expired
+    mesh.unlink(node)
+    assert node.expired and not node.engaging
+
+
+# Ends.
+
+
+def test_a_killed_agent_is_told_of_and_so_is_its_return():
+    mesh, node, _, _ = running_task(listed=True)
+    mesh.unlink(node, dead=True)
+    assert mesh.notices[0] == "lost a: killed; 1 of its tasks had started" and node.source.parted
+    mesh.rejoin(node)
+    assert mesh.notices[-1] == "a is up" and not node.source.parted
+
+
+@pytest.mark.parametrize("case", ["no jobs", "drained", "cut off before", "idle"])
+def test_the_loss_of_a_node_is_told_only_if_it_matters(case):
+    mesh = Mesh()
+    node, _ = mesh.join("a"), mesh.join("b")
+    mesh.submit(tasks=int(case != "no jobs"), nodes=("b",))
+    mesh.roster.drain("a", case == "drained")
+    if case == "cut off before":
+        mesh.unlink(node)
+    mesh.unlink(node, dead=True)
+    assert mesh.notices == ["lost a: killed"] * (case == "idle")
+
+
+def test_a_dismissed_agent_blames_no_task_and_gives_back_those_that_it_had_not_started():
+    mesh = Mesh()
+    node = mesh.join()
+    job, peer = mesh.submit(tasks=2, requeue=False), node.peer
+    for _ in range(2):
+        mesh.roster.dismiss(node, "enough")
+    assert peer.take(m.Dismiss) == [m.Dismiss("enough", False)] and node.draining
+    mesh.tell(node, m.Leaving([(job.id, 0), (99, 0)]))
+    mesh.roster.dismiss(node, "again")
+    assert [(result.task, result.outcome) for result in mesh.results(job)] == [(0, LOST)]
+    assert job.tasks[1].attempt == 0 and mesh.ledger.charges == [NO_CHARGE] and peer.dropped
+    assert mesh.notices[0] == "lost a: enough; 1 of its tasks had started"
+
+
+def test_a_joined_node_that_has_left_stays_listed_only_to_stand_for_its_group():
+    mesh = Mesh()
+    nodes = [mesh.join("a", groups=["x"]), mesh.join("b", groups=["x"]), mesh.join("c", groups=["x", "y"])]
+    for node in (nodes[0], nodes[2], nodes[1]):
+        mesh.tell(node, m.Leaving())
+    assert list(mesh.roster.by_name) == ["c"] and nodes[2].problem == "its agent was stopped"
+
+
+def test_a_joined_node_can_be_removed_once_its_tasks_are_suspended():
+    mesh, node, job, task = running_task()
+    mesh.unlink(node)
+    with pytest.raises(JobmeshError, match="drain it"):
+        mesh.roster.remove(node)
+    mesh.wait(8)
+    mesh.roster.remove(node)
+    assert not mesh.scheduler.nodes and task.node is None and job.unfinished
+
+
+def test_a_node_is_forgotten_once_it_is_lost_and_no_longer_listed():
+    mesh = Mesh()
+    node = mesh.join(source=mesh.list_source("a"))
+    mesh.unlink(node)
+    mesh.wait(8)
+    assert mesh.scheduler.nodes and not mesh.notices
+    mesh.roster.sources.clear()
+    mesh.wait(1)
+    assert not mesh.scheduler.nodes
+
+
+# Reconciling.
+
+
+@pytest.mark.parametrize(
+    ("session", "news", "attempt"), [("s", None, 1), ("new", None, 2), ("s", "start", 2), ("s", "output", 2)]
+)
+def test_an_attempt_that_a_node_does_not_hold_counts_as_unsent_only_if_it_cannot_have_run(session, news, attempt):
+    mesh = Mesh()
+    node = mesh.join()
+    task = mesh.submit().tasks[0]
+    mesh.start(node, int(news == "start"))
+    task.offsets = {STDOUT: 1} if news == "output" else None  # as after a restart
+    mesh.unlink(node)
+    mesh.rejoin(node, session, held=[])
+    assert task.attempt == attempt and set(mesh.ledger.charges) <= {NO_CHARGE}
+
+
+def test_a_node_that_returns_gives_the_ages_of_its_tasks():
+    mesh = Mesh()
+    node = mesh.join(slots=3)
+    job = mesh.submit(tasks=3)
+    mesh.unlink(node)
+    mesh.greet(slots=3)
+    mesh.tell(node, m.Holding("s", 0.0, [(1, 0, 1, 500.0), (1, 1, 1, 5.0), (1, 2, 1, None)], [job.id, 9]))
+    mesh.wait(2)
+    assert node.peer.take(m.Echo)[-1].patience == pytest.approx(50.2) and len(node.running) == 2
+    assert node.peer.take(m.Release) == [m.Release(9, None)]
+
+
+# Reports.
+
+
+def test_news_of_an_earlier_attempt_is_ignored():
+    mesh, node, job, task = running_task(retries=1)
+    old = key_of(task)
+    mesh.end(task, 1)
+    mesh.tell(node, m.Output(*old, STDOUT, 0, b"late"))
+    mesh.report(node, started=[old], ended=[(*old, EXITED, 0, 1.0, 0.0, 0, "", b"")], returned=[old])
+    assert task.attempt == 2 and not node.running and not mesh.results(job) and not mesh.events(m.Output)
+    assert len(node.peer.take(m.Assign)) == 2
+
+
+def test_output_announces_the_start_and_must_leave_no_gap():
+    mesh = Mesh()
+    node = mesh.join()
+    task = mesh.submit().tasks[0]
+    mesh.tell(node, m.Output(*key_of(task), STDOUT, 0, b"ab"))
+    mesh.start(node)
+    assert mesh.events(o.Started) == [o.Started(1, "a", [0])]
+    with pytest.raises(JobmeshError, match="does not continue"):
+        mesh.tell(node, m.Output(*key_of(task), STDOUT, 3, b"d"))
+
+
+@pytest.mark.parametrize("is_cancelled", [False, True])
+def test_a_task_whose_output_cannot_be_kept_is_killed_and_never_counts_as_a_success(is_cancelled):
+    def refuse(job, event):
+        raise JobmeshError("the disk is full")
+
+    mesh, node, job, task = running_task()
+    mesh.cancel(job, [0] * is_cancelled)
+    mesh.ledger.publish = refuse
+    for offset in (0, 1):
+        mesh.tell(node, m.Output(*key_of(task), STDOUT, offset, b"a"))
+    del mesh.ledger.publish
+    mesh.end(task)
+    assert node.peer.take(m.Stop)[-1].grace == 0
+    assert [(result.outcome, result.reason) for result in mesh.results(job)] == [(BROKEN, "the disk is full")]
+
+
+def test_chatter_is_passed_on_with_its_node_while_its_job_lives():
+    mesh, node, job, _ = running_task()
+    for id in (job.id, 9):
+        mesh.tell(node, m.Chatter(id, STDOUT, b"hello"))
+    assert mesh.events(m.Chatter) == [m.Chatter(job.id, STDOUT, b"hello", "a")]
+
+
+def test_output_is_confirmed_at_once_and_results_in_passing():
+    mesh, node, _, task = running_task()
+    for number in (2, 3):
+        mesh.report(node, number=number)
+    assert not node.peer.take(m.Stored)
+    mesh.wait(2)
+    mesh.tell(node, m.Output(*key_of(task), STDOUT, 0, b"a"))
+    for number in (4, 5, 64):
+        mesh.report(node, number=number)
+    for number, count in ((65, 256), (66, 257)):
+        mesh.report(node, ended=[(9, 0, 1, EXITED, 0, 1.0, 0.0, 0, "", b"")] * count, number=number)
+    mesh.roster.choked = True
+    mesh.report(node, number=128)
+    assert [stored.report for stored in node.peer.take(m.Stored)] == [3, 4, 64, 66]
+
+
+def test_a_report_is_not_confirmed_on_a_later_link():
+    mesh, node, _, _ = running_task()
+    mesh.unlink(node)
+    mesh.rejoin(node)
+    mesh.wait(2)
+    assert not node.peer.take(m.Stored)
