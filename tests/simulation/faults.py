@@ -1,0 +1,250 @@
+"""What goes wrong, and what users do meanwhile. Each fault takes a site and one of its hosts, and heals by itself."""
+
+from jobmesh.protocols import orders as o
+from tests.simulation.network import USUAL_DELAY
+
+SLOWEST_BYTES_A_SECOND = 16_000
+
+
+def _duration(site):
+    random = site.world.random
+    return random.choice([0.1, 1.0, 3.0, 5.5, 6.5, 8.0, 12.0, 20.0]) * random.uniform(0.9, 1.1)
+
+
+# The network.
+
+
+def _some_socket(site, host):
+    """Either end of one of the host's connections."""
+    if sockets := [socket for socket in host.agent.sockets if not socket.closed]:
+        socket = site.world.random.choice(sockets)
+        socket = site.world.random.choice([socket, socket.other])
+        socket.on_cut = lambda: host.disturb(0)
+        return socket
+    return None
+
+
+def cut(site, host):
+    if socket := _some_socket(site, host):
+        socket.cut()
+
+
+def cut_at_a_byte(site, host):
+    if socket := _some_socket(site, host):
+        socket.cut_after = site.world.random.randint(0, 600)
+
+
+def _block(site, paths, seconds):
+    for path in site.world.random.choice([paths[:1], paths[1:], paths]):
+        path.blocks += 1
+        site.world.later(seconds, path.unblock)
+
+
+def partition(site, host):
+    host.disturb(seconds := _duration(site))
+    _block(site, [host.up, host.down], seconds)
+
+
+def delay(site, host):
+    path, seconds = site.world.random.choice([host.up, host.down]), _duration(site)
+    path.delay = max(path.delay, site.world.random.choice([0.05, 0.2, 2.5]))
+    if path.delay > 0.2:
+        host.disturb(seconds + 4 * path.delay)
+    host.slow_until = max(host.slow_until, site.world.now + seconds + 4 * path.delay)
+    site.world.later(seconds, setattr, path, "delay", USUAL_DELAY)
+
+
+def throttle(site, host):
+    seconds, rate = 10 + _duration(site), SLOWEST_BYTES_A_SECOND * site.world.random.choice([1, 8])
+    host.slow_until = max(host.slow_until, site.world.now + seconds + 1.0)
+    host.disturb(seconds)
+    for path in (host.up, host.down):
+        path.rate = rate
+        site.world.later(seconds, setattr, path, "rate", None)
+
+
+def cut_client(site, host):
+    if site.is_standing:
+        for socket in site.client_process.sockets:
+            socket.cut_after = site.world.random.randint(0, 400)
+            socket.other.cut_after = site.world.random.choice([None, site.world.random.randint(0, 100)])
+
+
+def partition_client(site, host):
+    if site.is_standing:
+        _block(site, [site.to_client, site.from_client], _duration(site))
+
+
+# Processes.
+
+
+def _stall(process, seconds):
+    if process.alive and not process.stalled:
+        process.stalled = True
+        process.world.later(seconds, process.thaw)
+        return True
+    return False
+
+
+def stall_agent(site, host):
+    if not host.agent.is_ending and _stall(host.agent, seconds := _duration(site)):
+        host.disturb(seconds)
+
+
+def end_agent(site, host):
+    agent, world = host.agent, site.world
+    if agent.is_ending:
+        return
+    agent.is_ending = True
+    how = world.random.choice(["killed", "killed", "crashed", "stopped", "its service stopped"])
+    if agent.stalled or how in ("killed", "crashed"):
+        agent.die(last_word=how == "killed")
+    elif how == "stopped":
+        agent.call(agent.stop)
+    else:
+        agent.terminate_tasks()
+        agent.callLater(world.random.uniform(0, 0.2), agent.stop)
+    seconds = 3.5 * agent.alive + _duration(site)
+    host.slow_until = max(host.slow_until, world.now + seconds)
+    world.later(seconds, host.boot)
+
+
+def stall_controller(site, host):
+    if _stall(site.process, seconds := _duration(site)):
+        site.stalls.append((site.world.now, site.world.now + seconds + 1.2))
+
+
+def slow_disk(site, host):
+    if site.is_standing:
+        site.slow_disk_until = max(site.slow_disk_until, site.world.now + _duration(site))
+        site.stalls.append((site.world.now, site.slow_disk_until + 1.0))
+
+
+def end_controller(site, host):
+    world = site.world
+    if not site.is_standing:
+        if world.random.random() < 0.3 and not site.is_dead:
+            site.crash()
+    elif site.listener():
+        in_order = world.random.random() < 0.3 and not site.process.stalled
+        site.process.call(site.stop) if in_order else site.crash()
+        seconds = 6.0 * in_order + _duration(site)
+        (site.stops if in_order else site.crashes).append((world.now, world.now + seconds + 3.7))
+        world.later(seconds, site.restart)
+
+
+def crash_controller_in_a_commit(site, host):
+    if site.is_standing:
+        site.on_disk_work = lambda: site.world.later(site.world.random.uniform(0, 0.003), end_controller, site, host)
+
+
+def stop_reading(site, host):
+    site.reads_again_at = max(site.reads_again_at, site.world.now + _duration(site))
+    site.world.at(site.reads_again_at, site.client_process.call, site.read_events)
+
+
+# Users.
+
+
+def _as_user(fault):
+    """Calls it in the client's process, with a job that has been opened."""
+
+    def strike(site, host):
+        if jobs := [job for job in site.jobs if job.handle and not job.refusal]:
+            unfinished = [job for job in jobs if not job.finished]
+            job = site.world.random.choice(unfinished if unfinished and fault.__name__ != "retry" else jobs)
+            site.client_process.call(fault, site, host, job)
+
+    strike.__name__ = fault.__name__
+    return strike
+
+
+def _some_tasks(job, host):
+    """Among them one that runs on the host, if any does."""
+    tasks = [task for task in job.tasks.values() if task.is_submitted]
+    running = [execution.task for execution in host.referee.live if execution.host is host]
+    chosen = job.random.sample(tasks, min(3, len(tasks))) + [task for task in running if task.job is job][:1]
+    return list(dict.fromkeys(chosen))
+
+
+@_as_user
+def cancel(site, host, job):
+    whole, grace = job.random.random() < 0.2, job.random.choice([0.0, 2.0, 2.0, 6.0])
+    tasks = list(job.tasks.values()) if whole else _some_tasks(job, host)
+    job.cancel_asked |= whole
+    for task in tasks:
+        task.graces_asked.add(grace)
+
+    def confirmed(_):
+        for task in tasks:
+            if task.cancelled_at is None or grace < task.cancel_grace:
+                task.cancelled_at, task.cancel_grace = site.world.now, grace
+
+    numbers = None if whole else [task.number for task in tasks]
+    site.ask("cancel", confirmed, job=job.handle.token, tasks=numbers, grace=grace)
+
+
+def cancel_while_cut_off(site, host):
+    host.disturb(seconds := site.world.random.uniform(0.5, 6.0))
+    _block(site, [host.up, host.down], seconds)
+    cut(site, host)
+    site.world.later(site.world.random.uniform(0, seconds), cancel, site, host)
+
+
+@_as_user
+def withdraw(site, host, job):
+    tasks = _some_tasks(job, host)
+    for task in tasks:
+        task.graces_asked.add(None)
+
+    def confirmed(numbers):
+        for task in map(job.tasks.get, numbers):
+            assert not task.executions or job.retry_asked, f"{task} was withdrawn after it had run"
+            task.withdrawn = True
+
+    site.ask("withdraw", confirmed, job=job.handle.token, tasks=[task.number for task in tasks])
+
+
+@_as_user
+def retry(site, host, job):
+    def follow(_):
+        job.handle.followed = True
+        site.client.post((None, o.Follow(job.handle.token, job.handle._position)))
+
+    if site.is_standing and not job.is_awaited:
+        job.retry_asked = True
+        site.ask("retry", follow, job=job.handle.token)
+
+
+@_as_user
+def hold(site, host, job):
+    site.ask("hold", job=job.handle.token)
+    site.ask_after(_duration(site), "hold", job=job.handle.token, held=False)
+
+
+@_as_user
+def change_limits(site, host, job):
+    job.limits_changed = True
+    site.ask("limit", job=job.handle.token, at_once=job.random.choice([0, 0, 2]), per_node=job.random.choice([0, 1, 2]))
+
+
+@_as_user
+def drain(site, host, job):
+    site.ask("drain", may_fail=True, nodes=[host.name])
+    site.ask_after(_duration(site), "drain", may_fail=True, nodes=[host.name], draining=False)
+
+
+@_as_user
+def remove_node(site, host, job):
+    def added(_):
+        site.removed_until[host] = site.world.now + 4.0
+
+    if host.joins is not site and host not in site.removed_until:
+        site.removed_until[host] = float("inf")
+        site.ask("remove_nodes", may_fail=True, nodes=[site.spelling(host)])
+        site.ask_after(_duration(site), "add_nodes", added, nodes=[site.spelling(host)])
+
+
+FAULTS = [cut, cut_at_a_byte, partition, delay, throttle, cut_client, partition_client]
+FAULTS += [stall_agent, end_agent, stall_controller, slow_disk, end_controller, crash_controller_in_a_commit]
+FAULTS += [stop_reading, cancel, cancel_while_cut_off, withdraw, retry, hold, change_limits, drain, remove_node]

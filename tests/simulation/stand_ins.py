@@ -1,0 +1,96 @@
+"""What takes the place of threads, clocks, chance and child processes while a seed runs. All the rest is real."""
+
+import contextlib
+import os
+import random
+import resource
+import time
+from collections import deque
+
+from jobmesh.agent import daemon, machine
+from jobmesh.controller import client, journal, service
+from jobmesh.controller.clerk import Clerk
+from jobmesh.controller.model import Node
+from jobmesh.protocols import link
+from tests.simulation.controllers import HostConnector
+from tests.simulation.keepers import Workshop
+
+EPOCH = 1e9
+
+
+class SlowClerk(Clerk):
+    """Its work takes time, and is lost in a crash."""
+
+    def __init__(self, reactor, database):
+        super().__init__(reactor, database)
+        self.work = deque()
+        self.is_open = True
+        self._free_at = 0.0
+
+    def do(self, work):
+        process, world = self._reactor, self._reactor.world
+        self.work.append(work)
+        self._free_at = max(self._free_at, world.now) + process.site.disk_seconds()
+        world.at(self._free_at, process.call, self._do_next)
+
+    def _do_next(self):
+        if self.work:
+            self.work.popleft()()
+
+    def close(self, wait):
+        while self.work:
+            self._do_next()
+        self.is_open = False
+        self._database.sql.close()
+
+
+class StrictLog:
+    """The daemons survive a fault of their own, and a refused message. Here either fails the seed."""
+
+    def failure(self, *_, **__):
+        raise
+
+    def warn(self, text, **fields):
+        raise AssertionError(text.format(**fields))
+
+    def info(self, *_, **__):
+        pass
+
+    error = info
+
+
+class Inert:
+    def __init__(self, *_):
+        pass
+
+    def __getattr__(self, name):
+        return lambda *_, **__: None
+
+
+@contextlib.contextmanager
+def standing_in(world):
+    replacements = [
+        (time, "time", lambda: EPOCH + world.now),
+        (time, "monotonic", lambda: world.process.seconds()),
+        (os, "urandom", random.Random(world.random.random()).randbytes),
+        (os, "fsync", lambda descriptor: None),
+        (resource, "setrlimit", lambda *_: None),
+        (machine, "gpu_ids", lambda: world.process.host.gpus),
+        (machine, "usable_memory", lambda: world.process.host.memory),
+        (daemon, "end_strays", lambda: None),
+        (daemon, "ProcessWorkshop", Workshop),
+        (journal, "Clerk", SlowClerk),
+        (service, "make_connector", HostConnector),
+        (service, "Undertaker", Inert),
+        (client, "UNREAD_BYTES", 4096),
+        (Node, "__hash__", lambda node: node.facts.pid),  # Sets of nodes must have the same order in each replay.
+        *((module, "_log", StrictLog()) for module in (daemon, journal, service, link)),
+    ]
+    originals = [(owner, name, getattr(owner, name)) for owner, name, _ in replacements]
+    try:
+        for replacement in replacements:
+            setattr(*replacement)
+        yield
+    finally:
+        for original in originals:
+            setattr(*original)
