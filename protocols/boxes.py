@@ -1,7 +1,7 @@
 """AMP boxes on the wire, and the stream of messages that `Batch` boxes carry.
 
 AMP's own parser costs ten times as much a box, and lets a box grow without end. So a link cuts its input into
-boxes here, and hands AMP only whole ones, and none of the two kinds that come all the time.
+boxes here, and hands AMP only whole ones, and none of the kinds that come all the time.
 """
 
 import struct
@@ -11,7 +11,8 @@ from typing import Any
 from jobmesh.protocols.codec import MAX_MESSAGE_BYTES, Misfit, unpack_untrusted
 
 MAX_VALUE_BYTES = 2**16 - 1
-BATCH, PULSE = b"\0\x08_command\0\x05Batch\0\x04data", b"\0\x08_command\0\x05Pulse\0\x04data"
+HEADS = {name: b"\0\x08_command\0\x05%s\0\x04data" % name for name in (b"Batch", b"Pulse", b"Probe", b"Taken")}
+BATCH, PULSE, PROBE, TAKEN = _HEADS = tuple(HEADS.values())
 _HEAD_BYTES = len(BATCH)
 _MAX_KEYS, _MAX_KEY_BYTES = 8, 255
 _SHORT, _LONG = struct.Struct("!H"), struct.Struct("!I")
@@ -32,13 +33,13 @@ class BoxReader:
         self._unfinished = b""
 
     def feed(self, data: bytes) -> Iterator[tuple[bytes, memoryview]]:
-        """Yields BATCH or PULSE with its data, or nothing with any other whole box. Raises Misfit."""
+        """Yields one of the `HEADS` with its data, or nothing with any other whole box. Raises Misfit."""
         data, at = self._unfinished + data, 0
         view, size = memoryview(data), len(data)
         while at < size:
             head, start = data[at : at + _HEAD_BYTES], at + _HEAD_BYTES + 2
             end = start + int.from_bytes(data[start - 2 : start], "big")
-            if head in (BATCH, PULSE) and data[end : end + 2] == b"\0\0":
+            if head in _HEADS and data[end : end + 2] == b"\0\0":
                 yield head, view[start:end]
                 at = end + 2
             elif end := _end_of_box(data, at):

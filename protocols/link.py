@@ -1,7 +1,8 @@
 """The one AMP conversation that all daemons and clients hold, whichever side dialled.
 
 After `Hello`, messages travel as one stream, cut into `Batch` boxes wherever AMP's size limit
-falls. Only a window of that stream is in flight at a time, so `Pulse`s never queue behind much.
+falls. `Credit` bounds what the receiver must take of that stream. The window bounds what is on its
+way, so that `Pulse`s never queue behind much, however slow the link is.
 """
 
 from collections import deque
@@ -14,16 +15,29 @@ from twisted.protocols import amp
 from twisted.python.failure import Failure
 
 from jobmesh.protocols import grammar
-from jobmesh.protocols.boxes import BATCH, MAX_VALUE_BYTES, PULSE, BoxReader, StreamReader, box, with_length
+from jobmesh.protocols.boxes import (
+    BATCH,
+    HEADS,
+    MAX_VALUE_BYTES,
+    PROBE,
+    PULSE,
+    TAKEN,
+    BoxReader,
+    StreamReader,
+    box,
+    with_length,
+)
 from jobmesh.protocols.codec import Encoder, Message, Misfit, pack, unpack_untrusted
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.reactors import Reactor
+from jobmesh.protocols.window import LEAST_BYTES, Window
 
-PROTOCOL_VERSION = 1
+# A link speaks the newest that both sides know. So an upgraded controller adopts the tasks that older agents hold.
+OLDEST_VERSION, PROTOCOL_VERSION = 1, 2
 PULSE_SECONDS = 1.0
 SILENT_PULSES = 4  # that the dialling side lets pass before it tries a new link
 HELLO_PULSES = 10
-WINDOW_BYTES = 2**21
+CREDIT_BYTES = 2**21
 _FEW_PIECES = 16
 _REASON_LENGTH = 1000
 _HELLO_TAG = b"1"  # AMP numbers its questions, and this is the only one
@@ -31,8 +45,12 @@ _log = Logger()
 
 
 class Hello(amp.Command):
-    arguments: ClassVar = [(b"version", amp.Integer()), (b"role", amp.Unicode()), (b"greeting", amp.String())]
-    response: ClassVar = [(b"role", amp.Unicode()), (b"greeting", amp.String())]
+    response: ClassVar = [
+        (b"role", amp.Unicode()),
+        (b"greeting", amp.String()),
+        (b"newest", amp.Integer(optional=True)),
+    ]
+    arguments: ClassVar = [(b"version", amp.Integer()), *response]
     errors: ClassVar = {JobmeshError: b"REFUSED"}
 
 
@@ -55,6 +73,18 @@ class Pulse(amp.Command):
     requiresAnswer = False
 
 
+class Probe(amp.Command):
+    """Asks for a `Taken` at once, which tells the sender how long its stream takes to arrive."""
+
+    arguments: ClassVar = [(b"data", amp.String())]
+    requiresAnswer = False
+
+
+class Taken(amp.Command):
+    arguments: ClassVar = [(b"data", amp.String())]
+    requiresAnswer = False
+
+
 class Refuse(amp.Command):
     """Says why the link is about to be dropped. To send the same again would be of no use."""
 
@@ -62,7 +92,7 @@ class Refuse(amp.Command):
     requiresAnswer = False
 
 
-_COMMANDS = {command.commandName: command for command in (Hello, Batch, Credit, Pulse, Refuse)}
+_COMMANDS = {command.commandName: command for command in (Hello, Batch, Credit, Pulse, Probe, Taken, Refuse)}
 
 
 class Listener(Protocol):
@@ -91,6 +121,8 @@ class Link(amp.AMP):
         self.last_word = b""  # what the peer's survivor will write if the peer is killed
         self.heard_last_word = False
         self.descriptor = -1  # that this side's raw bytes are written to
+        self.version = OLDEST_VERSION  # of the protocol, as agreed
+        self.heard_at = 0.0  # when the peer's last bytes came
         self.silent_pulses = 0
         self.silence_limit: int | None = SILENT_PULSES if dialling else None
         self.hello_limit = HELLO_PULSES
@@ -102,7 +134,8 @@ class Link(amp.AMP):
         self._taken: list[Message] = []
         self._unsent: deque[memoryview] = deque()
         self._sources: deque[Iterator[Message]] = deque()
-        self._credit = WINDOW_BYTES
+        self._credit = CREDIT_BYTES
+        self._window: Window | None = None  # Version 1 has no probes.
         self._owed = 0
         self._paused = self._closing = False
         self._timer: IDelayedCall | None = None
@@ -126,7 +159,7 @@ class Link(amp.AMP):
             self._wire.write(b"".join(box(PULSE, b"" if item is None else self._encode(item))))
 
     def pause(self, paused: bool) -> None:
-        """Stops the peer's stream within a window. Heartbeats go on."""
+        """Stops the peer's stream within its credit. Heartbeats go on."""
         self._paused = paused
         self._grant()
 
@@ -154,17 +187,28 @@ class Link(amp.AMP):
 
     def _pump(self) -> None:
         boxes: list[bytes | memoryview] = []
+        window = self._window
         while self._credit > 0 and self.open and (self._unsent or self._draw()):
-            data = self._unsent.popleft()
-            if len(data) > MAX_VALUE_BYTES:
-                self._unsent.appendleft(data[MAX_VALUE_BYTES:])
-                data = data[:MAX_VALUE_BYTES]
-            self._credit -= len(data)
-            boxes += box(BATCH, data)
+            room = window.room if window else MAX_VALUE_BYTES
+            data = self._take_unsent(min(MAX_VALUE_BYTES, max(LEAST_BYTES, room))) if room > 0 else b""
+            if data:
+                self._credit -= len(data)
+                boxes += box(BATCH, data)
+            if window and window.sent(len(data)):
+                window.probed(self._reactor.seconds())
+                boxes += box(PROBE, b"")
+            if not data:
+                break
         if boxes:
             self._wire.write(b"".join(boxes))
         if self._closing and not self._unsent and self.open:
             self._wire.loseConnection()
+
+    def _take_unsent(self, most: int) -> memoryview:
+        data = self._unsent.popleft()
+        if len(data) > most:
+            self._unsent.appendleft(data[most:])
+        return data[:most]
 
     def _draw(self) -> bool:
         while self._sources:
@@ -177,7 +221,7 @@ class Link(amp.AMP):
         return False
 
     def _grant(self) -> None:
-        if self._owed >= WINDOW_BYTES // 4 and not self._paused and self.open:
+        if self._owed >= CREDIT_BYTES // 4 and not self._paused and self.open:
             size, self._owed = self._owed, 0
             self.callRemote(Credit, size=size)  # type: ignore[no-untyped-call]
 
@@ -185,6 +229,8 @@ class Link(amp.AMP):
         # Counting pulses, not seconds, keeps a stall of this process from passing for the peer's silence.
         self._timer = self._reactor.callLater(PULSE_SECONDS, self._tick)
         self.silent_pulses += 1
+        if self._window:
+            self._window.age()
         limit = self.silence_limit if self.listener else self.hello_limit
         if self._closing and self.silent_pulses > 1:
             self.drop("closed")
@@ -200,13 +246,15 @@ class Link(amp.AMP):
     def connectionMade(self) -> None:
         self._timer = self._reactor.callLater(PULSE_SECONDS, self._tick)
         if self._dialling:
-            greeting = pack(self._greeting)
-            hello = self.callRemote(Hello, version=PROTOCOL_VERSION, role=self._role, greeting=greeting)  # type: ignore[no-untyped-call]
+            hello = self.callRemote(Hello, version=OLDEST_VERSION, **self._introduction())  # type: ignore[no-untyped-call]
             hello.addCallback(lambda answer: self._meet(**answer)).addErrback(self._refused)
 
+    def _introduction(self) -> dict[str, object]:
+        return {"role": self._role, "greeting": pack(self._greeting), "newest": PROTOCOL_VERSION}
+
     @Hello.responder
-    def _hello(self, version: int, role: str, greeting: bytes) -> dict[str, object]:
-        if version != PROTOCOL_VERSION:
+    def _hello(self, version: int, role: str, greeting: bytes, newest: int | None) -> dict[str, object]:
+        if version > PROTOCOL_VERSION or (newest or version) < OLDEST_VERSION:
             raise JobmeshError(
                 f"it speaks version {PROTOCOL_VERSION} of the protocol, and this side {version}: "
                 "install the same jobmesh on both"
@@ -214,12 +262,12 @@ class Link(amp.AMP):
         if self.listener is not None:
             raise JobmeshError("a second Hello")
         try:
-            self._meet(role, greeting)
+            self._meet(role, greeting, newest or version)
         except JobmeshError as error:
             raise JobmeshError(str(error)[:_REASON_LENGTH]) from None  # AMP could not send a longer one.
-        return {"role": self._role, "greeting": pack(self._greeting)}
+        return self._introduction()
 
-    def _meet(self, role: str, greeting: bytes) -> None:
+    def _meet(self, role: str, greeting: bytes, newest: int | None) -> None:
         if self.certified_role is not None and (role == "agent") != (self.certified_role == "agent"):
             raise JobmeshError(f"the {role} holds the wrong certificate: {self.certified_role}.pem")
         try:
@@ -227,6 +275,8 @@ class Link(amp.AMP):
             grammar.check_greeting(role, unpacked)
         except Misfit as fault:
             raise JobmeshError(f"the {role}'s greeting is malformed: {fault}") from None
+        self.version = min(PROTOCOL_VERSION, newest or OLDEST_VERSION)
+        self._window = Window() if self.version >= 2 else None
         self._read = grammar.reader(role, self._role)
         self.listener = self._welcome(self, role, unpacked)
 
@@ -247,7 +297,7 @@ class Link(amp.AMP):
 
     def dataReceived(self, data: bytes) -> None:
         if self.listener and not self._closing:
-            self.silent_pulses = 0
+            self.silent_pulses, self.heard_at = 0, self._reactor.seconds()
         try:
             for head, content in self._boxes.feed(data):
                 if self.dropped:
@@ -278,9 +328,16 @@ class Link(amp.AMP):
             raise Misfit("it came before Hello")
         if head == BATCH:
             self._owed += len(data)
-            if self._owed > WINDOW_BYTES + MAX_VALUE_BYTES:
+            if self._owed > CREDIT_BYTES + MAX_VALUE_BYTES:
                 raise Misfit("it is past the sender's credit")
             self._taken += map(self._read, self._stream.feed(data))
+        elif head == PROBE:
+            self._wire.write(b"".join(box(TAKEN, b"")))
+        elif head == TAKEN:
+            if not (self._window and self._window.awaits_answer):
+                raise Misfit("it answers a probe that was not sent")
+            self._window.answered(self._reactor.seconds(), has_more=bool(self._unsent) and self._credit > 0)
+            self._pump()
         elif data:
             self._taken.append(self._read(unpack_untrusted(data)))
 
@@ -309,8 +366,8 @@ class Link(amp.AMP):
                 raise Misfit(f"{name.decode()} has a missing or bad argument ({error})") from None
             if name == b"Hello" and (self._dialling or amp.ASK not in box):
                 raise Misfit("Hello is for the side that dialled, and asks for an answer")
-        if name in (b"Batch", b"Pulse"):  # with its keys in another order than ours
-            self._take(BATCH if name == b"Batch" else PULSE, box[b"data"])
+        if name in HEADS:  # with its keys in another order than ours
+            self._take(HEADS[name], box[b"data"])
         else:
             super().ampBoxReceived(box)  # type: ignore[no-untyped-call]
 

@@ -14,7 +14,7 @@ from twisted.python.failure import Failure
 from jobmesh.agent.keeper.frames import FrameReader, frame
 from jobmesh.protocols.boxes import with_length
 from jobmesh.protocols.codec import Decoder, Encoder, pack, to_row
-from jobmesh.protocols.link import WINDOW_BYTES, Batch, Credit, Link, Pulse
+from jobmesh.protocols.link import CREDIT_BYTES, Batch, Credit, Link, Pulse
 from jobmesh.protocols.messages import Beat, Facts, Output, Report
 from jobmesh.protocols.spool import MEMORY_BYTES, Spool
 from tests.support.programs import run_program
@@ -89,7 +89,7 @@ def test_a_paused_reader_holds_the_sender_up_but_not_its_heartbeat():
     for _ in range(20):
         pair.clock.advance(1)
         pair.pump()
-    assert len(drawn) <= WINDOW_BYTES // 100_000 + 2 and pair.far.messages.count(pair.near.beat) == 20
+    assert len(drawn) <= CREDIT_BYTES // 100_000 + 2 and pair.far.messages.count(pair.near.beat) == 20
     pair.far.link.pause(False)
     pair.pump()
     assert len(pair.far.messages) == 220 and pair.near.link.open
@@ -162,7 +162,7 @@ def test_nothing_is_taken_before_hello_or_past_the_credit():
     assert side.transport.disconnected and "before Hello" in side.link.reason
     pair = Pair()
     pair.far.link.pause(True)
-    pair.far.link.dataReceived(message(to_row(output(2 * WINDOW_BYTES))))
+    pair.far.link.dataReceived(message(to_row(output(2 * CREDIT_BYTES))))
     assert "past the sender's credit" in pair.far.link.reason
 
 

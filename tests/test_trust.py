@@ -107,9 +107,10 @@ def test_no_certificate_and_plain_text_get_nowhere(mesh):
 
 
 async def test_another_protocol_version_is_refused_by_name(mesh, home, monkeypatch):
+    monkeypatch.setattr(link, "OLDEST_VERSION", 99)
     monkeypatch.setattr(link, "PROTOCOL_VERSION", 99)
     reason = await greet(mesh.agent().port, credentials.load(str(home / "client.pem"), "client"))
-    assert "version 1 of the protocol, and this side 99" in reason
+    assert "version 2 of the protocol, and this side 99" in reason
 
 
 def test_an_agents_certificate_cannot_submit_to_a_controller(mesh, home):
