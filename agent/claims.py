@@ -1,22 +1,30 @@
 """Which staged files are ours to delete, and whether any task still uses them.
 
-Hosts may share a disk, so this is kept on that disk. A hidden file beside each staged path lists what we
-made there. Every task that uses the path holds a shared lock on it, and the last to let go deletes what is
-listed. A killed agent's locks go with it, and its list stays for the task's next attempt.
+Hosts may share a disk, so this is kept on that disk, in a hidden folder beside each staged path. Every task that
+uses the path holds a `Presence` there, which lists what it has made. It renames that before it looks for the others,
+and the last to leave deletes what is listed. A killed agent's lists stay for the task's next attempt.
+
+    using-TASK-ATTEMPT-RANDOM    a task that uses the path
+    leaving-RANDOM               while it is held, one that may be deleting; after that, only a list
+    retired-RANDOM               the list of an attempt that a later one has replaced
 """
 
-import fcntl
 import hashlib
 import os
 import stat
+import time
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
 import msgpack
 
 from jobmesh.protocols.parcels import CLAIM_PREFIX, names_in
+from jobmesh.protocols.presence import Presence, Watch, probe, read_presence
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_USING, _LEAVING, _RETIRED = b"using-", b"leaving-", b"retired-"
+_ABANDONED_SECONDS = 48 * 3600  # No frozen agent comes back to its tasks after this, and no clock is so far off.
+_MOST_TRIES = 300
 Stamp = tuple[int, int, int] | None  # None for a folder, which is deleted only when it is empty
 
 
@@ -40,103 +48,123 @@ def listing(*tops: bytes) -> dict[bytes, Stamp]:
 
 
 @lru_cache(256)
-def _ledger_path(path: bytes) -> bytes:
+def _folder_of_claims(path: bytes) -> bytes:
     folder, name = os.path.split(path)
-    return os.path.join(folder, CLAIM_PREFIX + hashlib.blake2b(name, digest_size=8).hexdigest().encode())
+    return os.path.join(folder, CLAIM_PREFIX + hashlib.blake2b(name, digest_size=9).hexdigest().encode())
 
 
-def _open_ledger(path: bytes, flags: int = 0) -> int | None:
-    try:
-        ledger = os.open(_ledger_path(path), os.O_RDWR | os.O_APPEND | os.O_NOFOLLOW | flags, 0o600)
-    except OSError:
-        return None
-    if os.fstat(ledger).st_uid == os.geteuid():
-        return ledger
-    os.close(ledger)
-    return None
+def _claims_on(path: bytes, kind: bytes = b"") -> list[bytes]:
+    folder = _folder_of_claims(path)
+    return [folder + b"/" + name for name in os.listdir(folder) if name.startswith(kind)]
 
 
-def _locks(ledger: int, how: int) -> bool:
-    try:
-        fcntl.flock(ledger, how)
-    except OSError:
-        return False
-    return True
+def _random_name() -> bytes:
+    return os.urandom(8).hex().encode()
 
 
-def _is_current(ledger: int, path: bytes) -> bool:
-    try:
-        return os.path.samestat(os.fstat(ledger), os.lstat(_ledger_path(path)))
-    except OSError:
-        return False
-
-
-def _append(ledger: int, path: bytes, entries: Iterable[tuple[bytes, Stamp]]) -> None:
-    """Names are relative, since hosts may mount the disk in different places."""
-    folder = os.path.join(os.path.dirname(path), b"")
-    rows = [(entry.removeprefix(folder), stamp) for entry, stamp in entries]
-    try:
-        if rows:
-            os.write(ledger, msgpack.packb((FORMAT_VERSION, rows)))
-    except OSError:
-        pass  # What is not listed is kept.
+def _is_in_use(claim: bytes) -> bool:
+    """In doubt it is. Another host's silence proves nothing, since its task may only be suspended."""
+    held, touched = probe(claim)
+    return time.time() - touched / 1e9 < _ABANDONED_SECONDS if held is None else held
 
 
 class Claim:
-    """Where the hidden file cannot be made or locked, nothing is deleted."""
+    """Where the hidden folder cannot be made, nothing is deleted."""
 
-    def __init__(self, path: bytes, cleanup: bool) -> None:
-        """Without `cleanup` it only keeps others from deleting what they have made."""
-        self._path, self._cleanup = path, cleanup
+    def __init__(self, path: bytes, cleanup: bool, task: str = "", attempt: int = 0, wait: bool = True) -> None:
+        """Without `cleanup` it only keeps others from deleting what they have made.
+
+        It stands in for the claims of the `task`'s earlier attempts, none of which will run again.
+        """
+        self._path, self._cleanup, self._attempt = path, cleanup, attempt
+        self._task = _USING + hashlib.blake2b(task.encode(), digest_size=8).hexdigest().encode() + b"-"
         self._made: dict[bytes, Stamp] = {}
-        while (ledger := _open_ledger(path, os.O_CREAT if cleanup else 0)) is not None:
-            if not _locks(ledger, fcntl.LOCK_SH):
-                self._close(ledger, delete=True)
-                ledger = None
-                break
-            if _is_current(ledger, path):
-                break
-            os.close(ledger)
-        self._ledger = ledger
+        self._has_list = False
+        self._presence: Presence | None = None
+        try:
+            self._presence = self._arrive()
+            watch = Watch()
+            while wait and self._presence is not None and watch.is_any_held(_claims_on(path, _LEAVING)):
+                time.sleep(0.002)
+        except OSError:
+            pass
+
+    def _arrive(self) -> Presence | None:
+        folder = _folder_of_claims(self._path)
+        for tries in range(_MOST_TRIES):
+            try:
+                if self._cleanup:
+                    os.mkdir(folder, 0o700)
+            except FileExistsError:
+                pass
+            try:
+                status = os.lstat(folder)
+                if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid():
+                    return None
+                return Presence(b"%s/%s%d-%s" % (folder, self._task, self._attempt, _random_name()), 0o600)
+            except FileNotFoundError:  # The last user has just removed it, which a cache may be slow to show.
+                if not self._cleanup:
+                    return None
+                time.sleep(0.01 if tries else 0)
+        return None
 
     def made(self, entries: dict[bytes, Stamp], however_changed: bool = False) -> None:
         """A file is deleted only if it is still as it was, unless `however_changed`."""
-        if self._cleanup and self._ledger is not None:
-            _append(self._ledger, self._path, entries.items())
+        if self._cleanup:
+            self._list(entries)
             self._made.update(entries if however_changed else ())
+
+    def _list(self, entries: dict[bytes, Stamp]) -> None:
+        """Names are relative, since hosts may mount the disk in different places."""
+        folder = os.path.join(os.path.dirname(self._path), b"")
+        rows = [(entry.removeprefix(folder), stamp) for entry, stamp in entries.items()]
+        try:
+            if rows and self._presence is not None:
+                self._presence.add(msgpack.packb((FORMAT_VERSION, rows)))
+                self._has_list = True
+        except OSError:
+            pass  # What is not listed is kept.
 
     def release(self) -> list[bytes]:
         """Returns the folders of ours that could not go yet."""
-        ledger, self._ledger = self._ledger, None
-        if ledger is None:
+        if self._presence is None:
             return []
         now = listing(*(path for path, stamp in self._made.items() if stamp))
-        _append(
-            ledger, self._path, [(path, stamp) for path, stamp in now.items() if self._made.get(path, stamp) != stamp]
-        )
-        _locks(ledger, fcntl.LOCK_UN)
-        last = _locks(ledger, fcntl.LOCK_EX | fcntl.LOCK_NB) and _is_current(ledger, self._path)
+        self._list({path: stamp for path, stamp in now.items() if self._made.get(path, stamp) != stamp})
+        presence, self._presence, folder = self._presence, None, _folder_of_claims(self._path)
         try:
-            return self._delete(set(self._read(ledger))) if last else []
-        finally:
-            self._close(ledger, delete=last)
-
-    def _close(self, ledger: int, delete: bool) -> None:
-        try:
-            if delete:
-                os.unlink(_ledger_path(self._path))
+            presence.move(folder + b"/" + _LEAVING + _random_name())
+            claims = [self._retire_if_earlier(claim) for claim in _claims_on(self._path)]
+            if any(_is_in_use(claim) for claim in claims if claim.startswith(folder + b"/" + _USING)):
+                return []
+            left = self._delete({entry for claim in claims for entry in self._read(claim)})
+            self._has_list = False
+            for claim in claims:
+                if claim != presence.path:
+                    _remove(claim)
+            return left
         except OSError:
-            pass  # The task has removed the folder.
-        os.close(ledger)
+            return []  # The task has removed the folder, or a later attempt has stood in for this one.
+        finally:
+            presence.leave() if self._has_list else presence.remove()
+            remove_empty([folder])
 
-    def _read(self, ledger: int) -> Iterator[tuple[bytes, Stamp]]:
+    def _retire_if_earlier(self, claim: bytes) -> bytes:
+        """Returns its path."""
+        folder, name = os.path.split(claim)
+        if not name.startswith(self._task) or int(name.split(b"-")[2]) >= self._attempt:
+            return claim
+        os.rename(claim, retired := folder + b"/" + _RETIRED + _random_name())
+        return retired
+
+    def _read(self, claim: bytes) -> Iterator[tuple[bytes, Stamp]]:
         records = msgpack.Unpacker(use_list=False, max_buffer_size=0)
         try:
-            records.feed(os.pread(ledger, os.fstat(ledger).st_size, 0))
+            records.feed(read_presence(claim)[1])
             for version, rows in records:
                 if version == FORMAT_VERSION:
                     yield from ((os.path.join(os.path.dirname(self._path), name), stamp) for name, stamp in rows)
-        except (OSError, ValueError, TypeError, msgpack.UnpackException):
+        except (ValueError, TypeError, msgpack.UnpackException):
             pass
 
     def _delete(self, entries: set[tuple[bytes, Stamp]]) -> list[bytes]:
@@ -144,31 +172,36 @@ class Claim:
         for folder in folders:
             if os.path.isdir(folder) and not os.access(folder, os.W_OK | os.X_OK) and not os.path.islink(folder):
                 os.chmod(folder, 0o700)
-        unclaimed = {self._path, b"/"}
+        heirs: dict[bytes, Claim | None] = {self._path: None}
         for path, stamp in entries:
             try:
-                if stamp and stamp == _stamp(path) and not _bequeath(path, stamp, unclaimed):
-                    os.unlink(path)
+                if stamp and stamp == _stamp(path):
+                    heir = _heir(path, heirs)
+                    heir._list({path: stamp}) if heir else os.unlink(path)
             except OSError:
                 pass
+        for heir in filter(None, heirs.values()):
+            folders += heir.release()
         return remove_empty(folders)
 
 
-def _bequeath(path: bytes, stamp: Stamp, unclaimed: set[bytes]) -> bool:
-    """Passes a file on to a task that uses it under another claim: by itself, or as part of a folder."""
-    claimed = path
-    while claimed != b"/":
-        has_ledger = claimed not in unclaimed and os.access(_ledger_path(claimed), os.F_OK)
-        if has_ledger and (ledger := _open_ledger(claimed)) is not None:
-            try:
-                if not _locks(ledger, fcntl.LOCK_EX | fcntl.LOCK_NB):
-                    _append(ledger, claimed, [(path, stamp)])
-                    return True
-            finally:
-                os.close(ledger)
-        unclaimed.add(claimed)
-        claimed = os.path.dirname(claimed)
-    return False
+def _heir(path: bytes, known: dict[bytes, Claim | None]) -> Claim | None:
+    """A claim of ours beside those of tasks that use the file under another name: by itself, or as part of a folder."""
+    while path != b"/":
+        if path not in known:
+            is_used = os.access(_folder_of_claims(path), os.R_OK) and any(map(_is_in_use, _claims_on(path, _USING)))
+            known[path] = Claim(path, cleanup=False, wait=False) if is_used else None
+        if known[path]:
+            return known[path]
+        path = os.path.dirname(path)
+    return None
+
+
+def _remove(claim: bytes) -> None:
+    try:
+        os.unlink(claim)
+    except FileNotFoundError:
+        pass
 
 
 def remove_empty(folders: Iterable[bytes]) -> list[bytes]:

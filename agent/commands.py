@@ -14,7 +14,8 @@ from jobmesh.agent.keeper.launch import why_unstartable
 from jobmesh.agent.model import NEVER, Attempt, Family, Lane
 from jobmesh.agent.programs import with_programs
 from jobmesh.agent.surroundings import directory, fill_blanks, lane_environment
-from jobmesh.protocols.staging import Staging, kernel_id
+from jobmesh.protocols.presence import kernel_id
+from jobmesh.protocols.staging import Staging
 from jobmesh.protocols.tasks import BROKEN, EXITED, NOTES, OUT_OF_MEMORY, STDERR, Command
 
 if TYPE_CHECKING:

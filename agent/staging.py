@@ -16,9 +16,10 @@ from jobmesh.agent.leftovers import Leftovers, off_reactor, paths, threads, wake
 from jobmesh.agent.model import Attempt, Lane
 from jobmesh.agent.receipts import SentOutput
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.parcels import Item, Parcel, Receiver, describe, survey
+from jobmesh.protocols.parcels import Item, Parcel, Receiver, describe, is_there, survey
+from jobmesh.protocols.presence import kernel_id
 from jobmesh.protocols.spool import CHUNK_BYTES, spool_failure
-from jobmesh.protocols.staging import CALLERS, NODES, PERHAPS_CALLERS, Anchor, Staging, Transfer, kernel_id, resolve
+from jobmesh.protocols.staging import CALLERS, NODES, PERHAPS_CALLERS, Anchor, Staging, Transfer, resolve
 from jobmesh.protocols.tasks import BROKEN, CANCELLED, EXITED, FILES
 
 if TYPE_CHECKING:
@@ -176,7 +177,7 @@ class Stage:
     def _claim_outputs(self) -> None:
         for _, path, owner in self._outputs:
             if owner == NODES:
-                self._claims.append(Claim(path, cleanup=True))
+                self._hold(path)
                 self._folders.update(_missing_folders(os.path.dirname(path)))
                 self._before[path] = listing(path)
 
@@ -223,7 +224,12 @@ class Stage:
         if self._inputs[path][0].base and not self._staging.scratch:
             bases = self._leftovers.bases
             return bases.get(path) or bases.setdefault(path, Claim(path, self._staging.cleanup))
-        self._claims.append(Claim(path, self._staging.cleanup))
+        return self._hold(path)
+
+    def _hold(self, path: bytes) -> Claim:
+        attempt = self._attempt
+        task = f"{attempt.family.session.controller} {attempt.family.job} {attempt.task}"
+        self._claims.append(Claim(path, self._staging.cleanup, task, attempt.number))
         return self._claims[-1]
 
     def _place(self, path: bytes, claim: Claim | None) -> bytes:
@@ -320,7 +326,7 @@ class Stage:
 
 def _version(path: bytes) -> bytes:
     try:
-        return survey(path)[0]
+        return survey(path)[0] if is_there(path) else b""
     except OSError:
         return b""
 

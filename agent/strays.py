@@ -6,7 +6,7 @@ import time
 
 from jobmesh.agent.keeper import marks, processes
 from jobmesh.protocols.census import Census
-from jobmesh.protocols.staging import kernel_id
+from jobmesh.protocols.presence import kernel_id
 
 EXIT_SECONDS = 1.0  # One that takes longer is stuck in the kernel, and runs no more code of its own.
 MOST_LISTINGS = 8

@@ -14,7 +14,8 @@ from jobmesh.controller.client import JobHandle
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import Output
 from jobmesh.protocols.parcels import Item, Parcel, Receiver, describe, survey
-from jobmesh.protocols.staging import Anchor, Staging, Transfer, kernel_id, resolve
+from jobmesh.protocols.presence import kernel_id
+from jobmesh.protocols.staging import Anchor, Staging, Transfer, resolve
 from jobmesh.protocols.tasks import BROKEN, INLINE_BYTES, Command, Result
 
 _DROPPED_TOGETHER = 64  # small blobs: a message to the nodes for each would cost more than sending it did

@@ -40,6 +40,21 @@ def names_in(folder: bytes) -> list[bytes]:
     return sorted(name for name in os.listdir(folder) if not name.startswith((PART_PREFIX, CLAIM_PREFIX)))
 
 
+def is_there(path: bytes) -> bool:
+    """A cache may still show what another host has deleted, but it cannot open that."""
+    try:
+        mode = os.lstat(path).st_mode
+        if stat.S_ISREG(mode):
+            os.close(os.open(path, os.O_RDONLY))
+        elif stat.S_ISDIR(mode):
+            with os.scandir(path) as entries:
+                if next(entries, None) is None:
+                    os.statvfs(path)  # The C library lists a deleted folder as an empty one.
+    except OSError as error:
+        return error.errno not in (errno.ENOENT, errno.ESTALE) and os.path.lexists(path)
+    return True
+
+
 def _stays_inside(name: bytes, target: bytes) -> bool:
     """Only leading `..`s can be judged by their count, since a later one may follow another link."""
     steps = [step for step in target.split(b"/") if step not in (b"", b".")]
@@ -301,7 +316,7 @@ def _sync(path: bytes) -> None:
 
 def _merge(item: _Arrival, name: bytes, new: list[bytes], through_links: bool) -> None:
     source, target = item.path(name), item.target(name)
-    existed = os.path.lexists(target)
+    existed = is_there(target)
     if name not in item.folders:
         if existed and os.path.isdir(target):
             raise OSError(0, "a folder is in its place", source, None, target)

@@ -1,7 +1,6 @@
 """What a command says about its files, and how a node tells whether it sees the caller's own."""
 
 import os
-from functools import cache
 from typing import Any, NamedTuple
 
 # Whose file a path on the node names.
@@ -64,13 +63,3 @@ def resolve(real_folder: bytes, path: bytes) -> bytes:
         if step in (b"", b".", b"..") or os.path.islink(resolved):
             return os.path.realpath(os.path.join(real_folder, path))
     return resolved
-
-
-@cache
-def kernel_id() -> bytes:
-    """Equal only where device numbers mean the same. Empty on a system that can be no node."""
-    try:
-        with open("/proc/sys/kernel/random/boot_id", "rb") as file:
-            return file.read().strip()
-    except OSError:
-        return b""
