@@ -146,9 +146,9 @@ class Product(NamedTuple):
 
     path: bytes
     shelf: bytes  # where the file from before goes; empty to move nothing
-    scrap: bytes  # where an earlier attempt's file goes
-    marker: bytes  # a file that exists from the start of an attempt until one has succeeded
-    permit: bytes  # a file on which each attempt holds a shared lock; without it none starts
+    scrap: bytes  # with a number after it, where a file goes that is not provably an earlier attempt's
+    marker: bytes  # a `Presence` from the start of an attempt until one has succeeded, with a note of what it left
+    permit: bytes  # a file without which no attempt starts
     wait: float  # seconds that the product has to appear after the command has succeeded; 0 if it need not
     reads: Sequence[bytes]  # folders in which other nodes may just have made the command's input
 

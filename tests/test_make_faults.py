@@ -8,7 +8,7 @@ import pytest
 
 from jobmesh.make import store
 from jobmesh.protocols.errors import JobmeshError
-from tests.support.builds import make, mariofile, read, reasons, refusal, tree, write
+from tests.support.builds import make, mariofile, read, reasons, refusal, set_aside, tree, write
 from tests.support.daemons import ask
 from tests.support.processes import (
     MARK,
@@ -113,6 +113,66 @@ def test_the_last_good_target_comes_back(rebuilding, how):
     assert reasons()["half"] == "its last attempt did not finish"
 
 
+@pytest.mark.parametrize("how", ["client killed", "all killed"])
+@pytest.mark.parametrize("earlier", ["halves", "rebuilding"])
+def test_a_target_written_by_hand_after_a_kill_is_never_deleted(request, earlier, how):
+    request.getfixturevalue(earlier)
+    interrupt(halfway(), how)
+    wait_until(lambda: not marked_processes(os.environ[MARK]))
+    write({"half": "by hand\n", "go": ""})
+    told = make("first").stderr
+    if how == "client killed":
+        assert "half was changed after its command had stopped" in told and read("half") == "by hand\n"
+    else:
+        assert "is kept as .half.jobmesh-failed" in told
+    told = make("half").stderr
+    (kept,) = [name for name, text in tree().items() if text == "by hand\n"]
+    assert f"kept as {kept}" in told and read("half").endswith("end\n")
+
+
+@pytest.mark.parametrize("how", ["failure", "ctrl-c", "client killed"])
+@pytest.mark.parametrize("edited", [False, True])
+def test_what_a_stopped_command_wrote_goes_in_the_end_unless_it_is_edited(rebuilding, how, edited):
+    interrupt(halfway(), how)
+    make("first")
+    write({"go": "", **({".half.jobmesh-failed": "salvaged\n"} if edited else {})})
+    assert ("kept as" in make().stderr) == edited
+    assert [text for name, text in tree().items() if name.startswith(".")] == ["salvaged\n"] * edited
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_an_edit_to_a_target_that_was_finished_without_its_client_is_never_deleted(rebuilding, number):
+    build = halfway("--port", "1", "half")
+    build.send_signal(number)
+    write({"go": ""})
+    jobmesh("wait", "1")
+    write({"half": "by hand\n"})
+    build.send_signal(signal.SIGCONT)
+    build.communicate()
+    assert "it is kept as .half.jobmesh-" in make("--force", "half").stderr
+    assert set_aside() == ["by hand\n"]
+
+
+def test_what_is_in_a_targets_place_after_its_node_is_lost_is_kept(mesh, halves):
+    agents, nodes = two_nodes(mesh)
+    build = halfway(*nodes, "--node-timeout", "3")
+    lost, pid = lines("starts")[0].split()
+    agents[lost].signal(signal.SIGSTOP)
+    keeper = int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
+    kill(keeper, signal.SIGSTOP)
+    write({"half": "by hand\n"})
+    for doomed in (int(pid), keeper, agents[lost].pid):
+        kill(doomed)
+    write({"go": ""})
+    assert "when it started again is kept as .half.jobmesh-" in ended(build, 0)
+    assert (read("half"), set_aside()) == ("start old\nend\n", ["by hand\n"])
+
+
+def test_a_rule_may_delete_the_records():
+    mariofile("clean:\n    rm -r .jobmesh\n")
+    assert make().stderr == ""
+
+
 def test_no_damage_to_a_journal_passes_a_half_written_target(halves):
     interrupt(halfway(), "all killed")
     (journal,) = Path(".jobmesh/builds").glob("*/journal")
@@ -129,8 +189,8 @@ def test_no_damage_to_a_journal_passes_a_half_written_target(halves):
     assert known[0] == refused and known[len(whole) - 1] == recovered
     assert all(found in (refused, recovered) for found in known)
     assert list(reasons()) == ["half", "after"]
-    journal.write_bytes(whole.replace(b"make 1\n", b"make 2\n", 1))
-    assert "journal has format 2" in refusal()
+    journal.write_bytes(whole.replace(b"make 2\n", b"make 3\n", 1))
+    assert "journal has format 3" in refusal()
 
 
 def test_a_target_may_appear_late_but_must_appear():
@@ -214,6 +274,22 @@ def test_how_many_run_at_once(variables, arguments, most):
     make(*arguments)
     changes = list(map(int, lines("ledger")))
     assert max(sum(changes[:end]) for end in range(len(changes))) == most
+
+
+def test_undeclared_gpus_are_those_of_a_node(mesh):
+    mariofile("""
+        DEFAULT: 1 2
+        [train]
+        RESOURCES_gpus = 2
+        \\d:
+            echo $JOBMESH_NODE $CUDA_VISIBLE_DEVICES | tee -a starts > ${TARGET}
+            until [ $(wc -l < starts) = 2 ]; do sleep 0.02; done
+    """)
+    plain = mesh.agent("plain", "--resource", "gpus=1").url
+    assert "no node has 2 gpus: the most is 1. Lower its RESOURCES_gpus" in refusal("-S", plain)
+    large = mesh.agent("large", env={**os.environ, "CUDA_VISIBLE_DEVICES": "0,1,2,3"}).url
+    make("-S", f"{plain},{large}")
+    assert {read("1"), read("2")} == {"large 0,1\n", "large 2,3\n"}
 
 
 def two_nodes(mesh):

@@ -279,9 +279,9 @@ def test_capacities():
     write({"client.cfg": "[DEFAULT]\nlog = x\n[resources]\ndisk = 1\n"})
     assert refusal("-n") == "mario.ini:5: [DEFAULT] needs 2 of disk, and client.cfg declares only 1"
     write({"luigi.cfg": "\ufeff[Resources]\r\nDisk: 5  # ours\r\n"})
-    assert Resources().demand(rule) == (3, (("db", 1, 1), ("disk", 2, 5)))
+    assert Resources().demand(rule) == (3, (("db", 1, 1), ("disk", 2, 5)), ())
     write({"luigi.cfg": "[resources]\ndisk = 2\ncpus = 64\n"})
-    assert Resources().demand(rule) == (1, (("cpus", 3, 64), ("db", 1, 1), ("disk", 2, 2)))
+    assert Resources().demand(rule) == (1, (("cpus", 3, 64), ("db", 1, 1), ("disk", 2, 2)), ())
     write({"luigi.cfg": "[resources]\ndisk = lots\n"})
     assert refusal().startswith("luigi.cfg: the capacity of disk must be a whole number")
 

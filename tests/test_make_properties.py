@@ -97,5 +97,5 @@ def test_any_text_gives_a_plan_or_a_message(content, configuration):
         assert all(file.command is not None for file in plan.targets)
     with contextlib.suppress(JobmeshError):
         Path("mario.ini").write_text("RESOURCES_a = 1\nout:\n")
-        _, ((name, amount, capacity),) = Resources().demand(Rulebook(mariofile.read("mario.ini")).find("out"))
+        ((name, amount, capacity),) = Resources().demand(Rulebook(mariofile.read("mario.ini")).find("out")).counters
         assert (name, amount) == ("a", 1) and set(str(capacity)) == {"1"}

@@ -219,9 +219,9 @@ def test_records_of_another_format_or_with_damage_are_refused(chain):
     make()
     records = Path(".jobmesh/records")
     whole = records.read_bytes()
-    records.write_bytes(whole.replace(b"make 1\n", b"make 2\n", 1))
-    assert "has format 2, and this version of jobmesh reads format 1" in refusal()
-    for damaged in (b"", whole[:-9], whole.replace(b"make 1", b"make \0"), whole[:40] + bytes(20) + whole[60:]):
+    records.write_bytes(whole.replace(b"make 2\n", b"make 3\n", 1))
+    assert "has format 3, and this version of jobmesh reads format 2" in refusal()
+    for damaged in (b"", whole[:-9], whole.replace(b"make 2", b"make \0"), whole[:40] + bytes(20) + whole[60:]):
         records.write_bytes(damaged)
         assert refusal().startswith(".jobmesh/records is damaged")
     records.unlink()

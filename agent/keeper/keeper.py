@@ -87,6 +87,8 @@ class Keeper:
         finally:
             if not self._retired:
                 self._kill_all()
+                if self._task is not None and self._task.guard is not None:
+                    self._task.guard.end(succeeded=False)
         if self._retired:
             self._outlast()
 
@@ -131,6 +133,8 @@ class Keeper:
             return 0.0
         if now >= self._lease and self._suspended is None:
             self._suspended = processes.suspend_tree()
+            if task.guard is not None:
+                task.guard.suspended()
         if now >= task.check_memory_at:
             task.check_memory_at = now + MEMORY_CHECK_SECONDS
             if processes.tree_memory(exact=False) > self._memory:
@@ -201,6 +205,8 @@ class Keeper:
             for pid in reversed(self._suspended):  # children first, so that no shell sees a stopped job
                 processes.send_signal(pid, _signal.SIGCONT)
             self._suspended = None
+            if self._task is not None and self._task.guard is not None:
+                self._task.guard.resumed()
 
     def _stop(self, ticket: int, grace: float) -> None:
         task = self._task

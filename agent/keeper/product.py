@@ -6,16 +6,18 @@ The fields are those of `tasks.Product`. Paths are relative to the task's direct
 from __future__ import annotations
 
 import errno
-import fcntl
 import os
 
 from jobmesh.agent.keeper.launch import LaunchError
+from jobmesh.protocols import signatures
+from jobmesh.protocols.presence import Presence, read_presence
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
 LOOK_AGAIN_SECONDS = 0.05
+_STARTING, _SUCCEEDED = signatures.STARTING.encode(), signatures.SUCCEEDED.encode()
 
 
 class Guard:
@@ -24,50 +26,75 @@ class Guard:
     ) -> None:
         self._path, self._shelf, self._scrap, self._marker = path, shelf, scrap, marker
         self._permit, self._wait, self._reads = permit, wait, reads
-        self._lock: int | None = None
+        self._presence: Presence | None = None
         self._deadline: float | None = None
-        self._absent = False
+        self._absent = self._suspended = False
 
     def begin(self) -> None:
         try:
-            self._take_permit()
+            presence = self._take_permit()
             for folder in self._reads:
                 _refresh(folder)
             self._clear_the_way()
             # Only now, so that what a marker stands beside is never the file from before.
-            os.close(os.open(self._marker, os.O_WRONLY | os.O_CREAT, 0o666))
+            presence.move(self._marker)
         except OSError as error:
-            name = os.fsdecode(error.filename or self._permit)
+            name = os.fsdecode(error.filename or self._marker)
             raise LaunchError(f"cannot prepare for it: {name}: {error.strerror}") from None
 
-    def _take_permit(self) -> None:
+    def _take_permit(self) -> Presence:
+        """It shows itself first, since whoever withdraws the permit looks for attempts afterwards."""
         try:
-            self._lock = os.open(self._permit, os.O_RDONLY)
-            fcntl.flock(self._lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            os.stat(self._permit)  # It may have been withdrawn between the two.
+            try:
+                self._presence = Presence(self._marker + _STARTING)
+            except FileExistsError:  # An earlier attempt was killed just here.
+                os.unlink(self._marker + _STARTING)
+                self._presence = Presence(self._marker + _STARTING)
+            os.close(os.open(self._permit, os.O_RDONLY))
         except OSError as error:
-            if error.errno not in (errno.ENOENT, errno.ESTALE, errno.EWOULDBLOCK):
+            if error.errno not in (errno.ENOENT, errno.ESTALE):
                 raise
             raise LaunchError(
                 f"this node does not see {os.fsdecode(self._permit)}: "
                 "it does not share the directory, or the command that submitted the task has ended"
             ) from None
+        return self._presence
 
     def _clear_the_way(self) -> None:
         folder = os.path.dirname(self._path)
         if not _refresh(folder):
             os.makedirs(folder, exist_ok=True)
         elif self._shelf and _exists(self._path):
-            if not _exists(self._marker) and not _exists(self._shelf):
+            markers = [marker for marker in (self._marker, self._marker + _SUCCEEDED) if _exists(marker)]
+            if not markers and not _exists(self._shelf):
                 os.rename(self._path, self._shelf)
-                return
-            if os.path.isdir(self._scrap) and not os.path.islink(self._scrap):
-                import shutil
+            elif markers and self._is_as_noted(markers[0]):
+                _remove(self._path)
+            else:
+                number = 1
+                while _exists(kept := b"%s%d" % (self._scrap, number)):
+                    number += 1
+                os.rename(self._path, kept)
 
-                shutil.rmtree(self._scrap)
-            elif _exists(self._scrap):
-                os.unlink(self._scrap)
-            os.rename(self._path, self._scrap)
+    def _is_as_noted(self, marker: bytes) -> bool:
+        noted = signatures.last_noted(read_presence(marker)[1])
+        return noted is not None and signatures.are_alike(noted, signatures.signature(os.fsdecode(self._path)))
+
+    def suspended(self) -> None:
+        """The attempt may never wake, and from now on the path may be a successor's."""
+        self._note()
+        self._suspended = True
+
+    def resumed(self) -> None:
+        self._suspended = False
+
+    def _note(self) -> None:
+        """What the attempt has left, which only this can prove to be its own."""
+        try:
+            if self._presence is not None and self._shelf and not self._suspended:
+                self._presence.add(signatures.note_on(os.fsdecode(self._path)))
+        except OSError:
+            pass  # Then nobody deletes it.
 
     def is_awaited(self, now: float) -> bool:
         """After the command has succeeded: whether its file is missing, and may yet appear."""
@@ -81,19 +108,34 @@ class Guard:
 
     def end(self, succeeded: bool) -> str:
         """Returns why the attempt has failed after all, if it has."""
+        presence = self._presence
+        if presence is None:
+            return ""
+        if presence.path != self._marker:
+            presence.remove()
+            return ""
+        self._note()
         try:
             if succeeded and self._absent:
                 return f"the command succeeded, but {os.fsdecode(self._path)} was not there {self._wait:g} s later"
             if succeeded:
-                os.unlink(self._marker)
+                presence.move(self._marker + _SUCCEEDED)
         except FileNotFoundError:
             pass
         except OSError as error:
-            return f"cannot remove {os.fsdecode(self._marker)}: {error.strerror}"
+            return f"cannot rename {os.fsdecode(self._marker)}: {error.strerror}"
         finally:
-            if self._lock is not None:
-                os.close(self._lock)
+            presence.leave()
         return ""
+
+
+def _remove(path: bytes) -> None:
+    if os.path.isdir(path) and not os.path.islink(path):
+        import shutil
+
+        shutil.rmtree(path)
+    else:
+        os.unlink(path)
 
 
 def _exists(path: bytes) -> bool:

@@ -13,11 +13,11 @@ from jobmesh.cli.progress import Progress
 from jobmesh.cli.streams import write_all
 from jobmesh.controller.client import Client, JobHandle
 from jobmesh.make import files
-from jobmesh.make.claims import FINISHED, UNFINISHED, Claim, unfinished
+from jobmesh.make.claims import FINISHED, UNFINISHED, Changes, Claim, unfinished
 from jobmesh.make.graph import File, shown
 from jobmesh.make.plan import command_digest
-from jobmesh.make.store import Changes
 from jobmesh.make.submitter import Options, Submitter, Work
+from jobmesh.make.tidying import Tidier
 from jobmesh.protocols import orders as o
 from jobmesh.protocols.codec import Message
 from jobmesh.protocols.errors import JobmeshError
@@ -36,7 +36,7 @@ class Build:
         self._progress = Progress() if options.bar else None
         self._ended = self._made = self._failed = 0
         self._obstacles: set[str] = set()  # why no node could start tasks
-        self._kept: list[Claim] = []
+        self._tidier = Tidier(work.records)
         self._attempted: list[Claim] = []
         self._events: deque[Message] = deque()
         self._interrupts = Interrupts(job)
@@ -100,6 +100,7 @@ class Build:
     def _record(self, results: Sequence[Result]) -> None:
         """All is recorded before anything is printed, which may block or fail."""
         self._ended += len(results)
+        self._work.journal.confirm()
         ended = [(self._submitter.sent[result.task - 1], result) for result in results if result.attempts]
         self._attempted += [self._work.claims[file] for file, _ in ended if not file.is_group]
         for folder in {file.path.rpartition("/")[0] for file, _ in ended}:
@@ -107,6 +108,8 @@ class Build:
         changes: Changes = {}
         made, complaints = [], {}
         for file, result in ended:
+            if result.attempts > 1 and not file.is_group:
+                self._tidier.after_restarts(self._work.claims[file])
             if not result.succeeded:
                 complaints[file] = self._fail(file, result, changes)
                 continue
@@ -117,11 +120,13 @@ class Build:
                 continue
             claim = self._work.claims[file]
             versions = self._work.plan.source_versions(file)
-            changes[file.path] = claim.record(built=True)._replace(command=command_digest(file), versions=versions)
-            made.append((claim, file.record))
+            changes[file.path] = claim.record()._replace(command=command_digest(file), versions=versions)
+            made.append(claim)
         self._work.journal.note(changes)
         self._made += len(made)
-        self._kept += [claim for claim, earlier in made if claim.tidy(earlier)]
+        for claim in made:
+            self._tidier.after_success(claim)
+        self._work.journal.note(self._tidier.take_changes())
         for result in results:
             file = self._submitter.sent[result.task - 1]
             if not result.attempts and result.outcome not in (SKIPPED, CANCELLED):
@@ -139,13 +144,10 @@ class Build:
             files.refresh(os.path.dirname(claim.marker))
             progress = claim.progress()
             if progress == FINISHED:  # just before it was stopped
-                changes[file.path] = claim.record(built=True)
-                claim.tidy(file.record)
+                changes[file.path] = claim.record()
+                self._tidier.after_success(claim)
             elif progress == UNFINISHED:
-                if claim.put_back():
-                    remarks.append(f"what it wrote is in {shown(claim.scrap)}")
-                if claim.existed and claim.movable:
-                    remarks.append("the one from before is back")
+                remarks += self._tidier.after_failure(claim)
                 # With nothing left and nothing running, a file that appears later is the user's own.
                 is_clear = result.outcome == EXITED and not files.exists(claim.path)
                 changes[file.path] = None if is_clear else unfinished(file.record)
@@ -178,10 +180,8 @@ class Build:
         if self._progress:
             self._count(self._progress)
             self._progress.finish()
-        if self._kept:
-            first, more = self._kept[0], len(self._kept) - 1
-            others = f", and {more} more likewise" if more else ""
-            say(f"the earlier {shown(first.path)} may be the only copy: it is kept as {shown(first.shelf)}{others}")
+        if remark := self._tidier.remark():
+            say(remark)
         if self._made == total:
             return status
         if finished.reason and not status:

@@ -1,14 +1,16 @@
-"""What is recorded about a target, and what becomes of its files when its task has ended.
+"""What is recorded about a target, and what its files tell of its task.
 
-Before an attempt, the node moves the target to its shelf and then makes a marker, which it removes only after
-a success. So the files alone tell how far a task got, even if every process was killed.
+Before an attempt, the node moves the target to its shelf and then makes a marker, which it renames only after
+a success. So the files alone tell how far a task got, even if every process was killed. When the attempt ends,
+the node notes in the marker what it has left. Nothing else proves that a file is a task's own.
 """
 
 import os
 from typing import Any, NamedTuple
 
 from jobmesh.make import files
-from jobmesh.make.files import Signature
+from jobmesh.protocols.presence import read_presence
+from jobmesh.protocols.signatures import NOTHING, SUCCEEDED, Signature, are_alike, last_noted, signature
 
 FOLDER = ".jobmesh"
 BUILDS = f"{FOLDER}/builds"
@@ -25,11 +27,12 @@ class Record(NamedTuple):
     versions: tuple[Version, ...]  # of the sources
     version: Version  # of the target, as long as it has this signature or is missing
     signature: Signature | None = None
-    built: bool = False  # by a build that saw it finish; not adopted
+    built: bool = False  # the signature is that of a task's own file, so a file that has it may be deleted
     finished: bool = True  # False if an attempt since then did not
 
 
 Records = dict[str, Record]
+Changes = dict[str, Record | None]  # None forgets the path
 _NEVER_FINISHED = Record(b"", (), (), None, finished=False)
 
 
@@ -57,6 +60,11 @@ class Claim(NamedTuple):
     def scrap(self) -> str:
         return files.aside(self.path, "failed")
 
+    @property
+    def interrupted(self) -> str:
+        """With a number after it, where a node keeps what it finds after an attempt that left no note."""
+        return files.aside(self.path, f"{self.build}-attempt")
+
     def progress(self) -> int:
         if files.exists(self.marker):
             return UNFINISHED
@@ -67,36 +75,22 @@ class Claim(NamedTuple):
             return FINISHED
         return UNFINISHED if shelved else UNTOUCHED
 
-    def record(self, built: bool) -> Record:
-        return Record(self.command, self.sources, self.versions, self.build, files.signature(self.path), built)
+    def record(self) -> Record:
+        """After a success. An edit since then shows as any other does, by a signature that differs."""
+        noted, found = last_noted(read_presence(os.fsencode(self.marker + SUCCEEDED))[1]), None
+        if noted is None or not os.path.isdir(self.path):
+            found = signature(self.path)
+        is_proven = noted not in (None, NOTHING)
+        recorded = noted if is_proven and not are_alike(noted, found) else found
+        return Record(self.command, self.sources, self.versions, self.build, recorded, is_proven)
 
-    def tidy(self, earlier: Record | None) -> bool:
-        """After a success. The file from before is deleted only if a build made it, and nobody has changed it since.
-
-        A link that has been made again as it was goes too. Returns whether the file is kept.
-        """
-        files.remove(self.scrap)
-        shelf = self.shelf
-        if not files.exists(shelf):
-            return False
-        is_as_built = earlier is not None and earlier.built and files.signature(shelf) == earlier.signature
-        if is_as_built or files.are_like_links(shelf, self.path):
-            files.remove(shelf)
-            return False
-        return True
-
-    def put_back(self) -> bool:
-        """After a failure; it may be repeated. Returns whether the attempt had written something."""
-        if not self.movable:
-            return False
-        shelved = files.exists(self.shelf)
-        written = (shelved or not self.existed) and files.exists(self.path)
-        if written:
-            files.remove(self.scrap)
-            os.rename(self.path, self.scrap)
-        if shelved:
-            os.rename(self.shelf, self.path)
-        return written
+    def is_as_left(self) -> bool | None:
+        """Whether the target is as an unfinished attempt left it. None if its node has not lived to tell."""
+        has_ended, notes = read_presence(os.fsencode(self.marker))
+        noted = last_noted(notes)
+        if noted is not None and are_alike(noted, signature(self.path) or NOTHING):
+            return True
+        return False if has_ended and noted is not None else None
 
 
 def unfinished(earlier: Record | None) -> Record:

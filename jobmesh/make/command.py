@@ -26,7 +26,7 @@ from jobmesh.make.build import Build
 from jobmesh.make.claims import Records
 from jobmesh.make.graph import Graph, shown
 from jobmesh.make.plan import Plan, is_disabled
-from jobmesh.make.resources import Counters, Resources
+from jobmesh.make.resources import Demand, Resources
 from jobmesh.make.rules import Rule, Rulebook
 from jobmesh.make.submitter import ENCLOSING_BUILDS, Options, Work
 from jobmesh.protocols.errors import JobmeshError
@@ -136,7 +136,7 @@ def _plan(rules: Rulebook, records: Records, options: argparse.Namespace) -> Pla
     return Plan(Graph(rules, records, options.targets, options.force), store.new_build_id())
 
 
-def _demands(plan: Plan) -> dict[Rule, tuple[int, Counters]]:
+def _demands(plan: Plan) -> dict[Rule, Demand]:
     resources = Resources()
     rules = dict.fromkeys(file.rule for file in plan.targets if not is_disabled(file))
     return {rule: resources.demand(rule) for rule in rules if rule is not None}
@@ -156,12 +156,13 @@ def _claim(rules: Rulebook, options: argparse.Namespace) -> Work | None:
     """Plans the build, once no other is in its way. None if there is nothing to do."""
     awaited = ""
     while True:
-        with store.locked():
+        with store.locked() as lock:
             records, others = store.load()
             plan = _plan(rules, records, options)
             obstacle = _obstacle(plan, others)
             if obstacle is None:
                 demands, claims = _demands(plan), plan.claims()
+                store.confirm(lock)
                 if plan.adopted:
                     store.save({**records, **plan.adopted})
                 uses = (file.path for file in plan.graph.files)
@@ -173,7 +174,7 @@ def _claim(rules: Rulebook, options: argparse.Namespace) -> Work | None:
         awaited = other.id
         other.wait()
     _comment(plan, options)
-    return None if journal is None else Work(plan, claims, demands, journal)
+    return None if journal is None else Work(plan, claims, demands, journal, records)
 
 
 def _obstacle(plan: Plan, others: list[store.Other]) -> tuple[store.Other, str] | None:
@@ -197,7 +198,7 @@ def _build(work: Work, options: argparse.Namespace, retry_refusal: str) -> int:
     slots, limit = "", options.workers or 0
     if limit and options.only_here:
         # As with mariobros, this machine runs so many at once even if it has fewer CPUs.
-        if all(cpus == 1 for cpus, _ in work.demands.values()):
+        if all(demand.cpus == 1 for demand in work.demands.values()):
             slots, limit = str(limit), 0
         elif limit > (os.cpu_count() or 1):
             slots = str(limit)
@@ -218,11 +219,14 @@ def _build(work: Work, options: argparse.Namespace, retry_refusal: str) -> int:
 
 
 def _refuse_if_too_wide(client: Client, work: Work) -> None:
-    rule, (cpus, _) = max(work.demands.items(), key=lambda demand: demand[1][0], default=(None, (1, ())))
-    if rule is None or cpus == 1:
-        return
-    client.ask("nodes", settled=_SETTLING_SECONDS)
-    if refusal := client.ask("refusal", profile=Profile(cpus=cpus)):
-        raise JobmeshError(
-            f"{rule.where}: [{rule.name}] cannot run: {refusal}. Lower its RESOURCES_cpus, or name a larger node"
-        )
+    wide = {Profile(cpus=demand.cpus, resources=demand.resources): rule for rule, demand in work.demands.items()}
+    wide.pop(Profile(), None)
+    if wide:
+        client.ask("nodes", settled=_SETTLING_SECONDS)
+    for profile, rule in wide.items():
+        if refusal := client.ask("refusal", profile=profile):
+            names = ["cpus"] * (profile.cpus > 1) + [name for name, _ in profile.resources]
+            variables = " or ".join(f"RESOURCES_{name}" for name in names)
+            raise JobmeshError(
+                f"{rule.where}: [{rule.name}] cannot run: {refusal}. Lower its {variables}, or name a larger node"
+            )

@@ -5,11 +5,10 @@ import stat
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jobmesh.make import files
 from jobmesh.make.claims import Record, Records, Version
-from jobmesh.make.files import Signature
 from jobmesh.make.rules import Rule, Rulebook
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.signatures import Signature, folder_signature, look
 
 MAX_PATTERN_DEPTH = 1000
 _MOST_NAME_LENGTH = 4096
@@ -60,7 +59,7 @@ class File:
         self.look()
 
     def look(self) -> None:
-        status = files.look(self.path)
+        status = look(self.path)
         self.kind, self._signature = MISSING, None
         if status is not None and stat.S_ISDIR(status.st_mode):
             self.kind = FOLDER
@@ -72,7 +71,7 @@ class File:
     @property
     def signature(self) -> Signature | None:
         if self.kind == FOLDER and self._signature is None:
-            self._signature = files.folder_signature(self.path)
+            self._signature = folder_signature(self.path)
         return self._signature
 
     @property

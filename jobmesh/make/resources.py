@@ -3,12 +3,20 @@
 import os
 import re
 from functools import cached_property
+from typing import NamedTuple
 
 from jobmesh.make.rules import Rule
 from jobmesh.protocols.errors import JobmeshError
 
 CONFIGURATIONS = ("/etc/luigi/client.cfg", "/etc/luigi/luigi.cfg", "client.cfg", "luigi.cfg")
-Counters = tuple[tuple[str, int, int], ...]
+
+
+class Demand(NamedTuple):
+    """What each of a rule's tasks takes. The fields are those of `Profile`."""
+
+    cpus: int = 1
+    counters: tuple[tuple[str, int, int], ...] = ()
+    resources: tuple[tuple[str, int], ...] = ()
 
 
 class Resources:
@@ -23,9 +31,8 @@ class Resources:
                 capacities[name] = int(value), path
         return capacities
 
-    def demand(self, rule: Rule) -> tuple[int, Counters]:
-        """The slots that each of the rule's tasks takes, and what it takes of the mesh's counters."""
-        cpus, counters = 1, []
+    def demand(self, rule: Rule) -> Demand:
+        cpus, counters, resources = 1, [], []
         for spelling, amount in rule.resources.items():
             name = spelling.lower()
             if name in self._capacities:
@@ -37,9 +44,11 @@ class Resources:
                 counters.append((name, amount, capacity))
             elif name == "cpus":
                 cpus = amount
+            elif name == "gpus":
+                resources.append((name, amount))
             else:
                 counters.append((name, 1, 1))
-        return cpus, tuple(counters)
+        return Demand(cpus, tuple(counters), tuple(resources))
 
 
 def _declarations(path: str) -> list[tuple[str, str]]:

@@ -1,16 +1,18 @@
 """The folder `.jobmesh`, in which the builds of one directory keep their records and stay out of each other's way.
 
-    lock                 held while a build plans, and while it hands in its records
+    lock, lock-*         held while a build plans, and while it hands in its records
     records              of all targets; replaced as a whole
     builds/ID/journal    a running build's claims, and then each new record
-    builds/ID/NUMBER     the marker of a claim
+    builds/ID/owner      held by the build itself
+    builds/ID/NUMBER     the marker of a claim, held by its running task
 
-A build and its running tasks hold shared locks on its journal. Whoever can lock it alone knows that they are all
-gone, and clears up after them. Each file has one writer, as NFS requires.
+Each is held as a `Presence`, since `flock` may not reach other hosts. Whoever finds none of a build's files held
+withdraws its journal, so that no more of its tasks start, and clears up. Each file has one writer, as NFS requires.
 """
 
 import fcntl
 import os
+import random
 import re
 import threading
 import time
@@ -24,17 +26,22 @@ import msgpack
 
 from jobmesh.cli import say
 from jobmesh.make import files
-from jobmesh.make.claims import BUILDS, FINISHED, FOLDER, UNFINISHED, Claim, Record, Records, unfinished
+from jobmesh.make.claims import BUILDS, FINISHED, FOLDER, UNFINISHED, Changes, Claim, Record, Records, unfinished
+from jobmesh.make.tidying import Tidier
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.presence import SILENCE_SECONDS, Presence, Watch, take_alone
+from jobmesh.protocols.signatures import STARTING
 
-FORMAT = 1
+FORMAT = 2
+_READABLE_FORMATS = (1, FORMAT)  # The first has no notes in its markers, and no owner.
 RECORDS = f"{FOLDER}/records"
 _MAGIC = b"jobmesh make "
 _HEADING = b"%s%d\n" % (_MAGIC, FORMAT)
 _LOOK_AGAIN_SECONDS = 0.05
 _QUIET_SECONDS = 2.0
-
-Changes = dict[str, Record | None]  # None forgets the target
+_WITHDRAWN = "withdrawn"  # a journal's name, once its build has been taken for dead
+_TAKEN_FOR_DEAD = "this build was silent for so long that one on another host has cleared up after it: run it again"
+_watch = Watch(lambda: say(f"a build on another host has gone silent: it has {SILENCE_SECONDS:g} s to show itself"))
 
 
 class Other(NamedTuple):
@@ -47,11 +54,7 @@ class Other(NamedTuple):
     changes: Changes
 
     def wait(self) -> None:
-        """A blocking lock would not do: a suspended task of a build that has ended may hold it for long."""
-        while True:
-            with _alone(self.id) as alone:
-                if alone:
-                    return
+        while _is_at_work(self.id):
             time.sleep(_LOOK_AGAIN_SECONDS)
 
 
@@ -60,7 +63,7 @@ def new_build_id() -> str:
 
 
 @contextmanager
-def locked() -> Iterator[None]:
+def locked() -> Iterator[Presence]:
     if not os.path.isdir(BUILDS):
         os.makedirs(BUILDS, exist_ok=True)
         with open(f"{FOLDER}/.gitignore", "w") as ignore:
@@ -73,19 +76,29 @@ def locked() -> Iterator[None]:
                 fcntl.flock(lock, fcntl.LOCK_EX)
             finally:
                 notice.cancel()
-        yield
+        while (presence := take_alone(os.fsencode(f"{lock.name}-"), _watch)) is None:
+            time.sleep(random.uniform(0, 4 * _LOOK_AGAIN_SECONDS))
+        try:
+            yield presence
+        finally:
+            presence.remove()
+
+
+def confirm(lock: Presence) -> None:
+    """For after long work under the lock, during which this process may have been suspended."""
+    if not os.path.exists(lock.path):
+        raise JobmeshError(_TAKEN_FOR_DEAD)
 
 
 def load() -> tuple[Records, list[Other]]:
     """Under the lock. Clears up after builds that have died, and returns those that are running."""
     records, running = _read_records(), []
     for id in sorted(os.listdir(BUILDS)):
-        with _alone(id) as alone:
-            other = _read_journal(id)
-            if alone:
-                _clear_up(other, records)
-            else:
-                running.append(other)
+        other = _read_journal(id)  # One that is refused must be left as it is.
+        if _has_ended(id):
+            _clear_up(_read_journal(id), records)
+        else:
+            running.append(other)
     for other in running:
         _apply(other.changes, records)
     return records, running
@@ -116,12 +129,21 @@ class Journal:
         self.id, self.path = id, _journal_path(id)
         self._changes: Changes = {}
         os.mkdir(f"{BUILDS}/{id}")
+        self._presence = Presence(os.fsencode(f"{BUILDS}/{id}/owner"))
         self._file = open(self.path, "w+b")  # noqa: SIM115
-        fcntl.flock(self._file, fcntl.LOCK_SH)
         owner = f"process {os.getpid()} on {os.uname().nodename}"
         self._file.write(_HEADING + msgpack.packb(_sealed((owner, list(uses), [claim[2:] for claim in claims]))))
         self._file.flush()
         os.fsync(self._file.fileno())
+
+    def confirm(self) -> None:
+        """Raises if the targets are no longer this build's to touch."""
+        if self._is_withdrawn():
+            raise JobmeshError(_TAKEN_FOR_DEAD)
+
+    def _is_withdrawn(self) -> bool:
+        """Rather than deleted with the whole folder, as by a rule that cleans."""
+        return not files.exists(self.path) and any(map(files.exists, (RECORDS, f"{BUILDS}/{self.id}")))
 
     def note(self, changes: Changes) -> None:
         if not changes:
@@ -135,11 +157,14 @@ class Journal:
         open_claims = [claim for claim in attempted if claim.path not in self._changes]
         with locked():
             self._file.close()
-            _clear_up(Other(self.id, "", (), open_claims, self._changes), _read_records())
+            self._presence.remove()
+            if not self._is_withdrawn():
+                _clear_up(Other(self.id, "", (), open_claims, self._changes), _read_records())
 
 
 def _journal_path(id: str) -> str:
-    return f"{BUILDS}/{id}/journal"
+    withdrawn = f"{BUILDS}/{id}/{_WITHDRAWN}"
+    return withdrawn if files.exists(withdrawn) else f"{BUILDS}/{id}/journal"
 
 
 def _try_lock(descriptor: int) -> bool:
@@ -152,16 +177,35 @@ def _try_lock(descriptor: int) -> bool:
     return True
 
 
-@contextmanager
-def _alone(id: str) -> Iterator[bool]:
-    """Whether the build and its tasks are gone. If so, none of them can start meanwhile."""
+def _names_in(id: str) -> set[str]:
     try:
-        journal = open(_journal_path(id), "r+b")  # noqa: SIM115
+        return set(os.listdir(f"{BUILDS}/{id}"))
     except (FileNotFoundError, NotADirectoryError):
-        yield True
-    else:
-        with journal:
-            yield _try_lock(journal.fileno())
+        return set()
+
+
+def _is_at_work(id: str) -> bool:
+    """The build, or any of its tasks."""
+    try:
+        with open(_journal_path(id), "r+b") as journal:
+            if not _try_lock(journal.fileno()):  # which is how those of format 1 show themselves
+                return True
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    names = _names_in(id)
+    starting = [name for name in names if name.endswith(STARTING)]
+    started = [*filter(str.isdigit, names), *(name.removesuffix(STARTING) for name in starting)]
+    paths = [os.fsencode(f"{BUILDS}/{id}/{name}") for name in ("owner", *starting, *started)]
+    return _watch.is_any_held(paths) or not _names_in(id) <= names
+
+
+def _has_ended(id: str) -> bool:
+    """A task shows itself before it looks for the journal. So either it finds that gone, or we find it."""
+    if _is_at_work(id):
+        return False
+    if files.exists(journal := _journal_path(id)):
+        os.rename(journal, f"{BUILDS}/{id}/{_WITHDRAWN}")
+    return not _is_at_work(id)
 
 
 def _unrecorded(other: Other, records: Records) -> Changes:
@@ -169,8 +213,7 @@ def _unrecorded(other: Other, records: Records) -> Changes:
     for claim in other.claims:
         progress = claim.progress()
         if progress == FINISHED:
-            # Only a shelf proves that it was the task that put the file there.
-            changes[claim.path] = claim.record(built=files.exists(claim.shelf))
+            changes[claim.path] = claim.record()
         elif progress == UNFINISHED:
             changes[claim.path] = unfinished(records.get(claim.path))
     return changes
@@ -179,13 +222,16 @@ def _unrecorded(other: Other, records: Records) -> Changes:
 def _clear_up(other: Other, records: Records) -> None:
     _apply(other.changes, records)
     files.refresh(f"{BUILDS}/{other.id}")
-    changes = _unrecorded(other, records)
+    changes, tidier = _unrecorded(other, records), Tidier(records)
     for claim in other.claims:
         if (record := changes.get(claim.path)) is not None:
-            claim.tidy(records.get(claim.path)) if record.finished else claim.put_back()
-    _apply(changes, records)
+            tidier.after_restarts(claim)
+            tidier.after_success(claim) if record.finished else tidier.after_failure(claim)
+    _apply({**changes, **tidier.take_changes()}, records)
     save(records)
     _discard(other.id)
+    if remark := tidier.remark():
+        say(remark)
 
 
 def _discard(id: str) -> None:
@@ -226,12 +272,13 @@ def _read(path: str) -> bytes | None:
     try:
         with open(path, "rb") as file:
             heading = file.readline(100)
-            if (found := re.fullmatch(rb"%s([0-9]+)\n" % _MAGIC, heading)) and heading != _HEADING:
+            found = re.fullmatch(rb"%s([0-9]+)\n" % _MAGIC, heading)
+            if found and int(found[1]) not in _READABLE_FORMATS:
                 raise JobmeshError(
                     f"{path} has format {int(found[1])}, and this version of jobmesh reads format {FORMAT}: "
                     "use the version that wrote it"
                 )
-            return file.read() if heading == _HEADING else b""
+            return file.read() if found else b""
     except (FileNotFoundError, NotADirectoryError):
         return None
 
@@ -262,7 +309,7 @@ def _read_journal(id: str) -> Other:
     entries = _entries(data or b"")
     owner, uses, rows = next(entries, ("", (), ()))
     # No task is submitted until the first entry is on the disk, so no crash explains markers without it.
-    if data is not None and not owner and any(map(str.isdigit, os.listdir(f"{BUILDS}/{id}"))):
+    if data is not None and not owner and any(map(str.isdigit, _names_in(id))):
         raise JobmeshError(
             f"{_journal_path(id)} is damaged, and its build was stopped midway. "
             f"Delete the targets that it left half-written, which are among the newest, and then {BUILDS}/{id}"

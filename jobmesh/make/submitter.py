@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from jobmesh import caller
 from jobmesh.controller.client import JobHandle
-from jobmesh.make.claims import Claim
+from jobmesh.make.claims import Claim, Records
 from jobmesh.make.graph import File, shown
 from jobmesh.make.plan import Plan, is_disabled, is_late, render
-from jobmesh.make.resources import Counters
+from jobmesh.make.resources import Demand
 from jobmesh.make.rules import Rule
 from jobmesh.make.store import Journal
 from jobmesh.protocols.errors import JobmeshError
@@ -35,8 +35,9 @@ class Options(NamedTuple):
 class Work(NamedTuple):
     plan: Plan
     claims: dict[File, Claim]
-    demands: dict[Rule, tuple[int, Counters]]
+    demands: dict[Rule, Demand]
     journal: Journal
+    records: Records  # as they were when it was planned
 
 
 class Submitter:
@@ -98,16 +99,16 @@ class Submitter:
         assert rule is not None
         if is_disabled(file):
             raise JobmeshError(f"{rule.where}: [{rule.name}] is disabled, and {shown(file.name)} is needed")
-        line: bytes | Sequence[bytes] = (b"true",) if file.is_group else render(file)
+        line: bytes | Sequence[bytes] = (b"true",)
+        if not file.is_group:
+            line = render(file)
         blobs = []
         if isinstance(line, bytes) and len(line) > _MOST_LINE_BYTES:
             blobs = [self._job.put(line)]
             line = (*file.shell, blank(str(blobs[0])))
-        label, (cpus, counters) = self._labels.get(rule, "other rules"), self._work.demands.get(rule, (1, ()))
-        if (key := (label, cpus, counters, priority, rule.timeout, file.shell)) not in self._profiles:
-            profile = self._profile._replace(
-                label=label, cpus=cpus, counters=counters, priority=priority, timeout=rule.timeout
-            )
+        label, demand = self._labels.get(rule, "other rules"), self._work.demands.get(rule, Demand())
+        if (key := (label, demand, priority, rule.timeout, file.shell)) not in self._profiles:
+            profile = self._profile._replace(label=label, priority=priority, timeout=rule.timeout, **demand._asdict())
             profile = profile._replace(shell=file.shell or profile.shell, parkable=priority >= self._parkable_from)
             self._profiles[key] = self._job.define(profile)
         command = Command(line, title=shown(file.name), product=None if file.is_group else self._product(file))
@@ -122,7 +123,7 @@ class Submitter:
         return Product(
             os.fsencode(claim.path),
             os.fsencode(claim.shelf) if claim.movable else b"",
-            os.fsencode(claim.scrap),
+            os.fsencode(claim.interrupted),
             os.fsencode(claim.marker),
             os.fsencode(self._work.journal.path),
             self._options.latency if file.dependants or claim.existed else 0.0,
