@@ -21,6 +21,7 @@ class Rule:
         self.name, self.where = name, text.pattern.where()
         self.pattern = Pattern(namespace[_PATTERN], self.where)
         self.is_group = not text.command.text
+        self.has_default_shell = variables.SHELL_TEXT not in namespace
         self._text, self._namespace = text, namespace
         self._sources: list[str] = namespace[_SOURCES].split()
         self._sources_are_plain = "\\" not in namespace[_SOURCES]

@@ -15,6 +15,7 @@ from jobmesh.make.plan import Plan, is_disabled, is_late, render
 from jobmesh.make.resources import Demand
 from jobmesh.make.rules import Rule
 from jobmesh.make.store import Journal
+from jobmesh.make.strict_shell import strict
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.tasks import Command, Product, blank
 from jobmesh.quoting import quote
@@ -101,7 +102,7 @@ class Submitter:
             raise JobmeshError(f"{rule.where}: [{rule.name}] is disabled, and {shown(file.name)} is needed")
         line: bytes | Sequence[bytes] = (b"true",)
         if not file.is_group:
-            line = render(file)
+            line = strict(render(file)) if rule.has_default_shell else render(file)
         blobs = []
         if isinstance(line, bytes) and len(line) > _MOST_LINE_BYTES:
             blobs = [self._job.put(line)]
