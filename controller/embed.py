@@ -5,7 +5,7 @@ processes load it side by side.
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from jobmesh.controller.client import Client
@@ -23,6 +23,7 @@ __all__ = [
     "Settings",
     "connect",
     "count_slots",
+    "dismiss_nodes",
     "embed",
     "parse_node",
     "parse_nodes",
@@ -37,7 +38,7 @@ def embed(settings: Settings, *, own_process: bool = False) -> Client:
     if not settings.nodes:
         raise JobmeshError("the list of nodes is empty")
     first_local = next((spec for spec in settings.nodes if spec.reach == "local"), None)
-    child = first_local and start_child()
+    child = first_local and start_child(settings.held_open)
     if own_process:
         import_twisted()
     from jobmesh.controller.connections import EmbeddedConnection
@@ -52,7 +53,7 @@ def embed(settings: Settings, *, own_process: bool = False) -> Client:
             from jobmesh.controller.diary import Diary
 
             store = Diary(reactor)
-        controller = Controller(reactor, settings, store=store)
+        controller = Controller(reactor, settings, identity=settings.identity, store=store)
         connectors = [controller.add_node(spec, child if spec is first_local else None) for spec in settings.nodes]
         if settings.dashboard is not None:
             from jobmesh.controller.dashboard import Dashboard, listen
@@ -109,6 +110,13 @@ def connect(address: str = "", *, start: bool = False, own_process: bool = False
     connection = client.connection = RemoteConnection(client, reactor, name, dial, address == "home")
     reactor.callFromThread(connection.dial)
     return client
+
+
+def dismiss_nodes(identity: str, ssh: str, spellings: Sequence[str], directory: str, seconds: float) -> bool:
+    """Has nodes kill the tasks of an embedded controller that has died. Blocks, and says whether all confirmed it."""
+    from jobmesh.controller.undertaker import dismiss
+
+    return dismiss(identity, ssh, spellings, directory, seconds)
 
 
 def start_standing(options: dict[str, object] | None) -> bool:

@@ -3,6 +3,7 @@
 import socket
 import subprocess
 import sys
+from collections.abc import Sequence
 from typing import IO, Any
 
 from jobmesh.protocols.errors import JobmeshError
@@ -12,7 +13,7 @@ Child = tuple["subprocess.Popen[bytes]", socket.socket]
 
 
 def start_agent(
-    *arguments: str, stdin: Any = subprocess.DEVNULL, log: IO[bytes] | None = None
+    *arguments: str, stdin: Any = subprocess.DEVNULL, log: IO[bytes] | None = None, held_open: Sequence[int] = ()
 ) -> "subprocess.Popen[bytes]":
     if sys.platform != "linux":
         raise JobmeshError("tasks run only on Linux: name the nodes with -S")
@@ -22,12 +23,13 @@ def start_agent(
         stdin=stdin,
         stdout=subprocess.DEVNULL,
         stderr=log,
+        pass_fds=held_open,
         start_new_session=True,
     )
 
 
-def start_child() -> Child:
+def start_child(held_open: Sequence[int] = ()) -> Child:
     """An agent that lives as long as the socket that is returned with it."""
     ours, theirs = socket.socketpair()
     with theirs:
-        return start_agent(stdin=theirs), ours
+        return start_agent(stdin=theirs, held_open=held_open), ours

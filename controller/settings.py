@@ -1,7 +1,7 @@
 """How a mesh is described: the spellings of its nodes, and the controller's options."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from jobmesh.protocols.addresses import AGENT_PORT, parse_address
@@ -29,6 +29,9 @@ class Settings(NamedTuple):
     ssh: str = ""  # the command that stands in for `ssh`
     dashboard: int | None = None  # its port
     open_ended: bool = False  # it goes on though no node can be reached
+    identity: str = ""  # by which agents know it; a new one by default
+    held_open: Sequence[int] = ()  # descriptors that its agents on this machine keep open until they end
+    on_node_used: Callable[[str, str], object] | None = None  # given a node's spelling and reach, before it gets tasks
 
 
 def parse_node(text: str) -> NodeSpec:

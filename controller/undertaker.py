@@ -10,6 +10,7 @@ import json
 import os
 import subprocess
 import sys
+from collections.abc import Sequence
 
 from jobmesh.controller.model import Source
 from jobmesh.protocols.messages import MOST_PATIENCE_SECONDS, is_undertaken
@@ -20,7 +21,7 @@ class Undertaker:
     """The controller's side. The process is started only when there is something to note."""
 
     def __init__(self, identity: str, ssh: str) -> None:
-        self._arguments = [identity, ssh]
+        self._arguments = [identity, ssh, MOST_PATIENCE_SECONDS]
         self._sources: set[Source] = set()
         self._process: subprocess.Popen[bytes] | None = None
 
@@ -41,7 +42,7 @@ class Undertaker:
                 start_new_session=True,
             )
             assert self._process.stdin is not None
-            self._process.stdin.write("".join(f"{json.dumps(line)}\n" for line in lines).encode())
+            self._process.stdin.write(_encoded(lines))
 
     def close(self) -> None:
         """It goes to work only if a node has not heard of the end."""
@@ -55,8 +56,25 @@ class Undertaker:
         process.stdin.close()
 
 
+def dismiss(identity: str, ssh: str, spellings: Sequence[str], directory: str, seconds: float) -> bool:
+    """Runs an undertaker now, in the dead controller's directory, from which the ssh command may name files."""
+    done = subprocess.run(
+        module_command(__name__),
+        input=_encoded([[identity, ssh, seconds], *spellings]),
+        cwd=directory if os.path.isdir(directory) else None,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+    )
+    return done.returncode == 0
+
+
+def _encoded(lines: Sequence[object]) -> bytes:
+    return "".join(f"{json.dumps(line)}\n" for line in lines).encode()
+
+
 def main() -> None:
-    (identity, ssh), *spellings = map(json.loads, sys.stdin.readlines())
+    """Exits with 0 if every node has confirmed."""
+    (identity, ssh, seconds), *spellings = map(json.loads, sys.stdin.readlines())
     import_twisted()
     from jobmesh.controller.service import Controller
     from jobmesh.controller.settings import Settings, parse_node
@@ -67,7 +85,7 @@ def main() -> None:
     for spec in specs:
         controller.start_node(spec)
         controller.remove_node(spec.spelling, let_finish=True)  # which goes on dialling until the node has been told
-    give_up_at = reactor.seconds() + MOST_PATIENCE_SECONDS
+    give_up_at = reactor.seconds() + seconds
 
     def leave_when_done() -> None:
         # Where nothing listens, the agent has most likely died, and its tasks with it.
@@ -75,7 +93,7 @@ def main() -> None:
         if any("connection refused" not in problem for problem in problems) and reactor.seconds() < give_up_at:
             reactor.callLater(0.1, leave_when_done)
         else:
-            controller.close(lambda: os._exit(0))
+            controller.close(lambda: os._exit(1 if problems else 0))
 
     leave_when_done()
     reactor.run(installSignalHandlers=False)
