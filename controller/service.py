@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from twisted.logger import Logger
 
+from jobmesh.controller.clearance import Clearance
 from jobmesh.controller.connectors import Connector, make_connector
 from jobmesh.controller.core import ControllerCore
 from jobmesh.controller.departures import Departures
@@ -23,7 +24,7 @@ from jobmesh.protocols.addresses import home
 from jobmesh.protocols.codec import Message
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.link import Link, Listener
-from jobmesh.protocols.messages import Facts, Fetch, Prepare
+from jobmesh.protocols.messages import Facts, Fetch, Prepare, Release
 from jobmesh.protocols.reactors import Alarm, Reactor
 from jobmesh.protocols.tasks import Profile
 
@@ -246,6 +247,7 @@ class _AgentLink:
         self._controller, self._link = controller, link
         self._messages: list[Message] = []
         self.node: Node = controller.roster.greeted(self, facts, source, controller.act())
+        self._clearance = Clearance(self.node)
         link.last_word = facts.last_word
         self.node.clock_offset = facts.clock - time.time()
         if link.certified_until is not None and link.certified_until != self.node.certified_until:
@@ -257,8 +259,16 @@ class _AgentLink:
         _log.info("Linked to {name}", name=self.node.name)
 
     def send(self, message: Message) -> None:
-        if type(message) is Prepare and self._controller.home is None and not Profile(*message.profile).movable:
-            self._controller.undertaker.note(self.node.source)
+        if type(message) is Prepare:
+            if self._controller.home is None and not Profile(*message.profile).movable:
+                self._controller.undertaker.note(self.node.source)
+            if on_node_used := self._controller.settings.on_node_used:
+                source = self.node.source
+                on_node_used(*((source.spelling, source.reach) if source else (self.node.name, "joined")))
+            for fetch in self._clearance.admit(message):
+                self._link.send_lazily(self._controller.store.blob(*fetch))
+        elif type(message) is Release and message.blob is None:
+            self._clearance.release(message.job)
         self._messages.append(message)
         self._controller.unsent[self] = None
 
@@ -280,6 +290,8 @@ class _AgentLink:
         for message in messages:
             if node.peer is not self:
                 return
+            if not self._clearance.allows(message):
+                continue
             if type(message) is not Fetch:
                 controller.roster.received(node, message, now)
             elif message.job in controller.scheduler.jobs:
