@@ -33,6 +33,7 @@ LOST = "lost"  # with its node
 SKIPPED = "skipped"  # something that it depends on failed
 
 Environment = tuple[tuple[bytes, bytes], ...]
+FileRanges = tuple[str, tuple[tuple[int, int], ...]]  # a path, and the start and end of each piece of that file
 
 
 class Profile(NamedTuple):
@@ -67,6 +68,7 @@ class Profile(NamedTuple):
     programs: tuple[tuple[bytes, int], ...] = ()  # some of `blobs`, by the names under which they lead the PATH
     overflow: bytes = b""  # a folder of a caller on the node: long stdout goes on in a file there, named by OVERFLOW
     bypass: bool = False  # it goes on in a named pipe there instead: BYPASS names that, and says when it has more
+    free_memory: int = 0  # bytes that the node must have available to start a task; below half, the youngest is stopped
 
     @property
     def fault(self) -> str:
@@ -122,7 +124,7 @@ class Command(NamedTuple):
     line: bytes | Sequence[bytes]  # shell text, or an argument vector
     env: Environment = ()
     cwd: bytes | None = None
-    stdin: bytes | int | str | None = None  # the data itself, or the blob or the file on the node that holds it
+    stdin: bytes | int | str | FileRanges | None = None  # the data, or the blob or file on the node that holds it
     live_stdin: bool = False  # fed by `Input` messages
     redirects: tuple[tuple[int, bytes, bool], ...] = ()  # descriptor, file on the node, append
     notes: bool = False  # open descriptor 3, whose data comes back as the NOTES stream

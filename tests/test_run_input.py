@@ -157,11 +157,11 @@ def test_a_word_of_two_lines_is_one_value_if_a_file_has_that_name():
 def test_options_come_from_the_configuration_a_profile_and_the_environment(monkeypatch, tmp_path):
     monkeypatch.setenv("PARALLEL_HOME", str(tmp_path))
     Path("config").write_bytes(b"\xef\xbb\xbf# it's mine\r\n-j 3\r\n\r\n\t--tagstring 'a b'\r\n")
-    Path("far").write_text("-S far --shuf")
+    Path("far").write_text("-S far --tmux")
     assert (parse([]).jobs, parse([]).tagstring, parse(["--plain"]).jobs) == ("3", b"a b", "")
     monkeypatch.setenv("PARALLEL", "-j4")
     assert (parse([]).jobs, parse(["-j5"]).jobs) == ("4", "5")
-    for name, cause in (("far", "far: GNU parallel's option --shuf .* add --plain"), ("near", "no profile")):
+    for name, cause in (("far", "far: GNU parallel's option --tmux .* add --plain"), ("near", "no profile")):
         with pytest.raises(JobmeshError, match=cause):
             parse(["-J", name])
 
@@ -194,9 +194,13 @@ def test_a_list_that_cannot_be_used_is_refused(data, cause):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ("--shuf e", "option --shuf is not supported"),
+        ("--tmux e", "option --tmux is not supported"),
         ("-kv e", "option -v is not supported"),
-        ("--pipepart e", "option --pipepart is not supported"),
+        ("--pipepart e ::: a", "takes no :::"),
+        ("--pipepart -a . e", "needs a file that it can seek in"),
+        ("--pipe --block -1 e", "without --pipepart"),
+        ("--plus e {%(} ::: a", r"'\(' is not a regular expression"),
+        ("--plus e {host} ::: a", "{host} is not supported"),
         ("--round e", "option --round is not supported"),
         ("--wat e", "no option --wat"),
         ("--tra e", "could be any of"),

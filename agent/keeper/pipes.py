@@ -13,6 +13,7 @@ READ_BYTES = 2**18
 LAST_READS = 64  # empty any pipe, however its task has widened it, and yet a background writer holds no result up
 OVERFLOW_AFTER_BYTES = 2**16
 _USUAL_PIPE_BYTES = 2**16
+_WHOLE_FILE = ((0, 2**62),)
 _STDOUT, _OVERFLOW, _BYPASS = 1, 6, 7  # as in the task model
 
 
@@ -24,12 +25,14 @@ class Pipes:
         poll: select.poll,
         ticket: int,
         streams: int,
-        stdin: bytes | str | bool | None,
+        stdin: bytes | str | tuple[str, tuple[tuple[int, int], ...]] | bool | None,
         overflow_folder: bytes,
         bypass: bool,
     ) -> None:
-        """`stdin` is the whole input, the file that has it, True for input that is still to come, or None."""
+        """`stdin` is the whole input, a file or ranges of one, True for input that is still to come, or None."""
         self._poll, self._ticket, self._overflow_folder = poll, ticket, overflow_folder
+        stdin, ranges = stdin if isinstance(stdin, tuple) else (stdin, _WHOLE_FILE)
+        self._input_ranges = list(ranges)
         try:
             self._input_file = os.open(stdin, os.O_RDONLY) if isinstance(stdin, str) else None
         except OSError as error:
@@ -70,7 +73,7 @@ class Pipes:
     def write(self) -> bytes:
         assert self.feed is not None
         try:
-            if self._input_file is not None and os.sendfile(self.feed, self._input_file, None, PIPE_BYTES):
+            if self._input_file is not None and self._send_file(self.feed, self._input_file):
                 return b""
             self._input = self._input[os.write(self.feed, self._input) :]
         except BlockingIOError:
@@ -82,6 +85,16 @@ class Pipes:
             return b""
         self._poll.modify(self.feed, 0)
         return frame("consumed", self._ticket)
+
+    def _send_file(self, feed: int, file: int) -> bool:
+        """Returns False at the end."""
+        while self._input_ranges:
+            start, end = self._input_ranges[0]
+            if sent := os.sendfile(feed, file, start, min(PIPE_BYTES, end - start)):
+                self._input_ranges[0] = start + sent, end
+                return True
+            del self._input_ranges[0]
+        return False
 
     def read(self, pipe: int) -> bytes:
         stream = self.outputs[pipe]

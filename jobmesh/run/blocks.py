@@ -6,32 +6,36 @@ from collections.abc import Callable, Iterator
 
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.run import values
-from jobmesh.run.options import Options
+from jobmesh.run.options import MAX_BLOCK_BYTES, Options
 
-MAX_BLOCK_BYTES = 2**31
+USUAL_BLOCK_BYTES = 2**20
 _READ_BYTES = 2**20
+_LONGEST_HEADER_BYTES = 2**25
 
 
 class Blocks:
     def __init__(self, read: Callable[[int], bytes], options: Options) -> None:
         """`read` gives up to so many bytes, and none at the end."""
-        self._read, self._block, self._header = read, options.block, options.header
+        self._read, self._block, self._header = read, options.block or USUAL_BLOCK_BYTES, options.header
         end = options.recend if options.recend is not None else b"" if options.recstart else b"\n"
-        self._boundary, self._cut = end + (options.recstart or b""), len(end)  # records meet so far into it
+        self.boundary, self.cut = end + (options.recstart or b""), len(end)  # records meet so far into it
         self._multiple = options.max_lines or 1
         self._records = (options.max_replace_args or options.max_args or 0) * self._multiple
         self._skip_first_line = options.skip_first_line
         self._buffer = bytearray()
         self._ended = False
-        if not self._boundary and (self._records or options.max_lines):
+        if not self.boundary and (self._records or options.max_lines):
             raise JobmeshError("--pipe cannot count records when --recstart and --recend are empty")
 
     def __iter__(self) -> Iterator[bytes]:
-        if self._skip_first_line:
-            self._take(b"", self._counted(1, b"\n"))
-        header = self._take(b"", self._header_length())
+        _, header = self.take_header()
         while length := self._counted(self._records) if self._records else self._sized():
             yield self._take(header, length)
+
+    def take_header(self) -> tuple[int, bytes]:
+        """Returns where it starts, too."""
+        skipped = self._take(b"", self._counted(1, b"\n")) if self._skip_first_line else b""
+        return len(skipped), self._take(b"", self._header_length())
 
     def _take(self, header: bytes, length: int) -> bytes:
         with memoryview(self._buffer) as view:
@@ -59,14 +63,14 @@ class Blocks:
             return 0
         if self._header == ":" or (self._header.isascii() and self._header.isdigit()):
             return self._counted(int(self._header.replace(":", "1")), b"\n")
-        self._fill(max(self._block, _READ_BYTES))
+        self._fill(min(max(self._block, _READ_BYTES), _LONGEST_HEADER_BYTES))
         if not (match := values.pattern(self._header).match(bytes(self._buffer))) and self._buffer:
             raise JobmeshError(f"stdin does not start with the --header {self._header!r}")
         return match.end() if match else 0
 
     def _counted(self, records: int, separator: bytes = b"") -> int:
         """The length of so many records, or of all that are left."""
-        boundary, cut = (separator, len(separator)) if separator else (self._boundary, self._cut)
+        boundary, cut = (separator, len(separator)) if separator else (self.boundary, self.cut)
         buffer, end, start = self._buffer, 0, int(not cut)
         while records:
             if (at := buffer.find(boundary, start)) >= 0:
@@ -86,12 +90,12 @@ class Blocks:
         return self._whole_records() or len(self._buffer) if self._multiple > 1 else len(self._buffer)
 
     def _whole_records(self) -> int:
-        if not self._boundary:
+        if not self.boundary:
             return min(len(self._buffer), self._block)
         if self._multiple == 1:
-            at = self._buffer.rfind(self._boundary, 0, self._block)
-            return 0 if at < 0 else at + self._cut
-        ends = [m.start() + self._cut for m in re.finditer(re.escape(self._boundary), self._buffer[: self._block])]
+            at = self._buffer.rfind(self.boundary, 0, self._block)
+            return 0 if at < 0 else at + self.cut
+        ends = [m.start() + self.cut for m in re.finditer(re.escape(self.boundary), self._buffer[: self._block])]
         ends = [end for end in ends if end]
         whole = len(ends) - len(ends) % self._multiple
         return ends[whole - 1] if whole else 0

@@ -13,7 +13,7 @@ from jobmesh.cli.options import is_standing, open_client
 from jobmesh.controller.client import Client, JobHandle
 from jobmesh.controller.embed import count_slots
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.tasks import STDOUT, JobSpec
+from jobmesh.protocols.tasks import STDERR, STDOUT, JobSpec
 from jobmesh.run import nodes, surroundings
 from jobmesh.run.backlog import ReadAhead
 from jobmesh.run.bypass import Bypasses
@@ -22,7 +22,7 @@ from jobmesh.run.files import Files
 from jobmesh.run.joblog import log_path
 from jobmesh.run.limits import MOST_FAILURES_COUNTED, Halt, MedianLimit, SlotsFile
 from jobmesh.run.options import Options, parse, usage
-from jobmesh.run.plan import Plan, Task, on_every_node, shown
+from jobmesh.run.plan import Plan, Task, on_every_node, shown, shuffled
 from jobmesh.run.printer import Outlet, tagged
 from jobmesh.run.reporter import Reporter, results_store, tagger
 from jobmesh.run.rows import Row
@@ -82,7 +82,7 @@ class Run:
         if count and plan.rows and not self._every_node:
             self._read_ahead = ReadAhead(values)
             values = iter(self._read_ahead)
-        tasks = plan.tasks(values)
+        tasks = plan.tasks(values, slots)
         if self._past:
             tasks = self._past.remaining(tasks, plan.command, failed_too=options.resume == "failed")
         elif options.resume:
@@ -91,7 +91,8 @@ class Run:
             if not isinstance(store := results_store(options, plan, Outlet()), ResultFiles):
                 raise JobmeshError("--resume needs --joblog when --results is a table")
             tasks = (task for task in tasks if not store.has(task))
-        return self._counting_skipped(tasks) if options.resume else tasks
+        tasks = self._counting_skipped(tasks) if options.resume else tasks
+        return shuffled(tasks) if plan.shuffles_tasks else tasks
 
     def _counting_skipped(self, tasks: Iterator[Task]) -> Iterator[Task]:
         for given, task in enumerate(tasks, 1):
@@ -122,6 +123,8 @@ class Run:
             for task in tasks:
                 slot = b"%d" % ((task.seq - 1) % slots + 1)
                 line = [(STDOUT, shown(task.line, slot) + b"\n")]
+                if options.verbose:
+                    outlet.write(STDERR, line[0][1])
                 for _, data in tagged(line, tag(task, slot)) if tag else line:
                     outlet.write(STDOUT, data)
                 outlet.flush()
@@ -161,7 +164,7 @@ class Run:
             job.cancel()
             raise
         feeder = Feeder(job, self._profile, self._files)
-        feeder.renumber, feeder.local = self._every_node, nodes.is_local(options)
+        feeder.renumber, feeder.local = self._every_node or self._plan.shuffles_tasks, nodes.is_local(options)
         return job, feeder
 
     def detach(self, client: Client) -> int:

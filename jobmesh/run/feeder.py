@@ -5,14 +5,18 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
+from typing import TYPE_CHECKING
 
 from jobmesh.controller.client import JobHandle
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.spool import CHUNK_BYTES, memory_file, write_at
-from jobmesh.protocols.tasks import Command, Profile
+from jobmesh.protocols.tasks import Command, FileRanges, Profile
 from jobmesh.run.files import Files
 from jobmesh.run.plan import Task
 from jobmesh.run.template import SLOT
+
+if TYPE_CHECKING:
+    from jobmesh.run.parts import Part
 
 WINDOW_BYTES = 2**24  # of tasks that have not started
 TASK_BYTES, VALUE_BYTES = 1000, 50  # what each costs in memory besides its text
@@ -39,6 +43,7 @@ class Feeder:
         self._profiles = {profile.nodes: job.define(profile)}
         self._weights: dict[int, int] = {}
         self._on_end: dict[int, Callable[[], object]] = {}
+        self._blobs: dict[int, int] = {}  # of stdin
         self._weight_added = self._weight_gone = 0  # each is written by one thread alone
         self._room = threading.Event()
         self._adding = threading.Lock()
@@ -57,6 +62,7 @@ class Feeder:
                         self._remember(number, task, len(payload))
                     else:
                         self._on_end.clear()
+                        self._blobs.clear()
                     self.added += 1
                     self._job.add(number, profile, payload, blobs)
                 if self._weight_added - self._weight_gone > WINDOW_BYTES or len(self.tasks) > MOST_UNPRINTED:
@@ -77,7 +83,8 @@ class Feeder:
         command = Command(_TELL_SLOT + task.line, notes=True) if self.tell_slots else Command(task.line)
         blobs: tuple[int, ...] = ()
         if task.stdin is not None:
-            stdin = self._offer(number, task.stdin)
+            block = task.stdin
+            stdin = self._offer(number, block) if isinstance(block, bytes) else self._offer_part(number, block)
             command, blobs = command._replace(stdin=stdin), (stdin,) if isinstance(stdin, int) else ()
         if number != task.seq:
             command = command._replace(env=((b"PARALLEL_SEQ", b"%d" % task.seq),))
@@ -99,13 +106,24 @@ class Feeder:
             write_at(descriptor, block, 0)
             return f"/proc/{os.getpid()}/fd/{descriptor}"
         view = memoryview(block)
-        blob = self._job.lend(lambda: (bytes(view[at : at + CHUNK_BYTES]) for at in range(0, len(view), CHUNK_BYTES)))
-        self._on_end[number] = partial(self._job.drop, blob)
+        starts = range(0, len(view), CHUNK_BYTES)
+        blob = self._blobs[number] = self._job.lend(lambda: (bytes(view[at : at + CHUNK_BYTES]) for at in starts))
+        return blob
+
+    def _offer_part(self, number: int, part: "Part") -> int | FileRanges:
+        """On this machine the task's keeper reads the file itself."""
+        self._on_end[number] = part.file.check
+        if self.local:
+            return f"/proc/{os.getpid()}/fd/{part.file.descriptor}", part.ranges
+        blob = self._blobs[number] = self._job.lend(part.chunks)
+        part.file.check()
         return blob
 
     def _remember(self, number: int, task: Task, size: int) -> None:
         if task.stdin is not None:
-            size = self.sent[number] = len(task.stdin)
+            size = self.sent[number] = task.stdin_size
+            if self.local and not isinstance(task.stdin, bytes):
+                size = 0  # It stays in its file.
             task = task._replace(stdin=None)
         self.tasks[number] = task
         weight = self._weights[number] = size + TASK_BYTES + 3 * len(task.line) + VALUE_BYTES * len(task.values)
@@ -130,6 +148,8 @@ class Feeder:
         self._weight_gone += self._weights.pop(number, 0)
         if number in self._on_end:
             self._on_end.pop(number)()
+        if number in self._blobs:
+            self._job.drop(self._blobs.pop(number))
         self._ended += 1
         if self._files.gives_receipts:
             self._seal_if_due()

@@ -19,6 +19,7 @@ from jobmesh.run.profiles import kept_options
 from jobmesh.run.values import HaltRule, Timeout
 
 SEPARATORS = (b":::", b":::+", b"::::", b"::::+")
+MAX_BLOCK_BYTES = 2**31  # of --pipe, which holds a block in memory
 
 
 class Options(argparse.Namespace):
@@ -27,7 +28,7 @@ class Options(argparse.Namespace):
     profiles: Sequence[str] = ()
 
     arg_files: Sequence[str] = ()
-    link = no_run_if_empty = csv = skip_first_line = False
+    link = no_run_if_empty = csv = skip_first_line = shuffle = False
     delimiter: bytes | None = None
     colsep: re.Pattern[bytes] | None = None
     header: str | None = None
@@ -35,13 +36,13 @@ class Options(argparse.Namespace):
     max_replace_args: int | None = None
     max_lines: int | None = None
     multiple = context = False
-    pipe = False
-    block = 2**20
+    pipe = pipepart = False
+    block = 0  # the default; a negative one is a number of parts for each slot
     recstart: bytes | None = None
     recend: bytes | None = None
 
     replace = "{}"
-    quote = dry_run = False
+    quote = dry_run = plus = verbose = False
     env: Sequence[str] = ()
     workdir = setup = ""
 
@@ -99,6 +100,7 @@ SECTIONS = {
         Option("0 null", "delimiter", "values end at NUL bytes", constant=b"\0"),
         Option("d delimiter", "delimiter", "values end at this text", "TEXT", values.delimiter),
         Option("r no-run-if-empty", "no_run_if_empty", "leave out empty values"),
+        Option("shuf", "shuffle", "take the values in random order"),
         Option("C colsep col-sep", "colsep", "split each value into {1}, {2}, ...", "REGEX", values.pattern),
         Option("csv", "csv", "split it as a spreadsheet would: at commas or --colsep, but not within quotes"),
         Option("skip-first-line", "skip_first_line", "leave out the first line"),
@@ -109,12 +111,14 @@ SECTIONS = {
         Option("m", "multiple", "as many values as fit a command"),
         Option("X", "context", "the same, repeating the word around {}"),
         Option("pipe spreadstdin", "pipe", "give each task a block of stdin"),
-        Option("block block-size", "block", "about how large (default: 1M)", "SIZE", values.block_size),
+        Option("pipepart pipe-part", "pipepart", "or a part of the file that -a names"),
+        Option("block block-size", "block", "about how large; -N for N parts a slot", "SIZE", values.block_size),
         Option("recstart", "recstart", "what a record starts with", "TEXT", values.unescaped),
         Option("recend", "recend", "what it ends with (default: a newline)", "TEXT", values.unescaped),
     ],
     "the command": [
         Option("I", "replace", "stands in for {}", "TEXT"),
+        Option("plus", "plus", "more replacement strings, such as {..}, {+.}, {##} and {%.gz}"),
         Option("q quote", "quote", "the command's words are arguments, not shell text"),
         Option("env", "env", "give other nodes this variable or exported function", "NAME"),
         Option("workdir work-dir wd", "workdir", "where tasks start; ~ is the node's home", "DIR"),
@@ -126,6 +130,7 @@ SECTIONS = {
         Option("group", "grouping", "print a task's output when it ends (the default)", constant="task"),
         Option("line-buffer line-buffered lb", "grouping", "print whole lines as they come", constant="line"),
         Option("u ungroup", "grouping", "print bytes as they come", constant="none"),
+        Option("t verbose", "verbose", "print each command on stderr as it starts"),
         Option("tag", "tag", "start each line with the task's values"),
         Option("tagstring tag-string", "tagstring", "or with this", "TEMPLATE", values.unescaped),
         Option("results result res", "results", "keep output in a folder, or a .csv, .tsv or .json file", "NAME"),
@@ -180,18 +185,18 @@ SECTIONS = {
 
 # The rest of GNU parallel's options. They also decide whether an abbreviation is unique.
 _REFUSED = """
-    B D E H T U V W Y e g i l o p s t v x arg-file-sep arg-sep basenameextensionreplace basenamereplace bg bibtex
+    B D E H T U V W Y e g i l o p s v x arg-file-sep arg-sep basenameextensionreplace basenamereplace bg bibtex
     bin block-timeout bner bnr bt bug cat cf citation color color-fail color-failed colour colour-fail colour-failed
     compress compress-program ctag ctag-string ctrl-c debug decompress-program dirnamereplace dnr embed eof er exit
     extensionreplace fg fifo files filter group-by hashbang id interactive latest-line limit link-input-source ll
     load max-chars max-line-length-allowed max-lines memfree memsuspend min-version nice no-ctrl-c no-k
     no-keep-order noswap number-of-cores number-of-cpus number-of-sockets number-of-threads open-tty output-as-files
-    parens pipe-part plus process-slot-var record-env regex regexp remove-rec-sep replace round round-robin rpl rrs
+    parens process-slot-var record-env regex regexp remove-rec-sep replace round round-robin rpl rrs
     rsync-opts semaphore semaphore-name semaphore-timeout seqreplace session shard shebang shebang-wrap
-    shell-completion shell-quote show-limits shuf silent slotreplace sql sql-and-worker sql-master sql-worker
+    shell-completion shell-quote show-limits silent slotreplace sql sql-and-worker sql-master sql-worker
     ssh-delay st tee template term-seq tmpl tmux tmux-pane tollef total total-jobs trim tty use-compress-program
     use-cores-instead-of-threads use-cpus-instead-of-cores use-decompress-program use-sockets-instead-of-threads
-    verbose version wait xapply-input-source xargs
+    version wait xapply-input-source xargs
 """
 _BY_NAME: dict[str, Option | None] = {
     spelling: option
@@ -216,6 +221,7 @@ def parse(arguments: Sequence[str]) -> Options:
         options.returns = [*options.returns, *options.trc]
     if options.transfer:
         options.transfer_files = [*options.transfer_files, options.replace]
+    options.pipe |= options.pipepart
     if options.header == "0":
         options.header = None
     if not options.help:
@@ -289,6 +295,10 @@ def _check(options: Options) -> None:
         raise JobmeshError("--resume needs --joblog or --results, and --resume-failed and --retry-failed need --joblog")
     if options.tmpdir and not (os.path.isdir(options.tmpdir) and os.access(options.tmpdir, os.W_OK)):
         raise JobmeshError(f"--tmpdir: {options.tmpdir} is not a folder that you can write to")
+    if not (options.pipepart or 0 <= options.block <= MAX_BLOCK_BYTES):
+        raise JobmeshError("--block: without --pipepart, a block holds from 1 byte to 2G")
+    if options.pipepart and (options.max_args or options.max_replace_args or options.max_lines):
+        raise JobmeshError("--pipepart cannot count records, as -n, -N and -L ask: use --pipe")
     every_node = "--onall" if options.onall else "--nonall" if options.nonall else ""
     conflicts: dict[str, dict[str, object]] = {
         "--detach": {
@@ -298,10 +308,12 @@ def _check(options: Options) -> None:
             "--tag": options.tag or options.tagstring is not None,
             "--timeout with a percentage": options.timeout.times_median,
             "--return": options.returns,
+            "--verbose": options.verbose,
             "--onall or --nonall": every_node,
         },
         "--pipe": {
             "--csv": options.csv,
+            "--shuf": options.shuffle,
             "--retry-failed": options.resume == "logged",
             "--hostgroups": options.hostgroups,
             "--halt with a percentage": options.halt and options.halt.percent,

@@ -2,9 +2,9 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from jobmesh.cli import say
 from jobmesh.protocols.errors import JobmeshError
@@ -12,19 +12,27 @@ from jobmesh.quoting import is_outside_quotes, quoters
 from jobmesh.run.batches import batches
 from jobmesh.run.lists import file_source, read_block
 from jobmesh.run.options import Options
-from jobmesh.run.rows import Row, Rows, open_sources
+from jobmesh.run.rows import Row, Rows, named_files, open_sources
 from jobmesh.run.tables import is_table
-from jobmesh.run.template import SLOT, CommandTemplate, Syntax, Template
+from jobmesh.run.template import ANY_SLOT, CommandTemplate, Syntax, Template, Totals
 
-_COLUMN = re.compile(rb"(?<!\$)\{([A-Za-z_]\w*)(?:\.|/|//|/\.)?\}")
+if TYPE_CHECKING:
+    from jobmesh.run.parts import Part, PartedFile
+
+_T = TypeVar("_T")
+_COLUMN = re.compile(rb"(?<!\$)\{([A-Za-z_]\w*)[+./]*\}")
 
 
 class Task(NamedTuple):
     seq: int  # {#}, from 1
     values: Row
     line: bytes  # shell text, which may hold `SLOT`
-    stdin: bytes | None = None
+    stdin: "bytes | Part | None" = None
     nodes: tuple[str, ...] = ()  # where it may run; empty for anywhere
+
+    @property
+    def stdin_size(self) -> int:
+        return 0 if self.stdin is None else len(self.stdin) if isinstance(self.stdin, bytes) else self.stdin.size
 
 
 class Plan:
@@ -32,7 +40,10 @@ class Plan:
 
     def __init__(self, options: Options) -> None:
         self._options = options
-        self.words, sources = open_sources(options)
+        self._parted: list[PartedFile] = []
+        self.words, sources = (self._open_parted(), []) if options.pipepart else open_sources(options)
+        # A log, or the name of a result, must mean the same values by a task's number in the next run.
+        self.shuffles_tasks = options.shuffle and bool(options.joblog or options.results)
         without_values = options.pipe or options.nonall
         if without_values and sources:
             option = "--pipe reads stdin" if options.pipe else "--nonall runs the command as it is"
@@ -48,10 +59,19 @@ class Plan:
             os.fsencode(options.replace),
             _as_spelled(self.rows.names, b" ".join(self.words)) if self.rows else (),
             options.context or options.max_replace_args is not None or options.max_lines is not None,
+            options.plus,
+            Totals(),
         )
         self.command = CommandTemplate(self.words, self.syntax, options.quote, append=not options.pipe)
         if self.syntax.names:
             self._check_column_names()
+
+    def _open_parted(self) -> Sequence[bytes]:
+        from jobmesh.run.parts import PartedFile
+
+        words, paths = named_files(self._options)
+        self._parted = [PartedFile(path) for path in paths or ["-"]]
+        return words
 
     def _check_column_names(self) -> None:
         """`{word}` is left alone if it names no column, but only in quotes was it perhaps meant to be."""
@@ -62,6 +82,8 @@ class Plan:
         uses_none = not self.template(text).fields
         similar = {name.strip(b"\"' ").lower() for name in names}
         for found, quoter in zip(unknown, places, strict=True):
+            if self._options.plus and self.template(found[0]).fields:
+                continue
             if uses_none or found[1].lower() in similar or (is_outside_quotes(quoter) and not self._options.quote):
                 columns = ", ".join(repr(os.fsdecode(name[:40])) for name in names[:10])
                 raise JobmeshError(
@@ -76,18 +98,45 @@ class Plan:
         """Of each task."""
         if self.rows is None:
             return iter([()])
-        return batches(self.rows, self._options, self.command, slots)
+        rows = shuffled(self.rows) if self._options.shuffle and not self.shuffles_tasks else self.rows
+        return batches(rows, self._options, self.command, slots)
 
-    def tasks(self, values: Iterator[Row]) -> Iterator[Task]:
-        fill = self.command.fill
-        if self._options.pipe:
-            from jobmesh.run.blocks import Blocks
-
-            blocks = Blocks(partial(read_block, 0, "stdin"), self._options)
+    def tasks(self, values: Iterator[Row], slots: Callable[[], int] = lambda: 1) -> Iterator[Task]:
+        options, fill = self._options, self.command.fill
+        if options.plus and b"{0%}" in options.templates:
+            self.syntax.totals.slots = slots()
+        if options.pipe:
+            blocks = self._counted(self._blocks(slots))
             return (Task(seq, (), fill((), seq), block) for seq, block in enumerate(blocks, 1))
-        if self._options.hostgroups:
-            return (self._grouped(seq, row) for seq, row in enumerate(values, 1))
-        return (Task(seq, row, fill(row, seq)) for seq, row in enumerate(values, 1))
+        numbered: Iterator[tuple[int, Row]] = enumerate(self._counted(values), 1)
+        kinds = {field.kind for field in self.command.fields}
+        if b"choose_k" in kinds:
+            numbered = ((seq, row) for seq, row in numbered if all(map(bytes.__lt__, row, row[1:])))
+        if b"uniq" in kinds:
+            numbered = ((seq, row) for seq, row in numbered if len({*row}) == len(row))
+        if options.hostgroups:
+            return (self._grouped(seq, row) for seq, row in numbered)
+        return (Task(seq, row, fill(row, seq)) for seq, row in numbered)
+
+    def _blocks(self, slots: Callable[[], int]) -> "Iterable[bytes | Part]":
+        if self._options.pipepart:
+            from jobmesh.run.parts import parts
+
+            return parts(self._parted, self._options, slots)
+        from jobmesh.run.blocks import Blocks
+
+        return Blocks(partial(read_block, 0, "stdin"), self._options)
+
+    def _counted(self, items: Iterable[_T]) -> Iterable[_T]:
+        """Reads all of them first, if a template shows how many they are."""
+        options = self._options
+        if not (options.plus and re.search(rb"\{[#0]#\}", options.templates)):
+            return items
+        if options.pipe and not options.pipepart:
+            raise JobmeshError("{##} and {0#} need the number of tasks, which --pipe cannot know: use --pipepart")
+        listed = list(items)
+        self.syntax.totals.tasks = len(listed)
+        return listed
 
     def _grouped(self, seq: int, row: Row) -> Task:
         """`value@fast+big` runs in either group. A node's own name counts as a group."""
@@ -109,6 +158,14 @@ def _as_spelled(names: list[bytes], command: bytes) -> list[bytes]:
     return [spellings.get(name.lower(), name) for name in names]
 
 
+def shuffled(items: Iterable[_T]) -> Iterator[_T]:
+    import random
+
+    listed = list(items)
+    random.shuffle(listed)
+    yield from listed
+
+
 def on_every_node(tasks: Iterator[Task], nodes: Sequence[str]) -> Iterator[Task]:
     """All of one node's tasks, then all of the next one's."""
     listed = list(tasks)
@@ -117,4 +174,4 @@ def on_every_node(tasks: Iterator[Task], nodes: Sequence[str]) -> Iterator[Task]
 
 
 def shown(line: bytes, slot: bytes) -> bytes:
-    return line.replace(SLOT, slot)
+    return ANY_SLOT.sub(lambda found: slot.zfill(int(found[1])), line) if 0 in line else line

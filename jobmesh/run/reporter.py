@@ -2,11 +2,11 @@
 
 import os
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from jobmesh.protocols.messages import Output
-from jobmesh.protocols.tasks import CANCELLED, FILES, NOTES, STDOUT, Result
+from jobmesh.protocols.tasks import CANCELLED, FILES, NOTES, STDERR, STDOUT, Result
 from jobmesh.run.feeder import Feeder
 from jobmesh.run.joblog import JobLog, Record, status_and_signal
 from jobmesh.run.nodes import host, is_serial
@@ -54,22 +54,39 @@ class Reporter:
         self._printer = Printer(outlet, grouping, tag and (lambda n: tag(feeder.tasks[n], self._slots.get(n, b""))))
         in_order = options.keep_order or ((options.onall or options.nonall) and grouping == "task")
         # On one slot, the end of a task's long output may still be on its way when the next task's arrives.
-        in_order = (in_order and grouping != "none") or is_serial(options)
+        self._serial = is_serial(options)
+        in_order = (in_order and grouping != "none") or self._serial
         self._order = feeder.order = deque[int]() if in_order else None
         self._waiting: dict[int, Result] = {}  # for their turn
         self._slots: dict[int, bytes] = {}
         self._received: dict[int, int] = {}
+        self._verbose = options.verbose
+        self._announced: dict[int, bool] = {}  # for --verbose, of the tasks that have started
         feeder.tell_slots = (
-            (self._recording and plan.command.needs_slot)
+            ((self._recording or self._verbose) and plan.command.needs_slot)
             or (self._results is not None and self._results.needs_slot)
             or (options.tagstring is not None and plan.template(options.tagstring).needs_slot)
         )
+
+    def started(self, tasks: Iterable[int]) -> None:
+        for task in tasks if self._verbose else ():
+            self._announced.setdefault(task, False)
+            self._announce(task)
+
+    def _announce(self, task: int, has_ended: bool = False) -> None:
+        """On one slot the start of a task may be heard of before the end of the last one, and is told after that."""
+        is_due = not self._feeder.tell_slots or task in self._slots
+        is_due &= not (self._serial and self._order and self._order[0] != task)
+        if self._announced.get(task) is False and (is_due or has_ended):
+            self._announced[task] = True
+            self._outlet.write(STDERR, shown(self._feeder.tasks[task].line, self._slots.get(task, b"0")) + b"\n")
 
     def output(self, output: Output) -> None:
         task = output.task
         if output.stream == NOTES:
             # It goes into the names of files, and into the log's commands.
             self._slots[task] = output.data if output.data.isdigit() and len(output.data) < 20 else b"0"
+            self._announce(task)
             if self._may_show(task):
                 self._printer.catch_up(task)
             return
@@ -84,8 +101,11 @@ class Reporter:
         return (not self._order or self._order[0] == task) and (not self._feeder.tell_slots or task in self._slots)
 
     def restarted(self, task: int, reason: str) -> None:
-        self._slots.pop(task, None)
-        self._received.pop(task, None)
+        if self._verbose:
+            self._announced.setdefault(task, False)
+            self._announce(task, has_ended=True)
+        for noted in (self._slots, self._received, self._announced):
+            noted.pop(task, None)
         if self._stager:
             self._stager.restarted(task)
         if self._printer.void(task):
@@ -103,6 +123,8 @@ class Reporter:
 
     def ended(self, result: Result) -> None:
         order = self._order
+        if self._verbose and result.started:
+            self.started([result.task])
         if self._recording and (size := self._printer.grouper.overflow_size(result.task)):
             self._received[result.task] += size
         if order is None:
@@ -116,11 +138,14 @@ class Reporter:
             while order and order[0] in self._waiting:
                 self._deliver(self._waiting.pop(order.popleft()))
             if order and self._may_show(order[0]):
+                self._announce(order[0])
                 self._printer.catch_up(order[0])
 
     def _deliver(self, result: Result) -> None:
         number = result.task
         task = self._feeder.tasks[number]
+        if self._verbose:
+            self._announce(number, has_ended=True)
         if result.outcome == CANCELLED:  # It is not recorded, so that a resumed run does it again.
             if self.drop_cancelled or self._results:
                 self._printer.void(number)
@@ -130,7 +155,7 @@ class Reporter:
         if result.reason and result.outcome != CANCELLED:
             self._outlet.say(f"task {task.seq}{' on ' * bool(result.node)}{result.node}: {result.reason}")
         del self._feeder.tasks[number]
-        for noted in (self._slots, self._received, self._feeder.sent):
+        for noted in (self._slots, self._received, self._announced, self._feeder.sent):
             if noted:
                 noted.pop(number, None)
 

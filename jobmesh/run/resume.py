@@ -14,7 +14,7 @@ from jobmesh.run.joblog import COLUMNS
 from jobmesh.run.lists import MAX_LINE_BYTES
 from jobmesh.run.plan import Task, shown
 from jobmesh.run.printer import readable
-from jobmesh.run.template import SLOT, CommandTemplate
+from jobmesh.run.template import ANY_SLOT, CommandTemplate
 
 _PAGE = 1024
 _ROW = re.compile(
@@ -109,11 +109,12 @@ class PastLog:
         yield from tasks
 
     def _compare(self, task: Task, logged: Logged, command: CommandTemplate) -> None:
-        if task.stdin is not None and len(task.stdin) != logged.sent:
-            self._refuse(f"task {task.seq} had {logged.sent} bytes of stdin, and now has {len(task.stdin)}")
+        if task.stdin is not None and task.stdin_size != logged.sent:
+            self._refuse(f"task {task.seq} had {logged.sent} bytes of stdin, and now has {task.stdin_size}")
         if task.line == logged.command:
             return
-        if SLOT in task.line and re.fullmatch(rb"\d+".join(map(re.escape, task.line.split(SLOT))), logged.command):
+        around_slots = ANY_SLOT.split(task.line)[::2]
+        if len(around_slots) > 1 and re.fullmatch(rb"\d+".join(map(re.escape, around_slots)), logged.command):
             return
         if not _only_command_differs(task, logged.command, command):
             now = readable(shown(task.line, b"{%}"))

@@ -33,6 +33,15 @@ def open_sources(options: Options) -> tuple[Sequence[bytes], list[Source]]:
     return words[: starts[0]] if starts else words, sources
 
 
+def named_files(options: Options) -> tuple[Sequence[bytes], list[str]]:
+    """The command's words, and the files of --pipepart."""
+    words = options.words
+    start = next((at for at, word in enumerate(words) if word in SEPARATORS), len(words))
+    if {b":::", b":::+"} & {*words}:
+        raise JobmeshError("--pipepart reads the files that -a or :::: name, and takes no :::")
+    return words[:start], [*options.arg_files, *(os.fsdecode(word) for word in words[start:] if word not in SEPARATORS)]
+
+
 class Rows:
     """Reads the header at once, and the rest as it is iterated over."""
 

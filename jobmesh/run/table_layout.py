@@ -17,7 +17,7 @@ from jobmesh.run.lists import MAX_LINE_BYTES, Entry
 MOST_LINES_SEARCHED = 50
 _SEPARATORS = ",;\t"
 _ANNOUNCEMENT = re.compile(rb'(?i)\s*("?)sep=([^"\r\n])\1[,;\t ]*')
-_FIELD = re.compile(rb"""(?<!\$)\{(?:([0-9]{1,9})|([A-Za-z_\x80-\xff][^{}$"';=]*?))\s*(?:\.|/|//|/\.)?\}""")
+_FIELD = re.compile(rb"""(?<!\$)\{(?:([0-9]{1,9})|([A-Za-z_\x80-\xff][^{}$"';=]*?))\s*[+./]*\}""")
 
 
 class Wanted(NamedTuple):

@@ -1,53 +1,50 @@
 """Replacement strings: turns a task's values into its command, its tag, or the names of its files."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.tasks import blank
 from jobmesh.quoting import Quoter, is_outside_quotes, quote, quoters
+from jobmesh.run.modifiers import PLUS, USUAL, any_with_arguments, modifier
 
 SLOT = blank("SLOT")
+ANY_SLOT = re.compile(rb"\0SLOT:([0-9]+)\0")  # with the width that it is padded to
 _MOST_LAYOUTS_KEPT = 64
+_COUNTERS = (b"#", b"%", b"##", b"0#", b"0%")  # the kinds of field that hold no value
+_UNSUPPORTED = re.compile(rb"(?<!\$)\{(host|sshlogin|hgrp|agrp)\}")
 
 
-def _without_extension(path: bytes) -> bytes:
-    stem, dot, extension = path.rpartition(b".")
-    return stem if dot and b"/" not in extension else path
+class Totals:
+    """What `{##}` shows, and `{0#}` and `{0%}` are padded to. They are known only after the templates are made."""
 
+    tasks = slots = 1
 
-def _base_name(path: bytes) -> bytes:
-    return path.rpartition(b"/")[2]
-
-
-def _folder(path: bytes) -> bytes:
-    head, slash, _ = path.rstrip(b"/").rpartition(b"/")
-    return head.rstrip(b"/") or (b"/" if slash or path.startswith(b"/") else b".")
-
-
-_MODIFIERS: dict[bytes, Callable[[bytes], bytes]] = {
-    b"": bytes,
-    b".": _without_extension,
-    b"/": _base_name,
-    b"//": _folder,
-    b"/.": lambda path: _without_extension(_base_name(path)),
-}
+    def counter(self, kind: bytes, number: int, slot: bytes) -> bytes:
+        if kind == b"0%":
+            width = len(str(self.slots))
+            return blank("SLOT", width) if slot == SLOT else slot.zfill(width)
+        if kind == b"0#":
+            return b"%0*d" % (len(str(self.tasks)), number)
+        return slot if kind == b"%" else b"%d" % (number if kind == b"#" else self.tasks)
 
 
 class Field(NamedTuple):
     position: int  # from 1, or from -1 backwards; 0 for every value
-    kind: bytes  # a modifier, `#` or `%`
+    kind: bytes  # a modifier or a counter
 
     @property
     def repeats(self) -> bool:
-        return not self.position and self.kind in _MODIFIERS
+        return not self.position and self.kind not in _COUNTERS
 
 
 class Syntax(NamedTuple):
     whole: bytes = b"{}"
     names: Sequence[bytes] = ()  # of the columns
     repeat_words: bool = False  # with several values, the word around {} is repeated for each
+    plus: bool = False
+    totals: Totals = Totals()
 
     def parts(self, text: bytes) -> list[bytes | Field]:
         if (perl := re.search(rb"\{(?:-?\d+\s*)?=", text)) and (end := text.find(b"=}", perl.end())) >= 0:
@@ -55,14 +52,19 @@ class Syntax(NamedTuple):
             raise JobmeshError(f"Perl expressions are not supported: write {expression} in the shell's terms")
         if b"\0" in text:
             raise JobmeshError("a template cannot hold a NUL byte")
-        endings = {kind + b"}": kind for kind in _MODIFIERS if kind}
+        if self.plus and (found := _UNSUPPORTED.search(text)) and found[1] not in self.names:
+            raise JobmeshError(f"{found[0].decode()} is not supported: a task finds its node's name in $JOBMESH_NODE")
+        kinds = [*USUAL, *PLUS] if self.plus else [*USUAL]
+        endings = {kind + b"}": kind for kind in kinds if kind}
         if self.whole.startswith(b"{"):
             endings[self.whole[1:]] = b""
         plain = {b"{" + ending: kind for ending, kind in endings.items()}
         plain |= {b"{#}": b"#", b"{%}": b"%", self.whole: b""}
+        if self.plus:
+            plain |= {b"{%s}" % kind: kind for kind in _COUNTERS} | {b"{slot}": b"%"}
         named = {
             b"{" + name + kind + b"}": Field(position, kind)
-            for kind in reversed(_MODIFIERS)
+            for kind in reversed(kinds)
             for position, name in reversed(list(enumerate(self.names, 1)))
             if name
         }
@@ -70,12 +72,21 @@ class Syntax(NamedTuple):
         pattern = rb"(%s)|\{(-?[0-9]{1,9})\s*(%s)" % tuple(
             b"|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) for spellings in (known, endings)
         )
-        pieces = re.split(pattern, text)
-        parts: list[bytes | Field] = [pieces[0]]
-        for at in range(1, len(pieces), 4):
-            spelling, position, ending, following = pieces[at : at + 4]
-            parts += [known[spelling] if spelling else Field(int(position), endings[ending]), following]
-        return parts
+        if self.plus:
+            pattern += rb"|\{(?:(-?[0-9]{1,9})\s*)?(%s)\}" % any_with_arguments()
+        parts: list[bytes | Field] = []
+        end = 0
+        for found in re.finditer(pattern, text):
+            if found[1]:
+                field = known[found[1]]
+            elif found[2]:
+                field = Field(int(found[2]), endings[found[3]])
+            else:
+                field = Field(int(found[4] or 0), found[5])
+                modifier(field.kind)  # which refuses a bad pattern before anything runs
+            parts += [text[end : found.start()], field]
+            end = found.end()
+        return [*parts, text[end:]]
 
 
 # A template laid out for some number of values: text, a field with its position made definite, or None
@@ -91,7 +102,7 @@ def _lay_out(parts: Sequence[bytes | Field], count: int, repeat_words: bool) -> 
             if turn > 1:
                 layout.append(None)
             for part in word:
-                if isinstance(part, bytes) or part.kind not in _MODIFIERS:
+                if isinstance(part, bytes) or part.kind in _COUNTERS:
                     layout.append(part)
                     continue
                 position = part.position + count + 1 if part.position < 0 else part.position or turn
@@ -116,15 +127,16 @@ class Template:
 
     def __init__(self, text: bytes, syntax: Syntax) -> None:
         self._parts, self._repeat_words = syntax.parts(text), syntax.repeat_words
+        self._totals = syntax.totals
         self.fields = [part for part in self._parts if isinstance(part, Field)]
 
     @property
     def needs_slot(self) -> bool:
-        return any(field.kind == b"%" for field in self.fields)
+        return any(field.kind in (b"%", b"0%") for field in self.fields)
 
     def words(self, values: Sequence[bytes], number: int, slot: bytes = SLOT) -> list[bytes]:
         """It is cut between one value and the next."""
-        return _fill(_lay_out(self._parts, len(values), self._repeat_words), values, number, slot)
+        return self._fill(_lay_out(self._parts, len(values), self._repeat_words), values, number, slot)
 
     def fill(self, values: Sequence[bytes], number: int, slot: bytes = SLOT) -> bytes:
         return b" ".join(self.words(values, number, slot))
@@ -134,22 +146,21 @@ class Template:
         names = []
         for turn in range(1, len(values) + 1) if any(field.repeats for field in self.fields) else [1]:
             parts = [p._replace(position=turn) if isinstance(p, Field) and p.repeats else p for p in self._parts]
-            names += _fill(_lay_out(parts, len(values), False), values, number, SLOT)
+            names += self._fill(_lay_out(parts, len(values), False), values, number, SLOT)
         return names
 
-
-def _fill(layout: Layout, values: Sequence[bytes], number: int, slot: bytes) -> list[bytes]:
-    words = [b""]
-    for part in layout:
-        if part is None:
-            words.append(b"")
-        elif isinstance(part, bytes):
-            words[-1] += part
-        elif part.position:
-            words[-1] += _MODIFIERS[part.kind](values[part.position - 1])
-        else:
-            words[-1] += b"%d" % number if part.kind == b"#" else slot
-    return words
+    def _fill(self, layout: Layout, values: Sequence[bytes], number: int, slot: bytes) -> list[bytes]:
+        words = [b""]
+        for part in layout:
+            if part is None:
+                words.append(b"")
+            elif isinstance(part, bytes):
+                words[-1] += part
+            elif part.position:
+                words[-1] += modifier(part.kind)(values[part.position - 1])
+            else:
+                words[-1] += self._totals.counter(part.kind, number, slot)
+        return words
 
 
 class CommandTemplate:
@@ -164,7 +175,7 @@ class CommandTemplate:
         self._arguments = [Template(word, syntax) for word in words] if quote_words else None
         first = self._parts[0]
         self.values_are_code = not quote_words and isinstance(first, bytes) and not re.search(rb"[\s=]", first)
-        self.needs_slot = self._whole.needs_slot
+        self.needs_slot, self.fields, self._totals = self._whole.needs_slot, self._whole.fields, syntax.totals
         self._layouts: dict[int, tuple[bytes, list[tuple[Field, Quoter, bytes]]]] = {}
 
     def fill(self, values: Sequence[bytes], number: int, slot: bytes = SLOT) -> bytes:
@@ -175,9 +186,9 @@ class CommandTemplate:
         for (position, kind), quoter, following in gaps:
             if position:
                 value = values[position - 1]
-                pieces.append(quoter(_MODIFIERS[kind](value) if kind else value))
+                pieces.append(quoter(modifier(kind)(value) if kind else value))
             else:
-                pieces.append(quoter(b"%d" % number) if kind == b"#" else quoter(b"1").replace(b"1", slot))
+                pieces.append(quoter(b"1").replace(b"1", self._totals.counter(kind, number, slot)))
             pieces.append(following)
         return b"".join(pieces)
 
@@ -189,7 +200,7 @@ class CommandTemplate:
     def inserted(self, values: Sequence[bytes]) -> list[bytes]:
         """What the command holds of the values, before quoting."""
         _, gaps = self._layouts.get(len(values)) or self._prepare(len(values))
-        return [_MODIFIERS[kind](values[position - 1]) for (position, kind), _, _ in gaps if position]
+        return [modifier(kind)(values[position - 1]) for (position, kind), _, _ in gaps if position]
 
     def _prepare(self, count: int) -> tuple[bytes, list[tuple[Field, Quoter, bytes]]]:
         pieces, fields = [b""], []

@@ -37,9 +37,10 @@ def size(text: str) -> int:
 
 
 def block_size(text: str) -> int:
-    if not 0 < (amount := size(text)) <= 2**31:
-        raise JobmeshError(f"a block holds from 1 byte to 2G, and {text!r} is outside that")
-    return amount
+    """A negative one is a number of blocks for each slot."""
+    if not (amount := size(text.removeprefix("-"))):
+        raise JobmeshError(f"a block holds from 1 byte upward, and {text!r} is less")
+    return -amount if text.startswith("-") else amount
 
 
 def cpus(text: str) -> int:

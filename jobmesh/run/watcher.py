@@ -92,6 +92,7 @@ class Watcher:
                 self._ended(result)
         elif type(event) is o.Started:
             self._feeder.started(event.tasks)
+            self._reporter.started(event.tasks)
             if self.meter:
                 self.meter.started(event.node, event.tasks)
             if self.median:
