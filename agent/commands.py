@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from twisted.internet.defer import Deferred, succeed
 
 from jobmesh.agent.keeper.launch import why_unstartable
-from jobmesh.agent.model import NEVER, Attempt, Family, Lane
+from jobmesh.agent.model import NEVER, READER_BEHIND, STAGING, Attempt, Family, Lane
 from jobmesh.agent.programs import with_programs
 from jobmesh.agent.surroundings import directory, fill_blanks, lane_environment
 from jobmesh.protocols.presence import kernel_id
@@ -128,6 +128,7 @@ class CommandRunner:
                 return succeed(Ending(BROKEN, -9, reason=_KEEPER_LOST))
             if staging.make_cwd and not staging.scratch:
                 self._shared.made_cwd = cwd
+            self._core.held(self._lane, STAGING, False, self._workshop.act())
             self._run([(attempt, command)])
             while self._early_input:
                 self.write(self._early_input.pop(0))
@@ -142,6 +143,7 @@ class CommandRunner:
         def failed(failure: Any) -> None:
             staged(Ending(BROKEN, 126, reason=why_unstartable(failure.value)))
 
+        self._core.held(self._lane, STAGING, True, self._workshop.reactor.seconds())
         self._stage = Stage(self._workshop, self._lane, attempt, staging, cwd, self._is_at_home(staging, cwd))
         Deferred.fromCoroutine(self._stage.run(launch)).addCallbacks(staged, failed)
 
@@ -228,6 +230,8 @@ class CommandRunner:
                 self._ended(now, outcome, code, seconds, cpu_seconds, peak, reason)
             elif frame[0] == "output":
                 core.output(lane, frame[2], frame[3], now)
+            elif frame[0] == "held":
+                core.held(lane, READER_BEHIND, frame[1], now - frame[2])
             else:
                 core.consumed(lane)
         if not self._held:
@@ -240,6 +244,7 @@ class CommandRunner:
             from jobmesh.agent.staging import Ending
 
             command, self._staged_command = self._staged_command, None
+            self._core.held(self._lane, STAGING, True, now)
             command.callback(Ending(outcome, code, seconds, cpu_seconds, peak, reason))
             return
         self._core.ended(self._lane, now, outcome, code, seconds, cpu_seconds, peak, reason, spent=self._spent)

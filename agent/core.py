@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 
 from jobmesh.agent.capacity import Capacity
 from jobmesh.agent.dispatcher import Dispatcher
-from jobmesh.agent.model import NEVER, Attempt, Family, Lane, Peer, Session, Stream, Workshop
+from jobmesh.agent.model import BACKED_UP, NEVER, SUSPENDED, Attempt, Family, Lane, Peer, Session, Stream, Workshop
 from jobmesh.agent.reporter import Reporter
 from jobmesh.protocols import messages as m
 from jobmesh.protocols.codec import Message
@@ -83,7 +83,7 @@ class AgentCore:
 
     def unlinked(self, session: Session, closed_by_peer: bool, now: float) -> None:
         session.peer, session.resumed = None, False
-        self._unpause(session)
+        self._unpause(session, now)
         irreplaceable = any(not attempt.family.movable for attempt in session.attempts.values())
         if closed_by_peer and not session.standing and not (irreplaceable and m.is_undertaken(session.reach)):
             # A stalled controller keeps its link open. This one has probably died, unless it dials again.
@@ -134,10 +134,12 @@ class AgentCore:
         self._lease(session, lease, now)
 
     def _lease(self, session: Session, lease: float, now: float) -> None:
-        suspended_seconds, session.lease = max(0.0, now - session.lease), lease
+        earlier, session.lease = session.lease, lease
         for lane in session.lanes:
             if lane.family.movable:
-                lane.deadline += suspended_seconds
+                if earlier < now:
+                    lane.hold(SUSPENDED, earlier)
+                    lane.release(SUSPENDED, now)
                 self.wake_at = min(self.wake_at, lane.deadline)
                 lane.runner.lease(lease)
 
@@ -202,8 +204,7 @@ class AgentCore:
         for attempt in self._reporters[session].stored(message.report):
             lane = attempt.lane
             if lane is not None and lane.paused and not _is_backed_up(attempt):
-                lane.paused = False
-                lane.runner.pause(False)
+                self._read_on(lane, now)
 
     def _release(self, session: Session, message: m.Release, now: float) -> None:
         if message.blob is None:
@@ -240,8 +241,15 @@ class AgentCore:
         self._reporters[session].changed[attempt] = None
         if len(stream.spool) >= PAUSE_BYTES and session.resumed and now < session.lease and not attempt.verdict:
             lane.paused = True
+            lane.hold(BACKED_UP, now)
             lane.runner.pause(True)
             self.wake_at = min(self.wake_at, session.lease)
+
+    def held(self, lane: Lane, cause: str, is_held: bool, now: float) -> None:
+        """The first attempt has begun or ceased to wait for us. That time does not count towards its limit."""
+        lane.hold(cause, now) if is_held else lane.release(cause, now)
+        if not lane.holds:
+            self.wake_at = min(self.wake_at, lane.deadline)
 
     def consumed(self, lane: Lane) -> None:
         """The first attempt has been given all the live input written so far."""
@@ -276,9 +284,10 @@ class AgentCore:
                 self._doubted.append((now + DOUBT_SECONDS, attempt))
                 self.wake_at = min(self.wake_at, now + DOUBT_SECONDS)
             self._conclude(attempt, outcome, code, seconds, cpu_seconds, peak_memory, reason, value)
-        if lane.paused:
-            lane.paused = False
-            lane.runner.pause(False)
+        if lane.holds:
+            if lane.paused:
+                self._read_on(lane, now)
+            lane.holds.clear()
         lane.deadline = NEVER
         self._dispatcher.thirsty[lane] = None
         if spent:
@@ -330,7 +339,7 @@ class AgentCore:
                 session.give_up_at, session.resumed = NEVER, False
                 self.end(session)
             if now >= session.lease:
-                self._unpause(session)
+                self._unpause(session, now)
             self.wake_at = min(self.wake_at, session.give_up_at)
             for lane in list(session.lanes):
                 profile = lane.family.profile
@@ -338,6 +347,8 @@ class AgentCore:
                     self.wake_at = min(self.wake_at, session.lease)
                 if lane.family.movable and session.lease <= min(now, lane.deadline):
                     continue  # Its clock has stopped, and the next echo sets it going.
+                if lane.holds and lane.held_since < lane.deadline:
+                    continue
                 if now < lane.deadline:
                     self.wake_at = min(self.wake_at, lane.deadline)
                 elif lane.attempts and not lane.overdue:
@@ -346,16 +357,19 @@ class AgentCore:
                     self.wake_at = min(self.wake_at, lane.deadline)
                 elif lane.attempts:
                     lane.deadline = NEVER
-                    verdict = TIMED_OUT, f"it ran past its time limit of {profile.timeout:g} s"
+                    verdict = TIMED_OUT, f"it ran past its time limit of {lane.limit:g} s"
                     self._stop([lane.attempts[0]], verdict, profile.timeout_grace)
 
     def _began(self, lane: Lane, now: float) -> None:
         attempt, family = lane.attempts[0], lane.family
-        attempt.started = now
+        attempt.started = lane.counted_from = now
         self._reporters[family.session].started.append(attempt)
         if family.profile.timeout is not None:
-            lane.deadline, lane.overdue = now + family.profile.timeout, False
-            self.wake_at = min(self.wake_at, lane.deadline)
+            self._set_deadline(lane, family.profile.timeout)
+
+    def _set_deadline(self, lane: Lane, limit: float) -> None:
+        lane.limit, lane.deadline, lane.overdue = limit, lane.counted_from + limit, False
+        self.wake_at = min(self.wake_at, lane.deadline)
 
     def _conclude(
         self,
@@ -405,12 +419,16 @@ class AgentCore:
             for stream in (attempt.streams or {}).values():
                 stream.spool.close()
 
-    def _unpause(self, session: Session) -> None:
+    def _unpause(self, session: Session, now: float) -> None:
         """With no controller to take it, output goes to the disk."""
         for lane in session.lanes:
             if lane.paused:
-                lane.paused = False
-                lane.runner.pause(False)
+                self._read_on(lane, now)
+
+    def _read_on(self, lane: Lane, now: float) -> None:
+        lane.paused = False
+        self.held(lane, BACKED_UP, False, now)
+        lane.runner.pause(False)
 
     def _close(self, session: Session) -> None:
         session.killed += session.attempts

@@ -11,6 +11,9 @@ from jobmesh.protocols.tasks import Profile
 
 NEVER = float("inf")
 
+# Why we may hold a task up.
+SUSPENDED, BACKED_UP, STAGING, READER_BEHIND = "suspended", "backed up", "staging", "reader behind"
+
 
 class Family:
     """The tasks of one job and profile."""
@@ -73,9 +76,25 @@ class Lane:
     def __init__(self, family: Family, slot: int, gpus: list[str]) -> None:
         self.family, self.slot, self.gpus = family, slot, gpus
         self.attempts: deque[Attempt] = deque()
+        self.limit = NEVER  # on the first attempt's time
+        self.counted_from = 0.0  # its start, moved on by the time that we have held it up
         self.deadline = NEVER
         self.overdue = False  # its first attempt was found past its time limit
         self.paused = False
+        self.holds: set[str] = set()  # why we are holding its first attempt up, which stops that one's clock
+        self.held_since = self._held_until = -NEVER
+
+    def hold(self, cause: str, since: float) -> None:
+        self.held_since = min(self.held_since, since) if self.holds else since
+        self.holds.add(cause)
+
+    def release(self, cause: str, now: float) -> None:
+        if self.holds == {cause}:
+            # A suspension is learnt of only afterwards, and may overlap a hold that has been counted.
+            seconds, self._held_until = now - max(self.held_since, self._held_until), now
+            self.deadline += seconds
+            self.counted_from += seconds
+        self.holds.discard(cause)
 
 
 class Peer(Protocol):

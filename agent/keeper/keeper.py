@@ -4,7 +4,7 @@ It passes their output on, suspends them when their lease runs out, and kills th
 It never blocks on the agent, which may be frozen.
 
 Frames in:  profile, memory, run, lease, stop, signal, input.
-Frames out: output, consumed, ended.
+Frames out: output, held, consumed, ended.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from time import monotonic
 
 from jobmesh.agent.keeper import linux, marks, processes
 from jobmesh.agent.keeper.frames import FrameReader, frame, take_ticket
+from jobmesh.agent.keeper.holds import Holds
 from jobmesh.agent.keeper.launch import Launcher, LaunchError, why_unstartable
 from jobmesh.agent.keeper.pipes import READ_BYTES, Pipes
 from jobmesh.agent.keeper.product import LOOK_AGAIN_SECONDS, Guard
@@ -38,6 +39,7 @@ class Task:
     def __init__(self, ticket: int, pid: int, pipes: Pipes, guard: Guard | None) -> None:
         self.ticket, self.pid, self.pipes, self.guard = ticket, pid, pipes, guard
         self.started = monotonic()
+        self.holds = Holds()
         self.code: int | None = None
         self.cpu_seconds, self.peak_memory = 0.0, 0
         self.kill_at = NEVER
@@ -116,8 +118,11 @@ class Keeper:
                 self._outbox += task.pipes.write()
             elif task is not None and descriptor == task.pipes.full_bypass:
                 task.pipes.read_on()
+                self._outbox += task.holds.end()
             elif task is not None and descriptor in task.pipes.outputs:
                 self._outbox += task.pipes.read(descriptor)
+                if task.pipes.full_bypass is not None:
+                    task.holds.begin()
                 if len(self._outbox) >= FIRST_OUTPUT_BYTES:
                     self._send_at = 0.0
 
@@ -135,6 +140,8 @@ class Keeper:
             self._suspended = processes.suspend_tree()
             if task.guard is not None:
                 task.guard.suspended()
+        if now >= task.holds.tell_at:
+            self._outbox += task.holds.tell()
         if now >= task.check_memory_at:
             task.check_memory_at = now + MEMORY_CHECK_SECONDS
             if processes.tree_memory(exact=False) > self._memory:
@@ -143,6 +150,7 @@ class Keeper:
         return min(
             task.kill_at,
             task.look_at,
+            task.holds.tell_at,
             task.check_memory_at,
             self._lease if self._suspended is None else NEVER,
             self._send_at if self._outbox and not self._congested else NEVER,
