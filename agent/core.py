@@ -251,6 +251,9 @@ class AgentCore:
         if not lane.holds:
             self.wake_at = min(self.wake_at, lane.deadline)
 
+    def kill(self, attempt: Attempt, outcome: str, reason: str) -> None:
+        self._stop([attempt], (outcome, reason), 0)
+
     def consumed(self, lane: Lane) -> None:
         """The first attempt has been given all the live input written so far."""
         attempt = lane.attempts[0]

@@ -7,6 +7,7 @@ from jobmesh.agent.broken_runner import BrokenRunner
 from jobmesh.agent.calls import CallRunner
 from jobmesh.agent.commands import CommandRunner
 from jobmesh.agent.core import AgentCore
+from jobmesh.agent.free_memory import FreeMemory
 from jobmesh.agent.job_files import JobFiles
 from jobmesh.agent.job_folders import JobFolders
 from jobmesh.agent.keeper.launch import why_unstartable
@@ -52,6 +53,7 @@ class ProcessWorkshop:
         self.naps = Naps(reactor)
         self._holdings: dict[Session, dict[int, Holdings]] = {}
         self.workers = WorkerPool(self)
+        self._free_memory = FreeMemory(self)
         self._set_ups: dict[tuple[Session, int, bytes], SetUp] = {}
         self._folders = JobFolders(nursery.remove_at_exit)
         # Once it has freed a block this large, glibc stops handing the memory of every chunk back to the kernel.
@@ -102,6 +104,8 @@ class ProcessWorkshop:
                 if set_up.done:
                     self.reactor.callLater(0, self._set_up_ended, set_up)
                 return False
+        if family.profile.free_memory:
+            return self._free_memory.admits(attempt)
         family.ready, holdings.last_whole = True, attempt.blobs
         return True
 
@@ -123,6 +127,8 @@ class ProcessWorkshop:
                 self.core.prepared(attempt, (UNFIT, set_up.failure) if set_up.failure else None)
 
     def runner(self, lane: Lane) -> Runner:
+        if lane.family.profile.free_memory:
+            self._free_memory.watch()
         try:
             if lane.family.profile.kind == "call":
                 return CallRunner(self, lane)

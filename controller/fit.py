@@ -16,6 +16,7 @@ def could_run(node: Node, profile: Profile) -> bool:
     return (
         profile.cpus <= node.slots
         and profile.memory <= node.facts.memory
+        and profile.free_memory <= node.facts.memory
         and is_selected(node, profile)
         and (not profile.python or profile.python == node.facts.python)
         and (not profile.resources or all(n <= node.resources.get(name, 0) for name, n in profile.resources))
@@ -42,7 +43,8 @@ def misfit(nodes: Collection[Node], profile: Profile) -> str:
         found = _few([f"{node.name} has {node.facts.python}" for node in selected])
         return f"no node has {profile.python}, which the function needs: {found}"
     wants = [(profile.cpus, max(node.slots for node in selected), "CPUs")]
-    wants.append((-(-profile.memory // 2**20), max(node.facts.memory for node in selected) >> 20, "MiB of memory"))
+    memory = max(profile.memory, profile.free_memory)
+    wants.append((-(-memory // 2**20), max(node.facts.memory for node in selected) >> 20, "MiB of memory"))
     wants += [(n, max(node.resources.get(name, 0) for node in selected), name) for name, n in profile.resources]
     for amount, most, unit in wants:
         if amount > most:

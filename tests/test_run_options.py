@@ -1,13 +1,15 @@
-"""--shuf, --pipepart, --plus and --verbose, where GNU parallel offers no comparison."""
+"""--shuf, --pipepart, --memfree, --plus and --verbose, where GNU parallel offers no comparison."""
 
 import os
+import subprocess
 from pathlib import Path
 
 import pytest
 
 from tests.support.daemons import detach
-from tests.support.processes import jobmesh, lines, start_jobmesh, wait_until
-from tests.test_faults import UNTIL_GO, go
+from tests.support.namespaces import as_root
+from tests.support.processes import is_alive, jobmesh, lines, start_jobmesh, wait_until
+from tests.test_faults import ANNOUNCE, UNTIL_GO, go, started
 
 NUMBERS = [str(number) for number in range(1, 41)]
 
@@ -72,3 +74,34 @@ def test_a_file_that_shrinks_under_its_parts_is_an_error():
     os.truncate("file", 3)
     go()
     assert "file has shrunk" in run.communicate(timeout=60)[1] and run.returncode == 255
+
+
+def test_more_free_memory_than_any_node_has_is_refused():
+    assert "no node has" in jobmesh("run", "--memfree", "900T", "echo", ":::", "a", status=1).stderr
+
+
+@as_root
+def test_tasks_wait_for_free_memory_and_the_youngest_gives_way():
+    def set_free(mebibytes):
+        with open("meminfo", "r+") as file:
+            file.write(f"MemFree: 0 kB\nMemAvailable: {mebibytes * 1024:12} kB\n")
+
+    Path("meminfo").touch()
+    set_free(10)
+    task = f"echo $$ >{{}}.pid; {ANNOUNCE}; {UNTIL_GO}; echo {{}} $JOBMESH_ATTEMPT"
+    script = 'mount --bind meminfo /proc/meminfo && exec jobmesh run -k -j2 --memfree 100M --retries 2 "$0" ::: a b'
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    run = subprocess.Popen(["unshare", "--mount", "sh", "-c", script, task], **pipes)
+    assert "wait for 100 MiB of free memory, and it has 10" in run.stderr.readline() and not lines("started")
+    set_free(100)
+    started(2)
+    older, younger = (int(lines(f"{value}.pid")[0]) for value in "ab")
+    set_free(49)
+    wait_until(lambda: not (is_alive(younger) and is_alive(older)))
+    set_free(60)
+    assert not is_alive(younger) and len(lines("started")) == 2
+    set_free(100)
+    started(3)
+    go()
+    printed = run.communicate(timeout=60)[0].splitlines()
+    assert printed[1] == "b 2" and run.returncode == 0

@@ -54,7 +54,7 @@ class Options(argparse.Namespace):
     bar = progress = False
 
     jobs = jobs_file = ""
-    cpus, memory, priority = 1, 0, 0
+    cpus, memory, free_memory, priority = 1, 0, 0, 0
     resources: Sequence[tuple[str, int]] = ()
     halt: HaltRule | None = None
     retries = 1
@@ -143,6 +143,7 @@ SECTIONS = {
         Option("j P jobs max-procs", "jobs", "tasks at once on each node: N, N%, +N, -N, 0, or a file", "N"),
         Option("cpus", "cpus", "slots that each task takes", "N", values.cpus),
         Option("memory", "memory", "reserved for each task, and its limit", "SIZE", parse_memory),
+        Option("memfree", "free_memory", "start a task only where so much memory is free", "SIZE", values.size),
         Option("resource", "resources", "taken by each task, as in gpus=1", "NAME=N", values.resource),
         Option("priority", "priority", "higher goes first on a standing controller", "N", values.priority),
         Option("delay", "delay", "between one start and the next", "DURATION", parse_duration),
@@ -189,7 +190,7 @@ _REFUSED = """
     bin block-timeout bner bnr bt bug cat cf citation color color-fail color-failed colour colour-fail colour-failed
     compress compress-program ctag ctag-string ctrl-c debug decompress-program dirnamereplace dnr embed eof er exit
     extensionreplace fg fifo files filter group-by hashbang id interactive latest-line limit link-input-source ll
-    load max-chars max-line-length-allowed max-lines memfree memsuspend min-version nice no-ctrl-c no-k
+    load max-chars max-line-length-allowed max-lines memsuspend min-version nice no-ctrl-c no-k
     no-keep-order noswap number-of-cores number-of-cpus number-of-sockets number-of-threads open-tty output-as-files
     parens process-slot-var record-env regex regexp remove-rec-sep replace round round-robin rpl rrs
     rsync-opts semaphore semaphore-name semaphore-timeout seqreplace session shard shebang shebang-wrap
