@@ -16,7 +16,7 @@ from jobmesh.agent.capacity import Capacity
 from jobmesh.agent.core import AgentCore
 from jobmesh.agent.model import Family, Session
 from jobmesh.agent.nursery_handle import NurseryHandle
-from jobmesh.agent.strays import end_strays
+from jobmesh.agent.strays import take_census
 from jobmesh.agent.workshop import ProcessWorkshop
 from jobmesh.protocols.codec import Message
 from jobmesh.protocols.errors import JobmeshError
@@ -51,7 +51,6 @@ class Agent:
     ) -> None:
         """An `elastic` agent was started by one controller, and has as many slots as that one says."""
         self.reactor, self.nursery, self.elastic = reactor, nursery, elastic
-        end_strays()
         self.stopping = False
         self.on_idle: Callable[[], object] | None = None  # called whenever a flush leaves no session
         self.on_session: Callable[[], object] = lambda: None
@@ -70,6 +69,7 @@ class Agent:
             host,
             os.getpid(),
             tuple(groups),
+            census=take_census(),
         )
         self._expiry = None if lifetime is None else reactor.seconds() + lifetime
         self.capacity = Capacity(self.facts.slots, self.facts.memory, resources, gpus)

@@ -27,6 +27,7 @@ class Connector:
         self.controller, self.spec = controller, spec
         self.source = Source(spec.spelling, spec.reach, groups=spec.groups)
         self.source.slots = self._count_slots
+        self.source.answer_due = self._restarts_agent = spec.reach in ("local", "ssh")
         self._backoff = Backoff(controller.reactor, self.start, self.most_backoff)
 
     def connect(self, link: Link) -> None:
@@ -47,6 +48,7 @@ class Connector:
 
     def stop(self) -> None:
         self._backoff.stop()
+        self.source.answer_due = False
 
     @property
     def is_stopped(self) -> bool:
@@ -55,7 +57,10 @@ class Connector:
     def _ended(self, link: Link) -> None:
         if not self._backoff.stopped:
             self._backoff.retry(link.listener is not None)
-            if link.listener is None and link.reason:
+            if link.listener is not None:  # A link that the far side has closed may mean a killed agent.
+                self.source.answer_due = self._restarts_agent and not link.dropped
+            elif link.reason:
+                self.source.answer_due = False
                 self.controller.unreachable(self.source, link.reason)
 
     def _count_slots(self, offered: int) -> int:

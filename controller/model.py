@@ -163,6 +163,7 @@ class Source:
         self.slots: Callable[[int], int] = lambda offered: offered
         self.problem = ""
         self.greeted = False
+        self.answer_due = False  # it is being dialled, and will start an agent if the last one has died
         self.departing = self.parted = False  # it is no longer listed; and its agent holds nothing of ours
         # For a source that makes nodes when there is work: why none of them could run these tasks, if so.
         self.shortfall: Callable[[Family], str] | None = None

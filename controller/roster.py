@@ -69,18 +69,16 @@ class Roster:
         node.facts, node.source, node.resources = facts, source, dict(facts.resources)
         node.slots = source.slots(facts.slots) if source else facts.slots
         node.labels = labels_of(name, facts, source)
-        if source is not None:
-            source.greeted, source.parted = True, False
         if facts.lifetime is not None:
             node.ends_at = now + facts.lifetime
             self._scheduler.queue.tell_time_limits_apart(self._scheduler.jobs.values())
         if namesake is not None and namesake is not node and self.by_name.get(name) is namesake:
             node.first_slot = namesake.first_slot if node.slots <= namesake.slots else self._next_slot()
-            namesake.superseded = True
-            self._ledger.node_changed(namesake)
-            self._review(namesake)
+            self._supersede(namesake, facts, now)
         elif namesake is None:
             node.first_slot = self._next_slot()
+        if source is not None:
+            source.greeted, source.parted, source.answer_due = True, False, False
         node.superseded = node.left = node.removed = False
         node.dismissal = ""
         node.draining = name in self.drained or (source is not None and source.departing)
@@ -89,6 +87,15 @@ class Roster:
         self._engage(node)
         self._scheduler.version += 1
         return node
+
+    def _supersede(self, node: Node, successor: m.Facts, now: float) -> None:
+        node.superseded = True
+        self._ledger.node_changed(node)
+        if node.tasks and successor.shows_death_of(node.facts):
+            self.unlinked(node, "its agent has died", dead=True, now=now)
+            self._scheduler.notify(None, f"lost {node.name}: {node.problem}")
+        else:
+            self._review(node)
 
     def enrol(self, node: Node) -> Node:
         self.by_boot[node.facts.boot] = node
@@ -423,6 +430,8 @@ class Roster:
                 self._review(node)
             elif now < node.deadline:
                 self.wake_at = min(self.wake_at, node.deadline)
+            elif node.peer is None and node.source is not None and node.source.answer_due:
+                pass  # If its keepers were killed too, nothing suspends its tasks. The new agent will end them.
             elif node.session:
                 self._lose_patience(node)
             elif node.peer is None:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple
 
+from jobmesh.protocols.census import Census
 from jobmesh.protocols.codec import Name, Seconds, message
 from jobmesh.protocols.tasks import Profile
 
@@ -44,6 +45,11 @@ class Facts(NamedTuple):
     last_word: bytes = b""  # written raw on this link once a killed agent's tasks are dead
     version: str = ""  # of jobmesh
     clock: float = 0.0  # the wall-clock time at which it greeted
+    census: Annotated[tuple[Any, ...], Census] | None = None
+
+    def shows_death_of(self, earlier: "Facts") -> bool:
+        """Whether no process of that agent, and none of its tasks, was left when this one started."""
+        return bool(self.census and earlier.census and Census(*self.census).shows_death_of(Census(*earlier.census)))
 
 
 # From the controller.

@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 from jobmesh import Cluster
+from jobmesh.protocols.census import Census
+from tests.support.daemons import detach
 from tests.support.processes import is_alive, jobmesh, kill, lines, missing, needs, start_jobmesh, wait_until
 
 # Its processes shed their parent, session, environment and limit. A second attempt lists those that it meets.
@@ -76,6 +78,68 @@ def test_the_next_run_ends_what_a_killed_one_left():
     assert not os.path.exists("went-on")
 
 
+@pytest.mark.parametrize("reach", ["local", "ssh", "agent"])
+def test_the_next_agent_ends_the_task_and_that_is_proof_of_its_death(mesh, request, reach):
+    first = mesh.agent("a") if reach == "agent" else None
+    node = first.url if first else ":" if reach == "local" else request.getfixturevalue("sshd").host().spelling
+    with Cluster(node, node_timeout=200) as cluster:  # so that no patience can be what moves it
+        process = cluster.spawn(elusive())
+        first_attempt()
+        port = first and first.port
+        kill_together(*keeper_nursery_and_agent())
+        if first:
+            mesh.agent("a", port=port)
+        try:
+            assert process.result(30)[:3] == (0, b"second\n", b"") and not os.path.exists("went-on")
+        finally:
+            process.kill()
+
+
+def test_up_ends_the_task_that_a_killed_controller_and_agent_left(mesh):
+    controller = mesh.controller("-S", ":", "--node-timeout", "200")
+    job = detach(":::", elusive())
+    first_attempt()
+    kill_together(controller.pid, *keeper_nursery_and_agent())
+    jobmesh("up")
+    jobmesh("wait", job, timeout=30)
+    assert jobmesh("logs", job).stdout == "second\n"
+
+
+def test_nothing_moves_while_the_login_that_will_end_the_task_is_under_way(sshd):
+    sshd.host()
+    Path("slow").write_text('#!/bin/sh\nif test -e first; then sleep 3; touch slept; fi\nshift; exec ssh host1 "$@"\n')
+    Path("slow").chmod(0o755)
+    with Cluster(f"1/{os.path.abspath('slow')} far", node_timeout=2) as cluster:
+        process = cluster.spawn(elusive())
+        first_attempt()
+        cluster.add_nodes([":"])
+        wait_until(lambda: [node.state for node in cluster.nodes()] == ["up", "up"])
+        kill_together(*keeper_nursery_and_agent())
+        assert process.result(60).stdout == b"second\n" and os.path.exists("slept")
+
+
+def test_an_agent_proves_nothing_about_one_that_lives_or_is_elsewhere():
+    earlier = Census("here", 7, 10.0, [7])
+    assert Census("here", 8, 11.0, [8]).shows_death_of(earlier)
+    for other in (Census("here", 8, 11.0, [7, 8]), Census("there", 8, 11.0, [8]), Census("here", 8, 9.0, [8])):
+        assert not other.shows_death_of(earlier)
+
+
+def test_a_namesake_is_no_proof_while_the_first_agent_lives(mesh, proxy):
+    link = proxy(mesh.agent("a").port)
+    with Cluster(link.url, node_timeout=200) as cluster:
+        process = cluster.spawn("echo $$ >> pids; until test -e go; do sleep 0.05; done")
+        wait_until(lambda: lines("pids"))
+        link.cut(refuse=True)
+        namesake = mesh.agent("a")
+        cluster.add_nodes([namesake.url])
+        assert cluster.spawn("true").wait(60) == 0
+        namesake.stop()
+        link.restore()
+        Path("go").touch()
+        assert process.result(60).attempts == len(lines("pids")) == 1
+
+
 def test_what_a_finished_task_left_in_the_background_is_spared():
     with Cluster(slots=1) as cluster:
         background = int(cluster.spawn("sleep 600 & echo $!; echo $PPID > parent").result().stdout)
@@ -87,20 +151,32 @@ def test_what_a_finished_task_left_in_the_background_is_spared():
         kill(background)
 
 
-def test_an_agent_that_is_started_from_a_stray_does_not_kill_it():
-    task = "echo $PPID > parent; until test -e go; do sleep 0.05; done; jobmesh run echo ::: inner > out 2>&1"
-    run = start_jobmesh("run", ":::", task)
-    kill_together(run.pid, *keeper_nursery_and_agent())
-    run.communicate()
-    Path("go").touch()
-    assert wait_until(lambda: lines("out")) == ["inner"]
-
-
-def test_an_agent_in_a_container_spares_the_task_that_the_container_is_part_of():
+@pytest.fixture
+def container():
+    """The command that enters one. No other test's agent ends the strays in there."""
     enter = ["unshare", "--map-root-user", "--pid", "--fork", "--mount-proc"]
     needs("unshare", "prlimit")
     if subprocess.run([*enter, "true"], capture_output=True).returncode:
         missing("user namespaces")
+    return enter
+
+
+def test_an_agent_that_is_started_from_a_stray_does_not_kill_it(container):
+    Path("task").write_text(
+        """
+        above() { cut -d' ' -f4 /proc/$1/stat; }
+        keeper=$PPID; nursery=$(above $keeper); agent=$(above $nursery); ours="$keeper $nursery $agent $(above $agent)"
+        kill -STOP $ours; kill -KILL $ours
+        jobmesh run echo ::: inner > out 2>&1
+        touch done
+        """
+    )
+    script = "jobmesh run sh ::: task; until test -e done; do sleep 0.05; done"
+    subprocess.run([*container, "timeout", "60", "sh", "-c", script], stdin=subprocess.DEVNULL, check=True)
+    assert lines("out") == ["inner"]
+
+
+def test_an_agent_in_a_container_spares_the_task_that_the_container_is_part_of(container):
     unmarked = "prlimit --pid $$ --locks=unlimited"  # so that the agent is no descendant of what has the mark
     inside = f"sleep 600 & {unmarked}; jobmesh run true ::: x; grep -c '^State:.S' /proc/$!/status"
-    assert jobmesh("run", "-q", *enter, "sh", "-c", ":::", inside).stdout == "1\n"
+    assert jobmesh("run", "-q", *container, "sh", "-c", ":::", inside).stdout == "1\n"
