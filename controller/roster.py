@@ -260,6 +260,11 @@ class Roster:
         elif node.up:
             self._handlers[kind](node, message, now)
 
+    def heard_from(self, node: Node, when: float) -> None:
+        """Of any bytes. On a link that has just slowed down, beats queue behind what was sent before."""
+        if node.up:
+            node.deadline = max(node.deadline, when + node.patience - TICK_SECONDS)
+
     def _beat(self, node: Node, beat: m.Beat, now: float) -> None:
         if node.up and node.lifted and self.lifts.answer(node, beat):
             return

@@ -298,7 +298,8 @@ class _AgentLink:
                 self._link.send_lazily(controller.store.blob(*message))
 
     def pulse(self) -> None:
-        return None
+        if self.node.peer is self:
+            self._controller.roster.heard_from(self.node, self._link.heard_at)
 
     def lost(self, link: Link) -> None:
         _log.info("Lost the link to {name}: {reason}", name=self.node.name, reason=link.reason)
