@@ -10,7 +10,7 @@ from jobmesh.protocols.tasks import Profile
 Key = tuple[int, int]  # job and task
 AttemptKey = tuple[int, int, int]  # job, task and attempt
 # job, task, attempt, outcome, code, seconds, CPU seconds, peak memory, reason, value
-EndedRow = tuple[int, int, int, Name, int, Seconds, Seconds, int, str, bytes]
+EndedRow = tuple[int, int, int, Name, Annotated[int, range(-127, 256)], Seconds, Seconds, int, str, bytes]
 
 LEASE_MARGIN_SECONDS = 1.0  # attempts are suspended this long before the controller may replace them
 LEAST_PATIENCE_SECONDS = 7.0
@@ -44,7 +44,7 @@ class Facts(NamedTuple):
     lifetime: float | None = None  # seconds until the node is taken away
     last_word: bytes = b""  # written raw on this link once a killed agent's tasks are dead
     version: str = ""  # of jobmesh
-    clock: float = 0.0  # the wall-clock time at which it greeted
+    clock: Seconds = 0.0  # the wall-clock time at which it greeted
     census: Annotated[tuple[Any, ...], Census] | None = None
 
     def shows_death_of(self, earlier: "Facts") -> bool:

@@ -1,5 +1,6 @@
 """A node that holds `agent.pem`, and says what no agent would. docs/deployment.md has what it is trusted with."""
 
+import math
 import os
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 
 from jobmesh.protocols import messages as m
 from jobmesh.protocols.tasks import BYPASS, EXITED, FILES, NOTES, OVERFLOW, STDERR, STDOUT, VALUE
+from tests.support.daemons import detach
 from tests.support.processes import jobmesh, lines, start_jobmesh, wait_until
 from tests.test_bad_peers import Peer, rows
 
@@ -127,3 +129,19 @@ async def test_a_node_cannot_end_the_stdin_of_a_task_elsewhere(mesh, home):
         await peer.leave()
         stdin.write("second\n")
     assert client.communicate(timeout=30)[0] == "second\n"
+
+
+@pytest.mark.parametrize(("code", "seconds"), [(256, 1.0), (2**40, 1.0), (-1000, 1.0), (0, 1e12)])
+async def test_an_end_that_no_process_can_have_is_refused(mesh, home, code, seconds):
+    port = mesh.listening_controller()
+    detach("true", ":::", "a")
+    peer, key = await given_a_task(home, port)
+    await peer.say(rows(ending(key, code, seconds)), m.Release)
+    assert await peer.leave()
+    jobmesh("history", "--csv", "--attempts")
+
+
+async def test_a_clock_that_shows_no_time_is_refused(mesh, home):
+    peer = await join(home, mesh.listening_controller(), clock=math.inf)
+    jobmesh("nodes", "check", status=None)
+    assert await peer.leave()
