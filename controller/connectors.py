@@ -78,7 +78,8 @@ class ChildConnector(Connector):
         self._processes: list[subprocess.Popen[bytes]] = []
 
     def connect(self, link: Link) -> None:
-        (process, connection), self._started = self._started or start_child(), None
+        process, connection = self._started or start_child(self.controller.settings.held_open)
+        self._started = None
         self._processes = [process, *(earlier for earlier in self._processes if earlier.poll() is None)]
         link.silence_limit = None  # Its link cannot be dialled again, and does not fail by itself.
         link.hello_limit = 120
