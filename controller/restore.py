@@ -138,6 +138,9 @@ def retry(core: ControllerCore, saved: SavedJob, now: float) -> int:
     if refusal := saved.spec.retry_refusal:
         raise JobmeshError(f"job {saved.row.id} cannot be retried: {refusal}")
     if (job := scheduler.jobs.get(saved.row.id)) is None:
+        if saved.spec.attached:
+            cause = "it needs the command that submitted it, which has ended; run that command again"
+            raise JobmeshError(f"job {saved.row.id} cannot be retried: {cause}")
         job = _restore_job(core, saved, now)
         job.held = False  # Nobody could release it once it had finished.
     numbers = [number for number in failed if number in job.unsuccessful]
