@@ -1,9 +1,15 @@
 """What tasks take over from the process that submits them."""
 
+import contextlib
 import os
+import re
+import sys
+import threading
 
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.tasks import Profile
+
+_umask_lock = threading.Lock()
 
 
 def directory() -> bytes:
@@ -26,8 +32,14 @@ def node_directory(workdir: str | bytes | os.PathLike[str]) -> bytes:
 
 
 def umask() -> int:
-    mask = os.umask(0o077)  # It can be read only by setting it. Other threads meanwhile get the safer one.
-    os.umask(mask)
+    """Elsewhere than on Linux it can be read only by setting it. Other threads meanwhile get the safer one."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError), open("/proc/self/status", "rb") as status:
+            if found := re.search(rb"^Umask:\s*(\d+)", status.read(), re.MULTILINE):
+                return int(found[1], 8)
+    with _umask_lock:
+        mask = os.umask(0o077)
+        os.umask(mask)
     return mask
 
 

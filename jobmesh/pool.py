@@ -202,7 +202,7 @@ class Pool:
 
     def _imap(self, func: Function, iterable: Iterable[Any], in_order: bool) -> Results:
         results = Results()
-        self._start(results._feed, partial(self._open().submit, func), iterable, in_order)
+        self._start(results._feed, self._open()._submitting(func), iterable, in_order)
         return results
 
     def _start(self, work: Callable[..., None], *arguments: object) -> None:

@@ -8,20 +8,20 @@ from importlib import import_module
 from types import ModuleType
 
 
-def import_twisted(own_process: bool = True) -> None:
+def import_twisted() -> None:
     """Loads the reactor and AMP, but not what they import only for methods that we never call.
 
-    Every module can still be imported afterwards. In a user's program, Twisted too is left with all its abilities.
+    Twisted is left without asyncio and its own TLS, so this is for our processes only, and never for a user's.
     """
     if "twisted.internet.tcp" in sys.modules:
         return
-    stand_ins: dict[str, ModuleType | None] = {"http.cookiejar": _stand_in("http.cookiejar")}
-    if own_process:
-        stand_ins |= {name: _stand_in(name) for name in ("decimal", "pickle")}
-        stand_ins["OpenSSL"] = stand_ins["ctypes"] = None  # Twisted does without these.
-        stand_ins["asyncio"] = _stand_in(
-            "asyncio", iscoroutine=lambda value: isinstance(value, Coroutine), AbstractEventLoop=object, Future=object
-        )
+    stand_ins: dict[str, ModuleType | None] = {
+        name: _stand_in(name) for name in ("http.cookiejar", "decimal", "pickle")
+    }
+    stand_ins["OpenSSL"] = stand_ins["ctypes"] = None  # Twisted does without these.
+    stand_ins["asyncio"] = _stand_in(
+        "asyncio", iscoroutine=lambda value: isinstance(value, Coroutine), AbstractEventLoop=object, Future=object
+    )
     stand_ins = {name: module for name, module in stand_ins.items() if name not in sys.modules}
     was_collecting = gc.isenabled()
     gc.disable()
@@ -31,8 +31,7 @@ def import_twisted(own_process: bool = True) -> None:
     finally:
         for name, module in stand_ins.items():
             _withdraw(name, module)
-        if own_process:
-            gc.freeze()
+        gc.freeze()
         if was_collecting:
             gc.enable()
 

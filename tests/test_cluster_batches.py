@@ -45,7 +45,7 @@ def in_batches(executor, count, actions, before=lambda: None):
     def is_quick():
         futures.wait([executor.submit(work, None) for _ in range(50)])
         wait_until(lambda: not submitter.session.pending)
-        (route,) = submitter.head(work).routes.values()
+        (route,) = submitter.heads.current(work, {}).routes.values()
         return route.pace < 0.00005 and submitter.slots()
 
     submitter = executor._berth.submitter

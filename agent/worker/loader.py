@@ -1,114 +1,63 @@
-"""Turns what the caller sent back into functions and arguments."""
+"""Turns a head back into a function, with the caller's script as that function must see it."""
 
-import io
+import contextlib
+import functools
+import importlib
 import marshal
-import mmap
-import os
-import pickle
-import types
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from jobmesh.agent.worker import logs
-from jobmesh.protocols.calls import main_globals
-from jobmesh.protocols.calls.pickler import Overflow, Pickler, Piece
-
-KEPT_FUNCTIONS = 32
-MAPPED_BYTES = 2**25  # each map holds a descriptor, so a call can afford only a few
-
-
-class _Function(NamedTuple):
-    parcel: Any
-    kept: (
-        tuple[Any, ...] | None
-    )  # with its companions; None for an object with state, of which each call gets a new copy
-    bindings: dict[str, object]
-    levels: logs.Levels
+from jobmesh.agent.worker.modules import Finder
+from jobmesh.agent.worker.parcels import Parcels
+from jobmesh.agent.worker.script import Script
+from jobmesh.protocols.calls import rebuild
+from jobmesh.protocols.calls.script_state import ScriptState
 
 
 class Loader:
-    def __init__(self, folder: str) -> None:
-        self._folder = folder
-        self._functions: dict[bytes | int, _Function] = {}  # least recently used first
+    def __init__(self, parcels: Parcels, finder: Finder) -> None:
+        self._parcels, self._finder, self._script = parcels, finder, Script(parcels)
+        self._module_blobs: set[int] = set()
         self._head: bytes | int | None = None
-        self._current: _Function
-
-    def read(self, piece: bytes | int) -> Piece:
-        """What is written to the result stays in this process."""
-        if isinstance(piece, bytes):
-            return piece
-        with open(f"{self._folder}/{piece}", "rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            if size >= MAPPED_BYTES:
-                return memoryview(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY))
-            data = bytearray(size)
-            file.readinto(data)
-            return data
-
-    def load(self, parcel: Any) -> Any:
-        if type(parcel) is bytes:
-            return pickle.loads(parcel)
-        count, pieces, buffers = parcel
-        stream = io.BytesIO(b"".join(map(self.read, pieces)))
-        unpickler = pickle.Unpickler(stream, buffers=map(self.read, buffers))
-        return [unpickler.load() for _ in range(count)][-1]
+        self._function: Callable[[], Callable[..., Any]]
 
     def function(self, head: bytes | int) -> Callable[..., Any]:
-        if head != self._head or main_globals.arrivals:
-            self._select(head)
-        function = self._current
-        loaded: Callable[..., Any]
-        loaded, *main_globals.companions = function.kept or self.load(function.parcel)
-        return loaded
+        if head != self._head:
+            self._head = None
+            self._adopt(head)
+            self._head = head
+        return self._function()
 
-    def _select(self, head: bytes | int) -> None:
-        self._head = None
-        main_globals.arrivals.clear()
-        function = self._functions.pop(head, None)
-        if function is None:
-            parcel, keep, levels = marshal.loads(self.read(head))
-            function = _Function(parcel, self.load(parcel) if keep else None, dict(main_globals.arrivals), levels)
-            main_globals.arrivals.clear()
-        self._functions[head] = function
-        if len(self._functions) > KEPT_FUNCTIONS:
-            del self._functions[next(iter(self._functions))]
-        main_globals.bind(function.bindings)
-        logs.adopt_levels(function.levels)
-        self._head, self._current = head, function
+    def initialize(self, plan: dict[str, Any]) -> None:
+        self._adopt(plan["initializer"], is_initializer=True)
+        self._function()()
+        self._script.keep_assignments()
 
-    def initialize(self, parcel: Any) -> None:
-        """Runs the initializer, and protects what it changes in `__main__` from the caller's values."""
-        initializer, *arguments = self.load(parcel)
-        present = main_globals.namespace()
-        before = {name: (value, _fingerprint(value)) for name, value in main_globals.arrivals.items()}
-        classes = {cls: _fingerprint(cls) for cls in main_globals.tokens}
-        names = set(present)
-        initializer(*arguments)
-        main_globals.initialized_names.update(set(present) - names)
-        for name, (value, fingerprint) in before.items():
-            if present.get(name) is not value or not _is_unchanged(value, fingerprint):
-                main_globals.initialized_names.add(name)
-        for cls, fingerprint in classes.items():
-            if not _is_unchanged(cls, fingerprint):
-                main_globals.initialized_classes.add(cls)
+    def _adopt(self, head: bytes | int, is_initializer: bool = False) -> None:
+        target, bound, state, submodules, module_blobs, levels = marshal.loads(self._parcels.read(head))
+        for blob in module_blobs:
+            if blob not in self._module_blobs:
+                self._finder.add(*marshal.loads(self._parcels.read(blob)))
+                self._module_blobs.add(blob)
+        logs.adopt_levels(levels)
+        self._script.adopt(ScriptState(*state), wants_all=is_initializer)
+        for name in submodules:
+            with contextlib.suppress(ImportError):  # The code may only seem to name it.
+                importlib.import_module(name)
+        self._function = self._finding(target) if bound is None else self._binding(self._finding(target), *bound)
 
+    def _finding(self, target: Any) -> Callable[[], Callable[..., Any]]:
+        if isinstance(target, tuple):
+            return functools.partial(rebuild.variable, *target)
+        function, _ = self._parcels.load(target[0])
+        return lambda: function
 
-class _StatePickler(Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, types.FunctionType) and value.__globals__ is main_globals.namespace():
-            return int, (id(value),)  # Its globals are looked at one by one.
-        return super().reducer_override(value)
+    def _binding(self, find: Callable[[], Any], parcel: Any, is_constant: bool) -> Callable[[], Callable[..., Any]]:
+        shared = self._parcels.load(parcel) if is_constant else None
 
+        def bind() -> Callable[..., Any]:
+            *arguments, keywords = shared or self._parcels.load(parcel)
+            return functools.partial(find(), *arguments, **keywords or {})
 
-def _is_unchanged(value: object, fingerprint: bytes) -> bool:
-    """Of what cannot be pickled, such as a `threading.local`, there is no telling."""
-    return bool(fingerprint) and _fingerprint(value, len(fingerprint)) == fingerprint
-
-
-def _fingerprint(value: object, room: int = 2**62) -> bytes:
-    """Empty if it has outgrown the room, as by a loaded model, or can no longer be pickled."""
-    try:
-        (pieces,), buffers = _StatePickler().split(value, room=room)
-    except (Exception, Overflow):
-        return b""
-    return b"".join(pieces + buffers) if sum(map(len, buffers)) <= room else b""
+        return bind

@@ -4,20 +4,21 @@ import os
 import traceback
 from typing import Any
 
-from jobmesh.protocols.calls import CALL_RAISED, main_globals, records
+from jobmesh.protocols.calls import CALL_RAISED, rebuild, records
+from jobmesh.protocols.calls.memmaps import NotShared
 from jobmesh.protocols.calls.pickler import Pickler, Piece, sent_class, sent_classes
 
 SHOWN_CHARACTERS = 300
-_OUR_FILES = (os.path.dirname(__file__), main_globals.__file__)
+_OUR_FILES = (os.path.dirname(__file__), os.path.dirname(rebuild.__file__))
 
 
 class _ResultPickler(Pickler):
     def reducer_override(self, value: Any) -> Any:
         if value is sent_class:
             return NotImplemented
-        if isinstance(value, type) and value in main_globals.tokens:
-            sent_classes[main_globals.tokens[value]] = value  # so that an exception can be tried out here
-            return sent_class, (main_globals.tokens[value],)
+        if isinstance(value, type) and value in rebuild.class_numbers:
+            sent_classes[rebuild.class_numbers[value]] = value  # so that an exception can be tried out here
+            return sent_class, (rebuild.class_numbers[value],)
         return super().reducer_override(value)
 
 
@@ -31,7 +32,7 @@ def returned(result: object) -> list[Piece]:
 
 def raised(error: BaseException, unloadable: bool) -> tuple[str, list[Piece]]:
     """Also returns one line for the daemons to show, since they cannot read the record."""
-    if unloadable and isinstance(error, ImportError):
+    if unloadable and isinstance(error, ImportError) and not isinstance(error, NotShared):
         node = os.environ.get("JOBMESH_NODE")
         error.msg = f"{error.msg} on {node}: install it there, or name an environment that has it with setup="
         error.args = (error.msg,)

@@ -9,16 +9,20 @@ import pickle
 import sys
 from collections import deque
 from time import monotonic
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from jobmesh.agent.keeper.frames import FrameReader, frame, take_ticket
-from jobmesh.agent.worker import logs, modules, outcomes
+from jobmesh.agent.worker import logs, outcomes
 from jobmesh.agent.worker.loader import Loader
+from jobmesh.agent.worker.modules import Finder
+from jobmesh.agent.worker.parcels import Parcels
 from jobmesh.agent.worker.usage import Usage
 from jobmesh.protocols import calls
-from jobmesh.protocols.calls import BASE, ELASTIC, END, LENGTH_BYTES, TASK, TRAY_BYTES, TRAY_HEAD_BYTES, main_globals
-from jobmesh.protocols.calls.main_globals import ATOMS
+from jobmesh.protocols.calls import ATOMS, BASE, ELASTIC, END, LENGTH_BYTES, TASK, TRAY_BYTES, TRAY_HEAD_BYTES, rebuild
 from jobmesh.protocols.calls.pickler import Piece
+
+if TYPE_CHECKING:
+    from jobmesh.agent.worker.format1 import Format1Loader
 
 # Not those of `protocols.tasks` and `.spool`, whose imports would cost each worker a tenth of its start and memory.
 INLINE_BYTES, PIECE_BYTES = 2**16, 2**18
@@ -49,7 +53,9 @@ class Worker:
         self._tickets = _socket.socket(fileno=calls.TICKETS_FD)
         self._tray = mmap.mmap(calls.TRAY_FD, TRAY_HEAD_BYTES + TRAY_BYTES)
         self._words = memoryview(self._tray)[:TRAY_HEAD_BYTES].cast("q")
-        self._loader, self._usage = Loader(folder), Usage()
+        self._parcels, self._usage = Parcels(folder), Usage()
+        self._loader: Loader | Format1Loader
+        self._directory = b""
         self._task, self._attempt = _Variable(b"JOBMESH_TASK_ID"), _Variable(b"JOBMESH_ATTEMPT")
         self._attempt_number = 0
         self._calls_left = -1
@@ -62,22 +68,29 @@ class Worker:
 
     def prepare(self, settings: bytes, callers_machine: bool, lacks_directory: bool) -> None:
         version, plan_blob, required_directory = marshal.loads(settings)
-        if version != calls.FORMAT:
+        if version not in (1, calls.FORMAT):
             self._give_up("the caller has another version of jobmesh than this node: install the same on both")
-        plan = marshal.loads(self._loader.read(plan_blob))
-        sys.modules["__main__"], sys.argv = main_globals.module, plan["argv"]
-        path = plan["path"] if callers_machine else plan["own_path"]
-        modules.install(plan["modules"], f"{self._folder}/modules-{plan_blob}", path)
+        plan = marshal.loads(self._parcels.read(plan_blob))
+        sys.modules["__main__"], sys.argv = rebuild.main, plan["argv"]
+        finder = Finder(f"{self._folder}/modules-{plan_blob}", callers_machine)
+        if version == 1:
+            from jobmesh.agent.worker import format1
+
+            self._loader, modules = format1.Format1Loader(self._parcels), format1.describe_modules(plan)
+        else:
+            self._loader, modules = Loader(self._parcels, finder), plan["modules"]
+            sys.dont_write_bytecode = not plan["writes_bytecode"]
+        finder.add(*modules)
         logs.forward(plan["logs_configured"])
         self._calls_left = plan["calls_per_worker"] or -1
         if required_directory and lacks_directory:
             self._refusal = f"{os.environ['JOBMESH_NODE']} has no directory {required_directory}, which cwd= names"
         elif plan["initializer"] is not None:
-            logs.adopt_levels(plan["levels"])
             try:
-                self._loader.initialize(plan["initializer"])
+                self._loader.initialize(plan)
             except BaseException as error:
                 self._give_up(f"{calls.INITIALIZER_FAILED}:\n{outcomes.describe(error).rstrip()}")
+        self._directory = _directory()
         _flush()
         self._channel.sendall(frame("ready", self._usage.since_last(float("inf"))[0]))
 
@@ -129,8 +142,10 @@ class Worker:
         try:
             if self._refusal:
                 raise FileNotFoundError(self._refusal)
+            if _directory() != self._directory:  # The last call has left it.
+                os.chdir(self._directory)
             loaded = self._loader.function(head)
-            *arguments, keywords = pickle.loads(parcel) if type(parcel) is bytes else self._loader.load(parcel)
+            *arguments, keywords = pickle.loads(parcel) if type(parcel) is bytes else self._parcels.load(parcel)
             function = loaded
             result = function(*arguments, **keywords) if keywords else function(*arguments)
             if self._forked:
@@ -177,6 +192,13 @@ class Worker:
             for start in range(0, len(view), PIECE_BYTES):
                 self._channel.sendall(frame("value", view[start : start + PIECE_BYTES]))
         return sum(map(len, pieces))
+
+
+def _directory() -> bytes:
+    try:
+        return os.getcwdb()
+    except FileNotFoundError:
+        return b""
 
 
 def _flush() -> None:

@@ -21,10 +21,10 @@ from jobmesh.protocols.tasks import BROKEN, CANCELLED, INLINE_BYTES, LOST, VALUE
 
 if TYPE_CHECKING:
     from jobmesh.cluster.blobs import Blob
-    from jobmesh.cluster.functions import Head
+    from jobmesh.cluster.heads import Head
     from jobmesh.cluster.options import Options
-    from jobmesh.cluster.packing import Parcel
     from jobmesh.cluster.submitter import Submitter
+    from jobmesh.protocols.calls.script_state import Parcel
 
 QUICK_SECONDS = 0.0002
 BACKLOG = 8  # unfinished tasks
@@ -39,6 +39,7 @@ class Route:
     def __init__(self, submitter: "Submitter", head: "Head", profile: int, options: "Options", watched: bool) -> None:
         self.submitter, self.session, self.profile = submitter, submitter.session, profile
         self.head, self.blobs, self.numbers = head.value, head.blobs, head.numbers
+        self._versions = head.versions  # which workers keep while a call may ask for them
         self.pace = float("inf")  # seconds for a call
         self.batches = 0  # unfinished
         self._cpus = options.cpus

@@ -21,9 +21,9 @@ class Berth:
     """When the last executor lets go of it, the work that was accepted is finished and the session ends."""
 
     def __init__(
-        self, source: "Callable[[], Client] | Berth", preparation: Preparation, spec: JobSpec | None = None
+        self, source: "Callable[[], Pump] | Berth", preparation: Preparation, spec: JobSpec | None = None
     ) -> None:
-        """`source` makes a client, or is the berth whose client this one shares."""
+        """`source` makes a pump, or is the berth whose pump this one shares."""
         self._source, self.preparation = source, preparation
         self._spec = spec or JobSpec(name=os.path.basename(sys.argv[0]) or "python", origin="cluster")
         self._begin()
@@ -34,7 +34,7 @@ class Berth:
         if isinstance(self._source, Berth):
             session = Session(self._source.open().session.pump, self._spec)
         else:
-            session = Session(Pump(self._source()), self._spec)
+            session = Session(self._source(), self._spec)
             session.pump.start()
         try:
             self.submitter = Submitter(session, self.preparation)

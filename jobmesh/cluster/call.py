@@ -1,6 +1,8 @@
 """A function call on the mesh, as a future."""
 
 import pickle
+import re
+import sys
 from concurrent.futures._base import FINISHED, PENDING
 from concurrent.futures.process import _RemoteTraceback
 from typing import TYPE_CHECKING, TypeVar
@@ -157,7 +159,17 @@ def raised(record: Piece, node: str, remark: str = "") -> BaseException:
             error = records.load(bytearray(found.pickled))
     except BaseException:  # Its class is not to be had here.
         pass
+    if isinstance(error, NameError):
+        _explain_missing_global(error)
     where = f"on {node} ({remark})" if remark else f"on {node}"
     cause = _RemoteTraceback(f'{where}\n"""\n{found.traceback}"""')  # type: ignore[arg-type]
     BaseException.__setattr__(error, "__cause__", cause)  # Its own class may be frozen.
     return error
+
+
+def _explain_missing_global(error: NameError) -> None:
+    """The script has it, so the user will wonder why the worker has not."""
+    found = re.search(r"'(\w+)'", text := str(error))
+    if found and found[1] in vars(sys.modules["__main__"]):
+        advice = f"a call has only the globals that its code names, so pass {found[1]} to it, or name it there"
+        error.args = (f"{text} in the worker: {advice}",)

@@ -7,6 +7,7 @@ from typing import Any
 from jobmesh.cluster.berth import Berth, granted_cpus, refuse_own_node
 from jobmesh.cluster.executor import MeshExecutor
 from jobmesh.cluster.options import Options, Variables, Word, whole_number, word
+from jobmesh.cluster.pump import Pump
 from jobmesh.cluster.submitter import Preparation
 from jobmesh.controller import embed
 from jobmesh.controller.client import Client
@@ -35,7 +36,6 @@ class Cluster(MeshExecutor):
         node_timeout: float | None = None,
         dashboard: bool | int = False,
         _controller: str | None = None,
-        _own_process: bool = False,
     ) -> None:
         """A number in place of the nodes is `max_workers`, and `mp_context` is ignored: both as a pool is called."""
         if hasattr(nodes, "__index__"):
@@ -68,10 +68,10 @@ class Cluster(MeshExecutor):
             timeout = None if node_timeout is None else parse_node_timeout(str(node_timeout))
             specs = embed.parse_nodes(":" if nodes is None else nodes)
             settings = embed.Settings(specs, str(slots or ""), timeout, dashboard=port)
-            reach = partial(embed.embed, settings, own_process=_own_process)
+            reach, has_other_hosts = partial(embed.embed, settings), any(spec.reach != "local" for spec in specs)
         else:
-            reach = partial(embed.connect, _controller, own_process=_own_process)
-        super().__init__(Berth(partial(_checked, reach, _controller is not None), preparation), options)
+            reach, has_other_hosts = partial(embed.connect, _controller), True
+        super().__init__(Berth(partial(_pump, reach, _controller is not None, has_other_hosts), preparation), options)
         if port is not None:
             self._show_dashboard(port)
         if "joblib" in sys.modules:
@@ -107,7 +107,9 @@ class Cluster(MeshExecutor):
         return group
 
     def add_nodes(self, nodes: str | Iterable[str]) -> None:
-        self._berth.open().session.client.ask("add_nodes", nodes=[nodes] if isinstance(nodes, str) else list(nodes))
+        session = self._berth.open().session
+        session.pump.has_other_hosts = True
+        session.client.ask("add_nodes", nodes=[nodes] if isinstance(nodes, str) else list(nodes))
 
     def share(self, data: bytes) -> int:
         """Sends a blob for `Template`s to name, and returns its number. It is kept until the cluster ends."""
@@ -126,7 +128,7 @@ class Cluster(MeshExecutor):
         self._berth.submitter.session.shutdown(wait, grace=grace)
 
 
-def _checked(reach: Callable[[], Client], standing: bool) -> Client:
+def _pump(reach: Callable[[], Client], standing: bool, has_other_hosts: bool) -> Pump:
     client = reach()
     try:
         if standing:
@@ -135,4 +137,4 @@ def _checked(reach: Callable[[], Client], standing: bool) -> Client:
     except BaseException:
         client.close()
         raise
-    return client
+    return Pump(client, has_other_hosts)

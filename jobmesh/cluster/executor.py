@@ -5,14 +5,17 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent import futures
 from itertools import repeat
 from types import FunctionType, TracebackType
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, ParamSpec, TypeVar
 
 from jobmesh import caller
 from jobmesh.cluster import mapping
 from jobmesh.cluster.batches import Route
 from jobmesh.cluster.call import Call
+from jobmesh.cluster.heads import Head, Series
 from jobmesh.cluster.options import Options, Variables, Word, is_named, paths, variables, whole_number, word, words
 from jobmesh.cluster.process import Listener, Process, Template
+from jobmesh.cluster.script.callables import Parts
+from jobmesh.cluster.script.pickler import Uses
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.tasks import INLINE_BYTES, STOP_GRACE_SECONDS, Command
 
@@ -20,6 +23,7 @@ if TYPE_CHECKING:
     from jobmesh.cluster.berth import Berth
     from jobmesh.cluster.submitter import Submitter
 
+P = ParamSpec("P")
 T = TypeVar("T")
 Self = TypeVar("Self", bound="MeshExecutor")
 SETTLE_SECONDS = 30.0
@@ -68,25 +72,47 @@ class MeshExecutor(futures.Executor):
         options = self._options.changed(env, node=node, priority=priority, requeue=requeue, cwd=cwd, **given)
         return MeshExecutor(self._berth, options)
 
-    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Call[T]:
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Call[T]:
         submitter = self._open()
         call: Call[T] = Call(submitter.session, self._token)
         options = self._options.labelled(fn) if self._berth.is_watched else self._options
-        companions: dict[object, int] = {}
+        parts: Parts = fn, args, kwargs
+        uses: Uses = {}
         try:
             if type(fn) is not FunctionType or "<" in fn.__qualname__:
-                fn, args, kwargs = submitter.callables.take_apart(fn, args, kwargs, companions)
-            parcel, blobs = submitter.packer.arguments((*args, kwargs or None), companions)
-            head = submitter.head(fn, tuple(companions))
+                parts = submitter.heads.take_apart(*parts)
+            parcel, blobs = submitter.packer.arguments((*parts[1], parts[2] or None), uses)
+            head = submitter.heads.current(parts[0], uses)
         except Exception as error:
             submitter.session.check_open()
             call.set_exception(error)
             return call
-        profile = submitter.profile(options, True)
+        self._route(submitter, head, submitter.profile(options, head.plan), options).send(call, parcel, blobs)
+        return call
+
+    def _route(self, submitter: "Submitter", head: Head, profile: int, options: Options) -> Route:
         if (route := head.routes.get(profile)) is None:
             route = head.routes[profile] = Route(submitter, head, profile, options, self._berth.is_watched)
-        route.send(call, parcel, blobs)
-        return call
+        return route
+
+    def _submitting(self, fn: Callable[[Any], T]) -> Callable[[Any], Call[T]]:
+        """Submits calls of one argument that all see the script as it is now. For one thread."""
+        submitter = self._open()
+        options = self._options.labelled(fn) if self._berth.is_watched else self._options
+        series = Series(submitter.heads, submitter.packer, fn)
+        profile = submitter.profile(options, series.head.plan)
+
+        def submit(argument: Any) -> Call[T]:
+            call: Call[T] = Call(submitter.session, self._token)
+            try:
+                parcel, blobs = series.pack((argument, None))
+            except Exception as error:
+                call.set_exception(error)
+            else:
+                self._route(submitter, series.head, profile, options).send(call, parcel, blobs)
+            return call
+
+        return submit
 
     def map(
         self,
@@ -170,7 +196,7 @@ class MeshExecutor(futures.Executor):
             stager, named_cwd = submitter.session.stager(), bool(directory or options.cwd)
             command, process.staged = stager.prepare(command, paths(inputs), paths(outputs), named_cwd)
             numbers += process.staged.blobs if process.staged else ()
-        submitter.session.add(process, submitter.profile(options, False), command.pack(), numbers)
+        submitter.session.add(process, submitter.profile(options), command.pack(), numbers)
         return process
 
     def on_each_node(self, work: Any, /, *args: Any, **kwargs: Any) -> dict[str, Any]:

@@ -4,6 +4,7 @@ A chunk's size follows the time that items have been taking, so only a few chunk
 end early, at a crash or because its items turn out slow. The items that it never started are then cut anew.
 """
 
+import bisect
 import marshal
 import threading
 import time
@@ -14,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jobmesh.cluster.blobs import Blob
 from jobmesh.cluster.call import Streams, failure, is_unloadable, raised
-from jobmesh.cluster.functions import Head
+from jobmesh.cluster.heads import Head, Series
 from jobmesh.cluster.options import Options
 from jobmesh.cluster.submitter import Submitter
 from jobmesh.protocols import calls
@@ -138,12 +139,10 @@ class Mapping:
     ) -> None:
         self.owner = owner
         self.progress: Progress | None = None
-        self._submitter, self._session, self._options = submitter, submitter.session, options
-        self._head: Head = submitter.head(function, for_many=True)
-        self._function = function
-        self._companions: dict[object, int] = {}  # of the items; they go once, with the function
-        self._profile = submitter.profile(options, True)
-        self._imports = len(submitter.packer.imports)
+        self._submitter, self._session = submitter, submitter.session
+        self._series = Series(submitter.heads, submitter.packer, function)
+        self._heads, self._heads_starts = [self._series.head], [0]  # each serves the items from its start on
+        self._profile = submitter.profile(options, self._series.head.plan)
         if options.is_per_task:
             chunksize = 1
         elif submitter.preparation.calls_per_worker:
@@ -166,22 +165,18 @@ class Mapping:
 
     def collect(self, items: Iterator[tuple[Any, ...]], most: int | None) -> None:
         """Takes up to `most` more items, each with None for its keywords, and sends them as there is room."""
-        pack, append, session = self._submitter.packer.arguments, self._fresh.append, self._session
-        companions, companions_sent = self._companions, len(self._companions)
+        series, heads, append, session = self._series, self._heads, self._fresh.append, self._session
         full = 1 if self._elastic else self._size
         goal = None if most is None else self._count + most
         for values in items:
             if session.closed or session.failure:
                 session.check_open()
             try:
-                item = pack(values, companions)
-                if len(companions) > companions_sent:
-                    self._head = self._submitter.head(self._function, tuple(companions), for_many=True)
-                    companions_sent = len(companions)
+                item = series.pack(values)
+                if series.head is not heads[-1]:
+                    self._take_new_head()
                 append(item)
             except Exception as error:
-                while len(companions) > companions_sent:
-                    companions.popitem()
                 self._skip(error)
             self._count += 1
             if self._hungry and len(self._fresh) >= full:
@@ -191,6 +186,14 @@ class Mapping:
         else:
             self._exhausted = True
         self._feed()
+
+    def _take_new_head(self) -> None:
+        with self._changed:
+            if self._series.round < len(self._heads):
+                self._heads[-1] = self._series.head
+            else:
+                self._heads.append(self._series.head)
+                self._heads_starts.append(self._count)
 
     def _skip(self, error: Exception) -> None:
         """The item would not pickle."""
@@ -268,8 +271,10 @@ class Mapping:
 
     def _send(self, start: int, source: deque[Item], most: int) -> int:
         items, room = [], MOST_BYTES if self._elastic else 64 * MOST_BYTES
-        count = min(most, len(source))
-        head = self._head  # after the count: the caller's thread may be adding items that need a newer one
+        later = bisect.bisect(self._heads_starts, start)
+        head, count = self._heads[later - 1], min(most, len(source))
+        if later < len(self._heads):
+            count = min(count, self._heads_starts[later] - start)
         blobs = dict.fromkeys(head.blobs)
         for _ in range(count):
             item = parcel, needed = source.popleft()
@@ -282,9 +287,6 @@ class Mapping:
                 room -= len(parcel)
             if room <= 0:
                 break
-        if self._imports != len(self._submitter.packer.imports):
-            self._imports = len(self._submitter.packer.imports)
-            self._profile = self._submitter.profile(self._options, True)
         chunk = Chunk(self, start, items, head)
         mode = calls.SINGLE if chunk.single else calls.ELASTIC_CHUNK if self._elastic else calls.FIXED_CHUNK
         payload = marshal.dumps((mode, head.value, items[0][0] if chunk.single else [item[0] for item in items]))

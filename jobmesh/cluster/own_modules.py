@@ -5,11 +5,17 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Iterable, Iterator, Mapping
 from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec
+from types import ModuleType
+
+from jobmesh.cluster.module_files import ModuleFile, Stamp, has_changed, spec_of, stamp
+from jobmesh.cluster.script.constants import is_constant
 
 MAX_SOURCE_BYTES = 64 * 2**20
-Sources = dict[str, bytes]
+LOOK_SECONDS = 20e-6  # between two looks at the disk, for each file: about ten times what the look takes
+Sources = dict[str, bytes | None]  # by their paths from a root
 _IMPORT = re.compile(r"\bfrom[ \t]+(\w+)(?:\.[\w.]*)?[ \t]+import\b|\bimport[ \t]+([\w., \t]+)")
 _CONTINUATION = re.compile(r"\\(?:\r\n?|\n)")
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages([/\\]|$)")
@@ -19,62 +25,129 @@ _STANDARD = os.path.dirname(os.__file__) + os.sep
 
 class OwnModules:
     def __init__(self) -> None:
-        self.sources: dict[str, Sources] = {}  # by top-level name; the files by their paths from its root
         self.roots: dict[str, None] = {}
-        self._considered = {"jobmesh", "__main__", "__mp_main__"}
-        self._absent: set[str] = set()  # looked for in vain since the last import
-        self._loaded: dict[str, object] = {}  # each own module's spec, which a reload replaces
+        self._files: dict[str, ModuleFile] = {}  # by their paths from a root
+        self._expected: set[str] = set()  # top-level names that code may import when it runs
+        self._others = {"jobmesh", "__main__", "__mp_main__"}  # top-level names that are not the caller's own
+        self._folders: dict[str, Stamp] = {}  # in which a file may appear
+        self._specs: list[tuple[str, object]] = []
         self._module_count = 0
+        self._next_look = 0.0
 
-    def refresh(self, imports: Iterable[str] = ()) -> bool:
-        """`imports` are names that a function may import when it runs. Returns whether anything has changed."""
-        before, wanted = dict(self.sources), set(imports)
-        for name, spec in self._loaded.items():
-            if getattr(sys.modules.get(name), "__spec__", spec) is not spec:
-                self._considered.discard(name.partition(".")[0])
-                self._module_count = 0
-        scanned = self._module_count != len(sys.modules)
-        if scanned:
-            self._module_count = len(sys.modules)
-            self._absent.clear()
-            wanted.update(name for name in list(sys.modules) if "." not in name)
-        while wanted:
-            name = wanted.pop()
-            if name in self._considered or name in self._absent:
-                continue
-            if sources := self._read(name):
-                self.sources[name] = sources
-                wanted.update(imported_by(sources.values()))
-            (self._considered if sources or name in sys.modules else self._absent).add(name)
-        if scanned:
-            modules = [item for item in list(sys.modules.items()) if item[0].partition(".")[0] in self.sources]
-            self._loaded = {name: getattr(module, "__spec__", None) for name, module in modules}
-        return self.sources != before
+    def sources(self) -> Sources:
+        return {path: file.text for path, file in self._files.items()}
 
-    def _read(self, name: str) -> Sources:
+    def expect(self, imports: Iterable[str]) -> bool:
+        """Returns whether any of the names is new."""
+        new = set(imports) - self._expected - self._others
+        self._expected |= new
+        return bool(new)
+
+    def are_current(self) -> bool:
+        if len(sys.modules) != self._module_count:
+            return False
+        for name, spec in self._specs:
+            if spec_of(name) is not spec:
+                return False
+        if time.monotonic() < self._next_look:
+            return True
+        if not all(file.is_current() for file in self._files.values()):
+            return False
+        if any(has_changed(folder, known) for folder, known in self._folders.items()):
+            return False
+        self._next_look = time.monotonic() + LOOK_SECONDS * (len(self._files) + len(self._folders))
+        return True
+
+    def refresh(self) -> tuple[Sources, bool]:
+        """Returns the files that are new, and whether any of the others has changed."""
+        before, self._module_count = self.sources(), len(sys.modules)
+        files: dict[str, ModuleFile] = {}
+        self._folders = {}
+        wanted = {*self._expected, *(name for name in list(sys.modules) if "." not in name), *map(_top_level, before)}
+        seen = set(self._others)
+        while wanted := wanted - seen:
+            seen |= wanted
+            found = {path: file for name in wanted for path, file in self._read(name).items()}
+            files.update(found)
+            new = [file.text for path, file in found.items() if file is not self._files.get(path) and file.text]
+            self._expected.update(imported_by(new))
+            wanted = set(self._expected)
+        # The caller goes on running a module whose file is gone.
+        self._files = {**{path: file for path, file in self._files.items() if spec_of(file.module)}, **files}
+        self._specs = [(file.module, file.spec) for file in self._files.values() if file.spec is not None]
+        after = self.sources()
+        added = {path: text for path, text in after.items() if path not in before}
+        return added, any(after.get(path, b"") != text for path, text in before.items())
+
+    def _read(self, name: str) -> dict[str, ModuleFile]:
         spec = _find(name)
-        if spec is None:
+        if spec is None and name not in sys.modules:
+            folders = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
+            self._folders.update({folder: stamp(folder) for folder in folders if _is_own(folder)})
             return {}
-        places = list(spec.submodule_search_locations or [spec.origin or ""] * spec.has_location)
-        sources: Sources = {}
+        paths = self._list(name, spec) if spec else {}
+        if not paths and not any(_top_level(path) == name for path in self._files):
+            self._others.add(name)
+        return {path: self._file(path, place) for path, place in paths.items()}
+
+    def _file(self, path: str, place: str) -> ModuleFile:
+        module = path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+        known = self._files.get(path)
+        if known is not None and known.path == place and known.spec is spec_of(module) and known.is_current():
+            return known
+        return ModuleFile(module, place, known)
+
+    def _list(self, name: str, spec: ModuleSpec) -> dict[str, str]:
+        """The files of a top-level module or package, by their paths from its root."""
+        paths = {}
         room = MAX_SOURCE_BYTES
-        for place in places:
-            if place.startswith(_STANDARD) or _INSTALLED.search(place) or not os.path.exists(place):
-                continue
-            root, entry = os.path.split(os.path.abspath(place))
-            for path in _files(os.path.join(root, entry), name):
+        for place in filter(_is_own, _places(spec)):
+            place = os.path.abspath(place)
+            for path in self._walk(place, name):
                 if path.endswith(tuple(EXTENSION_SUFFIXES)):
-                    self.roots[root] = None
+                    self.roots[os.path.dirname(place)] = None
                     return {}  # It is built for this machine, so the node must have its own.
                 if path.endswith(".py") and os.access(path, os.R_OK):
                     if (room := room - os.path.getsize(path)) < 0:
                         logging.getLogger("jobmesh").warning(_TOO_LARGE, place)
                         return {}
-                    with open(path, "rb") as file:
-                        rest = path[len(os.path.join(root, entry)) :] or ".py"
-                        sources[name + rest] = file.read()
-                    self.roots[root] = None
-        return sources
+                    paths[name + (path[len(place) :] or ".py")] = path
+                    self.roots[os.path.dirname(place)] = None
+        return paths
+
+    def _walk(self, path: str, module: str) -> Iterator[str]:
+        """A folder that has no `__init__.py` may be full of data, and is entered only if it has been imported."""
+        if not os.path.isdir(path):
+            yield path
+            return
+        self._folders[path] = stamp(path)
+        for entry in sorted(os.scandir(path), key=lambda entry: entry.name) if os.access(path, os.R_OK) else ():
+            inner = f"{module}.{entry.name}"
+            if entry.is_file():
+                yield entry.path
+            elif inner in sys.modules or (entry.name.isidentifier() and os.path.exists(f"{entry.path}/__init__.py")):
+                yield from self._walk(entry.path, inner)
+
+
+def shared_with(script: Mapping[str, object]) -> Iterator[str]:
+    """The script's globals that are also variables of one of the caller's own modules."""
+    for module in list(sys.modules.values()):
+        table = vars(module) if type(module) is ModuleType else {}
+        if table is not script and table.get("__spec__") and any(map(_is_own, _places(table["__spec__"]))):
+            names = table.keys() & script.keys()
+            yield from (name for name in names if table[name] is script[name] and not is_constant(table[name]))
+
+
+def _places(spec: ModuleSpec) -> list[str]:
+    return list(spec.submodule_search_locations or [spec.origin or ""] * spec.has_location)
+
+
+def _is_own(place: str) -> bool:
+    return not f"{place}/".startswith(_STANDARD) and not _INSTALLED.search(place) and os.path.exists(place)
+
+
+def _top_level(path: str) -> str:
+    return path.partition("/")[0].removesuffix(".py")
 
 
 def _find(name: str) -> ModuleSpec | None:
@@ -85,19 +158,6 @@ def _find(name: str) -> ModuleSpec | None:
         return importlib.util.find_spec(name)
     except (AttributeError, ImportError, ValueError):
         return None
-
-
-def _files(path: str, module: str) -> Iterator[str]:
-    """A folder that has no `__init__.py` may be full of data, and is entered only if it has been imported."""
-    if not os.path.isdir(path):
-        yield path
-        return
-    for entry in sorted(os.scandir(path), key=lambda entry: entry.name) if os.access(path, os.R_OK) else ():
-        inner = f"{module}.{entry.name}"
-        if entry.is_file():
-            yield entry.path
-        elif inner in sys.modules or (entry.name.isidentifier() and os.path.exists(f"{entry.path}/__init__.py")):
-            yield from _files(entry.path, inner)
 
 
 def imported_by(texts: Iterable[bytes]) -> Iterator[str]:

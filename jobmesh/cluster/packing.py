@@ -1,37 +1,39 @@
 """Turns functions and arguments into parcels, as `jobmesh.protocols.calls` describes them."""
 
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, groupby
 from typing import Any
 
 from jobmesh.cluster.blobs import Blob, Blobs
-from jobmesh.cluster.script import CallerPickler
-from jobmesh.protocols.calls.main_globals import ATOMS
+from jobmesh.cluster.script.pickler import ScriptPickler, Uses, Versions
+from jobmesh.cluster.script.scopes import Scopes
+from jobmesh.protocols.calls import ATOMS
 from jobmesh.protocols.calls.pickler import SEPARATE_BYTES, Overflow, Pickler, Piece
+from jobmesh.protocols.calls.script_state import Parcel
 from jobmesh.protocols.tasks import INLINE_BYTES
 
-Parcel = Any
 _NUMBERS = ATOMS - {str, bytes}
 _TINY_BYTES = 256
+_NONE: Versions = {}
 
 
 class Packer:
     """For any number of threads."""
 
-    def __init__(self, blobs: Blobs) -> None:
-        self.blobs = blobs
-        self.imports: set[str] = set()  # that code which was pickled may make when it runs
-        self._classes: set[type] = set()  # kept alive, since results may hold their instances
-        self._idle: list[CallerPickler] = []
+    def __init__(self, blobs: Blobs, has_other_hosts: Callable[[], bool]) -> None:
+        self.blobs, self.scopes, self.has_other_hosts = blobs, Scopes(), has_other_hosts
+        self._idle: list[ScriptPickler] = []
 
-    def new_pickler(self) -> CallerPickler:
-        return CallerPickler(self._classes, self.imports)
+    def new_pickler(self, for_call: bool = False) -> ScriptPickler:
+        return ScriptPickler(self.scopes, self.has_other_hosts, for_call)
 
-    def arguments(self, values: tuple[Any, ...], companions: dict[object, int]) -> tuple[Parcel, Sequence[Blob]]:
-        """The last value is the dictionary of keyword arguments, or None.
+    def arguments(
+        self, values: tuple[Any, ...], uses: Uses, versions: Versions = _NONE
+    ) -> tuple[Parcel, Sequence[Blob]]:
+        """The last value is the dictionary of keyword arguments, or None. What they need is added to `uses`.
 
-        Classes and functions of the script are added to `companions`, and must be sent with the function.
+        `versions` are those that the call will see, if they are not the script's present ones.
         """
         for value in values:
             if type(value) not in _NUMBERS and (type(value) not in ATOMS or len(value) > _TINY_BYTES):
@@ -42,29 +44,23 @@ class Packer:
         try:
             pickler = self._idle.pop()
         except IndexError:
-            pickler = self.new_pickler()
-        pickler.companions = companions
+            pickler = self.new_pickler(for_call=True)
+        pickler.uses, pickler.versions = uses, versions
         try:
             return self.pack(pickler, values, [*values[:-1], *(values[-1] or {}).values()])
         finally:
-            pickler.functions.clear()
-            pickler.tables.clear()
+            pickler.uses, pickler.versions = {}, _NONE
             self._idle.append(pickler)
 
-    def pack(
-        self, pickler: CallerPickler, whole: object, parts: Sequence[object] = ()
-    ) -> tuple[Parcel, Sequence[Blob]]:
+    def pack(self, pickler: Pickler, whole: object, parts: Sequence[object] = ()) -> tuple[Parcel, Sequence[Blob]]:
         """Large `parts` of the whole are pickled ahead of it, so that their bytes do not depend on the rest."""
         try:
-            try:
-                pickles, buffers = pickler.split(whole, room=INLINE_BYTES)
-            except Overflow:
-                pickles, buffers = pickler.split(*[part for part in parts if _is_large(pickler, part)], whole)
-            else:
-                if not buffers:
-                    return b"".join(pickles[0]), ()
-        except Exception as error:
-            raise pickler.explain(error) from error.__cause__
+            pickles, buffers = pickler.split(whole, room=INLINE_BYTES)
+        except Overflow:
+            pickles, buffers = pickler.split(*[part for part in parts if _is_large(pickler, part)], whole)
+        else:
+            if not buffers:
+                return b"".join(pickles[0]), ()
         blobs: list[Blob] = []
 
         def put(pieces: Sequence[Piece]) -> int:

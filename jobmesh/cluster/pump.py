@@ -71,8 +71,8 @@ class Callbacks:
 class Pump:
     """Serves the sessions of one client, and closes the client when the last has finished."""
 
-    def __init__(self, client: Client) -> None:
-        self.client = client
+    def __init__(self, client: Client, has_other_hosts: bool) -> None:
+        self.client, self.has_other_hosts = client, has_other_hosts
         self.lock = threading.RLock()
         self.sessions: set[Session] = set()
         self._dismissed: list[Session] = []

@@ -28,7 +28,6 @@ class MeshOptions(NamedTuple):
     workdir: str | None = None
     requeue: bool = True
     dashboard: int | None = None  # its port
-    own_process: bool = False  # the recipe is the program, so Twisted may be loaded the quick way
 
 
 class Place(NamedTuple):
@@ -86,7 +85,7 @@ class Hosts:
         """One port can show only one cluster, which is the first."""
         port = None if self._named or self._own else self.options.dashboard
         dashboard = False if port is None else port
-        return {"setup": self.options.setup, "dashboard": dashboard, "_own_process": self.options.own_process}
+        return {"setup": self.options.setup, "dashboard": dashboard}
 
     def _among_named(self, pending: dict[str | None, None]) -> Iterator[tuple[str | None, "Place | str"]]:
         """Takes out of `pending` the hosts that it finds."""

@@ -80,7 +80,7 @@ class BaseRecipe:
         try:
             with command_line.quitting_on_signals(), contextlib.ExitStack() as stack:
                 mesh, level = self._read_command_line(sys.argv[1:] if arguments is None else arguments)
-                hosts = Hosts(mesh._replace(own_process=arguments is None), self.logger.warning)
+                hosts = Hosts(mesh, self.logger.warning)
                 self._configure(find_config(self.__file__))
                 stack.enter_context(command_line.logging_to(self.config, self.logger, level))
                 stack.callback(hosts.close)

@@ -1,8 +1,8 @@
 """What a caller and its Python workers say to each other, through daemons that never unpickle.
 
     payload  marshalled (mode, head, parcel), or for a chunk (mode, head, list of parcels)
-    head     marshalled (a parcel of the function and its companions, whether to keep it loaded, log levels),
-             or the blob that holds that. Companions are classes and functions that the arguments name by place.
+    head     marshalled (function, bound arguments, `ScriptState`, submodules to import, blobs of the caller's
+             modules, log levels), or the blob that holds that
     parcel   a pickle; or (count, pieces, buffers): that many pickles, of which the last is the value
     piece    bytes, or the number of a blob
     value    one record; or for a chunk, each item's record after its length
@@ -10,8 +10,9 @@
 This module holds only what an agent needs to know of it.
 """
 
-FORMAT = 1
+FORMAT = 2
 MAX_PICKLE_BYTES = 2**31
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 
 # Modes. An elastic chunk starts no further item once it has run for `CHUNK_BUDGET_SECONDS`.
 # A batch is an elastic chunk whose items are numbered on from its task's number.

@@ -1,39 +1,37 @@
-"""The caller's `__main__`, as it exists in a worker.
+"""What the pickles of call format 1 name. Version 0.1.0 may have left such calls in a journal.
 
-A script cannot be imported there, so each of its functions arrives with the values of the globals that it
-names. They all share one namespace, as they do in the caller. What the initializer or an earlier call has put
-there must survive the next function's arrival.
+Each function of the caller's script arrives with the values of the globals that it names.
 """
 
-import functools
 import types
 from collections.abc import Callable
 from typing import Any
 
-ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+from jobmesh.protocols.calls import ATOMS, rebuild
+
 _MISSING = object()
 
-module = types.ModuleType("__main__")
 initialized_names: set[str] = set()
 initialized_classes: set[type] = set()
-arrivals: dict[str, object] = {}  # since the worker last emptied it
-tokens: dict[type, int] = {}  # by which the caller knows the classes that it sent by value
-companions: list[Any] = []  # of the function that is being called
+companions: list[Any] = []  # classes and functions that a call's arguments name by their place
 _given: dict[str, object] = {}
+
+call, fill_cases, make_cached = rebuild.call, rebuild.fill_cases, rebuild.make_cached
 
 
 def namespace() -> dict[str, Any]:
-    return module.__dict__
+    return vars(rebuild.main)
 
 
-def bind(values: dict[str, object]) -> None:
-    present = module.__dict__
+def fill_function(function: types.FunctionType, state: tuple[Callable[..., None], Any, dict[str, object]]) -> None:
+    fill, rest, values = state
+    present = namespace()
     for name, value in values.items():
         before = _given.get(name, _MISSING)
         untouched = present.get(name, _MISSING) is before
         if name not in initialized_names and (untouched or _has_changed(before, value)):
-            present[name] = value
-            _given[name] = value
+            present[name] = _given[name] = value
+    fill(function, rest)
 
 
 def _has_changed(before: object, value: object) -> bool:
@@ -41,37 +39,14 @@ def _has_changed(before: object, value: object) -> bool:
     return before is not _MISSING and (type(value) is not type(before) or (type(value) in ATOMS and value != before))
 
 
-# Pickles name the functions below.
-
-
-def fill_function(function: types.FunctionType, state: tuple[Callable[..., None], Any, dict[str, object]]) -> None:
-    fill, rest, values = state
-    arrivals.update(values)
-    bind(values)
-    fill(function, rest)
-
-
 def make_class(token: int, make: Callable[..., type], arguments: tuple[object, ...]) -> type:
     cls = make(*arguments)
-    tokens[cls] = token
+    rebuild.class_numbers[cls] = token
     return cls
-
-
-def make_cached(function: Callable[..., object], parameters: dict[str, Any]) -> object:
-    return functools.lru_cache(**parameters)(function)
-
-
-def fill_cases(dispatcher: Any, cases: dict[type, object]) -> None:
-    for cls, function in cases.items():
-        dispatcher.register(cls, function)
 
 
 def companion(place: int) -> object:
     return companions[place]
-
-
-def call(function: Callable[..., object], /, *arguments: object, **keywords: object) -> object:
-    return function(*arguments, **keywords)
 
 
 def call_closure(default_count: int, /, *values: object, **keywords: object) -> object:

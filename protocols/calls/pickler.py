@@ -1,9 +1,11 @@
 """cloudpickle, without copies of large buffers. Only callers and workers import this."""
 
+import contextlib
 import marshal
 import pickle
 import types
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped]
@@ -13,6 +15,7 @@ from jobmesh.protocols.errors import JobmeshError
 
 SEPARATE_BYTES = 2**20  # a buffer of this size stays outside the pickle
 Piece = bytes | bytearray | memoryview
+Memo = dict[int, tuple[int, Any]]  # by id, the index that an object has in the unpickler too, and the object
 
 sent_classes: "weakref.WeakValueDictionary[int, type]" = weakref.WeakValueDictionary()  # by token
 
@@ -58,6 +61,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def __init__(self, what: str = "call") -> None:
         self._sink = _Sink(what)
+        self._kept_memo: Memo | None = None
         super().__init__(self._sink, 5, self._sink.keeps_inside)
 
     def split(self, *values: object, room: int = 2**62) -> tuple[list[list[Piece]], list[Piece]]:
@@ -72,12 +76,23 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 self.dump(value)
                 pickles.append(sink.pieces)
                 sink.pieces = []
+            if self._kept_memo is not None:
+                self._kept_memo.update(self.memo.copy())
             return pickles, sink.buffers
         finally:
             sink.pieces, sink.buffers = [], []
             # Clearing a memo keeps its table, which every later pickle would then pay for.
             self.memo: dict[int, Any] = {}
             self.globals_ref.clear()
+
+    @contextlib.contextmanager
+    def keeping_memo(self) -> Iterator[Memo]:
+        """Gives the objects of a value that is pickled meanwhile."""
+        self._kept_memo = {}
+        try:
+            yield self._kept_memo
+        finally:
+            self._kept_memo = None
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is types.CodeType:

@@ -1,0 +1,71 @@
+"""Runs the calls that version 0.1.0 has queued in a journal, as it would have.
+
+Such a head is (a parcel of the function and its companions, whether to keep it loaded, log levels).
+"""
+
+import marshal
+import types
+from collections.abc import Callable
+from typing import Any
+
+from jobmesh.agent.worker import logs
+from jobmesh.agent.worker.parcels import Parcels
+from jobmesh.protocols.calls import main_globals, rebuild
+from jobmesh.protocols.calls.pickler import Overflow, Pickler
+
+
+def describe_modules(plan: dict[str, Any]) -> tuple[Any, ...]:
+    sources = {path: text for files in plan["modules"].values() for path, text in files.items()}
+    return sources, plan["path"], plan["own_path"]
+
+
+class Format1Loader:
+    def __init__(self, parcels: Parcels) -> None:
+        self._parcels = parcels
+        self._head: bytes | int | None = None
+        self._parcel: Any = None
+        self._kept: list[Any] | None = None
+
+    def function(self, head: bytes | int) -> Callable[..., Any]:
+        if head != self._head:
+            self._head = None
+            self._parcel, keep, levels = marshal.loads(self._parcels.read(head))
+            self._kept = self._parcels.load(self._parcel) if keep else None
+            logs.adopt_levels(levels)
+            self._head = head
+        function: Callable[..., Any]
+        function, *main_globals.companions = self._kept or self._parcels.load(self._parcel)
+        return function
+
+    def initialize(self, plan: dict[str, Any]) -> None:
+        """What it changes is protected from the values that later functions bring."""
+        logs.adopt_levels(plan["levels"])
+        initializer, *arguments = self._parcels.load(plan["initializer"])
+        present = main_globals.namespace()
+        before = {name: (value, _contents(value)) for name, value in present.items()}
+        classes = {cls: _contents(cls) for cls in rebuild.class_numbers}
+        initializer(*arguments)
+        for name, value in present.items():
+            if name not in before or value is not before[name][0] or _has_changed(*before[name]):
+                main_globals.initialized_names.add(name)
+        main_globals.initialized_classes.update(cls for cls in classes if _has_changed(cls, classes[cls]))
+
+
+class _ContentsPickler(Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, types.FunctionType) and value.__globals__ is main_globals.namespace():
+            return int, (id(value),)  # Its globals are looked at one by one.
+        return super().reducer_override(value)
+
+
+def _has_changed(value: object, contents: bytes) -> bool:
+    return not contents or _contents(value, len(contents)) != contents
+
+
+def _contents(value: object, room: int = 2**62) -> bytes:
+    """Empty if it has outgrown the room, as by a loaded model, or cannot be pickled."""
+    try:
+        (pieces,), buffers = _ContentsPickler().split(value, room=room)
+    except (Exception, Overflow):
+        return b""
+    return b"".join(pieces + buffers) if sum(map(len, buffers)) <= room else b""

@@ -1,0 +1,148 @@
+"""The caller's script in a worker: brings its variables to the versions that a call asks for."""
+
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from jobmesh.agent.worker.parcels import Parcels
+from jobmesh.agent.worker.variables import Copy, Variable
+from jobmesh.protocols.calls import rebuild
+from jobmesh.protocols.calls.script_state import ABSENT, MAIN, SCOPE, Key, ScriptState, Version
+
+_NONE = ScriptState(0, {}, {}, [], [], set(), [], {})
+
+
+class Script:
+    def __init__(self, parcels: Parcels) -> None:
+        self._parcels = parcels
+        self._state = _NONE
+        self._variables: dict[Key, Variable] = {}
+        self._scope_versions: dict[int, int] = {}  # A class's changes when it gains an attribute.
+        self._copies: weakref.WeakValueDictionary[int, Copy] = weakref.WeakValueDictionary()
+        self._assignable: list[tuple[Variable, object, tuple[str, ...]]] = []  # each with its value before the calls
+        self._assigned: set[Variable] = set()
+        rebuild.scopes.make = self._make_scope
+
+    def adopt(self, state: ScriptState, wants_all: bool = False) -> None:
+        """Raises if something that the call names cannot be loaded."""
+        self._note_assignments()
+        self._state = state
+        self._forget_unused_scopes()
+        stale = self._stale_keys()
+        for key in state.named:
+            self._load(key)
+        if wants_all or stale.difference(state.named):
+            self._load_if_possible(state.changed)
+        for key in stale:
+            if key[1] != SCOPE and (variable := self._variables[key]).shown is not self._wanted_copy(key):
+                variable.show(self._wanted_copy(key))
+        self._drop_assignments_of_redefined()
+        self._assignable = [
+            (self._variables[key], self._variables[key].get(), names) for key, names in state.assignable
+        ]
+
+    def keep_assignments(self) -> None:
+        """What has been assigned so far, which is the initializer's work, is never dropped."""
+        self._assignable = []
+        for variable in self._variables.values():
+            if variable.shown is not None:
+                variable.shown.unassigned = variable.get()
+
+    def _stale_keys(self) -> set[Key]:
+        current, latest = self._state.current, self._state.latest
+        stale = {
+            (scope, SCOPE)
+            for scope, number in self._scope_versions.items()
+            if current.get((scope, SCOPE), number) != number
+        }
+        for key, variable in self._variables.items():
+            shown, wanted = variable.shown, current.get(key)
+            if wanted is not None:
+                if shown is None or shown.number != wanted:
+                    stale.add(key)
+            # One that is new since the call was submitted may be in use by a thread.
+            elif (
+                shown
+                and (key[0] == MAIN or (key[0], SCOPE) in current)
+                and (shown.number <= latest or not shown.is_first)
+            ):
+                stale.add(key)
+        return stale
+
+    def _wanted_copy(self, key: Key) -> Copy | None:
+        return self._variables[key].copies.get(self._state.current.get(key, 0))
+
+    def _load_if_possible(self, keys: Iterable[Key]) -> None:
+        """The call may have no use for them, so one that needs a library which this node lacks is only hidden."""
+        for key in keys:
+            try:
+                self._load(key)
+            except Exception:
+                continue
+
+    def _load(self, key: Key) -> None:
+        scope, name = key
+        number = self._state.current[key]
+        if name == SCOPE:
+            rebuild.scope(scope)
+            self._scope_versions[scope] = number
+            return
+        is_new = key not in self._variables
+        variable = Variable(key) if is_new else self._variables[key]
+        if variable.shown is None or variable.shown.number != number:
+            copy = variable.copies.get(number) or self._copy(number)
+            if (
+                is_new
+                and copy.is_first
+                and scope == MAIN
+                and not name.startswith("__")
+                and variable.get() is not ABSENT
+            ):
+                copy.value = copy.unassigned = variable.get()  # It was set through `globals()`.
+            variable.show(copy)
+            self._variables[key] = variable
+
+    def _copy(self, number: int) -> Copy:
+        if (copy := self._copies.get(number)) is not None:
+            return copy
+        version, sources = Version(*self._state.versions[number]), []
+
+        def shared(source: int, index: int) -> object:
+            sources.append(self._copy(source))
+            return sources[-1].object_at(index)
+
+        value, memo = (ABSENT, None) if version.parcel is None else self._parcels.load_with_memo(version.parcel, shared)
+        copy = self._copies[number] = Copy(number, version, value, memo, sources)
+        return copy
+
+    def _make_scope(self, scope: int) -> Any:
+        version = Version(*self._state.versions[self._state.current[scope, SCOPE]])
+        made = rebuild.scopes[scope] = self._parcels.load(version.parcel)
+        return made
+
+    def _forget_unused_scopes(self) -> None:
+        """What has been loaded in them lives on for as long as something refers to it."""
+        state = self._state
+        unused = {
+            scope for scope in self._scope_versions.keys() - state.scopes if self._scope_versions[scope] <= state.latest
+        }
+        unused.discard(MAIN)
+        for scope in unused:
+            del self._scope_versions[scope], rebuild.scopes[scope]
+        for key in [key for key in self._variables if key[0] in unused] if unused else ():
+            self._assigned.discard(self._variables.pop(key))
+
+    def _note_assignments(self) -> None:
+        assignable, self._assignable = self._assignable, []
+        for variable, before, names in assignable:
+            if variable.shown is not None and variable.get() is not before:
+                variable.shown.assigned_through = {name: self._state.definitions[name] for name in names}
+                self._assigned.add(variable)
+
+    def _drop_assignments_of_redefined(self) -> None:
+        definitions = self._state.definitions
+        for variable in self._assigned:
+            copy = variable.shown
+            if copy and any(definitions.get(name, number) != number for name, number in copy.assigned_through.items()):
+                variable.set(copy.unassigned)
+                copy.assigned_through = {}

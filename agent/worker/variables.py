@@ -1,0 +1,72 @@
+"""A worker's copies of one variable of the caller's script."""
+
+from typing import Any
+
+from jobmesh.protocols.calls import rebuild
+from jobmesh.protocols.calls.script_state import ABSENT, Key, Version
+
+
+class Copy:
+    """One version of a variable, as calls have left it."""
+
+    def __init__(self, number: int, version: Version, value: object, memo: Any, sources: list["Copy"]) -> None:
+        self.number, self.is_first, self.earlier = number, version.is_first, version.earlier
+        self.value = value  # up to date only while another copy, or none, is in its place
+        self.unassigned = value  # what it is without the assignments of calls
+        self.assigned_through: dict[str, int] = {}  # the `def`s of the call that last assigned it, as they were then
+        self._memo, self._sources = memo, sources
+        self._objects: dict[int, object] | None = None
+
+    def object_at(self, index: int) -> object:
+        if self._objects is None:
+            self._objects = self._memo.copy()
+        return self._objects[index]
+
+
+class _Hidden:
+    """Stands for a class attribute, so that a base's does not show through."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, instance: object, cls: type) -> object:
+        raise NameError(
+            f"the class attribute {cls.__name__}.{self._name} is large or will not pickle, "
+            f"and so reaches only calls whose code names {cls.__name__}"
+        )
+
+
+class Variable:
+    def __init__(self, key: Key) -> None:
+        self._scope, self._name = rebuild.scopes[key[0]], key[1]
+        self._table = vars(self._scope) if isinstance(self._scope, type) else self._scope
+        self.copies: dict[int, Copy] = {}  # by number
+        self.shown: Copy | None = None
+
+    def get(self) -> Any:
+        return self._table.get(self._name, ABSENT)
+
+    def set(self, value: object) -> None:
+        if value is self.get():
+            return
+        if self._table is not self._scope:
+            delattr(self._scope, self._name) if value is ABSENT else setattr(self._scope, self._name, value)
+        elif value is ABSENT:
+            del self._table[self._name]
+        else:
+            self._table[self._name] = value
+
+    def show(self, copy: Copy | None) -> None:
+        """Given none, it hides the variable."""
+        before = self.get()
+        self.set(copy.value if copy else ABSENT if self._table is self._scope else _Hidden(self._name))
+        if self.shown is not None:
+            self.shown.value = before
+        self.shown = copy
+        if copy is not None:
+            copy.value, self.copies[copy.number] = None, copy
+            newest = self.copies[max(self.copies)]
+            self.keep_only(copy.number, newest.number, *newest.earlier)
+
+    def keep_only(self, *numbers: int) -> None:
+        self.copies = {number: copy for number, copy in self.copies.items() if number in numbers}

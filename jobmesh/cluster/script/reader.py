@@ -1,0 +1,205 @@
+"""Makes a new version of a variable from its present value."""
+
+import abc
+import enum
+import inspect
+import logging
+import sys
+import types
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jobmesh.cluster.blobs import Blob
+from jobmesh.cluster.packing import Packer
+from jobmesh.cluster.script.pickler import CACHED, Made, ScriptPickler
+from jobmesh.cluster.script.scopes import Scope
+from jobmesh.cluster.script.variables import Needs, Place, Reading, Variable, Version
+from jobmesh.cluster.script.watch import PER_PROCESS, Watch
+from jobmesh.protocols.calls import ATOMS, rebuild
+from jobmesh.protocols.calls.script_state import ABSENT, MAIN, SCOPE, Parcel
+
+_FUNCTIONS = (types.FunctionType, CACHED, classmethod, staticmethod, property)
+_MODULE_NAMES = ("__name__", "__package__", "__path__", "__file__")
+_PYTHONS_CACHES = {"__slotnames__", "__annotations_cache__"}
+_ABC_REGISTRY = "_abc_impl"
+_WITHOUT_IDENTITY = (type, enum.Enum, logging.Logger, tuple, types.ModuleType, types.BuiltinFunctionType)
+
+
+class _Registrations:
+    """Its pickle changes whenever a class is registered with an abstract one."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return int, (abc.get_cache_token(),)
+
+
+class _SharingPickler(ScriptPickler):
+    places: dict[int, Place]
+
+    def persistent_id(self, value: object) -> tuple[int, int] | None:
+        place = self.places.get(id(value))
+        return place and (place[0].number, place[1])
+
+
+class Reader:
+    """Two variables that share an object share it in a worker too: the later version refers to the earlier one's."""
+
+    def __init__(self, packer: Packer, is_unchanged: Callable[[Variable], bool]) -> None:
+        self.latest = 0  # of the versions' numbers
+        self._packer, self._is_unchanged = packer, is_unchanged
+        self._pickler = packer.new_pickler()
+        self._holders: weakref.WeakSet[Variable] = weakref.WeakSet()  # of mutable objects
+
+    def read(self, variable: Variable, room: int) -> Reading:
+        """Raises what pickling raises, and Overflow if the value needs more room."""
+        self.latest += 1
+        scope, name, watch = variable.scope, variable.name, Watch()
+        if name == SCOPE:
+            return Reading(self._read_scope(scope, watch), watch, 0, {})
+        value = scope.table[name] if scope.is_local else watch.add_entry(scope.table, name)
+        if value is ABSENT:
+            return Reading(Version(self.latest, None, (), Needs({})), watch, 0, {})
+        if type(value) in PER_PROCESS:
+            return Reading(self._pickle(Made(PER_PROCESS[type(value)], ())), watch, 0, {})
+        if scope.cls is not None and name == _ABC_REGISTRY:
+            return Reading(self._read_registry(scope.cls, watch), watch, 0, {})
+        if scope.cls is not None and name.endswith("__") and type(value) not in _FUNCTIONS:
+            return Reading(self._pickle(value), watch, 0, {})  # Python's own tables, which stay as they are
+        module = self._exporter(variable, value)
+        try:
+            reading = self._read_value(variable, value, watch, module, room)
+        except Exception:
+            if not module:
+                raise
+            watch = Watch()
+            watch.add_entry(scope.table, name)
+            reading = Reading(self._pickle(Made(rebuild.module_variable, (module, name))), watch, 0, {})
+        reading.module = module
+        return reading
+
+    def _read_value(self, variable: Variable, value: Any, watch: Watch, module: str, room: int) -> Reading:
+        pickler = self._pickler
+        watch.add_contents(value, pickler)
+        watch.start(pickler, room)
+        if room < sys.maxsize:
+            pickler.split(value, room=room)
+        whole = Made(rebuild.imported, (module, variable.name, value)) if module else value
+        version, objects = self._pickle_noting_objects(pickler, whole)
+        if shared := self._held_elsewhere(variable, objects):
+            version, objects = self._pickle_sharing(whole, shared, version)
+        if module and id(value) not in shared:  # What others may share is what the worker chooses, not the copy.
+            objects = {id(value): (version, objects[id(whole)][1], value)}
+        version.is_function = type(value) in _FUNCTIONS
+        if type(value) in (types.FunctionType, CACHED):
+            version.function = weakref.ref(value)
+        if variable.scope.number == MAIN and _is_definition(variable.name, value, objects):
+            before = variable.latest
+            version.definition = before.version.definition if before and before.identity == id(value) else 0
+            version.definition = version.definition or version.number
+        if variable.scope.is_local:
+            objects = {}
+        elif objects:
+            self._holders.add(variable)
+        return Reading(version, watch, id(value), objects)
+
+    def _pickle(self, value: object, pickler: ScriptPickler | None = None) -> Version:
+        pickler = pickler or self._pickler
+        pickler.uses, pickler.has_instances = {}, False
+        parcel, blobs = self._packer.pack(pickler, value)
+        version = Version(self.latest, parcel, blobs, Needs(pickler.uses), size=_size(parcel, blobs))
+        version.has_instances = pickler.has_instances
+        pickler.uses.clear()
+        return version
+
+    def _pickle_noting_objects(self, pickler: ScriptPickler, value: object) -> tuple[Version, dict[int, Place]]:
+        with pickler.keeping_memo() as memo:
+            version = self._pickle(value, pickler)
+        kinds = {kind for kind in {type(entry[1]) for entry in memo.values()} if self._has_identity(kind)}
+        return version, {
+            identity: (version, index, found)
+            for identity, (index, found) in memo.items()
+            if type(found) in kinds
+            and (type(found) not in (types.FunctionType, CACHED) or pickler.goes_by_value(found))
+        }
+
+    def _has_identity(self, kind: type) -> bool:
+        """Whether a program could tell one such object from an equal one."""
+        if issubclass(kind, _WITHOUT_IDENTITY) or kind.__module__ in ("typing", "dataclasses"):
+            return False
+        if kind in self._packer.scopes.classes or kind is types.CellType or kind.__dictoffset__:
+            return True
+        return kind.__hash__ in (None, object.__hash__) and kind is not types.MappingProxyType
+
+    def _held_elsewhere(self, variable: Variable, objects: dict[int, Place]) -> dict[int, Place]:
+        shared: dict[int, Place] = {}
+        for other in list(self._holders) if objects else ():
+            if other is variable or not other.latest or other.latest.objects.keys().isdisjoint(objects.keys()):
+                continue
+            if self._is_unchanged(other):
+                theirs = other.latest.objects
+                shared.update((identity, theirs[identity]) for identity in theirs.keys() & objects.keys())
+        return shared
+
+    def _pickle_sharing(
+        self, value: object, shared: dict[int, Place], alone: Version
+    ) -> tuple[Version, dict[int, Place]]:
+        pickler = _SharingPickler(self._packer.scopes, self._packer.has_other_hosts)
+        pickler.places = shared
+        version, objects = self._pickle_noting_objects(pickler, value)
+        sources = {place[0]: None for place in shared.values()}
+        version.sources = list({**sources, **{inner: None for source in sources for inner in source.sources}})
+        version.needs = alone.needs
+        for source in version.sources:
+            version.needs.names += [name for name in source.needs.names if name[1] == SCOPE]
+            version.has_instances |= source.has_instances
+        version.size += sum(source.size for source in sources)
+        return version, {**objects, **shared}
+
+    def _exporter(self, variable: Variable, value: object) -> str:
+        """The module from which the script has imported a mutable object under its own name, if any."""
+        if variable.scope.number != MAIN or (variable.version_count and not variable.module):
+            return ""
+        if type(value) in ATOMS or type(value) in _FUNCTIONS or not self._has_identity(type(value)):
+            return ""
+        for name, module in list(sys.modules.items()):
+            table = vars(module) if type(module) is types.ModuleType else {}
+            if table.get(variable.name) is value and table is not variable.scope.table and name != "builtins":
+                return name
+        return ""
+
+    def _read_scope(self, scope: Scope, watch: Watch) -> Version:
+        cls = scope.cls
+        if cls is None:
+            entries = {name: scope.table[name] for name in _MODULE_NAMES if name in scope.table}
+            return self._pickle(Made(rebuild.make_globals, (entries if scope.number != MAIN else {},)))
+        watch.add_keys(scope.table)
+        make, arguments, (attributes, _), *_ = self._pickler.class_parts(cls)
+        parents = [*cls.__mro__[1:], *inspect.getmro(type(cls))]
+        parents = [parent for parent in parents if parent.__module__ != "builtins"]
+        version = self._pickle(Made(rebuild.make_class, (scope.number, make, arguments, parents)))
+        # cloudpickle leaves out one that is the same as its base's, which may yet change.
+        repeated = [name for name in scope.table if name[0] != "_" and any(hasattr(b, name) for b in cls.__bases__)]
+        if isinstance(cls, enum.EnumMeta):
+            repeated = []
+        names = {**attributes, **dict.fromkeys(repeated), **scope.variables}
+        version.needs.names += [(scope, name) for name in names if name != SCOPE and name not in _PYTHONS_CACHES]
+        return version
+
+    def _read_registry(self, cls: type, watch: Watch) -> Version:
+        watch.add_contents(_Registrations(), self._pickler)
+        watch.start(self._pickler)
+        attributes, _ = self._pickler.class_parts(cls)[2]
+        return self._pickle(Made(rebuild.register_subclasses, (cls, attributes[_ABC_REGISTRY])))
+
+
+def _is_definition(name: str, value: object, objects: dict[int, Place]) -> bool:
+    """Whether a `def` or `class` statement has made it under that name, with any decorators."""
+    if not callable(value):
+        return False
+    inside = [place[2] for place in objects.values() if type(place[2]) is types.FunctionType]
+    return any(getattr(found, "__qualname__", None) == name for found in (value, *inside))
+
+
+def _size(parcel: Parcel, blobs: Sequence[Blob]) -> int:
+    inline = [parcel] if type(parcel) is bytes else [piece for piece in parcel[1] if type(piece) is bytes]
+    return sum(map(len, inline)) + sum(blob.size for blob in blobs)
