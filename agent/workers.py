@@ -13,6 +13,7 @@ from twisted.python.failure import Failure
 from jobmesh.agent import spare_code
 from jobmesh.agent.keepers import Channel, KeeperHandle
 from jobmesh.agent.model import NEVER, Family, Lane, Session
+from jobmesh.agent.stand_in_folder import StandInFolder
 from jobmesh.agent.surroundings import directory, lane_environment
 from jobmesh.protocols import calls
 from jobmesh.protocols.messages import Chatter
@@ -89,6 +90,7 @@ class WorkerHandle:
         self._workshop = workshop
         self._memory = 0  # its limit
         self._held: list[object] = []
+        self._stand_in: StandInFolder | None = None
         self.channel = Channel(workshop.reactor)
         self.channel.listener = self._heard
         self.tray = memory_file("jobmesh-tray")
@@ -108,11 +110,8 @@ class WorkerHandle:
         profile, workshop, cwd = family.profile, self._workshop, self.kind.cwd
         folder = workshop.blob_folder(family)
         if lacks_directory := not os.path.isdir(cwd):
-            cwd = folder + b"/scratch"
-            try:
-                os.makedirs(cwd, exist_ok=True)
-            except OSError:
-                pass  # The keeper will say that it cannot start there.
+            self._stand_in = workshop.workers.stand_in_folder(family, cwd)
+            cwd = self._stand_in.path
         env = {**env, b"PWD": cwd}
         env[calls.WORKER_VARIABLE.encode()] = b"%s %d %d" % (
             os.fsencode(os.uname().nodename),
@@ -167,6 +166,8 @@ class WorkerHandle:
     def _collect_output(self) -> None:
         for descriptor, _ in self._poll.poll(0):
             self._outlets[descriptor].doRead()
+        if self._stand_in is not None:
+            self._stand_in.tell_of_files()
 
     def _heard(self, frames: list[tuple[Any, ...]] | None) -> None:
         if frames is None:
@@ -229,6 +230,7 @@ class WorkerPool:
         self._idle: list[WorkerHandle] = []  # longest idle first
         self._busy: dict[WorkerHandle, None] = {}
         self._jobs: set[tuple[Session, int]] = set()
+        self._stand_ins: dict[tuple[Session, int], StandInFolder] = {}  # by job
         self._alarm = Alarm(workshop.reactor, self._make_round)
         self._in_use = False  # since the last round
 
@@ -273,12 +275,25 @@ class WorkerPool:
         if lane.gpus:
             self._close(lambda worker: not set(worker.gpus).isdisjoint(lane.gpus))
 
+    def stand_in_folder(self, family: Family, lacking: bytes) -> StandInFolder:
+        job = family.session, family.job
+
+        def tell(text: bytes) -> None:
+            self._workshop.act()
+            self._workshop.core.tell(family.session, Chatter(family.job, STDERR, text))
+
+        if job not in self._stand_ins or not os.path.isdir(self._stand_ins[job].path):
+            self._stand_ins[job] = StandInFolder(lacking, tell)
+        return self._stand_ins[job]
+
     def _watch_job(self, family: Family) -> None:
         job = family.session, family.job
 
         def released() -> None:
             self._jobs.discard(job)
             self._close(lambda worker: worker.kind[:2] == job)
+            if job in self._stand_ins:
+                self._stand_ins.pop(job).remove_if_empty()
 
         if job not in self._jobs:
             self._jobs.add(job)

@@ -428,7 +428,7 @@ def test_files_are_kept_on_a_node_that_lacks_the_directory(mesh, tmp_path):
                 [cluster.submit(*call).exception() for _ in range(3)]
     """
     told = script(program, url).stderr.splitlines()
-    kept = sorted((tmp_path / "jobmesh-files").glob("*"), key=os.listdir, reverse=True)
+    kept = sorted(tmp_path.glob("jobmesh-files-*"), key=os.listdir, reverse=True)
     assert [os.listdir(folder) for folder in kept] == [["model.bin"], ["last.bin"]]
     assert len(told) == 2 and all(str(folder) in line for folder, line in zip(kept, told, strict=True))
 
