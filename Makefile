@@ -7,7 +7,7 @@ TEST_PROCESSES ?= 4
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py
 
-test: .venv-test/ready
+test: .venv-test/ready .venv-test/oldest
 	.venv-test/bin/pytest -n $(TEST_PROCESSES) $(ARGS)
 
 lint: .venv-lint/ready
@@ -22,6 +22,12 @@ bench: .venv-bench/ready
 
 clean:
 	rm -rf .venv-* build dist *.egg-info
+
+.venv-test/oldest: tests/oldest.txt | .venv-test/ready
+	rm -rf $@ $@.new
+	.venv-test/bin/pip install --quiet --disable-pip-version-check --no-deps --target $@.new --requirement $<
+	.venv-test/bin/pip install --quiet --disable-pip-version-check --no-deps --target $@.new/too-old joblib==1.2.0
+	mv $@.new $@
 
 extras-test = [test]
 extras-lint = [lint]

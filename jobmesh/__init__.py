@@ -3,19 +3,32 @@
 __version__ = "0.1.0"
 __all__ = [
     "BrokenCluster",
+    "Call",
     "CallCrashed",
     "CallKilled",
     "CallTimedOut",
     "Cluster",
     "JobmeshError",
+    "MeshExecutor",
     "Pool",
+    "Process",
     "RemoteError",
 ]
 
 # Exports load on first use, and `typing` not at all: agents and keepers import this package too.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from jobmesh.cluster import BrokenCluster, CallCrashed, CallKilled, CallTimedOut, Cluster, RemoteError
+    from jobmesh.cluster import (
+        BrokenCluster,
+        Call,
+        CallCrashed,
+        CallKilled,
+        CallTimedOut,
+        Cluster,
+        MeshExecutor,
+        Process,
+        RemoteError,
+    )
     from jobmesh.pool import Pool
     from jobmesh.protocols.errors import JobmeshError
 

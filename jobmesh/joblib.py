@@ -4,10 +4,10 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from joblib import ParallelBackendBase, register_parallel_backend  # type: ignore[import-untyped]
-from joblib.parallel import AutoBatchingMixin  # type: ignore[import-untyped]
+from joblib import parallel  # type: ignore[import-untyped]
 
 from jobmesh.cluster import Call, Cluster, MeshExecutor
+from jobmesh.protocols.errors import JobmeshError
 
 _clusters: list["weakref.ref[Cluster]"] = []
 
@@ -17,11 +17,13 @@ def offer(cluster: Cluster) -> None:
     _clusters[:] = [*(known for known in _clusters if known() is not None), weakref.ref(cluster)]
 
 
-class JobmeshBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
+class JobmeshBackend(parallel.AutoBatchingMixin, parallel.ParallelBackendBase):  # type: ignore[misc]
     default_n_jobs = -1
     supports_retrieve_callback = True
 
     def __init__(self, cluster: MeshExecutor | None = None, **options: Any) -> None:
+        if not hasattr(parallel, "parallel_config"):
+            raise JobmeshError("the jobmesh backend needs joblib 1.3 or later")
         super().__init__(**options)
         self._cluster = cluster
         self._calls: set[Call[Any]] = set()
@@ -48,6 +50,8 @@ class JobmeshBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mi
             call.add_done_callback(callback)
         return call
 
+    apply_async = submit  # its name before joblib 1.5
+
     def retrieve_result_callback(self, out: Call[Any]) -> Any:
         return out.result()
 
@@ -59,4 +63,4 @@ class JobmeshBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mi
         self.reset_batch_stats()
 
 
-register_parallel_backend("jobmesh", JobmeshBackend)
+parallel.register_parallel_backend("jobmesh", JobmeshBackend)

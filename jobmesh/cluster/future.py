@@ -1,6 +1,7 @@
 """What the futures of calls and commands have in common."""
 
 import _thread
+from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING, RUNNING
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -46,12 +47,14 @@ class MeshFuture(futures.Future[T]):
         self._session, self.owner = session, owner
         self.order: Any = None  # keeps the task's blobs on the mesh until it has ended
 
-    @property
-    def _waiters(self) -> list[Any]:  # type: ignore[override]
-        """Under the lock. Most futures never have one, and each object adds to the garbage collector's rounds."""
-        if self._waiting is None:
-            self._waiting = []
-        return self._waiting
+    if not TYPE_CHECKING:  # To them it stays the plain attribute that `as_completed` asks for.
+
+        @property
+        def _waiters(self):
+            """Under the lock. Most futures never have one, and each object adds to the garbage collector's rounds."""
+            if self._waiting is None:
+                self._waiting = []
+            return self._waiting
 
     def result(self, timeout: float | None = None) -> T:
         if self._state is not FINISHED:
@@ -68,7 +71,7 @@ class MeshFuture(futures.Future[T]):
         return self._exception
 
     def _wait(self, timeout: float | None) -> None:
-        sleeper = _Sleeper()
+        sleeper: Any = _Sleeper()
         with self._condition:
             if waits := self._state not in _DONE:
                 self._session.check_process()
@@ -82,7 +85,7 @@ class MeshFuture(futures.Future[T]):
         if self._state is not FINISHED:
             raise futures.CancelledError if self._state is CANCELLED_AND_NOTIFIED else futures.TimeoutError
 
-    def add_done_callback(self, fn: Any) -> None:
+    def add_done_callback(self, fn: Callable[[futures.Future[T]], object]) -> None:
         if self._state not in _DONE and not self._session.inherited:
             self._session.pump.callbacks.start()
         with self._condition:
