@@ -103,6 +103,10 @@ class RemoteConnection:
         if not self._was_linked:
             self._client.fail(f"cannot reach {self._name}: {link.reason}")
             return
+        if link.refused:  # The same message would be sent again, and refused again.
+            self._backoff.stop()
+            self._client.fail(f"the link to {self._name} has ended: {link.reason}")
+            return
         if link.listener is None and not self._told_of_loss and not self._backoff.stopped:
             self._told_of_loss = True
             self.received([Notice(f"lost {self._name} ({link.reason}); waiting for it to return")])
