@@ -14,7 +14,8 @@ from jobmesh.cluster.module_files import ModuleFile, Stamp, has_changed, spec_of
 from jobmesh.cluster.script.constants import is_constant
 
 MAX_SOURCE_BYTES = 64 * 2**20
-LOOK_SECONDS = 20e-6  # between two looks at the disk, for each file: about ten times what the look takes
+# The disk is looked at before each call, unless that follows the last within ten times what the look would take.
+PAUSE_SECONDS_PER_FILE, BURST_SECONDS = 20e-6, 0.05
 Sources = dict[str, bytes | None]  # by their paths from a root
 _IMPORT = re.compile(r"\bfrom[ \t]+(\w+)(?:\.[\w.]*)?[ \t]+import\b|\bimport[ \t]+([\w., \t]+)")
 _CONTINUATION = re.compile(r"\\(?:\r\n?|\n)")
@@ -32,7 +33,7 @@ class OwnModules:
         self._folders: dict[str, Stamp] = {}  # in which a file may appear
         self._specs: list[tuple[str, object]] = []
         self._module_count = 0
-        self._next_look = 0.0
+        self._asked_at = self._looked_at = self._pause = 0.0
 
     def sources(self) -> Sources:
         return {path: file.text for path, file in self._files.items()}
@@ -49,13 +50,14 @@ class OwnModules:
         for name, spec in self._specs:
             if spec_of(name) is not spec:
                 return False
-        if time.monotonic() < self._next_look:
-            return True
-        if not all(file.is_current() for file in self._files.values()):
-            return False
-        if any(has_changed(folder, known) for folder, known in self._folders.items()):
-            return False
-        self._next_look = time.monotonic() + LOOK_SECONDS * (len(self._files) + len(self._folders))
+        now = time.monotonic()
+        if now - self._asked_at > self._pause or now - self._looked_at > BURST_SECONDS:
+            if not all(file.is_current() for file in self._files.values()):
+                return False
+            if any(has_changed(folder, known) for folder, known in self._folders.items()):
+                return False
+            now = self._looked_at = time.monotonic()
+        self._asked_at = now
         return True
 
     def refresh(self) -> tuple[Sources, bool]:
@@ -75,6 +77,7 @@ class OwnModules:
         # The caller goes on running a module whose file is gone.
         self._files = {**{path: file for path, file in self._files.items() if spec_of(file.module)}, **files}
         self._specs = [(file.module, file.spec) for file in self._files.values() if file.spec is not None]
+        self._pause = PAUSE_SECONDS_PER_FILE * (1 + len(self._files) + len(self._folders))
         after = self.sources()
         added = {path: text for path, text in after.items() if path not in before}
         return added, any(after.get(path, b"") != text for path, text in before.items())

@@ -4,7 +4,8 @@ import sys
 import threading
 import weakref
 from collections.abc import Mapping
-from itertools import count
+from itertools import compress, count, repeat
+from operator import is_
 from typing import TYPE_CHECKING, Any
 
 from jobmesh.cluster.script.constants import is_stateless
@@ -61,8 +62,8 @@ class Scopes:
         table = getattr(function, "__globals__", {})
         if table.get(name) is function:
             return self.of_globals(table), name
-        if getattr(function, "__closure__", None) or not is_stateless(function):
-            for name, value in list(self.main.table.items()):
-                if value is function:
-                    return self.main, name
-        return None
+        if not getattr(function, "__closure__", None) and is_stateless(function):
+            return None
+        script = dict(self.main.table)
+        holders = compress(script, map(is_, script.values(), repeat(function)))
+        return next(((self.main, name) for name in holders), None)

@@ -15,6 +15,7 @@ from jobmesh.protocols.calls.pickler import Overflow
 from jobmesh.protocols.calls.script_state import ABSENT
 
 SMALL_BYTES = 16 * 1024  # of a pickle that is cheap enough to make again for every call
+KEPT_BYTES = 2**24  # of a pickle that is kept, since comparing is quicker than hashing
 # As globals and class attributes, a pool's processes each have their own. The values make new ones.
 PER_PROCESS: dict[type, Any] = {type(make()): make for make in (threading.Lock, threading.RLock, threading.local)}
 _TUPLE_FIELD = type(collections.namedtuple("Pair", "first").first)  # type: ignore[attr-defined]
@@ -117,7 +118,7 @@ class Watch:
         size = sum(map(len, pieces))
         if size > room:
             raise Overflow
-        if size <= SMALL_BYTES:
+        if size <= KEPT_BYTES:
             return b"".join(pieces), size
         digest = hashlib.sha256()
         for piece in pieces:
