@@ -115,6 +115,9 @@ class JobHandle:
         """No task that has yet to end may need it."""
         self._step(o.Drop(blob))
 
+    def recount(self, step: o.Recount) -> None:
+        self._step(step)
+
     def seal(self) -> None:
         self._step(o.Seal())
 

@@ -67,7 +67,7 @@ class Diary(Records, Transient):
         elif isinstance(step, o.Add) and self._calls:  # Nothing shows a call's arguments.
             calls = self._calls
             noted = o.Add([(t[0], t[1], b"", (), t[4]) if (job, t[1]) in calls else t for t in step.tasks])
-        if isinstance(step, o.Open | o.Define | o.Add | o.AddArray):
+        if isinstance(step, o.Open | o.Define | o.Add | o.AddArray | o.Recount):
             self.statements += step_statements(job, token, number, noted, time.time())
         super().submit(job, token, number, step, stored)
 

@@ -62,8 +62,12 @@ def paced_job(database: Database, row: JobRow) -> View:
 def verdict(database: Database, id: int) -> View:
     """The job, with the highest exit status of its tasks. One that a signal ended counts as 128 plus that."""
     query = f"""SELECT max(CASE WHEN code < 0 THEN 128 - code ELSE code END) FROM attempts
-        WHERE job = ? AND {UNSUCCESSFUL} AND final"""
-    return {**job(known_job(database, id)), "code": database.sql.execute(query, [id]).fetchone()[0] or 0}
+        WHERE job = ? AND {UNSUCCESSFUL} AND final AND (node != '' OR outcome != 'cancelled' OR NOT ?)"""
+    view = job(known_job(database, id))
+    # Tasks that were called off before they ran, as after a map's exception, must not hide the failure's status.
+    (code,) = database.sql.execute(query, [id, view["failed"]]).fetchone()
+    # A call that one node could not load has failed there, and gone on as another task.
+    return {**view, "code": 0 if view["state"] == "succeeded" else code or 0}
 
 
 def jobs(database: Database, finished: int) -> list[View]:

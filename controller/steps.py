@@ -12,6 +12,7 @@ from jobmesh.protocols.tasks import MAX_ARRAY_TASKS, Condition, JobSpec, Profile
 _NUMBER, _PROFILE, _PAYLOAD, _BLOBS = map(itemgetter, range(4))
 _MOST_TASK = 2**62 - 1
 _MOST_SECONDS = 1e12
+_MOST_RECOUNTED = 2**32
 # So that a task fits into a message, behind a full batch of others. One that did not would end its node's every link.
 _MOST_PAYLOAD_BYTES, _MOST_BLOBS = MAX_MESSAGE_BYTES // 2, 2**20
 
@@ -41,6 +42,10 @@ class StepCheck:
                 return f"profile {step.number} is defined twice"
             self._profiles.add(step.number)
             return _profile_fault(Profile(*step.profile))
+        if isinstance(step, o.Recount):
+            if max(map(abs, step.changes)) > _MOST_RECOUNTED:
+                return f"a count cannot change by more than {_MOST_RECOUNTED:,} at once"
+            return self._undefined([step.profile])
         if isinstance(step, o.Put) and self._blob_sizes is not None:
             if step.offset != self._blob_sizes.get(step.blob, 0):
                 return f"blob {step.blob} does not continue at the byte where it stopped"

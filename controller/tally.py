@@ -18,6 +18,8 @@ from jobmesh.protocols.tasks import CANCELLED, EXITED, OUT_OF_MEMORY, SKIPPED, T
 _DEFINE = "INSERT OR IGNORE INTO rules (job, profile, label, kind, step) VALUES (?, ?, ?, ?, ?)"
 _ADD = "UPDATE rules SET total = total + ?, dependent = dependent OR ? WHERE job = ? AND profile = ?"
 _ADD_ARRAY = "UPDATE rules SET total = total + ?, array_step = ? WHERE job = ? AND profile = ?"
+_RECOUNT = """UPDATE rules SET total = total + ?, succeeded = succeeded + ?, failed = failed + ?,
+    cancelled = cancelled + ? WHERE job = ? AND profile = ?"""
 _END = """UPDATE rules SET succeeded = succeeded + ?, failed = failed + ?, cancelled = cancelled + ?,
     skipped = skipped + ?, runs = runs + ?, seconds = seconds + ?, cpu_seconds = cpu_seconds + ?,
     longest = max(longest, ?), peak_memory = max(peak_memory, ?) WHERE job = ? AND profile = ?"""
@@ -41,6 +43,8 @@ def submitted(job: int, number: int, step: Message) -> list[Statement]:
         dependent = any(map(itemgetter(4), step.tasks))
         counts = Counter(map(itemgetter(1), step.tasks))
         return [(_ADD, [(count, dependent, job, profile) for profile, count in counts.items()])]
+    if isinstance(step, o.Recount):
+        return [(_RECOUNT, [(*step.changes, job, step.profile)])]
     return []
 
 

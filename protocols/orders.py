@@ -59,6 +59,22 @@ class Seal(NamedTuple):
     """No more tasks will come."""
 
 
+@message(47)
+class Recount(NamedTuple):
+    """Adds to the job's counts, so that they are of a `map`'s items and not of the chunks that carry them."""
+
+    profile: int
+    total: int = 0
+    succeeded: int = 0
+    failed: int = 0
+    cancelled: int = 0
+    not_retried: Sequence[int] = ()  # tasks that only the client can run again
+
+    @property
+    def changes(self) -> tuple[int, int, int, int]:
+        return self.total, self.succeeded, self.failed, self.cancelled
+
+
 # From the client.
 
 

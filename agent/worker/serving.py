@@ -125,7 +125,7 @@ class Worker:
                 self._stream(value)
                 value = b""
         elif attempt == 1:
-            reason, value = "", self._run_chunk(task, mode, head, parcel, began)
+            reason, value = self._run_chunk(task, mode, head, parcel, began)
         else:
             reason, value = "", b""  # Only the caller knows which of the items are still to be run.
         self._calls_left -= 1
@@ -159,17 +159,21 @@ class Worker:
             reason, pieces = outcomes.raised(error, function is None and isinstance(error, ImportError))
         return reason, b"".join(pieces) if sum(map(len, pieces)) <= INLINE_BYTES else pieces
 
-    def _run_chunk(self, task: int, mode: int, head: bytes | int, parcels: list[Any], began: float) -> bytes:
+    def _run_chunk(
+        self, task: int, mode: int, head: bytes | int, parcels: list[Any], began: float
+    ) -> tuple[str, bytes]:
+        """Returns what the first item to raise has raised, and the end of the value."""
         tray, words, call = self._tray, self._words, self._call
         elastic, numbered = mode != calls.FIXED_CHUNK, mode == calls.BATCH
         deadline = began + calls.CHUNK_BUDGET_SECONDS if elastic else float("inf")
         words[TASK] = -1
         words[ELASTIC], words[BASE], words[END], words[TASK] = elastic, 0, 0, task
-        sent, at = 0, TRAY_HEAD_BYTES
+        sent, at, reason = 0, TRAY_HEAD_BYTES, ""
         for number, parcel in enumerate(parcels, task):
             if numbered:
                 self._task.set(number)
-            _, record = call(head, parcel)
+            raised, record = call(head, parcel)
+            reason = reason or raised
             if type(record) is bytes and (end := at + LENGTH_BYTES + len(record)) <= TRAY_HEAD_BYTES + TRAY_BYTES:
                 tray[at:end] = len(record).to_bytes(LENGTH_BYTES, "little") + record
                 at = end
@@ -182,9 +186,9 @@ class Worker:
             if monotonic() > deadline:
                 break
         if at - TRAY_HEAD_BYTES <= INLINE_BYTES:
-            return tray[TRAY_HEAD_BYTES:at]
+            return reason, tray[TRAY_HEAD_BYTES:at]
         self._stream([tray[TRAY_HEAD_BYTES:at]])
-        return b""
+        return reason, b""
 
     def _stream(self, pieces: list[Piece]) -> int:
         for piece in pieces:

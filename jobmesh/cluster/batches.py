@@ -36,7 +36,7 @@ YIELD_SECONDS = 5.0  # well past the time in which a running batch ends, or give
 class Route:
     """What the calls of one function under one profile share."""
 
-    def __init__(self, submitter: "Submitter", head: "Head", profile: int, options: "Options", watched: bool) -> None:
+    def __init__(self, submitter: "Submitter", head: "Head", profile: int, options: "Options") -> None:
         self.submitter, self.session, self.profile = submitter, submitter.session, profile
         self.head, self.blobs, self.numbers = head.value, head.blobs, head.numbers
         self._versions = head.versions  # which workers keep while a call may ask for them
@@ -44,7 +44,10 @@ class Route:
         self.batches = 0  # unfinished
         self._cpus = options.cpus
         # A history shows each call, and one node may have one slot, which keeps calls in order.
-        self._may_batch = not (watched or options.node or options.is_per_task or submitter.preparation.calls_per_worker)
+        is_watched = self.session.is_watched
+        self._may_batch = not (
+            is_watched or options.node or options.is_per_task or submitter.preparation.calls_per_worker
+        )
 
     def send(self, call: Call[Any], parcel: "Parcel", blobs: Sequence["Blob"]) -> None:
         session = self.session
@@ -195,7 +198,7 @@ class Batch(Streams):
         value = self.close_streams()
         value += result.value
         self._take(value)
-        if result.succeeded:
+        if result.succeeded or calls.has_raised(result):
             self.route.note_pace(result.seconds / (self._recorded or 1))
         elif result.outcome != CANCELLED or not self._was_called_off():
             # A crash is the fault of the call that was running. These are the fault of none.

@@ -27,8 +27,6 @@ class Berth:
         self._source, self.preparation = source, preparation
         self._spec = spec or JobSpec(name=os.path.basename(sys.argv[0]) or "python", origin="cluster")
         self._begin()
-        # Calls are then named by their function. That takes a profile each, which gives up their order.
-        self.is_watched = self.submitter.session.is_standing
 
     def _begin(self) -> None:
         if isinstance(self._source, Berth):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 from jobmesh.cluster.errors import BrokenCluster, CallCrashed, CallKilled, CallTimedOut, RemoteError
 from jobmesh.cluster.future import MeshFuture
 from jobmesh.cluster.relay import relay
-from jobmesh.protocols.calls import CALL_RAISED, INITIALIZER_FAILED, SET_UP_FAILED, records
+from jobmesh.protocols.calls import INITIALIZER_FAILED, SET_UP_FAILED, has_raised, records
 from jobmesh.protocols.calls.pickler import Piece
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.tasks import BROKEN, CANCELLED, EXITED, TIMED_OUT, VALUE, Result
@@ -111,9 +111,10 @@ class Call(Streams, MeshFuture[T]):
 
     def _move_from(self, node: str) -> bool:
         route = self.order
-        if route is None or self.grace is not None or (route := route.avoiding(node)) is None:
+        if route is None or self.grace is not None or (elsewhere := route.avoiding(node)) is None:
             return False
-        self.send_again(route)
+        self._session.recount(route.profile, self.number, total=-1, failed=-1)
+        self.send_again(elsewhere)
         return True
 
     def send_again(self, route: "Route") -> None:
@@ -135,7 +136,7 @@ def is_unloadable(record: Piece) -> bool:
 
 def failure(result: Result, record: Piece = b"") -> BaseException:
     """Why a task has not succeeded."""
-    if result.outcome == EXITED and result.reason.startswith(CALL_RAISED):
+    if has_raised(result):
         return raised(record, result.node, f"attempt {result.attempts}, a rerun" if result.attempts > 1 else "")
     call = f"the call on {result.node}" if result.node else "the call"
     if result.outcome == CANCELLED:

@@ -96,11 +96,13 @@ class Cluster(MeshExecutor):
         except BaseException:
             self.shutdown()
             raise
-        self._berth.is_watched = True
+        self._berth.submitter.session.is_watched = True
         print(f"jobmesh: the dashboard is at {self.dashboard_url}", file=sys.stderr)
 
     def group(self, name: str = "", limit_per_node: int = 0) -> "Cluster":
         """A cluster on the same nodes, with a job of its own. Shutting it down leaves the nodes up."""
+        if not isinstance(name, str):
+            raise TypeError(f"a group's name must be a string, not {name!r}")
         spec = JobSpec(name=name, origin="cluster", limit_per_node=whole_number("limit_per_node", limit_per_node, 0))
         group = Cluster.__new__(Cluster)
         MeshExecutor.__init__(group, Berth(self._berth, self._berth.preparation, spec), self._options)

@@ -72,10 +72,11 @@ class MeshExecutor(futures.Executor):
         options = self._options.changed(env, node=node, priority=priority, requeue=requeue, cwd=cwd, **given)
         return MeshExecutor(self._berth, options)
 
-    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Call[T]:
+    # With the Any, a dictionary of these may be indexed by the plain futures that `as_completed` is said to yield.
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Call[T] | Any:
         submitter = self._open()
         call: Call[T] = Call(submitter.session, self._token)
-        options = self._options.labelled(fn) if self._berth.is_watched else self._options
+        options = self._options.labelled(fn) if submitter.session.is_watched else self._options
         parts: Parts = fn, args, kwargs
         uses: Uses = {}
         try:
@@ -92,13 +93,13 @@ class MeshExecutor(futures.Executor):
 
     def _route(self, submitter: "Submitter", head: Head, profile: int, options: Options) -> Route:
         if (route := head.routes.get(profile)) is None:
-            route = head.routes[profile] = Route(submitter, head, profile, options, self._berth.is_watched)
+            route = head.routes[profile] = Route(submitter, head, profile, options)
         return route
 
     def _submitting(self, fn: Callable[[Any], T]) -> Callable[[Any], Call[T]]:
         """Submits calls of one argument that all see the script as it is now. For one thread."""
         submitter = self._open()
-        options = self._options.labelled(fn) if self._berth.is_watched else self._options
+        options = self._options.labelled(fn) if submitter.session.is_watched else self._options
         series = Series(submitter.heads, submitter.packer, fn)
         profile = submitter.profile(options, series.head.plan)
 

@@ -15,13 +15,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jobmesh.cluster.blobs import Blob
 from jobmesh.cluster.call import Streams, failure, is_unloadable, raised
+from jobmesh.cluster.errors import CallKilled
 from jobmesh.cluster.heads import Head, Series
 from jobmesh.cluster.options import Options
+from jobmesh.cluster.recounts import counted_as
 from jobmesh.cluster.submitter import Submitter
 from jobmesh.protocols import calls
 from jobmesh.protocols.calls import records
 from jobmesh.protocols.calls.pickler import Piece
-from jobmesh.protocols.tasks import BROKEN, EXITED, INLINE_BYTES, LOST, VALUE, Result
+from jobmesh.protocols.tasks import BROKEN, INLINE_BYTES, LOST, VALUE, Result
 
 if TYPE_CHECKING:
     from jobmesh.cli.progress import Progress
@@ -46,9 +48,9 @@ class _Run(NamedTuple):
 class Chunk(Streams):
     number = 0
 
-    def __init__(self, mapping: "Mapping", start: int, items: list[Item], head: Head) -> None:
+    def __init__(self, mapping: "Mapping", start: int, items: list[Item], head: Head, profile: int) -> None:
         self.owner, self.start, self.items = mapping.owner, start, items  # those still without an outcome
-        self.single = len(items) == 1
+        self.profile, self.single = profile, len(items) == 1
         self.has_started = self.was_restarted = False
         self.delivered = 0
         self._mapping, self._head = mapping, head  # which keeps its blobs on the mesh
@@ -108,29 +110,29 @@ class Chunk(Streams):
         self.node = result.node
         value = self.close_streams()
         value += result.value
-        succeeded = result.code == 0 and result.outcome == EXITED
-        if self.single and (succeeded or (is_unloadable(value) and result.reason.startswith(calls.CALL_RAISED))):
+        has_run = result.succeeded or calls.has_raised(result)
+        if self.single and (result.succeeded or (has_run and is_unloadable(value))):
             self._sort([value])
         elif self.single:
             self._deliver([failure(result, value)])
         else:
             self._take(value)
-            if not succeeded and self.items:
+            if not has_run and self.items:
                 # A crash is the fault of the item that was running. These are the fault of none.
                 count = len(self.items) if result.outcome in (BROKEN, LOST) else 1
                 self._deliver([failure(result) for _ in range(count)])
-        if succeeded and self.delivered:
+        if has_run and self.delivered:
             self._mapping.note_pace(result.seconds / self.delivered)
         # One of them may be what took the node down, which the controller can tell only of a whole task.
         self._give_back(alone=self.was_restarted)
-        self._mapping.chunk_ended(self)
+        self._mapping.chunk_ended(self, counted_as(result))
 
     def withdrawn(self) -> None:
         self.failed(futures.CancelledError())
 
     def failed(self, error: BaseException) -> None:
         self._mapping.halt(error)
-        self._mapping.chunk_ended(self)
+        self._mapping.chunk_ended(self, "cancelled")
 
 
 class Mapping:
@@ -160,6 +162,7 @@ class Mapping:
         self._exhausted = False
         self._outcomes: dict[int, tuple[Sequence[Outcome], str]] = {}  # by the first one's index, with the node
         self._halted: BaseException | None = None
+        self._counted = self._counted_ends = 0  # items, as the controller is told
 
     # In the caller's thread.
 
@@ -186,6 +189,8 @@ class Mapping:
         else:
             self._exhausted = True
         self._feed()
+        if most != 1:
+            session.send_recounts()
 
     def _take_new_head(self) -> None:
         with self._changed:
@@ -241,6 +246,9 @@ class Mapping:
         self._halted = self._halted or futures.CancelledError()
         if self._chunks and not self._session.inherited:
             self._session.withdraw_later([chunk.number for chunk in list(self._chunks) if not chunk.has_started])
+        if not self._session.inherited and self._changed.acquire(blocking=False):
+            self._count_rest_as_cancelled()
+            self._changed.release()
         self._end_progress()
 
     # In any thread.
@@ -254,6 +262,7 @@ class Mapping:
     def _feed(self, flush: bool = False) -> None:
         """Chunks of a fixed size wait to be filled, until `flush` is given or the input has ended."""
         with self._changed:
+            self._count_new_items()
             ahead = AHEAD + AHEAD_PER_RUNNING * self._running if self._elastic else AHEAD_OF_FIXED_SIZE
             while self._halted is None:
                 self._hungry = len(self._chunks) - self._running < ahead
@@ -287,7 +296,7 @@ class Mapping:
                 room -= len(parcel)
             if room <= 0:
                 break
-        chunk = Chunk(self, start, items, head)
+        chunk = Chunk(self, start, items, head, self._profile)
         mode = calls.SINGLE if chunk.single else calls.ELASTIC_CHUNK if self._elastic else calls.FIXED_CHUNK
         payload = marshal.dumps((mode, head.value, items[0][0] if chunk.single else [item[0] for item in items]))
         count = len(items)
@@ -297,8 +306,26 @@ class Mapping:
             self.halt(error)
         else:
             self._chunks[chunk] = None
+            self._session.recount(chunk.profile, None if chunk.single else chunk.number, total=-1)
             self._session.feeders[self.halt] = self.owner
         return count
+
+    def _count_new_items(self) -> None:
+        new = self._count - self._counted
+        self._counted += new
+        self._session.recount(self._profile, total=new)
+
+    def _count_outcomes(self, outcomes: Sequence[Outcome]) -> None:
+        killed = sum(isinstance(outcome, CallKilled) for outcome in outcomes)
+        failed = sum(isinstance(outcome, BaseException) or records.is_raised(outcome) for outcome in outcomes) - killed
+        self._counted_ends += len(outcomes)
+        self._session.recount(self._profile, succeeded=len(outcomes) - failed - killed, failed=failed, cancelled=killed)
+
+    def _count_rest_as_cancelled(self) -> None:
+        if self._session.is_watched and not self._chunks and (rest := self._counted - self._counted_ends) > 0:
+            self._counted_ends += rest
+            self._session.recount(self._profile, cancelled=rest)
+            self._session.send_recounts()
 
     def _end_progress(self) -> None:
         progress, self.progress = self.progress, None
@@ -313,14 +340,16 @@ class Mapping:
             self._running += 1
             self._feed()
 
-    def chunk_ended(self, chunk: Chunk) -> None:
+    def chunk_ended(self, chunk: Chunk, counted: str) -> None:
         with self._changed:
+            self._session.recount(chunk.profile, None if chunk.delivered else chunk.number, **{counted: -1})
             del self._chunks[chunk]
             self._running -= chunk.has_started
             self._feed()
             if not self._chunks:
                 self._session.feeders.pop(self.halt, None)
             if self._halted is not None:
+                self._count_rest_as_cancelled()
                 self._changed.notify_all()
 
     def note_pace(self, seconds: float) -> None:
@@ -349,5 +378,7 @@ class Mapping:
             if (progress := self.progress) is not None:
                 progress.done, progress.total = progress.done + len(outcomes), self._count
                 progress.update()
+            if self._session.is_watched:
+                self._count_outcomes(outcomes)
             self._outcomes[start] = outcomes, node
             self._changed.notify_all()

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from jobmesh.cluster.call import breaks_cluster
 from jobmesh.cluster.errors import BrokenCluster
+from jobmesh.cluster.recounts import Recounts
 from jobmesh.cluster.relay import relay
 from jobmesh.protocols import orders as o
 from jobmesh.protocols.codec import Message
@@ -56,6 +57,8 @@ class Session:
     def __init__(self, pump: "Pump", spec: JobSpec) -> None:
         self.pump, self.client = pump, pump.client
         self.is_standing = not self.client.connection.in_process
+        # Calls are then named by their function. That takes a profile each, which gives up their order.
+        self.is_watched = self.is_standing
         self.inherited = False  # from the parent, across fork()
         self.closed = False
         self.failure = ""
@@ -70,6 +73,7 @@ class Session:
         self._stager: Stager | None = None
         self._nodes: tuple[float, Sequence[dict[str, Any]]] = 0.0, ()  # and until when they count as recent
         self._count = 0
+        self._recounts = Recounts()
         self._sealed = False
         self._begun, self._finished = threading.Event(), threading.Event()
         self._opened_at = time.monotonic()
@@ -114,6 +118,16 @@ class Session:
             work.number, self._count = self._count + 1, self._count + numbers
             self.pending[work.number] = work
             self.job.add(work.number, profile, payload, blobs)
+
+    def recount(self, profile: int, not_retried: int | None = None, **changes: int) -> None:
+        if self.is_watched:
+            with self.lock:
+                self._recounts.add(profile, changes, not_retried)
+
+    def send_recounts(self) -> None:
+        with self.lock:
+            for step in self._recounts.take():
+                self.job.recount(step)
 
     def send_batch(self) -> None:
         with self.lock:
@@ -237,6 +251,8 @@ class Session:
         with self.lock:
             if not self.pending:
                 self.send_batch()
+            if self.is_watched:
+                self.send_recounts()
             # Not before: a chunk that ends early leaves items to be sent again.
             if self.closed and not (self.pending or self._sealed):
                 self._sealed = True
@@ -264,10 +280,10 @@ class Session:
             for number in event.tasks:
                 if (work := pending.get(number)) is not None:
                     work.started(event.node)
-        elif isinstance(event, Output):
-            pending[event.task].received(event.stream, event.data)
-        elif isinstance(event, o.Restarted):
-            pending[event.task].restarted(event.reason)
+        elif isinstance(event, Output | o.Restarted):
+            # `jobmesh retry` may run a task again whose future has long had its exception.
+            if (work := pending.get(event.task)) is not None:
+                work.received(event.stream, event.data) if isinstance(event, Output) else work.restarted(event.reason)
         elif isinstance(event, Chatter):
             held = self._chatter.setdefault((event.node, event.stream), bytearray())
             relay(event.node, event.stream, held, event.data)

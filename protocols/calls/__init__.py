@@ -10,6 +10,11 @@
 This module holds only what an agent needs to know of it.
 """
 
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from jobmesh.protocols.tasks import Result
+
 FORMAT = 2
 MAX_PICKLE_BYTES = 2**31
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
@@ -39,3 +44,8 @@ WORKER_VARIABLE = "JOBMESH_WORKER"
 CALL_RAISED = "it raised"
 SET_UP_FAILED = "the set-up failed"
 INITIALIZER_FAILED = "the initializer failed"
+
+
+def has_raised(result: "Result") -> bool:
+    """Whether the task failed only because its function, or one item of its chunk, raised an exception."""
+    return result.reason.startswith(CALL_RAISED)

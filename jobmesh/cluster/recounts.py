@@ -1,0 +1,32 @@
+"""Has the controller count a job in calls, where its tasks are not one call each."""
+
+from collections import Counter, defaultdict
+
+from jobmesh.protocols.orders import Recount
+from jobmesh.protocols.tasks import CANCELLED, Result
+
+
+class Recounts:
+    """What has yet to be told, by profile."""
+
+    def __init__(self) -> None:
+        self._changes: defaultdict[int, Counter[str]] = defaultdict(Counter)
+        self._not_retried: defaultdict[int, list[int]] = defaultdict(list)
+
+    def add(self, profile: int, changes: dict[str, int], not_retried: int | None) -> None:
+        self._changes[profile].update(changes)
+        if not_retried is not None:
+            self._not_retried[profile].append(not_retried)
+
+    def take(self) -> list[Recount]:
+        steps = [
+            Recount(profile, **changes, not_retried=self._not_retried.pop(profile, []))
+            for profile, changes in self._changes.items()
+            if any(changes.values()) or profile in self._not_retried
+        ]
+        self._changes.clear()
+        return steps
+
+
+def counted_as(result: Result) -> str:
+    return "succeeded" if result.succeeded else "cancelled" if result.outcome == CANCELLED else "failed"
