@@ -426,8 +426,8 @@ class Roster:
         assert self._tick_at is not None
         self.wake_at = self._tick_at
         for node in list(self._scheduler.nodes):
-            if stalled and not node.expired:
-                # The silence was ours, and its beats may be waiting to be read.
+            if (stalled or self._scheduler.pause) and not node.expired:
+                # The silence was ours: its beats may be waiting to be read, or our `Engage` to be stored.
                 node.deadline = max(node.deadline, now + (self._node_timeout or LEAST_PATIENCE_SECONDS))
             if node.lifted and self.lifts.is_over(node, self.by_name.get(node.name), now):
                 self._end_lift(node)

@@ -32,7 +32,7 @@ def test_a_node_is_benched_at_its_eighth_failure_while_another_is_at_work_withou
     assert mesh.notices == [f"bad gets no more of this job's tasks: {SUSPICION}"]
 
 
-@pytest.mark.parametrize(("here", "there"), [([0], []), ([], [1]), ([], [0, 1])])
+@pytest.mark.parametrize(("here", "there"), [([0], []), ([], [1]), ([], [0, 1]), ([], [0, 1, 0])])
 def test_no_node_is_benched_for_tasks_that_are_flaky(here, there):
     mesh, bad, good, job = two_nodes()
     end(mesh, good, *there)
@@ -123,6 +123,7 @@ def test_resuming_a_node_ends_its_benching_and_its_record():
     end(mesh, bad, *[1] * 8)
     mesh.roster.drain("bad", False)
     mesh.flush()
+    assert bad.tasks
     end(mesh, bad, *[1] * 7)
     assert not job.benched and not job.suspects
 

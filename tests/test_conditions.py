@@ -105,6 +105,81 @@ def test_each_job_is_settled_at_the_first_moment_that_it_can_be(conditions, any_
             assert paired.cancelled == each.count(False)
 
 
+@pytest.mark.parametrize(("any_one", "word"), [(False, "and"), (True, "or")])
+def test_a_job_says_what_it_still_waits_for(any_one, word):
+    queue = Queue()
+    first, second = queue.submit(tasks=2, name="same"), queue.submit()
+    conditions = [Condition("namesakes"), Condition("time", delay=9.0), Condition("started", 1, 1, 5.0)]
+    conditions += [Condition("failed", 1), Condition("ended", 2), Condition("succeeded", 1)]
+    job = queue.submit(*conditions, any_condition=any_one, name="same")
+    words = ["earlier jobs of the same name to end", "the time at which it is to begin"]
+    words += ["task 1_1 to start, and 5 s more", "job 1 to fail", "2 more"]
+    assert job.awaits == f" {word} ".join(words)
+    assert set(queue.conditions.awaited(job)) == {first, second} and queue.conditions.timed_jobs() == {job}
+    queue.end(second)
+    assert job.awaits == ("" if any_one else " and ".join([*words[:4], "1 more"]))
+    assert queue.conditions.timed_jobs() == (set() if any_one else {job})
+
+
+@pytest.mark.parametrize(
+    ("condition", "cause"),
+    [
+        (Condition("ended", 9), "there is no job 9"),
+        (Condition("each", 9), "there is no job 9"),
+        (Condition("succeeded", 1), "it waited for job 1 to succeed"),
+        (Condition("each", 1), "none of the tasks that it waited for succeeded"),
+    ],
+)
+def test_a_job_whose_condition_can_never_hold_says_why(condition, cause):
+    queue = Queue()
+    first, job = queue.submit(), queue.submit(condition)
+    queue.end(first, code=1)
+    assert job.cancelled == 1 and job.reason == f"its dependency can never hold: {cause}"
+
+
+def test_an_array_waits_only_for_the_counterparts_that_have_not_finished():
+    queue = Queue()
+    first, second = queue.submit(), queue.submit(tasks=2)
+    job = queue.submit(Condition("each", 1), Condition("each", 2), tasks=2)
+    queue.end(first)
+    queue.end(second, 0, code=1)
+    assert queue.conditions.awaited(job) == [second] and job.unfinished == 1 and not job.reason
+
+
+def test_among_alternatives_a_whole_array_is_waited_for():
+    queue = Queue()
+    first = queue.submit(tasks=2)
+    job = queue.submit(Condition("each", 1), any_condition=True, tasks=2)
+    queue.end(first, 0)
+    assert not is_free(job)
+    queue.end(first, 1, code=1)
+    assert job.cancelled == 2
+
+
+@pytest.mark.parametrize("event", ["starts", "is dropped"])
+def test_a_job_waits_for_the_start_of_one_task(event):
+    queue = Queue()
+    first = queue.submit(tasks=3)
+    job = queue.submit(Condition("started", 1, 1))
+    task = queue.scheduler.find(first, 1 if event == "starts" else 2)
+    queue.end(first, 0)
+    assert not is_free(job)
+    task.attempt = 1
+    queue.drop(first, 1, 1)
+    assert is_free(job)
+
+
+def test_a_job_that_had_started_before_a_restart_waits_no_more():
+    queue = Queue()
+    queue.submit()
+    job = queue.scheduler.open(2, "", JobSpec(conditions=(Condition("ended", 1),)))
+    job.first_start = 1.0
+    for step in (o.Define(0, Profile()), o.AddArray([(0, 1, 1)], 0, b""), o.Seal()):
+        queue.scheduler.apply(job, step)
+    queue.scheduler.publish_results()
+    assert is_free(job)
+
+
 def fan_in(queue, size):
     jobs = [queue.submit() for _ in range(size)]
     return [*jobs, queue.submit(*(Condition("succeeded", job.id) for job in jobs))]
@@ -147,5 +222,7 @@ def test_a_job_may_name_more_finished_jobs_than_are_kept_in_memory():
         queue.end(job)
     queue.conditions.tick(100.0)
     assert is_free(queue.submit(*(Condition("succeeded", job.id) for job in jobs)))
+    queue.conditions.tick(150.0)
+    assert len(queue.conditions.finished) > REMEMBERED_JOBS
     queue.conditions.tick(200.0)
     assert len(queue.conditions.finished) == REMEMBERED_JOBS

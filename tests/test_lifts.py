@@ -1,100 +1,141 @@
-"""The controller's core alone, with agents that joined: lifted leases, slow beats and a full list."""
+"""Leases that outlast a standing controller, on the controller's core alone."""
 
 import pytest
 
-from jobmesh.controller import roster as roster_module
-from jobmesh.controller.core import ControllerCore
-from jobmesh.controller.store import Transient
+from jobmesh.controller.model import NEVER
 from jobmesh.protocols import messages as m
-from jobmesh.protocols import orders as o
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.tasks import JobSpec, Profile
+from tests.support.cores import Mesh
+
+LIFT_SECONDS = m.STANDING_HOLD_SECONDS + m.MOST_PATIENCE_SECONDS
 
 
-class Peer(list):
-    send = send_ahead = drop = list.append
-
-    def all(self, kind):
-        return [message for message in self if type(message) is kind]
-
-
-class Mesh:
-    def __init__(self):
-        self.now, self.ledger = 100.0, Transient()
-        self.core = ControllerCore(self.ledger, lambda job, text: None, "c", standing=True)
-        self.roster = self.core.roster
-
-    def join(self, name, boot, host="host"):
-        node = self.roster.greeted(Peer(), m.Facts(name, boot, 1, host=host), None, self.now)
-        held = [(*key, task.attempt, 1.0) for key, task in node.tasks.items()]
-        self.roster.received(node, m.Holding(boot, self.now, held, []), self.now)
-        self.core.flush(self.now)
-        return node
-
-    def with_a_task(self):
-        job = self.core.scheduler.open(1, "token", JobSpec())
-        for step in (o.Define(0, Profile()), o.Add([(1, 0, b"", (), ())])):
-            self.core.scheduler.apply(job, step)
-        return self.join("a", "first")
-
-    def wait(self, seconds, each_second=lambda: None, beating=()):
-        for _ in range(seconds):
-            self.now += 1
-            each_second()
-            for node in beating:
-                self.roster.received(node, m.Beat(self.now, self.now - 1, 0.0), self.now)
-            self.core.flush(self.now)
+def running_task(reach=None, standing=True):
+    mesh = Mesh(standing)
+    node = mesh.join(source=reach and mesh.list_source("a", reach), host="one")
+    task = mesh.submit().tasks[0]
+    mesh.start(node)
+    mesh.wait(2)
+    return mesh, node, task
 
 
-def test_a_lift_is_stored_before_it_is_sent_and_confirmed_by_a_beat():
-    mesh, commits, confirmations = Mesh(), [], []
-    node = mesh.with_a_task()
-    mesh.ledger.after_commit = commits.append
+def lifted_and_away(reach=None):
+    """As the next controller finds it, with room elsewhere."""
+    mesh, node, task = running_task(reach)
+    node.lifted_until, node.resumed_at = mesh.ledger.wall_time() + LIFT_SECONDS, NEVER
+    mesh.unlink(node)
+    mesh.join("spare")
+    return mesh, node, task
+
+
+def test_a_lift_is_stored_before_it_is_sent_and_repeated_until_a_beat_confirms_it():
+    mesh, node, _ = running_task()
+    confirmations, mesh.ledger.uncommitted = [], []
+    mesh.ledger.changed_nodes.clear()
+    node.peer.sent.clear()
     mesh.roster.lifts.lift(node, lambda: confirmations.append(mesh.now))
-    mesh.wait(1, beating=[node])
-    assert node.lifted and [echo.patience for echo in node.peer.all(m.Echo)] == [7.0]
-    commits[0]()
-    mesh.wait(2, beating=[node])
-    assert [echo.patience for echo in node.peer.all(m.Echo)[1:]] == [24 * 3600.0] * 3
-    assert confirmations == [103.0] and node.lifted
+    assert mesh.ledger.changed_nodes == [node] and node.lifted_until == mesh.ledger.wall_time() + LIFT_SECONDS
+    mesh.tell(node, m.Beat(2.0, 2.0, 0.0))
+    assert node.lifted and [echo.patience for echo in node.peer.take(m.Echo)] == [7]
+    mesh.ledger.uncommitted.pop()()
+    mesh.tell(node, m.Beat(2.0, 2.0, 0.0))
+    first, again = node.peer.take(m.Echo)
+    assert first == again and first.stamp > 2 and first.patience == m.STANDING_HOLD_SECONDS and not confirmations
+    mesh.wait(1)
+    assert confirmations == [3] and node.peer.take(m.Echo) == [m.Echo(3, m.STANDING_HOLD_SECONDS)]
+
+
+def test_no_lift_is_sent_on_a_link_that_is_not_reconciled():
+    mesh, node, _ = running_task()
+    mesh.ledger.uncommitted = []
+    mesh.roster.lifts.lift(node, lambda: None)
+    mesh.greet()
+    mesh.ledger.uncommitted.pop()()
+    mesh.tell(node, m.Beat(3.0, 2.0, 0.0))
+    assert not node.peer.take(m.Echo)
 
 
 @pytest.mark.parametrize(
-    ("host", "still_dials", "moves"), [("host", False, True), ("host", True, False), ("other", False, False)]
+    ("reach", "standing", "silence", "moves"),
+    [("local", True, 0, False), ("local", True, 8, True), ("local", False, 0, True), ("agent", True, 0, True)],
 )
-def test_a_namesake_takes_over_only_from_an_agent_that_must_be_dead(host, still_dials, moves):
-    def dial():
+def test_only_the_agent_beside_a_standing_controller_lifts_its_own_lease(reach, standing, silence, moves):
+    mesh, node, task = running_task(reach, standing)
+    mesh.wait(silence, silent=[node])
+    mesh.unlink(node)
+    mesh.join("spare")
+    mesh.wait(20)
+    assert (task.node is not node) == moves != node.lifted
+
+
+def test_a_lifted_attempt_moves_when_the_day_is_over_however_the_wall_clock_jumps():
+    mesh, node, task = lifted_and_away()
+    mesh.wait(20)
+    mesh.ledger.wall_time = lambda: 0.0
+    for seconds, stays in ((LIFT_SECONDS - 22, True), (3, False)):
+        mesh.now += seconds
+        mesh.flush()
+        assert (task.node is node) == stays
+
+
+def test_a_second_lift_lasts_a_whole_day_too():
+    mesh, node, task = running_task("local")
+    for _ in range(2):
+        mesh.greet(source=node.source)
+        mesh.unlink(node)
+        mesh.wait(1)
+        mesh.now += LIFT_SECONDS * 0.75
+        mesh.flush()
+    assert node.lifted and task.node is node
+
+
+def test_a_lift_ends_once_the_node_has_reported_an_ordinary_lease():
+    mesh, node, _ = lifted_and_away()
+    mesh.wait(1)
+    mesh.rejoin(node)
+    node.peer.sent.clear()
+    mesh.tell(node, m.Beat(mesh.now, 2.5, 0.0))
+    assert node.lifted and node.peer.take(m.Echo)
+    mesh.ledger.changed_nodes.clear()
+    mesh.wait(1)
+    assert not node.lifted and mesh.ledger.changed_nodes == [node]
+
+
+@pytest.mark.parametrize("reach", [None, "agent"])
+@pytest.mark.parametrize("event", ["is removed", "is killed"])
+def test_a_lift_ends_at_the_users_word_or_with_proof_of_death(event, reach):
+    mesh, node, task = lifted_and_away(reach)
+    mesh.roster.remove(node) if event == "is removed" else mesh.unlink(node, dead=True)
+    mesh.wait(8)
+    assert not node.lifted and task.node is not node
+
+
+@pytest.mark.parametrize(
+    ("reach", "same_way", "host", "moves"),
+    [
+        ("agent", True, "two", True),
+        ("agent", False, "one", False),
+        (None, True, "one", True),
+        (None, True, "two", False),
+    ],
+)
+def test_a_lift_ends_when_another_agent_answers_in_the_nodes_place(reach, same_way, host, moves):
+    mesh, node, task = lifted_and_away(reach)
+    mesh.wait(10)
+    mesh.greet(source=node.source, host="one")
+    mesh.unlink(node)
+    mesh.join(boot="second", source=node.source if same_way else None, host=host)
+    mesh.wait(6)
+    assert reach or task.node is node
+    mesh.wait(2)
+    assert (task.node is not node) == moves
+
+
+def test_a_joined_agent_that_still_dials_keeps_its_lift_though_another_has_its_name():
+    mesh, node, task = lifted_and_away()
+    mesh.join(boot="second", host="one")
+    for _ in range(20):
         with pytest.raises(JobmeshError, match="a live node is named a"):
-            mesh.join("a", "first")
-
-    mesh = Mesh()
-    old = mesh.with_a_task()
-    mesh.roster.lifts.lift(old, lambda: None)
-    mesh.roster.unlinked(old, "closed", False, mesh.now)
-    new = mesh.join("a", "second", host)
-    mesh.wait(20, dial if still_dials else lambda: None, beating=[new])
-    assert (bool(new.tasks), bool(old.tasks)) == (moves, not moves)
-
-
-def test_a_node_that_is_gone_makes_room_in_a_full_list(monkeypatch):
-    monkeypatch.setattr(roster_module, "MAX_NODES", 3)
-    mesh = Mesh()
-    for name in "abc":
-        node = mesh.join(name, name)
-        mesh.now += 1
-        if name != "a":
-            mesh.roster.unlinked(node, "killed", True, mesh.now)
-    mesh.join("d", "d")
-    assert list(mesh.roster.by_name) == ["a", "c", "d"]
-    mesh.join("e", "e")
-    with pytest.raises(JobmeshError, match="which is its limit"):
-        mesh.join("f", "f")
-
-
-def test_a_node_whose_bytes_still_come_is_not_silent_though_its_beats_queue_behind_them():
-    mesh = Mesh()
-    slow, idle = mesh.with_a_task(), mesh.join("b", "b")
-    mesh.wait(60, lambda: mesh.roster.heard_from(slow, mesh.now), beating=[idle])
-    assert slow.up and slow.tasks
-    mesh.wait(7, beating=[idle])
-    assert idle.tasks
+            mesh.greet(host="one")
+        mesh.wait(1)
+    assert task.node is node

@@ -3,6 +3,7 @@
 import pytest
 
 from jobmesh.controller import placement
+from jobmesh.controller.fit import misfit
 from jobmesh.protocols import messages as m
 from jobmesh.protocols import orders as o
 from jobmesh.protocols.tasks import BROKEN, JobSpec, Profile
@@ -61,6 +62,7 @@ WAYS_TO_STOP_WAITING = {
     "it is cancelled": lambda mesh, job: mesh.scheduler.cancel(job, [0], 0.0, ""),
     "it is held": lambda mesh, job: mesh.scheduler.hold(job, True),
     "its node is drained": lambda mesh, job: mesh.roster.drain("a", True),
+    "its node is cut off": lambda mesh, job: mesh.unlink(mesh.roster.by_name["a"]),
 }
 
 
@@ -77,7 +79,67 @@ def test_a_licence_is_kept_only_for_a_task_that_can_use_it(way):
     assert other.active
 
 
+def test_no_licence_is_kept_for_a_job_that_is_at_its_limit_on_each_node():
+    mesh = Mesh()
+    mesh.join(slots=4)
+    licence = (("solver", 1, 2),)
+    mesh.submit(JobSpec(limit_per_node=1), tasks=2, counters=licence, priority=1)
+    assert mesh.submit(counters=licence).active
+
+
+def test_an_urgent_task_gets_a_licence_of_which_others_think_there_are_more():
+    mesh = Mesh()
+    node = mesh.join(slots=4)
+    mesh.submit(tasks=99, counters=(("solver", 1, 3),))
+    urgent = mesh.submit(counters=(("solver", 1, 1),), priority=1)
+    for _ in range(3):
+        mesh.end_one(node)
+    assert urgent.active
+
+
+def test_a_licence_goes_to_others_once_the_urgent_job_has_reached_its_limit():
+    mesh = Mesh()
+    mesh.join("idle"), mesh.join("busy", slots=1)
+    mesh.submit(nodes=("busy",))
+    urgent = mesh.submit(JobSpec(limit=1), sealed=False, counters=(A,), nodes=("busy",), priority=1)
+    other = mesh.submit(counters=(A,), nodes=("idle",))
+    mesh.scheduler.apply(urgent, o.Define(1, Profile(nodes=("late",))))
+    mesh.scheduler.apply(urgent, o.Add([(1, 1, b"", (), ())]))
+    mesh.flush()
+    mesh.join("late")
+    assert other.active
+
+
 # A job's limits.
+
+
+@pytest.mark.parametrize(("limit", "started"), [(1, 2), (2, 0), (0, 0)])
+def test_room_is_kept_for_a_wide_task_only_below_its_jobs_limit_per_node(limit, started):
+    mesh = Mesh()
+    mesh.join(slots=5)
+    wide = mesh.submit(JobSpec(limit_per_node=limit, held=True), tasks=2, cpus=3)
+    wide.benched["another node"] = "it fails"
+    mesh.scheduler.hold(wide, False)
+    assert mesh.submit(tasks=2).active == started
+
+
+def test_a_task_on_a_silent_node_hands_its_place_under_each_limit_to_its_next_attempt():
+    mesh = Mesh()
+    node = mesh.join("a")
+    task = mesh.submit(JobSpec(limit=1), tasks=2, counters=(A,)).tasks[0]
+    spare = mesh.join("b")
+    mesh.wait(8, silent=[node])
+    assert list(spare.tasks.values()) == [task]
+
+
+def test_a_task_on_a_silent_node_is_not_parked_on_another():
+    mesh, node, job = busy_mesh(tasks=9)
+    mesh.start(node, 2)
+    mesh.unlink(node)
+    mesh.wait(8)
+    spare = mesh.join("b")
+    mesh.end_one(spare, seconds=0.01)
+    assert len(spare.tasks) == 2 and job.active == 7
 
 
 @pytest.mark.parametrize("limits", [(0, 2), (1, 2), (3, 0, 2)])
@@ -151,6 +213,7 @@ def test_tasks_are_spread_evenly_and_then_to_the_node_that_has_waited_longest():
     assert [len(node.tasks) for node in nodes] == [4, 4, 4]
     mesh.submit(JobSpec(limit=6), tasks=100)
     assert [len(node.tasks) for node in nodes] == [6, 6, 6]
+    assert [len(assign.tasks) for assign in nodes[0].peer.take(m.Assign)] == [3, 1, 2]
 
 
 @pytest.mark.parametrize(
@@ -194,6 +257,13 @@ def test_a_node_with_a_lifetime_gets_only_tasks_whose_limit_ends_before():
     long, short, unlimited = (mesh.submit(timeout=seconds) for seconds in (101, 99, None))
     mesh.join(slots=4, lifetime=100)
     assert (long.active, short.active, unlimited.active) == (0, 1, 1)
+
+
+def test_a_task_keeps_off_the_nodes_and_groups_that_it_excludes():
+    mesh = Mesh()
+    nodes = mesh.join("a"), mesh.join("b", groups=["slow"]), mesh.join("c")
+    mesh.submit(tasks=6, excluded=("a", "@slow"))
+    assert [len(node.tasks) for node in nodes] == [0, 0, 2]
 
 
 def test_a_function_goes_only_to_its_python():
@@ -253,6 +323,24 @@ def test_what_an_urgent_task_cannot_use_yet_is_left_to_others(held, urgent, late
     assert mesh.submit(tasks=9, **later).active == started
 
 
+def test_what_is_kept_for_several_tasks_adds_up():
+    mesh = Mesh()
+    mesh.join(slots=8, memory=8, resources=GPU)
+    mesh.submit(memory=4, resources=GPU)
+    mesh.submit(memory=5)
+    mesh.submit(resources=GPU)
+    assert not mesh.submit(memory=1).active
+
+
+def test_short_tasks_are_parked_while_an_urgent_one_waits_for_a_gpu():
+    mesh = Mesh()
+    node = mesh.join(resources=GPU)
+    mesh.submit(tasks=2, resources=GPU)
+    job = mesh.submit(tasks=99)
+    mesh.end(job.tasks[0], seconds=0.01)
+    assert len(node.tasks) == 22
+
+
 def test_room_is_not_kept_for_a_task_whose_job_has_reached_its_limit_elsewhere():
     mesh = Mesh()
     mesh.join("a")
@@ -300,6 +388,7 @@ def parked(seconds=0.01, slots=2, round_trip=0.0, code=0, **job):
         ({"round_trip": 0.1}, 2 + 60),
         ({"round_trip": 60}, 2 + 220),
         ({"cpus": 2, "slots": 4}, 2 + 20),
+        ({"cpus": 2, "slots": 5}, 2 + 20),
         ({"payload": bytes(2**22 - 1)}, 2 + 4),
         ({"payload": bytes(2**22 - 1), "array": False, "tasks": 50}, 2 + 4),
         ({"memory": MEMORY // 2}, 2 + 20),
@@ -384,6 +473,39 @@ def test_an_idle_node_gets_its_share_of_the_last_parked_tasks(tasks, slots, coun
     assert list(idle.tasks) == [(1, tasks - 1)]
 
 
+def test_the_node_with_most_parked_for_each_slot_gives_first():
+    mesh = Mesh()
+    small, large = mesh.join("small", slots=1), mesh.join("large", slots=4)
+    for node, tasks in ((large, 13), (small, 8)):
+        mesh.submit(tasks=tasks, excluded=("small" if node is large else "large",))
+        mesh.end_one(node, seconds=0.01)
+    mesh.join("idle")
+    assert small.recalling and not large.recalling
+
+
+def test_a_task_that_runs_or_has_failed_on_the_idle_node_is_not_recalled_for_it():
+    mesh = Mesh()
+    first, busy = mesh.join("first", slots=1), mesh.join("busy", slots=1)
+    job = mesh.submit(tasks=2, retries=1, sealed=False)
+    mesh.end_one(busy, seconds=0.01)
+    mesh.scheduler.apply(job, o.Add([(2, 0, b"", (), ())]))
+    mesh.flush()
+    mesh.start(busy)
+    mesh.end_one(first, code=1, seconds=0.01)
+    assert len(busy.tasks) == 2 and not busy.recalling
+    mesh.roster.drain("first", True)
+    mesh.join("other")
+    assert [task.number for task in busy.recalling] == [0]
+
+
+def test_nothing_is_parked_on_a_node_that_is_giving_tasks_back():
+    mesh, node, job = busy_mesh()
+    mesh.scheduler.recall(node, [job.tasks[20]])
+    for _ in range(15):
+        mesh.end_one(node, seconds=0.01)
+    assert len(node.tasks) == 7
+
+
 @pytest.mark.parametrize("why", ["it does not fit", "it is drained", "it is cut off", "it is busy", "it is benched"])
 def test_nothing_is_recalled_for_a_node_that_would_not_run_it(why):
     mesh = Mesh()
@@ -435,6 +557,7 @@ def test_tasks_move_from_a_node_whose_slots_another_controller_uses():
         ({"cpus": 4, "memory": 2 * MEMORY + 1}, "no node has 2049 MiB of memory: the most is 2048"),
         ({"resources": (("gpus", 2),)}, "no node has 2 gpus: the most is 1"),
         ({"cpus": 3, "resources": GPU}, "no one node has all of 3 CPUs, 1 gpus"),
+        ({"resources": (("gpus", 1), ("tapes", 1))}, "no node has 1 tapes: the most is 0"),
         ({"nodes": ("c", "d")}, "no node is named c or d (the nodes are: a, b)"),
         ({"excluded": ("a", "b")}, "no node is left once a, b is excluded (the nodes are: a, b)"),
         ({"python": "3.9"}, "no node has 3.9, which the function needs: a has 3.10, b has 3.11"),
@@ -452,6 +575,33 @@ def test_a_request_that_no_node_fits_fails_unless_more_nodes_may_come(standing, 
     assert mesh.notices == [f"tasks are waiting: {reason}"] * standing
     assert [(result.outcome, result.reason) for result in mesh.results(job)] == [(BROKEN, reason)] * 2 * (not standing)
     assert standing or not mesh.scheduler.queue.shapes
+
+
+@pytest.mark.parametrize(
+    ("count", "listed"), [(0, "none"), (8, "0, 1, 2, 3, 4, 5, 6, 7"), (9, "0, 1, 2, 3, 4, 5, 6, 7, ...")]
+)
+def test_a_misfit_names_a_few_nodes(count, listed):
+    mesh = Mesh()
+    nodes = [mesh.join(str(number)) for number in range(count)]
+    assert misfit(nodes, Profile(nodes=("x",))) == f"no node is named x (the nodes are: {listed})"
+    assert not nodes or not misfit(nodes, Profile(nodes=("0",)))
+
+
+def test_a_request_that_comes_later_is_judged_too():
+    mesh = Mesh()
+    mesh.join()
+    mesh.submit()
+    mesh.submit(cpus=3)
+    assert len(mesh.notices) == 1
+
+
+def test_a_wait_is_told_when_a_drain_causes_it():
+    mesh = Mesh()
+    mesh.join("a")
+    mesh.submit(tasks=2, cpus=2)
+    mesh.roster.drain("a", True)
+    mesh.flush()
+    assert "(a is draining" in mesh.notices[0]
 
 
 def test_nothing_is_said_or_failed_while_a_node_is_being_dialled():

@@ -6,6 +6,7 @@ from jobmesh.controller import roster
 from jobmesh.controller.model import NO_CHARGE, RUNNING
 from jobmesh.protocols import messages as m
 from jobmesh.protocols import orders as o
+from jobmesh.protocols.census import Census
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.tasks import BROKEN, EXITED, LOST, STDOUT
 from tests.support.cores import Mesh, key_of
@@ -41,6 +42,50 @@ def test_an_agent_that_dials_again_keeps_its_name_and_tasks_and_loses_its_old_li
     old, node.source.name = node.peer, "renamed"
     mesh.rejoin(node, age=1.0)
     assert old.dropped and node.up and node.name == "a" and task.node is node and task.attempt == 1
+
+
+def test_a_node_that_greets_again_is_taken_at_its_new_word():
+    mesh, node, _, _ = running_task()
+    mesh.roster.dismiss(node, "enough")
+    mesh.greet(groups=["new"], resources=(("gpus", 1),))
+    assert not node.up and (node.labels, node.resources, node.dismissal) == ({"a", "@new"}, {"gpus": 1}, "")
+
+
+def test_a_node_that_was_superseded_takes_its_name_back_when_it_returns():
+    mesh, old, _, task = running_task(requeue=False)
+    mesh.unlink(old)
+    mesh.ledger.changed_nodes.clear()
+    new = mesh.greet(boot="second")
+    assert mesh.ledger.changed_nodes == [old]
+    mesh.unlink(new)
+    mesh.rejoin(old)
+    assert list(mesh.scheduler.nodes) == [old] and task.node is old and old.up
+
+
+@pytest.mark.parametrize("living", [[], [1]])
+def test_a_task_moves_at_once_if_the_next_agent_has_seen_that_nothing_of_it_is_left(living):
+    mesh = Mesh()
+    old = mesh.join(census=Census("here", 1, 0.0, []))
+    task = mesh.submit().tasks[0]
+    mesh.unlink(old)
+    new = mesh.join(boot="second", census=Census("here", 2, 1.0, living))
+    assert task.node is (old if living else new) and ("lost a: its agent has died" in mesh.notices) == (not living)
+    while new.tasks:
+        mesh.end_one(new)
+    mesh.unlink(new)
+    mesh.notices.clear()
+    mesh.join(boot="third", census=Census("here", 3, 2.0, living))
+    assert not mesh.notices
+
+
+@pytest.mark.parametrize("is_linked", [False, True])
+def test_nothing_moves_while_an_agent_is_being_started_that_will_end_what_was_left(is_linked):
+    mesh, node, _, _ = running_task(listed=True)
+    if not is_linked:
+        mesh.unlink(node)
+    node.source.answer_due = True
+    mesh.wait(20, silent=[node])
+    assert node.expired == is_linked
 
 
 def test_a_source_names_counts_and_groups_its_node():
@@ -94,6 +139,7 @@ def test_a_full_mesh_forgets_the_joined_node_that_has_been_lost_longest(monkeypa
     mesh.greet("2")
     with pytest.raises(JobmeshError, match="5 nodes"):
         mesh.join("4")
+    assert mesh.join("c", boot="its successor").up
 
 
 def test_a_node_that_cannot_be_reached_is_told_of_once_and_so_is_its_return():
@@ -154,6 +200,27 @@ def test_no_lease_outgrows_what_the_journal_holds_and_the_journal_is_seldom_writ
     assert node.recorded_patience == node.stored_patience == 7
 
 
+def test_a_fixed_patience_is_stored_once_and_granted_at_once():
+    mesh = Mesh(node_timeout=30.0)
+    mesh.ledger.uncommitted = []
+    node = mesh.join()
+    mesh.ledger.changed_nodes.clear()
+    mesh.wait(5)
+    assert node.patience == node.recorded_patience == 30 and not mesh.ledger.changed_nodes
+
+
+def test_no_long_lease_is_granted_while_a_short_one_is_being_stored():
+    mesh, node, _, task = running_task()
+    mesh.wait(200)
+    mesh.ledger.uncommitted = stored = []
+    mesh.wait(50)
+    mesh.end(task)
+    mesh.wait(30)
+    assert node.stored_patience == 7
+    stored[0]()
+    assert node.stored_patience == 7
+
+
 def test_a_long_lease_counts_until_the_node_has_reported_a_shorter_one():
     mesh, node, _, task = running_task()
     mesh.wait(200)
@@ -171,12 +238,35 @@ def test_a_long_lease_counts_until_the_node_has_reported_a_shorter_one():
 @pytest.mark.parametrize("timeout", [None, 3.0])
 def test_a_stall_of_the_controller_gives_each_node_a_new_patience(timeout):
     mesh, node, _, _ = running_task(timeout)
-    mesh.now += 100
+    mesh.wait((timeout or 7) - 1, silent=[node])
+    mesh.now += 1.6
     mesh.flush()
     mesh.wait((timeout or 7) - 0.1, silent=[node])
     assert node.up
     mesh.wait(0.2, silent=[node])
     assert node.expired
+
+
+def test_a_node_whose_bytes_still_come_is_not_silent_though_its_beats_queue_behind_them():
+    mesh, node, _, _ = running_task()
+    for _ in range(60):
+        mesh.wait(1, silent=[node])
+        mesh.roster.heard_from(node, mesh.now)
+    mesh.wait(5.9, silent=[node])
+    assert node.up
+    mesh.wait(0.2, silent=[node])
+    assert node.expired
+
+
+def test_no_node_is_blamed_while_the_journal_keeps_it_from_being_engaged():
+    mesh, node, _, _ = running_task()
+    mesh.unlink(node)
+    mesh.greet()
+    mesh.scheduler.pause = "the disk is full"
+    mesh.wait(60)
+    mesh.scheduler.pause = ""
+    mesh.wait(5)
+    assert not node.expired and not mesh.notices
 
 
 def test_a_silent_node_that_beats_again_is_reconciled_and_keeps_its_task():
@@ -191,7 +281,7 @@ def test_a_silent_node_that_beats_again_is_reconciled_and_keeps_its_task():
     mesh.unlink(node)
     mesh.rejoin(node)
     mesh.join("spare")
-    assert task.node is node and mesh.notices.count("a is up") == 1 and not node.problem
+    assert task.attempt == 1 and mesh.notices.count("a is up") == 1 and not node.problem
 
 
 def test_a_no_requeue_task_waits_for_its_node_until_a_new_agent_has_its_name():
@@ -203,6 +293,32 @@ def test_a_no_requeue_task_waits_for_its_node_until_a_new_agent_has_its_name():
     reason = "the agent on a was replaced by a new one, and the task must not run twice"
     assert [(result.outcome, result.reason) for result in mesh.results(job)] == [(LOST, reason)]
     assert mesh.ledger.removed_nodes == [node] and mesh.ledger.charges == [NO_CHARGE]
+
+
+def test_a_nodes_session_and_its_loss_are_recorded():
+    mesh, node, _, _ = running_task()
+    mesh.submit(requeue=False)
+    for event in (lambda: mesh.rejoin(node, "new"), lambda: mesh.wait(8, silent=[node])):
+        mesh.ledger.changed_nodes.clear()
+        event()
+        assert mesh.ledger.changed_nodes == [node]
+    assert mesh.notices[0].endswith("may move") and node.heard == 0
+    mesh.tell(node, m.Beat(mesh.now, 0.0, 0.0))
+    assert node.heard == 8
+
+
+def test_a_node_is_not_given_up_before_its_patience_is_over_or_while_it_has_a_link():
+    mesh, node, job, _ = running_task(listed=True, requeue=False)
+    mesh.unlink(node)
+    new = mesh.join(boot="second", source=node.source)
+    mesh.wait(6)
+    assert job.unfinished
+    mesh.roster.sources.clear()
+    mesh.wait(9, silent=[new])
+    assert list(mesh.scheduler.nodes) == [new] and job.failed
+    mesh.tell(new, m.Holding("s", mesh.now, [], []))
+    mesh.unlink(new)
+    assert mesh.scheduler.nodes
 
 
 def test_a_node_that_never_answered_is_given_up_once_its_link_is_gone():
@@ -251,22 +367,39 @@ def test_a_dismissed_agent_blames_no_task_and_gives_back_those_that_it_had_not_s
     assert mesh.notices[0] == "lost a: enough; 1 of its tasks had started"
 
 
+def test_an_agent_that_leaves_before_it_is_reconciled_may_have_run_what_it_was_sent():
+    mesh = Mesh()
+    node = mesh.join()
+    job = mesh.submit(requeue=False)
+    mesh.greet()
+    mesh.tell(node, m.Leaving())
+    assert job.failed
+
+
 def test_a_joined_node_that_has_left_stays_listed_only_to_stand_for_its_group():
     mesh = Mesh()
     nodes = [mesh.join("a", groups=["x"]), mesh.join("b", groups=["x"]), mesh.join("c", groups=["x", "y"])]
-    for node in (nodes[0], nodes[2], nodes[1]):
+    nodes.append(mesh.join("d"))
+    for node in (nodes[0], nodes[2], nodes[1], nodes[3]):
         mesh.tell(node, m.Leaving())
     assert list(mesh.roster.by_name) == ["c"] and nodes[2].problem == "its agent was stopped"
 
 
 def test_a_joined_node_can_be_removed_once_its_tasks_are_suspended():
     mesh, node, job, task = running_task()
+    linked, listed = mesh.join("linked", groups=["x"]), mesh.join("listed", source=mesh.list_source("l"))
+    mesh.roster.remove(linked)
+    mesh.tell(linked, m.Leaving())
+    mesh.roster.drain("listed", True)
+    mesh.unlink(listed)
+    mesh.roster.remove(listed)
     mesh.unlink(node)
     with pytest.raises(JobmeshError, match="drain it"):
         mesh.roster.remove(node)
     mesh.wait(8)
     mesh.roster.remove(node)
-    assert not mesh.scheduler.nodes and task.node is None and job.unfinished
+    assert list(mesh.scheduler.nodes) == [listed] and task.node is None and job.unfinished
+    assert mesh.ledger.charges == [NO_CHARGE]
 
 
 def test_a_node_is_forgotten_once_it_is_lost_and_no_longer_listed():
@@ -309,6 +442,15 @@ def test_a_node_that_returns_gives_the_ages_of_its_tasks():
     assert node.peer.take(m.Release) == [m.Release(9, None)]
 
 
+def test_a_node_that_keeps_something_of_a_job_from_an_earlier_controller_is_told_of_its_end():
+    mesh = Mesh()
+    job = mesh.submit(tasks=0, sealed=False)
+    node = mesh.greet()
+    mesh.tell(node, m.Holding("s", 0.0, [], [job.id]))
+    mesh.cancel(job)
+    assert node.peer.take(m.Release) == [m.Release(job.id, None)]
+
+
 # Reports.
 
 
@@ -318,6 +460,8 @@ def test_news_of_an_earlier_attempt_is_ignored():
     mesh.end(task, 1)
     mesh.tell(node, m.Output(*old, STDOUT, 0, b"late"))
     mesh.report(node, started=[old], ended=[(*old, EXITED, 0, 1.0, 0.0, 0, "", b"")], returned=[old])
+    mesh.tell(node, m.Output(9, 9, 1, STDOUT, 0, b"of no task"))
+    mesh.report(node, started=[(9, 9, 1)], returned=[(9, 9, 1)])
     assert task.attempt == 2 and not node.running and not mesh.results(job) and not mesh.events(m.Output)
     assert len(node.peer.take(m.Assign)) == 2
 
@@ -327,8 +471,9 @@ def test_output_announces_the_start_and_must_leave_no_gap():
     node = mesh.join()
     task = mesh.submit().tasks[0]
     mesh.tell(node, m.Output(*key_of(task), STDOUT, 0, b"ab"))
-    mesh.start(node)
-    assert mesh.events(o.Started) == [o.Started(1, "a", [0])]
+    assert task.state is RUNNING
+    mesh.report(node, started=[key_of(task)], returned=[key_of(task)])
+    assert mesh.events(o.Started) == [o.Started(1, "a", [0])] and task.state is RUNNING
     with pytest.raises(JobmeshError, match="does not continue"):
         mesh.tell(node, m.Output(*key_of(task), STDOUT, 3, b"d"))
 

@@ -6,7 +6,7 @@ from jobmesh.controller import scheduler
 from jobmesh.controller.model import FAILURE, INCOMPLETE, LOSS, NO_CHARGE
 from jobmesh.protocols import messages as m
 from jobmesh.protocols import orders as o
-from jobmesh.protocols.tasks import CANCELLED, EXITED, LOST, SKIPPED, TIMED_OUT, JobSpec
+from jobmesh.protocols.tasks import CANCELLED, EXITED, LOST, SKIPPED, TIMED_OUT, Condition, JobSpec
 from tests.support.cores import EPOCH, Mesh, key_of
 
 
@@ -116,6 +116,7 @@ def test_the_first_reason_to_stop_a_task_counts_with_the_shortest_grace():
     mesh, node, job, task = one_task()
     for grace, reason in ((5.0, "first"), (1.0, "second"), (3.0, "third")):
         mesh.cancel(job, None, grace, reason)
+    assert mesh.ledger.stop_requests[-1] == (CANCELLED, "first", 1.0)
     mesh.unlink(node)
     mesh.rejoin(node)
     assert node.peer.take(m.Stop) == [m.Stop([(job.id, 0)], 1.0)]
@@ -216,13 +217,59 @@ def test_every_withdrawal_is_answered_when_the_link_is_lost():
     assert [*answers, withdrawing(mesh, job, [0])] == [[(0, False)]] * 4
 
 
-def test_a_withdrawal_waits_for_an_earlier_recall():
-    mesh, node, job, _ = one_task(tasks=3, sealed=False)
-    withdrawing(mesh, job, [0])
-    answers = withdrawing(mesh, job, [1])
-    mesh.report(node, returned=[])
-    mesh.answer_recall(node)
-    assert answers == [(1, True)]
+@pytest.mark.parametrize("is_recalled_already", [False, True])
+def test_a_withdrawal_waits_for_an_earlier_recall(is_recalled_already):
+    mesh, node, job, task = one_task(tasks=3, sealed=False)
+    mesh.scheduler.recall(node, [task if is_recalled_already else job.tasks[1]])
+    mesh.cancel(job, [0], reason="enough")
+    answers = withdrawing(mesh, job, [0])
+    mesh.report(node, returned=[key_of(task)] * is_recalled_already)
+    mesh.report(node, returned=[(job.id, 0, 1)])
+    assert answers == [(0, True)] and mesh.results(job)[0].reason == "enough"
+
+
+def test_a_node_that_is_not_reconciled_is_sent_no_order():
+    mesh, node, job, _ = one_task(sealed=False)
+    mesh.unlink(node)
+    mesh.greet()
+    mesh.cancel(job, [0])
+    mesh.roster.drain("a", True)
+    mesh.scheduler.apply(job, o.Drop(1))
+    assert [type(message) for message in node.peer.sent] == [m.Engage]
+
+
+def test_a_hold_and_a_first_start_are_recorded_at_once_and_the_end_is_announced():
+    mesh, finished = Mesh(), []
+    mesh.scheduler.on_finished.append(finished.append)
+    job = mesh.submit()
+    node = mesh.join()
+    assert mesh.ledger.changed_jobs[-1] == (job.id, False, EPOCH)
+    mesh.scheduler.hold(job, True)
+    mesh.flush()
+    assert mesh.ledger.changed_jobs[-1] == (job.id, True, EPOCH)
+    mesh.drain(node)
+    assert finished == [job]
+
+
+def test_a_job_starts_in_the_turn_that_meets_its_condition():
+    mesh, node, first, _ = one_task()
+    second = mesh.submit(JobSpec(conditions=(Condition("succeeded", first.id),)))
+    third = mesh.submit(JobSpec(conditions=(Condition("started", second.id, None, 2.5),)))
+    timed = mesh.submit(JobSpec(conditions=(Condition("time", delay=EPOCH + 3.25),)))
+    assert not second.active
+    mesh.end_one(node)
+    assert second.active
+    mesh.end_one(node)
+    for job, moment in ((third, 2.5), (timed, 3.25)):
+        mesh.wait(moment - 0.01 - mesh.now)
+        assert not job.active
+        mesh.wait(0.02)
+        assert job.active
+
+
+def test_a_task_that_must_not_start_unseen_is_never_queued_on_its_node():
+    _, node, _, _ = one_task(requeue=False)
+    assert not node.peer.take(m.Assign)[0].queueable
 
 
 @pytest.mark.parametrize("reach", ["local", "ssh", None])
@@ -250,7 +297,10 @@ def test_long_messages_are_split(monkeypatch):
     node = mesh.join(slots=5)
     job = mesh.submit(tasks=14, payload=bytes(10))
     assert [len(assign.tasks) for assign in node.peer.take(m.Assign)] == [2, 2, 1]
+    wordy = mesh.submit(tasks=0, sealed=False)
+    mesh.scheduler.apply(wordy, o.Add([(number, 0, b"", (1, 2, 3), ()) for number in range(2)]))
     mesh.cancel(job)
+    assert [len(assign.tasks) for assign in mesh.join("b").peer.take(m.Assign)] == [1, 1]
     assert [len(event.results) for event in mesh.events(o.Ended)] == [4, 4, 1]
 
 

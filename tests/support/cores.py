@@ -21,7 +21,8 @@ class Ledger(Transient):
         self._mesh = mesh
         self.events = []
         self.charges = []  # of each attempt that has ended
-        self.changed_nodes, self.removed_nodes = [], []
+        self.changed_nodes, self.removed_nodes, self.changed_jobs = [], [], []
+        self.stop_requests = []
         self.uncommitted = None  # a list, while commits are to wait
 
     def publish(self, job, event):
@@ -29,6 +30,12 @@ class Ledger(Transient):
 
     def ended(self, task, result, charge, final):
         self.charges.append(charge)
+
+    def assigned(self, task):
+        self.stop_requests += [task.verdict] if task.verdict else []
+
+    def job_changed(self, job):
+        self.changed_jobs.append((job.id, job.held, job.first_start))
 
     def node_changed(self, node):
         self.changed_nodes.append(node)
