@@ -16,6 +16,7 @@ from jobmesh.controller.roster import Roster
 from jobmesh.controller.scheduler import Scheduler
 from jobmesh.protocols import messages as m
 from jobmesh.protocols import orders as o
+from jobmesh.protocols.window import Window
 from tests.simulation.scenario import simulate
 
 SEEDS = 400
@@ -95,6 +96,14 @@ def keep_no_counter_for_an_urgent_task(original):
     return lambda *_: False
 
 
+def keep_no_window(original):
+    def open_wide(window):
+        original(window)
+        window.room = 2**40
+
+    return open_wide
+
+
 def resend_no_steps(original):
     return lambda client: [message for message in original(client) if type(message) is not o.Submit]
 
@@ -111,6 +120,7 @@ def resend_no_steps(original):
         (Scheduler, "displace", give_up_a_no_requeue_task_on_a_silent_node, "given up without cause"),
         (Placer, "_counter_room", grant_a_counter_once_too_often, "is granted too often"),
         (Placer, "_has_claim", keep_no_counter_for_an_urgent_task, "priority"),
+        (Window, "__init__", keep_no_window, "suspended without cause"),
         (Client, "outstanding", resend_no_steps, "refused"),
     ],
     ids=lambda value: value.__name__ if callable(value) else "",

@@ -18,7 +18,7 @@ def _silences(outages, harmless, since, now):
 
 
 def _host_silences(host, site, since):
-    return _silences(host.outages, site.stalls, since, host.world.now)
+    return _silences(host.outages, site.stalls + host.backlogs, since, host.world.now)
 
 
 def _patience(execution, at):
@@ -53,7 +53,7 @@ def may_give_up(execution):
 def may_suspend(execution):
     """Tasks run on after a controller has stopped in order, and on its own machine also after a crash."""
     site, host, now = execution.task.job.site, execution.host, execution.world.now
-    outages, harmless = host.outages + site.stalls, list(site.stops)
+    outages, harmless = host.outages + host.backlogs + site.stalls, list(site.stops)
     (harmless if host is site.local_host else outages).extend(site.crashes)
     return has_lost_its_session(execution) or any(
         end - start >= _patience(execution, start) - BEAT_SECONDS - LEASE_MARGIN_SECONDS

@@ -73,8 +73,10 @@ class ClientReferee:
         (execution,) = [execution for execution in task.executions if execution.number == result.attempts]
         assert (result.code, result.node) == (execution.code, execution.host.name), f"{execution} gave {result}"
         if result.outcome == TIMED_OUT:
-            timeout = task.profile.timeout
-            assert execution.seconds_run >= timeout - 0.01, f"{execution} was timed out within its limit"
+            held_up = max(0.0, execution.seconds_held_up - execution.seconds_suspended)
+            assert execution.seconds_run - held_up >= task.profile.timeout - 0.01, (
+                f"{execution} was timed out within its limit"
+            )
         else:
             assert execution.state is ENDED, f"{execution} was killed, and is blamed for it"
         assert result.succeeded or len(task.executions) > task.profile.retries, f"{task} had retries left"

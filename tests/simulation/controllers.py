@@ -1,6 +1,8 @@
 """The real controller with its desk and journal, and the real client, in processes that can stall and crash."""
 
 import os
+import sqlite3
+from functools import partial
 
 from jobmesh.controller.client import Client
 from jobmesh.controller.connections import EmbeddedConnection, RemoteConnection
@@ -39,7 +41,7 @@ class Site:
         self.local_host = None
         self.is_dead = False  # for good
         self.removed_until = {}  # by host
-        self.slow_disk_until = 0.0
+        self.slow_disk_until = self.disk_full_until = 0.0
         self.reads_again_at = 0.0  # Until then the client's program takes no events.
         self.jobs = []
         self._questions = 0  # that have yet to be asked or answered
@@ -167,6 +169,11 @@ class StandingSite(Site):
             fault()
         return self.world.random.choice([0.3] if self.world.now < self.slow_disk_until else [0.001, 0.001, 0.02])
 
+    def _commit(self, commit, statements):
+        if self.world.now < self.disk_full_until:
+            raise sqlite3.OperationalError("database or disk is full")
+        commit(statements)
+
     def listener(self):
         return self.process if self.process.alive and not self.controller.closing else None
 
@@ -176,7 +183,8 @@ class StandingSite(Site):
         options = {} if self._standing else {"nodes": listed, "node_timeout": self.node_timeout}
         standing = self._standing = Standing(self.folder, options)
         connectors = standing._restore(process, standing._journal)
-        self.controller = standing.controller
+        self.controller, database = standing.controller, standing._journal.database
+        database.commit = partial(self._commit, database.commit)
         self.referee.watch_controller(self)
         for connector in connectors:
             process.callLater(self.world.random.uniform(0, 0.2), connector.start)

@@ -1,9 +1,11 @@
 """What goes wrong, and what users do meanwhile. Each fault takes a site and one of its hosts, and heals by itself."""
 
+from jobmesh.controller.service import LIFT_SECONDS
 from jobmesh.protocols import orders as o
 from tests.simulation.network import USUAL_DELAY
 
 SLOWEST_BYTES_A_SECOND = 16_000
+WINDOW_AGES_SECONDS = 3.5  # after which a link that has been quiet is back at its first window
 
 
 def _duration(site):
@@ -55,9 +57,11 @@ def delay(site, host):
 
 
 def throttle(site, host):
+    """It excuses late news. If the link was streaming at speed, it also excuses a suspension, but never a move."""
     seconds, rate = 10 + _duration(site), SLOWEST_BYTES_A_SECOND * site.world.random.choice([1, 8])
     host.slow_until = max(host.slow_until, site.world.now + seconds + 1.0)
-    host.disturb(seconds)
+    if any(site.world.now < path.streamed_at + WINDOW_AGES_SECONDS for path in (host.up, host.down)):
+        host.backlogs.append((site.world.now, host.slow_until))
     for path in (host.up, host.down):
         path.rate = rate
         site.world.later(seconds, setattr, path, "rate", None)
@@ -120,22 +124,38 @@ def slow_disk(site, host):
         site.stalls.append((site.world.now, site.slow_disk_until + 1.0))
 
 
-def end_controller(site, host):
+def fill_disk(site, host):
+    """Only once all jobs are stored, since it would refuse them."""
+    if site.is_standing and all(job.is_sealed and not job.handle._unstored and job.handle.id for job in site.jobs):
+        site.disk_full_until = max(site.disk_full_until, site.world.now + _duration(site))
+        site.stalls.append((site.world.now, site.disk_full_until + 2.0))
+
+
+def crash_controller(site, host):
+    if site.is_standing and site.listener():
+        site.crash()
+        _restart_later(site, host, site.crashes, _duration(site))
+    elif not (site.is_standing or site.is_dead) and site.world.random.random() < 0.3:
+        site.crash()
+
+
+def stop_controller(site, host):
+    if site.is_standing and site.listener() and not site.process.stalled:
+        site.process.call(site.stop)
+        _restart_later(site, host, site.stops, LIFT_SECONDS + 1 + _duration(site))
+
+
+def _restart_later(site, host, absences, seconds):
     world = site.world
-    if not site.is_standing:
-        if world.random.random() < 0.3 and not site.is_dead:
-            site.crash()
-    elif site.listener():
-        in_order = world.random.random() < 0.3 and not site.process.stalled
-        site.process.call(site.stop) if in_order else site.crash()
-        seconds = 6.0 * in_order + _duration(site)
-        (site.stops if in_order else site.crashes).append((world.now, world.now + seconds + 3.7))
-        world.later(seconds, site.restart)
+    absences.append((world.now, world.now + seconds + 3.7))
+    world.later(seconds, site.restart)
+    if world.random.random() < 0.3:  # The next controller has only the journal's word for what the host may run.
+        world.later(seconds - 0.05, partition, site, host)
 
 
 def crash_controller_in_a_commit(site, host):
     if site.is_standing:
-        site.on_disk_work = lambda: site.world.later(site.world.random.uniform(0, 0.003), end_controller, site, host)
+        site.on_disk_work = lambda: site.world.later(site.world.random.uniform(0, 0.003), crash_controller, site, host)
 
 
 def stop_reading(site, host):
@@ -151,8 +171,8 @@ def _as_user(fault):
 
     def strike(site, host):
         if jobs := [job for job in site.jobs if job.handle and not job.refusal]:
-            unfinished = [job for job in jobs if not job.finished]
-            job = site.world.random.choice(unfinished if unfinished and fault.__name__ != "retry" else jobs)
+            here = [execution.task.job for execution in host.referee.live if execution.host is host]
+            job = site.world.random.choice(jobs + 3 * [job for job in here if job in jobs])
             site.client_process.call(fault, site, host, job)
 
     strike.__name__ = fault.__name__
@@ -185,10 +205,12 @@ def cancel(site, host, job):
 
 
 def cancel_while_cut_off(site, host):
-    host.disturb(seconds := site.world.random.uniform(0.5, 6.0))
-    _block(site, [host.up, host.down], seconds)
+    host.disturb(seconds := site.world.random.uniform(0.5, 4.0))
     cut(site, host)
+    site.world.later(0.01, _block, site, [host.up, host.down], seconds)
     site.world.later(site.world.random.uniform(0, seconds), cancel, site, host)
+    if site.is_standing and site.world.random.random() < 0.3:
+        site.world.later(seconds, crash_controller, site, host)
 
 
 @_as_user
@@ -246,5 +268,6 @@ def remove_node(site, host, job):
 
 
 FAULTS = [cut, cut_at_a_byte, partition, delay, throttle, cut_client, partition_client]
-FAULTS += [stall_agent, end_agent, stall_controller, slow_disk, end_controller, crash_controller_in_a_commit]
-FAULTS += [stop_reading, cancel, cancel_while_cut_off, withdraw, retry, hold, change_limits, drain, remove_node]
+FAULTS += [stall_agent, end_agent, stall_controller, slow_disk, crash_controller, crash_controller_in_a_commit]
+FAULTS += [stop_controller, fill_disk, stop_reading]
+FAULTS += [cancel, *[cancel_while_cut_off] * 2, withdraw, retry, hold, change_limits, drain, remove_node]

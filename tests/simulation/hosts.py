@@ -1,6 +1,7 @@
 """A machine with the real agent on it, and what has befallen it."""
 
 from jobmesh.agent.daemon import Agent
+from jobmesh.protocols.census import Census
 from jobmesh.protocols.sockets import Backoff
 from tests.simulation.keepers import KILLED
 from tests.simulation.network import Path, dial
@@ -19,8 +20,10 @@ class Host:
         self.on_pipe = world.random.random() < 0.15  # Its link is never dropped for silence.
         self.up, self.down = Path(world), Path(world)
         self.outages = []  # when each began and ended
+        self.backlogs = []  # likewise, of the times when beats may queue behind data
         self.slow_until = 0.0
         self.agents = []
+        self._can_mark_processes = choose([True, False])
 
     @property
     def agent(self):
@@ -28,6 +31,10 @@ class Host:
 
     def boot(self):
         self.agents.append(AgentProcess(self))
+
+    def take_census(self):
+        living = [tag for tag, agent in enumerate(self.agents) if agent.alive or agent.has_executions]
+        return Census(self.name, len(self.agents), self.world.now, living) if self._can_mark_processes else None
 
     def listener(self):
         return self.agent if self.agent.alive and not self.agent.daemon.stopping else None
@@ -62,6 +69,10 @@ class AgentProcess(Process):
     @property
     def is_gone(self):
         return not self.alive or self.daemon.stopping
+
+    @property
+    def has_executions(self):
+        return any(keeper.execution for keeper in self.workshop.keepers)
 
     def _join(self):
         site, link = self.host.joins, self.daemon.new_link(dialling=True)

@@ -9,6 +9,7 @@ from jobmesh.protocols.sockets import CONNECT_SECONDS
 
 USUAL_DELAY = 0.002
 SEGMENT_SECONDS = 0.1  # A slow path delivers a large write in pieces that take this long.
+LARGE_BYTES = 8192
 CLOSED, LAST_WORD = "closed", "last word"
 
 
@@ -20,6 +21,7 @@ class Path:
         self.delay = USUAL_DELAY
         self.rate = None  # bytes a second, which its connections share
         self.free_at = 0.0
+        self.streamed_at = -float("inf")  # when it last carried a large write
         self.blocks = 0
         self.blocked_sockets = {}
 
@@ -54,6 +56,8 @@ class Socket:
     def write(self, data):
         if self.closed:
             return
+        if len(data) > LARGE_BYTES:
+            self.path.streamed_at = self.world.now
         if self.cut_after is not None:
             self.cut_after -= len(data)
             if self.cut_after < 0:

@@ -30,6 +30,7 @@ class Referee:
         self.client = ClientReferee(world)
         self.jobs = []
         self.live = []  # executions that run, or are suspended
+        self.on_long_start = []  # each is called once, with an execution that will take a while
         self._unreported = []  # executions that have ended, of which no controller has taken note
 
     # The daemons.
@@ -87,6 +88,8 @@ class Referee:
         self.live.append(execution)
         self._check_host(execution.host)
         self.runs(execution)
+        while task.seconds > 10 and self.on_long_start:
+            self.on_long_start.pop()(execution)
 
     def _check_rerun(self, last):
         task = last.task

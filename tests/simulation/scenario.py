@@ -9,7 +9,7 @@ import tempfile
 import time
 
 from tests.simulation.controllers import EmbeddedSite, StandingSite
-from tests.simulation.faults import FAULTS
+from tests.simulation.faults import FAULTS, throttle
 from tests.simulation.hosts import Host
 from tests.simulation.referee import Referee
 from tests.simulation.stand_ins import standing_in
@@ -37,19 +37,36 @@ class Mesh:
             for host in self.hosts:
                 host.joins = site if host is not site.local_host and random.random() < 0.3 else None
         self.storm = random.choice([4, 10, 20]) if random.random() < 0.97 else 150
+        self.starts_slow = random.random() < 0.06
+        for host in self.hosts if self.starts_slow else ():
+            throttle(self.sites[0], host)
         self._plan_jobs()
         chosen = random.sample(FAULTS, random.randint(1, 10))
-        for _ in range(random.randint(1, 12)):
-            # Many faults strike as a job begins, or its short tasks would never meet one.
-            soon = random.choice(self.referee.jobs).submitted_at + random.choice([0.02, 0.3]) * random.random()
-            when = random.choice([soon, random.uniform(0.5, self.storm)])
-            world.at(when, random.choice(chosen), random.choice(self.sites), random.choice(self.hosts))
+        for _ in range(random.randint(1, 14)):
+            self._plan_fault(random.choice(chosen))
+
+    def _plan_fault(self, fault):
+        """Left to chance alone, few faults would meet a job's short tasks, or the node of a long one."""
+        world, random = self.world, self.world.random
+
+        def strike_soon(execution):
+            if world.now < self.storm:
+                when = min(self.storm, world.now + random.uniform(0, 2))
+                world.at(when, fault, execution.task.job.site, execution.host)
+
+        if random.random() < 0.35:
+            self.referee.on_long_start.append(strike_soon)
+        else:
+            early = random.choice(self.referee.jobs).submitted_at + random.choice([0.02, 0.3]) * random.random()
+            when = random.choice([early, random.uniform(0.5, self.storm)])
+            world.at(when, fault, random.choice(self.sites), random.choice(self.hosts))
 
     def _plan_jobs(self):
         random = self.world.random
         for index in range(random.randint(1, 4)):
             site = random.choice(self.sites)
-            job = Job(index, site, random, is_long=self.storm > 100)
+            is_bulky = random.random() < (0.6 if self.starts_slow else 0.05)
+            job = Job(index, site, random, is_long=self.storm > 100, is_bulky=is_bulky)
             if site.jobs and random.random() < 0.25:
                 job.wait_for(random.choice(site.jobs))
             job.submitted_at = random.choice([0.1, 0.5, random.uniform(0.1, min(10, self.storm / 2))])

@@ -77,7 +77,7 @@ def standing_in(world):
         (resource, "setrlimit", lambda *_: None),
         (machine, "gpu_ids", lambda: world.process.host.gpus),
         (machine, "usable_memory", lambda: world.process.host.memory),
-        (daemon, "take_census", lambda: None),
+        (daemon, "take_census", lambda: world.process.host.take_census()),
         (daemon, "ProcessWorkshop", Workshop),
         (journal, "Clerk", SlowClerk),
         (service, "make_connector", HostConnector),

@@ -51,13 +51,14 @@ class Task:
 
 
 class Job:
-    def __init__(self, index, site, random, is_long):
+    def __init__(self, index, site, random, is_long, is_bulky):
         """A long job has tasks that are old enough to earn their node more patience."""
-        self.index, self.site, self.random, self.is_long = index, site, random, is_long
+        self.index, self.site, self.random = index, site, random
+        self.is_long, self.is_bulky = is_long, is_bulky
         self.profiles = [self._make_profile() for _ in range(random.choice([1, 2, 3]))]
         self.fails_on = random.choice(site.hosts) if random.random() < 0.08 else None
         self.is_array = random.random() < 0.3
-        self.blob = random.randbytes(16) * random.choice([0, 0, 0, 0, 1, 1, 1, 40_000]) if not self.is_array else b""
+        self.blob = random.randbytes(16) * (0 if self.is_array else random.choice([0, 40_000 if is_bulky else 1]))
         self.tasks = {task.number: task for task in self._make_tasks()}
         self.spec = JobSpec(
             limit=random.choice([0, 0, 0, 1, 3]),
@@ -100,7 +101,6 @@ class Job:
     def _make_tasks(self):
         random = self.random
         usual = random.choice([0.003, 0.003, 0.003, 0.3, 0.3, 3.0])
-        is_bulky = random.random() < 0.06
         for number in range(1, random.randint(1, {0.003: 40, 0.3: 16, 3.0: 6}[usual]) + 1):
             seconds = usual * random.uniform(0.5, 1.5)
             if random.random() < 0.07:
@@ -109,7 +109,7 @@ class Job:
                 seconds = random.uniform(90, 170)
             profile = 0 if self.is_array or random.random() < 0.7 else random.randrange(len(self.profiles))
             task = Task(self, number, profile, seconds, random)
-            if is_bulky and number <= 3:
+            if self.is_bulky and number <= 3:
                 task.piece_bytes = BULK_BYTES
             if not self.is_array and number > 1 and random.random() < 0.12:
                 task.after = tuple(random.sample(range(1, number), min(number - 1, random.choice([1, 2]))))
