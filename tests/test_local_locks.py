@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from jobmesh import Cluster
+from jobmesh import Cluster, JobmeshError
+from jobmesh.recipes import Pipeline, run_recipe
 from tests.support.builds import make, mariofile, read, tree, write
 from tests.support.namespaces import as_root
 from tests.support.processes import kill, lines, missing, needs, start_jobmesh, wait_until
@@ -133,3 +134,14 @@ def test_builds_that_start_together_on_two_hosts_make_each_target_once(mounts):
         assert build.returncode == 0, errors
     assert sorted(map(int, lines("ledger"))) == list(range(10))
     assert sorted(path.name for path in Path("disk/.jobmesh").iterdir()) == [".gitignore", "builds", "lock", "records"]
+
+
+@as_root
+def test_a_pipeline_does_not_start_beside_its_run_on_another_host(mounts):
+    class Line(Pipeline):
+        def pipeline_logic(self):
+            if self.inputs["runtime_directory"].endswith("a"):
+                with pytest.raises(JobmeshError, match="running already"):
+                    run_recipe(Line, {"runtime_directory": "b"})
+
+    assert run_recipe(Line, {"runtime_directory": "a"}).status == 0

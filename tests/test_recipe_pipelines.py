@@ -107,7 +107,7 @@ def test_damaged_state_is_refused_and_kept():
     state = Path("jobs/j/statefile")
     whole = state.read_bytes()
     damages = [(whole[:size], "is damaged") for size in range(0, len(whole), 23)]
-    for data, message in [*damages, (whole.replace(b"state 2", b"state 3"), "another version")]:
+    for data, message in [*damages, (whole.replace(b"state 3", b"state 4"), "another version")]:
         state.write_bytes(data)
         with pytest.raises(JobmeshError, match=f"{message}.*--restart"):
             play(logic, job_name="j")
@@ -122,7 +122,7 @@ def test_a_failure_while_saving_keeps_the_earlier_state(monkeypatch):
     logic = steps(a={}, b={})
     with monkeypatch.context() as patch, pytest.raises(JobmeshError, match=r"statefile: No space"):
         play(logic, {"b": lambda: patch.setattr(os, "fsync", full)}, job_name="j")
-    assert sorted(os.listdir("jobs/j")) == ["statefile", "statefile.lock"]
+    assert sorted(os.listdir("jobs/j")) == ["statefile"]
     assert play(logic, job_name="j") == "b"
 
 

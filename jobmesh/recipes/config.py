@@ -12,6 +12,7 @@ from jobmesh.protocols.text_files import MAX_FILE_BYTES
 from jobmesh.recipes.files import read_text
 from jobmesh.recipes.ingredient import Ingredients
 from jobmesh.recipes.values import QUOTED, unquote
+from jobmesh.recipes.watched_config import WatchedConfig
 
 Setting = tuple[str, str, str]  # key, value, and the file and line that it came from
 FRAMEWORK_SECTIONS = ("layout", "cluster", "logging", "remote", "deploy")
@@ -68,14 +69,14 @@ class _Interpolation(configparser.BasicInterpolation):
         return filled(value, 1)
 
 
-class Config(configparser.ConfigParser):
+class Config(WatchedConfig):
     """A ConfigParser that remembers where each value was written."""
 
     OPTCRE: ClassVar[Any] = _KeyAndValue()
 
     def __init__(self, paths: Iterable[str] = (), inherited: Mapping[str, str] | None = None) -> None:
         super().__init__(strict=False, interpolation=_Interpolation())
-        self.defaults().update(inherited or {})  # type: ignore[attr-defined]  # as they are, to be checked when used
+        self.defaults().update(inherited or {})  # as they are, to be checked when used
         self._places: dict[str, dict[str, str]] = collections.defaultdict(dict)  # by section and key
         for path in paths:
             self._place = path
@@ -104,7 +105,7 @@ class Config(configparser.ConfigParser):
 
     def section_named(self, name: str) -> str:
         """As the files spell it, if only in another case."""
-        others = (section for section in self.sections() if section.lower() == name.lower())
+        others = (section for section in self if section.lower() == name.lower())
         return name if name in self else next(others, name)
 
     def predefine(self, **values: str) -> None:
@@ -134,6 +135,7 @@ class Config(configparser.ConfigParser):
 
     def written_keys(self, section: str) -> list[str]:
         """Those that a file has in that very section."""
+        self._note(section)
         return list(self._places[section])
 
     def settings(self, section: str, keys: Iterable[str]) -> Iterator[Setting]:

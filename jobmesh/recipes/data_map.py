@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.recipes import current_step
 from jobmesh.recipes.files import Path, read_text, write_atomically
 from jobmesh.recipes.parset import Parset
 
@@ -47,9 +48,13 @@ class DataMap(list[DataProduct]):
         if not (first := re.search(r"(?m)^[^\S\n]*([^#\s])", text)):
             raise JobmeshError(f"{path} is empty: a data map with no files is written []")
         if first[1] == "[":
-            return cls(_read_list(text, path))
-        parset = Parset(path, text, unique=True)
-        return cls(DataProduct(host, file) for host in parset for file in parset.names(host))
+            products = _read_list(text, path)
+        else:
+            parset = Parset(path, text, unique=True)
+            products = [DataProduct(host, file) for host in parset for file in parset.names(host)]
+        if footprint := current_step.footprint():
+            footprint.note_products(products)
+        return cls(products)
 
     def save(self, path: Path) -> None:
         rows = []

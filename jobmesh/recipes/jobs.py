@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.tasks import CANCELLED, NOTES, STDERR, STDOUT
-from jobmesh.recipes import notes, scripts
+from jobmesh.recipes import current_step, notes, scripts
 from jobmesh.recipes.hosts import Hosts, Place
 
 if TYPE_CHECKING:
@@ -193,6 +193,8 @@ def run_jobs(jobs: Sequence[ComputeJob], hosts: Hosts, logger: logging.Logger, m
     for watcher in [_Watcher(number, job, logger, series) for number, job in enumerate(jobs)]:
         by_host.setdefault(watcher.job.host, []).append(watcher)
     commands = scripts.prepare({job.command for job in jobs})
+    if footprint := current_step.footprint():
+        footprint.note_jobs(jobs, commands)
     running: dict[Any, _Watcher] = {}
     batches: dict[Cluster, _Batch] = {}
     try:

@@ -1,5 +1,6 @@
 """Pipelines: recipes that run other recipes in turn, and resume where they stopped."""
 
+import contextlib
 import functools
 import hashlib
 import importlib.util
@@ -9,6 +10,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.recipes import current_step
+from jobmesh.recipes.footprint import Footprint, products_in, shown
 from jobmesh.recipes.ingredient import FileField, FileList, Flag, IngredientError, ListField
 from jobmesh.recipes.parset import Parset
 from jobmesh.recipes.recipe import STANDARD_INPUTS, BaseRecipe
@@ -69,26 +72,41 @@ class Pipeline(BaseRecipe):
         ]
         declared = set(paths_in(data))
         files = {path: state.stamp(path) for path in paths_in(values) if path in declared or not os.path.isdir(path)}
-        if (reason := state.why_run(name, inputs, files)) is None:
+        footprint = Footprint(recipe)
+        reason = state.why_run(name, inputs, files)
+        # A pipeline whose inputs are what they were finds out by itself which of its steps to run.
+        if isinstance(recipe, Pipeline) and reason is not None and not state.was_begun(name, inputs):
+            recipe.inputs["restart"] = True
+        if reason is None and not (reason := self._change(footprint)):
             self.logger.info("%s is done already", name)
+            footprint.pass_on(state.next_step.used, state.next_step.files_read)
             return state.skip()
         self.logger.info("running %s%s", name, reason and f" again: {reason}")
-        if isinstance(recipe, Pipeline) and not state.was_begun(name, inputs):
-            recipe.inputs["restart"] = True
         state.begin(name, inputs, resumable=isinstance(recipe, Pipeline))
         recipe._step = digest((os.uname().nodename, state.path, state.done))[:24]
+        footprint.note_products(products_in(values))
         try:
-            status = recipe._run()
-        except JobmeshError as error:
-            raise PipelineRecipeFailed(f"{name} failed: {error}") from error
-        except Exception as error:
-            recipe.logger.exception("%s failed", name)
-            raise PipelineRecipeFailed(f"{name} failed: {type(error).__name__}: {error}") from error
-        if status:
-            raise PipelineRecipeFailed(f"{name} failed with status {status}")
+            with current_step.recording(footprint):
+                _run_step(name, recipe)
+        except (PipelineRecipeFailed, KeyboardInterrupt):
+            with contextlib.suppress(JobmeshError):  # The step's own failure says more.
+                state.fail(name, inputs, footprint.close(state.working_data()).changed)
+            raise
         outputs = dict(recipe.outputs)
-        state.finish(name, inputs, files, declared, outputs)
+        step = state.finish(name, inputs, files, declared, outputs, footprint.close(state.working_data()))
+        footprint.pass_on(step.used, step.files_read)
         return {**dict.fromkeys(recipe.outputs.missing()), **outputs}  # Only a dry run leaves any missing.
+
+    def _change(self, footprint: Footprint) -> str:
+        """What the next step used, besides its inputs, that is no longer as it was. Empty if there is nothing."""
+        reason, excused = footprint.change(self._state.next_step.used, self._state.in_doubt())
+        if excused:
+            self.logger.warning(
+                "%s has changed, which is put down to the step that was killed: if it was you, pass --restart",
+                shown(next(iter(excused))),
+            )
+            self._state.accept(excused)
+        return reason
 
     def _prepare(
         self, name: str, task: str | type[BaseRecipe], datafiles: Any, overrides: dict[str, Any]
@@ -122,6 +140,18 @@ class Pipeline(BaseRecipe):
             if os.path.isfile(path):
                 return _load_recipe(path, name)
         raise JobmeshError(f"there is no task or recipe {name}: looked for {name}.py in {', '.join(folders)}")
+
+
+def _run_step(name: str, recipe: BaseRecipe) -> None:
+    try:
+        status = recipe._run()
+    except JobmeshError as error:
+        raise PipelineRecipeFailed(f"{name} failed: {error}") from error
+    except Exception as error:
+        recipe.logger.exception("%s failed", name)
+        raise PipelineRecipeFailed(f"{name} failed: {type(error).__name__}: {error}") from error
+    if status:
+        raise PipelineRecipeFailed(f"{name} failed with status {status}")
 
 
 def _is_standard(recipe: BaseRecipe, key: str, among: Iterable[str]) -> bool:

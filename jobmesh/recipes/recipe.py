@@ -53,10 +53,18 @@ class BaseRecipe:
     inputs: Any = STANDARD_INPUTS
     outputs: Any = {}  # noqa: RUF012
 
+    # Where its code came from, and when: the file may be edited while a pipeline runs.
+    _module_file, _loaded_at = "", 0.0
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        file = getattr(sys.modules.get(cls.__module__), "__file__", None)
+        cls._module_file, cls._loaded_at = os.path.abspath(file) if file else "", time.time()
+
     def __init__(self) -> None:
         kind = type(self)
         self.name = kind.__name__
-        self.__file__ = os.path.abspath(getattr(sys.modules.get(kind.__module__), "__file__", None) or sys.argv[0])
+        self.__file__ = kind._module_file or os.path.abspath(sys.argv[0])
         declared = [vars(parent).get("inputs", {}) for parent in reversed(kind.__mro__)]
         self.inputs = Ingredients({name: field for each in declared for name, field in each.items()}, "input")
         self.outputs = Ingredients(kind.outputs, "output")

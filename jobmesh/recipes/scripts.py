@@ -39,6 +39,7 @@ _PLACES = ("__jobmesh_python", "__jobmesh_launcher", "__jobmesh_imports")
 class NodeCommand(NamedTuple):
     words: Sequence[str]  # some of which may be `_PLACES`
     launcher: bytes  # empty if the command runs no Python script
+    script: str | None  # the one that the launcher brings along
 
     def line(self, blob: int) -> list[bytes]:
         """`blob` holds the launcher."""
@@ -53,7 +54,7 @@ def prepare(commands: Iterable[str]) -> dict[str, NodeCommand]:
 
 
 def _launcher(script: str | None) -> bytes:
-    files = _files(script) if script else {}
+    files = files_of(script) if script else {}
     compiled = _compile(script, next(iter(files.values()))) if script else {}
     return _LAUNCHER.format(files=files, compiled=compiled).encode()
 
@@ -61,14 +62,20 @@ def _launcher(script: str | None) -> bytes:
 def _prepare(command: str, launcher_for: Callable[[str | None], bytes]) -> NodeCommand:
     text = _with_interpreter(command.strip())
     call = next(filter(None, (_CALL.match(text, word.start()) for word in re.finditer(_WORD, text))), None)
-    launcher = launcher_for(_local_path(call["script"], text[: call.start()])) if call else b""
+    script = _local_path(call["script"], text[: call.start()]) if call else None
+    launcher = launcher_for(script) if call else b""
     if not _SHELL_SYNTAX.search(text):
-        return NodeCommand(_split(_launching(text, call, _PLACES)), launcher)
+        return NodeCommand(_split(_launching(text, call, _PLACES)), launcher, script)
     # The node's paths reach the shell as arguments, so no character in them can be taken for syntax.
     places = _PLACES if call else ()
     head = "".join(f"{name}=$1; shift; " for name in places)
     line = head + _launching(text, call, [f'"${name}"' for name in places]) + ' "$@"'
-    return NodeCommand([*map(os.fsdecode, caller.shell()), "-c", line, "jobmesh", *places], launcher)
+    return NodeCommand([*map(os.fsdecode, caller.shell()), "-c", line, "jobmesh", *places], launcher, script)
+
+
+def words_of(command: str) -> list[str]:
+    """Roughly: without their quotes, and with no regard for the shell's operators."""
+    return [re.sub(r"""['"\\]""", "", word) for word in re.findall(_WORD, _with_interpreter(command.strip()))]
 
 
 def _split(text: str) -> list[str]:
@@ -106,7 +113,7 @@ def _local_path(word: str, before: str) -> str | None:
     return os.path.realpath(path) if os.path.isfile(path) and not moved else None
 
 
-def _files(script: str) -> dict[str, bytes]:
+def files_of(script: str) -> dict[str, bytes]:
     """The script, and then the modules and packages beside it that it imports, however indirectly."""
     folder, name = os.path.split(script)
     files: dict[str, bytes] = {}

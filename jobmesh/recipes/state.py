@@ -4,7 +4,6 @@ Steps form a chain: one that runs again makes all later ones run again, since th
 it wrote on other hosts.
 """
 
-import fcntl
 import hashlib
 import os
 import pickle
@@ -13,10 +12,15 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.presence import Presence, Watch, take_alone
 from jobmesh.protocols.text_files import MAX_FILE_BYTES
+from jobmesh.recipes.data_stamps import listing
 from jobmesh.recipes.state_file import StateFile
 
 _EXISTS = "exists"  # the stamp of a file that a step made
+
+Key = tuple[Any, ...]  # of something in a step's `Footprint`
+Changed = dict[Any, tuple[str, str]]  # the stamps before and after a step, by path or key
 
 
 class Step(NamedTuple):
@@ -24,6 +28,25 @@ class Step(NamedTuple):
     inputs: dict[str, str]  # a digest of each
     files: dict[str, str]  # a stamp of each file that it names on this machine
     outputs: bytes  # empty until it has succeeded
+    used: dict[Key, str]  # the stamps of its footprint
+    altered: set[Key]  # the data among them that it has changed in place
+    has_ended: bool  # False if its run may have been killed
+
+    @property
+    def files_read(self) -> list[str]:
+        return [path for path, stamp in self.files.items() if stamp != _EXISTS]
+
+
+class Usage(NamedTuple):
+    """What a step's `Footprint` says at its end."""
+
+    used: dict[Key, str]
+    altered: set[Key]
+    changed: Changed
+
+
+def _unfinished(name: str, inputs: dict[str, str], has_ended: bool) -> Step:
+    return Step(name, inputs, {}, b"", {}, set(), has_ended)
 
 
 def _pickle(value: object) -> bytes:
@@ -82,37 +105,36 @@ class State:
             self.close()
             raise
 
-    def _take_lock(self) -> int:
+    def _take_lock(self) -> Presence:
         try:
             os.makedirs(self._folder, exist_ok=True)
-            lock = os.open(f"{self.path}.lock", os.O_RDWR | os.O_CREAT, 0o666)
+            lock = take_alone(os.fsencode(f"{self.path}.lock-"), Watch())
         except OSError as error:
             raise JobmeshError(f"cannot keep the pipeline's state in {self._folder}: {error.strerror}") from None
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            os.close(lock)
-            cause = "this pipeline is running already" if isinstance(error, BlockingIOError) else error.strerror
-            raise JobmeshError(f"cannot lock {self.path}: {cause}") from None
+        if lock is None:
+            raise JobmeshError(f"cannot lock {self.path}: this pipeline is running already")
         return lock
 
     def close(self) -> None:
         if self._lock is not None:
-            os.close(self._lock)
+            self._lock.remove()
             self._lock = None
 
-    def _apply(self, place: int, row: tuple[Any, ...], changed: dict[str, tuple[str, str]]) -> None:
+    def _apply(self, place: int, row: tuple[Any, ...], changed: Changed) -> None:
         del self._steps[place:]
-        # What a step has itself changed or deleted is no reason to run an earlier one again.
+        self.accept(changed)
+        self._steps.append(Step._make(row if len(row) == len(Step._fields) else (*row, {}, set(), True)))
+
+    def accept(self, changed: Changed) -> None:
+        """What a step has itself changed or deleted is no reason to run an earlier one again."""
         for path, (before, after) in changed.items():
-            for earlier in [step.files for step in self._steps if path in step.files]:
+            for earlier in [stamps for step in self._steps for stamps in (step.files, step.used) if path in stamps]:
                 if not after:
                     del earlier[path]
                 elif earlier[path] == before:
                     earlier[path] = after
-        self._steps.append(Step(*row))
 
-    def _record(self, step: Step, changed: dict[str, tuple[str, str]], save: bool = True) -> None:
+    def _record(self, step: Step, changed: Changed, save: bool = True) -> None:
         entry = self.done, tuple(step), changed
         self._apply(*entry)
         if self._read_only or not save:
@@ -127,7 +149,7 @@ class State:
         try:
             status = os.stat(path)
             if stat.S_ISDIR(status.st_mode):
-                return digest(sorted(self._listing(path)))
+                return digest(sorted(listing(path, self._folder)))
             if not stat.S_ISREG(status.st_mode):
                 return _EXISTS
             if status.st_size > MAX_FILE_BYTES:
@@ -136,13 +158,6 @@ class State:
                 return hashlib.sha256(file.read()).hexdigest()
         except OSError:
             return ""
-
-    def _listing(self, folder: str) -> Iterator[tuple[str, int, int]]:
-        for parent, folders, names in os.walk(folder):
-            folders[:] = [name for name in folders if os.path.realpath(os.path.join(parent, name)) != self._folder]
-            for path in (os.path.join(parent, name) for name in names):
-                status = os.stat(path, follow_symlinks=os.path.exists(path))
-                yield path, status.st_size, status.st_mtime_ns
 
     def why_run(self, name: str, inputs: dict[str, str], files: dict[str, str]) -> str | None:
         """None if the next step is done already, and empty if it has never been."""
@@ -172,16 +187,37 @@ class State:
 
     def was_begun(self, name: str, inputs: dict[str, str]) -> bool:
         """Whether the last run stopped in the middle of this very step."""
-        return self._steps[self.done :] == [Step(name, inputs, {}, b"")]
+        return [(step.name, step.inputs, step.outputs) for step in self._steps[self.done :]] == [(name, inputs, b"")]
+
+    @property
+    def next_step(self) -> Step:
+        return self._steps[self.done]
+
+    def working_data(self) -> dict[Key, str]:
+        """What the steps so far have changed in place, with its stamps."""
+        return {key: step.used[key] for step in self._steps[: self.done] for key in step.altered if key in step.used}
+
+    def in_doubt(self) -> set[Key]:
+        """The working data, if the last run was killed in a step that may have been changing it."""
+        return set() if self._steps[-1].has_ended else {key for step in self._steps for key in step.altered}
 
     def begin(self, name: str, inputs: dict[str, str], resumable: bool) -> None:
         """From now on, what the next step and the later ones once wrote may be half overwritten."""
-        nothing_to_forget = 0 < self.done == len(self._steps)
-        self._record(Step(name, inputs, {}, b""), {}, save=resumable or not nothing_to_forget)
+        nothing_to_forget = 0 < self.done == len(self._steps) and not self.working_data()
+        self._record(_unfinished(name, inputs, has_ended=False), {}, save=resumable or not nothing_to_forget)
+
+    def fail(self, name: str, inputs: dict[str, str], changed: Changed) -> None:
+        self._record(_unfinished(name, inputs, has_ended=True), changed)
 
     def finish(
-        self, name: str, inputs: dict[str, str], before: dict[str, str], declared: Collection[str], outputs: Any
-    ) -> None:
+        self,
+        name: str,
+        inputs: dict[str, str],
+        before: dict[str, str],
+        declared: Collection[str],
+        outputs: Any,
+        usage: Usage,
+    ) -> Step:
         """`before` stamps the files that its inputs named as it began. Those `declared` as files are never products."""
         after = {path: self.stamp(path) for path in before}
         files = {path: _EXISTS for path in paths_in(outputs) if os.path.exists(path)}
@@ -189,8 +225,10 @@ class State:
             if stamp:
                 files[path] = stamp if stamp == before[path] or path in declared else _EXISTS
         try:
-            step = Step(name, inputs, files, _pickle(outputs))
+            step = Step(name, inputs, files, _pickle(outputs), usage.used, usage.altered, has_ended=True)
         except Exception as error:
             raise JobmeshError(f"the outputs of {name} cannot be saved: {error}") from None
-        self._record(step, {path: (before[path], stamp) for path, stamp in after.items() if stamp != before[path]})
+        changed = {path: (before[path], stamp) for path, stamp in after.items() if stamp != before[path]}
+        self._record(step, usage.changed | changed)
         self.done += 1
+        return step

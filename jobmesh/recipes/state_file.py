@@ -18,10 +18,11 @@ from jobmesh.protocols.spool import write_at
 from jobmesh.recipes.files import write_atomically
 
 _TITLE = b"jobmesh pipeline state "
-_HEADER = _TITLE + b"2\n"
+_HEADER = _TITLE + b"3\n"
+_READABLE = (_TITLE + b"2\n", _HEADER)  # A step of format 2 has only the first four fields.
 _LENGTH_BYTES, _CHECKSUM_BYTES = 8, 32
 _BODY_OFFSET = len(_HEADER) + _LENGTH_BYTES + _CHECKSUM_BYTES
-Entry = tuple[int, tuple[Any, ...], dict[str, tuple[str, str]]]  # a step's place, the step, and the stamps it changed
+Entry = tuple[int, tuple[Any, ...], dict[Any, tuple[str, str]]]  # a step's place, the step, and the stamps it changed
 
 
 class StateFile:
@@ -39,8 +40,8 @@ class StateFile:
         except OSError as error:
             raise JobmeshError(f"cannot read {self._path}: {error.strerror}") from None
         body = body[: int.from_bytes(length, "big")]
-        if header != _HEADER or checksum != hashlib.sha256(body).digest():
-            is_foreign = header != _HEADER and re.fullmatch(_TITLE + rb"[0-9]+\n", header)
+        if header not in _READABLE or checksum != hashlib.sha256(body).digest():
+            is_foreign = header not in _READABLE and re.fullmatch(_TITLE + rb"[0-9]+\n", header)
             problem = "is from another version of jobmesh" if is_foreign else "is damaged"
             raise JobmeshError(f"{self._path} {problem}: --restart runs every step again")
         entries, stream = [], io.BytesIO(body)
