@@ -14,6 +14,7 @@ from jobmesh.agent import grant
 from jobmesh.agent.child import leave, start_agent
 from jobmesh.protocols.addresses import CONTROLLER_PORT, parse_address
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.gpus import GPU_VARIABLES
 from jobmesh.protocols.startup import import_twisted
 
 if TYPE_CHECKING:
@@ -27,7 +28,8 @@ LAST_SECONDS = 5.0  # of the allocation, which no task's time limit may count on
 def main() -> None:
     folder = sys.argv[1]
     # Without cgroups the host's GPUs are in view, granted or not.
-    os.environ.setdefault("CUDA_VISIBLE_DEVICES", "")
+    if os.environ.keys().isdisjoint(GPU_VARIABLES):
+        os.environ.update(dict.fromkeys(GPU_VARIABLES, ""))
     job = os.environ["SLURM_JOB_ID"]
     host = os.environ.get("SLURMD_NODENAME") or socket.gethostname().partition(".")[0]
     import_twisted()  # first, so that the time left is not out of date by it
@@ -51,7 +53,7 @@ def _seconds_left(job: str) -> float | None:
     end = os.environ.get("SLURM_JOB_END_TIME", "")  # since Slurm 23.02
     try:
         query = ["squeue", "--noheader", f"--jobs={job}", "--format=%e"]
-        env = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
+        env = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SLURM_CLUSTERS"))}
         env["SLURM_TIME_FORMAT"] = "%s"
         end = end or subprocess.run(query, env=env, capture_output=True, text=True, timeout=20).stdout.strip()
     except (OSError, subprocess.TimeoutExpired):

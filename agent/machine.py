@@ -5,6 +5,7 @@ import os
 import re
 
 from jobmesh.agent import grant
+from jobmesh.protocols.gpus import gpu_variable
 
 
 def _cgroup_values(controller: str, name: str) -> list[list[str]]:
@@ -45,7 +46,7 @@ def usable_memory() -> int:
 
 
 def gpu_ids() -> list[str]:
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    visible = os.environ.get(gpu_variable(os.environ))
     if visible is not None:
         return [gpu for gpu in visible.replace(" ", "").split(",") if gpu not in ("", "-1", "NoDevFiles")]
     devices = [name for name in os.listdir("/dev") if re.fullmatch(r"nvidia\d+", name)]

@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 from jobmesh.agent import spare_code
 from jobmesh.agent.model import Attempt, Family, Lane
+from jobmesh.protocols.gpus import gpu_variable
 
 search_paths: "WeakKeyDictionary[Family, bytes]" = WeakKeyDictionary()  # each one's PATH, after its set-up
 _THREADS, _OUR_THREADS = b"OMP_NUM_THREADS", b"JOBMESH_THREADS"
@@ -43,7 +44,7 @@ def directory(family: Family, cwd: bytes | None = None) -> bytes:
 
 
 def lane_environment(lane: Lane) -> dict[bytes, bytes]:
-    return {b"CUDA_VISIBLE_DEVICES": ",".join(lane.gpus).encode()} if lane.gpus else {}
+    return {gpu_variable(os.environ).encode(): ",".join(lane.gpus).encode()} if lane.gpus else {}
 
 
 @functools.lru_cache(maxsize=64)

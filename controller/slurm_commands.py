@@ -17,25 +17,31 @@ from jobmesh.controller.slurm_request import Request
 from jobmesh.protocols import credentials
 from jobmesh.protocols.addresses import Address, listen_tcp, make_home, parse_address
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.gpus import GPU_VARIABLES
 from jobmesh.protocols.startup import module_command
 
 COMMAND_SECONDS = 120
 # Those of a job that the controller itself runs in, and those that would change what the commands do.
-_DROPPED = ("SLURM_", "SLURMD_", "SQUEUE_", "SCANCEL_", "SBATCH_ARRAY", "SBATCH_WAIT", "CUDA_VISIBLE_DEVICES")
+_DROPPED = ("SLURM_", "SLURMD_", "SQUEUE_", "SCANCEL_", "SBATCH_ARRAY", "SBATCH_WAIT", *GPU_VARIABLES)
 _KEPT = ("SLURM_CONF", "SLURM_JWT")
-_HOPELESS = r"Partition(Config|TimeLimit|NodeLimit)|BadConstraints|(QOS|Assoc)Max\w+PerJob(Limit)?"
+# Not PartitionNodeLimit, which may only mean that nodes are down or drained.
+_HOPELESS = r"Partition(Config|TimeLimit)|BadConstraints|(QOS|Assoc)Max\w+PerJob(Limit)?"
 # `read` returns when the controller says so, or is killed.
 _GUARD = 'read -r _; scancel --name="$1" --user="$2"; rm -rf "$3"'
 
 
 class Listed(NamedTuple):
     state: str
+    partitions: str
     reason: str
 
     @property
     def is_hopeless(self) -> bool:
-        """Whether Slurm has taken a job that it will not start unless the site changes its rules."""
-        return self.state == "PENDING" and bool(re.fullmatch(_HOPELESS, self.reason))
+        """Whether Slurm has taken a job that it will not start unless the site changes its rules.
+
+        Of several partitions Slurm gives the reason of only one, and another may yet start the job.
+        """
+        return self.state == "PENDING" and "," not in self.partitions and bool(re.fullmatch(_HOPELESS, self.reason))
 
 
 class Slurm:
@@ -46,6 +52,10 @@ class Slurm:
         self._name, self._user = f"jobmesh-{tag}", str(os.getuid())
         self._folder = os.path.join(home, "slurm", tag)
         self._env = {k: v for k, v in os.environ.items() if k.startswith(_KEPT) or not k.startswith(_DROPPED)}
+        # squeue and scancel know only the first of these, which sbatch prefers too.
+        if clusters := os.environ.get("SLURM_CLUSTERS") or os.environ.get("SBATCH_CLUSTERS"):
+            self._env["SLURM_CLUSTERS"] = clusters
+        self._clusters: dict[str, str] = {}  # that sbatch has chosen, by job
         self._guard: subprocess.Popen[bytes] | None = None
 
     def set_up(self, address: str) -> credentials.Credentials:
@@ -82,20 +92,25 @@ class Slurm:
         ours += [f"--chdir={self._folder}", "--output=%j.log", "--error=%j.log"]
         script = f"#!/bin/sh\nexec {shlex.join([*command, self._folder])}\n"
         said = self._run("sbatch", *self._request.options, *ours, script=script)
-        id = (said.strip().splitlines() or [""])[-1].partition(";")[0].strip()  # A site's filter may print first.
+        # A site's filter may print first.
+        id, _, cluster = map(str.strip, (said.strip().splitlines() or [""])[-1].partition(";"))
         if not id.isdecimal():
             raise JobmeshError(f"sbatch gave no job id: {_brief(said) or 'nothing'}")
+        if cluster and "SLURM_CLUSTERS" in self._env:
+            self._clusters[id] = cluster
         return id
 
     def jobs(self) -> dict[str, Listed]:
         """Ours, by id, with those that have lately ended."""
         ours = [f"--name={self._name}", f"--user={self._user}"]
-        said = self._run("squeue", "--noheader", "--all", "--states=all", "--format=%i|%T|%r", *ours)
-        rows = [line.strip().split("|", 2) for line in said.splitlines()]
-        return {row[0]: Listed(*row[1:]) for row in rows if len(row) == 3}
+        said = self._run("squeue", "--noheader", "--all", "--states=all", "--format=%i|%T|%P|%r", *ours)
+        rows = [line.strip().split("|", 3) for line in said.splitlines()]
+        return {row[0]: Listed(*row[1:]) for row in rows if len(row) == 4}
 
     def cancel(self, id: str) -> None:
-        self._run("scancel", id)
+        """By its name too, since each of several clusters may have a job of that number."""
+        chosen = [f"--clusters={self._clusters[id]}"] if id in self._clusters else []
+        self._run("scancel", *chosen, f"--name={self._name}", f"--user={self._user}", id)
 
     def take_log(self, id: str) -> str | None:
         """The last that a job which has ended printed. None if it left no log."""

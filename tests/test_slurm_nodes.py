@@ -266,7 +266,9 @@ def test_empty_chatty_and_failed_replies_of_slurms_commands(monkeypatch, tmp_pat
 
     assert replying("echo 'sbatch: welcome'; echo '12;cluster'; echo").submit() == "12"
     assert replying("true").jobs() == {}
-    listed = replying(r"printf 'CLUSTER: a\n 7|PENDING|QOSMaxWallDurationPerJobLimit\n8|PENDING|a|\377\n'").jobs()
+    listed = replying(
+        r"printf 'CLUSTER: a\n 7|PENDING|short|QOSMaxWallDurationPerJobLimit\n8|PENDING|short|a|\377\n'"
+    ).jobs()
     assert {id: job.is_hopeless for id, job in listed.items()} == {"7": True, "8": False}
     for script, words in (("true", "no job id: nothing"), ("exit 3", "status 3"), ("echo down >&2; exit 1", "down")):
         with pytest.raises(JobmeshError, match=words):

@@ -11,6 +11,7 @@ from jobmesh.batch.options import Options
 from jobmesh.batch.values import read
 from jobmesh.batch.variables import CLUSTER, INSIDE_JOB, exported, user_name
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.gpus import gpu_variable
 from jobmesh.protocols.tasks import MAX_COMMAND_BYTES, blank
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ def passed_on(options: Options) -> dict[str, str]:
     own = {name: value for name, value in os.environ.items() if not _OF_ENCLOSING_JOB.fullmatch(name)}
     if srun := os.environ.get(INSIDE_JOB):
         own["PATH"] = own.get("PATH", "").replace(os.path.dirname(srun) + ":", "")
-        own.pop("CUDA_VISIBLE_DEVICES", None)
+        own.pop(gpu_variable(own), None)
     if not (source := options.get("export-file")) or options.get("export", "").upper() == "NONE":
         return exported(options, own)
     with open(int(source) if re.fullmatch("[3-9]|[1-9][0-9]{1,5}", source) else source, "rb") as file:

@@ -26,6 +26,7 @@ from jobmesh.batch.variables import (
     step_variables,
 )
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.gpus import gpu_variable
 
 _IN_TERMINAL = "--in-terminal"
 
@@ -39,7 +40,7 @@ def run_step(arguments: list[str]) -> int:
         os.environ["PATH"] = f"{own_folder}:{path}"
     env = dict(os.environ)
     node, all_cpus = env["JOBMESH_NODE"], int(env["SLURM_CPUS_ON_NODE"])
-    all_gpus = env.get("CUDA_VISIBLE_DEVICES", "").split(",") if "SLURM_GPUS_ON_NODE" in env else []
+    all_gpus = env.get(gpu_variable(env), "").split(",") if "SLURM_GPUS_ON_NODE" in env else []
     shape = _fit(options, all_cpus, len(all_gpus))
     if not set(values.read(options, "nodelist", values.hosts, list[str]())) <= {node, *_host_names()}:
         raise JobmeshError(f"--nodelist={options['nodelist']}: the job has only the node {node}")
@@ -70,7 +71,7 @@ def run_step(arguments: list[str]) -> int:
         own = shared | step_variables(step, shape.tasks, rank, node)
         if all_gpus:
             visible = gpus[rank * per_task : (rank + 1) * per_task] or gpus or all_gpus
-            own |= {"CUDA_VISIBLE_DEVICES": ",".join(visible), "SLURM_GPUS_ON_NODE": str(len(visible))}
+            own |= {gpu_variable(env): ",".join(visible), "SLURM_GPUS_ON_NODE": str(len(visible))}
         if not has_terminal:
             copies.start(command, own, patterns.redirects(options, {**fields, "t": rank}))
         elif rank:

@@ -2,6 +2,7 @@
 
 import getpass
 import os
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -22,11 +23,12 @@ class Slurm:
     Whatever talks to it must be started behind `prefix`.
     """
 
-    def __init__(self, cpus=2, gpus=0, settings=TUNED, accounting=False):
+    def __init__(self, cpus=2, gpus=0, settings=TUNED, accounting=False, gpu_flags=""):
         needs("slurmctld", "slurmd", "sbatch", "munged", "unshare", "nsenter", "ip")
         if accounting:
             needs("slurmdbd", "mariadbd")
         self._shape, self._accounting = (cpus, gpus, settings), accounting
+        self._gpu_flags = gpu_flags and f" Flags={gpu_flags}"
         self._daemons = []
 
     def __enter__(self):
@@ -67,9 +69,29 @@ class Slurm:
         assert status in (None, done.returncode), f"status {done.returncode}: {done.stderr}"
         return done
 
-    def jobs(self):
+    def jobs(self, *options):
         """The state of each job that has not ended, by id."""
-        return dict(line.split() for line in self.run("squeue", "-h", "-o", "%i %T").stdout.splitlines())
+        return dict(
+            line.split()
+            for line in self.run("squeue", "-h", "-o", "%i %T", *options).stdout.splitlines()
+            if line[:1].isdigit()
+        )
+
+    def add_cluster(self, name):
+        """A second one, which the commands find through the accounting. It has the same node and partition."""
+        folder = self.folder / name
+        folder.mkdir()
+        settings = (self.folder / "slurm.conf").read_text().replace("ClusterName=test", f"ClusterName={name}")
+        for own in ("state", "spool", "slurmctld.pid", "slurmd.pid"):
+            settings = settings.replace(f"{self.folder}/{own}", f"{folder}/{own}")
+        (folder / "slurm.conf").write_text(settings + "SlurmctldPort=7817\nSlurmdPort=7818\n")
+        shutil.copy(self.folder / "gres.conf", folder)
+        for own in ("state", "spool"):
+            (folder / own).mkdir()
+        self._daemon("slurmctld", "-D", "-f", folder / "slurm.conf", folder=folder)
+        wait_until(lambda: "Running as primary" in (folder / "slurmctld.out").read_text(), 60, "slurmctld")
+        self._daemon("slurmd", "-D", "-f", folder / "slurm.conf", folder=folder)
+        wait_until(lambda: "idle" in self.run("sinfo", "-h", "-M", name, status=None).stdout, 60, "slurmd")
 
     def _start(self):
         folder = self.folder
@@ -83,7 +105,9 @@ class Slurm:
         self._daemon("slurmctld", "-D")
         wait_until(lambda: "Running as primary" in (folder / "slurmctld.out").read_text(), 60, "slurmctld")
         self._daemon("slurmd", "-D")
-        wait_until(lambda: self.run("sinfo", "-h", "-o", "%t", status=None).stdout.split() == ["idle"], 60, "slurmd")
+        wait_until(
+            lambda: self.run("sinfo", "-h", "-o", "%t", status=None).stdout.split()[:1] == ["idle"], 60, "slurmd"
+        )
 
     def _start_accounting(self):
         """What sacct reads. The database has no users, and listens inside the namespace alone."""
@@ -128,15 +152,18 @@ class Slurm:
             *settings,
         ]
         (folder / "slurm.conf").write_text("\n".join(lines) + "\n")
-        (folder / "gres.conf").write_text("".join(f"Name=gpu File={path}\n" for path in _STAND_IN_GPUS[:gpus]))
+        (folder / "gres.conf").write_text(
+            "".join(f"Name=gpu File={path}{self._gpu_flags}\n" for path in _STAND_IN_GPUS[:gpus])
+        )
         for name in ("state", "spool"):
             (folder / name).mkdir()
 
-    def _daemon(self, name, *arguments):
-        with open(self.folder / f"{name}.out", "wb") as log:
+    def _daemon(self, name, *arguments, folder=None):
+        folder = folder or self.folder
+        with open(folder / f"{name}.out", "wb") as log:
             self._daemons.append(
                 subprocess.Popen(
-                    [*self.prefix, name, *arguments],
+                    [*self.prefix, f"SLURM_CONF={folder}/slurm.conf", name, *arguments],
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,

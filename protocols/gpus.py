@@ -1,0 +1,10 @@
+"""The variables through which a process is given its GPUs."""
+
+from collections.abc import Mapping
+
+NVIDIA, AMD = GPU_VARIABLES = "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
+
+
+def gpu_variable(env: Mapping[str, str]) -> str:
+    """NVIDIA's if both are set, since AMD's runtime heeds that too, among the GPUs that its own leaves."""
+    return AMD if AMD in env and NVIDIA not in env else NVIDIA
