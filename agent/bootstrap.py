@@ -4,6 +4,7 @@ It finds this controller's agent on the host or starts one, hands that its stdin
 It speaks in words that follow a mark, since the login may have printed anything before:
 
     bundle   asks for the bundle, which comes as its length in 8 bytes and a zip archive
+    mortal   the agent will be killed when this login ends
     ready    what follows is the link
 """
 
@@ -60,7 +61,7 @@ def _hand_over(address: str) -> socket.socket | None:
 def _start(address: str, mark: bytes, digest: str) -> socket.socket:
     for folder in (os.path.join(cache, digest) for cache in _caches()):
         if os.path.isdir(folder) and _is_private(os.path.dirname(folder)):
-            if connection := _launch(address, folder):
+            if connection := _launch(address, folder, mark):
                 return connection
             _delete(folder)  # Cleaners of old files leave bundles with holes in them.
     os.write(1, mark + b"bundle\n")
@@ -68,7 +69,7 @@ def _start(address: str, mark: bytes, digest: str) -> socket.socket:
     archive = sys.stdin.buffer.read(size)
     if not size or len(archive) < size:
         raise ConnectionResetError
-    return _launch(address, _install(archive, digest)) or sys.exit(1)
+    return _launch(address, _install(archive, digest), mark) or sys.exit(1)
 
 
 def _caches() -> list[str]:
@@ -128,7 +129,7 @@ def _delete(folder: str) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def _launch(address: str, folder: str) -> socket.socket | None:
+def _launch(address: str, folder: str, mark: bytes) -> socket.socket | None:
     with socket.socket(socket.AF_UNIX) as listener:
         try:
             listener.bind(address)
@@ -142,7 +143,19 @@ def _launch(address: str, folder: str) -> socket.socket | None:
                 print(f"the agent failed: {error!r}", file=sys.stderr, flush=True)
             finally:
                 os._exit(1)
+    if _kills_at_logout(folder):  # while the agent starts, so that it costs no time
+        os.write(1, mark + b"mortal\n")
     return _hand_over(address)
+
+
+def _kills_at_logout(folder: str) -> bool:
+    import runpy
+
+    try:
+        # Not imported, or an agent that is forked later would keep parts of a bundle with holes.
+        return bool(runpy.run_path(os.path.join(folder, "jobmesh/protocols/logind.py"))["kills_at_logout"]())
+    except OSError:
+        return False
 
 
 def _become_agent(listener: socket.socket, folder: str) -> None:

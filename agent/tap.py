@@ -11,7 +11,7 @@ from twisted.logger import Logger
 
 from jobmesh.agent.daemon import Agent
 from jobmesh.agent.nursery_handle import NurseryHandle
-from jobmesh.protocols import credentials, tls
+from jobmesh.protocols import credentials, logind, tls
 from jobmesh.protocols.addresses import (
     AGENT_PORT,
     CONTROLLER_PORT,
@@ -83,6 +83,7 @@ class AgentService(Service):
             self._listener = listen_tcp(parse_listen(options["listen"] or str(AGENT_PORT)))
         self._acceptor: Acceptor | None = None
         self._backoff: Backoff | None = None
+        logind.warn("this agent", "twistd agent ...")
 
     def startService(self) -> None:
         super().startService()  # type: ignore[no-untyped-call]

@@ -94,7 +94,11 @@ class Desk:
         if live is not None and not live.sealed and not self.intakes[live.token].clients:
             return [f"the client of job {job} has gone before sending all tasks; `jobmesh cancel {job}` ends the wait"]
         sources = self.controller.roster.sources.values()
-        return [f"cannot reach {source.spelling}: {source.problem}" for source in sources if source.problem]
+        problems = [f"cannot reach {source.spelling}: {source.problem}" for source in sources if source.problem]
+        return problems + self.warnings()
+
+    def warnings(self) -> list[str]:
+        return [source.warning for source in self.controller.roster.sources.values() if source.warning]
 
     def finished(self, job: Job) -> None:
         self.intakes.pop(job.token, None)

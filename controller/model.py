@@ -168,6 +168,7 @@ class Source:
         # For a source that makes nodes when there is work: why none of them could run these tasks, if so.
         self.shortfall: Callable[[Family], str] | None = None
         self.status = ""  # what such a source waits for, once that is worth telling
+        self.warning = ""  # on its node, which works all the same
 
 
 class Node:

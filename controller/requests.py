@@ -95,7 +95,7 @@ class Request:
         uses_tls = controller.settings.listen or any(c.spec.reach == "agent" for c in controller.connectors.values())
         expires = controller.credentials().certificate.not_valid_after_utc.timestamp() if uses_tls else None
         process = {"version": jobmesh.__version__, "host": os.uname().nodename, "pid": os.getpid()}
-        self._reply({**process, "time": time.time(), "expires": expires})
+        self._reply({**process, "time": time.time(), "expires": expires, "warnings": controller.desk.warnings()})
 
     def nodes(self, settled: Seconds = 0.0) -> None:
         """Waits up to `settled` seconds until each listed node has been reached or has failed once."""

@@ -6,7 +6,6 @@ finds it again by a key made from this controller's identity.
 
 import hashlib
 import os
-import shlex
 import signal
 import socket
 import subprocess
@@ -21,6 +20,8 @@ from twisted.python.failure import Failure
 from jobmesh.controller.bundle import bundle
 from jobmesh.controller.connectors import Connector
 from jobmesh.controller.settings import LOCAL_NAME, NodeSpec
+from jobmesh.controller.ssh_command import SshCommand
+from jobmesh.protocols import logind
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.link import Link
 from jobmesh.protocols.messages import MOST_PATIENCE_SECONDS
@@ -33,7 +34,8 @@ if TYPE_CHECKING:
 LOGIN_SECONDS = 20
 LEAST_LOGIN_SECONDS = 4  # on a redial, where a login that hangs would use up the node's patience
 INSTALL_SECONDS = 180
-MOST_REST_SECONDS = 60.0  # between logins to a host that refuses them, or has been away for long
+MOST_REST_SECONDS = 60.0  # between logins to a host that has been away for long
+LEAST_REFUSED_SECONDS, MOST_REFUSED_SECONDS = 10.0, 300.0  # By default fail2ban bans at five refusals in ten minutes.
 EXIT_SECONDS = 0.5
 _KEPT_BYTES = 4096
 _REFUSALS = ("Permission denied", "Host key verification failed", "Too many authentication failures")
@@ -62,17 +64,28 @@ class _Tail(Protocol):
 
     def last_words(self) -> str:
         lines = [line.strip() for line in self.data.decode(errors="replace").splitlines()]
-        text = " ".join([line for line in lines if line][-3:])[-500:]
+        # Each jump host on the way repeats what the one behind it has said.
+        text = " ".join([line for line in dict.fromkeys(lines) if line][-3:])[-500:]
         return "".join(character if character.isprintable() else " " for character in text)
 
 
 class Login:
     """One run of ssh. It puts the link on its connection, or ends the link with ssh's own words."""
 
-    def __init__(self, reactor: Reactor, command: list[str], key: str, link: Link, seconds: float) -> None:
+    def __init__(
+        self,
+        reactor: Reactor,
+        command: SshCommand,
+        key: str,
+        link: Link,
+        seconds: float,
+        unshared: bool,
+        on_mortal: Callable[[], object],
+    ) -> None:
         self.began = reactor.seconds()
         self.seconds: float | None = None  # that it took to be ready
         self.timed_out = False
+        self._on_mortal = on_mortal
         self._reactor, self._link = reactor, link
         self._mark = b"jobmesh-%s:" % os.urandom(8).hex().encode()
         self._pending = True
@@ -85,8 +98,9 @@ class Login:
         with ours, theirs:
             try:
                 # In a session of its own, where Ctrl-C does not reach it and it cannot wait on a prompt.
-                self._process = subprocess.Popen(
-                    [*command, remote],
+                self._process = command.start(
+                    remote,
+                    unshared,
                     stdin=theirs.fileno(),
                     stdout=theirs.fileno(),
                     stderr=subprocess.PIPE,
@@ -94,7 +108,7 @@ class Login:
                 )
             except OSError as error:
                 raise JobmeshError(
-                    f"cannot run {command[0]}: {error.strerror}; a node is [SLOTS/][SSH COMMAND ][USER@]HOST"
+                    f"cannot run {command.program}: {error.strerror}; a node is [SLOTS/][SSH COMMAND ][USER@]HOST"
                 ) from None
             self._stdout = _Tail(self._heard, self._closed)
             self._wire = Wire(reactor, self._stdout, ours.detach())
@@ -124,6 +138,8 @@ class Login:
     def _heard(self) -> None:
         if self._mark + b"ready\n" in self._stdout.data:
             self.seconds = self._reactor.seconds() - self.began
+            if self._mark + b"mortal\n" in self._stdout.data:
+                self._on_mortal()
             connection = os.dup(self._wire.fileno())
             self._settle()
             start_plain(self._reactor, self._link, connection)
@@ -191,14 +207,16 @@ class SshConnector(Connector):
 
     def __init__(self, controller: "Controller", spec: NodeSpec) -> None:
         super().__init__(controller, spec)
-        self._command = _ssh_command(spec.spelling, controller.settings.ssh)
-        self.source.name = _node_name(controller, self._command[-1])
+        self._command = SshCommand(spec.spelling, controller.settings.ssh)
+        self.source.name = _node_name(controller, self._command.destination)
         self._key = hashlib.sha256(os.fsencode(f"{controller.identity} {spec.spelling}")).hexdigest()[:32]
         self._login: Login | None = None
         self._login_seconds: float = LOGIN_SECONDS
         self._last_linked = -MOST_PATIENCE_SECONDS - 1.0
         self._rest = 0.0
         self._resting: Any = None
+        # A master connection (ControlPersist) may be the very one that has frozen, or the only way in.
+        self._unshared = self._needs_master = False
         bundle()
 
     def start(self) -> None:
@@ -209,20 +227,42 @@ class SshConnector(Connector):
 
     def connect(self, link: Link) -> None:
         link.on_end.insert(0, self._take_note)
-        self._login = Login(self.controller.reactor, self._command, self._key, link, self._login_seconds)
+        self._login = Login(
+            self.controller.reactor,
+            self._command,
+            self._key,
+            link,
+            self._login_seconds,
+            self._unshared,
+            self._warn_of_logout,
+        )
+
+    def _warn_of_logout(self) -> None:
+        if not self.source.warning:
+            self.source.warning = (
+                f"the tasks on {self.source.name} will be killed if its ssh connection ends: there {logind.CAUSE}. "
+                "To be safe from that, run an agent there as a systemd unit"
+            )
+            self.controller.scheduler.notify(None, self.source.warning)
 
     def _take_note(self, link: Link) -> None:
         """Redials briskly while that can save the node's work. Many failed logins get an address banned."""
         login, now = self._login, self.controller.reactor.seconds()
         if login is not None and login.seconds is not None and link.listener is not None:
-            self._last_linked, self._rest = now, 0.0
+            self._last_linked, self._rest, self._needs_master = now, 0.0, False
             self._login_seconds = min(LOGIN_SECONDS, max(LEAST_LOGIN_SECONDS, 3 * login.seconds))
+            self._unshared |= self._command.is_openssh and link.silent_pulses > 1
             return
         if login is not None and login.timed_out:
             self._login_seconds = min(LOGIN_SECONDS, self._login_seconds * 1.5)
+            self._unshared = self._command.is_openssh and not self._needs_master
         refused = any(words in link.reason for words in _REFUSALS)
-        if refused or not self.source.greeted or now - self._last_linked > MOST_PATIENCE_SECONDS:
-            self._rest = min(MOST_REST_SECONDS, self._rest * (4 if refused else 2) or (4.0 if refused else 0.5))
+        if refused and self._unshared:
+            self._unshared, self._needs_master = False, True
+        elif refused:
+            self._rest = min(MOST_REFUSED_SECONDS, max(LEAST_REFUSED_SECONDS, self._rest * 6))
+        elif not self.source.greeted or now - self._last_linked > MOST_PATIENCE_SECONDS:
+            self._rest = min(MOST_REST_SECONDS, self._rest * 2 or 0.5)
 
     def stop(self) -> None:
         super().stop()
@@ -234,21 +274,6 @@ class SshConnector(Connector):
     def wait_until_gone(self) -> None:
         if self._login is not None:
             self._login.collect(EXIT_SECONDS)
-
-
-def _ssh_command(spelling: str, ssh: str) -> list[str]:
-    """Reads `[command and options ][user@]host`."""
-    try:
-        *command, host = shlex.split(spelling)
-        command = command or shlex.split(ssh) or ["ssh"]
-    except ValueError as error:
-        raise JobmeshError(f"cannot read the ssh command for {spelling}: {error}") from None
-    if host.startswith("-") or not host.rpartition("@")[2]:
-        raise JobmeshError(f"{spelling!r} is not a node: it must end in [USER@]HOST")
-    command = [os.path.expanduser(word) for word in command]
-    if os.path.basename(command[0]) == "ssh":
-        command.insert(1, "-T")  # A terminal, which the user's configuration may ask for, would garble the link.
-    return [*command, host]
 
 
 def _node_name(controller: "Controller", destination: str) -> str:

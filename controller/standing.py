@@ -17,6 +17,7 @@ from jobmesh.controller.journal import Journal
 from jobmesh.controller.restore import restore
 from jobmesh.controller.service import Controller
 from jobmesh.controller.settings import Settings, check_node_count, parse_nodes
+from jobmesh.protocols import logind
 from jobmesh.protocols.addresses import listen_tcp, listen_unix, parse_listen
 from jobmesh.protocols.sockets import Acceptor
 from jobmesh.protocols.wire import start_plain
@@ -38,6 +39,7 @@ class Standing:
         self._dashboard_listener = None if settings.dashboard is None else dashboard.listen(settings.dashboard)
         self._listener = listen_tcp(parse_listen(settings.listen)) if settings.listen else None
         self._acceptors: list[Acceptor] = []
+        logind.warn("the controller", "jobmesh up")
 
     def prepare_to_fork(self) -> None:
         """The lock and the ports survive a fork. SQLite's locks do not, and nobody would see a later error."""

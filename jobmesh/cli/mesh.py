@@ -67,6 +67,8 @@ def up(arguments: list[str]) -> int:
         for node in client.ask("nodes", settled=3.0):
             if node["state"] == "unreachable":
                 say(f"cannot reach {node['address']}: {node['reason']}")
+        for warning in client.ask("info").get("warnings", ()):
+            say(warning)
     return 0
 
 

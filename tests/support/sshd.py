@@ -14,7 +14,7 @@ from tests.support.processes import MARK, command_line, free_port, marked_proces
 class Host:
     """`name` reaches it from `Sshd.ssh`, and `spelling` from anywhere. Logins start in `home`."""
 
-    def __init__(self, site, name, home, env):
+    def __init__(self, site, name, home, env, settings):
         self.name, self.home = name, home
         self.spelling = f"ssh -F {site.config} {name}"
         self.log = site.folder / f"{name}.log"
@@ -23,7 +23,7 @@ class Host:
         variables.setdefault("SHELL", "/bin/bash")
         variables[MARK] = self._mark = site.mark
         self._settings = (
-            f"HostKey {site.keys}/host\nAuthorizedKeysFile {site.keys}/user.pub\n"
+            f"{settings}\nHostKey {site.keys}/host\nAuthorizedKeysFile {site.keys}/user.pub\n"
             "PidFile none\nStrictModes no\nUsePAM no\nPasswordAuthentication no\nKbdInteractiveAuthentication no\n"
             "MaxStartups 100\nMaxSessions 100\n"
             f"SetEnv {' '.join(f'{key}={value}' for key, value in variables.items())}\n"
@@ -75,11 +75,11 @@ class Sshd:
             closed.bind(("127.0.0.1", 0))
             self.route("*", closed.getsockname()[1])
 
-    def host(self, name="host1", home=None, **env):
-        """Hosts share no files unless they are given one `home`, or a path is absolute."""
+    def host(self, name="host1", home=None, settings="", **env):
+        """Hosts share no files unless they are given one `home`, or a path is absolute. `settings` are sshd's."""
         home = Path(home or self.folder / name)
         home.mkdir(exist_ok=True)
-        host = self.hosts[name] = Host(self, name, home, env)
+        host = self.hosts[name] = Host(self, name, home, env, settings)
         self.route(name, host.port)
         return host
 
