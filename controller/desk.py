@@ -203,7 +203,7 @@ class ClientSession:
             return
         step = from_row(submit.step)
         job = self.controller.scheduler.jobs.get(intake.id)
-        if intake.stored and (job is None or job.sealed) and not isinstance(step, o.Seal | o.Drop):
+        if intake.stored and (job is None or job.sealed) and not isinstance(step, o.Seal | o.Drop | o.Recount):
             self._refuse(token, intake, f"job {intake.id} takes no more tasks: it was cancelled, or left too long")
         elif intake.stored and job is None:
             self.follower.send([o.Accepted(token, intake.id, number + 1)])

@@ -1,7 +1,7 @@
 """What the controller's core keeps track of, and what it needs from the world around it."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from jobmesh.controller.numbers import Numbers
 from jobmesh.protocols.codec import Message
@@ -26,6 +26,20 @@ INCOMPLETE = "it is incomplete"  # begins the reason of a job whose client could
 NO_CHARGE, FAILURE, LOSS = 0, 1, 2
 
 
+class Counts(NamedTuple):
+    total: int = 0
+    succeeded: int = 0
+    failed: int = 0
+    cancelled: int = 0
+
+    @property
+    def unfinished(self) -> int:
+        return self.total - self.succeeded - self.failed - self.cancelled
+
+    def plus(self, changes: Sequence[int]) -> "Counts":
+        return Counts(*(count + change for count, change in zip(self, changes, strict=True)))
+
+
 class Job:
     def __init__(self, id: int, token: str, spec: JobSpec) -> None:
         self.id, self.token, self.spec = id, token, spec
@@ -38,6 +52,7 @@ class Job:
         self.families: dict[int, Family] = {}
         self.tasks: dict[int, Task] = {}  # those that have not ended
         self.total = self.succeeded = self.failed = self.cancelled = 0
+        self.recounted = Counts()  # what its client has added to those, which are of tasks until it has finished
         self.unsuccessful: set[int] = set()
         self.dropped = Numbers()  # array tasks that were cancelled before their turn
         self.active = 0  # tasks on nodes
@@ -57,6 +72,18 @@ class Job:
     def unfinished(self) -> int:
         return self.total - self.succeeded - self.failed - self.cancelled
 
+    @property
+    def counts(self) -> Counts:
+        """As users are told them: a `map` counts by its items."""
+        return self.recounted.plus((self.total, self.succeeded, self.failed, self.cancelled))
+
+    def settle_counts(self) -> None:
+        """Once it has finished. Items whose end its client never told count as cancelled."""
+        counts, self.recounted = self.counts, Counts()
+        self.succeeded, self.failed = max(0, counts.succeeded), max(0, counts.failed)
+        self.cancelled = max(0, counts.total - self.succeeded - self.failed)
+        self.total = self.succeeded + self.failed + self.cancelled
+
     def summary(self) -> "Job":
         """What other jobs' conditions need to know of it once it has finished."""
         job = Job(self.id, self.token, JobSpec())
@@ -69,10 +96,11 @@ class Job:
 class NodeRecord:
     """How one job's tasks have fared on one node."""
 
-    __slots__ = ("failed_in_a_row", "outdone", "succeeded", "succeeded_in_a_row")
+    __slots__ = ("failed_in_a_row", "outdone", "raised", "succeeded", "succeeded_in_a_row")
 
     def __init__(self) -> None:
         self.succeeded = self.succeeded_in_a_row = self.failed_in_a_row = 0
+        self.raised = 0  # of the failures in a row, those that were a function's own exception
         self.outdone = 0  # its recent failures that then succeeded elsewhere
 
 

@@ -90,17 +90,19 @@ def counts(core: ControllerCore) -> View:
         "running_jobs": len(running),
         "waiting_jobs": len(jobs) - len(running),
         "running_tasks": busy,
-        "waiting_tasks": sum(job.unfinished for job in jobs.values()) - busy,
+        "waiting_tasks": max(0, sum(job.counts.unfinished for job in jobs.values()) - busy),
     }
 
 
 def _seconds_left(job: Job, running: list[Task], mean: float | None) -> float | None:
     """For the tasks that the job has so far."""
-    done = job.succeeded + job.failed
+    counts = job.counts
+    done = counts.succeeded + counts.failed
     if not (done and job.active and job.first_start):
         return None
-    if not (running and mean) or mean < 0.1:  # The pace of such short tasks is set by what happens between them.
-        return round(max(0.0, time.time() - job.first_start) * job.unfinished / done, 1)
+    # The pace of short tasks is set by what happens between them, and a chunk's says little of an item's.
+    if not (running and mean) or mean < 0.1 or counts.unfinished != job.unfinished:
+        return round(max(0.0, time.time() - job.first_start) * counts.unfinished / done, 1)
     now = time.monotonic()
     behind = sum(min(now - task.since, mean) for task in running)
     return round((job.unfinished * mean - behind) / len(running), 1)
@@ -123,12 +125,9 @@ def _live_job(core: ControllerCore, job: Job, tasks: list[Task], pace: float | N
     return {
         "state": "running" if running or (job.active and job.succeeded) else "held" if job.held else "waiting",
         "why": why,
-        "total": job.total,
+        **job.counts._asdict(),
         "running": running,
-        "waiting": job.unfinished - running,
-        "succeeded": job.succeeded,
-        "failed": job.failed,
-        "cancelled": job.cancelled,
+        "waiting": max(0, job.counts.unfinished - running),
         "ended": None,
         "sealed": job.sealed,
         "seconds_left": _seconds_left(job, tasks, pace),
