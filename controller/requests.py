@@ -169,8 +169,10 @@ class Request:
     def stop(self, kill: bool = False) -> None:
         if self._controller.on_stop_request is None:
             raise JobmeshError("this controller belongs to a running program")
-        held = 0 if kill else sum(len(node.running) for node in self._scheduler.nodes)
-        self._reply({"pid": os.getpid(), "held": held})
+        nodes = () if kill else self._scheduler.nodes
+        held = sum(len(node.running) for node in nodes if node.up)
+        away = [node.name for node in nodes if node.running and not (node.up or node.lifted)]
+        self._reply({"pid": os.getpid(), "held": held, "away": away})
         self._controller.on_stop_request(kill)
 
     # Jobs that have not finished.

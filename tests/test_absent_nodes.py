@@ -105,6 +105,17 @@ def test_tasks_run_on_after_down_and_stay_until_their_node_answers(mesh, proxy):
     assert jobmesh("logs", "-f", job).stdout == "2\n"
 
 
+def test_down_names_a_node_that_it_could_not_tell(mesh, proxy):
+    link = proxy(mesh.agent("a").port)
+    jobmesh("up", "-S", link.url)
+    job = detach("sleep", ":::", "600")
+    wait_until(lambda: states(job) == ["running"])
+    link.cut(refuse=True)
+    wait_until(lambda: node_states() != {"a": "up"})
+    (said,) = jobmesh("down").stderr.splitlines()
+    assert "a cannot be told to run on" in said
+
+
 def age_the_lifts(home):
     with sqlite3.connect(home / "journal.db") as database:
         for boot, record in database.execute("SELECT * FROM nodes").fetchall():

@@ -88,12 +88,14 @@ def down(arguments: list[str]) -> int:
         return 0
     with embed.connect("home", own_process=True) as client:
         client.on_notice = say
-        held = client.ask("stop", kill=options.kill)["held"]
+        answer = client.ask("stop", kill=options.kill)
     deadline = time.monotonic() + 30
     while embed.standing_runs():
         if time.monotonic() > deadline:
             raise JobmeshError(f"the controller has not stopped after 30 s: see controller.log in {home()}")
         time.sleep(0.01)
-    if held:
+    for name in answer.get("away", ()):
+        say(f"{name} cannot be told to run on, so it suspends the tasks that may move until `jobmesh up`")
+    if held := answer["held"]:
         say(f"{held} running task{'s go' if held > 1 else ' goes'} on; the nodes wait 24 hours for `jobmesh up`")
     return 0
