@@ -40,6 +40,8 @@ class _Shared:
             profile.sweep,
             profile.overflow,
             profile.bypass,
+            profile.limits,
+            profile.niceness,
         )
         self.blank_env = [(name, value) for name, value in profile.env if b"\0" in value]
 

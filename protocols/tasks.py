@@ -69,6 +69,8 @@ class Profile(NamedTuple):
     overflow: bytes = b""  # a folder of a caller on the node: long stdout goes on in a file there, named by OVERFLOW
     bypass: bool = False  # it goes on in a named pipe there instead: BYPASS names that, and says when it has more
     free_memory: int = 0  # bytes that the node must have available to start a task; below half, the youngest is stopped
+    limits: tuple[tuple[Name, int | None], ...] = ()  # a command's soft ulimits, as "STACK"; None is no limit
+    niceness: int | None = None  # a command's; None for the agent's own
 
     @property
     def fault(self) -> str:

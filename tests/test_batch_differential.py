@@ -2,6 +2,7 @@
 
 import os
 import re
+import resource
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from difflib import unified_diff
@@ -11,7 +12,7 @@ import pytest
 
 from jobmesh.batch.accounting import FIELDS
 from tests.support.processes import jobmesh, wait_until
-from tests.support.slurm import Slurm
+from tests.support.slurm import TUNED, Slurm
 
 PRELUDE, *_parts = re.split(r"^### (.*)\n", Path(__file__).with_name("slurm_cases.sh").read_text(), flags=re.MULTILINE)
 CASES = dict(zip(_parts[::2], _parts[1::2], strict=True))
@@ -78,6 +79,35 @@ def test_what_slurm_does_where_the_manual_says_that_we_differ(slurm, tmp_path):
     wait_until(lambda: state(waiting) == "PENDING DependencyNeverSatisfied")
     assert state(unlogged).startswith("FAILED") and not (tmp_path / "logs").exists()
     assert re.search(r"KillWait += 30 sec", slurm.run("scontrol", "show", "config").stdout)
+
+
+LIMITED = r"""
+    export SHOW='for limit in s n c t f u; do ulimit -S$limit; done | xargs; ulimit -Ht; nice'
+    ulimit -Ss 4000 -Sn 300 -Sc 7 -Sf unlimited -Su 5000; ulimit -t 999
+    for option in --propagate=ALL "" --propagate --propagate=NONE --propagate=RLIMIT_STACK,CORE; do
+        nice -n 5 sbatch -Q -o "job$option" $option --wrap 'bash -c "$SHOW"'
+    done
+    nice -n 3 srun bash -c "$SHOW"
+    srun --propagate=NOFILE bash -c "$SHOW"
+    sbatch --propagate=MEMORY --wrap true || echo refused
+    sbatch -QW -o steps --wrap 'ulimit -Sn 200; srun bash -c "$SHOW"'
+    while [ -n "$(squeue -h)" ]; do sleep 0.2; done
+"""
+
+
+def test_a_job_gets_its_submitters_limits_and_niceness(mesh, tmp_path):
+    def as_slurmd_does():
+        for kind in (resource.RLIMIT_CORE, resource.RLIMIT_NOFILE):
+            resource.setrlimit(kind, (resource.getrlimit(kind)[1],) * 2)
+
+    jobmesh("up", "-S", f"@short/{mesh.agent('localhost', slots=4, preexec_fn=as_slurmd_does).url}")
+    jobmesh("shims", "shims")
+    path = os.environ["PATH"]
+    with Slurm(cpus=4, settings=(*TUNED, "PropagatePrioProcess=1")) as slurm, ThreadPoolExecutor() as beside:
+        real = beside.submit(observe, LIMITED, tmp_path / "slurm", slurm.prefix, path)
+        ours = observe(LIMITED, tmp_path / "ours", IN_PARTITION, f"{tmp_path}/shims:{path}")
+        assert ours.splitlines() == real.result().splitlines()
+    assert "job: 4000 300 7 999 unlimited 5000\n" in ours and "steps: 4000 200 7" in ours
 
 
 ACCOUNTED = r"""

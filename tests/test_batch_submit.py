@@ -1,6 +1,7 @@
 """`jobmesh submit` and the shims, where they go beyond what the real Slurm is compared with."""
 
 import os
+import resource
 import shutil
 import subprocess
 from pathlib import Path
@@ -11,7 +12,7 @@ from jobmesh.controller import embed
 from tests.support.batch import GATE, shim, states, submit
 from tests.support.daemons import ask
 from tests.support.docs import example
-from tests.support.processes import ROOT, is_alive, jobmesh, lines, peak_memory, wait_until
+from tests.support.processes import ROOT, is_alive, jobmesh, lines, missing, needs, peak_memory, wait_until
 
 
 def bash(text):
@@ -202,3 +203,24 @@ def test_shims_call_jobmesh_from_anywhere_and_replace_nothing_else():
     Path("bin/sbatch").write_text("the real one")
     assert "not a shim" in jobmesh("shims", "bin", status=255).stderr
     assert os.listdir("bin") == ["sbatch"] and lines("bin/sbatch") == ["the real one"]
+
+
+def test_a_job_is_told_of_the_limits_that_its_agent_cannot_grant(mesh):
+    """The agent's user namespace takes away root's right to raise them."""
+    needs("unshare", "prlimit")
+    if subprocess.run(["unshare", "--user", "true"], capture_output=True).returncode:
+        missing("user namespaces")
+    meek = ["prlimit", "--nofile=200:400", "--nice=0", "nice", "-n", "7", "unshare", "--map-current-user"]
+    jobmesh("up", "-S", mesh.agent(prefix=meek).url)
+    own = os.nice(0)
+    asking = {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (500, 500))}
+    done = jobmesh(
+        "exec", "sh", "-c", "ulimit -n; nice; ls /proc/self/fd | xargs; grep Sig[IB] /proc/self/status", **asking
+    )
+    limit, niceness, descriptors, *masks = done.stdout.splitlines()
+    assert (limit, niceness, descriptors) == ("400", str(min(19, own + 7)), "0 1 2 3")
+    assert [int(mask.split()[1], 16) & ~0x180000000 for mask in masks] == [0, 0]
+    assert "RLIMIT_NOFILE at 400, and not its submitter's 500" in done.stderr
+    assert (f"and not its submitter's {own}:" in done.stderr) == (own < 19)
+    assert "no such program" in jobmesh("exec", "no-such-program", status=127, **asking).stderr
+    assert "Permission denied" in jobmesh("exec", "/etc/passwd", status=126, **asking).stderr

@@ -194,8 +194,10 @@ class Keeper:
         sweep: bool,
         overflow: bytes = b"",
         bypass: bool = False,
+        limits: Any = (),
+        niceness: int | None = None,
     ) -> None:
-        self._launcher = Launcher(env, shell, umask)
+        self._launcher = Launcher(env, shell, umask, limits, niceness)
         self._memory, self._sweep, self._overflow_folder, self._bypass = memory, sweep, overflow, bypass
 
     def _limit_memory(self, memory: int) -> None:

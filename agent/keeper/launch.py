@@ -7,6 +7,7 @@ import errno
 import os
 import stat
 
+from jobmesh.agent.keeper.limits import Limits
 from jobmesh.agent.keeper.shell import is_skippable, plain_words, redirected, shell_command
 
 TYPE_CHECKING = False
@@ -36,10 +37,18 @@ def why_unstartable(error: BaseException) -> str:
 class Launcher:
     """Holds what the tasks of one profile share."""
 
-    def __init__(self, env: dict[bytes, bytes], shell: tuple[bytes, ...], umask: int) -> None:
+    def __init__(
+        self,
+        env: dict[bytes, bytes],
+        shell: tuple[bytes, ...],
+        umask: int,
+        limits: Sequence[tuple[str, int | None]],
+        niceness: int | None,
+    ) -> None:
         self._env, self._shell = env, shell
         self._skippable = is_skippable(shell, env)
         self._ignored = [number for number in _SIGNALS if _signal.getsignal(number) == _signal.SIG_IGN]
+        self._limits = Limits(limits, niceness, self._ignored) or None
         os.umask(umask)
 
     def launch(
@@ -117,6 +126,8 @@ class Launcher:
 
     def _spawn(self, argv: list[bytes], env: dict[bytes, bytes], descriptors: dict[int, int]) -> int:
         try:
+            if self._limits is not None:
+                return self._limits.spawn(_find_program(argv[0], env), argv, env, descriptors)
             return os.posix_spawn(
                 _find_program(argv[0], env),
                 argv,

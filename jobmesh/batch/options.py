@@ -15,14 +15,14 @@ _SHARED = """
     exclusive? export= gpus,G= gpus-per-node= gpus-per-task= gres= help,h hold,H input,i= job-name,J= licenses,L=
     mem= mem-per-cpu= mem-per-gpu= mincpus= nice? no-requeue nodelist,w= nodes,N= ntasks,n= ntasks-per-gpu=
     ntasks-per-node= open-mode= output,o= overcommit,O partition,p= priority= quiet,Q requeue signal= test-only
-    time,t= usage verbose,v version,V
+    propagate? time,t= usage verbose,v version,V
 """
 # These describe a site or its hardware, and change nothing here.
 _SITE = """
     account,A= acctg-freq= bb= bbf= cluster-constraint= clusters,M= constraint,C= contiguous core-spec,S=
     cores-per-socket= cpu-freq= deadline= delay-boot= distribution,m= extra-node-info,B= gpu-bind= gpu-freq=
     gpus-per-socket= gres-flags= hint= mail-type= mail-user= mcs-label= mem-bind= network= no-kill,k?
-    ntasks-per-core= ntasks-per-socket= oversubscribe,s power= prefer= profile= propagate? qos,q= reboot
+    ntasks-per-core= ntasks-per-socket= oversubscribe,s power= prefer= profile= qos,q= reboot
     reservation= sockets-per-node= spread-job switches= thread-spec= threads-per-core= time-min= tmp=
     use-min-nodes wckey=
 """

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from jobmesh import caller
-from jobmesh.batch import patterns, values
+from jobmesh.batch import limits, patterns, values
 from jobmesh.batch.arrays import INDEX_DIGITS, parse_array, spelled
 from jobmesh.batch.conditions import check_conditions, parse_conditions
 from jobmesh.batch.details import DEFAULT_PARTITION, Details
@@ -52,6 +52,7 @@ class Request:
         self.conditions, self.any_condition = parse_conditions(options)
         nice = read(options, "nice", lambda text: values.integer(text or "100"), 0)
         self.priority = read(options, "priority", values.integer, -nice)
+        self.propagated = read(options, "propagate", limits.parse_propagate, limits.NAMES)
         self.directory = caller.node_directory(options.get("chdir") or ".")
         self.wanted = read(options, "nodelist", values.hosts, list[str]())
         self.excluded = read(options, "exclude", values.hosts, list[str]())
@@ -105,6 +106,8 @@ class Request:
             cwd=self.directory,
             inherit_env=False,
             umask=caller.umask(),
+            limits=limits.own_limits(self.propagated),
+            niceness=os.getpriority(os.PRIO_PROCESS, 0),
             sweep=True,
             programs=((b"srun", STEP_BLOB),),
         )

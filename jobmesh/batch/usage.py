@@ -36,6 +36,7 @@ surroundings:
   -i, --input FILE
   --open-mode append       keep what the files hold
   --export LIST            ALL, NONE, or names and NAME=VALUE
+  --propagate=LIST         which of your ulimits it gets: ALL (the default), NONE, or as in STACK,NOFILE
   -Q, --quiet              print no warnings
 
 Site options such as --account, --qos and --mail-type are accepted, and have no effect."""
