@@ -111,9 +111,12 @@ class JobHandle:
         self._step(o.Lend(blob, read))
         return blob
 
-    def drop(self, blob: int) -> None:
-        """No task that has yet to end may need it."""
-        self._step(o.Drop(blob))
+    def drop(self, blob: int, keep: bool = False) -> None:
+        """No task that has yet to end may need it. `keep` leaves it with a standing controller, for a retry."""
+        if keep:
+            self._client.ask_later("evict", {"job": self.token, "blob": blob})
+        else:
+            self._step(o.Drop(blob))
 
     def recount(self, step: o.Recount) -> None:
         self._step(step)

@@ -63,11 +63,30 @@ def verdict(database: Database, id: int) -> View:
     """The job, with the highest exit status of its tasks. One that a signal ended counts as 128 plus that."""
     query = f"""SELECT max(CASE WHEN code < 0 THEN 128 - code ELSE code END) FROM attempts
         WHERE job = ? AND {UNSUCCESSFUL} AND final AND (node != '' OR outcome != 'cancelled' OR NOT ?)"""
-    view = job(known_job(database, id))
+    view = {**job(known_job(database, id)), **reruns(database, id)}
     # Tasks that were called off before they ran, as after a map's exception, must not hide the failure's status.
     (code,) = database.sql.execute(query, [id, view["failed"]]).fetchone()
     # A call that one node could not load has failed there, and gone on as another task.
     return {**view, "code": 0 if view["state"] == "succeeded" else code or 0}
+
+
+def reruns(database: Database, job: int) -> View:
+    """The tasks that had another attempt after one that was lost, by whether that one is known to have started."""
+    rows = database.sql.execute(
+        """SELECT task, max(started IS NOT NULL) FROM attempts AS lost INDEXED BY lost_attempts
+        WHERE job = ? AND outcome = 'lost' AND EXISTS (
+            SELECT 1 FROM attempts WHERE job = lost.job AND task = lost.task AND attempt > lost.attempt AND node != ''
+        ) GROUP BY task""",
+        [job],
+    )
+    return rerun_view(dict(rows))
+
+
+def rerun_view(had_started: dict[int, bool]) -> View:
+    return {
+        "started_again": sorted(task for task in had_started if had_started[task]),
+        "perhaps_started_again": sorted(task for task in had_started if not had_started[task]),
+    }
 
 
 def jobs(database: Database, finished: int) -> list[View]:
@@ -77,7 +96,7 @@ def jobs(database: Database, finished: int) -> list[View]:
         SELECT * FROM (SELECT * FROM jobs WHERE ended IS NOT NULL ORDER BY id DESC LIMIT ?) ORDER BY id""",
         [finished],
     ).fetchall()
-    return [paced_job(database, JobRow(*row)) for row in rows]
+    return [{**paced_job(database, row), **reruns(database, row.id)} for row in map(JobRow._make, rows)]
 
 
 def some_jobs(database: Database, unfinished: Sequence[int], finished: int, before: int) -> list[View]:
@@ -277,13 +296,16 @@ def _read_output(path: str, task: int, position: int, size: int) -> Output:
 
 
 def output(
-    database: Database, path: str, job: int, cursor: tuple[int, int], last_task: int
+    database: Database, path: str, job: int, cursor: tuple[int, int], last_task: int, since: int
 ) -> tuple[list[tuple[int, int, int, bytes]], tuple[int, int]]:
-    """Task, attempt, stream and data of the output after `cursor`, in task order; and the next cursor."""
+    """Task, attempt, stream and data of the output after `cursor`, in task order; and the next cursor.
+
+    What lies in the feed before the position `since` is left out.
+    """
     rows = database.sql.execute(
         """SELECT task, position, size FROM output WHERE job = ? AND (task, position) > (?, ?) AND task <= ?
-        AND stream <= ? ORDER BY task, position LIMIT 4096""",
-        [job, *cursor, last_task, STDERR],
+        AND stream <= ? AND position >= ? ORDER BY task, position LIMIT 4096""",
+        [job, *cursor, last_task, STDERR, since],
     ).fetchall()
     pieces, total = [], 0
     for task, position, size in rows:

@@ -9,6 +9,7 @@ from jobmesh.controller.database import Database, SavedJob
 from jobmesh.controller.journal import Journal
 from jobmesh.controller.model import Job
 from jobmesh.controller.requests import Request
+from jobmesh.controller.store import Transient
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.tasks import Profile
 
@@ -50,6 +51,12 @@ class Lookups(Request):
     def results(self, job: int, first: int = 0, last: int = LAST_TASK) -> None:
         self._read(lambda database: accounts.results(database, job, first, last), self._reply)
 
+    def reruns(self, job: int) -> None:
+        if type(store := self._controller.store) is Transient:
+            self._reply(history.rerun_view(store.reruns.get(job, {})))
+        else:
+            self._read(lambda database: history.reruns(database, job), self._reply)
+
     def refusal(self, profile: Annotated[tuple[Any, ...], Profile]) -> None:
         self._reply(accounts.refusal(self._controller.core, Profile(*profile)))
 
@@ -67,23 +74,42 @@ class Lookups(Request):
         else:
             self._read(lambda database: history.verdict(database, job), then)
 
-    def output(self, job: int, cursor: tuple[int, int], last: int = LAST_TASK, follow: bool = False) -> None:
-        """Answers with pieces and the next cursor. No pieces means the end, which `follow` waits for."""
+    def round(self, job: int) -> None:
+        """How often the job has been retried."""
+        self._read(lambda database: history.known_job(database, job).round, self._reply)
+
+    def output(
+        self,
+        job: int,
+        cursor: tuple[int, int],
+        last: int = LAST_TASK,
+        follow: bool = False,
+        since: int = 0,
+        round: int | None = None,
+    ) -> None:
+        """Answers with pieces and the next cursor. No pieces means the end, which `follow` waits for.
+
+        Given a `round`, it adds the job's own and the length of its feed, and gives no pieces unless the two agree.
+        """
         live, journal = self._scheduler.jobs.get(job), self._journal
         frontier = _first_unfinished(live, cursor[0]) if live is not None and follow else LAST_TASK
         seen = journal.feed(job).end if live is not None else 0
 
         def query(database: Database) -> object:
-            history.known_job(database, job)
-            return history.output(database, journal.path(job, "feed"), job, cursor, min(last, frontier))
+            row, path = history.known_job(database, job), journal.path(job, "feed")
+            if round not in (None, row.round):
+                return [], cursor, row.round, row.feed
+            page = history.output(database, path, job, cursor, min(last, frontier), since)
+            return page if round is None else (*page, row.round, row.feed)
 
         def again() -> None:
-            self.serve("output", {"job": job, "cursor": cursor, "last": last, "follow": follow})
+            place = {"cursor": cursor, "last": last, "since": since, "round": round}
+            self.serve("output", {"job": job, "follow": follow, **place})
 
-        def then(page: tuple[list[object], object]) -> None:
+        def then(page: tuple[Any, ...]) -> None:
             if follow and journal.trouble:  # Tasks that have ended may have output that the page lacks.
                 journal.after_commit(again)
-            elif page[0] or frontier > last or frontier == LAST_TASK:
+            elif page[0] or (round is not None and page[2] != round) or frontier > last or frontier == LAST_TASK:
                 self._reply(page)
             elif job in self._scheduler.jobs and journal.feed(job).committed <= seen:
                 self._attend(job)
@@ -113,6 +139,12 @@ class Lookups(Request):
             self._confirm(count)
 
         self._read(lambda database: database.load(history.known_job(database, job)), then)
+
+    def evict(self, job: int, blob: int) -> None:
+        """Has the nodes delete a blob that is stored for a retry. After a retry they may be using it again."""
+        if (live := self._scheduler.jobs.get(job)) is not None and not live.round:
+            self._scheduler.release(live, blob)
+        self._reply()
 
     def forget(self, jobs: Sequence[int] | None = None) -> None:
         """With no jobs named, all that have finished."""

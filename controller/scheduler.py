@@ -83,7 +83,7 @@ class Scheduler:
             job.total += len(family.unborn)
             self.queue.file(self.queue.main_line(family))
         elif isinstance(step, o.Drop):
-            self._release(job, step.blob)
+            self.release(job, step.blob)
         elif isinstance(step, o.Seal):
             self.seal(job)
 
@@ -457,7 +457,7 @@ class Scheduler:
             self.tell_of_benchings()
         finished = o.Finished(job.id, job.succeeded, job.failed, job.cancelled, job.reason, job.round)
         self.ledger.publish(job, finished)
-        self._release(job, None)
+        self.release(job, None)
         for node in job.nodes:
             node.known.difference_update(job.families.values())
         if job.cancelled or job.failed:
@@ -465,7 +465,8 @@ class Scheduler:
         for callback in self.on_finished:
             callback(job)
 
-    def _release(self, job: Job, blob: int | None) -> None:
+    def release(self, job: Job, blob: int | None) -> None:
+        """Has the nodes delete their copies of the blob, or with none all that they keep for the job."""
         for node in job.nodes:
             if node.up and node.peer:
                 node.peer.send(m.Release(job.id, blob))

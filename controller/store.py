@@ -8,13 +8,13 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol
 
-from jobmesh.controller.model import Job, Ledger, Node, Task
+from jobmesh.controller.model import RUNNING, Job, Ledger, Node, Task
 from jobmesh.protocols import orders as o
 from jobmesh.protocols.codec import Message
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import BlobData, NoBlob
 from jobmesh.protocols.spool import CHUNK_BYTES, Spool, spool_failure
-from jobmesh.protocols.tasks import Result
+from jobmesh.protocols.tasks import LOST, Result
 
 
 class Follower(Protocol):
@@ -80,6 +80,8 @@ class Transient:
         self._lent: dict[int, dict[int, o.Lend]] = {}
         self._follower: Follower | None = None
         self._events: list[Message] = []
+        self._lost: dict[tuple[int, int], bool] = {}  # by job and task: whether a lost attempt had started
+        self.reruns: dict[int, dict[int, bool]] = {}  # the same, of the tasks that have had another attempt since
 
     def new_job_id(self) -> int:
         self._last_job += 1
@@ -134,7 +136,15 @@ class Transient:
     unassigned = assigned
 
     def ended(self, task: Task, result: Result, charge: int, final: bool) -> None:
-        pass
+        if not self._lost and result.outcome != LOST:
+            return
+        job, key = task.family.job.id, (task.family.job.id, task.number)
+        if key in self._lost and task.node is not None:
+            self.reruns.setdefault(job, {})[task.number] = self._lost[key]
+        if final:
+            self._lost.pop(key, None)
+        elif result.outcome == LOST:
+            self._lost[key] = self._lost.get(key, False) or task.state is RUNNING
 
     def reopened(self, job: Job, numbers: Sequence[int]) -> None:
         pass

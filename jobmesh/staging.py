@@ -16,7 +16,7 @@ from jobmesh.protocols.messages import Output
 from jobmesh.protocols.parcels import Item, Parcel, Receiver, describe, survey
 from jobmesh.protocols.presence import kernel_id
 from jobmesh.protocols.staging import Anchor, Staging, Transfer, resolve
-from jobmesh.protocols.tasks import BROKEN, INLINE_BYTES, Command, Result
+from jobmesh.protocols.tasks import BROKEN, CANCELLED, INLINE_BYTES, Command, Result
 
 _DROPPED_TOGETHER = 64  # small blobs: a message to the nodes for each would cost more than sending it did
 _Source = tuple[bytes, bytes]  # a real path and its version
@@ -52,14 +52,21 @@ class Stager:
         cleanup: bool = False,
         make_cwd: bool = False,
         scratch: bool = False,
+        for_retries: bool = False,
     ) -> None:
-        """`base` files go to each node once. `scratch` says that no two tasks have one directory."""
+        """`base` files go to each node once. `scratch` says that no two tasks have one directory.
+
+        With `for_retries`, the controller keeps the inputs of a task that fails, and `reopen` may follow its end.
+        """
         self._job = job
         self._plain = Staging((), (), kernel_id(), b"", cleanup, make_cwd, scratch)
         self._lock = threading.Lock()
         self._tasks: dict[int, Staged] = {}
         self._blobs: dict[_Source, int] = {}
         self._spent: list[int] = []
+        self._for_retries = for_retries
+        self._failed: dict[int, Staged] = {}
+        self._kept: set[int] = set()  # the blobs that those need
         self._users: Counter[_Source] = Counter()
         self._base = tuple(self._offer(*_ends(path), Staged())._replace(base=True) for path in base)
 
@@ -131,6 +138,12 @@ class Stager:
             staged.discard()
             staged.failure, staged.returned = "", 0
 
+    def reopen(self, task: int) -> None:
+        """For a task that has failed, and is retried."""
+        if failed := self._failed.pop(task, None):
+            staged = self._tasks[task] = Staged()
+            staged.destinations = failed.destinations
+
     def _send_receipts(self, staged: Staged) -> None:
         for receipt in staged.receiver.receipts if staged.receiver else ():
             self._job.drop(receipt)
@@ -160,6 +173,9 @@ class Stager:
         finally:
             staged.discard()
         with self._lock:
+            if self._for_retries and not result.succeeded and result.outcome != CANCELLED:
+                self._failed[result.task] = staged
+                self._kept.update(self._blobs[source] for source in staged.sources if source in self._blobs)
             for source in staged.sources:
                 self._users[source] -= 1
                 if not self._users[source]:
@@ -167,7 +183,8 @@ class Stager:
                     self._spent += [self._blobs.pop(source)] if source in self._blobs else []
             if len(self._spent) >= _DROPPED_TOGETHER or staged.sent > INLINE_BYTES:
                 while self._spent:
-                    self._job.drop(self._spent.pop())
+                    blob = self._spent.pop()
+                    self._job.drop(blob, keep=blob in self._kept)
         if not staged.failure:
             return result
         if staged.returned:

@@ -16,6 +16,7 @@ from jobmesh.batch.script import Script, read_script
 from jobmesh.batch.variables import INSIDE_JOB
 from jobmesh.cli import say
 from jobmesh.cli.interrupts import Interrupts
+from jobmesh.cli.reruns import remark_on_job
 from jobmesh.controller.client import Client, JobHandle
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.tasks import EXITED
@@ -90,6 +91,8 @@ def _wait(client: Client, handle: JobHandle, request: Request) -> int:
         raise
     if interrupts and interrupts.status:
         return interrupts.status
+    if remark := remark_on_job(view):
+        say(f"job {job}: {remark}")
     if view["state"] == "succeeded":
         return 0
     status, reasons = 1, [f"job {job}: {view['why']}"] if view["why"] else []

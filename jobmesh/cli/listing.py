@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 from jobmesh.cli import say
 from jobmesh.cli.options import Parser, add_controller_option, job_and_task, open_standing, whole_number
+from jobmesh.cli.reruns import remark_on_job
 from jobmesh.cli.tables import (
     duration,
     moment,
@@ -62,7 +63,8 @@ def jobs(arguments: list[str]) -> int:
 
 def _job_row(job: dict[str, Any]) -> list[object]:
     counts = [job[count] for count in ("total", "running", "succeeded", "failed")]
-    return [job["id"], shorten(job["name"], 32), job["state"], *counts, moment(job["submitted"]), job["why"]]
+    why = "; ".join(filter(None, [job["why"], remark_on_job(job, most=10)]))
+    return [job["id"], shorten(job["name"], 32), job["state"], *counts, moment(job["submitted"]), why]
 
 
 def show(arguments: list[str]) -> int:

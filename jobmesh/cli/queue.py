@@ -1,13 +1,19 @@
 """The commands that follow and change a standing controller's jobs."""
 
+from collections.abc import Iterator
+from typing import Any
+
 from jobmesh.cli import say
 from jobmesh.cli.options import Parser, add_controller_option, job_and_task, open_standing, whole_number
+from jobmesh.cli.reruns import remark_on_job
 from jobmesh.cli.streams import write_all
 from jobmesh.cli.tables import printable
 from jobmesh.controller.client import Client
 from jobmesh.protocols.errors import JobmeshError
 
 MOST_FAILURES_COUNTED = 101
+
+Piece = tuple[int, int, int, bytes]  # task, attempt, stream and data
 
 
 def _check_task(client: Client, job: int, task: int) -> None:
@@ -34,22 +40,44 @@ def logs(arguments: list[str]) -> int:
     add_controller_option(parser)
     options = parser.parse_args(arguments)
     job, task = options.job
-    only = {} if task is None else {"last": task}
-    cursor, showing = (task or 0, -1), (-1, 0)
+    stretch = {"cursor": (0, -1)} if task is None else {"cursor": (task, -1), "last": task}
+    read, showing = _followed_output if options.follow else _stored_output, (-1, 0)
     with open_standing(options) as client:
         if task is not None:
             _check_task(client, job, task)
-        while True:
-            pieces, cursor = client.ask("output", job=job, cursor=cursor, follow=options.follow, **only)
-            if not pieces:
-                if showing[0] < 0:
-                    _point_to_files(client, job, task)
-                return 0
-            for number, attempt, stream, data in pieces:
-                if number == showing[0] and attempt != showing[1]:
-                    say(f"task {number} was restarted, and its output begins again")
-                showing = number, attempt
-                write_all(stream, data)
+        for (number, attempt, stream, data), is_late in read(client, job, stretch):
+            if (number, attempt) != showing and (number == showing[0] or is_late):
+                say(f"task {number} was restarted, and its output begins again")
+            showing = number, attempt
+            write_all(stream, data)
+        if showing[0] < 0:
+            _point_to_files(client, job, task)
+    return 0
+
+
+def _stored_output(client: Client, job: int, stretch: dict[str, Any]) -> Iterator[tuple[Piece, bool]]:
+    while True:
+        pieces, stretch["cursor"] = client.ask("output", job=job, **stretch)
+        if not pieces:
+            return
+        yield from ((piece, False) for piece in pieces)
+
+
+def _followed_output(client: Client, job: int, whole: dict[str, Any]) -> Iterator[tuple[Piece, bool]]:
+    """Each piece, and whether it is out of turn: after a retry, this goes back for the tasks that it has passed."""
+    round, stored = client.ask("round", job=job), 0
+    stretches = [dict(whole)]
+    while stretches:
+        stretch = stretches[-1]
+        pieces, stretch["cursor"], now, length = client.ask("output", job=job, follow=True, round=round, **stretch)
+        if now != round:
+            stretches.append({"cursor": whole["cursor"], "last": stretch["cursor"][0] - 1, "since": stored})
+            round = now
+            continue
+        stored = length
+        yield from ((piece, len(stretches) > 1) for piece in pieces)
+        if not pieces:
+            stretches.pop()
 
 
 def wait(arguments: list[str]) -> int:
@@ -66,6 +94,8 @@ def wait(arguments: list[str]) -> int:
     with open_standing(options) as client:
         for job in options.jobs:
             view = client.ask("wait", job=job)
+            if remark := remark_on_job(view):
+                say(f"job {job}: {remark}")
             unsuccessful = view["failed"] + view["cancelled"]
             status = min(unsuccessful, MOST_FAILURES_COUNTED) if view["origin"] == "run" else view["code"]
             statuses.append(status or int(view["state"] != "succeeded"))

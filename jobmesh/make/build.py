@@ -10,6 +10,7 @@ from jobmesh.cli import USAGE_STATUS, say
 from jobmesh.cli.grouping import Grouper
 from jobmesh.cli.interrupts import Interrupts
 from jobmesh.cli.progress import Progress
+from jobmesh.cli.reruns import ask_for_reruns, remark_on_names
 from jobmesh.cli.streams import write_all
 from jobmesh.controller.client import Client, JobHandle
 from jobmesh.make import files
@@ -39,7 +40,8 @@ class Build:
         self._tidier = Tidier(work.records)
         self._attempted: list[Claim] = []
         self._events: deque[Message] = deque()
-        self._interrupts = Interrupts(job)
+        self._interrupts = Interrupts(job, client.wake if job.is_standing else None)
+        self._has_restarts = False
 
     def run(self) -> int:
         interrupts = self._interrupts
@@ -51,12 +53,17 @@ class Build:
             except (JobmeshError, OSError) as error:
                 if self._client.failure or (self._job.refusal and not self._job.id):
                     raise
+                if interrupts.explains_failure():
+                    finished = None
+                    break
                 # The tasks must stop, and their targets be put right, whatever has become of our output.
                 if not interrupts.status:
                     self._progress = None
                     if not isinstance(error, BrokenPipeError):
                         say(str(error))
                     interrupts.stop(141 if isinstance(error, BrokenPipeError) else USAGE_STATUS)
+        if finished is None:  # The journal stays open, and the next build takes over what the tasks have made.
+            return interrupts.leave_running(self._client, lambda: self._submitter.sealed)
         self._work.journal.close(self._attempted)
         return self._conclude(finished)
 
@@ -68,9 +75,10 @@ class Build:
             self._failed += 1
             self._say(submitter.refused.pop(0))
 
-    def _follow(self) -> o.Finished:
+    def _follow(self) -> o.Finished | None:
+        """None after a logout."""
         progress = self._progress
-        while True:
+        while not self._interrupts.hung_up:
             if not self._events:
                 self._events += self._client.next_events(progress.interval if progress else None)
             while self._events:
@@ -81,6 +89,7 @@ class Build:
                     self._grouper.add(event)
                 elif isinstance(event, o.Restarted):
                     self._grouper.void(event.task)
+                    self._has_restarts = True
                     self._say(f"{shown(self._submitter.sent[event.task - 1].name)} starts again: {event.reason}")
                 elif isinstance(event, o.Notice):
                     self._say(event.text)
@@ -92,6 +101,7 @@ class Build:
             if progress:
                 self._count(progress)
                 progress.update()
+        return None
 
     def _count(self, progress: Progress) -> None:
         progress.total, progress.failed = len(self._work.plan.targets), self._failed
@@ -175,6 +185,12 @@ class Build:
             self._progress.clear()
         say(text)
 
+    def _tell_of_reruns(self) -> None:
+        sent, reruns = self._submitter.sent, ask_for_reruns(self._client, self._job)
+        certain, possible = ([shown(sent[task - 1].name) for task in tasks] for tasks in reruns)
+        if certain or possible:
+            say(remark_on_names(certain, possible))
+
     def _conclude(self, finished: o.Finished) -> int:
         total, status = len(self._work.plan.targets), self._interrupts.status
         if self._progress:
@@ -182,6 +198,8 @@ class Build:
             self._progress.finish()
         if remark := self._tidier.remark():
             say(remark)
+        if self._has_restarts:
+            self._tell_of_reruns()
         if self._made == total:
             return status
         if finished.reason and not status:

@@ -68,7 +68,7 @@ class Submitter:
         commonest = Counter(file.rule for file in steps).most_common(_MOST_LABELS + 1)
         least = commonest[-1][1] if len(commonest) > _MOST_LABELS else 0
         self._labels = {rule: shown(rule.pattern.text) for rule, count in commonest if rule and count > least}
-        self._sealed = False
+        self.sealed = False
 
     def succeeded(self, file: File) -> None:
         if self._late:
@@ -84,8 +84,8 @@ class Submitter:
                 self.refused.append(str(error))
             else:
                 self._unblock(file, late=False)
-        if not self._sealed and len(self.sent) in (ended, len(self._ranks)):
-            self._sealed = True
+        if not self.sealed and len(self.sent) in (ended, len(self._ranks)):
+            self.sealed = True
             self._job.seal()
 
     def _unblock(self, file: File, late: bool) -> None:

@@ -2,14 +2,16 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING
 
 from jobmesh.cli import USAGE_STATUS, say
 from jobmesh.cli.grouping import overflow_folder
+from jobmesh.cli.interrupts import Interrupts
 from jobmesh.cli.options import is_standing, open_client
+from jobmesh.cli.reruns import ask_for_reruns, remark_on_tasks
 from jobmesh.controller.client import Client, JobHandle
 from jobmesh.controller.embed import count_slots
 from jobmesh.protocols.errors import JobmeshError
@@ -29,6 +31,7 @@ from jobmesh.run.rows import Row
 from jobmesh.run.watcher import Watcher
 
 if TYPE_CHECKING:
+    from jobmesh.run.earlier_runs import RunRecord
     from jobmesh.run.resume import PastLog
 
 # How long nodes have to answer before -m and -X count their slots, and before --onall goes on without them.
@@ -44,9 +47,21 @@ def main(arguments: list[str]) -> int:
         os.environ["TMPDIR"] = os.path.abspath(options.tmpdir)
     run = Run(options)
     if options.dry_run:
+        run.read_log()
         return run.print_commands()
-    every_node = options.onall or options.nonall
-    with open_client(options, slots="" if every_node else options.jobs, ssh=options.ssh) as client:
+    settings = {"slots": "" if options.onall or options.nonall else options.jobs, "ssh": options.ssh}
+    if not (options.joblog or options.results):
+        return _carry_out(run, options, settings)
+    from jobmesh.run.earlier_runs import RunRecord
+
+    with RunRecord(options) as run.record:
+        run.record.wait_for_others()
+        run.read_log()
+        return _carry_out(run, options, {**settings, **run.record.settings()})
+
+
+def _carry_out(run: "Run", options: Options, settings: Mapping[str, object]) -> int:
+    with open_client(options, **settings) as client:
         nodes.check_groups(client, run.groups, SPREAD_WAIT_SECONDS)
         if options.detach:
             return run.detach(client)
@@ -64,10 +79,15 @@ class Run:
         self._files = Files(options, self._plan)
         self._profile = self._files.adjust(surroundings.profile(options, self.groups))
         self._every_node = options.onall or options.nonall
+        self._needs_client = bool(options.halt or options.returns)
         self._unreached = 0
         self._skipped = 0  # as done already
         self._read_ahead: ReadAhead[Row] | None = None
         self._past: PastLog | None = None
+        self.record: RunRecord | None = None
+
+    def read_log(self) -> None:
+        options = self._options
         if options.resume and options.joblog:
             from jobmesh.run.resume import read_log
 
@@ -155,10 +175,12 @@ class Run:
             limit_per_node=per_node,
             delay=options.delay,
             hold_after=(halt.counted, halt.count) if halt else None,
-            attached=bool(halt or options.returns),
+            attached=self._needs_client,
         )
         job = client.open(spec, follow=not options.detach)
         try:
+            if self.record and job.is_standing:
+                self.record.note_job(job.wait_until_stored())
             self._files.start(job)
         except JobmeshError:
             job.cancel()
@@ -169,7 +191,8 @@ class Run:
 
     def detach(self, client: Client) -> int:
         job, feeder = self._open(client, None)
-        feeder.run(self._tasks(lambda: self._slots(client), count=False), watched=False)
+        feeder.watched = False
+        feeder.run(self._tasks(lambda: self._slots(client), count=False))
         id = job.wait_until_stored()
         why = client.ask("notices", job=id)
         print(id)
@@ -205,7 +228,8 @@ class Run:
 
             meter = Meter(lambda: self._total(feeder), by_node=options.progress)
         outlet = Outlet(meter.bar.clear) if meter else Outlet()
-        reporter = Reporter(options, self._plan, feeder, outlet)
+        one_slot = job.is_standing and nodes.has_one_slot(client, options, self.groups)
+        reporter = Reporter(options, self._plan, feeder, outlet, one_slot)
         watcher = Watcher(client, job, feeder, reporter, outlet)
         watcher.bypasses = Bypasses(overflow, reporter.output) if bypass else None
         watcher.meter, watcher.halt = meter, halt
@@ -213,8 +237,20 @@ class Run:
             watcher.median = MedianLimit(options.timeout.times_median)
         if options.jobs_file:
             watcher.slots_file = SlotsFile(options.jobs_file, options.jobs, partial(self._change_slots, client, job))
-        threading.Thread(target=feeder.run, args=[tasks, True], daemon=True).start()
-        return self._conclude(watcher.watch(), watcher, feeder)
+        outlives_logout = job.is_standing and not self._needs_client
+        interrupts = Interrupts(job, client.wake if outlives_logout else None)
+        if outlives_logout and self._plan.reads_stream:
+            # A logout ends the writer of our input too. Only the thread that hears HUP can tell that from its end.
+            feeder.on_stop = client.wake
+        threading.Thread(target=feeder.run, args=[tasks], daemon=True).start()
+        cut_short = watcher.watch(interrupts)
+        if interrupts.hung_up and watcher.finished is None:
+            return interrupts.leave_running(client, partial(feeder.hand_over, self._plan.reads_stream))
+        if watcher.finished and (seqs := watcher.restarted):
+            certain, possible = ([seqs.get(task, task) for task in tasks] for tasks in ask_for_reruns(client, job))
+            if certain or possible:
+                say(remark_on_tasks(certain, possible))
+        return self._conclude(cut_short, watcher, feeder)
 
     def _total(self, feeder: Feeder) -> int:
         if self._read_ahead is None or feeder.exhausted:
@@ -223,6 +259,9 @@ class Run:
 
     def _conclude(self, cut_short: int, watcher: Watcher, feeder: Feeder) -> int:
         finished, halt = watcher.finished, watcher.halt
+        # A cancelled task that must not run twice may be running still, on a node that is silent.
+        if self.record and finished and not (finished.cancelled and self._options.no_requeue):
+            self.record.has_tasks = False
         if finished is None or cut_short:
             return cut_short
         for text in filter(None, [*self._remarks(), feeder.error, "" if halt and halt.reached else finished.reason]):
@@ -232,7 +271,7 @@ class Run:
         if halt and (halt.reached or not finished.cancelled):
             return halt.status() or self._unreached
         failed_tasks = finished.failed + finished.cancelled + watcher.failed_here
-        failures = len(watcher.failed_nodes) if self._every_node else failed_tasks
+        failures = len({*watcher.failed_on.values()}) if self._every_node else failed_tasks
         return min(failures + self._unreached, MOST_FAILURES_COUNTED)
 
 

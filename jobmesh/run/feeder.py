@@ -49,8 +49,11 @@ class Feeder:
         self._adding = threading.Lock()
         self._closed = self._sealed = False
         self._ended = 0
+        self.watched = True
+        self.stopped = threading.Event()  # `run` has returned
+        self.on_stop: Callable[[], object] = self.seal
 
-    def run(self, tasks: Iterable[Task], watched: bool) -> None:
+    def run(self, tasks: Iterable[Task]) -> None:
         try:
             for task in tasks:
                 number = self.added + 1 if self.renumber else task.seq
@@ -58,17 +61,18 @@ class Feeder:
                 with self._adding:
                     if self._closed:
                         return
-                    if watched:
+                    if self.watched:
                         self._remember(number, task, len(payload))
                     else:
                         self._on_end.clear()
                         self._blobs.clear()
                     self.added += 1
                     self._job.add(number, profile, payload, blobs)
-                if self._weight_added - self._weight_gone > WINDOW_BYTES or len(self.tasks) > MOST_UNPRINTED:
+                if not self.watched:
+                    if self.added % (10_000 if task.stdin is None else 100) == 0:
+                        self._job.wait_until_stored()
+                elif self._weight_added - self._weight_gone > WINDOW_BYTES or len(self.tasks) > MOST_UNPRINTED:
                     self._wait_for_room()
-                elif not watched and self.added % (10_000 if task.stdin is None else 100) == 0:
-                    self._job.wait_until_stored()
             self.exhausted = True
         except JobmeshError as error:
             self.error = str(error)
@@ -77,7 +81,24 @@ class Feeder:
         finally:
             if not self.exhausted and not self._closed:
                 self.error = self.error or "the input could not be read to its end"
+            self.stopped.set()
+            self.on_stop()
+
+    def hand_over(self, is_stream: bool) -> bool:
+        """For a job that is to run on unwatched: adds the rest of the input, and says whether the job is whole.
+
+        A stream is left where it is, and the job unsealed, so that the controller closes it as incomplete.
+        """
+        if is_stream:
+            with self._adding:
+                is_whole, self._closed, self._sealed = self._sealed, True, True
+            return is_whole
+        self.watched = False
+        self._room.set()
+        self.stopped.wait()
+        if self.exhausted:
             self.seal()
+        return self.exhausted
 
     def _compose(self, number: int, task: Task) -> tuple[int, bytes, tuple[int, ...]]:
         command = Command(_TELL_SLOT + task.line, notes=True) if self.tell_slots else Command(task.line)
@@ -137,22 +158,27 @@ class Feeder:
 
     def _wait_for_room(self) -> None:
         self._room.clear()
-        if not self._has_room():
+        if self.watched and not self._has_room():
             self._room.wait()
 
     def started(self, numbers: Iterable[int]) -> None:
         for number in numbers:
             self._weight_gone += self._weights.pop(number, 0)
 
-    def ended(self, number: int) -> None:
+    def ended(self, number: int, may_be_retried: bool) -> None:
         self._weight_gone += self._weights.pop(number, 0)
         if number in self._on_end:
             self._on_end.pop(number)()
         if number in self._blobs:
-            self._job.drop(self._blobs.pop(number))
+            self._job.drop(self._blobs.pop(number), keep=may_be_retried)
         self._ended += 1
         if self._files.gives_receipts:
             self._seal_if_due()
+
+    def reopen(self, number: int, task: Task, sent: int) -> None:
+        """For a task that has ended, and runs again."""
+        self.tasks[number], self.sent[number] = task, sent
+        self._ended -= 1
 
     def wake(self) -> None:
         if self._has_room():

@@ -52,6 +52,7 @@ class Files:
                 cleanup=options.cleanup,
                 make_cwd=bool(options.workdir),
                 scratch=options.workdir == FRESH,
+                for_retries=job.is_standing,
             )
 
     def stage(self, number: int, task: Task, command: Command) -> tuple[Command, tuple[int, ...]]:

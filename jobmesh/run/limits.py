@@ -45,6 +45,11 @@ class Halt:
             self._status = self.status()
         return True
 
+    def forgive(self) -> None:
+        """A task that was counted as failed runs again."""
+        self._failed -= 1
+        self._seen -= self.rule.kind != "success"
+
     def status(self) -> int:
         if self._status is not None:
             return self._status

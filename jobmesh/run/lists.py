@@ -3,6 +3,7 @@
 import codecs
 import os
 import re
+import stat
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
@@ -15,9 +16,10 @@ Entry = bytes | None  # None stands for a blank line
 
 
 class Source:
-    def __init__(self, name: str, entries: Iterator[Entry], paired: bool) -> None:
+    def __init__(self, name: str, entries: Iterator[Entry], paired: bool, is_stream: bool = False) -> None:
         self.name, self.entries = name, entries
         self.paired = paired  # with the source before it
+        self.is_stream = is_stream  # so that it may be endless, or end only because its writer was killed
 
 
 def file_source(path: str, delimiter: bytes | None, paired: bool = False, is_table: bool = False) -> Source:
@@ -29,7 +31,11 @@ def file_source(path: str, delimiter: bytes | None, paired: bool = False, is_tab
     blocks: Iterator[bytes] = iter(partial(read_block, descriptor, name, _READ_BYTES), b"")
     if is_table and delimiter is None:
         blocks = _with_line_feeds(blocks)
-    return Source(name, _entries(blocks, name, delimiter), paired)
+    return Source(name, _entries(blocks, name, delimiter), paired, is_stream(descriptor))
+
+
+def is_stream(descriptor: int) -> bool:
+    return not stat.S_ISREG(os.fstat(descriptor).st_mode)
 
 
 def word_source(words: Sequence[bytes], delimiter: bytes | None, paired: bool) -> Source:

@@ -33,6 +33,13 @@ class Meter:
             self._failed[result.node] += not result.succeeded
             self._seconds[result.node] = self._seconds.get(result.node, 0.0) + result.seconds
 
+    def reopened(self, failure: Result) -> None:
+        self.bar.done -= 1
+        self.bar.failed -= 1
+        self._done[failure.node] -= 1
+        self._failed[failure.node] -= 1
+        self._seconds[failure.node] -= failure.seconds
+
     def update(self, last: bool) -> None:
         self.bar.total = max(self._total(), self.bar.done)
         if last:

@@ -67,6 +67,16 @@ def is_serial(options: Options) -> bool:
     return bool(is_known) and not others and first.reach != "slurm" and guess_slots(options) == 1
 
 
+def has_one_slot(client: Client, options: Options, groups: tuple[str, ...]) -> bool:
+    """Whether a standing controller, with the nodes that it has now, runs one of these tasks at a time."""
+    slots = [view["slots"] for view in settled_nodes(client, groups, 0.0)]
+    return slots == [1] or (len(slots) <= 1 and is_one_per_node(options))
+
+
+def is_one_per_node(options: Options) -> bool:
+    return bool(options.jobs) and not options.jobs_file and count_slots(options.jobs, local_cpus()) == 1
+
+
 def uses_ssh(options: Options) -> bool:
     return any(spec.reach == "ssh" for spec in parse_nodes(options.nodes))
 

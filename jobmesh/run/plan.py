@@ -10,7 +10,7 @@ from jobmesh.cli import say
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.quoting import is_outside_quotes, quoters
 from jobmesh.run.batches import batches
-from jobmesh.run.lists import file_source, read_block
+from jobmesh.run.lists import file_source, is_stream, read_block
 from jobmesh.run.options import Options
 from jobmesh.run.rows import Row, Rows, named_files, open_sources
 from jobmesh.run.tables import is_table
@@ -54,7 +54,10 @@ class Plan:
             say("reading the input from the terminal, since there is no ::: or ::::; Ctrl-D ends it")
         self.rows: Rows | None = None
         if not without_values and options.resume != "logged":
-            self.rows = Rows(sources or [file_source("-", options.delimiter, is_table=is_table(options))], options)
+            sources = sources or [file_source("-", options.delimiter, is_table=is_table(options))]
+            self.rows = Rows(sources, options)
+        self.reads_stream = any(source.is_stream for source in sources)
+        self.reads_stream |= options.pipe and not options.pipepart and is_stream(0)
         self.syntax = Syntax(
             os.fsencode(options.replace),
             _as_spelled(self.rows.names, b" ".join(self.words)) if self.rows else (),

@@ -1,15 +1,17 @@
 """What the user gets of each task, in the right order: its output, its row in the log, its results."""
 
 import os
+from bisect import insort
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
+from jobmesh.cli.options import is_standing
 from jobmesh.protocols.messages import Output
 from jobmesh.protocols.tasks import CANCELLED, FILES, NOTES, STDERR, STDOUT, Result
 from jobmesh.run.feeder import Feeder
 from jobmesh.run.joblog import JobLog, Record, status_and_signal
-from jobmesh.run.nodes import host, is_serial
+from jobmesh.run.nodes import host, is_one_per_node, is_serial
 from jobmesh.run.options import Options
 from jobmesh.run.plan import Plan, Task, shown
 from jobmesh.run.printer import Outlet, Printer
@@ -40,8 +42,8 @@ def results_store(options: Options, plan: Plan, outlet: Outlet) -> "ResultFiles 
 
 
 class Reporter:
-    def __init__(self, options: Options, plan: Plan, feeder: Feeder, outlet: Outlet) -> None:
-        """Opens the log and the results."""
+    def __init__(self, options: Options, plan: Plan, feeder: Feeder, outlet: Outlet, one_slot: bool = False) -> None:
+        """Opens the log and the results. `one_slot` is for a standing controller that has no more."""
         self.drop_cancelled = False  # whether the output of a task that was stopped is left out
         self._feeder, self._outlet, self._stager = feeder, outlet, feeder.stager
         tag = tagger(options, plan)
@@ -52,9 +54,11 @@ class Reporter:
         self._recording = bool(self._log or self._results)
         grouping = "task" if self._results else options.grouping
         self._printer = Printer(outlet, grouping, tag and (lambda n: tag(feeder.tasks[n], self._slots.get(n, b""))))
-        in_order = options.keep_order or ((options.onall or options.nonall) and grouping == "task")
+        # Who gives -j1 to a standing controller need not know how many nodes it has.
+        implied = options.onall or options.nonall or (is_standing(options) and is_one_per_node(options))
+        in_order = options.keep_order or (implied and grouping == "task")
         # On one slot, the end of a task's long output may still be on its way when the next task's arrives.
-        self._serial = is_serial(options)
+        self._serial = one_slot or is_serial(options)
         in_order = (in_order and grouping != "none") or self._serial
         self._order = feeder.order = deque[int]() if in_order else None
         self._waiting: dict[int, Result] = {}  # for their turn
@@ -112,6 +116,17 @@ class Reporter:
             self._outlet.say(
                 f"task {self._feeder.tasks[task].seq} starts again, and its output so far is void: {reason}"
             )
+
+    def reopen(self, number: int) -> None:
+        """For a task that has failed, and runs again. If its turn has passed, it goes next."""
+        if self._stager:
+            self._stager.reopen(number)
+        if self._waiting.pop(number, None):
+            self._printer.void(number)
+        elif self._order is not None:
+            insort(self._order, number, lo=min(1, len(self._order)))
+        for noted in (self._slots, self._received, self._announced):
+            noted.pop(number, None)
 
     def collect(self, result: Result) -> Result:
         """Puts the files that came back in place. If that fails, so has the task."""

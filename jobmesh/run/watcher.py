@@ -2,10 +2,10 @@
 
 import math
 import time
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from jobmesh.cli import USAGE_STATUS
-from jobmesh.cli.interrupts import Interrupts
+from jobmesh.cli.interrupts import HANG_UP_STATUS, Interrupts
 from jobmesh.controller.client import Client, JobHandle
 from jobmesh.protocols import orders as o
 from jobmesh.protocols.codec import Message
@@ -15,7 +15,7 @@ from jobmesh.protocols.tasks import CANCELLED, STDERR, TIMED_OUT, Result
 from jobmesh.run.bypass import Bypasses
 from jobmesh.run.feeder import Feeder
 from jobmesh.run.limits import Halt, MedianLimit, SlotsFile
-from jobmesh.run.plan import shown
+from jobmesh.run.plan import Task, shown
 from jobmesh.run.printer import Outlet, readable
 from jobmesh.run.reporter import Reporter
 
@@ -26,6 +26,12 @@ CLOSED_PIPE_STATUS = 141
 REREAD_SECONDS = 1.0
 
 
+class _Failure(NamedTuple):
+    task: Task
+    result: Result
+    sent: int  # bytes of stdin
+
+
 class Watcher:
     def __init__(self, client: Client, job: JobHandle, feeder: Feeder, reporter: Reporter, outlet: Outlet) -> None:
         self.meter: Meter | None = None
@@ -33,20 +39,29 @@ class Watcher:
         self.median: MedianLimit | None = None
         self.slots_file: SlotsFile | None = None
         self.bypasses: Bypasses | None = None
-        self.failed_nodes: set[str] = set()
+        self.failed_on: dict[int, str] = {}  # by task, for those that had a node of their own
+        self.restarted: dict[int, int] = {}  # the number that the user knows each by
         self.failed_here = 0  # tasks that the controller counts as successes, and whose files could not be kept
         self.finished: o.Finished | None = None
         self._client, self._job = client, job
         self._feeder, self._reporter, self._outlet = feeder, reporter, outlet
+        self._retryable: dict[int, _Failure] = {}  # for `jobmesh retry`
 
-    def watch(self) -> int:
+    def watch(self, interrupts: Interrupts) -> int:
         """Returns a status only if the run was cut short by a signal, a closed pipe or an error."""
-        interrupts = Interrupts(self._job)
         try:
             while self.finished is None:
+                if interrupts.hung_up:
+                    return HANG_UP_STATUS
+                if self._feeder.stopped.is_set():
+                    self._feeder.seal()
                 self._turn(interrupts)
             self._reporter.close()
-        except (JobmeshError, BrokenPipeError) as error:
+        except (JobmeshError, OSError) as error:
+            if interrupts.explains_failure():
+                return HANG_UP_STATUS
+            if not isinstance(error, JobmeshError | BrokenPipeError):
+                raise
             if isinstance(error, JobmeshError):
                 self._outlet.abandon(str(error))
             interrupts.stop(USAGE_STATUS if isinstance(error, JobmeshError) else CLOSED_PIPE_STATUS)
@@ -68,6 +83,8 @@ class Watcher:
         events = self._client.next_events(None if patience == math.inf else patience)
         self.finished = next((event for event in events if type(event) is o.Finished), None)
         for event in events:
+            if event is self.finished:
+                break  # Any more are of a retry that came too late for this run.
             if type(event) is not o.Refused:
                 self._handle(event)
             elif not interrupts.status:  # A cancelled job refuses the tasks that were on their way.
@@ -97,7 +114,10 @@ class Watcher:
                 self.meter.started(event.node, event.tasks)
             if self.median:
                 self.median.started(event.tasks, time.monotonic())
+        elif type(event) is o.Restarted and event.task in self._retryable:
+            self._reopen(event.task, self._retryable.pop(event.task))
         elif type(event) is o.Restarted:
+            self.restarted[event.task] = self._feeder.tasks[event.task].seq
             if self.bypasses:
                 self.bypasses.void(event.task)
             self._reporter.restarted(event.task, event.reason)
@@ -111,9 +131,10 @@ class Watcher:
             self._outlet.say(event.text)
 
     def _ended(self, result: Result) -> None:
-        task = self._feeder.tasks.get(result.task)
-        if task is None:  # Another client has had the job's failed tasks run again.
-            return
+        task = self._feeder.tasks[result.task]
+        may_be_retried = not result.succeeded and result.outcome != CANCELLED and self._job.is_standing
+        if may_be_retried:
+            self._retryable[result.task] = _Failure(task, result, self._feeder.sent.get(result.task, 0))
         if self.bypasses:
             self.bypasses.ended(result.task)
         if self.median:
@@ -123,8 +144,8 @@ class Watcher:
         ran_well, result = result.succeeded, self._reporter.collect(result)
         self.failed_here += ran_well and not result.succeeded
         if task.nodes and not result.succeeded:
-            self.failed_nodes.add(task.nodes[0])
-        self._feeder.ended(result.task)
+            self.failed_on[result.task] = task.nodes[0]
+        self._feeder.ended(result.task, may_be_retried)
         self._reporter.ended(result)
         if self.meter:
             self.meter.ended(result)
@@ -133,6 +154,16 @@ class Watcher:
                 self._stop_early(self.halt, task.seq, task.line, result)
             elif self.failed_here or self.halt.reached:
                 self._let_go_on()  # Not every failure is known to the controller, so its hold may come at another time.
+
+    def _reopen(self, number: int, failure: _Failure) -> None:
+        self._outlet.say(f"task {failure.task.seq} runs again, at another command's request")
+        self.failed_on.pop(number, None)
+        self._feeder.reopen(number, failure.task, failure.sent)
+        self._reporter.reopen(number)
+        if self.meter:
+            self.meter.reopened(failure.result)
+        if self.halt:
+            self.halt.forgive()
 
     def _let_go_on(self) -> None:
         self._client.ask_later("hold", {"job": self._job.token, "held": False})
