@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from twisted.internet.defer import Deferred, succeed
 
+from jobmesh.agent import gpu_limits
 from jobmesh.agent.keeper.launch import why_unstartable
 from jobmesh.agent.model import NEVER, READER_BEHIND, STAGING, Attempt, Family, Lane
 from jobmesh.agent.programs import with_programs
@@ -165,6 +166,8 @@ class CommandRunner:
             cwd = env[b"PWD"] = self._cwd(attempt, command)
         for name, value in (*self._shared.blank_env, *command.env):
             env[name] = self._fill(value, attempt)
+        if command.env:
+            gpu_limits.confine(env, whole=False)
         redirects = [(number, self._fill(path, attempt), append) for number, path, append in command.redirects]
         stdin = command.live_stdin or command.stdin
         if type(stdin) is int:

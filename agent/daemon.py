@@ -54,10 +54,8 @@ class Agent:
         self.stopping = False
         self.on_idle: Callable[[], object] | None = None  # called whenever a flush leaves no session
         self.on_session: Callable[[], object] = lambda: None
-        gpus = machine.gpu_ids()
+        gpus = machine.offered_gpus((resources or {}).get("gpus"))
         resources = {**({"gpus": len(gpus)} if gpus else {}), **(resources or {})}
-        wanted = resources.get("gpus", 0)
-        gpus = gpus[:wanted] if len(gpus) >= wanted else [str(number) for number in range(wanted)]
         host = socket.gethostname()
         self.facts = Facts(
             name or host.partition(".")[0],

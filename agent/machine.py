@@ -5,6 +5,7 @@ import os
 import re
 
 from jobmesh.agent import grant
+from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.gpus import gpu_variable
 
 
@@ -51,3 +52,13 @@ def gpu_ids() -> list[str]:
         return [gpu for gpu in visible.replace(" ", "").split(",") if gpu not in ("", "-1", "NoDevFiles")]
     devices = [name for name in os.listdir("/dev") if re.fullmatch(r"nvidia\d+", name)]
     return [str(number) for number in range(len(devices))]
+
+
+def offered_gpus(declared: int | None) -> list[str]:
+    """Raises JobmeshError if more are declared than the agent was given."""
+    found = gpu_ids()
+    if declared is None or declared <= len(found):
+        return found[:declared]
+    if (variable := gpu_variable(os.environ)) in os.environ:
+        raise JobmeshError(f"--resource gpus={declared}: {variable} gives this agent only {len(found)}")
+    return [str(number) for number in range(declared)]

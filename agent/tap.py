@@ -9,6 +9,7 @@ from twisted.application.service import Service
 from twisted.internet.defer import Deferred
 from twisted.logger import Logger
 
+from jobmesh.agent import machine
 from jobmesh.agent.daemon import Agent
 from jobmesh.agent.nursery_handle import NurseryHandle
 from jobmesh.protocols import credentials, logind, tls
@@ -75,6 +76,7 @@ class AgentService(Service):
             "resources": {key: _count(count, f"--resource {key}=COUNT", 0) for key, _, count in resources},
             "groups": options["group"],
         }
+        machine.offered_gpus(self._settings["resources"].get("gpus"))  # before twistd forks, in case it refuses
         self._credentials = credentials.load(options["credentials"] or os.path.join(home(), "agent.pem"), "agent")
         self._controller = parse_address(options["join"], CONTROLLER_PORT) if options["join"] else None
         self._listener: socket.socket | None = None

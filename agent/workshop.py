@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 
+from jobmesh.agent import gpu_limits
 from jobmesh.agent.broken_runner import BrokenRunner
 from jobmesh.agent.calls import CallRunner
 from jobmesh.agent.commands import CommandRunner
@@ -78,6 +79,7 @@ class ProcessWorkshop:
             self._set_ups[_set_up_key(family)].apply(env)
         for name, blob in family.profile.programs:
             self.holdings(family).files.add_program(name, blob)
+        gpu_limits.confine(env, whole=True)
         limit_threads(env, family.profile.cpus)
         search_paths[family] = env.get(b"PATH", b"")
         return env

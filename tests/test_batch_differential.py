@@ -90,7 +90,7 @@ LIMITED = r"""
     nice -n 3 srun bash -c "$SHOW"
     srun --propagate=NOFILE bash -c "$SHOW"
     sbatch --propagate=MEMORY --wrap true || echo refused
-    sbatch -QW -o steps --wrap 'ulimit -Sn 200; srun bash -c "$SHOW"'
+    sbatch -QW -o steps --wrap 'ulimit -Sn 200; srun bash -c "$SHOW"; srun --propagate=STACK bash -c "$SHOW"'
     while [ -n "$(squeue -h)" ]; do sleep 0.2; done
 """
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from jobmesh import Cluster
 from tests.support.batch import GATE, shim, states, submit
 from tests.support.daemons import ask
 from tests.support.processes import jobmesh, lines, wait_until
@@ -121,3 +122,34 @@ def test_the_memory_limit_counts_only_what_cannot_be_reclaimed(use):
         file.truncate(300 << 20)
         done = jobmesh("run", "--memory", "150M", "-q", sys.executable, "-c", SCAN, file.name, ":::", use, status=None)
     assert (done.returncode, "of its 150 MiB" in done.stderr) == ((0, False) if use == "read" else (1, True))
+
+
+SEEN = "echo ${CUDA_VISIBLE_DEVICES-all}/${ROCR_VISIBLE_DEVICES-all}"
+
+
+@pytest.mark.parametrize("callers", [None, "0", "0,1"])
+def test_no_task_sees_a_gpu_that_its_agent_was_not_given(monkeypatch, callers):
+    jobmesh("up", "-S", "2/:", env={**os.environ, "CUDA_VISIBLE_DEVICES": "1", "ROCR_VISIBLE_DEVICES": "3"})
+    if callers:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", callers)
+    seen = "" if callers == "0" else "1"
+    assert jobmesh("run", "--controller", "home", ":::", SEEN).stdout == f"{seen}/3\n"
+    assert jobmesh("exec", "--gpus", "1", "sh", "-c", SEEN).stdout == "1/3\n"
+    with Cluster.connect() as cluster:
+        assert cluster.submit(os.getenv, "CUDA_VISIBLE_DEVICES").result(60) == seen
+        assert cluster.spawn(SEEN, env={"CUDA_VISIBLE_DEVICES": "0, 1,2"}).result(60).stdout == b"1/3\n"
+
+
+def test_a_batch_job_sees_only_the_gpus_that_it_asks_for(mesh, monkeypatch):
+    jobmesh("up", "-S", mesh.agent("a", "--resource", "gpus=2").url)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    Path("job.sh").write_text(f"#!/bin/sh\n{SEEN}\nsrun --export=NONE sh -c '{SEEN}'\n")
+    submit("-W", "-o", "zero", "job.sh")
+    submit("-W", "-o", "one", "--gpus", "1", "job.sh")
+    assert (lines("zero"), lines("one")) == (["/", "/"], ["0/all", "0/all"])
+    assert jobmesh("exec", "sh", "-c", SEEN).stdout == "/\n"
+
+
+def test_an_agent_does_not_offer_more_gpus_than_it_was_given(mesh):
+    agent = mesh.agent("a", "--resource", "gpus=2", env={**os.environ, "CUDA_VISIBLE_DEVICES": "1"})
+    assert agent.process.wait(30) and "CUDA_VISIBLE_DEVICES gives this agent only 1" in agent.log

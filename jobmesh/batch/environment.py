@@ -11,7 +11,7 @@ from jobmesh.batch.options import Options
 from jobmesh.batch.values import read
 from jobmesh.batch.variables import CLUSTER, INSIDE_JOB, exported, user_name
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.gpus import gpu_variable
+from jobmesh.protocols.gpus import GPU_VARIABLES, RESTRICTING_VARIABLES
 from jobmesh.protocols.tasks import MAX_COMMAND_BYTES, blank
 
 if TYPE_CHECKING:
@@ -32,9 +32,10 @@ def later(name: str | int, width: int = 0) -> str:
 def passed_on(options: Options) -> dict[str, str]:
     """With --export-file, that file's variables take the place of the caller's."""
     own = {name: value for name, value in os.environ.items() if not _OF_ENCLOSING_JOB.fullmatch(name)}
+    for name in RESTRICTING_VARIABLES:  # They number the GPUs of this machine, or of an enclosing job.
+        own.pop(name, None)
     if srun := os.environ.get(INSIDE_JOB):
         own["PATH"] = own.get("PATH", "").replace(os.path.dirname(srun) + ":", "")
-        own.pop(gpu_variable(own), None)
     if not (source := options.get("export-file")) or options.get("export", "").upper() == "NONE":
         return exported(options, own)
     with open(int(source) if re.fullmatch("[3-9]|[1-9][0-9]{1,5}", source) else source, "rb") as file:
@@ -106,4 +107,6 @@ def job_variables(request: "Request") -> dict[str, str]:
             "ARRAY_TASK_STEP": array.step,
         }
     found = {f"SLURM_{n}": str(value) for names, value in said.items() if value is not None for n in names.split()}
+    if not shape.gpus:
+        found |= dict.fromkeys(GPU_VARIABLES, "")
     return {**found, "SLURMD_NODENAME": later("NODE")}

@@ -1,6 +1,8 @@
 """The submitter's ulimits, as --propagate chooses among them."""
 
+import os
 import resource
+from contextlib import suppress
 
 # The ones that Slurm passes on.
 NAMES: tuple[str, ...] = ("AS", "CORE", "CPU", "DATA", "FSIZE", "MEMLOCK", "NOFILE", "NPROC", "RSS", "STACK")
@@ -21,3 +23,11 @@ def own_limits(names: tuple[str, ...]) -> tuple[tuple[str, int | None], ...]:
     """The soft ones. Each system has its own number for no limit."""
     amounts = {name: resource.getrlimit(getattr(resource, f"RLIMIT_{name}"))[0] for name in names}
     return tuple((name, None if amount == resource.RLIM_INFINITY else amount) for name, amount in amounts.items())
+
+
+def keep_only(names: tuple[str, ...]) -> None:
+    """For a step: the other limits go back to the node's, which the keeper has. It leads the job's session."""
+    for name in set(NAMES).difference(names):
+        kind = getattr(resource, f"RLIMIT_{name}")
+        with suppress(OSError, ValueError, AttributeError):  # The hard limit is lower now, or Python lacks the call.
+            resource.setrlimit(kind, (resource.prlimit(os.getsid(0), kind)[0], resource.getrlimit(kind)[1]))

@@ -10,7 +10,7 @@ import time
 from contextlib import nullcontext
 from typing import NoReturn
 
-from jobmesh.batch import patterns, terminal, values
+from jobmesh.batch import limits, patterns, terminal, values
 from jobmesh.batch.allocation import Allocation
 from jobmesh.batch.copies import Copies, report_failure_to_start
 from jobmesh.batch.options import Options
@@ -26,7 +26,7 @@ from jobmesh.batch.variables import (
     step_variables,
 )
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.gpus import gpu_variable
+from jobmesh.protocols.gpus import RESTRICTING_VARIABLES, gpu_variable
 
 _IN_TERMINAL = "--in-terminal"
 
@@ -60,7 +60,8 @@ def run_step(arguments: list[str]) -> int:
     if "cpus-per-task" in options:
         env["SLURM_CPUS_PER_TASK"] = str(shape.cpus_per_task)
     per_task = values.read(options, "gpus-per-task", values.gpus, 0)
-    shared = exported(options, env)
+    limits.keep_only(values.read(options, "propagate", limits.parse_propagate, limits.NAMES))
+    shared = exported(options, env) | {name: env[name] for name in RESTRICTING_VARIABLES if name in env}
     has_keyboard = "pty" in options and os.isatty(0)
     if has_keyboard:
         shared |= terminal.size_variables()

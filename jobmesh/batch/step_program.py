@@ -4,8 +4,21 @@ import os
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 # Each needs only those before it.
-_OWN = ("options", "usage", "values", "variables", "patterns", "shape", "allocation", "copies", "terminal", "step")
-_MODULES = ("protocols/errors", "protocols/slurm_values", *(f"batch/{name}" for name in _OWN))
+_OWN = (
+    "options",
+    "usage",
+    "values",
+    "limits",
+    "variables",
+    "patterns",
+    "shape",
+    "allocation",
+    "copies",
+    "terminal",
+    "step",
+)
+_PROTOCOLS = ("errors", "gpus", "slurm_values")
+_MODULES = (*(f"protocols/{name}" for name in _PROTOCOLS), *(f"batch/{name}" for name in _OWN))
 # To the shell the second line is a command, and to Python a string. Compiling takes a third of the time, so the
 # first call on a node keeps the code, in the job's own folder.
 _PROGRAM = """#!/bin/sh
