@@ -9,9 +9,13 @@ from pathlib import Path
 import pytest
 
 from jobmesh.cli.reruns import remark_on_tasks
+from jobmesh.protocols import messages as m
+from jobmesh.protocols.tasks import STDOUT
 from tests.support.daemons import ask, detach
 from tests.support.processes import jobmesh, kill, lines, start_jobmesh, wait_until
+from tests.test_bad_peers import rows
 from tests.test_faults import ANNOUNCE, UNTIL_GO, go, started
+from tests.test_node_trust import ending, heard, join
 
 HOME = ("--controller", "home")
 # The task `a` fails until `mended` exists, and `z` keeps the job from finishing.
@@ -131,13 +135,18 @@ def test_one_task_a_node_keeps_the_order_of_output(mesh):
     assert jobmesh("run", *HOME, "-j1", task, ":::", "1", "2", "3").stdout == "1\n2\n3\n"
 
 
-def test_on_a_mesh_of_one_slot_long_output_is_not_overtaken():
-    jobmesh("up", "-S", "1/:")
-    jobmesh("nodes", "check")
-    sizes = ["1"] * 30 + ["1000000", "1"] * 4
-    done = jobmesh("run", *HOME, "-u", "yes {#} | head -n {}", ":::", *sizes)
-    wanted = "".join(f"{number}\n" * int(size) for number, size in enumerate(sizes, 1))
-    assert hash(done.stdout) == hash(wanted)
+async def test_on_a_mesh_of_one_slot_no_output_overtakes_the_end_of_an_earlier_one(mesh, home):
+    """That end may still be on its way when a task that was sent ahead has run."""
+    node = await join(home, mesh.listening_controller())
+    run = start_jobmesh("run", *HOME, "-u", "echo", ":::", "1", "2", "3")
+    await node.say([], m.Assign)
+    await node.say(rows(ending((1, 1, 1), seconds=0.001)))
+    await node.until(lambda: sum(len(assign.tasks) for assign in heard(node, m.Assign)) == 3)
+    for task in (3, 2):
+        await node.say(rows(m.Output(1, task, 1, STDOUT, 0, b"%d\n" % task), ending((1, task, 1))))
+    await node.say([], m.Release)
+    await node.leave()
+    assert run.communicate(timeout=60)[0] == "2\n3\n"
 
 
 def hang_up(process):

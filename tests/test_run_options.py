@@ -1,4 +1,4 @@
-"""--shuf, --pipepart, --memfree, --plus and --verbose, where GNU parallel offers no comparison."""
+"""--shuf, --pipepart, --memfree, --nice, --plus and --verbose, where GNU parallel offers no comparison."""
 
 import os
 import subprocess
@@ -74,6 +74,12 @@ def test_a_file_that_shrinks_under_its_parts_is_an_error():
     os.truncate("file", 3)
     go()
     assert "file has shrunk" in run.communicate(timeout=60)[1] and run.returncode == 255
+
+
+def test_niceness_reaches_another_node_and_is_not_left_there_for_the_next_run(mesh):
+    run = ["run", "-S", mesh.agent(slots=1).url, "-N0"]
+    assert jobmesh(*run, "--nice", "19", "nice", ":::", "a", "b").stdout == "19\n19\n"
+    assert jobmesh(*run, "nice", ":::", "a").stdout == f"{os.nice(0)}\n"
 
 
 def test_more_free_memory_than_any_node_has_is_refused():

@@ -58,6 +58,7 @@ class Options(argparse.Namespace):
     resources: Sequence[tuple[str, int]] = ()
     halt: HaltRule | None = None
     retries = 1
+    niceness: int | None = None
     timeout = Timeout()
     delay = 0.0
 
@@ -146,6 +147,7 @@ SECTIONS = {
         Option("memfree", "free_memory", "start a task only where so much memory is free", "SIZE", values.size),
         Option("resource", "resources", "taken by each task, as in gpus=1", "NAME=N", values.resource),
         Option("priority", "priority", "higher goes first on a standing controller", "N", values.priority),
+        Option("nice", "niceness", "the tasks' niceness, from -20 to 19", "N", values.niceness),
         Option("delay", "delay", "between one start and the next", "DURATION", parse_duration),
         Option("timeout", "timeout", "for each task, or a percentage of the median", "DURATION", values.timeout),
         Option("retries", "retries", "tries in all; 0 for no limit", "N", values.size),
@@ -190,7 +192,7 @@ _REFUSED = """
     bin block-timeout bner bnr bt bug cat cf citation color color-fail color-failed colour colour-fail colour-failed
     compress compress-program ctag ctag-string ctrl-c debug decompress-program dirnamereplace dnr embed eof er exit
     extensionreplace fg fifo files filter group-by hashbang id interactive latest-line limit link-input-source ll
-    load max-chars max-line-length-allowed max-lines memsuspend min-version nice no-ctrl-c no-k
+    load max-chars max-line-length-allowed max-lines memsuspend min-version no-ctrl-c no-k
     no-keep-order noswap number-of-cores number-of-cpus number-of-sockets number-of-threads open-tty output-as-files
     parens process-slot-var record-env regex regexp remove-rec-sep replace round round-robin rpl rrs
     rsync-opts semaphore semaphore-name semaphore-timeout seqreplace session shard shebang shebang-wrap

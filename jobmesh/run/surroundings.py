@@ -19,6 +19,7 @@ def profile(options: Options, groups: tuple[str, ...]) -> Profile:
         free_memory=options.free_memory,
         resources=tuple(sorted(dict(options.resources).items())),
         priority=options.priority,
+        niceness=options.niceness,
         timeout=options.timeout.seconds,
         retries=options.retries - 1,
         requeue=not options.no_requeue,

@@ -62,6 +62,11 @@ def priority(text: str) -> int:
     return int(text)
 
 
+def niceness(text: str) -> int:
+    """Past either end it is that end, as for the kernel."""
+    return max(-20, min(19, priority(text)))
+
+
 def unescaped(text: str) -> bytes:
     r"""Reads `\n`, `\t`, `\r`, `\\`, and a byte in octal or hexadecimal."""
 
