@@ -6,6 +6,8 @@ a node that lacks one job's program may be fine for the next.
 """
 
 from jobmesh.controller.model import Job, Node, NodeRecord, Task
+from jobmesh.protocols.calls import has_raised
+from jobmesh.protocols.tasks import Result
 
 OUTDONE_LIMIT = 3
 FAILURES_IN_A_ROW = 8
@@ -17,15 +19,19 @@ def may_park(job: Job, node: Node) -> bool:
     return record is not None and (record.succeeded > 0 or record.failed_in_a_row > FAILURES_IN_A_ROW)
 
 
-def judge(job: Job, task: Task, node: str, succeeded: bool) -> dict[str, str | None] | None:
+def judge(job: Job, task: Task, result: Result) -> dict[str, str | None] | None:
     """Takes note of an attempt's end. Returns nodes to bench, each with the reason, or with None to let go."""
+    node = result.node
     record = job.records.get(node) or job.records.setdefault(node, NodeRecord())
-    if not succeeded:
+    if not result.succeeded:
         record.succeeded_in_a_row = 0
         record.failed_in_a_row += 1
+        record.raised += has_raised(result)
         if job.suspects and not _has_flawless_node(job):
             return dict.fromkeys(job.suspects)
-        if record.succeeded or record.failed_in_a_row < FAILURES_IN_A_ROW or task.family.profile.pinned:
+        # A function's own exception counts against a node only once the same work has succeeded elsewhere.
+        unexplained = record.failed_in_a_row - record.raised
+        if record.succeeded or unexplained < FAILURES_IN_A_ROW or task.family.profile.pinned:
             return None
         if node in job.benched or not _has_flawless_node(job):
             return None
@@ -33,7 +39,7 @@ def judge(job: Job, task: Task, node: str, succeeded: bool) -> dict[str, str | N
         return {node: f"all {record.failed_in_a_row} tasks that ran there failed, and none has elsewhere"}
     record.succeeded += 1
     record.succeeded_in_a_row += 1
-    record.failed_in_a_row = record.outdone = 0
+    record.failed_in_a_row = record.raised = record.outdone = 0
     if node in job.suspects:
         return {node: None}
     if record.succeeded_in_a_row == FAILURES_IN_A_ROW:

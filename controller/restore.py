@@ -137,6 +137,11 @@ def retry(core: ControllerCore, saved: SavedJob, now: float) -> int:
         return 0
     if refusal := saved.spec.retry_refusal:
         raise JobmeshError(f"job {saved.row.id} cannot be retried: {refusal}")
+    for step in saved.steps:
+        for number in step.not_retried if isinstance(step, o.Recount) else ():
+            failed.pop(number, None)
+    if not failed:
+        raise JobmeshError(f"job {saved.row.id} cannot be retried: only its program can run a map's items again")
     if (job := scheduler.jobs.get(saved.row.id)) is None:
         if saved.spec.attached:
             cause = "it needs the command that submitted it, which has ended; run that command again"

@@ -82,6 +82,8 @@ class Scheduler:
             family.unborn, family.array_payload = Numbers(step.ranges), step.payload
             job.total += len(family.unborn)
             self.queue.file(self.queue.main_line(family))
+        elif isinstance(step, o.Recount):
+            job.recounted = job.recounted.plus(step.changes)
         elif isinstance(step, o.Drop):
             self.release(job, step.blob)
         elif isinstance(step, o.Seal):
@@ -338,7 +340,7 @@ class Scheduler:
             job.set_up_failure = result.reason
             self._restart(task, result, NO_CHARGE)
             return
-        if verdicts := bench.judge(job, task, result.node, succeeded):
+        if verdicts := bench.judge(job, task, result):
             self._bench(job, verdicts)
         if succeeded:
             self.conclude(task, result)
@@ -455,6 +457,7 @@ class Scheduler:
     def _finish(self, job: Job) -> None:
         if job in self._untold:
             self.tell_of_benchings()
+        job.settle_counts()
         finished = o.Finished(job.id, job.succeeded, job.failed, job.cancelled, job.reason, job.round)
         self.ledger.publish(job, finished)
         self.release(job, None)
