@@ -17,6 +17,7 @@ from jobmesh.agent.reporter import Reporter
 from jobmesh.protocols import messages as m
 from jobmesh.protocols.codec import Message
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.signals import linux_number
 from jobmesh.protocols.spool import spool_failure
 from jobmesh.protocols.tasks import BROKEN, CANCELLED, TIMED_OUT, Profile
 
@@ -187,7 +188,8 @@ class AgentCore:
 
     def _signal(self, session: Session, message: m.Signal, now: float) -> None:
         if lane := self._running(session, message.job, message.task):
-            lane.runner.signal(message.number, message.below)
+            name = message.name
+            lane.runner.signal(linux_number(name) if isinstance(name, str) else name, message.below)
 
     def _input(self, session: Session, message: m.Input, now: float) -> None:
         if lane := self._running(session, message.job, message.task):

@@ -16,6 +16,7 @@ from jobmesh.protocols.codec import Misfit, Name, Seconds, pack, unpack
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.grammar import check_arguments
 from jobmesh.protocols.messages import Signal, Stop
+from jobmesh.protocols.signals import linux_number
 from jobmesh.protocols.tasks import STOP_GRACE_SECONDS
 
 if TYPE_CHECKING:
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
     from jobmesh.controller.service import Controller
 
 Count = Annotated[int, range(2**63)]
-SignalNumber = Annotated[int, range(65)]
 
 
 class Request:
@@ -225,13 +225,16 @@ class Request:
 
         self._with_live_job(job, act, otherwise=[])
 
-    def signal(self, job: int, number: SignalNumber, tasks: Sequence[int] | None = None, below: Name = "") -> None:
+    def signal(self, job: int, name: Name, tasks: Sequence[int] | None = None, below: Name = "") -> None:
+        if not linux_number(name):
+            raise JobmeshError(f"there is no signal {name}")
+
         def act(live: Job) -> None:
             for node in live.nodes:
                 for task in node.tasks.values():
                     chosen = task.family.job is live and (tasks is None or task.number in tasks)
                     if chosen and task.state is RUNNING and node.up and node.peer:
-                        node.peer.send(Signal(job, task.number, number, below))
+                        node.peer.send(Signal(job, task.number, name, below))
             self._confirm(True)
 
         self._with_live_job(job, act)

@@ -29,6 +29,7 @@ from jobmesh.protocols.boxes import (
 )
 from jobmesh.protocols.codec import Encoder, Message, Misfit, pack, unpack_untrusted
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.first_version import FACTS_FIELDS, downgraded
 from jobmesh.protocols.reactors import Reactor
 from jobmesh.protocols.window import LEAST_BYTES, Window
 
@@ -49,6 +50,7 @@ class Hello(amp.Command):
         (b"role", amp.Unicode()),
         (b"greeting", amp.String()),
         (b"newest", amp.Integer(optional=True)),
+        (b"more", amp.String(optional=True)),  # the fields of an agent's greeting that the first version lacks
     ]
     arguments: ClassVar = [(b"version", amp.Integer()), *response]
     errors: ClassVar = {JobmeshError: b"REFUSED"}
@@ -179,6 +181,8 @@ class Link(amp.AMP):
         return self.transport
 
     def _enqueue(self, messages: list[Message]) -> None:
+        if self.version == 1:
+            messages = list(map(downgraded, messages))
         pieces = [piece for item in messages for piece in with_length(self._encode(item))]
         if sum(map(len, pieces)) > MAX_VALUE_BYTES and len(pieces) <= _FEW_PIECES:
             self._unsent += map(memoryview, pieces)  # A box more costs less than a copy of bulk data.
@@ -250,10 +254,15 @@ class Link(amp.AMP):
             hello.addCallback(lambda answer: self._meet(**answer)).addErrback(self._refused)
 
     def _introduction(self) -> dict[str, object]:
-        return {"role": self._role, "greeting": pack(self._greeting), "newest": PROTOCOL_VERSION}
+        greeting, more = self._greeting, None
+        if isinstance(greeting, tuple):
+            greeting, more = greeting[:FACTS_FIELDS], pack(greeting[FACTS_FIELDS:])
+        return {"role": self._role, "greeting": pack(greeting), "newest": PROTOCOL_VERSION, "more": more}
 
     @Hello.responder
-    def _hello(self, version: int, role: str, greeting: bytes, newest: int | None) -> dict[str, object]:
+    def _hello(
+        self, version: int, role: str, greeting: bytes, newest: int | None, more: bytes | None
+    ) -> dict[str, object]:
         if version > PROTOCOL_VERSION or (newest or version) < OLDEST_VERSION:
             raise JobmeshError(
                 f"it speaks version {PROTOCOL_VERSION} of the protocol, and this side {version}: "
@@ -262,16 +271,18 @@ class Link(amp.AMP):
         if self.listener is not None:
             raise JobmeshError("a second Hello")
         try:
-            self._meet(role, greeting, newest or version)
+            self._meet(role, greeting, newest or version, more)
         except JobmeshError as error:
             raise JobmeshError(str(error)[:_REASON_LENGTH]) from None  # AMP could not send a longer one.
         return self._introduction()
 
-    def _meet(self, role: str, greeting: bytes, newest: int | None) -> None:
+    def _meet(self, role: str, greeting: bytes, newest: int | None, more: bytes | None) -> None:
         if self.certified_role is not None and (role == "agent") != (self.certified_role == "agent"):
             raise JobmeshError(f"the {role} holds the wrong certificate: {self.certified_role}.pem")
         try:
-            unpacked = unpack_untrusted(greeting)
+            unpacked, rest = unpack_untrusted(greeting), unpack_untrusted(more) if more else ()
+            if type(unpacked) is tuple and type(rest) is tuple:
+                unpacked += rest
             grammar.check_greeting(role, unpacked)
         except Misfit as fault:
             raise JobmeshError(f"the {role}'s greeting is malformed: {fault}") from None

@@ -114,7 +114,7 @@ class Stop(NamedTuple):
 class Signal(NamedTuple):
     job: int
     task: int
-    number: int
+    name: Name | int  # as "USR1"; or Linux's number, as the first version of the protocol has it
     below: str = ""  # "" for its first process, "*" for all, or the name of the processes whose descendants get it
 
 

@@ -309,7 +309,7 @@ def test_a_signal_reaches_only_a_task_that_runs():
     _, controller, runner = running(tasks=3)
     runner.end(seconds=0.001)
     for task in (0, 1, 2, 9):
-        controller.tell(m.Signal(1, task, 10, str(task)))
+        controller.tell(m.Signal(1, task, "USR1", str(task)))
     assert runner.signals == [(10, "1")]
 
 

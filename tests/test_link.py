@@ -13,10 +13,11 @@ from twisted.python.failure import Failure
 
 from jobmesh.agent.keeper.frames import FrameReader, frame
 from jobmesh.protocols.boxes import with_length
-from jobmesh.protocols.codec import Decoder, Encoder, pack, to_row
+from jobmesh.protocols.codec import Decoder, Encoder, pack, to_row, unpack
 from jobmesh.protocols.link import CREDIT_BYTES, Batch, Credit, Link, Pulse
-from jobmesh.protocols.messages import Beat, Facts, Output, Report
+from jobmesh.protocols.messages import Beat, Facts, Output, Prepare, Report, Signal
 from jobmesh.protocols.spool import MEMORY_BYTES, Spool
+from jobmesh.protocols.tasks import Profile
 from tests.support.programs import run_program
 
 FACTS = Facts("a", "boot", 1)
@@ -68,6 +69,21 @@ def test_messages_of_any_size_cross_however_the_bytes_are_cut():
         pair.near.link.send([message])
     pair.pump(lambda: chance.choice([1, 2, 3, 1000, 70000]))
     assert pair.far.messages == messages
+
+
+def test_a_peer_of_the_first_version_gets_only_the_fields_that_it_knows(monkeypatch):
+    facts = FACTS._replace(census=("place", 1, 2.0, (1,)))
+    dialler = Link(Clock(), "agent", facts, None, dialling=True)
+    dialler.makeConnection(transport := StringTransport())
+    (hello,) = amp.parseString(transport.value())
+    assert len(unpack(hello[b"greeting"])) == 13 and unpack(hello[b"greeting"]) + unpack(hello[b"more"]) == facts
+
+    monkeypatch.setattr("jobmesh.protocols.link.PROTOCOL_VERSION", 1)
+    pair = Pair()
+    pair.far.link.send([Prepare(1, 0, Profile(niceness=3)), Signal(1, 2, "USR1")])
+    pair.pump()
+    prepare, signal = pair.near.messages
+    assert len(prepare.profile) == 29 and signal == (1, 2, 10, "")
 
 
 def test_the_quick_way_to_send_batches_and_pulses_is_plain_amp():

@@ -143,8 +143,8 @@ class Request:
         """With a script it is a batch job. Without one its events are followed."""
         line = list(command.line)
         if self.warning:
-            for_script, number, seconds = self.warning
-            warning = (max(0, 60 * self.minutes - seconds), number, int(for_script and script is not None))
+            for_script, name, seconds = self.warning
+            warning = (max(0, 60 * self.minutes - seconds), name, int(for_script and script is not None))
             line = [later(STEP_BLOB), WITH_WARNING, *map(str, warning), *line]
         title = command.title[:1000]
         spec = JobSpec(

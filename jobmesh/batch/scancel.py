@@ -1,12 +1,11 @@
 """The scancel shim."""
 
-import signal
-
 from jobmesh.batch import columns, records, values
 from jobmesh.batch.records import Row
 from jobmesh.batch.variables import STEP_NAME
 from jobmesh.controller.client import Client
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.signals import parse_signal
 from jobmesh.protocols.tasks import STOP_GRACE_SECONDS
 
 LONG_RUN = 1000  # tasks, past which it would hold the controller up to cancel them one by one
@@ -29,9 +28,9 @@ def main(arguments: list[str]) -> int:
     selection = records.parse_selection(options.jobs)
     if not (selection or options.name or options.partition or options.account or options.user or options.state):
         raise JobmeshError("name the jobs to cancel, or select them with --me, --name or --state")
-    number = values.read(columns.given(options), "signal", values.signal_number, 0)
+    signal = values.read(columns.given(options), "signal", parse_signal, "")
     states = records.parse_states(options.state or "all")
-    kills = number == signal.SIGKILL and not options.batch
+    kills = signal == "KILL" and not options.batch
     with columns.connect(options) as client:
         # Latest first, so that no job starts because the one that it waits for has been cancelled.
         for job, details in reversed(records.fetch_jobs(client, selection)):
@@ -41,10 +40,10 @@ def main(arguments: list[str]) -> int:
             rows = list(records.rows(client, job, details, only, ended=False))
             chosen = [row for row in rows if row.state in states]
             whole = only is None and len(chosen) == len(rows)
-            if number and not kills:
+            if signal and not kills:
                 below = "*" if options.full else STEP_NAME if details.has_steps and not options.batch else ""
                 running = [row.indices[0][0] for row in chosen if row.node]
-                client.ask("signal", job=job["id"], number=number, tasks=running, below=below)
+                client.ask("signal", job=job["id"], name=signal, tasks=running, below=below)
             elif chosen:
                 tasks = None if whole else _drop_long_runs(client, job["id"], chosen, only)
                 client.ask("cancel", job=job["id"], tasks=tasks, grace=0 if kills else STOP_GRACE_SECONDS)

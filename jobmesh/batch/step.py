@@ -27,6 +27,7 @@ from jobmesh.batch.variables import (
 )
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.gpus import RESTRICTING_VARIABLES, gpu_variable
+from jobmesh.protocols.signals import linux_number
 
 _IN_TERMINAL = "--in-terminal"
 
@@ -138,8 +139,8 @@ def main() -> None:
     arguments, status = sys.argv[1:], 1
     try:
         if arguments[:1] == [WITH_WARNING]:
-            seconds, number, for_itself = map(int, arguments[1:4])
-            _become_with_warning(seconds, number, bool(for_itself), arguments[4:])
+            seconds, name, for_itself = arguments[1:4]
+            _become_with_warning(int(seconds), linux_number(name), for_itself == "1", arguments[4:])
         if arguments[:1] == [_IN_TERMINAL]:
             status = terminal.run_in_terminal(lambda: _become(arguments[1:]))
         else:

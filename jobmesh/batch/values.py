@@ -1,11 +1,11 @@
 """Times, sizes, counts, signals and host lists, as Slurm spells them."""
 
-import signal
 from collections.abc import Callable
 from typing import TypeVar
 
 from jobmesh.batch.options import Options
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.signals import parse_signal
 from jobmesh.protocols.slurm_values import NUMBER
 from jobmesh.protocols.slurm_values import hosts as hosts
 from jobmesh.protocols.slurm_values import matched as matched
@@ -57,19 +57,10 @@ def gpus(text: str) -> int:
     )
 
 
-def signal_number(text: str) -> int:
-    name = "SIG" + text.upper().removeprefix("SIG")
-    if name in signal.Signals.__members__:
-        return int(signal.Signals[name])
-    if not (text.isdecimal() and 0 < int(text) < signal.NSIG):
-        raise ValueError(f"there is no signal {text}")
-    return int(text)
-
-
-def warning(text: str) -> tuple[bool, int, int]:
-    """From --signal: whether it is for the script itself, its number, and the seconds before the time limit."""
-    flags, name, seconds = matched(rf"(?:([br]+):)?(\w+)(?:@{NUMBER})?", text, "write [B:]SIGNAL[@SECONDS]").groups()
-    return "b" in (flags or "").lower(), signal_number(name), int(seconds or 60)
+def warning(text: str) -> tuple[bool, str, int]:
+    """From --signal: whether it is for the script itself, its name, and the seconds before the time limit."""
+    flags, name, seconds = matched(rf"(?:([br]+):)?([\w+]+)(?:@{NUMBER})?", text, "write [B:]SIGNAL[@SECONDS]").groups()
+    return "b" in (flags or "").lower(), parse_signal(name), int(seconds or 60)
 
 
 def appends(text: str) -> bool:

@@ -2,7 +2,6 @@
 
 import os
 import re
-import signal
 from collections import deque
 from collections.abc import Sequence
 
@@ -23,6 +22,7 @@ from jobmesh.protocols import orders as o
 from jobmesh.protocols.codec import Message
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import Output
+from jobmesh.protocols.signals import describe_signal
 from jobmesh.protocols.tasks import CANCELLED, EXITED, SKIPPED, Result
 
 FAILURE_STATUS = 1
@@ -210,4 +210,4 @@ class Build:
 
 
 def _ending(code: int) -> str:
-    return f"exit status {code}" if code > 0 else f"signal {-code} ({signal.strsignal(-code)})"
+    return f"exit status {code}" if code > 0 else describe_signal(-code)

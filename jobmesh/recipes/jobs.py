@@ -3,12 +3,12 @@
 import contextlib
 import logging
 import re
-import signal
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent import futures
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.signals import describe_signal
 from jobmesh.protocols.tasks import CANCELLED, NOTES, STDERR, STDOUT
 from jobmesh.recipes import current_step, notes, scripts
 from jobmesh.recipes.hosts import Hosts, Place
@@ -148,7 +148,7 @@ class _Watcher:
     def finish(self, code: int, reason: str = "", seconds: float = 0.0, quietly: bool = False) -> None:
         self.job.results.update(returncode=code, job_duration=seconds)
         if code and not quietly:
-            how = f"exit status {code}" if code > 0 else f"signal {-code} ({signal.strsignal(-code)})"
+            how = f"exit status {code}" if code > 0 else describe_signal(-code)
             self.log(logging.ERROR, f"job {self.number} failed: {reason or how}")
 
 
