@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 import textwrap
 
 import pytest
@@ -267,7 +268,7 @@ def test_what_is_replaced_is_let_go_of_at_both_ends():
                 MODEL = Model(size)
                 assert run(lambda: len(MODEL.data)) == run(local(Model(size))) == size
             del MODEL
-            assert run(lambda: "MODEL" in globals()) is False
+            assert "NameError" in repr(cluster.submit(lambda: MODEL).exception())
             assert run(alive) <= 2 and alive() == 0
     """)
 
@@ -328,22 +329,132 @@ def test_a_global_that_was_imported_from_a_module_is_the_modules_own():
     write(
         "tables.py",
         """
-        import sqlite3
+        import os, random, sqlite3, threading
+        class State:
+            def __init__(self):
+                self.model, self.pid, self.table, self.lock = None, os.getpid(), "test", threading.Lock()
         TABLE, MISSING, SETTINGS, DATABASE = {}, object(), {"rate": 1}, sqlite3.connect(":memory:")
-        def load(): TABLE["k"] = 1
+        WORDS = set("the quick brown fox jumps over a lazy dog".split())
+        STATE, CLIENT, rng = State(), State(), random.Random()
+        CLIENT.connection = DATABASE
+        def load():
+            TABLE["k"], STATE.model = 1, "loaded"
+            WORDS.add("new")
         def get(key): return TABLE.get(key, MISSING)
+        def rate(): return SETTINGS["rate"]
+        def seed(): rng.seed(1)
         """,
     )
     script("""
-        from tables import DATABASE, MISSING, SETTINGS, TABLE, get, load
+        import random
+        from tables import CLIENT, DATABASE, MISSING, SETTINGS, STATE, TABLE, WORDS, get, load, rate, rng, seed
         def look():
             TABLE["new"] = 2
-            return TABLE["k"], get("new"), get("none") is MISSING, SETTINGS["rate"], DATABASE.total_changes
-        cluster = Cluster(1, initializer=load)
-        assert run(look) == (1, 2, True, 1, 0)
-        SETTINGS["rate"] = 5
-        assert run(look) == (1, 2, True, 5, 0)
+            return TABLE["k"], get("new"), get("none") is MISSING, DATABASE.total_changes, "new" in WORDS, STATE.model
+        def sweep(value):
+            before, SETTINGS["rate"] = rate(), value
+            return before, rate(), STATE.table
+        STATE.table, SETTINGS["verbose"] = "real", True
+        run(load)
+        assert run(look) == (1, 2, True, 0, True, "loaded")
+        assert list(cluster.map(sweep, [5, 6])) == [(1, 5, "real"), (5, 6, "real")]
+        for SETTINGS["rate"] in (2, 1, 2):
+            assert run(sweep, 7) == (SETTINGS["rate"], 7, "real")
+        assert run(lambda: rng.random()) != rng.random()
+        assert run(lambda: seed() or rng.random()) == random.Random(1).random()
+        assert "uses the global CLIENT" in str(cluster.submit(lambda: CLIENT.table).exception())
     """)
+
+
+def test_a_cache_forgets_what_it_made_of_a_global_that_has_changed():
+    script("""
+        FACTOR, OTHER, runs = 3, 0, []
+        @functools.cache
+        def scaled(n):
+            runs.append(n)
+            return n * FACTOR
+        for FACTOR, OTHER, count in [(3, 0, 1), (3, 1, 1), (10, 1, 2)]:
+            assert run(lambda: (scaled(2), OTHER, len(runs))) == (2 * FACTOR, OTHER, count)
+    """)
+
+
+def test_enumerations_keep_their_members_attributes_and_aliases():
+    script("""
+        import enum
+        class Unit(enum.Enum):
+            KM = KILOMETRE = "km", 1000
+            def __init__(self, label, factor):
+                self.factor = factor
+        class Code(int, enum.Enum):
+            def __new__(cls, number, text):
+                member = int.__new__(cls, number)
+                member._value_, member.text = number, text
+                return member
+            GONE = 410, "gone"
+        class Mode(enum.IntFlag):
+            READ, WRITE, BOTH = 1, 2, 3
+        class Colour(str, enum.Enum):
+            RED = "red"
+        def look(unit):
+            found = unit.factor, list(Unit.__members__), Code(410).text, Code.GONE + 1, Colour("red").upper()
+            return found, Mode.READ | Mode.WRITE, list(Mode), ~Mode.READ, Unit.KILOMETRE, repr(Code.GONE)
+        assert run(look, Unit.KM) == look(Unit.KM)
+    """)
+
+
+def test_code_that_looks_through_the_script():
+    script("""
+        import pickle, threading
+        class Model:
+            pass
+        class First(Model):
+            pass
+        def feature_a():
+            return 1
+        def features():
+            return [function() for name, function in sorted(globals().items()) if name.startswith("feature_")]
+        assert run(lambda: [cls.__name__ for cls in Model.__subclasses__()]) == ["First"]
+        assert [run(features) for _ in range(3)] == [[1]] * 3
+        def feature_b():
+            return 2
+        assert run(features) == [1, 2]
+        cluster = Cluster(1)
+        assert type(pickle.loads(run(pickle.dumps, First()))) is First
+        assert run(lambda: {"step": feature_a})["step"] is feature_a
+    """)
+
+
+def test_the_initializer_may_replace_a_global_that_cannot_be_sent():
+    script("""
+        import sqlite3, threading
+        connection = sqlite3.connect(":memory:")
+        def connect():
+            global connection
+            connection = sqlite3.connect(":memory:")
+        def locked(function, lock=threading.Lock()):
+            def wrapper():
+                with lock:
+                    return function()
+            return wrapper
+        @locked
+        def query():
+            return connection.execute("select 1").fetchall()
+        cluster = Cluster(1, initializer=connect)
+        assert run(query) == [(1,)]
+        try:
+            Cluster(1, initializer=query)
+        except TypeError as error:
+            assert "uses the global connection" in str(error)
+        else:
+            raise AssertionError
+    """)
+
+
+def test_a_relative_import_in_a_package_that_is_run_as_a_program():
+    write("package/__init__.py", "")
+    write("package/part.py", "NAME = 'part'")
+    write("package/main.py", ONE_WORKER + "def name():\n    from .part import NAME\n    return NAME\nprint(run(name))")
+    assert subprocess.check_output([sys.executable, "-m", "package.main"]) == b"part\n"
 
 
 def test_no_two_workers_draw_the_same_numbers():

@@ -30,18 +30,18 @@ class Loader:
         return self._function()
 
     def initialize(self, plan: dict[str, Any]) -> None:
-        self._adopt(plan["initializer"], is_initializer=True)
+        self._adopt(plan["initializer"])
         self._function()()
         self._script.keep_assignments()
 
-    def _adopt(self, head: bytes | int, is_initializer: bool = False) -> None:
+    def _adopt(self, head: bytes | int) -> None:
         target, bound, state, submodules, module_blobs, levels = marshal.loads(self._parcels.read(head))
         for blob in module_blobs:
             if blob not in self._module_blobs:
                 self._finder.add(*marshal.loads(self._parcels.read(blob)))
                 self._module_blobs.add(blob)
         logs.adopt_levels(levels)
-        self._script.adopt(ScriptState(*state), wants_all=is_initializer)
+        self._script.adopt(ScriptState(*state))
         for name in submodules:
             with contextlib.suppress(ImportError):  # The code may only seem to name it.
                 importlib.import_module(name)

@@ -4,16 +4,21 @@ import os
 import sys
 from collections.abc import Iterable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import ModuleType
 
+from jobmesh.agent.worker import imported
 from jobmesh.protocols.errors import JobmeshError
 
 Sources = dict[str, bytes | None]  # by their paths from a root; None for a file that the caller no longer has
 
 
 class _Loader(SourceFileLoader):
-    """Python takes cached bytecode for current after an edit that keeps the file's size and its second."""
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        imported.note_variables(module)
 
     def get_data(self, path: str) -> bytes:
+        """Python takes cached bytecode for current after an edit that keeps the file's size and its second."""
         if path != self.path and path.endswith(".pyc") and os.stat(path).st_mtime_ns <= os.stat(self.path).st_mtime_ns:
             raise FileNotFoundError(path)
         return super().get_data(path)
@@ -40,6 +45,12 @@ class Finder:
         PathFinder.invalidate_caches()
 
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
+        spec = self._choose(name, path)
+        if spec is not None and spec.origin and type(spec.loader) is SourceFileLoader:
+            spec.loader = _Loader(name, spec.origin)
+        return spec
+
+    def _choose(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
         package, _, inner = name.partition(".")
         if (sources := self._sources.get(package)) is None:
             return None
@@ -64,10 +75,7 @@ class Finder:
 
     def _nodes_own(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
         found = (finder.find_spec(name, path) for finder in sys.meta_path if finder is not self)
-        spec = next(filter(None, found), None)
-        if spec is not None and spec.origin and type(spec.loader) is SourceFileLoader:
-            spec.loader = _Loader(name, spec.origin)
-        return spec
+        return next(filter(None, found), None)
 
 
 def _holds(spec: ModuleSpec, sources: Sources) -> bool:

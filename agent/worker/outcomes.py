@@ -2,6 +2,7 @@
 
 import os
 import traceback
+import types
 from typing import Any
 
 from jobmesh.protocols.calls import CALL_RAISED, rebuild, records
@@ -19,6 +20,8 @@ class _ResultPickler(Pickler):
         if isinstance(value, type) and value in rebuild.class_numbers:
             sent_classes[rebuild.class_numbers[value]] = value  # so that an exception can be tried out here
             return sent_class, (rebuild.class_numbers[value],)
+        if type(value) is types.FunctionType and rebuild.top_level.get(value.__qualname__) is value:
+            return rebuild.module_variable, ("__main__", value.__qualname__)
         return super().reducer_override(value)
 
 

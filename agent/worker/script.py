@@ -4,12 +4,13 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
+from jobmesh.agent.worker import imported
 from jobmesh.agent.worker.parcels import Parcels
 from jobmesh.agent.worker.variables import Copy, Variable
 from jobmesh.protocols.calls import rebuild
 from jobmesh.protocols.calls.script_state import ABSENT, MAIN, SCOPE, Key, ScriptState, Version
 
-_NONE = ScriptState(0, {}, {}, [], [], set(), [], {})
+_NONE = ScriptState(0, {}, {}, [], [], set(), [], {}, {}, False)
 
 
 class Script:
@@ -21,9 +22,10 @@ class Script:
         self._copies: weakref.WeakValueDictionary[int, Copy] = weakref.WeakValueDictionary()
         self._assignable: list[tuple[Variable, object, tuple[str, ...]]] = []  # each with its value before the calls
         self._assigned: set[Variable] = set()
+        self._caches: dict[Key, int] = {}
         rebuild.scopes.make = self._make_scope
 
-    def adopt(self, state: ScriptState, wants_all: bool = False) -> None:
+    def adopt(self, state: ScriptState) -> None:
         """Raises if something that the call names cannot be loaded."""
         self._note_assignments()
         self._state = state
@@ -31,12 +33,13 @@ class Script:
         stale = self._stale_keys()
         for key in state.named:
             self._load(key)
-        if wants_all or stale.difference(state.named):
+        if state.is_reflective or stale.difference(state.named):
             self._load_if_possible(state.changed)
         for key in stale:
             if key[1] != SCOPE and (variable := self._variables[key]).shown is not self._wanted_copy(key):
                 variable.show(self._wanted_copy(key))
         self._drop_assignments_of_redefined()
+        self._clear_outdated_caches()
         self._assignable = [
             (self._variables[key], self._variables[key].get(), names) for key, names in state.assignable
         ]
@@ -91,6 +94,8 @@ class Script:
         variable = Variable(key) if is_new else self._variables[key]
         if variable.shown is None or variable.shown.number != number:
             copy = variable.copies.get(number) or self._copy(number)
+            if copy.is_imported and number not in variable.copies:
+                self._merge_into_module(name, copy, is_new)
             if (
                 is_new
                 and copy.is_first
@@ -99,6 +104,8 @@ class Script:
                 and variable.get() is not ABSENT
             ):
                 copy.value = copy.unassigned = variable.get()  # It was set through `globals()`.
+            if callable(copy.value) and getattr(copy.value, "__qualname__", None) == name and scope == MAIN:
+                rebuild.top_level[name] = copy.value
             variable.show(copy)
             self._variables[key] = variable
 
@@ -114,6 +121,11 @@ class Script:
         value, memo = (ABSENT, None) if version.parcel is None else self._parcels.load_with_memo(version.parcel, shared)
         copy = self._copies[number] = Copy(number, version, value, memo, sources)
         return copy
+
+    def _merge_into_module(self, name: str, copy: Copy, is_first: bool) -> None:
+        version = Version(*self._state.versions[copy.number])
+        callers, _ = self._parcels.load_with_memo(version.parcel, lambda number, at: self._copy(number).object_at(at))
+        copy.value = copy.unassigned = imported.merge(version.module, name, callers, is_first and copy.is_first)
 
     def _make_scope(self, scope: int) -> Any:
         version = Version(*self._state.versions[self._state.current[scope, SCOPE]])
@@ -138,6 +150,13 @@ class Script:
             if variable.shown is not None and variable.get() is not before:
                 variable.shown.assigned_through = {name: self._state.definitions[name] for name in names}
                 self._assigned.add(variable)
+
+    def _clear_outdated_caches(self) -> None:
+        """A caller's `cache_clear()` cannot be seen if its own cache is empty."""
+        for key, number in self._state.caches.items():
+            if self._caches.setdefault(key, number) != number:
+                self._caches[key] = number
+                getattr(self._variables[key].get(), "cache_clear", bool)()
 
     def _drop_assignments_of_redefined(self) -> None:
         definitions = self._state.definitions

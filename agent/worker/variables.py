@@ -11,6 +11,7 @@ class Copy:
 
     def __init__(self, number: int, version: Version, value: object, memo: Any, sources: list["Copy"]) -> None:
         self.number, self.is_first, self.earlier = number, version.is_first, version.earlier
+        self.is_imported = bool(version.module)  # All its versions are one object, so it is true only while shown.
         self.value = value  # up to date only while another copy, or none, is in its place
         self.unassigned = value  # what it is without the assignments of calls
         self.assigned_through: dict[str, int] = {}  # the `def`s of the call that last assigned it, as they were then
@@ -18,6 +19,8 @@ class Copy:
         self._objects: dict[int, object] | None = None
 
     def object_at(self, index: int) -> object:
+        if self.is_imported:
+            return self.unassigned
         if self._objects is None:
             self._objects = self._memo.copy()
         return self._objects[index]
@@ -62,6 +65,8 @@ class Variable:
         self.set(copy.value if copy else ABSENT if self._table is self._scope else _Hidden(self._name))
         if self.shown is not None:
             self.shown.value = before
+            if copy is not None and copy.is_imported:
+                self.copies.clear()
         self.shown = copy
         if copy is not None:
             copy.value, self.copies[copy.number] = None, copy

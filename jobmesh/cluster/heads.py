@@ -9,7 +9,6 @@ from types import FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jobmesh.cluster.blobs import Blob
-from jobmesh.cluster.own_modules import shared_with
 from jobmesh.cluster.packing import Packer
 from jobmesh.cluster.plans import Plan, Plans
 from jobmesh.cluster.relay import LevelWatch, log_levels
@@ -151,9 +150,7 @@ class Heads:
 
     def set_initializer(self, function: Any, args: tuple[Any, ...]) -> None:
         callee = self._callee(*take_apart(function, args, {}))
-        description = self._tracker.describe_initializer(
-            Needs(callee.uses), shared_with(self._packer.scopes.main.table)
-        )
+        description = self._tracker.describe(Needs(callee.uses), is_initializer=True)
         value = _marshal(callee, description, [])
         self._plans.set_initializer(value, (*callee.blobs, *description.blobs), _imports(description))
 

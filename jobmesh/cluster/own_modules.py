@@ -6,12 +6,10 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec
-from types import ModuleType
 
 from jobmesh.cluster.module_files import ModuleFile, Stamp, has_changed, spec_of, stamp
-from jobmesh.cluster.script.constants import is_constant
 
 MAX_SOURCE_BYTES = 64 * 2**20
 # The disk is looked at before each call, unless that follows the last within ten times what the look would take.
@@ -130,15 +128,6 @@ class OwnModules:
                 yield entry.path
             elif inner in sys.modules or (entry.name.isidentifier() and os.path.exists(f"{entry.path}/__init__.py")):
                 yield from self._walk(entry.path, inner)
-
-
-def shared_with(script: Mapping[str, object]) -> Iterator[str]:
-    """The script's globals that are also variables of one of the caller's own modules."""
-    for module in list(sys.modules.values()):
-        table = vars(module) if type(module) is ModuleType else {}
-        if table is not script and table.get("__spec__") and any(map(_is_own, _places(table["__spec__"]))):
-            names = table.keys() & script.keys()
-            yield from (name for name in names if table[name] is script[name] and not is_constant(table[name]))
 
 
 def _places(spec: ModuleSpec) -> list[str]:

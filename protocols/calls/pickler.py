@@ -3,6 +3,7 @@
 import contextlib
 import marshal
 import pickle
+import threading
 import types
 import weakref
 from collections.abc import Iterator
@@ -14,6 +15,8 @@ from jobmesh.protocols.calls import MAX_PICKLE_BYTES
 from jobmesh.protocols.errors import JobmeshError
 
 SEPARATE_BYTES = 2**20  # a buffer of this size stays outside the pickle
+# In a variable, a pool's processes each have their own. The values make new ones.
+LOCKS: dict[type, Any] = {type(make()): make for make in (threading.Lock, threading.RLock)}
 Piece = bytes | bytearray | memoryview
 Memo = dict[int, tuple[int, Any]]  # by id, the index that an object has in the unpickler too, and the object
 

@@ -2,11 +2,10 @@
 
 import builtins
 import contextlib
+import enum
 import functools
 import importlib
-import io
 import marshal
-import pickle
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -27,6 +26,7 @@ main = types.ModuleType("__main__")
 vars(main)["__builtins__"] = builtins
 scopes = _Scopes({MAIN: vars(main)})
 class_numbers: dict[type, int] = {}  # by which the caller knows the classes that it sent by value
+top_level: dict[str, object] = {}  # the functions that the caller has under these names too
 _load_code = functools.lru_cache(maxsize=1024)(marshal.loads)
 
 
@@ -50,6 +50,26 @@ def make_class(number: int, make: Callable[..., type], arguments: tuple[Any, ...
                 stack.enter_context(_without(parent, _METACLASS_HOOKS if issubclass(parent, type) else _CLASS_HOOKS))
         cls = make(*arguments)
     class_numbers[cls] = number
+    return cls
+
+
+def make_enum(metaclass: Any, name: str, bases: tuple[type, ...], module: str, members: dict[str, Any]) -> Any:
+    """A member comes as its value, the arguments of its data type, and its attributes. No code of the class runs."""
+
+    def new_member(cls: Any, member: str) -> object:
+        value, arguments, _ = members[member]
+        made = cls._member_type_.__new__(cls, *arguments)
+        made._value_ = value
+        return made
+
+    namespace = metaclass.__prepare__(name, bases)
+    for key, value in {"__module__": module, "__new__": new_member, "__init__": lambda *_: None}.items():
+        namespace[key] = value
+    for member in members:
+        namespace[member] = member
+    cls = enum.EnumMeta.__new__(metaclass, name, bases, namespace)
+    for member, (_, _, attributes) in members.items():
+        vars(cls[member]).update(attributes)
     return cls
 
 
@@ -104,20 +124,3 @@ def call(function: Callable[..., object], /, *arguments: object, **keywords: obj
 
 def module_variable(module: str, name: str) -> object:
     return getattr(importlib.import_module(module), name)
-
-
-def imported(module: str, name: str, copy: object) -> object:
-    """A global from `from module import name` is the module's own object, unless the caller has changed it."""
-    try:
-        own = module_variable(module, name)
-        return own if type(own) is type(copy) and _contents(own) == _contents(copy) else copy
-    except Exception:
-        return copy
-
-
-def _contents(value: object) -> bytes:
-    stream = io.BytesIO()
-    pickler = pickle.Pickler(stream, 5)
-    pickler.fast = True  # Or else the bytes would tell which equal strings are one object.
-    pickler.dump(value)
-    return stream.getvalue()

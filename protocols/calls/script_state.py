@@ -20,6 +20,7 @@ class Version(NamedTuple):
     parcel: Parcel  # None if the variable is not defined
     is_first: bool  # the caller has not been seen to change the variable
     earlier: tuple[int, ...]  # versions before it that a call may yet ask for
+    module: str  # from which the script has imported it under the same name, if any
 
 
 class ScriptState(NamedTuple):
@@ -31,3 +32,5 @@ class ScriptState(NamedTuple):
     scopes: set[int]  # that are still in use
     assignable: list[tuple[Key, tuple[str, ...]]]  # what the call may assign, each with the `def`s that could do so
     definitions: dict[str, int]  # for each such `def` so far, a number that changes when it is defined anew
+    caches: dict[Key, int]  # for each `lru_cache` that the call names, a number that changes with all that it uses
+    is_reflective: bool  # the call looks through the script's globals, so those in `changed` are all that it may find

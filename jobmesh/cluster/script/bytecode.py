@@ -49,6 +49,7 @@ class Code:
                 self.assigns_captured |= name in captured
             elif operation == "IMPORT_NAME":
                 self.imports.add(name.partition(".")[0])
+                named.append("__package__")  # for a relative import
         self.globals.update(dict.fromkeys(named))
         if is_deferred:
             self.deferred.update(named)

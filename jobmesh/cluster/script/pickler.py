@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from jobmesh.cluster.script import bytecode
 from jobmesh.cluster.script.scopes import Name, Scopes
 from jobmesh.protocols.calls import memmaps, rebuild
-from jobmesh.protocols.calls.pickler import Pickler
+from jobmesh.protocols.calls.pickler import LOCKS, Pickler
 from jobmesh.protocols.calls.script_state import SCOPE
 
 if TYPE_CHECKING:
@@ -56,6 +56,8 @@ class ScriptPickler(Pickler):
             self.has_instances = True
         elif kind is types.CellType:
             return _reduce_cell(value)
+        elif kind in LOCKS and not self._for_call:
+            return LOCKS[kind], ()
         elif kind is types.ModuleType:
             self.uses[value.__name__] = None
         elif kind is types.MethodType or kind is types.BuiltinMethodType:
@@ -92,6 +94,9 @@ class ScriptPickler(Pickler):
                 return reduced
         scope = self._scopes.of_class(cls)
         self.uses[scope, SCOPE] = None
+        outermost = cls.__qualname__.partition(".")[0]
+        if cls.__module__ == "__main__" and isinstance(self._scopes.main.table.get(outermost), type):
+            self.uses[self._scopes.main, outermost] = None  # so that the call can pickle an instance by itself
         return rebuild.scope, (scope.number,)
 
     def _reduce_function(self, function: Any) -> Any:

@@ -5,9 +5,10 @@ import enum
 import inspect
 import logging
 import sys
+import threading
 import types
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 from jobmesh.cluster.blobs import Blob
@@ -15,7 +16,7 @@ from jobmesh.cluster.packing import Packer
 from jobmesh.cluster.script.pickler import CACHED, Made, ScriptPickler
 from jobmesh.cluster.script.scopes import Scope
 from jobmesh.cluster.script.variables import Needs, Place, Reading, Variable, Version
-from jobmesh.cluster.script.watch import PER_PROCESS, Watch
+from jobmesh.cluster.script.watch import Watch
 from jobmesh.protocols.calls import ATOMS, rebuild
 from jobmesh.protocols.calls.script_state import ABSENT, MAIN, SCOPE, Parcel
 
@@ -58,9 +59,9 @@ class Reader:
             return Reading(self._read_scope(scope, watch), watch, 0, {})
         value = scope.table[name] if scope.is_local else watch.add_entry(scope.table, name)
         if value is ABSENT:
-            return Reading(Version(self.latest, None, (), Needs({})), watch, 0, {})
-        if type(value) in PER_PROCESS:
-            return Reading(self._pickle(Made(PER_PROCESS[type(value)], ())), watch, 0, {})
+            return self.read_as_undefined(variable)
+        if type(value) is threading.local:
+            return Reading(self._pickle(Made(threading.local, ())), watch, 0, {})
         if scope.cls is not None and name == _ABC_REGISTRY:
             return Reading(self._read_registry(scope.cls, watch), watch, 0, {})
         if scope.cls is not None and name.endswith("__") and type(value) not in _FUNCTIONS:
@@ -69,13 +70,20 @@ class Reader:
         try:
             reading = self._read_value(variable, value, watch, module, room)
         except Exception:
-            if not module:
+            if not module or hasattr(value, "__dict__") or isinstance(value, Container):  # It may have been changed.
                 raise
             watch = Watch()
             watch.add_entry(scope.table, name)
             reading = Reading(self._pickle(Made(rebuild.module_variable, (module, name))), watch, 0, {})
-        reading.module = module
+        else:
+            reading.version.module = module
+        variable.module = module
         return reading
+
+    def read_as_undefined(self, variable: Variable) -> Reading:
+        watch = Watch()
+        watch.add_entry(variable.scope.table, variable.name)
+        return Reading(Version(self.latest, None, (), Needs({})), watch, 0, {})
 
     def _read_value(self, variable: Variable, value: Any, watch: Watch, module: str, room: int) -> Reading:
         pickler = self._pickler
@@ -83,13 +91,13 @@ class Reader:
         watch.start(pickler, room)
         if room < sys.maxsize:
             pickler.split(value, room=room)
-        whole = Made(rebuild.imported, (module, variable.name, value)) if module else value
-        version, objects = self._pickle_noting_objects(pickler, whole)
+        version, objects = self._pickle_noting_objects(pickler, value)
         if shared := self._held_elsewhere(variable, objects):
-            version, objects = self._pickle_sharing(whole, shared, version)
-        if module and id(value) not in shared:  # What others may share is what the worker chooses, not the copy.
-            objects = {id(value): (version, objects[id(whole)][1], value)}
+            version, objects = self._pickle_sharing(value, shared, version)
+        if module:  # Others may share the module's object, and not the parts of the copy.
+            objects = {id(value): (version, 0, value)}
         version.is_function = type(value) in _FUNCTIONS
+        version.is_cache = type(value) is CACHED
         if type(value) in (types.FunctionType, CACHED):
             version.function = weakref.ref(value)
         if variable.scope.number == MAIN and _is_definition(variable.name, value, objects):
@@ -174,6 +182,8 @@ class Reader:
             return self._pickle(Made(rebuild.make_globals, (entries if scope.number != MAIN else {},)))
         watch.add_keys(scope.table)
         make, arguments, (attributes, _), *_ = self._pickler.class_parts(cls)
+        if isinstance(cls, enum.EnumMeta):
+            make, arguments = rebuild.make_enum, (type(cls), cls.__name__, cls.__bases__, cls.__module__, _members(cls))
         parents = [*cls.__mro__[1:], *inspect.getmro(type(cls))]
         parents = [parent for parent in parents if parent.__module__ != "builtins"]
         version = self._pickle(Made(rebuild.make_class, (scope.number, make, arguments, parents)))
@@ -190,6 +200,19 @@ class Reader:
         watch.start(self._pickler)
         attributes, _ = self._pickler.class_parts(cls)[2]
         return self._pickle(Made(rebuild.register_subclasses, (cls, attributes[_ABC_REGISTRY])))
+
+
+def _members(cls: Any) -> dict[str, tuple[object, object, dict[str, object]]]:
+    """Aliases too."""
+    arguments_of = getattr(cls._member_type_, "__getnewargs__", lambda _: ())
+    return {
+        name: (
+            member._value_,
+            arguments_of(member),
+            {key: value for key, value in vars(member).items() if not key.endswith("_")},
+        )
+        for name, member in cls.__members__.items()
+    }
 
 
 def _is_definition(name: str, value: object, objects: dict[int, Place]) -> bool:

@@ -1,15 +1,15 @@
 """Finds the versions of the script's variables that a call must see.
 
 A call may reach a variable that it does not name: through `eval`, or through an object that an earlier call has
-left in its worker. So every variable that has ever been sent is compared for every call, unless that is costly. A
-worker hides those from the call.
+left in its worker. So every variable that has ever been sent is compared for every call, unless that costs more
+than its `Reach` is worth. A worker hides those from the call.
 """
 
-import enum
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from itertools import islice
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from jobmesh.cluster.blobs import Blob
@@ -17,7 +17,7 @@ from jobmesh.cluster.packing import Packer
 from jobmesh.cluster.script import assignments
 from jobmesh.cluster.script.reader import Reader
 from jobmesh.cluster.script.scopes import Name, Scope
-from jobmesh.cluster.script.variables import Needs, Variable, Version
+from jobmesh.cluster.script.variables import Needs, Reach, Variable, Version
 from jobmesh.cluster.script.watch import SMALL_BYTES, Watch
 from jobmesh.protocols.calls.pickler import Overflow
 from jobmesh.protocols.calls.script_state import FUNCTION, SCOPE, ScriptState
@@ -25,12 +25,7 @@ from jobmesh.protocols.errors import JobmeshError
 
 RECENT_SCOPES = 32  # that no global leads to, such as classes that are defined in functions
 LOCAL_FUNCTIONS, LOCAL_BYTES = 64, 2**28  # that a worker keeps, with what they capture
-
-
-class _Reach(enum.Enum):
-    NAMED = enum.auto()  # by the call, which fails without it
-    KEPT = enum.auto()  # by code that may have stayed in a worker
-    OTHER = enum.auto()  # worth having only if it is small
+_NOTEBOOKS_OWN = {"In", "Out", "get_ipython", "exit", "quit", "open"}
 
 
 class Description(NamedTuple):
@@ -52,6 +47,7 @@ class Tracker:
         self._reader, self._pickler = Reader(packer, self._is_unchanged), packer.new_pickler()
         self._round = 0
         self._found: dict[Name, Version] = {}  # in this round
+        self._unsendable: dict[Name, BaseException] | None = None  # likewise, if it is for the initializer
         self._recent: dict[Scope, None] = {}
         self._initializers_scopes: set[Scope] = set()
         self._locals: weakref.WeakKeyDictionary[Any, Scope] = weakref.WeakKeyDictionary()  # least recently used first
@@ -65,47 +61,72 @@ class Tracker:
         self._locals[function] = scope
         return scope, FUNCTION
 
-    def describe(self, own: Needs, base: Description | None = None) -> Description:
+    def describe(self, own: Needs, base: Description | None = None, is_initializer: bool = False) -> Description:
         """What is in `base` is taken as it was then."""
-        return self._describe(own, base, None)
-
-    def describe_initializer(self, own: Needs, imported: Iterable[str]) -> Description:
-        """It may change the globals that were `imported` from a module through that module, without naming them."""
-        return self._describe(own, None, [(self._main, word) for word in imported])
-
-    def _describe(self, own: Needs, base: Description | None, imported: list[Name] | None) -> Description:
-        is_initializer = imported is not None
         self._round += 1
         self._found = dict(base.versions) if base else {}
+        self._unsendable = {} if is_initializer else None
         try:
-            named = self._versions(self._walk(own.names, _Reach.NAMED))
+            named = self._versions(self._walk(own.names, Reach.NAMED))
             assignable = assignments.assignable(own, named)
-            if is_initializer or assignable:
-                for name in assignments.may_be_kept(own, named):
-                    _variable(name).may_be_kept = True
             if is_initializer:
-                self._initializers_scopes.update(scope for scope, _ in named if not scope.is_local)
-            self._walk(imported or (), _Reach.OTHER)
-            reached = self._compare_the_rest(named)
-            kept = self._walk([name for name in reached if _variable(name).may_be_kept], _Reach.KEPT)
-            roots = [*(imported or ()), *(name for name in self._found if _variable(name).version_count > 1)]
-            changed = self._versions(self._walk([name for name in roots if name not in named], None))
-            for name in [name for name, version in changed.items() if version.is_large and name not in kept]:
-                del changed[name]
-            changed = {name: version for name, version in changed.items() if name not in named}
-            return self._description(own, named, changed, assignable, [*named, *reached, *kept])
+                self._note_initializer(named, assignable)
+            reach = Reach.KEPT if is_initializer or assignable else Reach.PASSED_ON
+            for name in assignments.may_be_kept(own, named):
+                _variable(name).reach = max(reach, _variable(name).reach)
+            searched = self._walk(self._searched(own, named), Reach.PASSED_ON)
+            reached, kept = self._compare_the_rest(named)
+            roots = [*searched, *(name for name in self._found if _variable(name).version_count > 1)]
+            changed = {
+                name: version
+                for name, version in self._versions(
+                    self._walk([name for name in roots if name not in named], None)
+                ).items()
+                if name not in named and (name in kept or not version.is_large)
+            }
+            return self._description(own, named, changed, assignable, [*named, *reached, *kept], bool(searched))
         finally:
-            self._found = {}
+            self._found, self._unsendable = {}, None
 
-    def _compare_the_rest(self, named: dict[Name, Version]) -> list[Name]:
-        reached = self._walk(_names_in([self._main, *self._initializers_scopes]), _Reach.OTHER)
+    def _note_initializer(self, named: dict[Name, Version], assignable: Container[Name]) -> None:
+        """It may give the worker a value of its own for a global that cannot be sent, such as a connection."""
+        for name, error in (self._unsendable or {}).items():
+            if name not in assignable:
+                raise error
+        for name in named:
+            _variable(name).reach = Reach.PASSED_ON
+        self._initializers_scopes.update(scope for scope, _ in named if not scope.is_local)
+
+    def _searched(self, own: Needs, named: dict[Name, Version]) -> list[Name]:
+        """The globals that the call may find without naming them."""
+        code = [code for needs in (own, *(version.needs for version in named.values())) for code in needs.code]
+        if any("globals" in part.globals for part in code):
+            wanted: Any = object
+        elif any("__subclasses__" in part.words for part in code):
+            wanted = type
+        else:
+            return []
+        return [
+            (self._main, word)
+            for word, value in list(self._main.table.items())
+            if isinstance(value, wanted)
+            and not word.startswith("_")
+            and word not in _NOTEBOOKS_OWN
+            and not isinstance(value, ModuleType)
+        ]
+
+    def _compare_the_rest(self, named: dict[Name, Version]) -> tuple[list[Name], set[Name]]:
+        """Returns all that it has come across, and those among them that are compared however large they are."""
+        reached = self._walk(_names_in([self._main, *self._initializers_scopes]), Reach.OTHER)
         for scope in {scope for scope, _ in named} - {scope for scope, _ in reached}:
             if not scope.is_local:
                 self._recent.pop(scope, None)
                 self._recent[scope] = None
         for scope in list(self._recent)[:-RECENT_SCOPES]:
             del self._recent[scope]
-        return reached + self._walk(_names_in(self._recent), _Reach.OTHER)
+        reached += self._walk(_names_in(self._recent), Reach.OTHER)
+        reached += self._walk([name for name in reached if _variable(name).reach is Reach.PASSED_ON], Reach.PASSED_ON)
+        return reached, set(self._walk([name for name in reached if _variable(name).reach is Reach.KEPT], Reach.KEPT))
 
     def _description(
         self,
@@ -114,6 +135,7 @@ class Tracker:
         changed: dict[Name, Version],
         assignable: dict[Name, set[Name]],
         reached: list[Name],
+        is_reflective: bool,
     ) -> Description:
         found = self._found
         sent = [*named.values(), *changed.values()]
@@ -123,22 +145,30 @@ class Tracker:
         state = ScriptState(
             self._reader.latest,
             {(scope.number, word): version.number for (scope, word), version in found.items()},
-            {version.number: (version.parcel, version.is_first, version.earlier) for version in sent},
+            {version.number: (version.parcel, version.is_first, version.earlier, version.module) for version in sent},
             _loading_order(named),
             _loading_order(changed),
             {scope.number for scope, _ in found} | set(self._local_functions()),
             [((scope.number, word), tuple(name for _, name in names)) for (scope, word), names in assignable.items()],
             {word: version.definition for word, version in definitions.items() if version and version.definition},
+            {(name[0].number, name[1]): self._sum_up(name) for name, version in named.items() if version.is_cache},
+            is_reflective,
         )
+        globals_watch = Watch()
+        if is_reflective:
+            globals_watch.add_keys(self._main.table)
         latest = {name: _variable(name).latest for name in reached}
         return Description(
             state,
             found,
             [own, *(version.needs for version in sent)],
             [blob for version in sent for blob in version.blobs],
-            [reading.watch for name, reading in latest.items() if reading and name in found],
-            [reading.watch for name, reading in latest.items() if reading and name not in found and reading.is_costly],
+            [globals_watch, *(reading.watch for name, reading in latest.items() if reading and name in found)],
+            [reading.watch for name, reading in latest.items() if reading and name not in found and reading.is_large],
         )
+
+    def _sum_up(self, name: Name) -> int:
+        return hash(frozenset(self._found[used].number for used in self._walk([name], None)))
 
     def _local_functions(self) -> Iterator[int]:
         room = LOCAL_BYTES
@@ -151,7 +181,7 @@ class Tracker:
     def _versions(self, names: list[Name]) -> dict[Name, Version]:
         return {name: self._found[name] for name in names if name in self._found}
 
-    def _walk(self, roots: Iterable[Name], reach: _Reach | None) -> list[Name]:
+    def _walk(self, roots: Iterable[Name], reach: Reach | None) -> list[Name]:
         """All that they lead to, each after what it needs. With no `reach`, only what has been found is followed."""
         order: list[Name] = []
         seen: set[Name] = set()
@@ -170,27 +200,32 @@ class Tracker:
                     order.append(user)
         return order
 
-    def _find(self, name: Name, reach: _Reach, user: Name | None) -> Version | None:
+    def _find(self, name: Name, reach: Reach, user: Name | None) -> Version | None:
         scope, word = name
         variable = scope.variables.get(word) or scope.variables.setdefault(word, Variable(scope, word))
-        if reach is _Reach.OTHER and (variable.is_given_up or (variable.latest and variable.latest.is_costly)):
+        if reach < Reach.KEPT and (
+            variable.is_given_up or (variable.latest and not variable.latest.is_compared(reach))
+        ):
             variable.let_go()
             return None
         if not self._is_unchanged(variable):
             if variable.version_count or not scope.is_local:
                 self._on_change()
             try:
-                reading = self._reader.read(variable, SMALL_BYTES if reach is _Reach.OTHER else sys.maxsize)
+                reading = self._reader.read(variable, SMALL_BYTES if reach < Reach.KEPT else sys.maxsize)
             except (Exception, Overflow) as error:
-                if reach is _Reach.NAMED:
+                if reach is not Reach.NAMED:
+                    variable.is_given_up = True
+                    variable.let_go()
+                    return None
+                if self._unsendable is None or scope.is_local or word == SCOPE:
                     raise _explained(error, name, user) from error.__cause__
-                variable.is_given_up = True
-                variable.let_go()
-                return None
-            variable.add(reading, reach is _Reach.NAMED)
+                self._unsendable[name] = _explained(error, name, user)
+                reading = self._reader.read_as_undefined(variable)
+            variable.add(reading, reach is Reach.NAMED)
         assert variable.latest is not None
         variable.holds, variable.is_given_up = True, False
-        if reach is _Reach.NAMED:
+        if reach is Reach.NAMED:
             variable.last_named = variable.latest
         self._found[name] = variable.latest.version
         return variable.latest.version

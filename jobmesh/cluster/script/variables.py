@@ -1,5 +1,6 @@
 """A variable of the script, and the versions of it that calls carry."""
 
+import enum
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +14,15 @@ from jobmesh.cluster.script.watch import SMALL_BYTES, Watch
 from jobmesh.protocols.calls.script_state import Parcel
 
 MOST_EARLIER = 8  # versions of one variable that a worker keeps for calls that were submitted before the latest
+
+
+class Reach(enum.IntEnum):
+    """How a call may come to use a variable, which decides how much is spent on keeping that current."""
+
+    OTHER = enum.auto()  # only through `eval`, so it is kept current only if that takes no pickling
+    PASSED_ON = enum.auto()  # through code that an earlier call has handed to something; kept current if small
+    KEPT = enum.auto()  # through code that an earlier call may have left in a variable
+    NAMED = enum.auto()  # The call fails without it.
 
 
 class Needs:
@@ -37,7 +47,9 @@ class Version:
     has_instances: bool = False
     is_function: bool = False
     function: Callable[[], object] | None = None  # a weak reference to it
+    is_cache: bool = False
     is_first: bool = False
+    module: str = ""  # that the script has imported it from
     definition: int = 0  # for a top-level `def` or `class`, the number of the first version that was this very object
     earlier: tuple[int, ...] = ()
 
@@ -60,16 +72,15 @@ class Reading:
     watch: Watch
     identity: int  # the value's id; the watch keeps it alive
     objects: dict[int, Place]  # the mutable objects in it, by id
-    module: str = ""  # that the script has imported it from
 
-    @property
-    def is_costly(self) -> bool:
-        """To compare, and so compared only for the calls that name it."""
-        return self.watch.size > SMALL_BYTES
+    def is_compared(self, reach: Reach) -> bool:
+        if reach is Reach.OTHER and not self.version.definition:
+            return not self.watch.size
+        return reach >= Reach.KEPT or self.watch.size <= SMALL_BYTES
 
     @property
     def is_large(self) -> bool:
-        return self.is_costly or self.version.is_large
+        return self.watch.size > SMALL_BYTES or self.version.is_large
 
 
 class Variable:
@@ -80,13 +91,13 @@ class Variable:
         self.version_count = 0
         self.module = ""  # that the script had imported its last value from
         self.is_given_up = False  # it would not pickle, or was large, and is left alone until a call names it
-        self.may_be_kept = False  # Code that a worker may have kept from an earlier call uses it.
+        self.reach = Reach.OTHER if scope.cls is None else Reach.PASSED_ON  # of calls that do not name it
         self.compared_in = 0  # the round
         self.holds = False  # whether `latest` was still true then
         self._versions: weakref.WeakValueDictionary[int, Version] = weakref.WeakValueDictionary()
 
     def add(self, reading: Reading, is_named: bool) -> None:
-        self.latest, self.module, self.is_given_up = reading, reading.module, False
+        self.latest, self.is_given_up = reading, False
         if is_named:
             self.last_named = reading
         version = reading.version

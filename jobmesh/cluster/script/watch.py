@@ -11,15 +11,13 @@ from typing import Any
 
 from jobmesh.cluster.script.pickler import CACHED, DISPATCHING, ScriptPickler, is_exported
 from jobmesh.protocols.calls import ATOMS
-from jobmesh.protocols.calls.pickler import Overflow
+from jobmesh.protocols.calls.pickler import LOCKS, Overflow
 from jobmesh.protocols.calls.script_state import ABSENT
 
 SMALL_BYTES = 16 * 1024  # of a pickle that is cheap enough to make again for every call
 KEPT_BYTES = 2**24  # of a pickle that is kept, since comparing is quicker than hashing
-# As globals and class attributes, a pool's processes each have their own. The values make new ones.
-PER_PROCESS: dict[type, Any] = {type(make()): make for make in (threading.Lock, threading.RLock, threading.local)}
 _TUPLE_FIELD = type(collections.namedtuple("Pair", "first").first)  # type: ignore[attr-defined]
-_UNCHANGING = {*ATOMS, *PER_PROCESS, types.ModuleType, range, object, _TUPLE_FIELD}
+_UNCHANGING = {*ATOMS, *LOCKS, threading.local, types.ModuleType, range, object, _TUPLE_FIELD}
 _FUNCTION_PARTS = ("__code__", "__defaults__", "__kwdefaults__")
 
 
@@ -98,11 +96,13 @@ class Watch:
             joined._attributes += watch._attributes
             joined._key_sets += watch._key_sets
             joined._mutable += watch._mutable
+        if not joined.has_same_objects():
+            return None
         try:
             joined.start(pickler, sum(watch.size for watch in whole) * 2)
         except (Exception, Overflow):
             return None
-        return joined if joined.has_same_objects() and all(watch.holds(pickler) for watch in whole) else None
+        return joined if all(watch.holds(pickler) for watch in whole) else None
 
     def start(self, pickler: ScriptPickler, room: int = sys.maxsize) -> None:
         """Takes note of the contents. Raises if they will not pickle, and Overflow if they need more room."""
