@@ -329,7 +329,8 @@ def test_a_global_that_was_imported_from_a_module_is_the_modules_own():
     write(
         "tables.py",
         """
-        import os, random, sqlite3, threading
+        import os, random, sqlite3, threading, types
+        SPACE = types.SimpleNamespace(model=None)
         class State:
             def __init__(self):
                 self.model, self.pid, self.table, self.lock = None, os.getpid(), "test", threading.Lock()
@@ -338,7 +339,7 @@ def test_a_global_that_was_imported_from_a_module_is_the_modules_own():
         STATE, CLIENT, rng = State(), State(), random.Random()
         CLIENT.connection = DATABASE
         def load():
-            TABLE["k"], STATE.model = 1, "loaded"
+            TABLE["k"], STATE.model, SPACE.model = 1, "loaded", "loaded"
             WORDS.add("new")
         def get(key): return TABLE.get(key, MISSING)
         def rate(): return SETTINGS["rate"]
@@ -347,7 +348,7 @@ def test_a_global_that_was_imported_from_a_module_is_the_modules_own():
     )
     script("""
         import random
-        from tables import CLIENT, DATABASE, MISSING, SETTINGS, STATE, TABLE, WORDS, get, load, rate, rng, seed
+        from tables import CLIENT, DATABASE, MISSING, SETTINGS, SPACE, STATE, TABLE, WORDS, get, load, rate, rng, seed
         def look():
             TABLE["new"] = 2
             return TABLE["k"], get("new"), get("none") is MISSING, DATABASE.total_changes, "new" in WORDS, STATE.model
@@ -357,6 +358,7 @@ def test_a_global_that_was_imported_from_a_module_is_the_modules_own():
         STATE.table, SETTINGS["verbose"] = "real", True
         run(load)
         assert run(look) == (1, 2, True, 0, True, "loaded")
+        assert run(lambda: SPACE.model) == "loaded"
         assert list(cluster.map(sweep, [5, 6])) == [(1, 5, "real"), (5, 6, "real")]
         for SETTINGS["rate"] in (2, 1, 2):
             assert run(sweep, 7) == (SETTINGS["rate"], 7, "real")

@@ -5,8 +5,9 @@ Were it a copy, the script's functions and the module's would each see only thei
 
 import collections
 import importlib
+import io
 import pickle
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 from jobmesh.protocols.calls import ATOMS
@@ -16,6 +17,7 @@ NOTED_BYTES = 2**16
 _UNKNOWN: Any = object()
 # A copy of a generator would give every worker the same numbers.
 _EACH_WORKERS_OWN = {"random.Random", "random.SystemRandom", "builtins.object"}
+_WITHOUT_CONTENTS = (type, ModuleType, FunctionType, MethodType, io.IOBase)
 _as_imported: dict[str, dict[str, bytes]] = {}  # of the caller's own modules, the pickles of small variables
 
 
@@ -31,9 +33,7 @@ def note_variables(module: ModuleType) -> None:
     """Just after its import, to tell later what the caller has changed from what calls have."""
     noted = _as_imported[module.__name__] = {}
     for name, value in list(vars(module).items()):
-        if not name.startswith("__") and (
-            isinstance(value, dict | list | set) or type(value).__module__ in _as_imported
-        ):
+        if not (name.startswith("__") or type(value) in ATOMS or isinstance(value, _WITHOUT_CONTENTS)):
             try:
                 (pieces,), buffers = _pickler.split(value, room=NOTED_BYTES)
             except (Exception, Overflow):
@@ -82,8 +82,10 @@ def _table(value: Any) -> dict[Any, Any] | None:
     kind: Any = type(value)
     if isinstance(value, dict):
         return value
+    if kind is SimpleNamespace:
+        return vars(value)
     is_plain = kind.__reduce_ex__ is object.__reduce_ex__ and kind.__reduce__ is object.__reduce__
-    if not is_plain or isinstance(value, list | tuple | type | ModuleType | FunctionType | MethodType):
+    if not is_plain or isinstance(value, (list, tuple, *_WITHOUT_CONTENTS)):
         return None
     return None if hasattr(kind, "__setstate__") or hasattr(kind, "__slots__") else getattr(value, "__dict__", None)
 
