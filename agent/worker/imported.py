@@ -83,7 +83,8 @@ def _table(value: Any) -> dict[Any, Any] | None:
     if isinstance(value, dict):
         return value
     if kind is SimpleNamespace:
-        return vars(value)
+        state: dict[Any, Any] = vars(value)
+        return state
     is_plain = kind.__reduce_ex__ is object.__reduce_ex__ and kind.__reduce__ is object.__reduce__
     if not is_plain or isinstance(value, (list, tuple, *_WITHOUT_CONTENTS)):
         return None
