@@ -44,6 +44,7 @@ class AgentCore:
             m.Assign: self._assign,
             m.Recall: self._recall,
             m.Stop: self._stop_tasks,
+            m.TimeLimit: self._limit_time,
             m.Signal: self._signal,
             m.Input: self._input,
             m.Stored: self._stored,
@@ -185,6 +186,11 @@ class AgentCore:
     def _running(self, session: Session, job: int, task: int) -> Lane | None:
         attempt = session.attempts.get((job, task))
         return attempt.lane if attempt and attempt.lane and attempt.lane.attempts[0] is attempt else None
+
+    def _limit_time(self, session: Session, message: m.TimeLimit, now: float) -> None:
+        for job, task in message.tasks:
+            if (lane := self._running(session, job, task)) and lane.counted_from + message.seconds < lane.deadline:
+                self._set_deadline(lane, message.seconds)
 
     def _signal(self, session: Session, message: m.Signal, now: float) -> None:
         if lane := self._running(session, message.job, message.task):

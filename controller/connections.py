@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from jobmesh.controller.client import Client
 from jobmesh.protocols.codec import Message
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.link import Link
+from jobmesh.protocols.link import PROTOCOL_VERSION, Link
 from jobmesh.protocols.orders import Notice
 from jobmesh.protocols.reactors import Reactor
 from jobmesh.protocols.sockets import Backoff
@@ -105,7 +105,8 @@ class RemoteConnection:
             return
         if link.refused:  # The same message would be sent again, and refused again.
             self._backoff.stop()
-            self._client.fail(f"the link to {self._name} has ended: {link.reason}")
+            advice = "; it is from before an upgrade: restart it" * (link.version < PROTOCOL_VERSION)
+            self._client.fail(f"the link to {self._name} has ended: {link.reason}{advice}")
             return
         if link.listener is None and not self._told_of_loss and not self._backoff.stopped:
             self._told_of_loss = True

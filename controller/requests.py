@@ -15,7 +15,7 @@ from jobmesh.controller.settings import check_node_count, count_slots, parse_nod
 from jobmesh.protocols.codec import Misfit, Name, Seconds, pack, unpack
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.grammar import check_arguments
-from jobmesh.protocols.messages import Signal, Stop
+from jobmesh.protocols.messages import Signal, TimeLimit
 from jobmesh.protocols.signals import linux_number
 from jobmesh.protocols.tasks import STOP_GRACE_SECONDS
 
@@ -239,13 +239,13 @@ class Request:
 
         self._with_live_job(job, act)
 
-    def interrupt(self, job: int, tasks: Sequence[int]) -> None:
-        """Stops the tasks' running attempts. Unlike cancelled tasks they are tried again, if they have tries left."""
+    def interrupt(self, job: int, tasks: Sequence[int], after: Seconds = 0.0) -> None:
+        """Has the tasks' running attempts time out once they have run so long, by their nodes' count."""
 
         def act(live: Job) -> None:
             for task in filter(None, map(live.tasks.get, tasks)):
                 if task.state is RUNNING and task.node and task.node.up and task.node.peer:
-                    task.node.peer.send(Stop([(job, task.number)], STOP_GRACE_SECONDS))
+                    task.node.peer.send(TimeLimit([(job, task.number)], after))
             self._confirm(True)
 
         self._with_live_job(job, act)

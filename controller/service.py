@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from twisted.logger import Logger
 
+from jobmesh.controller import outdated
 from jobmesh.controller.clearance import Clearance
 from jobmesh.controller.connectors import Connector, make_connector
 from jobmesh.controller.core import ControllerCore
@@ -23,10 +24,10 @@ from jobmesh.controller.undertaker import Undertaker
 from jobmesh.protocols.addresses import home
 from jobmesh.protocols.codec import Message
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.link import Link, Listener
-from jobmesh.protocols.messages import Facts, Fetch, Prepare, Release
+from jobmesh.protocols.link import PROTOCOL_VERSION, Link, Listener
+from jobmesh.protocols.messages import Facts, Fetch, Prepare, Release, Stop, TimeLimit
 from jobmesh.protocols.reactors import Alarm, Reactor
-from jobmesh.protocols.tasks import Profile
+from jobmesh.protocols.tasks import STOP_GRACE_SECONDS, Profile
 
 if TYPE_CHECKING:
     from jobmesh.controller.dashboard import Dashboard
@@ -247,7 +248,11 @@ class _AgentLink:
     def __init__(self, controller: Controller, link: Link, facts: Facts, source: Source | None) -> None:
         self._controller, self._link = controller, link
         self._messages: list[Message] = []
+        self._is_outdated = link.version < PROTOCOL_VERSION
+        if self._is_outdated:
+            outdated.check_greeting(controller.roster, facts)
         self.node: Node = controller.roster.greeted(self, facts, source, controller.act())
+        self.node.draining |= self._is_outdated
         self._clearance = Clearance(self.node)
         link.last_word = facts.last_word
         self.node.clock_offset = facts.clock - time.time()
@@ -272,6 +277,8 @@ class _AgentLink:
                 message = self._for_version_1(message)
         elif type(message) is Release and message.blob is None:
             self._clearance.release(message.job)
+        if type(message) is TimeLimit and self._is_outdated:
+            message = Stop(message.tasks, STOP_GRACE_SECONDS)
         self._messages.append(message)
         self._controller.unsent[self] = None
 
@@ -312,6 +319,9 @@ class _AgentLink:
     def pulse(self) -> None:
         if self.node.peer is self:
             self._controller.roster.heard_from(self.node, self._link.heard_at)
+            if self._is_outdated:
+                self._controller.act()
+                outdated.wind_down(self._controller.roster, self.node)
 
     def lost(self, link: Link) -> None:
         _log.info("Lost the link to {name}: {reason}", name=self.node.name, reason=link.reason)

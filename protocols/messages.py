@@ -167,6 +167,14 @@ class NoBlob(NamedTuple):
     reason: str = "its input is no longer stored: submit it anew"
 
 
+@message(15)
+class TimeLimit(NamedTuple):
+    """Gives running attempts a time limit, or a shorter one. It counts from their start. Since version 2."""
+
+    tasks: Sequence[Key]
+    seconds: Seconds
+
+
 # From the agent.
 
 

@@ -26,13 +26,16 @@ def seconds_until_stopped(node, controller, runner):
 
 
 @pytest.mark.parametrize("requeue", [False, True])
-def test_the_clock_stands_while_output_backs_up(requeue):
-    node, controller, runner = running(timeout=4.0, requeue=requeue)
+@pytest.mark.parametrize("given_later", [False, True])
+def test_the_clock_stands_while_output_backs_up(requeue, given_later):
+    node, controller, runner = running(timeout=None if given_later else 4.0, requeue=requeue)
     node.wait(1)
     runner.print(bytes(PAUSE_BYTES))
     for _ in range(20):
         node.wait(1)
         controller.echo()
+    if given_later:
+        controller.tell(m.TimeLimit([(1, 0)], 4.0))
     controller.tell(m.Stored(99))
     assert seconds_until_stopped(node, controller, runner) == pytest.approx(3, abs=0.3)
     runner.end(-15)
@@ -57,11 +60,13 @@ def test_holds_that_overlap_count_once(staging_ends):
     assert seconds_until_stopped(node, controller, runner) == pytest.approx(3, abs=0.3)
 
 
-@pytest.mark.parametrize(("limit", "remote"), [("4", True), ("4", False)])
+@pytest.mark.parametrize(("limit", "remote"), [("4", True), ("4", False), ("400%", True)])
 def test_a_reader_that_pauses_times_no_task_out(mesh, limit, remote):
     """A task that is not held up meets its limit all the same."""
     nodes = mesh.agent(slots=5).url if remote else "5/:"
     flood = f"touch flooding; head -c {SIZE} /dev/zero"
+    if limit.endswith("%"):
+        flood = f"sleep 1.2; {flood}"  # until there is a median
     tasks = [*["sleep 1"] * 3, flood, "sleep 600"]
     run = start_jobmesh("run", "-u", "--timeout", limit, "-S", nodes, ":::", *tasks, text=False)
     wait_until(lambda: os.path.exists("flooding"))

@@ -104,6 +104,25 @@ def test_an_upgrade_keeps_the_running_tasks(tmp_path):
     assert jobmesh("logs", "-f", job).stdout == "1 x\n"
 
 
+def test_an_agent_of_an_older_protocol_finishes_its_tasks_and_gets_no_more(mesh, tmp_path):
+    shutil.copytree(ROOT / "jobmesh", "older/jobmesh", ignore=shutil.ignore_patterns("static"))
+    source = tmp_path / "older/jobmesh/protocols/link.py"
+    source.write_text(source.read_text().replace("PROTOCOL_VERSION = 1, 2", "PROTOCOL_VERSION = 1, 1"))
+    older = {**os.environ, "PYTHONPATH": str(tmp_path / "older")}
+    jobmesh("up", "-S", "2/:", env=older)
+    held = detach(f"{until_exists('go')}; echo $JOBMESH_ATTEMPT", ":::", "x")
+    wait_until(lambda: ask("jobs")[0]["running"])
+    pid = ask("nodes")[0]["pid"]
+    jobmesh("down")
+    jobmesh("up", "-S", f"2/:,{mesh.agent('a', env=older).url}")
+    later = detach("echo", ":::", "y")
+    wait_until(lambda: [node["state"] for node in ask("nodes")] == ["draining", "unreachable"])
+    assert "too old" in ask("nodes")[1]["reason"] and not ask("jobs")[1]["started"]
+    open("go", "w").close()
+    assert [jobmesh("logs", "-f", job).stdout for job in (held, later)] == ["1 x\n", "y\n"]
+    assert ask("nodes")[0]["pid"] != pid
+
+
 def test_a_home_that_starts_with_a_tilde(tmp_path):
     jobmesh("init", env={**os.environ, "HOME": str(tmp_path / "me"), "JOBMESH_HOME": "~/mesh"})
     assert os.listdir() == ["me"] and os.path.exists("me/mesh/agent.pem")

@@ -66,7 +66,6 @@ class MedianLimit:
         self._shorter: list[float] = []  # negated, so that the longest of them is on top
         self._longer: list[float] = []
         self._running: dict[int, float] = {}  # since when, oldest first
-        self.stopped: dict[int, float] = {}  # with the limit that each ran past
 
     @property
     def seconds(self) -> float:
@@ -80,7 +79,6 @@ class MedianLimit:
 
     def ended(self, task: int, succeeded_in: float | None) -> None:
         self._running.pop(task, None)
-        self.stopped.pop(task, None)
         if succeeded_in is not None:
             heapq.heappush(self._longer, -heapq.heappushpop(self._shorter, -succeeded_in))
             if len(self._longer) > len(self._shorter) + 1:
@@ -90,13 +88,15 @@ class MedianLimit:
         return max(0.0, next(iter(self._running.values()), math.inf) + self.seconds - now)
 
     def take_overdue(self, now: float) -> list[int]:
-        """They are overdue again after as long, in case the order to stop them is lost with a link."""
+        """By the clock here, which also counts time in which they were held up, so their nodes have the last word.
+
+        They are overdue again after as long, in case the order is lost with a link.
+        """
         overdue = []
         while not self.time_left(now):
             overdue.append(next(iter(self._running)))
             del self._running[overdue[-1]]
             self._running[overdue[-1]] = now
-            self.stopped.setdefault(overdue[-1], self.seconds)
         return overdue
 
 

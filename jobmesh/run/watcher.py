@@ -11,7 +11,7 @@ from jobmesh.protocols import orders as o
 from jobmesh.protocols.codec import Message
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import Chatter, Output
-from jobmesh.protocols.tasks import CANCELLED, STDERR, TIMED_OUT, Result
+from jobmesh.protocols.tasks import CANCELLED, STDERR, Result
 from jobmesh.run.bypass import Bypasses
 from jobmesh.run.feeder import Feeder
 from jobmesh.run.limits import Halt, MedianLimit, SlotsFile
@@ -95,7 +95,8 @@ class Watcher:
         self._feeder.wake()
         # Events that wait unread may hold the end of a task that looks overdue.
         if self.median and not events and (overdue := self.median.take_overdue(time.monotonic())):
-            self._client.ask_later("interrupt", {"job": self._job.token, "tasks": overdue})
+            limit = round(self.median.seconds, 2)
+            self._client.ask_later("interrupt", {"job": self._job.token, "tasks": overdue, "after": limit})
         if self.slots_file and (complaint := self.slots_file.reread()):
             self._outlet.say(complaint)
         if self.meter:
@@ -138,8 +139,6 @@ class Watcher:
         if self.bypasses:
             self.bypasses.ended(result.task)
         if self.median:
-            if (limit := self.median.stopped.get(result.task)) and result.outcome == CANCELLED:
-                result = result._replace(outcome=TIMED_OUT, reason=f"it ran past its time limit of {limit:.3g} s")
             self.median.ended(result.task, result.seconds if result.succeeded else None)
         ran_well, result = result.succeeded, self._reporter.collect(result)
         self.failed_here += ran_well and not result.succeeded
