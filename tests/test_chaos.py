@@ -102,8 +102,8 @@ class Storm:
                 time.sleep(0.02)
 
 
-def check_ledger(names):
-    """Returns the process of each attempt, by task."""
+def check_ledger(names, given_up):
+    """Returns the attempts of each task, with their processes."""
     attempts = defaultdict(list)
     for name, number, pid in map(str.split, lines("ledger")):
         earlier = attempts[name]
@@ -112,8 +112,8 @@ def check_ledger(names):
         assert (number, pid) not in earlier, f"attempt {number} of {name} ran beside its successor"
         assert number == "-" or not earlier or int(number) > int(earlier[-1][0]), f"{name} ran twice as one attempt"
         earlier.append((number, pid))
-    assert attempts.keys() == names
-    return [int(pid) for earlier in attempts.values() for _, pid in earlier]
+    assert {name for name in attempts if name.partition("-")[0] not in given_up} == names
+    return attempts.values()
 
 
 @pytest.mark.timeout(300 if FORM == "short" else 7200)
@@ -129,7 +129,7 @@ def test_no_task_is_lost_repeated_or_overlapped(network, mesh, tmp_path):
         names = set()
         for round in count():
             names |= jobs.run(kind, round)
-            if calm.is_set():
+            if calm.is_set() and names:
                 return names
 
     with ThreadPoolExecutor(len(jobs.kinds)) as pool:
@@ -140,9 +140,11 @@ def test_no_task_is_lost_repeated_or_overlapped(network, mesh, tmp_path):
             calm.set()
         names = set().union(*(user.result() for user in users))
 
-    pids = check_ledger(names)
-    assert len(pids) > len(names), "no task was hit"
+    attempts = check_ledger(names, jobs.given_up)
+    pids = [int(pid) for earlier in attempts for _, pid in earlier]
+    assert len(pids) > len(attempts), "no task was hit"
     with embed.connect("home") as client:
         wait_until(lambda: [(node["state"], node["busy"]) for node in client.ask("nodes")] == [("up", 0)] * 4)
     wait_until(lambda: not [pid for pid in pids if is_alive(pid) and f"{tmp_path}/beat" in command_line(pid)])
-    print(f"{len(names)} tasks, {len(pids) - len(names)} reruns, faults: {dict(storm.struck)}")
+    print(f"{len(attempts)} tasks, {len(pids) - len(attempts)} reruns, jobs given up: {sorted(jobs.given_up)}")
+    print(f"faults: {dict(storm.struck)}")

@@ -18,6 +18,8 @@ done
 true
 """
 
+THIRD_LOSS = "its node went down 3 times"
+
 MARIOFILE = r"""
 DEFAULT: all.txt
 
@@ -51,6 +53,10 @@ with Cluster.connect(address) as cluster:
 """
 
 
+class GivenUp(Exception):
+    """Three nodes went down under one task, which then fails, as the guarantees say. In a long storm some do."""
+
+
 class Jobs:
     """Each method runs a job in a folder of its own, and returns the names that its tasks have in the ledger."""
 
@@ -59,21 +65,28 @@ class Jobs:
         self._beat = folder / "beat"
         self._beat.write_text(BEAT)
         self._beat.chmod(0o755)
+        self.given_up = set()  # the names of those jobs
         self.kinds = [self.detached, self.staged, self.piped, self.built, self.called]
 
     def run(self, kind, round):
         folder = self._folder / f"{kind.__name__}{round}"
         folder.mkdir()
-        numbers = kind(folder, range(1, self._size + 1))
+        try:
+            numbers = kind(folder, range(1, self._size + 1))
+        except GivenUp:
+            self.given_up.add(folder.name)
+            numbers = []
         shutil.rmtree(folder, ignore_errors=True)  # A node that has been away may be cleaning up too.
         return {f"{folder.name}-{number}" for number in numbers}
 
-    def _client(self, folder, *command, input=b""):
+    def _client(self, folder, *command, input=b"", statuses=(0,)):
         """A client waits for a controller that it has lost, but not for one that it has never reached."""
         while True:
             done = subprocess.run([*self._prefix, *command], cwd=folder, input=input, capture_output=True, timeout=900)
+            if done.returncode not in statuses and THIRD_LOSS.encode() in done.stderr:
+                raise GivenUp
             if not (done.returncode and b"cannot reach the controller" in done.stderr):
-                assert done.returncode == 0 and b"Traceback" not in done.stderr, done.stderr.decode()
+                assert done.returncode in statuses and b"Traceback" not in done.stderr, done.stderr.decode()[-3000:]
                 return done.stdout
 
     def _jobmesh(self, folder, verb, *arguments, **options):
@@ -83,8 +96,13 @@ class Jobs:
         numbers = range(1, 4 * len(numbers) + 1)
         command = f"{self._beat} {folder.name}-{{}} $(({{}} % 50 ? 2 : 30)); echo task {{}}"
         job = self._jobmesh(folder, "run", "--detach", "-j2", command, ":::", *map(str, numbers)).decode().strip()
-        self._jobmesh(folder, "wait", job)
-        tasks = json.loads(self._jobmesh(folder, "show", job, "--json"))["tasks"]
+        while True:
+            self._jobmesh(folder, "wait", job, statuses=(0, 1))
+            tasks = json.loads(self._jobmesh(folder, "show", job, "--json"))["tasks"]
+            if not (failed := [task for task in tasks if task["state"] != "succeeded"]):
+                break
+            assert all(THIRD_LOSS in task["why"] for task in failed), failed
+            self._jobmesh(folder, "retry", job)
         assert [task["task"] for task in tasks] == list(numbers)
         assert all([attempt["state"] for attempt in task["attempts"]].count("succeeded") == 1 for task in tasks)
         assert self._jobmesh(folder, "logs", job) == b"".join(b"task %d\n" % number for number in numbers)
