@@ -358,7 +358,7 @@ class AgentCore:
                     self.wake_at = min(self.wake_at, session.lease)
                 if lane.family.movable and session.lease <= min(now, lane.deadline):
                     continue  # Its clock has stopped, and the next echo sets it going.
-                if lane.holds and lane.held_since < lane.deadline:
+                if lane.holds and lane.held_since < lane.deadline and not lane.overdue:
                     continue
                 if now < lane.deadline:
                     self.wake_at = min(self.wake_at, lane.deadline)

@@ -1,150 +1,13 @@
-"""The agent's core alone. A test speaks for its controllers and its runners, and sets its clock."""
+"""Leases, time limits and orders, on the agent's core alone."""
 
 import pytest
 
-from jobmesh.agent import reporter
-from jobmesh.agent.capacity import Capacity
-from jobmesh.agent.core import DOUBT_SECONDS, OVERDUE_SECONDS, PAUSE_BYTES, AgentCore
-from jobmesh.agent.dispatcher import MOST_OPENED
+from jobmesh.agent.core import OVERDUE_SECONDS, PAUSE_BYTES
+from jobmesh.agent.model import READER_BEHIND, STAGING
 from jobmesh.protocols import messages as m
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.spool import CHUNK_BYTES, Spool
-from jobmesh.protocols.tasks import BROKEN, CANCELLED, EXITED, STDOUT, TIMED_OUT, Profile
-
-
-class Runner:
-    """It starts each attempt as soon as the one before it has ended."""
-
-    def __init__(self, node, lane):
-        self.node, self.lane = node, lane
-        self.attempts, self.stops, self.signals, self.input = [], [], [], []
-        self.until, self.paused = None, False
-        self.start, self.stop, self.write = self.attempts.extend, self.stops.append, self.input.append
-
-    def take_back(self):
-        count = len(self.attempts[1:])
-        del self.attempts[1:]
-        return count
-
-    def signal(self, *arguments):
-        self.signals.append(arguments)
-
-    def lease(self, until):
-        self.until = until
-
-    def pause(self, paused):
-        self.paused = paused
-
-    def release(self):
-        self.node.runners.remove(self)
-
-    def print(self, data):
-        self.node.core.output(self.lane, STDOUT, data, self.node.now)
-        self.node.flush()
-
-    def end(self, code=0, seconds=1.0, flush=True, **more):
-        del self.attempts[0]
-        self.node.core.ended(self.lane, self.node.now, EXITED, code, seconds, **more)
-        if flush:
-            self.node.flush()
-
-
-class Controller:
-    def __init__(self, node, name="c", standing=False, slots=None, reach="agent", patience=7.0):
-        self.node, self.patience = node, patience
-        self.sent, self.closed = [], False
-        self.send = self.sent.extend
-        self._engage = m.Engage(name, standing, "a", slots or node.capacity.slots, 0, reach)
-        self.engage()
-        self.resume()
-
-    def close(self):
-        self.closed = True
-
-    def engage(self):
-        self.session = self.node.core.engage(self, self._engage, self.node.now)
-        self.node.flush()
-
-    def resume(self):
-        self.tell(m.Resume([(*key, ()) for key in self.session.attempts], self.node.now, self.patience))
-
-    def echo(self):
-        self.tell(m.Echo(self.node.now, self.patience))
-
-    def unlink(self, closed=True):
-        self.node.core.unlinked(self.session, closed, self.node.now)
-        self.node.flush()
-
-    def tell(self, message):
-        self.node.core.received(self.session, message, self.node.now)
-        self.node.flush()
-
-    def assign(self, tasks=1, job=1, first=0, attempt=1, blobs=(), queueable=True, **profile):
-        self.tell(m.Prepare(job, 0, Profile(**profile)))
-        self.tell(m.Assign(job, 0, queueable, [(first + n, attempt, b"payload", blobs) for n in range(tasks)]))
-
-    def all(self, kind):
-        return [message for message in self.sent if type(message) is kind]
-
-    @property
-    def endings(self):
-        """Each task's number, outcome and code."""
-        return [(row[1], row[3], row[4]) for report in self.all(m.Report) for row in report.ended]
-
-    @property
-    def starts(self):
-        return [key[1] for report in self.all(m.Report) for key in report.started]
-
-
-class Node:
-    """It is also the workshop, which has yet to fetch any blob."""
-
-    def __init__(self, slots=1, gpus=()):
-        self.now = 100.0
-        self.runners, self.told = [], []
-        self.capacity = Capacity(slots, 8, {"gpus": len(gpus)}, gpus)
-        self.core = AgentCore(self.capacity, self, lambda: f"token {self.now}")
-
-    def prepare(self, attempt):
-        attempt.family.ready = True
-        return not attempt.blobs
-
-    def runner(self, lane):
-        self.runners.append(Runner(self, lane))
-        return self.runners[-1]
-
-    def resumed(self, session):
-        pass
-
-    closed = resumed
-
-    def received(self, session, message):
-        self.told.append(message)
-
-    def flush(self):
-        self.core.flush(self.now)
-        self.core.validate()
-
-    def wait(self, seconds):
-        """The core is called only when it has asked to be."""
-        end = self.now + seconds
-        while self.core.wake_at <= end:
-            self.now = self.core.wake_at
-            self.flush()
-            assert self.core.wake_at > self.now
-        self.now = end
-
-    @property
-    def queues(self):
-        return [[attempt.task for attempt in runner.attempts] for runner in self.runners]
-
-
-def running(tasks=1, slots=1, standing=False, reach="agent", **profile):
-    node = Node(slots)
-    controller = Controller(node, standing=standing, reach=reach)
-    controller.assign(tasks, **profile)
-    return node, controller, node.runners[0]
-
+from jobmesh.protocols.tasks import CANCELLED, EXITED, OUT_OF_MEMORY, STDOUT, TIMED_OUT
+from tests.support.agent_core import Controller, Node, running
 
 # Leases.
 
@@ -170,6 +33,14 @@ def test_how_long_attempts_are_kept_for_a_controller_that_has_gone(standing, clo
     assert runner.stops == [0]  # KILL, with no TERM first
     runner.end(-9)
     assert not node.core.sessions
+
+
+def test_one_task_that_must_not_run_twice_keeps_the_session():
+    node, controller, _ = running(slots=2)
+    controller.assign(job=2, requeue=False)
+    controller.unlink()
+    node.wait(60)
+    assert not any(runner.stops for runner in node.runners)
 
 
 def test_a_session_is_given_up_an_hour_after_it_was_last_engaged_even_with_results_to_hand_in():
@@ -239,7 +110,88 @@ def test_a_new_link_ends_the_old_one_and_hears_what_is_held():
     assert new.starts == [0]
 
 
+def test_nothing_starts_or_is_reported_between_holding_and_resume():
+    node, controller, runner = running(tasks=4)
+    runner.end(seconds=0.001)
+    controller.engage()
+    controller.sent.clear()
+    runner.end(seconds=0.001)
+    assert not node.runners and not controller.sent
+    controller.resume()
+    assert node.queues == [[2, 3]] and len(node.resumptions) == 2
+
+
+def test_a_new_link_hears_no_answer_that_was_meant_for_the_old_one():
+    node, controller, _ = running(tasks=2)
+    node.core.received(controller.session, m.Recall([(1, 1)]), node.now)
+    controller.engage()
+    controller.resume()
+    assert all(report.returned is None for report in controller.all(m.Report))
+
+
+def test_a_replaced_attempt_is_killed_before_the_lease_is_renewed_and_its_output_is_dropped():
+    node, controller, runner = running()
+    node.wait(20)
+    controller.engage()
+    runner.print(b"never sent")
+    runner.lease = lambda until: runner.stops.append("leased")
+    controller.tell(m.Resume([], node.now, 7.0))
+    assert runner.stops == [0, "leased"] and not len(runner.attempts[0].streams[STDOUT].spool)
+
+
+def test_an_attempt_that_is_replaced_in_the_turn_that_it_ends_or_starts_is_not_reported():
+    node, controller, runner = running(tasks=3)
+    runner.end(seconds=0.001)
+    controller.sent.clear()
+    node.core.output(runner.lane, STDOUT, b"a", node.now)
+    runner.end(flush=False)
+    controller.tell(m.Resume([(1, 0, ())], node.now, 7.0))
+    assert not controller.starts and controller.endings == [(0, EXITED, 0)]
+
+
 # Time limits.
+
+
+def test_a_time_limit_pauses_once_for_holds_that_overlap():
+    node, _, runner = running(timeout=10.0, requeue=False)
+    for cause, is_held in ((STAGING, True), (READER_BEHIND, True), (STAGING, False), (READER_BEHIND, False)):
+        node.wait(8)
+        node.core.held(runner.lane, cause, is_held, node.now)
+    node.wait(1.9)
+    assert not runner.stops
+    node.wait(0.2)
+    assert runner.stops
+
+
+def test_a_time_limit_pauses_while_output_is_backed_up():
+    node, controller, runner = running(timeout=2.0)
+    runner.print(bytes(PAUSE_BYTES))
+    node.wait(5)
+    controller.tell(m.Stored(99))
+    controller.echo()
+    node.wait(1.9)
+    assert not runner.stops
+    node.wait(0.2)
+    assert runner.stops
+
+
+def test_a_hold_saves_no_task_that_was_past_its_limit_and_does_not_pass_to_the_next():
+    node, _, runner = running(tasks=2, timeout=1.0)
+    node.now += 2
+    node.core.held(runner.lane, STAGING, True, node.now)
+    node.flush()
+    node.wait(0.1)
+    assert len(runner.stops) == 1
+    runner.end(-15)
+    node.wait(1.1)
+    assert len(runner.stops) == 2
+
+
+def test_the_workshop_can_kill_a_task_with_a_reason():
+    node, controller, runner = running()
+    node.core.kill(runner.attempts[0], OUT_OF_MEMORY, "too little is free")
+    runner.end(-9)
+    assert runner.stops == [0] and controller.endings == [(0, OUT_OF_MEMORY, -9)]
 
 
 @pytest.mark.parametrize(("requeue", "ends_after"), [(True, 24), (False, 10)])
@@ -295,6 +247,27 @@ def test_tasks_that_have_not_started_are_cancelled_or_returned_at_once():
         node.core.received(controller.session, m.Recall([(1, 0), (1, 1), (1, number), (9, 9)]), node.now)
     node.flush()
     assert controller.all(m.Report)[-1].returned == [(1, 4, 1), (1, 5, 1)] and node.queues == [[1, 3]]
+    runner.end()
+    assert controller.all(m.Report)[-1].returned is None
+
+
+def test_a_task_that_has_started_or_ended_unannounced_is_not_returned():
+    _, controller, runner = running(tasks=4)
+    runner.end(seconds=0.001)
+    runner.end(flush=False)
+    runner.end(flush=False)
+    controller.tell(m.Recall([(1, 2), (1, 3)]))
+    assert controller.all(m.Report)[-1].returned == []
+
+
+def test_each_task_is_prepared_until_one_of_its_family_is_ready():
+    node, prepared = Node(slots=2), []
+    node.prepare = lambda attempt: prepared.append(attempt.task)
+    controller = Controller(node)
+    controller.assign(2)
+    controller.session.families[1, 0].ready = True
+    controller.assign(first=2)
+    assert prepared == [0, 1] and node.queues == [[2]]
 
 
 def test_a_stop_that_comes_after_the_end_hits_no_other_task():
@@ -333,279 +306,3 @@ def test_a_release_drops_a_blob_or_all_of_one_job():
     assert len(controller.session.families) == 2
     controller.tell(m.Release(2, None))
     assert list(controller.session.families) == [(1, 0)] and len(node.told) == 2
-
-
-# Ends.
-
-
-@pytest.mark.parametrize("code", [-15, 143])
-def test_an_end_by_term_is_reported_only_once_the_agent_has_got_none_itself(code):
-    node, controller, _ = running(tasks=3, slots=3)
-    for runner in list(node.runners):
-        runner.end(code)
-        node.wait(0.1)
-    assert controller.endings == [(0, EXITED, code)]
-    node.wait(DOUBT_SECONDS - 0.19)
-    controller.tell(m.Dismiss())
-    controller.tell(m.Stored(99))
-    assert len(controller.endings) == 2 and controller.all(m.Leaving) == [m.Leaving([(1, 2)])]
-    node.wait(1)
-
-
-def test_a_dismissed_agent_hands_in_its_results_takes_no_orders_and_names_what_it_killed():
-    node, controller, runner = running(tasks=3)
-    runner.end()
-    controller.tell(m.Dismiss())
-    controller.assign(job=2)
-    runner.end(-9)
-    assert runner.stops == [0] and not controller.closed and not node.runners
-    controller.tell(m.Stored(99))
-    assert controller.endings == [(0, EXITED, 0)] and controller.sent[-1] == m.Leaving([(1, 1)]) and controller.closed
-
-
-def test_a_result_that_cannot_be_handed_in_is_named_as_killed():
-    _, controller, runner = running()
-    runner.end()
-    controller.tell(m.Dismiss())
-    controller.sent.clear()
-    controller.engage()
-    assert controller.sent == [m.Leaving([(1, 0)])]
-
-
-def test_what_a_lost_runner_had_not_started_goes_to_another_unless_it_was_stopped():
-    node, controller, runner = running(tasks=4)
-    runner.end(seconds=0.001)
-    runner.end(seconds=0.001, spent=True)
-    (second,) = node.runners
-    assert second is not runner and node.queues == [[2, 3]]
-    controller.tell(m.Stop([(1, 2)], 2.0))
-    node.core.runner_lost(second.lane)
-    node.flush()
-    assert controller.endings[-1] == (2, CANCELLED, -9) and node.queues == [[3]]
-
-
-def test_a_task_that_has_been_announced_is_never_returned():
-    node, controller, runner = running()
-    node.core.runner_lost(runner.lane)
-    controller.tell(m.Recall([(1, 0)]))
-    assert controller.all(m.Report)[-1].returned == []
-
-
-def test_a_short_task_is_announced_only_if_it_has_output():
-    node, controller, runner = running(tasks=5)
-    runner.end(seconds=0.001)
-    runner.end(flush=False)
-    runner.end(flush=False)
-    node.core.output(runner.lane, STDOUT, b"a", node.now)
-    runner.end()
-    assert controller.starts == [0, 1, 3, 4]
-
-
-def test_results_go_in_reports_of_a_bounded_size_and_are_kept_until_all_are_stored(monkeypatch):
-    monkeypatch.setattr(reporter, "BATCH_RESULTS", 2)
-    _, controller, _ = running(tasks=7)
-    controller.sent.clear()
-    controller.tell(m.Stop([(1, number) for number in range(1, 7)], 0.0))
-    assert [(report.number, len(report.ended)) for report in controller.sent] == [(1, 2), (1, 2), (2, 2)]
-    for number, held in ((1, 7), (2, 1)):
-        controller.tell(m.Stored(number))
-        assert len(controller.session.attempts) == held
-
-
-# Output.
-
-
-def test_a_task_is_held_up_until_its_output_is_stored():
-    _, controller, runner = running()
-    runner.print(bytes(PAUSE_BYTES - 1))
-    assert not runner.paused
-    for size in (1, PAUSE_BYTES - 1):
-        runner.print(bytes(size))
-        assert runner.paused
-    controller.tell(m.Stored(2))
-    assert runner.paused
-    controller.tell(m.Stored(3))
-    assert not runner.paused
-
-
-@pytest.mark.parametrize("event", ["unlinked", "silence", "stopped", "ended"])
-def test_a_task_is_not_held_up_for_a_controller_that_will_not_take_its_output(event):
-    node, controller, runner = running(tasks=2, requeue=False)
-    runner.print(bytes(PAUSE_BYTES))
-    if event == "unlinked":
-        controller.unlink()
-    elif event == "silence":
-        node.wait(3)
-        controller.echo()
-        node.wait(5.9)
-        assert runner.paused
-        node.wait(0.2)
-    else:
-        controller.tell(m.Stop([(1, 0)], 2.0)) if event == "stopped" else runner.end()
-    assert not runner.paused and not runner.lane.paused
-    runner.print(b"more")
-    assert not runner.paused
-
-
-def test_only_so_much_output_is_in_flight_and_the_result_follows_the_last():
-    _, controller, runner = running()
-    runner.print(bytes(reporter.IN_FLIGHT_BYTES + 1))
-    runner.end()
-    assert len(controller.all(m.Output)) == reporter.IN_FLIGHT_BYTES // CHUNK_BYTES and not controller.endings
-    controller.tell(m.Stored(2))
-    assert controller.all(m.Output)[-1].data == b"\0" and controller.endings
-
-
-def test_output_goes_on_at_the_byte_that_the_controller_has():
-    _, controller, runner = running()
-    runner.print(b"abcd")
-    controller.engage()
-    controller.tell(m.Resume([(1, 0, [(STDOUT, 3)])], 100.0, 7.0))
-    assert controller.all(m.Output)[-1][4:] == (3, b"d") and len(runner.attempts[0].streams[STDOUT].spool) == 1
-
-
-@pytest.mark.parametrize("is_cancelled", [False, True])
-def test_a_task_whose_output_cannot_be_kept_is_killed_and_fails(is_cancelled, monkeypatch):
-    def refuse(spool, data):
-        raise OSError(28, "No space left on device")
-
-    _, controller, runner = running()
-    controller.tell(m.Stop([(1, 0)] * is_cancelled, 2.0))
-    with monkeypatch.context() as patch:
-        patch.setattr(Spool, "append", refuse)
-        runner.print(b"lost")
-    runner.print(b"after the gap")
-    runner.end()
-    assert runner.stops[-1] == 0 and controller.endings == [(0, BROKEN, 0)] and not controller.all(m.Output)
-
-
-def test_what_may_be_lost_is_not_kept_for_the_next_link():
-    node, controller, _ = running()
-    controller.engage()
-    node.core.tell(controller.session, m.Fetch(1, 1, 0))
-    controller.resume()
-    assert not controller.all(m.Fetch)
-
-
-# Lanes.
-
-
-def test_thousands_of_slots_are_filled_over_many_turns():
-    node, _, _ = running(tasks=4096, slots=4096)
-    assert len(node.runners) == MOST_OPENED
-    while node.core.wake_at == node.now:
-        node.core.flush(node.now)
-    assert len(node.runners) == 4096
-
-
-def test_thirty_milliseconds_of_work_are_queued_and_topped_up_at_half():
-    node, _, runner = running(tasks=100)
-    lengths = []
-    for _ in range(7):
-        runner.end(seconds=0.00299)
-        lengths.append(len(runner.attempts))
-    assert lengths == [11, 10, 9, 8, 7, 11, 10] and node.runners == [runner]
-    runner.end(seconds=0.08299)
-    assert runner.lane.family.mean_seconds == pytest.approx(0.01299)
-
-
-def test_waiting_tasks_are_shared_among_the_lanes_and_taken_back_for_one_that_is_idle():
-    node, _, first = running(tasks=11, slots=2)
-    second = node.runners[1]
-    first.end(seconds=0.001, flush=False)
-    second.end(seconds=0.001)
-    assert node.queues == [[2, 4, 5, 6, 7, 10], [3, 8, 9]]
-    for _ in range(3):
-        second.end(seconds=0.001)
-    assert [queue[0] for queue in node.queues] == [2, 4]
-
-
-def test_queued_tasks_are_taken_back_for_a_slot_that_comes_free():
-    node = Node(slots=2)
-    controller = Controller(node)
-    controller.assign(job=2)
-    controller.assign(tasks=4)
-    other, runner = node.runners
-    runner.end(seconds=0.001)
-    assert node.queues == [[0], [1, 2, 3]]
-    other.end()
-    assert sorted(queue[0] for queue in node.queues) == [1, 2]
-
-
-@pytest.mark.parametrize("obstacle", [{"job": 2}, {"queueable": False}])
-def test_nothing_is_queued_past_a_task_that_cannot_be(obstacle):
-    node, controller, runner = running(tasks=3)
-    controller.assign(first=3, **obstacle)
-    controller.assign(first=4)
-    runner.end(seconds=0.001)
-    assert node.queues == [[1, 2]]
-
-
-def test_a_lane_keeps_its_slot_number_and_gpus_and_a_new_one_gets_the_lowest_that_is_free():
-    node = Node(slots=3, gpus=["4", "6"])
-    controller = Controller(node)
-    controller.assign(3, resources=(("gpus", 1),))
-    assert [(runner.lane.slot, runner.lane.gpus) for runner in node.runners] == [(1, ["4"]), (2, ["6"])]
-    for runner in (node.runners[1], *node.runners):
-        runner.end()
-    controller.assign(job=2)
-    assert [(runner.lane.slot, runner.lane.gpus) for runner in node.runners] == [(1, [])]
-
-
-def test_controllers_share_the_slots_evenly_and_take_turns():
-    node = Node(slots=3)
-    first, second = Controller(node, "first"), Controller(node, "second")
-    first.assign(9)
-    second.assign(9)
-    shares = []
-    for _ in range(5):
-        node.runners[0].end(seconds=0.001)
-        shares.append(second.session.used_cpus)
-    assert shares == [1, 1, 2, 1, 2] and all(len(queue) == 1 for queue in node.queues)
-
-
-def test_narrow_tasks_do_not_starve_another_controllers_wide_one():
-    node = Node(slots=2)
-    narrow, wide = Controller(node, "narrow"), Controller(node, "wide")
-    narrow.assign(9)
-    wide.assign(cpus=2)
-    for _ in range(2):
-        node.runners[0].end()
-    assert wide.starts == [0]
-
-
-def test_a_controller_that_waits_for_memory_holds_no_other_up():
-    node, first, _ = running(slots=2, memory=8)
-    second = Controller(node, "second")
-    second.assign(memory=1)
-    first.assign(job=2)
-    assert len(node.runners) == 2 and not second.starts
-
-
-def test_a_controller_that_waits_for_memory_gets_no_lane_of_anothers():
-    node, _, runner = running(tasks=3, memory=8)
-    runner.end(seconds=0.001)
-    second = Controller(node, "second")
-    second.assign(memory=1)
-    runner.end(seconds=0.001)
-    assert node.queues == [[2]] and not second.starts
-
-
-def test_a_controller_gets_no_more_than_its_share_even_after_that_has_shrunk():
-    node = Node(slots=2)
-    node.capacity.resize(4)
-    Controller(node, slots=3).assign(9)
-    assert len(node.runners) == 3
-    Controller(node, slots=2)
-    for _ in range(2):
-        node.runners[0].end()
-        assert len(node.runners) == 2
-
-
-@pytest.mark.parametrize(("descriptors", "kind", "lanes"), [(9, "command", 3), (29, "call", 2), (1, "call", 1)])
-def test_few_descriptors_mean_few_lanes_but_never_none(descriptors, kind, lanes):
-    node, complaints = Node(slots=9), []
-    node.capacity.free_descriptors = descriptors
-    node.capacity.on_few_descriptors = lambda family, count: complaints.append(count)
-    Controller(node).assign(9, kind=kind)
-    assert len(node.runners) == lanes and set(complaints) == {lanes}

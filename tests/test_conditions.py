@@ -169,6 +169,13 @@ def test_a_job_waits_for_the_start_of_one_task(event):
     assert is_free(job)
 
 
+def test_a_delay_counts_from_the_end_of_a_job_that_never_started():
+    queue = Queue()
+    first, job = queue.submit(), queue.submit(Condition("started", 1, None, 5.0))
+    queue.drop(first, 0, 0)
+    assert not is_free(job) and queue.conditions.wake_at == 5
+
+
 def test_a_job_that_had_started_before_a_restart_waits_no_more():
     queue = Queue()
     queue.submit()

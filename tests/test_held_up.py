@@ -9,9 +9,9 @@ import pytest
 from jobmesh.agent.core import OVERDUE_SECONDS, PAUSE_BYTES
 from jobmesh.agent.model import STAGING
 from jobmesh.protocols import messages as m
+from tests.support.agent_core import running
 from tests.support.processes import jobmesh, start_jobmesh, wait_until
 from tests.support.slow_link import SlowLink
-from tests.test_agent_core import running
 
 SIZE = 60_000_000  # more than all that waits for a reader on the way
 

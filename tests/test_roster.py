@@ -3,7 +3,7 @@
 import pytest
 
 from jobmesh.controller import roster
-from jobmesh.controller.model import NO_CHARGE, RUNNING
+from jobmesh.controller.model import NO_CHARGE, RUNNING, Node
 from jobmesh.protocols import messages as m
 from jobmesh.protocols import orders as o
 from jobmesh.protocols.census import Census
@@ -158,6 +158,14 @@ def test_a_node_that_cannot_be_reached_is_told_of_once_and_so_is_its_return():
     assert len(mesh.notices) == 4 and mesh.greet(source=source).draining
 
 
+def test_a_node_that_the_journal_recalls_is_known_by_its_facts_before_it_is_reached():
+    mesh = Mesh()
+    node = mesh.roster.enrol(Node("a", m.Facts("a", "boot", 4, resources=(("gpus", 1),), groups=["x"]), None))
+    mesh.roster.by_name["a"] = node
+    mesh.submit(cpus=4, resources=(("gpus", 1),), nodes=("@x",))
+    assert mesh.notices == ["tasks are waiting: no node that could run it is available (a is lost)"]
+
+
 def test_a_node_stays_drained_under_a_new_agent():
     mesh = Mesh()
     mesh.roster.drain("a", True)
@@ -233,6 +241,17 @@ def test_a_long_lease_counts_until_the_node_has_reported_a_shorter_one():
     mesh.unlink(node)
     mesh.rejoin(node)
     assert node.deadline == 220 and node.recorded_patience >= 20
+
+
+def test_a_lease_counts_until_its_node_has_reported_the_one_that_came_with_resume():
+    mesh, node, _, _ = running_task()
+    node.deadline, node.grants = 300.0, [(-1.0, 300.0)]  # as after a restart
+    mesh.wait(1, silent=[node])
+    mesh.rejoin(node)
+    mesh.tell(node, m.Beat(2.0, 0.5, 0.0))
+    assert node.deadline == 300
+    mesh.tell(node, m.Beat(3.0, 1.0, 0.0))
+    assert node.deadline == 8
 
 
 @pytest.mark.parametrize("timeout", [None, 3.0])
@@ -361,6 +380,7 @@ def test_a_dismissed_agent_blames_no_task_and_gives_back_those_that_it_had_not_s
         mesh.roster.dismiss(node, "enough")
     assert peer.take(m.Dismiss) == [m.Dismiss("enough", False)] and node.draining
     mesh.tell(node, m.Leaving([(job.id, 0), (99, 0)]))
+    node.dismissal = ""
     mesh.roster.dismiss(node, "again")
     assert [(result.task, result.outcome) for result in mesh.results(job)] == [(0, LOST)]
     assert job.tasks[1].attempt == 0 and mesh.ledger.charges == [NO_CHARGE] and peer.dropped

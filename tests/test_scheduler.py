@@ -86,8 +86,9 @@ def test_a_node_is_emptied_for_a_suspect_once_its_turn_has_come():
         node = mesh.join(name)
         mesh.start(node)
         mesh.unlink(node, dead=True)
-    mesh.scheduler.apply(job, o.Add([(number, 0, b"", (), ()) for number in (998, 999, 1001, 1002)]))
-    node = mesh.join("c")
+    mesh.scheduler.apply(job, o.Add([(number, 0, b"", (), ()) for number in (997, 998, 999, 1001, 1002)]))
+    node = mesh.join("c", slots=3)
+    mesh.end_one(node)
     mesh.end_one(node)
     assert list(node.tasks) == [(job.id, 999)]
     mesh.end_one(node)

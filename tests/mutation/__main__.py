@@ -17,6 +17,7 @@ from functools import partial
 from importlib import import_module
 from pathlib import Path
 
+import hypothesis
 import pytest
 from _pytest.runner import runtestprotocol
 
@@ -39,7 +40,8 @@ CONTROLLER = [
 AGENT = ["core", "dispatcher", "capacity", "reporter", "model"]
 MODULES = [import_module(f"jobmesh.controller.{name}") for name in CONTROLLER]
 MODULES += [import_module(f"jobmesh.agent.{name}") for name in AGENT]
-UNIT_TESTS = ["placement", "scheduler", "roster", "lifts", "benching", "conditions", "queue_growth", "agent_core"]
+UNIT_TESTS = ["placement", "parking", "obstacles", "scheduler", "roster", "lifts", "benching", "conditions"]
+UNIT_TESTS += ["queue_growth", "agent_core", "agent_reports", "agent_lanes"]
 ROOT = Path(__file__).parents[2]
 NOTES = ROOT / "build" / "mutation"
 MOST_MEMORY = 2**31
@@ -167,6 +169,8 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", type=int, default=400, help="how many seeds to choose from")
     parser.add_argument("--tries", type=int, default=20, help="how many of them a mutant meets")
     parser.add_argument("--survivors", action="store_true", help="leave out those that were caught the last time")
+    hypothesis.settings.register_profile("no shrinking", phases=[hypothesis.Phase.generate])
+    hypothesis.settings.load_profile("no shrinking")
     NOTES.mkdir(parents=True, exist_ok=True)
     files = [str(ROOT / "tests" / f"test_{name}.py") for name in UNIT_TESTS]
     flags = ["--noconftest", "-qs", "--tb=no", "--timeout=0", "-Wignore", "-p", "no:cacheprovider"]
