@@ -8,10 +8,15 @@ agent holds open, and a link to that descriptor stands for it in the folder.
 import fcntl
 import os
 import resource
+import time
 from collections.abc import Callable
+from contextlib import suppress
+
+from jobmesh.protocols.presence import kernel_id
 
 PLACES = ("/var/tmp", "/dev/shm", "/tmp")
 HELD_SHARE_OF_DESCRIPTORS = 0.1
+NEW_SECONDS = 60.0
 
 
 class JobFolders:
@@ -44,16 +49,35 @@ def _make_parent() -> str:
         is_temporary = os.path.commonpath([temporary, os.path.realpath(place)]) == temporary
         return is_temporary, bool(os.statvfs(place).f_flag & os.ST_NOEXEC)
 
+    # `rm -rf *` passes over the dot. Only on one kernel does a lock show whether a folder's agent lives.
+    prefix = f".jobmesh-{os.getuid()}-{kernel_id()[:8].decode()}-"
     for place in sorted(filter(os.path.isdir, PLACES), key=drawbacks):
         try:
-            folder = tempfile.mkdtemp(prefix=".jobmesh-", dir=place)  # `rm -rf *` passes over the dot.
+            folder = tempfile.mkdtemp(prefix=prefix, dir=place)
             break
         except OSError:
             pass
     else:
-        folder = tempfile.mkdtemp(prefix=".jobmesh-")
-    try:
-        fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH | fcntl.LOCK_NB)  # systemd-tmpfiles then spares it
-    except OSError:
-        pass
+        folder = tempfile.mkdtemp(prefix=prefix)
+    with suppress(OSError):
+        fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH | fcntl.LOCK_NB)  # systemd-tmpfiles heeds it too
+        for entry in os.scandir(os.path.dirname(folder)):
+            if entry.name.startswith(prefix):
+                _remove_if_abandoned(entry.path)
     return folder
+
+
+def _remove_if_abandoned(folder: str) -> None:
+    """As when an agent was killed together with its nursery. A new one may be about to get its lock."""
+    import shutil
+
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        try:
+            status = os.fstat(descriptor)
+            is_new = not os.listdir(descriptor) and time.time() - status.st_mtime < NEW_SECONDS
+            if status.st_uid == os.getuid() and not is_new:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(folder)
+        finally:
+            os.close(descriptor)

@@ -9,6 +9,7 @@ import pytest
 
 from jobmesh import Cluster
 from jobmesh.protocols.census import Census
+from tests.support.batch import submit
 from tests.support.daemons import detach
 from tests.support.processes import is_alive, jobmesh, kill, lines, missing, needs, start_jobmesh, wait_until
 
@@ -138,6 +139,18 @@ def test_a_namesake_is_no_proof_while_the_first_agent_lives(mesh, proxy):
         link.restore()
         Path("go").touch()
         assert process.result(60).attempts == len(lines("pids")) == 1
+
+
+def test_the_next_agent_removes_the_files_of_a_killed_one_and_no_others(mesh):
+    jobmesh("up", "-S", f"1/:,{mesh.agent('a', slots=1).url}")
+    submit("-w", "a", "--wrap", "echo $0 > neighbour; until test -e go; do sleep 0.05; done")
+    submit("-w", "local", "--wrap", "echo $0 > script; echo $PPID > parent; sleep 600")
+    ours = keeper_nursery_and_agent()
+    wait_until(lambda: lines("neighbour"))
+    kill_together(*ours)
+    submit("-W", "-w", "local", "--wrap", "true")
+    assert not os.path.exists(lines("script")[0]) and os.path.exists(lines("neighbour")[0])
+    Path("go").touch()
 
 
 def test_what_a_finished_task_left_in_the_background_is_spared():
