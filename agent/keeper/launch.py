@@ -48,7 +48,7 @@ class Launcher:
         self._env, self._shell = env, shell
         self._skippable = is_skippable(shell, env)
         self._ignored = [number for number in _SIGNALS if _signal.getsignal(number) == _signal.SIG_IGN]
-        self._limits = Limits(limits, niceness, self._ignored) or None
+        self._limits = Limits(limits, niceness, self._ignored)
         os.umask(umask)
 
     def launch(
@@ -126,17 +126,19 @@ class Launcher:
 
     def _spawn(self, argv: list[bytes], env: dict[bytes, bytes], descriptors: dict[int, int]) -> int:
         try:
-            if self._limits is not None:
-                return self._limits.spawn(_find_program(argv[0], env), argv, env, descriptors)
-            return os.posix_spawn(
-                _find_program(argv[0], env),
-                argv,
-                env,
-                file_actions=[(os.POSIX_SPAWN_DUP2, ours, theirs) for theirs, ours in descriptors.items()],
-                setpgroup=0,
-                setsigdef=self._ignored,
-                setsigmask=(),
-            )
+            program = _find_program(argv[0], env)
+            if self._limits.needs_fork:
+                return self._limits.spawn(program, argv, env, descriptors)
+            with self._limits:
+                return os.posix_spawn(
+                    program,
+                    argv,
+                    env,
+                    file_actions=[(os.POSIX_SPAWN_DUP2, ours, theirs) for theirs, ours in descriptors.items()],
+                    setpgroup=0,
+                    setsigdef=self._ignored,
+                    setsigmask=(),
+                )
         except OSError as error:
             if error.errno == errno.E2BIG:
                 raise LaunchError(f"{_what_is_too_long(argv, env)}: pass the data in a file or on stdin") from None

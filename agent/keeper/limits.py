@@ -1,6 +1,7 @@
 """Gives a task the ulimits and niceness of whoever submitted it, as far as the agent may.
 
-`posix_spawn` can set neither, and the keeper could not live under them or take them back. So such a task is forked.
+`posix_spawn` can set neither. Most limits the keeper can take on itself for that moment. For the rest, and for a
+niceness, which it could not take back, the task is forked, at over twice the cost.
 """
 
 from __future__ import annotations
@@ -14,24 +15,37 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
+# The least of each under which a keeper can start a process.
+_BEARABLE = {"CORE": 0, "FSIZE": 0, "MEMLOCK": 0, "RSS": 0, "NOFILE": 256, "NPROC": 1024, "STACK": 2**20}
+
 
 class Limits:
-    """It is false if the keeper has them all already."""
+    """Unless it `needs_fork`, a process that is started inside its `with` block has the limits."""
 
     def __init__(self, limits: Sequence[tuple[str, int | None]], niceness: int | None, ignored: list[int]) -> None:
         """`ignored` are the signals that the keeper ignores, and a task must not."""
-        self._ignored = ignored
-        self._limits = [
-            (name, kind, resource.RLIM_INFINITY if amount is None else amount)
-            for name, amount in limits
-            if (kind := getattr(resource, f"RLIMIT_{name}", None)) is not None
-        ]
-        self._niceness = niceness
-        has_limits = all(resource.getrlimit(kind)[0] == amount for _, kind, amount in self._limits)
-        self._differ = not has_limits or niceness not in (None, os.getpriority(os.PRIO_PROCESS, 0))
+        self._niceness, self._ignored = niceness, ignored
+        self._limits: list[tuple[str, int, int]] = []  # name, kind and amount, where the keeper has another
+        self._own: dict[int, tuple[int, int]] = {}
+        self.needs_fork = niceness not in (None, os.getpriority(os.PRIO_PROCESS, 0))
+        for name, amount in limits:
+            if (kind := getattr(resource, f"RLIMIT_{name}", None)) is not None:
+                self._add(name, kind, resource.RLIM_INFINITY if amount is None else amount)
 
-    def __bool__(self) -> bool:
-        return self._differ
+    def _add(self, name: str, kind: int, amount: int) -> None:
+        soft, hard = resource.getrlimit(kind)
+        if amount != soft:
+            self._limits.append((name, kind, amount))
+            self._own[kind] = soft, hard
+            self.needs_fork |= not (name in _BEARABLE and _BEARABLE[name] <= _size(amount) <= _size(hard))
+
+    def __enter__(self) -> None:
+        for _, kind, amount in self._limits:
+            resource.setrlimit(kind, (amount, self._own[kind][1]))
+
+    def __exit__(self, *_: object) -> None:
+        for kind, own in self._own.items():
+            resource.setrlimit(kind, own)
 
     def spawn(self, program: bytes, argv: list[bytes], env: dict[bytes, bytes], descriptors: dict[int, int]) -> int:
         """Does what the launcher asks of `posix_spawn`, and fails in the same ways."""
@@ -80,6 +94,10 @@ class Limits:
                 wanted = "unlimited" if amount == resource.RLIM_INFINITY else amount
                 refusals.append(f"RLIMIT_{name} at {got}, and not its submitter's {wanted}")
         return refusals
+
+
+def _size(limit: int) -> float:
+    return float("inf") if limit == resource.RLIM_INFINITY else limit
 
 
 def _out_of_the_way(descriptor: int, highest_taken: int) -> int:
