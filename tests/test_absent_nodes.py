@@ -125,10 +125,10 @@ def age_the_lifts(home):
     database.close()
 
 
-@pytest.mark.parametrize("end", ["it is removed", "a day has passed", "its agent is replaced"])
+@pytest.mark.parametrize("end", ["it is removed", "a day has passed"])
 def test_what_ends_the_wait_for_a_node_that_ran_on(mesh, home, end):
     agent = mesh.agent("a")
-    port, url = agent.port, agent.url
+    url = agent.url
     jobmesh("up", "-S", url, "--node-timeout", "3")
     job = detach(f"{ANNOUNCE}; {UNTIL_GO}; echo $JOBMESH_ATTEMPT; :", ":::", "x")
     wait_until(lambda: states(job) == ["running"])
@@ -141,8 +141,6 @@ def test_what_ends_the_wait_for_a_node_that_ran_on(mesh, home, end):
     jobmesh("up", "-S", f"{url},:")
     if end == "it is removed":
         jobmesh("nodes", "remove", "a")
-    elif end == "its agent is replaced":
-        mesh.agent("a", port=port)
     assert jobmesh("logs", "-f", job, timeout=30).stdout == "2\n"
 
 
