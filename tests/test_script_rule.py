@@ -10,6 +10,8 @@ from hypothesis import HealthCheck, seed, settings
 from hypothesis.stateful import run_state_machine_as_test
 
 from jobmesh import Pool
+from jobmesh.cluster import own_modules
+from tests.support.processes import ROOT
 from tests.support.script_machine import Library, ScriptMachine
 
 EXAMPLES = int(os.environ.get("JOBMESH_EXAMPLES", 60))
@@ -35,12 +37,14 @@ class Pools:
             self._pool.terminate()
 
 
-@pytest.mark.timeout(max(240, EXAMPLES))
+@pytest.mark.timeout(max(240, 2 * EXAMPLES))
 @pytest.mark.parametrize("standing", [False, True])
 def test_random_programs(standing, mesh, monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "__main__", types.ModuleType("__main__"))
     monkeypatch.setattr(sys, "dont_write_bytecode", True)  # A reload would take the bytecode of the same second.
     monkeypatch.syspath_prepend(tmp_path)
+    # Or else each pool would read and ship all the tests, which takes longer than its examples do.
+    monkeypatch.setattr(own_modules, "_STANDARD", (own_modules._STANDARD, f"{ROOT}/"))
     if standing:
         mesh.controller("-S", mesh.agent(slots=1).url)
         monkeypatch.setenv("JOBMESH_CONTROLLER", "home")
