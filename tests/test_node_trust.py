@@ -53,7 +53,8 @@ async def test_a_node_cannot_have_a_file_shown_and_deleted(mesh, home, command):
     peer, key = await given_a_task(home, port)
     said = m.Output(*key, STDOUT, 0, b"x"), m.Output(*key, OVERFLOW, 0, os.path.abspath(b"private"))
     refused = await answer(peer, key, *said)
-    jobmesh("cancel", "1")
+    if refused:  # Its task would wait for the node to return.
+        client.kill()
     assert "private" not in client.communicate(timeout=60)[0]
     assert lines("private") == ["private"] and refused
 
@@ -67,7 +68,8 @@ async def test_a_node_cannot_write_to_a_descriptor_of_the_client(mesh, home, str
         stream = file.fileno() if stream == "an open file" else stream
     peer, key = await given_a_task(home, port)
     refused = await answer(peer, key, m.Output(*key, stream, 0, b"data"))
-    jobmesh("cancel", "1")
+    if refused:  # Its task would wait for the node to return.
+        client.kill()
     assert "Traceback" not in client.communicate(timeout=60)[1]
     assert refused and not Path("open file").read_bytes()
 
