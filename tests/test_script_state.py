@@ -557,3 +557,15 @@ def test_each_call_starts_in_the_same_directory(tmp_path):
         cluster = Cluster(1, initializer=os.chdir, initargs=["inner"])
         assert {run(move, 0), run(move, 0), *cluster.map(move, range(9), chunksize=9)} == {os.path.abspath("inner")}
     """)
+
+
+def test_a_hidden_global_keeps_its_functions_and_classes_current():
+    write("steps.py", "SCALE = 1\ndef make():\n    return lambda: SCALE")
+    script("""
+        import enum, steps
+        STEPS = [steps.make(), enum.Enum("Mode", "ON")(1)]
+        for steps.SCALE in (1, 2, 3):
+            assert run(lambda mode: (STEPS[0](), STEPS[1] is mode), STEPS[1]) == (steps.SCALE, True)
+            for _ in range(40):
+                run(id, type("Other", (), {}))
+    """)

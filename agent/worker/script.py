@@ -140,7 +140,9 @@ class Script:
         }
         unused.discard(MAIN)
         for scope in unused:
-            del self._scope_versions[scope], rebuild.scopes[scope]
+            del self._scope_versions[scope]
+            if not isinstance(rebuild.scopes[scope], type):  # The caller may name a class again by the same number.
+                del rebuild.scopes[scope]
         for key in [key for key in self._variables if key[0] in unused] if unused else ():
             self._assigned.discard(self._variables.pop(key))
 

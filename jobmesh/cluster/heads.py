@@ -134,9 +134,8 @@ class Heads:
             plan = base[0].plan if base else plan
             value = _marshal(callee, description, [blob.number for blob in plan.later_modules])
             blobs = *callee.blobs, *description.blobs, *plan.later_modules
-            return self._as_blob(
-                Head(value, blobs, plan, list(description.versions.values())), inline_bytes
-            ), description
+            head = Head(value, blobs, plan, list(description.versions.values()))
+            return self._as_blob(head, inline_bytes), description
 
     def _as_blob(self, head: Head, inline_bytes: int) -> Head:
         if isinstance(head.value, int) or len(head.value) <= inline_bytes:

@@ -19,13 +19,14 @@ class Recounts:
             self._not_retried[profile].append(not_retried)
 
     def take(self) -> list[Recount]:
-        steps = [
-            Recount(profile, **changes, not_retried=self._not_retried.pop(profile, []))
-            for profile, changes in self._changes.items()
-            if any(changes.values()) or profile in self._not_retried
+        # The garbage collector may abandon a map, and so add to them, at any moment.
+        changes, self._changes = self._changes, defaultdict(Counter)
+        not_retried, self._not_retried = self._not_retried, defaultdict(list)
+        return [
+            Recount(profile, **counts, not_retried=not_retried.get(profile, []))
+            for profile, counts in changes.items()
+            if any(counts.values()) or profile in not_retried
         ]
-        self._changes.clear()
-        return steps
 
 
 def counted_as(result: Result) -> str:

@@ -27,7 +27,7 @@ Name = tuple[Scope, str]
 
 
 class Scopes:
-    """For any thread. A scope other than `__main__` is forgotten once nothing that is kept current names it."""
+    """For any thread. A scope other than `__main__` is forgotten once no version that is still in use needs it."""
 
     def __init__(self) -> None:
         self.main = Scope(MAIN, vars(sys.modules["__main__"]))
@@ -36,6 +36,10 @@ class Scopes:
         self._by_id[id(self.main.table)] = self.main
         self._numbers = count(-1, -1)  # A class has its id.
         self._lock = threading.Lock()
+
+    def numbers(self) -> list[int]:
+        with self._lock:
+            return [scope.number for scope in self._by_id.values()]
 
     def of_local_function(self, function: object) -> Scope:
         return Scope(next(self._numbers), weakref.WeakValueDictionary({FUNCTION: function}))

@@ -72,18 +72,10 @@ class Tracker:
             if is_initializer:
                 self._note_initializer(named, assignable)
             reach = Reach.KEPT if is_initializer or assignable else Reach.PASSED_ON
-            for name in assignments.may_be_kept(own, named):
-                _variable(name).reach = max(reach, _variable(name).reach)
+            self._extend_reach(assignments.may_be_kept(own, named), reach)
             searched = self._walk(self._searched(own, named), Reach.PASSED_ON)
             reached, kept = self._compare_the_rest(named)
-            roots = [*searched, *(name for name in self._found if _variable(name).version_count > 1)]
-            changed = {
-                name: version
-                for name, version in self._versions(
-                    self._walk([name for name in roots if name not in named], None)
-                ).items()
-                if name not in named and (name in kept or not version.is_large)
-            }
+            changed = self._worth_sending(searched, named, kept)
             return self._description(own, named, changed, assignable, [*named, *reached, *kept], bool(searched))
         finally:
             self._found, self._unsendable = {}, None
@@ -93,9 +85,26 @@ class Tracker:
         for name, error in (self._unsendable or {}).items():
             if name not in assignable:
                 raise error
-        for name in named:
-            _variable(name).reach = Reach.PASSED_ON
+        self._extend_reach(named, Reach.PASSED_ON)
         self._initializers_scopes.update(scope for scope, _ in named if not scope.is_local)
+
+    def _extend_reach(self, names: Iterable[Name], reach: Reach) -> None:
+        for variable in map(_variable, names):
+            if variable.reach < reach:
+                variable.reach = reach
+                self._on_change()
+
+    def _worth_sending(
+        self, searched: list[Name], named: Container[Name], kept: Container[Name]
+    ) -> dict[Name, Version]:
+        """Of what the call does not name: what it may search for, and what a worker may have in another version."""
+        roots = [*searched, *(name for name in self._found if _variable(name).version_count > 1)]
+        versions = self._versions(self._walk([name for name in roots if name not in named], None))
+        return {
+            name: version
+            for name, version in versions.items()
+            if name not in named and (name in kept or not version.is_large)
+        }
 
     def _searched(self, own: Needs, named: dict[Name, Version]) -> list[Name]:
         """The globals that the call may find without naming them."""
@@ -148,7 +157,7 @@ class Tracker:
             {version.number: (version.parcel, version.is_first, version.earlier, version.module) for version in sent},
             _loading_order(named),
             _loading_order(changed),
-            {scope.number for scope, _ in found} | set(self._local_functions()),
+            {*self._scopes.numbers(), *(scope.number for scope, _ in found), *self._local_functions()},
             [((scope.number, word), tuple(name for _, name in names)) for (scope, word), names in assignable.items()],
             {word: version.definition for word, version in definitions.items() if version and version.definition},
             {(name[0].number, name[1]): self._sum_up(name) for name, version in named.items() if version.is_cache},
