@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from jobmesh.protocols.codec import Message
-from jobmesh.protocols.messages import EndedRow
+from jobmesh.protocols.messages import LEAST_PATIENCE_SECONDS, EndedRow
 from jobmesh.protocols.spool import Spool
 from jobmesh.protocols.tasks import Profile
 
@@ -126,7 +126,7 @@ class Session:
         self.last_served = 0
         self.lease = -NEVER  # when its attempts are suspended
         self.echoed = -NEVER
-        self.patience = self.round_trip = 0.0
+        self.patience, self.round_trip = LEAST_PATIENCE_SECONDS, 0.0
         self.give_up_at = NEVER
 
 

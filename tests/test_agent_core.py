@@ -35,6 +35,17 @@ def test_how_long_attempts_are_kept_for_a_controller_that_has_gone(standing, clo
     assert not node.core.sessions
 
 
+def test_a_session_outlasts_a_link_that_is_cut_before_its_first_lease():
+    """Or else the controller could not tell that a no-requeue task, which it sent on that link, never came."""
+    node = Node()
+    session = node.core.engage(Controller(node), m.Engage("new", False, "a", 1, 0, "agent"), node.now)
+    node.core.unlinked(session, True, node.now)
+    node.wait(6.9)
+    assert "new" in node.core.sessions
+    node.wait(0.2)
+    assert "new" not in node.core.sessions
+
+
 def test_one_task_that_must_not_run_twice_keeps_the_session():
     node, controller, _ = running(slots=2)
     controller.assign(job=2, requeue=False)
