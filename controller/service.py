@@ -37,7 +37,6 @@ if TYPE_CHECKING:
 
 CLOSE_SECONDS = 2.0
 LIFT_SECONDS = 5.0  # A lifted lease is confirmed by the node's next beat.
-_VERSION_1_PROFILE_FIELDS = Profile._fields.index("bypass") + 1
 _log = Logger(namespace="jobmesh.controller")
 
 
@@ -273,23 +272,12 @@ class _AgentLink:
                 on_node_used(*((source.spelling, source.reach) if source else (self.node.name, "joined")))
             for fetch in self._clearance.admit(message):
                 self._link.send_lazily(self._controller.store.blob(*fetch))
-            if self._link.version == 1:
-                message = self._for_version_1(message)
         elif type(message) is Release and message.blob is None:
             self._clearance.release(message.job)
         if type(message) is TimeLimit and self._is_outdated:
             message = Stop(message.tasks, STOP_GRACE_SECONDS)
         self._messages.append(message)
         self._controller.unsent[self] = None
-
-    def _for_version_1(self, prepare: Prepare) -> Prepare:
-        """An agent that has yet to be upgraded would refuse a profile with fields that it does not know."""
-        profile = Profile(*prepare.profile)
-        later_fields = Profile._fields[_VERSION_1_PROFILE_FIELDS:]
-        if ignored := [name for name in later_fields if getattr(profile, name) != Profile._field_defaults[name]]:
-            text = f"{self.node.name} has an older agent, which ignores these tasks' {', '.join(ignored)}: restart it"
-            self._controller.desk.notify(self._controller.scheduler.jobs.get(prepare.job), text)
-        return prepare._replace(profile=tuple(profile[:_VERSION_1_PROFILE_FIELDS]))
 
     def take(self) -> tuple[Link, list[Message]]:
         if self.node.peer is self:

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from jobmesh.protocols import link
 from jobmesh.protocols import messages as m
 from jobmesh.protocols.tasks import BYPASS, EXITED, FILES, NOTES, OVERFLOW, STDERR, STDOUT, VALUE
 from tests.support.daemons import detach
@@ -148,13 +147,3 @@ async def test_a_clock_that_shows_no_time_is_refused(mesh, home):
     peer = await join(home, mesh.listening_controller(), clock=math.inf)
     jobmesh("nodes", "check", status=None)
     assert await peer.leave()
-
-
-async def test_an_agent_of_the_first_version_is_sent_only_the_fields_that_it_knows(mesh, home, monkeypatch):
-    monkeypatch.setattr(link, "PROTOCOL_VERSION", 1)
-    port = mesh.listening_controller()
-    client = start_jobmesh("run", *HOME, "--memfree", "1", "true", ":::", "a")
-    peer, key = await given_a_task(home, port)
-    await answer(peer, key)
-    assert [len(prepare.profile) for prepare in heard(peer, m.Prepare)] == [29]
-    assert "mock has an older agent, which ignores these tasks' free_memory" in client.communicate(timeout=60)[1]
