@@ -55,6 +55,7 @@ class JobHandle:
         self.id = 0  # until it is accepted
         self.followed = followed
         self.refusal = ""
+        self.kept_blobs: set[int] = set()  # that are dropped as with `keep`
         self._client = client
         self._profiles: dict[Profile, int] = {}
         self._blob_numbers = count(1)
@@ -113,7 +114,7 @@ class JobHandle:
 
     def drop(self, blob: int, keep: bool = False) -> None:
         """No task that has yet to end may need it. `keep` leaves it with a standing controller, for a retry."""
-        if keep:
+        if keep or blob in self.kept_blobs:
             self._client.ask_later("evict", {"job": self.token, "blob": blob})
         else:
             self._step(o.Drop(blob))

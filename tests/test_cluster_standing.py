@@ -1,15 +1,17 @@
 """What a standing controller tells of a Python program's job, and what users may do to it meanwhile."""
 
+import gc
 import os
 import time
 
 import pytest
 
 from jobmesh import BrokenCluster, Cluster, JobmeshError
+from jobmesh.cluster import blobs
 from jobmesh.controller import embed
 from jobmesh.protocols.tasks import JobSpec
 from tests.support.daemons import ask
-from tests.support.processes import jobmesh, wait_until
+from tests.support.processes import jobmesh, lines, wait_until
 from tests.support.programs import run_program, write
 
 
@@ -127,3 +129,29 @@ def test_a_functions_own_exceptions_bench_no_node(mesh):
         finally:
             write("go", "")
         assert cluster.on_each_node(abs, -1) == {"a": 1, "b": 1}
+
+
+def test_a_failed_calls_data_stays_for_a_retry(controller, monkeypatch):
+    def second_time(data):
+        return len(data) / (int(os.environ["JOBMESH_ATTEMPT"]) - 1)
+
+    monkeypatch.setattr(blobs, "SPARE_BLOBS", 1)
+    with Cluster.connect() as cluster:
+        assert isinstance(cluster.submit(second_time, os.urandom(200_000)).exception(), ZeroDivisionError)
+        with pytest.raises(ZeroDivisionError):
+            list(cluster.map(second_time, [os.urandom(200_000)]))
+        gc.collect()
+        assert [cluster.submit(len, os.urandom(200_000)).result() for _ in range(3)] == [200_000] * 3
+    jobmesh("retry", "1")
+    jobmesh("wait", "1")
+    assert counts() == ("succeeded", 5, 5, 0, 0)
+
+
+def test_a_retried_command_still_gets_its_inputs_and_returns_its_outputs(controller, tmp_path):
+    write("in", "data")
+    with Cluster.connect() as cluster:
+        command = "[ $JOBMESH_ATTEMPT = 2 ] && cp in out"
+        assert cluster.spawn(command, cwd=tmp_path / "node", inputs="in", outputs="out").wait() == 1
+        jobmesh("retry", "1")
+        wait_until(lambda: lines("out") == ["data"])
+    assert counts() == ("succeeded", 1, 1, 0, 0)

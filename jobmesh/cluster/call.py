@@ -86,6 +86,8 @@ class Call(Streams, MeshFuture[T]):
             self.recorded(record, result.node)
         elif not (is_unloadable(record) and self._move_from(result.node)):
             self.node = result.node
+            if self.order is not None and result.outcome != CANCELLED:
+                self._session.keep_for_retry(self.order.numbers)
             self.failed(failure(result, record))
 
     def recorded(self, record: Piece, node: str) -> None:

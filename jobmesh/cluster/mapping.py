@@ -114,6 +114,7 @@ class Chunk(Streams):
         if self.single and (result.succeeded or (has_run and is_unloadable(value))):
             self._sort([value])
         elif self.single:
+            self._mapping.keep_for_retry([*self._head.blobs, *self.items[0][1]])
             self._deliver([failure(result, value)])
         else:
             self._take(value)
@@ -351,6 +352,9 @@ class Mapping:
             if self._halted is not None:
                 self._count_rest_as_cancelled()
                 self._changed.notify_all()
+
+    def keep_for_retry(self, blobs: Sequence[Blob]) -> None:
+        self._session.keep_for_retry([blob.number for blob in blobs])
 
     def note_pace(self, seconds: float) -> None:
         """Slows down at once, and speeds up by steps."""

@@ -124,6 +124,8 @@ class Process(MeshFuture[ProcessResult]):
     def ended(self, result: Result) -> None:
         if self.staged is not None:
             result = self._stager().ended(result)
+        if not result.succeeded and result.outcome != CANCELLED:
+            self._session.keep_for_retry([blob.number for blob in self.order or ()])
         if self._overflowed:
             whose = f"the output of the command on {result.node}"
             self.set_exception(JobmeshError(f"{whose} is past the limit of 2 GiB: redirect it to a file"))

@@ -18,7 +18,7 @@ from jobmesh.protocols import orders as o
 from jobmesh.protocols.codec import Message
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import Chatter, Output
-from jobmesh.protocols.tasks import BROKEN, CANCELLED, STOP_GRACE_SECONDS, JobSpec, Result
+from jobmesh.protocols.tasks import BROKEN, CANCELLED, FILES, STOP_GRACE_SECONDS, JobSpec, Result
 
 if TYPE_CHECKING:
     from jobmesh.cluster.batches import Batch
@@ -119,6 +119,10 @@ class Session:
             self.pending[work.number] = work
             self.job.add(work.number, profile, payload, blobs)
 
+    def keep_for_retry(self, blobs: Sequence[int]) -> None:
+        if self.is_standing:
+            self.job.kept_blobs.update(blobs)
+
     def recount(self, profile: int, not_retried: int | None = None, **changes: int) -> None:
         if self.is_watched:
             with self.lock:
@@ -148,7 +152,7 @@ class Session:
 
         with self.lock:
             if self._stager is None:
-                self._stager = Stager(self.job, cleanup=True)
+                self._stager = Stager(self.job, cleanup=True, for_retries=self.is_standing)
                 self.on_finish.append(self._stager.close)
             return self._stager
 
@@ -268,6 +272,7 @@ class Session:
         if isinstance(event, o.Ended):
             for result in event.results:
                 if (work := pending.get(result.task)) is None:
+                    self._handle_retry(result)
                     continue
                 if result.outcome == CANCELLED and self._is_left_to_withdrawer(result):
                     continue
@@ -280,13 +285,27 @@ class Session:
             for number in event.tasks:
                 if (work := pending.get(number)) is not None:
                     work.started(event.node)
-        elif isinstance(event, Output | o.Restarted):
-            # `jobmesh retry` may run a task again whose future has long had its exception.
-            if (work := pending.get(event.task)) is not None:
-                work.received(event.stream, event.data) if isinstance(event, Output) else work.restarted(event.reason)
+        elif isinstance(event, Output | o.Restarted) and event.task not in pending:
+            self._handle_retry(event)
+        elif isinstance(event, Output):
+            pending[event.task].received(event.stream, event.data)
+        elif isinstance(event, o.Restarted):
+            pending[event.task].restarted(event.reason)
         elif isinstance(event, Chatter):
             held = self._chatter.setdefault((event.node, event.stream), bytearray())
             relay(event.node, event.stream, held, event.data)
+
+    def _handle_retry(self, event: Output | o.Restarted | Result) -> None:
+        """`jobmesh retry` may run a task again whose future has long been done. Only its files still matter."""
+        if self._stager is None:
+            return
+        if isinstance(event, o.Restarted):
+            self._stager.reopen(event.task)
+            self._stager.restarted(event.task)
+        elif isinstance(event, Result):
+            self._stager.ended(event)
+        elif event.stream == FILES:
+            self._stager.received(event)
 
     def _all_benched(self) -> bool:
         return all(node["state"] == "benched" for node in self.recent_nodes())
