@@ -156,6 +156,23 @@ def test_what_depends_on_a_failure_is_skipped_once_even_if_it_comes_later():
     assert job.tasks[4].node
 
 
+def test_a_task_that_was_cancelled_while_it_waited_does_not_start_when_its_turn_comes():
+    mesh, node, job, task = one_task(tasks=2, sealed=False, after={1: (0,)})
+    mesh.cancel(job, [1])
+    mesh.end(task)
+    assert not node.tasks
+
+
+def test_a_recall_that_had_to_wait_is_sent_next_and_a_returned_attempt_is_struck_from_the_journal():
+    mesh, node, job, first = one_task(tasks=2)
+    struck = []
+    mesh.ledger.unassigned = struck.append
+    for task in job.tasks.values():
+        mesh.scheduler.recall(node, [task])
+    mesh.report(node, returned=[key_of(first)])
+    assert struck == [first] and node.peer.take(m.Recall) == [m.Recall([(job.id, 0)]), m.Recall([(job.id, 1)])]
+
+
 def test_the_dependants_of_a_cancelled_job_count_as_cancelled():
     mesh = Mesh()
     job = mesh.submit(tasks=2, sealed=False, after={1: (0,)})
