@@ -200,7 +200,14 @@ class Client:
         """Blocks for the answer. The verbs are the methods of `requests.Request`."""
         answers: list[o.Answer] = []
         answered = threading.Event()
-        self.ask_later(verb, arguments, lambda answer: (answers.append(answer), answered.set()))  # type: ignore[func-returns-value]
+
+        def take(answer: o.Answer) -> None:
+            if verb == "stop" and not answer.error:
+                self.on_notice = None  # That the link ends next is no news.
+            answers.append(answer)
+            answered.set()
+
+        self.ask_later(verb, arguments, take)
         self.wait_for(answered)
         if answers[0].error:
             raise JobmeshError(answers[0].error)

@@ -114,7 +114,8 @@ def test_what_the_controller_refuses_is_an_error(controller):
         client.open(JobSpec(name=7)).wait_until_stored()
     with Cluster.connect() as cluster:
         cluster._berth.submitter.session._spec = JobSpec(name=7)
-        assert isinstance(cluster.submit(abs, -1).exception(), BrokenCluster)
+        with pytest.raises(BrokenCluster, match="refused a message"):
+            cluster.submit(abs, -1).result()
 
 
 def test_a_functions_own_exceptions_bench_no_node(mesh):

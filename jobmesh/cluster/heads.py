@@ -65,6 +65,13 @@ class Heads:
         self._pickler = packer.new_pickler()
         self._met: weakref.WeakSet[FunctionType] = weakref.WeakSet()
 
+    def close(self) -> None:
+        """Lets go of the script's values and their blobs now, where cycles would keep them until a collection."""
+        with self._lock:
+            self._remembered.clear()
+            self._tracker.close()
+            self._plans.close()
+
     def take_apart(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Parts:
         """A lambda that is made anew for each call would need a head each, and so goes as an argument if it can."""
         function, args, kwargs = take_apart(function, args, kwargs)

@@ -33,12 +33,15 @@ class Plans:
         self._initializer = head, blobs
         self._modules.expect(imports)
 
+    def close(self) -> None:
+        self._plans, self._initializer = [], (None, ())
+
     def is_current(self) -> bool:
         return sys.path == self._path and self._modules.are_current()
 
     def review(self, imports: Iterable[str]) -> Plan:
         """`imports` are the modules that a call may import when it runs."""
-        if self._modules.expect(imports) or not self.is_current():
+        if self._modules.expect(imports) or not (self._plans and self.is_current()):
             self._on_change()
             is_new_path, self._path = sys.path != self._path, list(sys.path)
             added, has_changed = self._modules.refresh()

@@ -43,9 +43,8 @@ class Submitter:
 
     def _let_go(self) -> None:
         """A cluster that has been shut down may stay around, and its files must not."""
-        self.heads = Heads(self.packer, None)
+        self.heads.close()
         self._profiles.clear()
-        self.packer.scopes.main.variables = {}
         self.packer.blobs.close()
 
     def profile(self, options: Options, plan: Plan | None = None) -> int:

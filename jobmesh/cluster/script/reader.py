@@ -20,6 +20,7 @@ from jobmesh.cluster.script.watch import Watch
 from jobmesh.protocols.calls import ATOMS, rebuild
 from jobmesh.protocols.calls.script_state import ABSENT, MAIN, SCOPE, Parcel
 
+Check = Callable[[Variable], bool]
 _FUNCTIONS = (types.FunctionType, CACHED, classmethod, staticmethod, property)
 _MODULE_NAMES = ("__name__", "__package__", "__path__", "__file__")
 _PYTHONS_CACHES = {"__slotnames__", "__annotations_cache__"}
@@ -45,13 +46,13 @@ class _SharingPickler(ScriptPickler):
 class Reader:
     """Two variables that share an object share it in a worker too: the later version refers to the earlier one's."""
 
-    def __init__(self, packer: Packer, is_unchanged: Callable[[Variable], bool]) -> None:
+    def __init__(self, packer: Packer) -> None:
         self.latest = 0  # of the versions' numbers
-        self._packer, self._is_unchanged = packer, is_unchanged
+        self._packer = packer
         self._pickler = packer.new_pickler()
         self._holders: weakref.WeakSet[Variable] = weakref.WeakSet()  # of mutable objects
 
-    def read(self, variable: Variable, room: int) -> Reading:
+    def read(self, variable: Variable, room: int, is_unchanged: Check) -> Reading:
         """Raises what pickling raises, and Overflow if the value needs more room."""
         self.latest += 1
         scope, name, watch = variable.scope, variable.name, Watch()
@@ -68,7 +69,7 @@ class Reader:
             return Reading(self._pickle(value), watch, 0, {})  # Python's own tables, which stay as they are
         module = self._exporter(variable, value)
         try:
-            reading = self._read_value(variable, value, watch, module, room)
+            reading = self._read_value(variable, value, watch, module, room, is_unchanged)
         except Exception:
             if not module or hasattr(value, "__dict__") or isinstance(value, Container):  # It may have been changed.
                 raise
@@ -85,14 +86,16 @@ class Reader:
         watch.add_entry(variable.scope.table, variable.name)
         return Reading(Version(self.latest, None, (), Needs({})), watch, 0, {})
 
-    def _read_value(self, variable: Variable, value: Any, watch: Watch, module: str, room: int) -> Reading:
+    def _read_value(
+        self, variable: Variable, value: Any, watch: Watch, module: str, room: int, is_unchanged: Check
+    ) -> Reading:
         pickler = self._pickler
         watch.add_contents(value, pickler)
         watch.start(pickler, room)
         if room < sys.maxsize:
             pickler.split(value, room=room)
         version, objects = self._pickle_noting_objects(pickler, value)
-        if shared := self._held_elsewhere(variable, objects):
+        if shared := self._held_elsewhere(variable, objects, is_unchanged):
             version, objects = self._pickle_sharing(value, shared, version)
         if module:  # Others may share the module's object, and not the parts of the copy.
             objects = {id(value): (version, 0, value)}
@@ -138,12 +141,12 @@ class Reader:
             return True
         return kind.__hash__ in (None, object.__hash__) and kind is not types.MappingProxyType
 
-    def _held_elsewhere(self, variable: Variable, objects: dict[int, Place]) -> dict[int, Place]:
+    def _held_elsewhere(self, variable: Variable, objects: dict[int, Place], is_unchanged: Check) -> dict[int, Place]:
         shared: dict[int, Place] = {}
         for other in list(self._holders) if objects else ():
             if other is variable or not other.latest or other.latest.objects.keys().isdisjoint(objects.keys()):
                 continue
-            if self._is_unchanged(other):
+            if is_unchanged(other):
                 theirs = other.latest.objects
                 shared.update((identity, theirs[identity]) for identity in theirs.keys() & objects.keys())
         return shared

@@ -37,9 +37,9 @@ class Scopes:
         self._numbers = count(-1, -1)  # A class has its id.
         self._lock = threading.Lock()
 
-    def numbers(self) -> list[int]:
+    def in_use(self) -> list[Scope]:
         with self._lock:
-            return [scope.number for scope in self._by_id.values()]
+            return list(self._by_id.values())
 
     def of_local_function(self, function: object) -> Scope:
         return Scope(next(self._numbers), weakref.WeakValueDictionary({FUNCTION: function}))

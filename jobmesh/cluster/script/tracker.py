@@ -44,7 +44,7 @@ class Tracker:
 
     def __init__(self, packer: Packer, on_change: Callable[[], object]) -> None:
         self._main, self._scopes, self._on_change = packer.scopes.main, packer.scopes, on_change
-        self._reader, self._pickler = Reader(packer, self._is_unchanged), packer.new_pickler()
+        self._reader, self._pickler = Reader(packer), packer.new_pickler()
         self._round = 0
         self._found: dict[Name, Version] = {}  # in this round
         self._unsendable: dict[Name, BaseException] | None = None  # likewise, if it is for the initializer
@@ -52,6 +52,10 @@ class Tracker:
         self._initializers_scopes: set[Scope] = set()
         self._locals: weakref.WeakKeyDictionary[Any, Scope] = weakref.WeakKeyDictionary()  # least recently used first
         self._definitions: set[str] = set()  # of functions that may assign something
+
+    def close(self) -> None:
+        for scope in (*self._scopes.in_use(), *self._locals.values()):
+            scope.variables.clear()
 
     def name_of(self, function: Any) -> Name:
         """The variable that holds a function which goes by value. A local function is given one of its own."""
@@ -151,13 +155,14 @@ class Tracker:
         sent += [source for version in sent for source in version.sources]
         self._definitions.update(word for names in assignable.values() for _, word in names)
         definitions = {word: found.get((self._main, word)) for word in self._definitions}
+        scopes = [*self._scopes.in_use(), *(scope for scope, _ in found)]
         state = ScriptState(
             self._reader.latest,
             {(scope.number, word): version.number for (scope, word), version in found.items()},
             {version.number: (version.parcel, version.is_first, version.earlier, version.module) for version in sent},
             _loading_order(named),
             _loading_order(changed),
-            {*self._scopes.numbers(), *(scope.number for scope, _ in found), *self._local_functions()},
+            {*(scope.number for scope in scopes), *self._local_functions()},
             [((scope.number, word), tuple(name for _, name in names)) for (scope, word), names in assignable.items()],
             {word: version.definition for word, version in definitions.items() if version and version.definition},
             {(name[0].number, name[1]): self._sum_up(name) for name, version in named.items() if version.is_cache},
@@ -220,8 +225,9 @@ class Tracker:
         if not self._is_unchanged(variable):
             if variable.version_count or not scope.is_local:
                 self._on_change()
+            room = SMALL_BYTES if reach < Reach.KEPT else sys.maxsize
             try:
-                reading = self._reader.read(variable, SMALL_BYTES if reach < Reach.KEPT else sys.maxsize)
+                reading = self._reader.read(variable, room, self._is_unchanged)
             except (Exception, Overflow) as error:
                 if reach is not Reach.NAMED:
                     variable.is_given_up = True
