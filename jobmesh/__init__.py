@@ -1,6 +1,6 @@
 """One queue for commands and Python functions on the machines you can reach."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 __all__ = [
     "BrokenCluster",
     "Call",

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from jobmesh import __version__
+from tests.support.daemons import ask
 from tests.support.processes import ROOT, jobmesh
 from tests.test_stored_state import anonymous
 
@@ -82,14 +83,15 @@ def test_queued_calls(sample, home):
     shutil.copytree("home", home, dirs_exist_ok=True)
     jobmesh("up", "-S", "1/:")
     jobmesh("release", "1")
-    jobmesh("wait", "1")
-    assert sorted(jobmesh("logs", "1").stdout.splitlines()) == [
+    assert sorted(jobmesh("logs", "-f", "1").stdout.splitlines()) == [
         "closure 5",
         *("map 0", "map 1", "map 2"),
         "method 30 0",
         "score model {'k': 'v'} 2 1 0",
         "score model {'k': 'v'} 40 2 100000",
     ]
+    jobmesh("wait", "1", status=None)
+    assert [task["state"] for task in ask("show", 1)["tasks"]] == ["succeeded"] * 5
 
 
 if __name__ == "__main__":

@@ -41,11 +41,15 @@ class Footprint:
 
     def change(self, used: Mapping[Key, str], excused: Collection[Key]) -> tuple[str, Changed]:
         """Why an earlier run no longer stands, if it does not. Changes to `excused` data are returned instead."""
-        if used and used.get(self._code) != self._fixed[self._code]:
+        # By the recipe's name and not its path, so that a project may be moved.
+        own = {
+            key for key in used if key[0] == CODE and key[2] == self._code[2] and used[key] == self._fixed[self._code]
+        }
+        if used and not own:
             return "its recipe has changed", {}
         with current_step.recording(None):
             for key, stamp in used.items():
-                if key[0] != DATA and key != self._code and self._stamp(key) not in (stamp, None):
+                if key[0] != DATA and key not in own and self._stamp(key) not in (stamp, None):
                     return f"{shown(key)} has changed", {}
         found = self._stamp_data([key for key in used if key[0] == DATA])
         # Data that has gone, as when scratch space is cleared, leaves the result as right as it was.
