@@ -156,3 +156,14 @@ def test_a_retried_command_still_gets_its_inputs_and_returns_its_outputs(control
         jobmesh("retry", "1")
         wait_until(lambda: lines("out") == ["data"])
     assert counts() == ("succeeded", 1, 1, 0, 0)
+
+
+@pytest.mark.parametrize("standing", [False, True])
+def test_an_unknown_group_is_refused(mesh, standing):
+    url = mesh.agent("a", "--group", "gpu").url
+    if standing:
+        mesh.controller("-S", url)
+    with Cluster.connect() if standing else Cluster(url) as cluster:
+        assert cluster.options(node="@gpu").submit(abs, -1).result() == 1
+        with pytest.raises(JobmeshError, match="gup"):
+            cluster.options(node="@gup").submit(abs, -1).result(60)

@@ -58,6 +58,7 @@ class Submitter:
             with self._lock:
                 self._profiles.clear()
                 self._directory, self._environment = os.getcwdb(), dict(environment)
+        self._check_groups(options.node)
         with self._lock:
             profile = options.profile()._replace(setup=self.preparation.setup)
             if plan is not None:
@@ -66,6 +67,13 @@ class Submitter:
                 profile = profile._replace(kind="call", python=python_tag(), blobs=blobs, worker=settings)
             number = self._profiles[options, plan] = self._define(profile)
             return number
+
+    def _check_groups(self, nodes: tuple[str, ...]) -> None:
+        """An embedded controller fails such tasks by itself, and a standing one would wait for the group to come."""
+        if self.session.is_standing and (groups := [name[1:] for name in nodes if name.startswith("@")]):
+            from jobmesh.cli.node_groups import has_groups
+
+            has_groups(self.session.client.ask("nodes", settled=NODES_SECONDS), groups)
 
     def _define(self, profile: Profile) -> int:
         number = self.session.job.define(profile)
