@@ -96,6 +96,7 @@ def test_no_question_and_no_condition_costs_the_controller_or_its_node(mesh):
                 arguments = {name: value for name, value in arguments.items() if chance.random() < 0.8}
                 client.ask_later(verb, arguments | ({"job": job.token} if "job" in names else {}))
             job.cancel(grace=0)
+        client.ask("drain", nodes=[])  # which is answered once all before it is stored
     assert "Lost the link" not in controller.log
     controller.kill()
     mesh.controller("-S", "2/:")

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from jobmesh import BrokenCluster, Cluster, JobmeshError
+from jobmesh import Cluster, JobmeshError
 from jobmesh.cluster import blobs
 from jobmesh.controller import embed
 from jobmesh.protocols.tasks import JobSpec
@@ -114,7 +114,7 @@ def test_what_the_controller_refuses_is_an_error(controller):
         client.open(JobSpec(name=7)).wait_until_stored()
     with Cluster.connect() as cluster:
         cluster._berth.submitter.session._spec = JobSpec(name=7)
-        with pytest.raises(BrokenCluster, match="refused a message"):
+        with pytest.raises(JobmeshError, match="refused a message"):
             cluster.submit(abs, -1).result()
 
 
