@@ -233,7 +233,7 @@ class ClientSession:
             self._accept(token, intake)
 
     def _accept(self, token: str, intake: Intake) -> None:
-        if not intake.refusal:
+        if intake.stored and not intake.refusal:
             self.follower.send([o.Accepted(token, intake.id, intake.stored)])
 
     def _refuse(self, token: str, intake: Intake, reason: str) -> None:
@@ -252,6 +252,8 @@ class ClientSession:
             self.attend(intake.id)
             if not intake.refusal:
                 self.tell_of_pause()
+            # The feed names the job by its id, which the client must have heard first.
+            self.controller.store.in_turn(partial(self._accept, follow.token, intake))
             refuse = partial(self._refuse, follow.token, intake)
             self.controller.store.follow(intake.id, follow.position, self.follower, refuse)
 

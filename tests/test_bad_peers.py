@@ -163,6 +163,20 @@ def restarts_whole(mesh, controller):
     assert jobmesh("run", "--controller", "home", "echo", ":::", "well").stdout == "well\n"
 
 
+async def test_a_client_that_dials_again_hears_its_jobs_id_before_its_feed(mesh, home):
+    port = mesh.listening_controller("-S", "2/:")
+    steps = [o.Open(JobSpec("x")), o.Define(0, profile()), o.Add([(1, 0, Command(b"true").pack(), (), ())]), o.Seal()]
+    submits = [o.Submit("t", at, to_row(step)) for at, step in enumerate(steps)]
+    first = Peer(home, port, "client", None)
+    job = (await first.say(rows(*submits), o.Accepted)).job
+    await first.leave()
+    jobmesh("wait", str(job))
+    again = Peer(home, port, "client", None)
+    await again.say(rows(o.Follow("t", 0)), o.Feed)
+    await again.leave()
+    assert again.heard[0] == o.Accepted("t", job, len(steps))
+
+
 @pytest.mark.timeout(240 + CONVERSATIONS)
 async def test_a_controller_outlives_bad_steps_and_questions(mesh, home):
     port, chance, refusals = mesh.listening_controller("-S", "2/:"), random.Random(2), 0
