@@ -25,9 +25,10 @@ class HostConnector(Connector):
 
     def connect(self, link):
         process, host = self.controller.reactor, self._host
-        if host.on_pipe or self.spec.reach == "local":
+        is_local = self.spec.reach == "local"
+        if host.on_pipe or is_local:
             link.silence_limit = None
-        dial(process, link, host.down, host.up, host.listener, lambda: host.agent.daemon.new_link())
+        dial(process, link, host.down, host.up, host.listener, lambda: host.agent.daemon.new_link(), is_local)
 
 
 class Site:

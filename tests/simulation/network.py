@@ -41,6 +41,7 @@ class Socket:
         self.process, self.path, self.world = process, path, process.world
         self.link = self.other = None
         self.closed = False
+        self.is_local = False  # a Unix socket
         self.cut_after = None  # bytes
         self.on_cut = lambda: None
         self._unsent = deque()
@@ -143,10 +144,13 @@ class Socket:
             socket.cut_after, socket._is_reset = None, True
             socket._unsent.clear()
             socket._in_flight.clear()
-            socket._launch(CLOSED)
+            if socket.is_local:  # One kernel holds both ends, so neither can learn of it later than the other.
+                self.world.later(0, socket.process.call, socket._take, CLOSED)
+            else:
+                socket._launch(CLOSED)
 
 
-def dial(caller, link, there, back, listener, new_link):
+def dial(caller, link, there, back, listener, new_link, is_local=False):
     """`listener` gives the process that listens, if any does, and `new_link` the link that it accepts with."""
     world, give_up_at = caller.world, caller.world.now + CONNECT_SECONDS
 
@@ -165,6 +169,7 @@ def dial(caller, link, there, back, listener, new_link):
         else:
             ours, theirs = Socket(caller, there), Socket(process, back)
             ours.other, theirs.other, ours.link = theirs, ours, link
+            ours.is_local = theirs.is_local = is_local
             process.call(accept, theirs)
             link.makeConnection(ours)
 

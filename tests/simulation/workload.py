@@ -144,7 +144,8 @@ class Job:
     def _finish_submitting(self, tasks):
         self._add(tasks)
         self.handle.seal()
-        self.is_sealed = True
+        # Only then has the client taken the steps out of its queue, and counts them as unstored.
+        self.site.client.post((None, lambda: setattr(self, "is_sealed", True)))
 
     def _add(self, tasks):
         payload = pack(self.index)
