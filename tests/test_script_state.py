@@ -368,6 +368,27 @@ def test_a_global_that_was_imported_from_a_module_is_the_modules_own():
     """)
 
 
+def test_a_module_whose_variable_imports_another_when_it_is_pickled():
+    write("units.py", "NAMES = ['m', 's']")
+    write(
+        "settings.py",
+        """
+        class Lazy:
+            def __reduce__(self):
+                import units
+                return Lazy, ()
+        ALL = [["before"], Lazy(), *([n] for n in range(1000))]
+        """,
+    )
+    script("""
+        import settings, units
+        assert run(lambda: (len(settings.ALL), units.NAMES)) == (1002, ["m", "s"])
+        from settings import ALL
+        run(lambda: settings.ALL.append("a call's"))
+        assert run(lambda: ALL[-1]) == "a call's"
+    """)
+
+
 def test_a_cache_forgets_what_it_made_of_a_global_that_has_changed():
     script("""
         FACTOR, OTHER, runs = 3, 0, []
@@ -401,6 +422,40 @@ def test_enumerations_keep_their_members_attributes_and_aliases():
             found = unit.factor, list(Unit.__members__), Code(410).text, Code.GONE + 1, Colour("red").upper()
             return found, Mode.READ | Mode.WRITE, list(Mode), ~Mode.READ, Unit.KILOMETRE, repr(Code.GONE)
         assert run(look, Unit.KM) == look(Unit.KM)
+    """)
+
+
+def test_a_generic_pydantic_model_is_one_class_for_each_subscript():
+    write(
+        "crates.py",
+        """
+        import typing, pydantic
+        T = typing.TypeVar("T")
+        class Crate(pydantic.BaseModel, typing.Generic[T]):
+            value: T
+        """,
+    )
+    run_program("""
+        import typing, pydantic
+        from crates import Crate, T
+        from jobmesh import Cluster
+
+        class Item(pydantic.BaseModel):
+            n: int
+
+        class Tree(pydantic.BaseModel, typing.Generic[T]):
+            value: T
+            children: list["Tree[T]"] = []
+
+        def look(tree, crate):
+            found = type(tree) is type(tree.children[0]) is Tree[int], isinstance(crate, Crate[Item])
+            return found, Tree[str](value="a"), Crate[float](value=1)
+
+        with Cluster(1) as cluster:
+            arguments = Tree[int](value=1, children=[{"value": 2}]), Crate[Item](value={"n": 1})
+            found, tree, crate = cluster.submit(look, *arguments).result()
+        assert found == (True, True), found
+        assert type(tree) is Tree[str] and type(crate) is Crate[float]
     """)
 
 

@@ -26,16 +26,14 @@ class _ContentsPickler(Pickler):
         return (LOCKS[type(value)], ()) if type(value) in LOCKS else super().reducer_override(value)
 
 
-_pickler = _ContentsPickler()
-
-
 def note_variables(module: ModuleType) -> None:
     """Just after its import, to tell later what the caller has changed from what calls have."""
     noted = _as_imported[module.__name__] = {}
+    pickler = _ContentsPickler()  # of its own, since pickling may import another module
     for name, value in list(vars(module).items()):
         if not (name.startswith("__") or type(value) in ATOMS or isinstance(value, _WITHOUT_CONTENTS)):
             try:
-                (pieces,), buffers = _pickler.split(value, room=NOTED_BYTES)
+                (pieces,), buffers = pickler.split(value, room=NOTED_BYTES)
             except (Exception, Overflow):
                 continue
             if not buffers:
@@ -108,6 +106,7 @@ def _are_alike(first: Any, second: Any, seen: set[int]) -> bool:
     if isinstance(first, list | tuple):
         return len(first) == len(second) and all(_are_alike(*pair, seen) for pair in zip(first, second, strict=True))
     try:
-        return _pickler.split(first) == _pickler.split(second)
+        pickler = _ContentsPickler()
+        return pickler.split(first) == pickler.split(second)
     except Exception:
         return False

@@ -1,11 +1,12 @@
 """Turns what a call returned or raised into a record."""
 
+import operator
 import os
 import traceback
 import types
 from typing import Any
 
-from jobmesh.protocols.calls import CALL_RAISED, rebuild, records
+from jobmesh.protocols.calls import CALL_RAISED, generic_models, rebuild, records
 from jobmesh.protocols.calls.memmaps import NotShared
 from jobmesh.protocols.calls.pickler import Pickler, Piece, sent_class, sent_classes
 
@@ -20,6 +21,9 @@ class _ResultPickler(Pickler):
         if isinstance(value, type) and value in rebuild.class_numbers:
             sent_classes[rebuild.class_numbers[value]] = value  # so that an exception can be tried out here
             return sent_class, (rebuild.class_numbers[value],)
+        subscript = generic_models.subscript(value) if isinstance(value, type) else None
+        if subscript and (subscript[0] in rebuild.class_numbers or "<" not in subscript[0].__qualname__):
+            return operator.getitem, subscript
         if type(value) is types.FunctionType and rebuild.top_level.get(value.__qualname__) is value:
             return rebuild.module_variable, ("__main__", value.__qualname__)
         return super().reducer_override(value)

@@ -17,7 +17,7 @@ from jobmesh.cluster.script.pickler import CACHED, Made, ScriptPickler
 from jobmesh.cluster.script.scopes import Scope
 from jobmesh.cluster.script.variables import Needs, Place, Reading, Variable, Version
 from jobmesh.cluster.script.watch import Watch
-from jobmesh.protocols.calls import ATOMS, rebuild
+from jobmesh.protocols.calls import generic_models, ATOMS, rebuild
 from jobmesh.protocols.calls.script_state import ABSENT, MAIN, SCOPE, Parcel
 
 Check = Callable[[Variable], bool]
@@ -189,7 +189,10 @@ class Reader:
             make, arguments = rebuild.make_enum, (type(cls), cls.__name__, cls.__bases__, cls.__module__, _members(cls))
         parents = [*cls.__mro__[1:], *inspect.getmro(type(cls))]
         parents = [parent for parent in parents if parent.__module__ != "builtins"]
-        version = self._pickle(Made(rebuild.make_class, (scope.number, make, arguments, parents)))
+        made = Made(rebuild.make_class, (scope.number, make, arguments, parents))
+        if subscript := generic_models.subscript(cls):
+            made = Made(generic_models.cached, (made, *subscript))
+        version = self._pickle(made)
         # cloudpickle leaves out one that is the same as its base's, which may yet change.
         repeated = [name for name in scope.table if name[0] != "_" and any(hasattr(b, name) for b in cls.__bases__)]
         if isinstance(cls, enum.EnumMeta):
