@@ -17,7 +17,7 @@ from jobmesh.cluster.script.pickler import CACHED, Made, ScriptPickler
 from jobmesh.cluster.script.scopes import Scope
 from jobmesh.cluster.script.variables import Needs, Place, Reading, Variable, Version
 from jobmesh.cluster.script.watch import Watch
-from jobmesh.protocols.calls import generic_models, ATOMS, rebuild
+from jobmesh.protocols.calls import ATOMS, generic_models, rebuild
 from jobmesh.protocols.calls.script_state import ABSENT, MAIN, SCOPE, Parcel
 
 Check = Callable[[Variable], bool]
