@@ -7,6 +7,7 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 
 from jobmesh.agent.worker import imported
+from jobmesh.protocols.calls.sources import read_source
 from jobmesh.protocols.errors import JobmeshError
 
 Sources = dict[str, bytes | None]  # by their paths from a root; None for a file that the caller no longer has
@@ -64,7 +65,7 @@ class Finder:
         if inner and not any(known == file or known.startswith(f"{stem}/") for known in sources):
             return None
         spec = self._nodes_own(name, path)
-        if spec is not None and inner and (file is None or _read(spec.origin or "") == sources[file]):
+        if spec is not None and inner and (file is None or read_source(spec.origin or "") == sources[file]):
             return spec
         if spec is not None and not inner and _holds(spec, sources):
             return spec
@@ -81,16 +82,9 @@ class Finder:
 def _holds(spec: ModuleSpec, sources: Sources) -> bool:
     roots: Iterable[str] = [os.path.dirname(place) for place in spec.submodule_search_locations or [spec.origin or ""]]
     return all(
-        text is None or any(_read(os.path.join(root, path)) == text for root in roots) for path, text in sources.items()
+        text is None or any(read_source(os.path.join(root, path)) == text for root in roots)
+        for path, text in sources.items()
     )
-
-
-def _read(path: str) -> bytes | None:
-    try:
-        with open(path, "rb") as file:
-            return file.read()
-    except OSError:
-        return None
 
 
 def _unpack(folder: str, sources: Sources) -> None:

@@ -10,6 +10,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from jobmesh.cluster.script.bytecode import nested_code
+from jobmesh.protocols.calls.sources import read_source
 
 Stamp = tuple[int, ...] | None
 _TICK_NANOSECONDS = 20_000_000  # Two writes so close together may leave one time of change.
@@ -33,7 +34,7 @@ class ModuleFile:
         self.spec = spec_of(module)
         self.text: bytes | None = None  # None if it was edited after the import, and the old text is not to be had
         self._code = self._loaded_code()
-        on_disk = _read(path)
+        on_disk = read_source(path)
         if self.spec is None:
             self.text = on_disk
         elif before is not None and before.spec is self.spec and before._has_code(self._code):
@@ -100,14 +101,6 @@ def _essence(code: CodeType) -> tuple[object, ...]:
 
 def _spelled(constant: object) -> object:
     return constant if type(constant) in (frozenset, int) else repr(constant)
-
-
-def _read(path: str) -> bytes | None:
-    try:
-        with open(path, "rb") as file:
-            return file.read()
-    except OSError:
-        return None
 
 
 def _start_of_process() -> int:
