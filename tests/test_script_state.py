@@ -1,30 +1,8 @@
-"""What a worker sees of a script and its modules, case by case. docs/python.md states the rule."""
-
-import os
-import subprocess
-import sys
-import textwrap
+"""What a worker sees of a script, case by case. docs/python.md states the rule."""
 
 import pytest
 
-from tests.support.namespaces import as_root
-from tests.support.programs import run_program, write
-
-ONE_WORKER = """
-import functools, importlib, sys
-from jobmesh import Cluster, JobmeshError, Pool
-sys.dont_write_bytecode = True
-cluster = Cluster(1)
-def run(*call):
-    return cluster.submit(*call).result()
-def write(path, text):
-    with open(path, "w") as file:
-        file.write(text)
-"""
-
-
-def script(text, *arguments, **options):
-    return run_program(ONE_WORKER + textwrap.dedent(text), *arguments, **options)
+from tests.support.programs import run_program, script, write
 
 
 def test_class_attributes_that_change_and_change_back():
@@ -273,122 +251,6 @@ def test_what_is_replaced_is_let_go_of_at_both_ends():
     """)
 
 
-def test_edited_modules():
-    write("eager.py", "def name(): return 'a'")
-    write("lazy.py", "def name(): return 'a'")
-    write("unseen.py", "def name(): return 'a'")
-    write("early.py", "def name(): return 'a'")
-    script("""
-        import early, eager, lazy
-        from eager import name as old
-        write("early.py", "def name(): return 'edited'")
-        def names():
-            import lazy, unseen
-            return eager.name() + lazy.name() + unseen.name() + old()
-        assert [run(names) for _ in range(3)] == ["aaaa"] * 3
-        for module in ("eager", "lazy", "unseen"):
-            write(f"{module}.py", "def name(): return 'b'")
-        assert run(names) == "aaba"
-        importlib.reload(lazy)
-        assert run(names) == "abba"
-        importlib.reload(eager)
-        assert run(names) == "bbba"
-        error = cluster.submit(early.name).exception()
-        assert isinstance(error, JobmeshError) and "importlib.reload(early)" in str(error)
-        assert run(importlib.reload(early).name) == "edited"
-    """)
-
-
-def test_a_worker_that_imports_late_gets_the_callers_code():
-    write("package/__init__.py", "")
-    write("package/part.py", "def name(): return 'imported'")
-    script("""
-        import package.part
-        assert run(lambda: importlib.import_module("package").__name__) == "package"
-        write("package/part.py", "def name(): return 'edited'")
-        assert run(lambda: package.part.name()) == "imported"
-    """)
-
-
-def test_importing_a_module_leaves_the_workers_as_they_are():
-    write("unrelated.py", "NAME = 'unrelated'")
-    write("elsewhere/other.py", "NAME = 'other'")
-    script("""
-        import os
-        cluster = Cluster(1, initializer=lambda: print("loading"))
-        first = run(os.getpid)
-        import unrelated, xml.dom.minidom
-        assert run(lambda: (os.getpid(), unrelated.NAME)) == (first, "unrelated")
-        sys.path.append("elsewhere")
-        import other
-        assert run(lambda: (os.getpid(), other.NAME)) == (first, "other")
-    """)
-
-
-def test_a_global_that_was_imported_from_a_module_is_the_modules_own():
-    write(
-        "tables.py",
-        """
-        import os, random, sqlite3, threading, types
-        SPACE = types.SimpleNamespace(model=None)
-        class State:
-            def __init__(self):
-                self.model, self.pid, self.table, self.lock = None, os.getpid(), "test", threading.Lock()
-        TABLE, MISSING, SETTINGS, DATABASE = {}, object(), {"rate": 1}, sqlite3.connect(":memory:")
-        WORDS = set("the quick brown fox jumps over a lazy dog".split())
-        STATE, CLIENT, rng = State(), State(), random.Random()
-        CLIENT.connection = DATABASE
-        def load():
-            TABLE["k"], STATE.model, SPACE.model = 1, "loaded", "loaded"
-            WORDS.add("new")
-        def get(key): return TABLE.get(key, MISSING)
-        def rate(): return SETTINGS["rate"]
-        def seed(): rng.seed(1)
-        """,
-    )
-    script("""
-        import random
-        from tables import CLIENT, DATABASE, MISSING, SETTINGS, SPACE, STATE, TABLE, WORDS, get, load, rate, rng, seed
-        def look():
-            TABLE["new"] = 2
-            return TABLE["k"], get("new"), get("none") is MISSING, DATABASE.total_changes, "new" in WORDS, STATE.model
-        def sweep(value):
-            before, SETTINGS["rate"] = rate(), value
-            return before, rate(), STATE.table
-        STATE.table, SETTINGS["verbose"] = "real", True
-        run(load)
-        assert run(look) == (1, 2, True, 0, True, "loaded")
-        assert run(lambda: SPACE.model) == "loaded"
-        assert list(cluster.map(sweep, [5, 6])) == [(1, 5, "real"), (5, 6, "real")]
-        for SETTINGS["rate"] in (2, 1, 2):
-            assert run(sweep, 7) == (SETTINGS["rate"], 7, "real")
-        assert run(lambda: rng.random()) != rng.random()
-        assert run(lambda: seed() or rng.random()) == random.Random(1).random()
-        assert "uses the global CLIENT" in str(cluster.submit(lambda: CLIENT.table).exception())
-    """)
-
-
-def test_a_module_whose_variable_imports_another_when_it_is_pickled():
-    write("units.py", "NAMES = ['m', 's']")
-    write(
-        "settings.py",
-        """
-        class Lazy:
-            def __reduce__(self):
-                import units
-                return Lazy, ()
-        ALL = [["before"], Lazy(), *([n] for n in range(1000))]
-        """,
-    )
-    script("""
-        import settings, units
-        assert run(lambda: (len(settings.ALL), units.NAMES)) == (1002, ["m", "s"])
-        from settings import ALL
-        run(lambda: settings.ALL.append("a call's"))
-        assert run(lambda: ALL[-1]) == "a call's"
-    """)
-
-
 def test_a_cache_forgets_what_it_made_of_a_global_that_has_changed():
     script("""
         FACTOR, OTHER, runs = 3, 0, []
@@ -507,13 +369,6 @@ def test_the_initializer_may_replace_a_global_that_cannot_be_sent():
     """)
 
 
-def test_a_relative_import_in_a_package_that_is_run_as_a_program():
-    write("package/__init__.py", "")
-    write("package/part.py", "NAME = 'part'")
-    write("package/main.py", ONE_WORKER + "def name():\n    from .part import NAME\n    return NAME\nprint(run(name))")
-    assert subprocess.check_output([sys.executable, "-m", "package.main"]) == b"part\n"
-
-
 def test_no_two_workers_draw_the_same_numbers():
     script("""
         import random as module
@@ -529,88 +384,6 @@ def test_no_two_workers_draw_the_same_numbers():
             drawn += [pool.apply(function) for function in [random, rand, functools.partial(gauss, 0, 1)] * 5]
             drawn += pool.starmap(module.uniform, [(0, 1)] * 100)
         assert len(set(drawn)) == len(drawn) == 40_115
-    """)
-
-
-MEMMAP = """
-    import joblib, numpy
-    output = numpy.memmap("private/out", "f8", "w+", 16, (4, 300))
-    def fill(row, array):
-        array[row] = row + 1
-    def fill_global(row):
-        output.T[::2, row] = -1
-    cluster = Cluster(sys.argv[1], slots=2)
-"""
-
-
-def test_workers_fill_a_memmap():
-    os.mkdir("private")
-    script(
-        MEMMAP
-        + """
-    with joblib.parallel_config("jobmesh"):
-        joblib.Parallel()(joblib.delayed(fill)(row, output) for row in range(2))
-    run(fill, 0, numpy.asarray(output)[2:]), run(fill_global, 3), run(lambda array: array.flush(), output[::-1])
-    expected = numpy.array([[1] * 300, [2] * 300, [1] * 300, [-1, 0] * 150])
-    assert (numpy.fromfile("private/out", offset=16).reshape(4, 300) == expected).all()
-    assert (run(lambda array: array, output[::-1, 5]) == expected[::-1, 5]).all()
-    run(fill, 2, numpy.memmap("private/out", "f8", "c", 16, (4, 300)))
-    assert "read-only" in str(cluster.submit(fill, 2, numpy.memmap("private/out", "f8", "r", 16, (4, 300))).exception())
-    assert (output == expected).all()
-    """,
-        ":",
-    )
-
-
-def agent_without(mesh, folder):
-    os.makedirs(folder)
-    if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
-        pytest.skip("needs a mount namespace")
-    hide = ["unshare", "--mount", "sh", "-c", f'mount -t tmpfs none {folder} && exec "$@"', "sh"]
-    return mesh.agent(prefix=hide, env={**os.environ, "HOME": os.getcwd()})
-
-
-@as_root
-def test_a_node_that_does_not_share_a_memmap_reads_it_and_cannot_write(mesh):
-    script(
-        MEMMAP
-        + """
-    for output[1] in (5, 6):
-        assert run(lambda part: (part.sum(), output.sum()), output[1, ::2]) == (150 * output[1, 0], 300 * output[1, 0])
-    for call in (cluster.submit(fill, 0, output), cluster.submit(fill_global, 0)):
-        assert "read-only" in str(call.exception())
-    """,
-        agent_without(mesh, "private").url,
-    )
-
-
-@as_root
-def test_files_are_kept_on_a_node_that_lacks_the_directory(mesh, tmp_path):
-    url = agent_without(mesh, "private").url
-    os.mkdir("private/project")
-    program = """
-        import os
-        os.chdir("private/project")
-        for call in [abs, 1], [write, "model.bin", "weights"], [lambda: write("last.bin", "") or os._exit(1)]:
-            with Cluster(sys.argv[1]) as cluster:
-                [cluster.submit(*call).exception() for _ in range(3)]
-    """
-    told = script(program, url).stderr.splitlines()
-    kept = sorted(tmp_path.glob("jobmesh-files-*"), key=os.listdir, reverse=True)
-    assert [os.listdir(folder) for folder in kept] == [["model.bin"], ["last.bin"]]
-    assert len(told) == 2 and all(str(folder) in line for folder, line in zip(kept, told, strict=True))
-
-
-def test_each_call_starts_in_the_same_directory(tmp_path):
-    os.makedirs("inner/deeper")
-    script("""
-        import os
-        def move(_):
-            before = os.getcwd()
-            os.chdir("deeper")
-            return before
-        cluster = Cluster(1, initializer=os.chdir, initargs=["inner"])
-        assert {run(move, 0), run(move, 0), *cluster.map(move, range(9), chunksize=9)} == {os.path.abspath("inner")}
     """)
 
 
