@@ -56,9 +56,16 @@ def may_suspend(execution):
     outages, harmless = host.outages + host.backlogs + site.stalls, list(site.stops)
     (harmless if host is site.local_host else outages).extend(site.crashes)
     return has_lost_its_session(execution) or any(
-        end - start >= _patience(execution, start) - BEAT_SECONDS - LEASE_MARGIN_SECONDS
+        end - _in_doubt_from(execution, start) >= _patience(execution, start) - LEASE_MARGIN_SECONDS
         for start, end in _silences(outages, harmless, now, now)
     )
+
+
+def _in_doubt_from(execution, fault_began):
+    """On a throttled link more than one beat may be on its way when a fault begins, and none of them is answered."""
+    answered = execution.agent.answered_beats[execution.lane.family.session]
+    was_throttled = any(start <= fault_began and answered <= end for start, end in execution.host.throttles)
+    return min(fault_began - BEAT_SECONDS, answered if was_throttled else fault_began)
 
 
 def is_written_off(execution):

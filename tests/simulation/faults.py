@@ -60,6 +60,7 @@ def throttle(site, host):
     """It excuses late news. If the link was streaming at speed, it also excuses a suspension, but never a move."""
     seconds, rate = 10 + _duration(site), SLOWEST_BYTES_A_SECOND * site.world.random.choice([1, 8])
     host.slow_until = max(host.slow_until, site.world.now + seconds + 1.0)
+    host.throttles.append((site.world.now, host.slow_until))
     if any(site.world.now < path.streamed_at + WINDOW_AGES_SECONDS for path in (host.up, host.down)):
         host.backlogs.append((site.world.now, host.slow_until))
     for path in (host.up, host.down):

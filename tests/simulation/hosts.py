@@ -21,6 +21,7 @@ class Host:
         self.up, self.down = Path(world), Path(world)
         self.outages = []  # when each began and ended
         self.backlogs = []  # likewise, of the times when beats may queue behind data
+        self.throttles = []  # likewise, of the times when its link carried little
         self.slow_until = 0.0
         self.agents = []
         self._can_mark_processes = choose([True, False])
@@ -57,6 +58,7 @@ class AgentProcess(Process):
         self.host = host
         self.world.process = self
         self.is_ending = False  # a fault has struck that will end it
+        self.answered_beats = {}  # for each session, when it sent the last beat whose answer has reached it
         self.workshop = None  # It enters itself.
         self.daemon = Agent(self, Inert(), name=host.name, slots=host.slots, groups=host.groups)
         self.daemon.facts = self.daemon.facts._replace(pid=self.world.random.randrange(2**22))

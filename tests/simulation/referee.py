@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from jobmesh.protocols import messages as m
 from jobmesh.protocols import orders as o
 from jobmesh.protocols.tasks import STOP_GRACE_SECONDS
 from tests.simulation import causes
@@ -36,7 +37,12 @@ class Referee:
     # The daemons.
 
     def watch_agent(self, agent):
+        def received(session, message, now):
+            if isinstance(message, m.Echo | m.Resume):
+                agent.answered_beats[session] = message.stamp - agent.clock_offset
+
         _also(agent.core, "flush", lambda now: agent.core.validate())
+        _also(agent.core, "received", received)
 
     def watch_controller(self, site):
         core, store = site.controller.core, site.controller.store
