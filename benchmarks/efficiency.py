@@ -15,7 +15,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.common import ROOT, agent, in_rotation, print_table, spread, timed, workplace
-from jobmesh.controller import embed
+from jobmesh.controller.client import embed
 from jobmesh.protocols import orders
 from jobmesh.protocols.tasks import Command, JobSpec, Profile
 

@@ -16,7 +16,7 @@ import psutil
 
 from benchmarks.common import ROOT, print_table, shell, wait_until, workplace
 from benchmarks.usage import cpu_seconds
-from jobmesh.controller import embed
+from jobmesh.controller.client import embed
 from jobmesh.protocols.tasks import Command, JobSpec, Profile
 
 PORT_FILE = "home/controller.lock"

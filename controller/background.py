@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 
-from jobmesh.controller import homestead
+from jobmesh.controller import home_lock
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.startup import import_twisted
 
@@ -34,7 +34,7 @@ def main() -> None:
 
     try:
         standing = Standing(folder, options)
-        log = open(os.path.join(folder, homestead.LOG), "a", buffering=1, errors="replace")  # noqa: SIM115
+        log = open(os.path.join(folder, home_lock.LOG), "a", buffering=1, errors="replace")  # noqa: SIM115
         levels = LogLevelFilterPredicate(LogLevel.warn)
         levels.setLogLevelForNamespace("jobmesh", LogLevel.info)
         observer = FilteringLogObserver(textFileLogObserver(log), [levels])
@@ -42,7 +42,7 @@ def main() -> None:
         standing.start(reactor, stop)
     except (JobmeshError, OSError) as error:
         print(error, flush=True)
-        os._exit(homestead.ALREADY_RUNS if isinstance(error, homestead.Occupied) else 1)
+        os._exit(home_lock.ALREADY_RUNS if isinstance(error, home_lock.Occupied) else 1)
     print("ready", flush=True)
     for descriptor in (1, 2):
         os.dup2(log.fileno(), descriptor)

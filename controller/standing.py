@@ -9,14 +9,14 @@ from typing import Any
 from twisted.logger import Logger
 
 # Loaded now, or an upgrade would give a running controller half of the next version.
-import jobmesh.controller.reports  # noqa: F401
-from jobmesh.controller import dashboard, homestead
-from jobmesh.controller.connectors import Connector
-from jobmesh.controller.database import refusing_damage
-from jobmesh.controller.journal import Journal
-from jobmesh.controller.restore import restore
-from jobmesh.controller.service import Controller
+import jobmesh.controller.api.report_requests  # noqa: F401
+from jobmesh.controller import dashboard, home_lock
+from jobmesh.controller.daemon import Controller
+from jobmesh.controller.nodes.connectors import Connector
 from jobmesh.controller.settings import Settings, check_node_count, parse_nodes
+from jobmesh.controller.storage.database import refusing_damage
+from jobmesh.controller.storage.journal import Journal
+from jobmesh.controller.storage.restore import restore
 from jobmesh.protocols import logind
 from jobmesh.protocols.addresses import listen_tcp, listen_unix, parse_listen
 from jobmesh.protocols.sockets import Acceptor
@@ -26,7 +26,7 @@ from jobmesh.protocols.wire import start_plain
 class Standing:
     def __init__(self, folder: str, options: dict[str, Any]) -> None:
         """Claims the state and the ports. `options` are `Settings` with nodes as text, and override the last."""
-        self._folder, self._lock = folder, homestead.claim(folder)
+        self._folder, self._lock = folder, home_lock.claim(folder)
         self._journal: Journal | None = Journal(folder)
         database = self._journal.database
         with refusing_damage(database.path):
@@ -78,11 +78,11 @@ class Standing:
             self._acceptors.append(tls.serve(reactor, self._listener, controller.credentials(), roles, protocols))
         if self._dashboard_listener is not None:
             controller.dashboard = dashboard.Dashboard(controller, self._dashboard_listener)
-        private = listen_unix(os.path.join(self._folder, homestead.SOCKET))
+        private = listen_unix(os.path.join(self._folder, home_lock.SOCKET))
         self._acceptors.append(
             Acceptor(reactor, private, lambda peer: start_plain(reactor, controller.new_link(), peer.detach()))
         )
-        homestead.sign(self._lock, self._listener.getsockname()[1] if self._listener else None)
+        home_lock.sign(self._lock, self._listener.getsockname()[1] if self._listener else None)
         # Not before: until the reactor runs, TERM would end twistd outright, and leave a new agent behind.
         for connector in connectors:
             reactor.callWhenRunning(connector.start)
@@ -123,5 +123,5 @@ class Standing:
 
         for acceptor in self._acceptors:
             acceptor.close()
-        Path(self._folder, homestead.SOCKET).unlink(missing_ok=True)
+        Path(self._folder, home_lock.SOCKET).unlink(missing_ok=True)
         self.controller.close(closed, self._keep_work)

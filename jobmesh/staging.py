@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from jobmesh import caller
-from jobmesh.controller.client import JobHandle
+from jobmesh.controller.client.client import JobHandle
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import Output
 from jobmesh.protocols.parcels import Item, Parcel, Receiver, describe, survey

@@ -17,7 +17,7 @@ from jobmesh.batch.environment import parse_export_file
 from jobmesh.batch.options import SBATCH
 from jobmesh.batch.script import MAX_SCRIPT_BYTES, read_script
 from jobmesh.batch.shape import parse_shape
-from jobmesh.controller.slurm_request import parse_request
+from jobmesh.controller.nodes.slurm.spelling import parse_request
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.tasks import Condition
 

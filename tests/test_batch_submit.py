@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from jobmesh.controller import embed
+from jobmesh.controller.client import embed
 from tests.support.batch import GATE, shim, states, submit
 from tests.support.daemons import ask
 from tests.support.docs import example

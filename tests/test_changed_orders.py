@@ -1,6 +1,6 @@
 """Orders to a standing controller that repeat or undo earlier ones."""
 
-from jobmesh.controller import embed
+from jobmesh.controller.client import embed
 from jobmesh.protocols import orders as o
 from jobmesh.protocols.tasks import Command, JobSpec, Profile
 from tests.support.daemons import ask, detach

@@ -14,7 +14,7 @@ from itertools import count
 
 import pytest
 
-from jobmesh.controller import embed
+from jobmesh.controller.client import embed
 from tests.support.namespaces import as_root
 from tests.support.network import HUB, Network
 from tests.support.processes import command_line, is_alive, lines, needs, wait_until

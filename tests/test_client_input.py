@@ -6,9 +6,9 @@ import sqlite3
 
 import pytest
 
-from jobmesh.controller import embed
-from jobmesh.controller.database import pack_step
-from jobmesh.controller.reports import Reports
+from jobmesh.controller.api.report_requests import Reports
+from jobmesh.controller.client import embed
+from jobmesh.controller.storage.database import pack_step
 from jobmesh.protocols import orders as o
 from jobmesh.protocols.codec import pack, unpack
 from jobmesh.protocols.errors import JobmeshError

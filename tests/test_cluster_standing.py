@@ -8,7 +8,7 @@ import pytest
 
 from jobmesh import Cluster, JobmeshError
 from jobmesh.cluster import blobs
-from jobmesh.controller import embed
+from jobmesh.controller.client import embed
 from jobmesh.protocols.tasks import JobSpec
 from tests.support.daemons import ask
 from tests.support.processes import jobmesh, lines, wait_until

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jobmesh.controller.conditions import REMEMBERED_JOBS, Conditions
-from jobmesh.controller.scheduler import Scheduler
+from jobmesh.controller.core.job_conditions import REMEMBERED_JOBS, Conditions
+from jobmesh.controller.core.scheduler import Scheduler
 from jobmesh.protocols import orders as o
 from jobmesh.protocols.tasks import EXITED, Condition, JobSpec, Profile, Result
 from tests.support.growth import calls_made

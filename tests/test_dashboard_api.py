@@ -19,9 +19,11 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from jobmesh import Cluster
-from jobmesh.controller import diary, embed, outline, search
+from jobmesh.controller.client import embed
 from jobmesh.controller.dashboard.api import ROUTES
-from jobmesh.controller.history import TAIL_BYTES
+from jobmesh.controller.queries import graph_and_timeline, task_search
+from jobmesh.controller.queries.stored_jobs import TAIL_BYTES
+from jobmesh.controller.storage import temporary_store
 from tests.support.daemons import ask, detach
 from tests.support.dashboard import Api, submit, submit_array, until_exists, up
 from tests.support.docs import examples
@@ -241,8 +243,8 @@ def test_a_port_that_cannot_be_had_is_one_clear_error():
 
 
 def test_a_cluster_serves_one_until_it_is_shut_down(monkeypatch):
-    monkeypatch.setattr(diary, "KEPT_OUTPUT_BYTES", 8 * TAIL_BYTES * 20)
-    monkeypatch.setattr(search, "SLICE_SECONDS", 0)
+    monkeypatch.setattr(temporary_store, "KEPT_OUTPUT_BYTES", 8 * TAIL_BYTES * 20)
+    monkeypatch.setattr(task_search, "SLICE_SECONDS", 0)
     with Cluster(slots=2, dashboard=True) as cluster:
         api = Api(cluster.dashboard_url)
         cluster.spawn("echo the cause >&2; false").result()
@@ -268,8 +270,8 @@ def test_a_cluster_serves_one_until_it_is_shut_down(monkeypatch):
 
 
 def test_a_graph_is_read_in_slices_and_failures_escape_the_sample(monkeypatch):
-    monkeypatch.setattr(outline, "SLICE_SECONDS", 0)
-    monkeypatch.setattr(outline, "MOST_ATTEMPTS", 20)
+    monkeypatch.setattr(graph_and_timeline, "SLICE_SECONDS", 0)
+    monkeypatch.setattr(graph_and_timeline, "MOST_ATTEMPTS", 20)
     tasks = [(f"rule {n // 100}", "", "true", [n - 100] * (n > 100)) for n in range(1, 300)]
     with embed.embed(embed.Settings(embed.parse_nodes(":"), dashboard=0)) as client:
         api = Api(client.ask("dashboard"))

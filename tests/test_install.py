@@ -48,7 +48,7 @@ def test_the_main_job_works_once_installed(source, tmp_path, monkeypatch):
     assert os.path.exists("a.log.gz") and os.path.exists("b.log.gz")
     assets = Path("venv").glob("lib/*/site-packages/jobmesh/controller/dashboard/static/**/*")
     assert {"index.html", "app.js", "uplot.js", "LICENSES.txt"} <= {path.name for path in assets}
-    assert os.access(next(Path("venv").glob("lib/*/site-packages/jobmesh/controller/ssh_hop")), os.X_OK)
+    assert os.access(next(Path("venv").glob("lib/*/site-packages/jobmesh/controller/nodes/ssh/ssh_hop")), os.X_OK)
     options = ["--slots", "8", "--listen", "tcp:0:interface=127.0.0.1"]
     agents = [Agent(tmp_path / name, ["agent", "--name", name, *options], bin=tmp_path / "venv/bin") for name in "ab"]
     try:

@@ -12,11 +12,12 @@ import threading
 import pytest
 from twisted.internet.task import Clock
 
-from jobmesh.controller import embed, outline
-from jobmesh.controller.blobs import BlobFiles, fingerprinted
-from jobmesh.controller.database import Database
-from jobmesh.controller.journal import START_NEWS_SECONDS, Journal
-from jobmesh.controller.model import Job
+from jobmesh.controller.client import embed
+from jobmesh.controller.core.model import Job
+from jobmesh.controller.queries import graph_and_timeline
+from jobmesh.controller.storage.blob_files import BlobFiles, fingerprinted
+from jobmesh.controller.storage.database import Database
+from jobmesh.controller.storage.journal import START_NEWS_SECONDS, Journal
 from jobmesh.protocols import orders as o
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.tasks import Command, JobSpec, Profile
@@ -286,10 +287,10 @@ def test_the_timeline_needs_no_extension_of_sqlite(home):
         lambda action, _, name, *rest: action == sqlite3.SQLITE_FUNCTION and name.startswith("json")
     )
     stored = database.sql.execute("SELECT started, seconds FROM attempts ORDER BY task").fetchall()
-    found = [tuple(attempt.values()) for attempt in outline.timeline(database, 1, 0, 9)["attempts"]]
+    found = [tuple(attempt.values()) for attempt in graph_and_timeline.timeline(database, 1, 0, 9)["attempts"]]
     assert [attempt[:4] for attempt in found] == [(1, 1, "local", "succeeded"), (2, 1, "local", "failed")]
     assert [attempt[4:] for attempt in found] == [pytest.approx(times, rel=1e-13) for times in stored]
-    assert outline.timeline(database, 1, 5, 9)["attempts"] == []
+    assert graph_and_timeline.timeline(database, 1, 5, 9)["attempts"] == []
     database.sql.close()
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from jobmesh.controller.model import NEVER
+from jobmesh.controller.core.model import NEVER
 from jobmesh.protocols import messages as m
 from jobmesh.protocols.errors import JobmeshError
 from tests.support.cores import Mesh

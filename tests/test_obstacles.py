@@ -2,7 +2,7 @@
 
 import pytest
 
-from jobmesh.controller.fit import misfit
+from jobmesh.controller.core.fit import misfit
 from jobmesh.protocols import orders as o
 from jobmesh.protocols.tasks import BROKEN, Profile
 from tests.support.cores import MEMORY, Mesh

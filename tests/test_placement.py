@@ -2,7 +2,7 @@
 
 import pytest
 
-from jobmesh.controller import placement
+from jobmesh.controller.core import placement
 from jobmesh.protocols import messages as m
 from jobmesh.protocols import orders as o
 from jobmesh.protocols.tasks import JobSpec, Profile

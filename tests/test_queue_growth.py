@@ -21,7 +21,7 @@ WORK = {
 @pytest.mark.parametrize("node_comes_late", [False, True])
 @pytest.mark.parametrize("work", WORK)
 def test_four_times_the_jobs_take_four_times_the_calls(work, node_comes_late, monkeypatch):
-    monkeypatch.setattr("jobmesh.controller.placement.MOST_PASSED_OVER", 5)
+    monkeypatch.setattr("jobmesh.controller.core.placement.MOST_PASSED_OVER", 5)
 
     def run(size):
         mesh = Mesh(validating=False)

@@ -2,8 +2,8 @@
 
 import pytest
 
-from jobmesh.controller import roster
-from jobmesh.controller.model import NO_CHARGE, RUNNING, Node
+from jobmesh.controller.core import node_registry
+from jobmesh.controller.core.model import NO_CHARGE, RUNNING, Node
 from jobmesh.protocols import messages as m
 from jobmesh.protocols import orders as o
 from jobmesh.protocols.census import Census
@@ -125,7 +125,7 @@ def test_a_change_of_slots_is_passed_on_and_keeps_their_numbers_unique():
 
 
 def test_a_full_mesh_forgets_the_joined_node_that_has_been_lost_longest(monkeypatch):
-    monkeypatch.setattr(roster, "MAX_NODES", 5)
+    monkeypatch.setattr(node_registry, "MAX_NODES", 5)
     mesh = Mesh()
     holder = mesh.join("holder")
     mesh.submit(requeue=False)

@@ -2,8 +2,8 @@
 
 import pytest
 
-from jobmesh.controller import scheduler
-from jobmesh.controller.model import FAILURE, INCOMPLETE, LOSS, NO_CHARGE
+from jobmesh.controller.core import scheduler
+from jobmesh.controller.core.model import FAILURE, INCOMPLETE, LOSS, NO_CHARGE
 from jobmesh.protocols import messages as m
 from jobmesh.protocols import orders as o
 from jobmesh.protocols.tasks import CANCELLED, EXITED, LOST, SKIPPED, TIMED_OUT, Condition, JobSpec

@@ -9,11 +9,11 @@ import pytest
 
 from jobmesh.agent.core import AgentCore
 from jobmesh.agent.reporter import Reporter
-from jobmesh.controller import service
-from jobmesh.controller.client import Client
-from jobmesh.controller.placement import Placer
-from jobmesh.controller.roster import Roster
-from jobmesh.controller.scheduler import Scheduler
+from jobmesh.controller import daemon
+from jobmesh.controller.client.client import Client
+from jobmesh.controller.core.node_registry import Roster
+from jobmesh.controller.core.placement import Placer
+from jobmesh.controller.core.scheduler import Scheduler
 from jobmesh.protocols import messages as m
 from jobmesh.protocols import orders as o
 from jobmesh.protocols.window import Window
@@ -114,7 +114,7 @@ def resend_no_steps(original):
         (AgentCore, "_echo", hold_the_lease_past_the_patience, "two attempts of one task run at once"),
         (Roster, "unlinked", take_a_closed_link_for_death, "thrown away"),
         (Reporter, "resume", drop_output_that_was_in_flight, "is not what it wrote"),
-        (service._AgentLink, "take", send_before_the_commit, "sent before it was stored"),
+        (daemon._AgentLink, "take", send_before_the_commit, "sent before it was stored"),
         (AgentCore, "_resume", wake_replaced_attempts, "a replaced attempt"),
         (Roster, "_reconcile", send_no_stop_to_a_node_that_rejoins, "was cancelled, and has not stopped"),
         (Scheduler, "displace", give_up_a_no_requeue_task_on_a_silent_node, "given up without cause"),

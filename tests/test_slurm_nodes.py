@@ -12,8 +12,8 @@ import pytest
 
 from jobmesh import Cluster, JobmeshError
 from jobmesh.agent import grant
-from jobmesh.controller import slurm_commands
-from jobmesh.controller.slurm_request import parse_request
+from jobmesh.controller.nodes.slurm import commands as slurm_commands
+from jobmesh.controller.nodes.slurm.spelling import parse_request
 from jobmesh.protocols.slurm_values import hosts
 from tests.support.docs import example
 from tests.support.processes import BIN, is_alive, lines, wait_until

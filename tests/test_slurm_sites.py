@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from jobmesh.controller.slurm_commands import Listed
+from jobmesh.controller.nodes.slurm.commands import Listed
 from tests.support.processes import BIN, lines, wait_until
 from tests.support.slurm import TUNED, Slurm
 
@@ -70,8 +70,8 @@ def test_jobs_go_to_the_cluster_that_sbatch_would_choose_and_none_is_left_there(
 def test_giving_a_job_back_spares_another_clusters_job_of_that_number(site, home):
     script = """if True:
         import os, subprocess
-        from jobmesh.controller.slurm_commands import Slurm
-        from jobmesh.controller.slurm_request import parse_request
+        from jobmesh.controller.nodes.slurm.commands import Slurm
+        from jobmesh.controller.nodes.slurm.spelling import parse_request
 
         slurm = Slurm(parse_request("slurm://?hold"), os.environ["JOBMESH_HOME"], "tag", standing=True)
         slurm.set_up("localhost:1")

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from jobmesh import Cluster, JobmeshError
-from jobmesh.controller import ssh
-from jobmesh.controller.bundle import bundle
+from jobmesh.controller.nodes.ssh import connector
+from jobmesh.controller.nodes.ssh.bundle import bundle
 from tests.support.daemons import ask
 from tests.support.processes import is_alive, jobmesh, kill, lines, start_jobmesh, wait_until
 
@@ -151,7 +151,7 @@ def test_login_chatter_never_reaches_the_output(sshd):
 
 
 def test_a_host_that_never_answers_fails_by_a_deadline_and_others_carry_on(monkeypatch, caplog):
-    monkeypatch.setattr(ssh, "LOGIN_SECONDS", 2)
+    monkeypatch.setattr(connector, "LOGIN_SECONDS", 2)
     mute = stand_in("mute", "echo waiting for a token >&2; sleep 600")
     with Cluster([":", mute]) as cluster:
         assert cluster.spawn("echo a").result().stdout == b"a\n"

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from jobmesh import Cluster, JobmeshError
-from jobmesh.controller import embed
+from jobmesh.controller.client import embed
 from jobmesh.protocols.orders import Ended, Finished
 from jobmesh.protocols.tasks import Command, JobSpec, Profile
 from tests.support.daemons import ask, detach

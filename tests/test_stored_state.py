@@ -17,7 +17,8 @@ from pathlib import Path
 import pytest
 
 from jobmesh import __version__
-from jobmesh.controller import database, embed, migrations
+from jobmesh.controller.client import embed
+from jobmesh.controller.storage import database, migrations
 from jobmesh.protocols import credentials
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.tasks import Command, JobSpec, Profile

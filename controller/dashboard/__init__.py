@@ -14,7 +14,7 @@ from jobmesh.protocols.addresses import Address, listen_tcp
 from jobmesh.protocols.errors import JobmeshError
 
 if TYPE_CHECKING:
-    from jobmesh.controller.service import Controller
+    from jobmesh.controller.daemon import Controller
 
 TOKEN_FILE = "dashboard.token"
 THROUGHPUT_SECONDS = 600
@@ -34,7 +34,7 @@ class Dashboard:
 
     def __init__(self, controller: "Controller", listener: socket.socket) -> None:
         from jobmesh.controller.dashboard.site import Site
-        from jobmesh.controller.records import Records
+        from jobmesh.controller.storage.row_buffer import Records
 
         assert isinstance(controller.store, Records)
         self.controller, self._listener = controller, listener
@@ -70,7 +70,7 @@ class Dashboard:
         self.controller.reactor.callFromThread(self._stop)  # which keeps it behind `_start`
 
     def _stop(self) -> None:
-        from jobmesh.controller.diary import Diary
+        from jobmesh.controller.storage.temporary_store import Diary
 
         self._timer.cancel()
         self._port.stopListening()

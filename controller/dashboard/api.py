@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import parse_qsl, unquote
 
 import jobmesh
-from jobmesh.controller.database import Database
-from jobmesh.controller.reports import Reports
+from jobmesh.controller.api.report_requests import Reports
+from jobmesh.controller.storage.database import Database
 from jobmesh.protocols.errors import JobmeshError
 
 if TYPE_CHECKING:
-    from jobmesh.controller.service import Controller
+    from jobmesh.controller.daemon import Controller
 
 
 def _number(text: str) -> int:

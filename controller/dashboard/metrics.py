@@ -8,7 +8,7 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from jobmesh.controller import views
+from jobmesh.controller.queries import live_views
 
 if TYPE_CHECKING:
     from jobmesh.controller.dashboard import Dashboard
@@ -35,7 +35,10 @@ class _Mesh(Collector):
 
     def collect(self) -> Iterator[Metric]:
         controller, ended = self._dashboard.controller, self._dashboard.ended
-        nodes, counts = views.nodes(controller.core, controller.reactor.seconds()), views.counts(controller.core)
+        nodes, counts = (
+            live_views.nodes(controller.core, controller.reactor.seconds()),
+            live_views.counts(controller.core),
+        )
         states = Counter(node["state"] for node in nodes)
         yield _gauge("jobmesh_nodes", "Nodes, by state.", "state", {state: states[state] for state in _NODE_STATES})
         for field, (name, meaning) in _NODE_GAUGES.items():

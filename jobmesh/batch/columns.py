@@ -12,8 +12,8 @@ from jobmesh.batch.usage import SLURM_VERSION
 from jobmesh.batch.variables import user_name
 from jobmesh.cli import say
 from jobmesh.cli.options import Parser, add_controller_option
-from jobmesh.controller import embed
-from jobmesh.controller.client import Client
+from jobmesh.controller.client import embed
+from jobmesh.controller.client.client import Client
 from jobmesh.protocols.errors import JobmeshError
 
 _CONTROL_CHARACTERS = dict.fromkeys([*range(32), *range(127, 160)], "?")

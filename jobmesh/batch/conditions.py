@@ -8,7 +8,7 @@ from jobmesh.batch.moments import coming_moment
 from jobmesh.batch.options import Options
 from jobmesh.batch.records import Selection, fetch_jobs
 from jobmesh.batch.values import matched, read
-from jobmesh.controller.client import Client
+from jobmesh.controller.client.client import Client
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.tasks import Condition
 

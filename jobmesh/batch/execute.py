@@ -17,7 +17,7 @@ from jobmesh.batch.variables import INSIDE_JOB, step_variables
 from jobmesh.cli import USAGE_STATUS, say
 from jobmesh.cli.interrupts import Interrupts
 from jobmesh.cli.streams import write_all
-from jobmesh.controller.client import Client, JobHandle
+from jobmesh.controller.client.client import Client, JobHandle
 from jobmesh.protocols import orders as o
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import Consumed, Output

@@ -10,7 +10,7 @@ from jobmesh.batch.arrays import INDEX_BOUND, common, merged, parse_id, spelled
 from jobmesh.batch.details import ORIGINS, Details
 from jobmesh.batch.moments import clock
 from jobmesh.batch.variables import user_name
-from jobmesh.controller.client import Client
+from jobmesh.controller.client.client import Client
 from jobmesh.protocols import tasks
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.tasks import Result

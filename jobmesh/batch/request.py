@@ -21,8 +21,8 @@ from jobmesh.batch.values import read
 from jobmesh.batch.variables import INSIDE_JOB, WITH_WARNING, user_name
 from jobmesh.cli import say
 from jobmesh.cli.node_groups import has_groups
-from jobmesh.controller import embed
-from jobmesh.controller.client import Client, JobHandle
+from jobmesh.controller.client import embed
+from jobmesh.controller.client.client import Client, JobHandle
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.tasks import Command, JobSpec, Profile
 

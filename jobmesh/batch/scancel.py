@@ -3,7 +3,7 @@
 from jobmesh.batch import columns, records, values
 from jobmesh.batch.records import Row
 from jobmesh.batch.variables import STEP_NAME
-from jobmesh.controller.client import Client
+from jobmesh.controller.client.client import Client
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.signals import parse_signal
 from jobmesh.protocols.tasks import STOP_GRACE_SECONDS

@@ -12,7 +12,7 @@ from jobmesh.batch.records import Row
 from jobmesh.batch.usage import SLURM_VERSION
 from jobmesh.batch.variables import CLUSTER
 from jobmesh.cli.options import Parser, add_controller_option
-from jobmesh.controller.client import Client
+from jobmesh.controller.client.client import Client
 from jobmesh.protocols.errors import JobmeshError
 
 USES = "hold JOBS, release JOBS, and show job, node, partition, config or hostnames"

@@ -9,7 +9,7 @@ from jobmesh.batch import columns, values
 from jobmesh.batch.columns import Field
 from jobmesh.batch.details import DEFAULT_PARTITION
 from jobmesh.batch.records import SETTLING_SECONDS
-from jobmesh.controller.client import Client
+from jobmesh.controller.client.client import Client
 
 Node = dict[str, Any]
 DEFAULT = "%9P %.5a %.10l %.6D %.6t %N"

@@ -17,7 +17,7 @@ from jobmesh.batch.variables import INSIDE_JOB
 from jobmesh.cli import say
 from jobmesh.cli.interrupts import Interrupts
 from jobmesh.cli.reruns import remark_on_job
-from jobmesh.controller.client import Client, JobHandle
+from jobmesh.controller.client.client import Client, JobHandle
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.tasks import EXITED
 

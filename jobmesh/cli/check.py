@@ -7,7 +7,7 @@ from typing import Any
 from jobmesh import __version__
 from jobmesh.cli.options import open_standing
 from jobmesh.cli.tables import moment, print_json, print_table
-from jobmesh.controller import embed
+from jobmesh.controller.client import embed
 from jobmesh.protocols.startup import python_tag
 
 SETTLE_SECONDS = 60.0

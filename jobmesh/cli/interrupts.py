@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from jobmesh.cli import say
-from jobmesh.controller.client import Client, JobHandle
+from jobmesh.controller.client.client import Client, JobHandle
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.tasks import STOP_GRACE_SECONDS
 

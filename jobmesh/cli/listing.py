@@ -21,7 +21,7 @@ from jobmesh.cli.tables import (
     shorten,
     size,
 )
-from jobmesh.controller.client import Client
+from jobmesh.controller.client.client import Client
 from jobmesh.protocols.errors import JobmeshError
 
 RECENT_JOBS = 20

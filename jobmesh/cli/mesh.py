@@ -6,7 +6,7 @@ from jobmesh import __version__
 from jobmesh.cli import say
 from jobmesh.cli.options import Parser, add_node_options, announce_dashboard, open_standing
 from jobmesh.cli.tables import print_lines
-from jobmesh.controller import embed
+from jobmesh.controller.client import embed
 from jobmesh.protocols.addresses import home, parse_listen
 from jobmesh.protocols.errors import JobmeshError
 

@@ -3,7 +3,7 @@
 from jobmesh.cli import say
 from jobmesh.cli.options import Parser, add_controller_option, add_nodes_option, open_standing
 from jobmesh.cli.tables import duration, print_json, print_table
-from jobmesh.controller import embed
+from jobmesh.controller.client import embed
 
 
 def main(arguments: list[str]) -> int:

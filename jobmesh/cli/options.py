@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
 from jobmesh.cli import say
-from jobmesh.controller import embed
-from jobmesh.controller.client import Client
+from jobmesh.controller.client import embed
+from jobmesh.controller.client.client import Client
 from jobmesh.protocols.addresses import parse_port
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.quantities import parse_node_timeout

@@ -8,7 +8,7 @@ from jobmesh.cli.options import Parser, add_controller_option, job_and_task, ope
 from jobmesh.cli.reruns import remark_on_job
 from jobmesh.cli.streams import write_all
 from jobmesh.cli.tables import printable
-from jobmesh.controller.client import Client
+from jobmesh.controller.client.client import Client
 from jobmesh.protocols.errors import JobmeshError
 
 MOST_FAILURES_COUNTED = 101

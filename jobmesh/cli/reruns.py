@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from jobmesh.cli import say
-from jobmesh.controller.client import Client, JobHandle
+from jobmesh.controller.client.client import Client, JobHandle
 from jobmesh.protocols.errors import JobmeshError
 
 MOST_NAMED = 100

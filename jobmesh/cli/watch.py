@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from jobmesh.cli.tables import duration, print_lines, shorten, table_lines
-from jobmesh.controller.client import Client
+from jobmesh.controller.client.client import Client
 
 _BAR_CELLS = 12
 _MOST_NODES = 8

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from jobmesh.cluster.pump import Pump
 from jobmesh.cluster.session import Session
 from jobmesh.cluster.submitter import Preparation, Submitter
-from jobmesh.controller.client import Client
+from jobmesh.controller.client.client import Client
 from jobmesh.protocols.calls import WORKER_VARIABLE
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.tasks import JobSpec

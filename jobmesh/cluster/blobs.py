@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from jobmesh.controller.client import JobHandle
+from jobmesh.controller.client.client import JobHandle
 from jobmesh.protocols.calls.pickler import Piece
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.spool import CHUNK_BYTES, temporary_file, write_at

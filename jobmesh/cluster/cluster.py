@@ -9,8 +9,8 @@ from jobmesh.cluster.executor import MeshExecutor
 from jobmesh.cluster.options import Options, Variables, Word, whole_number, word
 from jobmesh.cluster.pump import Pump
 from jobmesh.cluster.submitter import Preparation
-from jobmesh.controller import embed
-from jobmesh.controller.client import Client
+from jobmesh.controller.client import embed
+from jobmesh.controller.client.client import Client
 from jobmesh.protocols.quantities import parse_node_timeout
 from jobmesh.protocols.tasks import STOP_GRACE_SECONDS, JobSpec
 

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from jobmesh.controller.client import Client
+from jobmesh.controller.client.client import Client
 from jobmesh.protocols import orders as o
 from jobmesh.protocols.calls import INITIALIZER_FAILED
 from jobmesh.protocols.codec import Message

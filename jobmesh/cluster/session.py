@@ -23,7 +23,7 @@ from jobmesh.protocols.tasks import BROKEN, CANCELLED, FILES, STOP_GRACE_SECONDS
 if TYPE_CHECKING:
     from jobmesh.cluster.batches import Batch
     from jobmesh.cluster.pump import Pump
-    from jobmesh.controller.client import JobHandle
+    from jobmesh.controller.client.client import JobHandle
     from jobmesh.staging import Stager
 
 NODES_SECONDS = 2.0

@@ -11,7 +11,7 @@ from jobmesh.cli.interrupts import Interrupts
 from jobmesh.cli.progress import Progress
 from jobmesh.cli.reruns import ask_for_reruns, remark_on_names
 from jobmesh.cli.streams import write_all
-from jobmesh.controller.client import Client, JobHandle
+from jobmesh.controller.client.client import Client, JobHandle
 from jobmesh.make import files
 from jobmesh.make.claims import FINISHED, UNFINISHED, Changes, Claim, unfinished
 from jobmesh.make.graph import File, shown

@@ -20,7 +20,7 @@ from jobmesh.cli.options import (
     whole_number,
 )
 from jobmesh.cli.streams import write_all
-from jobmesh.controller.client import Client
+from jobmesh.controller.client.client import Client
 from jobmesh.make import mariofile, reports, store
 from jobmesh.make.build import Build
 from jobmesh.make.claims import Records

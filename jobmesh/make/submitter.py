@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jobmesh import caller
-from jobmesh.controller.client import JobHandle
+from jobmesh.controller.client.client import JobHandle
 from jobmesh.make.claims import Claim, Records
 from jobmesh.make.graph import File, shown
 from jobmesh.make.plan import Plan, is_disabled, is_late, render

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent import futures
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from jobmesh.controller.embed import parse_nodes
+from jobmesh.controller.client.embed import parse_nodes
 from jobmesh.protocols.errors import JobmeshError
 
 if TYPE_CHECKING:

@@ -12,8 +12,8 @@ from jobmesh.cli.grouping import overflow_folder
 from jobmesh.cli.interrupts import Interrupts
 from jobmesh.cli.options import is_standing, open_client
 from jobmesh.cli.reruns import ask_for_reruns, remark_on_tasks
-from jobmesh.controller.client import Client, JobHandle
-from jobmesh.controller.embed import count_slots
+from jobmesh.controller.client.client import Client, JobHandle
+from jobmesh.controller.client.embed import count_slots
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.tasks import STDERR, STDOUT, JobSpec
 from jobmesh.run import nodes, surroundings

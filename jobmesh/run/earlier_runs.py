@@ -14,7 +14,7 @@ from typing import Any
 
 from jobmesh.cli import say
 from jobmesh.cli.tables import duration
-from jobmesh.controller import embed
+from jobmesh.controller.client import embed
 from jobmesh.protocols.addresses import home, make_home
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import HOLD_SECONDS, is_undertaken, patience_for

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from jobmesh.controller.client import JobHandle
+from jobmesh.controller.client.client import JobHandle
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.spool import CHUNK_BYTES, memory_file, write_at
 from jobmesh.protocols.tasks import Command, FileRanges, Profile

@@ -4,7 +4,7 @@ import os
 from typing import TYPE_CHECKING
 
 from jobmesh import caller
-from jobmesh.controller.client import JobHandle
+from jobmesh.controller.client.client import JobHandle
 from jobmesh.protocols.tasks import Command, Profile
 from jobmesh.run.nodes import uses_ssh
 from jobmesh.run.options import Options

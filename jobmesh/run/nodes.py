@@ -6,8 +6,8 @@ from typing import Any
 
 from jobmesh.cli.node_groups import has_groups
 from jobmesh.cli.options import is_standing
-from jobmesh.controller.client import Client
-from jobmesh.controller.embed import count_slots, parse_nodes
+from jobmesh.controller.client.client import Client
+from jobmesh.controller.client.embed import count_slots, parse_nodes
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.run.lists import file_source
 from jobmesh.run.options import Options

@@ -4,7 +4,7 @@ import os
 import re
 from typing import NamedTuple
 
-from jobmesh.controller.embed import count_slots
+from jobmesh.controller.client.embed import count_slots
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.quantities import parse_duration
 

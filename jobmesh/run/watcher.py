@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from jobmesh.cli import USAGE_STATUS
 from jobmesh.cli.interrupts import HANG_UP_STATUS, Interrupts
-from jobmesh.controller.client import Client, JobHandle
+from jobmesh.controller.client.client import Client, JobHandle
 from jobmesh.protocols import orders as o
 from jobmesh.protocols.codec import Message
 from jobmesh.protocols.errors import JobmeshError

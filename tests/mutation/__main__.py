@@ -24,21 +24,10 @@ from _pytest.runner import runtestprotocol
 from tests.mutation.mutants import mutants_of
 from tests.simulation.scenario import simulate
 
-CONTROLLER = [
-    "core",
-    "scheduler",
-    "roster",
-    "lifts",
-    "placement",
-    "queues",
-    "fit",
-    "bench",
-    "conditions",
-    "numbers",
-    "model",
-]
+CONTROLLER = ["core", "scheduler", "node_registry", "lifted_leases", "placement", "ready_queue", "fit", "benching"]
+CONTROLLER += ["job_conditions", "task_numbers", "model"]
 AGENT = ["core", "dispatcher", "capacity", "reporter", "model"]
-MODULES = [import_module(f"jobmesh.controller.{name}") for name in CONTROLLER]
+MODULES = [import_module(f"jobmesh.controller.core.{name}") for name in CONTROLLER]
 MODULES += [import_module(f"jobmesh.agent.{name}") for name in AGENT]
 UNIT_TESTS = ["placement", "parking", "obstacles", "scheduler", "roster", "lifts", "benching", "conditions"]
 UNIT_TESTS += ["queue_growth", "agent_core", "agent_reports", "agent_lanes"]

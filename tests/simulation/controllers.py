@@ -4,10 +4,10 @@ import os
 import sqlite3
 from functools import partial
 
-from jobmesh.controller.client import Client
-from jobmesh.controller.connections import EmbeddedConnection, RemoteConnection
-from jobmesh.controller.connectors import Connector
-from jobmesh.controller.service import Controller
+from jobmesh.controller.client.client import Client
+from jobmesh.controller.client.connections import EmbeddedConnection, RemoteConnection
+from jobmesh.controller.daemon import Controller
+from jobmesh.controller.nodes.connectors import Connector
 from jobmesh.controller.settings import Settings, parse_nodes
 from jobmesh.controller.standing import Standing
 from tests.simulation.network import Path, dial

@@ -1,6 +1,6 @@
 """What goes wrong, and what users do meanwhile. Each fault takes a site and one of its hosts, and heals by itself."""
 
-from jobmesh.controller.service import LIFT_SECONDS
+from jobmesh.controller.daemon import LIFT_SECONDS
 from jobmesh.protocols import orders as o
 from tests.simulation.network import USUAL_DELAY
 

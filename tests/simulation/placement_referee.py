@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from jobmesh.controller.model import READY, RUNNING
+from jobmesh.controller.core.model import READY, RUNNING
 
 
 class Demand:

@@ -8,9 +8,11 @@ import time
 from collections import deque
 
 from jobmesh.agent import daemon, machine
-from jobmesh.controller import client, journal, service
-from jobmesh.controller.clerk import Clerk
-from jobmesh.controller.model import Node
+from jobmesh.controller import daemon as service
+from jobmesh.controller.client import client
+from jobmesh.controller.core.model import Node
+from jobmesh.controller.storage import journal
+from jobmesh.controller.storage.database_thread import Clerk
 from jobmesh.protocols import link
 from tests.simulation.controllers import HostConnector
 from tests.simulation.keepers import Workshop

@@ -1,8 +1,8 @@
 """The controller's core alone. A test speaks for its nodes, and sets its clock."""
 
-from jobmesh.controller.core import ControllerCore
-from jobmesh.controller.model import Source
-from jobmesh.controller.store import Transient
+from jobmesh.controller.core.core import ControllerCore
+from jobmesh.controller.core.model import Source
+from jobmesh.controller.storage.store import Transient
 from jobmesh.protocols import messages as m
 from jobmesh.protocols import orders as o
 from jobmesh.protocols.tasks import EXITED, JobSpec, Profile

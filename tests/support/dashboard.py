@@ -7,7 +7,7 @@ import shutil
 from urllib.parse import parse_qs, urlencode, urlsplit
 
 from jobmesh import caller
-from jobmesh.controller import embed
+from jobmesh.controller.client import embed
 from jobmesh.protocols.tasks import Command, JobSpec
 from tests.support.processes import jobmesh
 

@@ -1,0 +1,1 @@
+"""Serves clients: their submissions and their requests."""

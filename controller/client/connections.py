@@ -1,0 +1,140 @@
+"""A client's two ways to a controller: in its own process, or over a link."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from jobmesh.controller.client.client import Client
+from jobmesh.protocols.codec import Message
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.link import PROTOCOL_VERSION, Link
+from jobmesh.protocols.orders import Notice
+from jobmesh.protocols.reactors import Reactor
+from jobmesh.protocols.sockets import Backoff
+
+if TYPE_CHECKING:
+    from jobmesh.controller.daemon import Controller
+
+
+class _InProcessFollower:
+    open = True
+
+    def __init__(self, client: Client) -> None:
+        self.send = client.received
+        self.paused = False
+        self._sources: deque[Iterator[Message]] = deque()
+
+    def send_lazily(self, messages: Iterator[Message] | None = None) -> None:
+        self._sources.extend([messages] if messages else [])
+        while self._sources and not self.paused:
+            message = next(self._sources[0], None)
+            self.send([message]) if message is not None else self._sources.popleft()
+
+
+class EmbeddedConnection:
+    is_local = in_process = True
+
+    def __init__(self, client: Client, controller: "Controller") -> None:
+        self.controller = controller
+        self._follower = _InProcessFollower(client)
+        self._session = controller.desk.welcome(self._follower)
+        controller.on_failure = client.fail
+
+    def send(self, messages: list[Message]) -> None:
+        try:
+            self._session.received(messages)
+        except Exception as error:
+            self.controller.on_failure(f"the controller has failed: {error!r}")
+            raise
+
+    def pause(self, paused: bool) -> None:
+        self._follower.paused = self.controller.roster.choked = paused
+        if not paused:
+            self.controller.act()
+            for node in self.controller.scheduler.nodes:
+                self.controller.roster.confirm(node)
+            self._follower.send_lazily()
+
+    def close(self, closed: Callable[[], object]) -> None:
+        self.controller.close(closed)
+
+    def wait_until_gone(self) -> None:
+        for connector in self.controller.connectors.values():
+            connector.wait_until_gone()
+
+
+class RemoteConnection:
+    in_process = False
+
+    def __init__(
+        self, client: Client, reactor: Reactor, name: str, dial: Callable[[Link], object], is_local: bool
+    ) -> None:
+        """`dial` puts a link on a connection or ends it, and may raise JobmeshError."""
+        self.is_local = is_local
+        self._client, self._reactor, self._name, self._connect = client, reactor, name, dial
+        self._link: Link | None = None
+        self._backoff = Backoff(reactor, self.dial, most=0.5)
+        self._was_linked = self._told_of_loss = self._paused = False
+        self.received = client.received
+
+    def dial(self) -> None:
+        link = Link(self._reactor, "client", None, self._welcome, dialling=True)
+        link.on_end.append(self._ended)
+        try:
+            self._connect(link)
+        except JobmeshError as error:
+            link.reason = str(error)
+            link.ended()
+
+    def _welcome(self, link: Link, role: str, greeting: Any) -> "RemoteConnection":
+        if role != "controller":
+            raise JobmeshError(f"it is not a controller but an {role}")
+        if self._backoff.stopped:
+            raise JobmeshError("the client has been closed")
+        self._link, self._was_linked = link, True
+        link.pause(self._paused)
+        link.send(self._client.outstanding())
+        if self._told_of_loss:
+            self._told_of_loss = False
+            self.received([Notice(f"reached {self._name} again")])
+        return self
+
+    def _ended(self, link: Link) -> None:
+        if not self._was_linked:
+            self._client.fail(f"cannot reach {self._name}: {link.reason}")
+            return
+        if link.refused:  # The same message would be sent again, and refused again.
+            self._backoff.stop()
+            advice = "; it is from before an upgrade: restart it" * (link.version < PROTOCOL_VERSION)
+            self._client.fail(f"the link to {self._name} has ended: {link.reason}{advice}")
+            return
+        if link.listener is None and not self._told_of_loss and not self._backoff.stopped:
+            self._told_of_loss = True
+            self.received([Notice(f"lost {self._name} ({link.reason}); waiting for it to return")])
+        self._backoff.retry(link.listener is not None)
+
+    def pulse(self) -> None:
+        return None
+
+    def lost(self, link: Link) -> None:
+        self._link = None
+
+    def send(self, messages: list[Message]) -> None:
+        if self._link is not None:
+            self._link.send(messages)
+
+    def pause(self, paused: bool) -> None:
+        self._paused = paused
+        if self._link is not None:
+            self._link.pause(paused)
+
+    def close(self, closed: Callable[[], object]) -> None:
+        self._backoff.stop()
+        if self._link is None:
+            closed()
+        else:
+            self._link.on_end.append(lambda _: closed())
+            self._link.close()
+
+    def wait_until_gone(self) -> None:
+        pass

@@ -1,0 +1,56 @@
+"""Whether a node could ever run a task, and if no node can, why not."""
+
+from collections.abc import Collection
+
+from jobmesh.controller.core.model import Job, Node
+from jobmesh.protocols.tasks import Profile
+
+
+def is_selected(node: Node, profile: Profile) -> bool:
+    return (not profile.nodes or not node.labels.isdisjoint(profile.nodes)) and (
+        not profile.excluded or node.labels.isdisjoint(profile.excluded)
+    )
+
+
+def could_run(node: Node, profile: Profile) -> bool:
+    return (
+        profile.cpus <= node.slots
+        and profile.memory <= node.facts.memory
+        and profile.free_memory <= node.facts.memory
+        and is_selected(node, profile)
+        and (not profile.python or profile.python == node.facts.python)
+        and (not profile.resources or all(n <= node.resources.get(name, 0) for name, n in profile.resources))
+    )
+
+
+def is_benched(node: Node, job: Job, profile: Profile, nodes: Collection[Node]) -> bool:
+    """Only a failed set-up keeps off tasks that have nowhere else to go."""
+    return node.name in job.benched and (
+        bool(job.set_up_failure) or any(other.name not in job.benched and could_run(other, profile) for other in nodes)
+    )
+
+
+def misfit(nodes: Collection[Node], profile: Profile) -> str:
+    """Empty if one of the nodes could run it."""
+    if any(could_run(node, profile) for node in nodes):
+        return ""
+    selected = [node for node in nodes if is_selected(node, profile)]
+    if not selected:
+        wanted = f"named {' or '.join(profile.nodes)}" if profile.nodes else "left"
+        without = f" once {', '.join(profile.excluded)} is excluded" if profile.excluded else ""
+        return f"no node is {wanted}{without} (the nodes are: {_few([node.name for node in nodes]) or 'none'})"
+    if profile.python and all(node.facts.python != profile.python for node in selected):
+        found = _few([f"{node.name} has {node.facts.python}" for node in selected])
+        return f"no node has {profile.python}, which the function needs: {found}"
+    wants = [(profile.cpus, max(node.slots for node in selected), "CPUs")]
+    memory = max(profile.memory, profile.free_memory)
+    wants.append((-(-memory // 2**20), max(node.facts.memory for node in selected) >> 20, "MiB of memory"))
+    wants += [(n, max(node.resources.get(name, 0) for node in selected), name) for name, n in profile.resources]
+    for amount, most, unit in wants:
+        if amount > most:
+            return f"no node has {amount} {unit}: the most is {most}"
+    return "no one node has all of " + ", ".join(f"{amount} {unit}" for amount, _, unit in wants if amount)
+
+
+def _few(names: list[str]) -> str:
+    return ", ".join(names[:8]) + (", ..." if len(names) > 8 else "")

@@ -1,0 +1,152 @@
+"""The ways to reach an agent. Each entry of the node list has a connector, which keeps a link to it up."""
+
+import os
+import subprocess
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from jobmesh.controller.core.model import Source
+from jobmesh.controller.nodes.local_agent import Child, start_agent, start_child
+from jobmesh.controller.settings import LOCAL_NAME, NodeSpec, count_slots
+from jobmesh.protocols.addresses import AGENT_PORT, connect_unix, parse_address
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.link import Link
+from jobmesh.protocols.sockets import MAX_BACKOFF_SECONDS, Backoff
+from jobmesh.protocols.wire import start_plain
+
+if TYPE_CHECKING:
+    from jobmesh.controller.daemon import Controller
+
+
+class Connector:
+    most_backoff = MAX_BACKOFF_SECONDS
+    owns_agent = True  # so that the agent has as many slots as the user asks for
+
+    def __init__(self, controller: "Controller", spec: NodeSpec) -> None:
+        """Raises JobmeshError if the node can never be reached."""
+        self.controller, self.spec = controller, spec
+        self.source = Source(spec.spelling, spec.reach, groups=spec.groups)
+        self.source.slots = self._count_slots
+        self.source.answer_due = self._restarts_agent = spec.reach in ("local", "ssh")
+        self._backoff = Backoff(controller.reactor, self.start, self.most_backoff)
+
+    def connect(self, link: Link) -> None:
+        """Puts the link on a connection, or sets its reason and calls its `ended`. May raise JobmeshError."""
+        raise NotImplementedError
+
+    def wait_until_gone(self) -> None:
+        """Called off the reactor's thread, after the controller has closed, to collect child processes."""
+
+    def start(self) -> None:
+        link = self.controller.new_link(self.source, dialling=True)
+        link.on_end.append(self._ended)
+        try:
+            self.connect(link)
+        except (JobmeshError, OSError) as error:
+            link.reason = str(error)
+            link.ended()
+
+    def stop(self) -> None:
+        self._backoff.stop()
+        self.source.answer_due = False
+
+    @property
+    def is_stopped(self) -> bool:
+        return self._backoff.stopped
+
+    def _ended(self, link: Link) -> None:
+        if not self._backoff.stopped:
+            self._backoff.retry(link.listener is not None)
+            if link.listener is not None:  # A link that the far side has closed may mean a killed agent.
+                self.source.answer_due = self._restarts_agent and not link.dropped
+            elif link.reason:
+                self.source.answer_due = False
+                self.controller.unreachable(self.source, link.reason)
+
+    def _count_slots(self, offered: int) -> int:
+        slots = self.spec.slots or count_slots(self.controller.settings.slots, offered)
+        return slots if self.owns_agent else min(slots, offered)
+
+
+class ChildConnector(Connector):
+    """An agent on this machine that dies with the controller."""
+
+    def __init__(self, controller: "Controller", spec: NodeSpec, started: Child | None) -> None:
+        super().__init__(controller, spec)
+        self.source.name = spec.spelling.partition("://")[2] or LOCAL_NAME
+        self._started = started
+        self._processes: list[subprocess.Popen[bytes]] = []
+
+    def connect(self, link: Link) -> None:
+        process, connection = self._started or start_child(self.controller.settings.held_open)
+        self._started = None
+        self._processes = [process, *(earlier for earlier in self._processes if earlier.poll() is None)]
+        link.silence_limit = None  # Its link cannot be dialled again, and does not fail by itself.
+        link.hello_limit = 120
+        start_plain(self.controller.reactor, link, connection.detach())
+
+    def wait_until_gone(self) -> None:
+        for process in self._processes:
+            process.kill()  # It has been dismissed, or does not answer. Its keepers see to any task.
+            process.wait()
+
+
+class DetachedConnector(Connector):
+    """An agent on this machine that outlives a standing controller."""
+
+    def __init__(self, controller: "Controller", spec: NodeSpec, folder: str) -> None:
+        super().__init__(controller, spec)
+        self.source.name = LOCAL_NAME
+        self._folder = folder
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def connect(self, link: Link) -> None:
+        path = os.path.join(self._folder, "agent.sock")
+        log_path = os.path.join(self._folder, "agent.log")
+        try:
+            connection = connect_unix(path)
+            connection.sendall(b"L")
+        except (FileNotFoundError, ConnectionError):
+            if self._process is None or self._process.poll() is not None:
+                if self._process is not None and self._process.returncode > 0:
+                    link.reason = f"its agent failed: see {log_path}"
+                with open(log_path, "ab") as log:
+                    self._process = start_agent(path, log=log)
+            link.ended()
+        else:
+            link.silence_limit = None  # The agent takes a closed link for our end, and lets its tasks run on.
+            start_plain(self.controller.reactor, link, connection.detach())
+
+    def stop(self) -> None:
+        super().stop()
+        if self._process is not None and not self.source.greeted:
+            self._process.kill()  # It is still starting, and would wait for a controller in vain.
+
+
+class AgentConnector(Connector):
+    owns_agent = False
+
+    def __init__(self, controller: "Controller", spec: NodeSpec) -> None:
+        super().__init__(controller, spec)
+        self._address = parse_address(spec.spelling.removeprefix("agent://"), AGENT_PORT)
+        self._dialler = controller.dialler()
+
+    def connect(self, link: Link) -> None:
+        self._dialler.dial(self._address, "agent", link)
+
+
+def make_connector(controller: "Controller", spec: NodeSpec, started: Child | None = None) -> Connector:
+    if spec.reach == "agent":
+        return AgentConnector(controller, spec)
+    if spec.reach != "local":
+        try:
+            module = import_module(f"jobmesh.controller.nodes.{spec.reach}.connector")
+        except ModuleNotFoundError:
+            raise JobmeshError(f"{spec.text}: this version reaches only : and agent://HOST") from None
+        connector: Connector = module.make_connector(controller, spec)
+        return connector
+    if controller.home is not None:
+        if spec.spelling != ":":
+            raise JobmeshError(f"{spec.text}: a standing controller has one node on its own machine, `:`")
+        return DetachedConnector(controller, spec, controller.home)
+    return ChildConnector(controller, spec, started)

@@ -1,0 +1,345 @@
+"""Nodes that Slurm lends: one-node jobs, asked for while there is work, whose agents dial in.
+
+Slurm is asked about its queue only while one of these jobs has no link, and ever more rarely.
+"""
+
+import hashlib
+import os
+import queue
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from jobmesh.controller.core.fit import misfit
+from jobmesh.controller.core.model import NEVER, Family, Node
+from jobmesh.controller.nodes.connectors import Connector
+from jobmesh.controller.nodes.slurm.commands import Listed, Slurm, listen, require_commands
+from jobmesh.controller.nodes.slurm.spelling import parse_request
+from jobmesh.controller.settings import MAX_SLOTS, NodeSpec
+from jobmesh.protocols import tls
+from jobmesh.protocols.addresses import home
+from jobmesh.protocols.credentials import Credentials
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.link import SILENT_PULSES, Link
+from jobmesh.protocols.messages import Facts
+from jobmesh.protocols.sockets import Acceptor
+from jobmesh.protocols.startup import python_tag
+
+if TYPE_CHECKING:
+    from jobmesh.controller.daemon import Controller
+
+TICK_SECONDS = 0.25
+LEAST_POLL_SECONDS, MOST_POLL_SECONDS = 1.0, 30.0
+LEAST_RETRY_SECONDS, MOST_RETRY_SECONDS = 5.0, 300.0
+QUIET_SECONDS = 5.0  # that a job may be pending before the user is told why
+OVERHEAD_SECONDS = 10.0  # of each allocation, for starting and stopping
+_ENDED = {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY"}
+_ENDED |= {"PREEMPTED", "TIMEOUT"}
+_ENDING = "COMPLETING"  # which does not yet say how
+_T = TypeVar("_T")
+
+
+class Allocation:
+    def __init__(self, now: float, inherited: bool) -> None:
+        self.inherited = inherited  # found in Slurm's queue, and perhaps near its end
+        self.submitted = self.needed = now  # the latter is when there was last work for it
+        self.node: Node | None = None
+        self.given_back = False
+
+    @property
+    def linked(self) -> bool:
+        return self.node is not None and self.node.peer is not None
+
+
+class SlurmConnector(Connector):
+    def __init__(self, controller: "Controller", spec: NodeSpec) -> None:
+        super().__init__(controller, spec)
+        self._request = request = parse_request(spec.spelling)
+        require_commands()
+        tag = hashlib.sha256(os.fsencode(f"{controller.identity} {spec.spelling}")).hexdigest()[:16]
+        self._standing = controller.home is not None
+        self._slurm = Slurm(request, controller.home or home(), tag, self._standing)
+        self._listener, self._address = listen(request.listen)
+        self._acceptor: Acceptor | None = None
+        self._allocations: dict[str, Allocation] = {}  # by Slurm's job id
+        self._ids_seen: set[str] = set()
+        self._told = ""
+        self._chores: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._do_chores, daemon=True, name="jobmesh-slurm")
+        self._busy = self._stopped = False
+        self._in_doubt = self._standing  # Slurm may have jobs of ours that we do not know of
+        self._polled = self._changed = self._retry_at = -NEVER
+        self._retry_seconds = 0.0
+        self._timer: Any = None
+        # What an allocation is like: as it was asked for, with the benefit of any doubt, until one has been seen.
+        self._sample = self._imagine_node()
+        self._longest = 0.0  # that one has had left when it joined
+        self.source.shortfall = self._shortfall
+
+    def _imagine_node(self) -> Node:
+        request = self._request
+        gpus = [("gpus", MAX_SLOTS if request.gpus is None else request.gpus)]
+        slots = self.source.slots(request.cpus) if request.cpus else self.spec.slots or MAX_SLOTS
+        node = Node(self.spec.spelling, Facts("", "", slots, 2**62, gpus, python_tag()), self.source)
+        node.labels |= {f"@{group}" for group in self.spec.groups}
+        return node
+
+    def start(self) -> None:
+        self._thread.start()
+        self._tick()
+
+    def stop(self) -> None:
+        """The controller dismisses the agents, which ends their jobs."""
+        if self._stopped:
+            return
+        self._stopped = True
+        if self._timer is not None and self._timer.active():
+            self._timer.cancel()
+        (self._acceptor or self._listener).close()
+        if self._standing and self._allocations:
+            self._slurm.withdraw_pending()
+            self._chores.put(self._slurm.withdraw_pending)  # for one that is being submitted
+        self._chores.put(None)
+
+    def wait_until_gone(self) -> None:
+        if self._thread.is_alive():
+            self._thread.join(5)
+        if not self._thread.is_alive():
+            self._slurm.close()
+
+    # What is wanted.
+
+    def _shortfall(self, family: Family) -> str:
+        """Why no allocation could run these tasks."""
+        profile, job = family.profile, family.job
+        if self._request.python and not self._sample.facts.boot:
+            profile = profile._replace(python="")
+        if job.set_up_failure and any(name.rpartition("-")[2] in self._ids_seen for name in job.benched):
+            return job.set_up_failure
+        lifetime = min((self._request.seconds or NEVER) - OVERHEAD_SECONDS, self._longest or NEVER)
+        if profile.timeout is not None and profile.timeout > lifetime:
+            return f"an allocation has {lifetime:.0f} s for tasks, and the time limit is {profile.timeout:g} s"
+        return misfit([self._sample], profile)
+
+    def _demand(self) -> float:
+        """How many allocations the ready tasks would fill."""
+        sample, demand = self._sample, 0.0
+        slots = sample.slots if sample.facts.boot or self._request.cpus else self.source.slots(1)
+        for shape in self.controller.scheduler.queue.shapes.values():
+            for line in shape.lines:
+                family, job = line.family, line.family.job
+                if job.held or job.awaits or line.head() is None or self._shortfall(family):
+                    continue
+                count = len(line.tasks) + (len(family.unborn) if line.main and not family.array_held else 0)
+                if job.spec.limit and not line.displaced:
+                    count = min(count, job.spec.limit - job.active)
+                profile = family.profile
+                shares = [profile.cpus / slots, profile.memory / sample.facts.memory, float(line.alone)]
+                shares += [amount / sample.resources[name] for name, amount in profile.resources if amount]
+                shares += [1 / job.spec.limit_per_node] if job.spec.limit_per_node else []
+                demand += count * min(1.0, max(shares))
+                if demand >= self._request.nodes:
+                    return demand
+        return demand
+
+    def _tick(self) -> None:
+        self._timer = self.controller.reactor.callLater(TICK_SECONDS, self._tick)
+        now, demand = self.controller.reactor.seconds(), self._demand()
+        if self._acceptor is None:
+            if (demand or self._standing) and now >= self._retry_at:
+                self._ask(lambda: self._slurm.set_up(self._address), self._serve)
+            return
+        self._match_nodes(now)
+        self._note_expired(now)  # An agent says that it leaves before its link ends.
+        coming = 0
+        for id, allocation in self._allocations.items():
+            node = allocation.node
+            if allocation.given_back:
+                continue
+            if (coming < demand) if node is None else _has_work(node):
+                allocation.needed = now
+            # One that has only just joined has yet to take its share of the demand.
+            coming += node is None or node.engaging or (node.up and node in self.controller.scheduler.placer.freed)
+            too_short = node is not None and not node.tasks and demand and self._is_too_short(node, now)
+            if too_short or now - allocation.needed > max(self._request.idle, 1.0):
+                self._give_back(id, allocation)
+        unlinked = self._in_doubt or not all(allocation.linked for allocation in self._allocations.values())
+        interval = min(MOST_POLL_SECONDS, max(LEAST_POLL_SECONDS, (now - self._changed) / 4))
+        if unlinked and now - self._polled >= (LEAST_POLL_SECONDS if self._polled < self._changed else interval):
+            if not (self._in_doubt and now < self._retry_at):
+                self._ask(self._survey(), self._surveyed)
+        elif coming < demand and not self._in_doubt and now >= self._retry_at:
+            count = min(int(-((coming - demand) // 1)), self._request.nodes - len(self._allocations), 10)
+            if count > 0:
+                self._ask(lambda: self._submit(count), lambda _: None)
+
+    def _is_too_short(self, node: Node, now: float) -> bool:
+        """Whether tasks wait that a new allocation could run, and this one has too little time left for."""
+        return any(
+            now + shape.profile.timeout > node.ends_at and not self._shortfall(shape.first.family)
+            for shape in self.controller.scheduler.queue.shapes.values()
+            if shape.profile.timeout is not None
+        )
+
+    def _match_nodes(self, now: float) -> None:
+        for node in self.controller.scheduler.nodes:
+            allocation = self._allocations.get(_job_id(node)) if node.source is self.source else None
+            if allocation is None or allocation.node is node:
+                continue
+            allocation.node, allocation.needed = node, now
+            self._learn(node)
+            if not allocation.inherited:
+                self._longest = max(self._longest, node.ends_at - now - 1)
+
+    def _learn(self, node: Node) -> None:
+        labels = self._sample.labels
+        self._sample = Node(self.spec.spelling, node.facts, self.source)
+        self._sample.slots, self._sample.labels = node.slots, labels
+        self._retry_seconds = 0.0
+        self._say("")
+        self.controller.scheduler.version += 1
+        self.controller.act()
+
+    def _give_back(self, id: str, allocation: Allocation) -> None:
+        node = allocation.node
+        allocation.given_back, self._changed = True, self.controller.act()
+        if node is not None and node.up:
+            self.controller.roster.dismiss(node, "its allocation was given back")
+        else:
+            self._ask(lambda: self._slurm.cancel(id), lambda _: None, alone=False)
+
+    # Talking to Slurm.
+
+    def _do_chores(self) -> None:
+        while chore := self._chores.get():
+            chore()
+
+    def _ask(self, work: Callable[[], _T], then: Callable[[_T], object], alone: bool = True) -> None:
+        """Runs `work` on the thread. With `alone`, only if Slurm has answered all that was asked before."""
+
+        def chore() -> None:
+            try:
+                call: tuple[Any, ...] = then, work()
+            except JobmeshError as error:
+                call = self._failed, str(error)
+            self.controller.reactor.callFromThread(answered, *call)
+
+        def answered(callback: Callable[[Any], object], value: object) -> None:
+            self._busy &= not alone
+            if not self._stopped:
+                callback(value)
+
+        if not (alone and self._busy):
+            self._busy |= alone
+            self._chores.put(chore)
+
+    def _serve(self, credentials: Credentials) -> None:
+        def new_link() -> Link:
+            link = self.controller.new_link(self.source)
+            link.silence_limit = SILENT_PULSES + 2  # The agent gives up first, and dials again.
+            link.on_end.append(self._unlinked)
+            return link
+
+        reactor = self.controller.reactor
+        self._acceptor = tls.serve(reactor, self._listener, credentials, ["agent"], {tls.AMP_ALPN: new_link})
+        self._timer.reset(0)
+
+    def _unlinked(self, link: Link) -> None:
+        self._changed = now = self.controller.reactor.seconds()
+        self._match_nodes(now)
+        self._note_expired(now)
+
+    def _note_expired(self, now: float) -> None:
+        for id, allocation in self._allocations.items():
+            node = allocation.node
+            if node is not None and node.peer is None and now >= node.ends_at and not allocation.given_back:
+                allocation.given_back = True
+                self.controller.scheduler.notify(None, f"Slurm's job {id}, which was {node.name}, has used up its time")
+
+    def _submit(self, count: int) -> None:
+        for _ in range(count):
+            if not self._stopped:
+                self.controller.reactor.callFromThread(self._adopt, self._slurm.submit())
+
+    def _adopt(self, id: str, inherited: bool = False) -> None:
+        self._changed = self._polled = now = self.controller.reactor.seconds()
+        self._allocations.setdefault(id, Allocation(now, inherited))
+        self._ids_seen.add(id)
+
+    def _survey(self) -> Callable[[], tuple[dict[str, Listed], dict[str, str | None]]]:
+        # Only of a job that never joined does it matter how it has ended.
+        ends = {id: _ENDED | {_ENDING} if a.node or a.given_back else _ENDED for id, a in self._allocations.items()}
+
+        def survey() -> tuple[dict[str, Listed], dict[str, str | None]]:
+            jobs = self._slurm.jobs()
+            return jobs, {id: self._slurm.take_log(id) for id in ends if id not in jobs or jobs[id].state in ends[id]}
+
+        return survey
+
+    def _surveyed(self, found: tuple[dict[str, Listed], dict[str, str | None]]) -> None:
+        jobs, logs = found
+        self._polled = now = self.controller.act()
+        self._in_doubt = False
+        for id, listed in jobs.items():
+            if listed.state not in (*_ENDED, _ENDING) and id not in self._allocations:
+                self._adopt(id, inherited=True)
+        self._match_nodes(now)
+        for id, log in logs.items():
+            allocation = self._allocations.pop(id)
+            state = jobs[id].state if id in jobs else "gone"
+            if allocation.node is None and not allocation.given_back and state not in ("CANCELLED", "PREEMPTED"):
+                why = "it left no log: the compute nodes must see JOBMESH_HOME" if log is None else log
+                if "CANCELLED AT" not in why:
+                    self._failed(f"Slurm's job {id} ended ({state}) before its agent had joined: {why}")
+        for node in self.controller.scheduler.nodes:
+            if node.source is self.source and _job_id(node) not in self._allocations and not node.superseded:
+                node.superseded = True  # It will never be back, so it is forgotten once its patience has ended.
+                self.controller.store.node_changed(node)
+        hopeless = [
+            id for id, a in self._allocations.items() if id in jobs and jobs[id].is_hopeless and not a.given_back
+        ]
+        for id in hopeless:
+            self._give_back(id, self._allocations[id])
+        if hopeless:
+            self._failed(f"Slurm would never start such a job ({jobs[hopeless[0]].reason}): ask for less, or elsewhere")
+        waiting = [
+            f"Slurm's job {id} is {jobs[id].state.lower()}" + f" ({jobs[id].reason})" * (jobs[id].reason != "None")
+            for id, allocation in self._allocations.items()
+            if id in jobs
+            and allocation.node is None
+            and not allocation.given_back
+            and now - allocation.submitted > QUIET_SECONDS
+        ]
+        self._say(waiting[0] if waiting else "")
+
+    def _say(self, status: str) -> None:
+        if status != self.source.status:
+            self.source.status = status
+            self.controller.scheduler.version += 1
+
+    def _failed(self, reason: str) -> None:
+        now = self.controller.reactor.seconds()
+        if now >= self._retry_at:
+            self._retry_seconds = min(MOST_RETRY_SECONDS, self._retry_seconds * 2 or LEAST_RETRY_SECONDS)
+            self._retry_at = now + self._retry_seconds
+        self._in_doubt = True  # An sbatch that has timed out may have made a job all the same.
+        if any(not allocation.given_back for allocation in self._allocations.values()):
+            # As at a limit on the user's jobs: those that Slurm has taken will do the work.
+            if reason != self._told:
+                self.controller.scheduler.notify(None, f"{self.spec.spelling}: {reason}")
+            self._told = reason
+        else:
+            self.controller.unreachable(self.source, reason)
+
+
+def _job_id(node: Node) -> str:
+    return node.name.rpartition("-")[2]
+
+
+def _has_work(node: Node) -> bool:
+    """Tasks that could move are no reason to keep a node that has been silent past its patience."""
+    return any(not (node.expired and task.suspendable) for task in node.tasks.values())
+
+
+def make_connector(controller: "Controller", spec: NodeSpec) -> Connector:
+    return SlurmConnector(controller, spec)

@@ -1,0 +1,1 @@
+"""Nodes that are reached with ssh."""

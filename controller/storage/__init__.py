@@ -1,0 +1,1 @@
+"""Where jobs, their output and their blobs are kept."""

@@ -1,0 +1,131 @@
+"""The store of an embedded controller that serves a dashboard.
+
+It delivers as `Transient` does, and on the side keeps a journal's tables in a nameless temporary file. The
+work never waits for that file, and never fails for it. Of the output it keeps only the ends, in memory.
+"""
+
+import sqlite3
+import time
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from itertools import count
+from typing import Any
+
+from jobmesh.controller.core.model import Job
+from jobmesh.controller.queries.stored_jobs import TAIL_BYTES
+from jobmesh.controller.storage import database as db
+from jobmesh.controller.storage.database_thread import Clerk, Done, Query
+from jobmesh.controller.storage.row_buffer import Records, step_statements
+from jobmesh.controller.storage.store import Transient
+from jobmesh.protocols import orders as o
+from jobmesh.protocols.codec import Message
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.messages import Output
+from jobmesh.protocols.reactors import Alarm, Reactor
+from jobmesh.protocols.tasks import STDERR, Profile
+
+WRITE_SECONDS = 0.25
+KEPT_OUTPUT_BYTES = 32 * 2**20
+_PIECE_OVERHEAD_BYTES = 200
+_TAIL_OVERHEAD_BYTES = 800
+
+
+class _Tail:
+    def __init__(self) -> None:
+        self.pieces: deque[tuple[int, Output]] = deque()  # each with its cursor
+        self.size = _TAIL_OVERHEAD_BYTES
+
+    def add(self, cursor: int, piece: Output) -> None:
+        if (excess := len(piece.data) - TAIL_BYTES) > 0:
+            piece = piece._replace(offset=piece.offset + excess, data=piece.data[excess:])
+        self.pieces.append((cursor, piece))
+        self.size += len(piece.data) + _PIECE_OVERHEAD_BYTES
+        while self.size > 3 * TAIL_BYTES:
+            self.size -= len(self.pieces.popleft()[1].data) + _PIECE_OVERHEAD_BYTES
+
+
+class Diary(Records, Transient):
+    def __init__(self, reactor: Reactor) -> None:
+        Records.__init__(self)
+        Transient.__init__(self)
+        self._reactor = reactor
+        self._database = db.Database("", durable=False)
+        self._clerk = Clerk(reactor, self._database)
+        self._alarm = Alarm(reactor, self.write)
+        self._trouble = ""
+        self._calls: set[tuple[int, int]] = set()  # jobs and profiles
+        # Oldest first. Those of tasks that failed are let go only when no others are left.
+        self._tails: OrderedDict[tuple[int, int], _Tail] = OrderedDict()
+        self._failed_tails: OrderedDict[tuple[int, int], _Tail] = OrderedDict()
+        self._kept_bytes = 0
+        self._cursors = count()
+
+    def submit(self, job: int, token: str, number: int, step: Message, stored: Callable[[str], None]) -> None:
+        noted = step
+        if isinstance(step, o.Define) and Profile(*step.profile).kind != "command":
+            self._calls.add((job, step.number))
+        elif isinstance(step, o.Add) and self._calls:  # Nothing shows a call's arguments.
+            calls = self._calls
+            noted = o.Add([(t[0], t[1], b"", (), t[4]) if (job, t[1]) in calls else t for t in step.tasks])
+        if isinstance(step, o.Open | o.Define | o.Add | o.AddArray | o.Recount):
+            self.statements += step_statements(job, token, number, noted, time.time())
+        super().submit(job, token, number, step, stored)
+
+    def publish(self, job: Job, event: Message) -> None:
+        super().publish(job, event)
+        if isinstance(event, Output) and event.stream <= STDERR:
+            self._keep(event)
+        elif isinstance(event, o.Restarted) and (tail := self._tails.pop((job.id, event.task), None)):
+            self._kept_bytes -= tail.size
+        elif isinstance(event, o.Ended) and job.failed:
+            for result in event.results:
+                if result.task in job.unsuccessful and (tail := self._tails.pop((job.id, result.task), None)):
+                    self._failed_tails[job.id, result.task] = tail
+
+    def _keep(self, piece: Output) -> None:
+        key = piece.job, piece.task
+        if tail := self._tails.pop(key, None):
+            self._kept_bytes -= tail.size
+        tail = self._tails[key] = tail or _Tail()
+        tail.add(next(self._cursors), piece)
+        self._kept_bytes += tail.size
+        while self._kept_bytes > KEPT_OUTPUT_BYTES:
+            oldest = self._tails if len(self._tails) > 100 or not self._failed_tails else self._failed_tails
+            self._kept_bytes -= oldest.popitem(last=False)[1].size
+
+    def tail(self, job: int, task: int, after: int) -> tuple[list[Output], int]:
+        tail = self._tails.get((job, task)) or self._failed_tails.get((job, task))
+        if tail is None:
+            return [], after
+        return [piece for cursor, piece in tail.pieces if cursor > after], tail.pieces[-1][0]
+
+    def commit(self) -> None:
+        super().commit()
+        if self.pending:
+            self._alarm.at(self._reactor.seconds() + WRITE_SECONDS)
+
+    def write(self) -> None:
+        if self.pending:
+            statements = self.take(time.time())
+            self._clerk.do(lambda: self._store(statements))
+
+    def _store(self, statements: list[db.Statement]) -> None:
+        try:
+            if not self._trouble:
+                self._database.commit(statements)
+        except sqlite3.Error as error:
+            self._trouble = f"the dashboard has stopped following the work, which goes on: {error} (see TMPDIR)"
+
+    def read(self, query: Query, done: Done, whole: bool = True) -> None:
+        def unless_behind(database: db.Database) -> Any:
+            if self._trouble:
+                raise JobmeshError(self._trouble)
+            return query(database)
+
+        self.write()
+        self._clerk.read(unless_behind, done)
+
+    def close(self) -> None:
+        self._alarm.cancel()
+        self._trouble = "the controller has stopped"
+        self._clerk.close(wait=False)
