@@ -13,7 +13,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from jobmesh.agent.nursery_handle import NurseryHandle
+from jobmesh.agent.runtime.fork_server_handle import NurseryHandle
 from jobmesh.protocols.addresses import listen_unix
 from jobmesh.protocols.startup import import_twisted, restore_locale
 
@@ -43,7 +43,7 @@ def serve_stdin() -> None:
 
 
 def leave() -> None:
-    if staging := sys.modules.get("jobmesh.agent.staging"):
+    if staging := sys.modules.get("jobmesh.agent.staging.stage"):
         staging.finish_chores()
     os._exit(0)  # The keepers see to the tasks.
 
@@ -82,7 +82,7 @@ def serve(
         leave()
 
     agent: Agent = start_agent(lambda: agent.stop(stopped), elastic=True)
-    from jobmesh.agent.bootstrap import is_own
+    from jobmesh.agent.ssh_bootstrap import is_own
     from jobmesh.protocols.sockets import Acceptor
     from jobmesh.protocols.wire import start_plain
 

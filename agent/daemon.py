@@ -11,13 +11,13 @@ from weakref import WeakSet
 from twisted.logger import Logger
 
 from jobmesh import __version__
-from jobmesh.agent import machine
-from jobmesh.agent.capacity import Capacity
-from jobmesh.agent.core import AgentCore
-from jobmesh.agent.model import Family, Session
-from jobmesh.agent.nursery_handle import NurseryHandle
-from jobmesh.agent.strays import take_census
-from jobmesh.agent.workshop import ProcessWorkshop
+from jobmesh.agent.core.capacity import Capacity
+from jobmesh.agent.core.core import AgentCore
+from jobmesh.agent.core.model import Family, Session
+from jobmesh.agent.resources import machine
+from jobmesh.agent.runtime.fork_server_handle import NurseryHandle
+from jobmesh.agent.runtime.runtime import ProcessWorkshop
+from jobmesh.agent.runtime.stray_processes import take_census
 from jobmesh.protocols.codec import Message
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.link import Link, Listener

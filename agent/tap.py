@@ -9,9 +9,9 @@ from twisted.application.service import Service
 from twisted.internet.defer import Deferred
 from twisted.logger import Logger
 
-from jobmesh.agent import machine
 from jobmesh.agent.daemon import Agent
-from jobmesh.agent.nursery_handle import NurseryHandle
+from jobmesh.agent.resources import machine
+from jobmesh.agent.runtime.fork_server_handle import NurseryHandle
 from jobmesh.protocols import credentials, logind, tls
 from jobmesh.protocols.addresses import (
     AGENT_PORT,

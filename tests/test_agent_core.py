@@ -2,8 +2,8 @@
 
 import pytest
 
-from jobmesh.agent.core import OVERDUE_SECONDS, PAUSE_BYTES
-from jobmesh.agent.model import READER_BEHIND, STAGING
+from jobmesh.agent.core.core import OVERDUE_SECONDS, PAUSE_BYTES
+from jobmesh.agent.core.model import READER_BEHIND, STAGING
 from jobmesh.protocols import messages as m
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.tasks import CANCELLED, EXITED, OUT_OF_MEMORY, STDOUT, TIMED_OUT

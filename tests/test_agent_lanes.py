@@ -2,7 +2,7 @@
 
 import pytest
 
-from jobmesh.agent.dispatcher import MOST_OPENED
+from jobmesh.agent.core.dispatcher import MOST_OPENED
 from jobmesh.protocols import messages as m
 from tests.support.agent_core import Controller, Node, running
 

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from jobmesh import Cluster
-from jobmesh.agent.keeper.bulk import Overflow
+from jobmesh.agent.keeper.bulk_io import Overflow
 from jobmesh.agent.keeper.shell import shell_command
 from jobmesh.cli.grouping import Grouper, overflow_folder
 from jobmesh.protocols.messages import Output

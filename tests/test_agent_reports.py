@@ -2,8 +2,8 @@
 
 import pytest
 
-from jobmesh.agent import reporter
-from jobmesh.agent.core import DOUBT_SECONDS, PAUSE_BYTES
+from jobmesh.agent.core import reporter
+from jobmesh.agent.core.core import DOUBT_SECONDS, PAUSE_BYTES
 from jobmesh.protocols import messages as m
 from jobmesh.protocols.spool import CHUNK_BYTES, Spool
 from jobmesh.protocols.tasks import BROKEN, CANCELLED, EXITED, STDERR, STDOUT

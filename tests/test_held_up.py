@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from jobmesh.agent.core import OVERDUE_SECONDS, PAUSE_BYTES
-from jobmesh.agent.model import STAGING
+from jobmesh.agent.core.core import OVERDUE_SECONDS, PAUSE_BYTES
+from jobmesh.agent.core.model import STAGING
 from jobmesh.protocols import messages as m
 from tests.support.agent_core import running
 from tests.support.processes import jobmesh, start_jobmesh, wait_until

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from jobmesh.agent.core import AgentCore
-from jobmesh.agent.reporter import Reporter
+from jobmesh.agent.core.core import AgentCore
+from jobmesh.agent.core.reporter import Reporter
 from jobmesh.controller import daemon
 from jobmesh.controller.client.client import Client
 from jobmesh.controller.core.node_registry import Roster

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from jobmesh import Cluster, JobmeshError
-from jobmesh.agent import grant
+from jobmesh.agent.resources import slurm_grant
 from jobmesh.controller.nodes.slurm import commands as slurm_commands
 from jobmesh.controller.nodes.slurm.spelling import parse_request
 from jobmesh.protocols.slurm_values import hosts
@@ -60,7 +60,7 @@ def test_allocations_follow_the_work_and_no_key_is_shown(slurm, home):
     shown = slurm.run("scontrol", "write", "batch_script", min(ids), "-").stdout
     shown += slurm.run("scontrol", "show", "job").stdout + slurm.run("ps", "-eww", "-o", "args").stdout
     shown += Path(f"/proc/{started(1)[0][2]}/environ").read_text()
-    assert "jobmesh.agent.allocation" in shown and key.read_text().splitlines()[2] not in shown
+    assert "jobmesh.agent.slurm_job" in shown and key.read_text().splitlines()[2] not in shown
     Path("go").touch()
     assert process.communicate(timeout=60) == ("a\nb\nc\n", "")
     assert list(home.glob("slurm/*")) == []
@@ -71,8 +71,8 @@ def test_no_spare_allocation_is_asked_for_while_one_is_slow_to_join(slurm, tmp_p
         "slow/sitecustomize.py",
         f"""
         import sys, time
-        if "jobmesh.agent.allocation" in " ".join(sys.orig_argv):
-            from jobmesh.agent.core import AgentCore
+        if "jobmesh.agent.slurm_job" in " ".join(sys.orig_argv):
+            from jobmesh.agent.core.core import AgentCore
             open("{tmp_path}/slowed", "a").write("joined\\n")
             AgentCore.engage = lambda *arguments, engage=AgentCore.engage: time.sleep(2.5) or engage(*arguments)
         """,
@@ -234,7 +234,7 @@ def test_host_lists_and_cpu_counts_expand(monkeypatch):
     counts = []
     for host in ("n01", "n02", "n03", "n07", "n04"):
         monkeypatch.setenv("SLURMD_NODENAME", host)
-        counts.append(grant.cpus())
+        counts.append(slurm_grant.cpus())
     assert counts == [2, 2, 2, 1, None]
 
 

@@ -43,7 +43,7 @@ def test_the_bundle_is_sent_once_and_again_when_it_is_damaged(sshd, tmp_path):
     stale.parent.mkdir(0o700, parents=True)
     stale.mkdir()
     os.utime(stale, (0, 0))
-    victim = tmp_path / "cache/jobmesh" / bundle().digest / "jobmesh/agent/core.py"
+    victim = tmp_path / "cache/jobmesh" / bundle().digest / "jobmesh/agent/core/core.py"
 
     def run():
         assert jobmesh("run", "-S", "host1", "echo", ":::", "x").stdout == "x\n"

@@ -15,12 +15,12 @@ import os
 import select
 from time import monotonic
 
-from jobmesh.agent.keeper import linux, marks, processes
+from jobmesh.agent.keeper import linux, process_marks, processes
 from jobmesh.agent.keeper.frames import FrameReader, frame, take_ticket
-from jobmesh.agent.keeper.holds import Holds
 from jobmesh.agent.keeper.launch import Launcher, LaunchError, why_unstartable
+from jobmesh.agent.keeper.output_guard import LOOK_AGAIN_SECONDS, Guard
 from jobmesh.agent.keeper.pipes import READ_BYTES, Pipes
-from jobmesh.agent.keeper.product import LOOK_AGAIN_SECONDS, Guard
+from jobmesh.agent.keeper.reader_waits import Holds
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ class Task:
 class Keeper:
     def __init__(self, control: int, tickets: int, on_duty: int, passed: list[int]) -> None:
         linux.become_subreaper(b"jobmesh-keeper")
-        marks.take_over()
+        process_marks.take_over()
         self._control, self._on_duty, self._passed = control, on_duty, passed
         self._tickets = _socket.socket(fileno=tickets)
         self._exits = linux.child_exits()
@@ -333,7 +333,7 @@ class Keeper:
         task.pipes.close(keep_outputs=self._retired)
         if self._retired:
             self._leftover_pipes = list(task.pipes.outputs)
-            marks.let_go()
+            process_marks.let_go()
             os.close(self._on_duty)
         self._outbox += frame(
             "ended",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import select
 
-from jobmesh.agent.keeper.bulk import PIPE_BYTES, Bypass, Overflow, widen
+from jobmesh.agent.keeper.bulk_io import PIPE_BYTES, Bypass, Overflow, widen
 from jobmesh.agent.keeper.frames import frame
 from jobmesh.agent.keeper.launch import LaunchError
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jobmesh.agent.worker import logs
-from jobmesh.agent.worker.parcels import Parcels
+from jobmesh.agent.worker.unpacking import Parcels
 from jobmesh.protocols.calls import main_globals, rebuild
 from jobmesh.protocols.calls.pickler import Overflow, Pickler
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from jobmesh.agent.worker import logs
 from jobmesh.agent.worker.modules import Finder
-from jobmesh.agent.worker.parcels import Parcels
 from jobmesh.agent.worker.script import Script
+from jobmesh.agent.worker.unpacking import Parcels
 from jobmesh.protocols.calls import rebuild
 from jobmesh.protocols.calls.script_state import ScriptState
 

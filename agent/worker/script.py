@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from jobmesh.agent.worker import imported
-from jobmesh.agent.worker.parcels import Parcels
+from jobmesh.agent.worker.unpacking import Parcels
 from jobmesh.agent.worker.variables import Copy, Variable
 from jobmesh.protocols.calls import rebuild
 from jobmesh.protocols.calls.script_state import ABSENT, MAIN, SCOPE, Key, ScriptState, Version

@@ -15,7 +15,7 @@ from jobmesh.agent.keeper.frames import FrameReader, frame, take_ticket
 from jobmesh.agent.worker import logs, outcomes
 from jobmesh.agent.worker.loader import Loader
 from jobmesh.agent.worker.modules import Finder
-from jobmesh.agent.worker.parcels import Parcels
+from jobmesh.agent.worker.unpacking import Parcels
 from jobmesh.agent.worker.usage import Usage
 from jobmesh.protocols import calls
 from jobmesh.protocols.calls import ATOMS, BASE, ELASTIC, END, LENGTH_BYTES, TASK, TRAY_BYTES, TRAY_HEAD_BYTES, rebuild

@@ -1,7 +1,7 @@
 """Long live output of tasks on this machine, which comes through a pipe from the keeper and not by the controller.
 
 A task's stdout then has three parts: events, what the pipe brings, and events again once the task has ended.
-This puts them in order, as if all had come as events. `agent/keeper/bulk.py` is the other half.
+This puts them in order, as if all had come as events. `agent/keeper/bulk_io.py` is the other half.
 """
 
 import os

@@ -7,7 +7,8 @@ import resource
 import time
 from collections import deque
 
-from jobmesh.agent import daemon, machine
+from jobmesh.agent import daemon
+from jobmesh.agent.resources import machine
 from jobmesh.controller import daemon as service
 from jobmesh.controller.client import client
 from jobmesh.controller.core.model import Node

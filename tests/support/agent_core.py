@@ -1,7 +1,7 @@
 """The agent's core alone. A test speaks for its controllers and its runners, and sets its clock."""
 
-from jobmesh.agent.capacity import Capacity
-from jobmesh.agent.core import AgentCore
+from jobmesh.agent.core.capacity import Capacity
+from jobmesh.agent.core.core import AgentCore
 from jobmesh.protocols import messages as m
 from jobmesh.protocols.tasks import EXITED, STDOUT, Profile
 

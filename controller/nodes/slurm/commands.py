@@ -87,7 +87,7 @@ class Slurm:
 
     def submit(self) -> str:
         """Returns the job's id."""
-        command = [self._request.python or sys.executable, *module_command("jobmesh.agent.allocation")[1:]]
+        command = [self._request.python or sys.executable, *module_command("jobmesh.agent.slurm_job")[1:]]
         ours = ["--parsable", "--nodes=1", "--ntasks=1", "--no-requeue", f"--job-name={self._name}"]
         ours += [f"--chdir={self._folder}", "--output=%j.log", "--error=%j.log"]
         script = f"#!/bin/sh\nexec {shlex.join([*command, self._folder])}\n"

@@ -55,7 +55,7 @@ class Bundle:
                 digest.update(b"%s\0%d\0" % (os.fsencode(prefix + name), len(source)))
                 digest.update(source)
         self.digest = f"{jobmesh.__version__}-{digest.hexdigest()[:24]}"
-        self.bootstrap = self._sources["jobmesh/agent/bootstrap.py"]
+        self.bootstrap = self._sources["jobmesh/agent/ssh_bootstrap.py"]
 
     def archive(self) -> bytes:
         """Slow the first time: call it off the reactor."""

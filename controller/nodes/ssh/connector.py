@@ -1,6 +1,6 @@
 """Nodes that are reached with the system's ssh: one connection to each, and nothing to install there.
 
-`agent/bootstrap.py` is the other half. The agent that it starts outlives the connection, and a later login
+`agent/ssh_bootstrap.py` is the other half. The agent that it starts outlives the connection, and a later login
 finds it again by a key made from this controller's identity.
 """
 

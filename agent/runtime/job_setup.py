@@ -5,15 +5,15 @@ import shlex
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from jobmesh.agent.keepers import KeeperHandle
-from jobmesh.agent.model import Attempt, Family
-from jobmesh.agent.surroundings import base_environment, directory
+from jobmesh.agent.core.model import Attempt, Family
+from jobmesh.agent.runtime.environment import base_environment, directory
+from jobmesh.agent.runtime.keeper_pool import KeeperHandle
 from jobmesh.protocols.calls import SET_UP_FAILED
 from jobmesh.protocols.messages import Chatter
 from jobmesh.protocols.tasks import NOTES, STDERR, STDOUT
 
 if TYPE_CHECKING:
-    from jobmesh.agent.workshop import ProcessWorkshop
+    from jobmesh.agent.runtime.runtime import ProcessWorkshop
 
 SHOWN_BYTES = 4096  # of its stderr, if it fails
 _SHELLS_OWN = (b"_", b"SHLVL", b"PWD", b"OLDPWD")

@@ -8,9 +8,9 @@ from typing import TypeVar
 from twisted.internet.defer import Deferred
 from twisted.logger import Logger
 
-from jobmesh.agent.claims import Claim, remove_empty
-from jobmesh.agent.job_files import JobFiles
-from jobmesh.agent.receipts import SentOutput
+from jobmesh.agent.runtime.blob_files import JobFiles
+from jobmesh.agent.staging.claims import Claim, remove_empty
+from jobmesh.agent.staging.receipts import SentOutput
 from jobmesh.protocols.reactors import Reactor
 
 TIDY_SECONDS = 0.25  # that the reactor waits for a job's last clean-up, so that a run seldom ends before it

@@ -6,8 +6,8 @@ import shutil
 import sys
 from weakref import WeakKeyDictionary
 
-from jobmesh.agent import spare_code
-from jobmesh.agent.model import Attempt, Family, Lane
+from jobmesh.agent import bundle_copy
+from jobmesh.agent.core.model import Attempt, Family, Lane
 from jobmesh.protocols.gpus import gpu_variable
 
 search_paths: "WeakKeyDictionary[Family, bytes]" = WeakKeyDictionary()  # each one's PATH, after its set-up
@@ -71,7 +71,7 @@ def fill_blanks(text: bytes, attempt: Attempt, lane: Lane, blob_folder: bytes) -
         elif name == b"PYTHON":
             pieces[index] = _python_on(search_paths[lane.family])
         elif name == b"IMPORTS":
-            pieces[index] = os.fsencode(":".join(filter(os.path.isabs, spare_code.import_path())))
+            pieces[index] = os.fsencode(":".join(filter(os.path.isabs, bundle_copy.import_path())))
         else:
             pieces[index] = b"%s/%d" % (blob_folder, int(name))
     return b"".join(pieces)

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from twisted.python.failure import Failure
 
-from jobmesh.agent import spare_code
-from jobmesh.agent.keepers import Channel, KeeperHandle
-from jobmesh.agent.model import NEVER, Family, Lane, Session
-from jobmesh.agent.stand_in_folder import StandInFolder
-from jobmesh.agent.surroundings import directory, lane_environment
+from jobmesh.agent import bundle_copy
+from jobmesh.agent.core.model import NEVER, Family, Lane, Session
+from jobmesh.agent.runtime.environment import directory, lane_environment
+from jobmesh.agent.runtime.fallback_directory import StandInFolder
+from jobmesh.agent.runtime.keeper_pool import Channel, KeeperHandle
 from jobmesh.protocols import calls
 from jobmesh.protocols.messages import Chatter
 from jobmesh.protocols.reactors import Alarm
@@ -23,7 +23,7 @@ from jobmesh.protocols.tasks import NOTES, STDERR, STDOUT
 from jobmesh.protocols.wire import Wire
 
 if TYPE_CHECKING:
-    from jobmesh.agent.workshop import ProcessWorkshop
+    from jobmesh.agent.runtime.runtime import ProcessWorkshop
 
 ROUND_SECONDS = 2 * calls.CHUNK_BUDGET_SECONDS
 IDLE_PER_SLOT = 2
@@ -218,7 +218,7 @@ def _boot() -> bytes:
     origins = [getattr(importlib.util.find_spec(name), "origin", "") for name in ("jobmesh", "cloudpickle")]
     roots = [os.path.dirname(os.path.dirname(origin)) for origin in origins]
     return (
-        f"{spare_code.preamble()}import sys; own = [p for p in sys.path if p]; roots = {roots!a}; "
+        f"{bundle_copy.preamble()}import sys; own = [p for p in sys.path if p]; roots = {roots!a}; "
         "sys.path[:] = roots; import jobmesh; sys.path[:] = own + [p for p in roots if p not in own]; "
         "from jobmesh.agent.worker.serving import main; main()"
     ).encode()

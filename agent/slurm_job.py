@@ -10,8 +10,8 @@ import sys
 import time
 from typing import TYPE_CHECKING, NoReturn
 
-from jobmesh.agent import grant
 from jobmesh.agent.child import leave, start_agent
+from jobmesh.agent.resources import slurm_grant
 from jobmesh.protocols.addresses import CONTROLLER_PORT, parse_address
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.gpus import GPU_VARIABLES
@@ -41,7 +41,7 @@ def main() -> None:
         agent.stop(leave)
 
     lifetime = None if seconds is None else seconds - LAST_SECONDS
-    agent = start_agent(stop, name=f"{host}-{job}", slots=grant.cpus(), elastic=True, lifetime=lifetime)
+    agent = start_agent(stop, name=f"{host}-{job}", slots=slurm_grant.cpus(), elastic=True, lifetime=lifetime)
     try:
         _join(agent, folder)
     except JobmeshError as error:

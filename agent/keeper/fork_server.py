@@ -16,7 +16,7 @@ import select
 import sys
 import time
 
-from jobmesh.agent.keeper import linux, marks, processes
+from jobmesh.agent.keeper import linux, process_marks, processes
 from jobmesh.agent.keeper.keeper import Keeper
 
 FAREWELL_SECONDS = 2.0
@@ -27,7 +27,7 @@ _LOWEST_KEPT = 10  # clear of the numbers that a task's descriptors get
 class Nursery:
     def __init__(self, requests: _socket.socket) -> None:
         linux.become_subreaper(b"jobmesh-nursery")
-        marks.take_over()
+        process_marks.take_over()
         self._requests = requests
         self._exits = linux.child_exits()
         # Each keeper holds the write end for as long as it answers for a task.

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterable
 
-from jobmesh.agent.model import Attempt, Session, Stream
+from jobmesh.agent.core.model import Attempt, Session, Stream
 from jobmesh.protocols.codec import BATCH_RESULTS, Message
 from jobmesh.protocols.messages import AttemptKey, EndedRow, Output, Report
 

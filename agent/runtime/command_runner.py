@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING, Any
 
 from twisted.internet.defer import Deferred, succeed
 
-from jobmesh.agent import gpu_limits
+from jobmesh.agent.core.model import NEVER, READER_BEHIND, STAGING, Attempt, Family, Lane
 from jobmesh.agent.keeper.launch import why_unstartable
-from jobmesh.agent.model import NEVER, READER_BEHIND, STAGING, Attempt, Family, Lane
-from jobmesh.agent.programs import with_programs
-from jobmesh.agent.surroundings import directory, fill_blanks, lane_environment
+from jobmesh.agent.resources import gpu_limits
+from jobmesh.agent.runtime.environment import directory, fill_blanks, lane_environment
+from jobmesh.agent.runtime.job_programs import with_programs
 from jobmesh.protocols.presence import kernel_id
 from jobmesh.protocols.staging import Staging
 from jobmesh.protocols.tasks import BROKEN, EXITED, NOTES, OUT_OF_MEMORY, STDERR, Command
 
 if TYPE_CHECKING:
-    from jobmesh.agent.staging import Ending, Stage
-    from jobmesh.agent.workshop import ProcessWorkshop
+    from jobmesh.agent.runtime.runtime import ProcessWorkshop
+    from jobmesh.agent.staging.stage import Ending, Stage
 
 _KEEPER_LOST = "the process that kept it was killed, or could not be started"
 
@@ -122,7 +122,7 @@ class CommandRunner:
         return not self._is_at_home(staging, cwd) and bool(staging.inputs or cwd != self._shared.made_cwd)
 
     def _begin_stage(self, attempt: Attempt, command: Command) -> None:
-        from jobmesh.agent.staging import Ending, Stage
+        from jobmesh.agent.staging.stage import Ending, Stage
 
         staging, cwd = Staging(*command.staging or ()), self._cwd(attempt, command)
 
@@ -246,7 +246,7 @@ class CommandRunner:
         self, now: float, outcome: str, code: int, seconds: float, cpu_seconds: float, peak: int, reason: str
     ) -> None:
         if self._staged_command is not None:
-            from jobmesh.agent.staging import Ending
+            from jobmesh.agent.staging.stage import Ending
 
             command, self._staged_command = self._staged_command, None
             self._core.held(self._lane, STAGING, True, now)

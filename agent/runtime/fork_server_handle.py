@@ -5,8 +5,8 @@ import socket
 import subprocess
 from collections.abc import Sequence
 
-from jobmesh.agent import spare_code
-from jobmesh.agent.keeper import marks
+from jobmesh.agent import bundle_copy
+from jobmesh.agent.keeper import process_marks
 from jobmesh.protocols.startup import module_command
 
 
@@ -14,15 +14,15 @@ class NurseryHandle:
     def __init__(self) -> None:
         self._replaced = False
         self._folders: set[str] = set()
-        marks.mark_agent()
+        process_marks.mark_agent()
         self._start()
 
     def _start(self) -> None:
         self._requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        *command, code = module_command("jobmesh.agent.keeper.nursery", "-I", "-S")
+        *command, code = module_command("jobmesh.agent.keeper.fork_server", "-I", "-S")
         with theirs:
             self._process = subprocess.Popen(
-                [*command, spare_code.preamble() + code],
+                [*command, bundle_copy.preamble() + code],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,

@@ -5,13 +5,13 @@ import signal
 import struct
 from typing import TYPE_CHECKING, Any
 
-from jobmesh.agent.model import NEVER, Attempt, Lane
-from jobmesh.agent.workers import Death
+from jobmesh.agent.core.model import NEVER, Attempt, Lane
+from jobmesh.agent.runtime.worker_pool import Death
 from jobmesh.protocols.calls import INITIALIZER_FAILED, TRAY_BYTES, TRAY_HEAD_BYTES, YIELDED
 from jobmesh.protocols.tasks import EXITED, OUT_OF_MEMORY, UNFIT, VALUE
 
 if TYPE_CHECKING:
-    from jobmesh.agent.workshop import ProcessWorkshop
+    from jobmesh.agent.runtime.runtime import ProcessWorkshop
 
 
 class CallRunner:

@@ -4,7 +4,7 @@ import os
 import signal
 import time
 
-from jobmesh.agent.keeper import marks, processes
+from jobmesh.agent.keeper import process_marks, processes
 from jobmesh.protocols.census import Census
 from jobmesh.protocols.presence import kernel_id
 
@@ -16,12 +16,12 @@ _killed: set[int] = set()  # and not yet gone, so that none is waited for twice
 def take_census() -> Census | None:
     """Ends all strays, and says which agents still have a process here. None if processes cannot be marked."""
     taken_at = time.monotonic()
-    own = marks.mark_of(os.getpid())
+    own = process_marks.mark_of(os.getpid())
     if own is None:
         return None
-    tags = {marks.tag_of(mark) for mark in end_strays().values()}
+    tags = {process_marks.tag_of(mark) for mark in end_strays().values()}
     place = f"{kernel_id().decode()} {os.stat('/proc/self/ns/pid').st_ino} {os.getuid()}"
-    return Census(place, marks.tag_of(own), taken_at, sorted(tags))
+    return Census(place, process_marks.tag_of(own), taken_at, sorted(tags))
 
 
 def end_strays() -> dict[int, int]:
@@ -52,7 +52,7 @@ def _marked_processes() -> dict[int, int]:
             break
         seen |= fresh
         for pid in map(int, fresh):
-            if (mark := marks.mark_of(pid)) and not processes.has_ended(pid):
+            if (mark := process_marks.mark_of(pid)) and not processes.has_ended(pid):
                 marked[pid] = mark
     return marked
 
@@ -62,7 +62,7 @@ def _strays(marked: dict[int, int]) -> list[int]:
     unowned = {mark for mark in set(marked.values()) if not _has_owner(mark)}
     strays: list[int] = []
     for mark in unowned:
-        roots = [pid for pid in marked if marked[pid] == mark and pid != marks.owner_of(mark)]
+        roots = [pid for pid in marked if marked[pid] == mark and pid != process_marks.owner_of(mark)]
         tree = dict.fromkeys(pid for root in roots for pid in (root, *processes.descendants(root)))
         if os.getpid() not in tree:  # Or else the user goes on working in it, and has started this agent there.
             strays += [pid for pid in tree if processes.may_signal(pid) and not processes.has_ended(pid)]
@@ -70,5 +70,5 @@ def _strays(marked: dict[int, int]) -> list[int]:
 
 
 def _has_owner(mark: int) -> bool:
-    owner = marks.owner_of(mark)
-    return not processes.is_exiting(owner) and marks.mark_of(owner) in (mark, marks.without_tag(mark))
+    owner = process_marks.owner_of(mark)
+    return not processes.is_exiting(owner) and process_marks.mark_of(owner) in (mark, process_marks.without_tag(mark))

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 
-from jobmesh.agent.capacity import Capacity
-from jobmesh.agent.model import Session
+from jobmesh.agent.core.capacity import Capacity
+from jobmesh.agent.core.model import Session
 
 
 def validate(sessions: Collection[Session], capacity: Capacity) -> None:

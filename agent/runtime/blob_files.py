@@ -9,7 +9,7 @@ from typing import Any
 
 from twisted.internet.defer import Deferred, succeed
 
-from jobmesh.agent.job_folders import JobFolders
+from jobmesh.agent.runtime.job_folders import JobFolders
 from jobmesh.protocols.messages import BlobData, Fetch
 from jobmesh.protocols.spool import held_path, memory_file, temporary_file, write_at
 

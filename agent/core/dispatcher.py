@@ -6,8 +6,8 @@ They are taken back as soon as a slot stands idle, or another session wants its 
 
 from collections.abc import Callable, Collection
 
-from jobmesh.agent.capacity import Capacity
-from jobmesh.agent.model import Attempt, Lane, Session, Workshop
+from jobmesh.agent.core.capacity import Capacity
+from jobmesh.agent.core.model import Attempt, Lane, Session, Workshop
 
 QUEUED_SECONDS = 0.03  # of work, behind each running task
 MOST_QUEUED = 1024

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from twisted.internet.defer import CancelledError, Deferred
 from twisted.logger import Logger
 
-from jobmesh.agent.claims import Claim, Stamp, listing, remove_empty
-from jobmesh.agent.leftovers import Leftovers, off_reactor, paths, threads, wake
-from jobmesh.agent.model import Attempt, Lane
-from jobmesh.agent.receipts import SentOutput
+from jobmesh.agent.core.model import Attempt, Lane
+from jobmesh.agent.staging.claims import Claim, Stamp, listing, remove_empty
+from jobmesh.agent.staging.leftovers import Leftovers, off_reactor, paths, threads, wake
+from jobmesh.agent.staging.receipts import SentOutput
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.parcels import Item, Parcel, Receiver, describe, is_there, survey
 from jobmesh.protocols.presence import kernel_id
@@ -23,7 +23,7 @@ from jobmesh.protocols.staging import CALLERS, NODES, PERHAPS_CALLERS, Anchor, S
 from jobmesh.protocols.tasks import BROKEN, CANCELLED, EXITED, FILES
 
 if TYPE_CHECKING:
-    from jobmesh.agent.workshop import ProcessWorkshop
+    from jobmesh.agent.runtime.runtime import ProcessWorkshop
 
 RECEIPT_SECONDS = 10.0  # that a task waits for an earlier one's output to leave its path
 _T = TypeVar("_T")

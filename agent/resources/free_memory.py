@@ -4,13 +4,13 @@ import os
 from typing import TYPE_CHECKING
 from weakref import WeakSet
 
-from jobmesh.agent.model import Attempt, Family
+from jobmesh.agent.core.model import Attempt, Family
 from jobmesh.protocols.messages import Chatter
 from jobmesh.protocols.reactors import Alarm
 from jobmesh.protocols.tasks import OUT_OF_MEMORY, STDERR
 
 if TYPE_CHECKING:
-    from jobmesh.agent.workshop import ProcessWorkshop
+    from jobmesh.agent.runtime.runtime import ProcessWorkshop
 
 LOOK_SECONDS = 0.25
 

@@ -4,7 +4,7 @@ import math
 import os
 import re
 
-from jobmesh.agent import grant
+from jobmesh.agent.resources import slurm_grant
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.gpus import gpu_variable
 
@@ -37,13 +37,15 @@ def usable_cpus() -> int:
         )
     ]
     limits = [math.ceil(int(quota) / int(period)) for quota, period in quotas if quota.isdigit()]
-    return min([len(os.sched_getaffinity(0)), *limits, *filter(None, [grant.cpus()])])
+    return min([len(os.sched_getaffinity(0)), *limits, *filter(None, [slurm_grant.cpus()])])
 
 
 def usable_memory() -> int:
     limits = _cgroup_values("", "memory.max") + _cgroup_values("memory", "memory.limit_in_bytes")
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min([grant.memory() or installed, installed, *(int(words[0]) for words in limits if words[0].isdigit())])
+    return min(
+        [slurm_grant.memory() or installed, installed, *(int(words[0]) for words in limits if words[0].isdigit())]
+    )
 
 
 def gpu_ids() -> list[str]:

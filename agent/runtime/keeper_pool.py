@@ -7,10 +7,10 @@ from typing import Any
 
 from twisted.python.failure import Failure
 
+from jobmesh.agent.core.model import NEVER, Lane
 from jobmesh.agent.keeper.frames import TICKET_BYTES, FrameReader, frame
-from jobmesh.agent.model import NEVER, Lane
-from jobmesh.agent.nursery_handle import NurseryHandle
-from jobmesh.agent.strays import end_strays
+from jobmesh.agent.runtime.fork_server_handle import NurseryHandle
+from jobmesh.agent.runtime.stray_processes import end_strays
 from jobmesh.protocols.reactors import Alarm, Reactor
 from jobmesh.protocols.tasks import STDERR
 from jobmesh.protocols.wire import Wire

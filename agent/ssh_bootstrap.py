@@ -172,12 +172,12 @@ def _become_agent(listener: socket.socket, folder: str) -> None:
     except OSError:
         pass  # A full disk, or one without locks, is no reason not to run.
     sys.path[:0] = [folder, os.path.join(folder, LIBRARIES)]
-    from jobmesh.agent import spare_code
+    from jobmesh.agent import bundle_copy
     from jobmesh.agent.child import serve
 
     def ready() -> None:
         with open(os.path.join(folder, _ARCHIVE), "rb") as file:  # Not before: a bundle with holes is to be replaced.
-            spare_code.keep(folder, file.read())
+            bundle_copy.keep(folder, file.read())
         _silence(2, into=log)
 
     serve(listener, on_ready=ready)

@@ -10,10 +10,10 @@ sent. So it always ends before the controller's patience does, however the link 
 from collections import deque
 from collections.abc import Callable, Iterable
 
-from jobmesh.agent.capacity import Capacity
-from jobmesh.agent.dispatcher import Dispatcher
-from jobmesh.agent.model import BACKED_UP, NEVER, SUSPENDED, Attempt, Family, Lane, Peer, Session, Stream, Workshop
-from jobmesh.agent.reporter import Reporter
+from jobmesh.agent.core.capacity import Capacity
+from jobmesh.agent.core.dispatcher import Dispatcher
+from jobmesh.agent.core.model import BACKED_UP, NEVER, SUSPENDED, Attempt, Family, Lane, Peer, Session, Stream, Workshop
+from jobmesh.agent.core.reporter import Reporter
 from jobmesh.protocols import messages as m
 from jobmesh.protocols.codec import Message
 from jobmesh.protocols.errors import JobmeshError
@@ -333,7 +333,7 @@ class AgentCore:
 
     def validate(self) -> None:
         """Raises AssertionError unless its counts agree with its attempts. Call it after `flush`."""
-        from jobmesh.agent.validation import validate
+        from jobmesh.agent.core.invariants import validate
 
         assert list(self._reporters) == list(self.sessions.values())
         validate(self.sessions.values(), self._capacity)

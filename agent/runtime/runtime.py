@@ -3,21 +3,21 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from jobmesh.agent import gpu_limits
-from jobmesh.agent.broken_runner import BrokenRunner
-from jobmesh.agent.calls import CallRunner
-from jobmesh.agent.commands import CommandRunner
-from jobmesh.agent.core import AgentCore
-from jobmesh.agent.free_memory import FreeMemory
-from jobmesh.agent.job_files import JobFiles
-from jobmesh.agent.job_folders import JobFolders
+from jobmesh.agent.core.core import AgentCore
+from jobmesh.agent.core.model import Attempt, Family, Lane, Runner, Session
 from jobmesh.agent.keeper.launch import why_unstartable
-from jobmesh.agent.keepers import KeeperPool, Naps
-from jobmesh.agent.model import Attempt, Family, Lane, Runner, Session
-from jobmesh.agent.nursery_handle import NurseryHandle
-from jobmesh.agent.set_up import SetUp
-from jobmesh.agent.surroundings import base_environment, limit_threads, search_paths
-from jobmesh.agent.workers import WorkerPool
+from jobmesh.agent.resources import gpu_limits
+from jobmesh.agent.resources.free_memory import FreeMemory
+from jobmesh.agent.runtime.blob_files import JobFiles
+from jobmesh.agent.runtime.broken_runner import BrokenRunner
+from jobmesh.agent.runtime.call_runner import CallRunner
+from jobmesh.agent.runtime.command_runner import CommandRunner
+from jobmesh.agent.runtime.environment import base_environment, limit_threads, search_paths
+from jobmesh.agent.runtime.fork_server_handle import NurseryHandle
+from jobmesh.agent.runtime.job_folders import JobFolders
+from jobmesh.agent.runtime.job_setup import SetUp
+from jobmesh.agent.runtime.keeper_pool import KeeperPool, Naps
+from jobmesh.agent.runtime.worker_pool import WorkerPool
 from jobmesh.protocols.codec import Message
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import BlobData, NoBlob, Release

@@ -9,7 +9,7 @@ import os
 
 from twisted.internet.defer import Deferred
 
-from jobmesh.agent.claims import Claim, Stamp, listing
+from jobmesh.agent.staging.claims import Claim, Stamp, listing
 from jobmesh.protocols.parcels import marker_name
 
 

@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING, Any
 
-from jobmesh.agent.model import Lane
+from jobmesh.agent.core.model import Lane
 from jobmesh.protocols.tasks import BROKEN
 
 if TYPE_CHECKING:
-    from jobmesh.agent.workshop import ProcessWorkshop
+    from jobmesh.agent.runtime.runtime import ProcessWorkshop
 
 
 class BrokenRunner:

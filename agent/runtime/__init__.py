@@ -1,0 +1,1 @@
+"""Gives the core real processes and files."""

@@ -1,0 +1,1 @@
+"""Brings a task's input files to this node, and its output files back."""
