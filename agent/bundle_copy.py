@@ -5,7 +5,7 @@ Imports still try the cache first, since that has the compiled code.
 
 import sys
 
-from jobmesh.protocols.spool import held_path, memory_file, write_at
+from jobmesh.protocols.files.spool import held_path, memory_file, write_at
 
 # It is text because a process must run it before it can import anything of ours.
 _FINDER = """\

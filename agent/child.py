@@ -14,12 +14,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from jobmesh.agent.runtime.fork_server_handle import NurseryHandle
-from jobmesh.protocols.addresses import listen_unix
-from jobmesh.protocols.startup import import_twisted, restore_locale
+from jobmesh.protocols.net.addresses import listen_unix
+from jobmesh.protocols.system.startup import import_twisted, restore_locale
 
 if TYPE_CHECKING:
     from jobmesh.agent.daemon import Agent
-    from jobmesh.protocols.link import Link
+    from jobmesh.protocols.net.link import Link
 
 FIRST_LINK_SECONDS = 30.0
 
@@ -34,7 +34,7 @@ def main() -> None:
 
 def serve_stdin() -> None:
     agent: Agent = start_agent(lambda: agent.stop(leave), elastic=True)
-    from jobmesh.protocols.wire import start_plain
+    from jobmesh.protocols.net.transport import start_plain
 
     link = agent.new_link()
     link.on_end.append(lambda _: leave())
@@ -57,7 +57,7 @@ def start_agent(on_signal: Callable[[], object], **settings: object) -> "Agent":
     from twisted.logger import LogLevel, formatEventAsClassicLogText, globalLogBeginner
 
     from jobmesh.agent.daemon import Agent
-    from jobmesh.protocols.reactors import private_reactor
+    from jobmesh.protocols.net.reactors import private_reactor
 
     def log(event: dict[str, object]) -> None:
         if event["log_level"] in (LogLevel.error, LogLevel.critical):
@@ -83,8 +83,8 @@ def serve(
 
     agent: Agent = start_agent(lambda: agent.stop(stopped), elastic=True)
     from jobmesh.agent.ssh_bootstrap import is_own
-    from jobmesh.protocols.sockets import Acceptor
-    from jobmesh.protocols.wire import start_plain
+    from jobmesh.protocols.net.sockets import Acceptor
+    from jobmesh.protocols.net.transport import start_plain
 
     links: set[Link] = set()
 

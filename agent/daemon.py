@@ -18,14 +18,14 @@ from jobmesh.agent.resources import machine
 from jobmesh.agent.runtime.fork_server_handle import NurseryHandle
 from jobmesh.agent.runtime.runtime import ProcessWorkshop
 from jobmesh.agent.runtime.stray_processes import take_census
-from jobmesh.protocols.codec import Message
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.link import Link, Listener
-from jobmesh.protocols.messages import Chatter, Dismiss, Engage, Facts
-from jobmesh.protocols.reactors import Alarm, Reactor
-from jobmesh.protocols.startup import python_tag
-from jobmesh.protocols.tasks import STDERR
-from jobmesh.protocols.wire import LAST_WORD_BYTES
+from jobmesh.protocols.messages.agent_messages import Chatter, Dismiss, Engage, Facts
+from jobmesh.protocols.messages.codec import Message
+from jobmesh.protocols.messages.tasks import STDERR
+from jobmesh.protocols.net.link import Link, Listener
+from jobmesh.protocols.net.reactors import Alarm, Reactor
+from jobmesh.protocols.net.transport import LAST_WORD_BYTES
+from jobmesh.protocols.system.startup import python_tag
 
 STOP_SECONDS = 3.0  # for handing in results before an orderly exit
 LANES_SHARE_OF_DESCRIPTORS = 0.75  # The rest is for links, spools and staging.

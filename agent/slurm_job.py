@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, NoReturn
 
 from jobmesh.agent.child import leave, start_agent
 from jobmesh.agent.resources import slurm_grant
-from jobmesh.protocols.addresses import CONTROLLER_PORT, parse_address
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.gpus import GPU_VARIABLES
-from jobmesh.protocols.startup import import_twisted
+from jobmesh.protocols.net.addresses import CONTROLLER_PORT, parse_address
+from jobmesh.protocols.system.gpus import GPU_VARIABLES
+from jobmesh.protocols.system.startup import import_twisted
 
 if TYPE_CHECKING:
     from jobmesh.agent.daemon import Agent
-    from jobmesh.protocols.link import Link
+    from jobmesh.protocols.net.link import Link
 
 JOIN_SECONDS = 30.0
 LAST_SECONDS = 5.0  # of the allocation, which no task's time limit may count on
@@ -69,8 +69,8 @@ def _has_outlasted(agent: "Agent", began: float, seconds: float) -> bool:
 
 
 def _join(agent: "Agent", folder: str) -> None:
-    from jobmesh.protocols import credentials, tls
-    from jobmesh.protocols.sockets import Backoff
+    from jobmesh.protocols.net import credentials, tls
+    from jobmesh.protocols.net.sockets import Backoff
 
     dialler = tls.Dialler(agent.reactor, credentials.load(os.path.join(folder, "agent.pem"), "agent"))
     address = ""

@@ -153,7 +153,7 @@ def _kills_at_logout(folder: str) -> bool:
 
     try:
         # Not imported, or an agent that is forked later would keep parts of a bundle with holes.
-        return bool(runpy.run_path(os.path.join(folder, "jobmesh/protocols/logind.py"))["kills_at_logout"]())
+        return bool(runpy.run_path(os.path.join(folder, "jobmesh/protocols/system/logind.py"))["kills_at_logout"]())
     except OSError:
         return False
 

@@ -12,8 +12,9 @@ from twisted.logger import Logger
 from jobmesh.agent.daemon import Agent
 from jobmesh.agent.resources import machine
 from jobmesh.agent.runtime.fork_server_handle import NurseryHandle
-from jobmesh.protocols import credentials, logind, tls
-from jobmesh.protocols.addresses import (
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.net import credentials, tls
+from jobmesh.protocols.net.addresses import (
     AGENT_PORT,
     CONTROLLER_PORT,
     Address,
@@ -22,11 +23,11 @@ from jobmesh.protocols.addresses import (
     parse_address,
     parse_listen,
 )
-from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.link import Link
-from jobmesh.protocols.sockets import Acceptor, Backoff
-from jobmesh.protocols.startup import restore_locale
-from jobmesh.protocols.twistd import PluginOptions, host_reactor, refuse
+from jobmesh.protocols.net.link import Link
+from jobmesh.protocols.net.sockets import Acceptor, Backoff
+from jobmesh.protocols.system import logind
+from jobmesh.protocols.system.startup import restore_locale
+from jobmesh.protocols.system.twistd import PluginOptions, host_reactor, refuse
 
 PB_ALPN = b"jobmesh-pb"
 _log = Logger(namespace="jobmesh.agent")

@@ -16,8 +16,8 @@ from statistics import median
 
 from benchmarks.common import ROOT, agent, in_rotation, print_table, spread, timed, workplace
 from jobmesh.controller.client import embed
-from jobmesh.protocols import orders
-from jobmesh.protocols.tasks import Command, JobSpec, Profile
+from jobmesh.protocols.messages import client_messages
+from jobmesh.protocols.messages.tasks import Command, JobSpec, Profile
 
 LENGTHS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
 SECONDS_PER_POINT = 4
@@ -33,10 +33,10 @@ def run(nodes, lengths):
             job.add(number, profile, Command([b"/bin/sleep", b"%f" % length]).pack())
         job.seal()
         for event in client.events():
-            if isinstance(event, orders.Ended):
+            if isinstance(event, client_messages.Ended):
                 assert all(result.succeeded and result.attempts == 1 for result in event.results)
                 seconds.update((result.task, result.seconds) for result in event.results)
-            elif isinstance(event, orders.Finished):
+            elif isinstance(event, client_messages.Finished):
                 return time.perf_counter() - began, [seconds[number] for number in range(len(lengths))]
 
 

@@ -17,7 +17,7 @@ import psutil
 from benchmarks.common import ROOT, print_table, shell, wait_until, workplace
 from benchmarks.usage import cpu_seconds
 from jobmesh.controller.client import embed
-from jobmesh.protocols.tasks import Command, JobSpec, Profile
+from jobmesh.protocols.messages.tasks import Command, JobSpec, Profile
 
 PORT_FILE = "home/controller.lock"
 IDLE_SECONDS = 5

@@ -6,12 +6,12 @@ import resource
 import sys
 from collections import deque
 
-from jobmesh.protocols import credentials, tls
-from jobmesh.protocols import messages as m
-from jobmesh.protocols.addresses import Address, home
-from jobmesh.protocols.link import Link
-from jobmesh.protocols.reactors import Alarm, private_reactor
-from jobmesh.protocols.tasks import EXITED, Command
+from jobmesh.protocols.messages import agent_messages as m
+from jobmesh.protocols.messages.tasks import EXITED, Command
+from jobmesh.protocols.net import credentials, tls
+from jobmesh.protocols.net.addresses import Address, home
+from jobmesh.protocols.net.link import Link
+from jobmesh.protocols.net.reactors import Alarm, private_reactor
 
 
 class SimulatedAgent:

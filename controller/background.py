@@ -7,7 +7,7 @@ import sys
 
 from jobmesh.controller import home_lock
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.startup import import_twisted
+from jobmesh.protocols.system.startup import import_twisted
 
 
 def main() -> None:
@@ -24,7 +24,7 @@ def main() -> None:
     )
 
     from jobmesh.controller.standing import Standing
-    from jobmesh.protocols.reactors import private_reactor
+    from jobmesh.protocols.net.reactors import private_reactor
 
     reactor = private_reactor()
 

@@ -21,19 +21,19 @@ from jobmesh.controller.nodes.orphan_reaper import Undertaker
 from jobmesh.controller.nodes.removed_nodes import Departures
 from jobmesh.controller.settings import MAX_NODES, NodeSpec, Settings
 from jobmesh.controller.storage.store import Store, Transient
-from jobmesh.protocols.addresses import home
-from jobmesh.protocols.codec import Message
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.link import PROTOCOL_VERSION, Link, Listener
-from jobmesh.protocols.messages import Facts, Fetch, Prepare, Release, Stop, TimeLimit
-from jobmesh.protocols.reactors import Alarm, Reactor
-from jobmesh.protocols.tasks import STOP_GRACE_SECONDS, Profile
+from jobmesh.protocols.messages.agent_messages import Facts, Fetch, Prepare, Release, Stop, TimeLimit
+from jobmesh.protocols.messages.codec import Message
+from jobmesh.protocols.messages.tasks import STOP_GRACE_SECONDS, Profile
+from jobmesh.protocols.net.addresses import home
+from jobmesh.protocols.net.link import PROTOCOL_VERSION, Link, Listener
+from jobmesh.protocols.net.reactors import Alarm, Reactor
 
 if TYPE_CHECKING:
     from jobmesh.controller.dashboard import Dashboard
     from jobmesh.controller.storage.journal import Journal
-    from jobmesh.protocols.credentials import Credentials
-    from jobmesh.protocols.tls import Dialler
+    from jobmesh.protocols.net.credentials import Credentials
+    from jobmesh.protocols.net.tls import Dialler
 
 CLOSE_SECONDS = 2.0
 LIFT_SECONDS = 5.0  # A lifted lease is confirmed by the node's next beat.
@@ -159,13 +159,13 @@ class Controller:
             self.roster.unreachable(source, reason)
 
     def credentials(self) -> "Credentials":
-        from jobmesh.protocols.credentials import load
+        from jobmesh.protocols.net.credentials import load
 
         self._credentials = self._credentials or load(os.path.join(self.home or home(), "client.pem"), "client")
         return self._credentials
 
     def dialler(self) -> "Dialler":
-        from jobmesh.protocols.tls import Dialler
+        from jobmesh.protocols.net.tls import Dialler
 
         self._dialler = self._dialler or Dialler(self.reactor, self.credentials())
         return self._dialler

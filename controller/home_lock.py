@@ -9,9 +9,9 @@ import sys
 import time
 from typing import Any
 
-from jobmesh.protocols.addresses import connect_unix, make_home
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.startup import module_command
+from jobmesh.protocols.net.addresses import connect_unix, make_home
+from jobmesh.protocols.system.startup import module_command
 
 SOCKET, LOCK, LOG = "controller.sock", "controller.lock", "controller.log"
 ALREADY_RUNS = 3  # the exit status of a controller that finds the place taken

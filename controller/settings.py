@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from jobmesh.protocols.addresses import AGENT_PORT, parse_address
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.net.addresses import AGENT_PORT, parse_address
 
 LOCAL_NAME = "local"
 MAX_NODES = 1000

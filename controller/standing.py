@@ -17,10 +17,10 @@ from jobmesh.controller.settings import Settings, check_node_count, parse_nodes
 from jobmesh.controller.storage.database import refusing_damage
 from jobmesh.controller.storage.journal import Journal
 from jobmesh.controller.storage.restore import restore
-from jobmesh.protocols import logind
-from jobmesh.protocols.addresses import listen_tcp, listen_unix, parse_listen
-from jobmesh.protocols.sockets import Acceptor
-from jobmesh.protocols.wire import start_plain
+from jobmesh.protocols.net.addresses import listen_tcp, listen_unix, parse_listen
+from jobmesh.protocols.net.sockets import Acceptor
+from jobmesh.protocols.net.transport import start_plain
+from jobmesh.protocols.system import logind
 
 
 class Standing:
@@ -44,7 +44,7 @@ class Standing:
     def prepare_to_fork(self) -> None:
         """The lock and the ports survive a fork. SQLite's locks do not, and nobody would see a later error."""
         if self._settings.listen or any(spec.reach == "agent" for spec in self._settings.nodes):
-            from jobmesh.protocols.credentials import load
+            from jobmesh.protocols.net.credentials import load
 
             load(os.path.join(self._folder, "client.pem"), "client")
         if self._journal is not None:
@@ -71,7 +71,7 @@ class Standing:
         controller.on_stop_request = stop_requested
         controller.on_failure = lambda reason: os._exit(70)  # The journal is whole, and a restart mends the rest.
         if self._listener is not None:
-            from jobmesh.protocols import tls
+            from jobmesh.protocols.net import tls
 
             protocols = {tls.AMP_ALPN: controller.new_link}
             roles = ["client", "agent"]

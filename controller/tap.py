@@ -6,10 +6,10 @@ from twisted.application.service import Service
 from twisted.internet.defer import Deferred
 
 from jobmesh.controller.standing import Standing
-from jobmesh.protocols.addresses import CONTROLLER_PORT, home, parse_port
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.net.addresses import CONTROLLER_PORT, home, parse_port
 from jobmesh.protocols.quantities import parse_node_timeout
-from jobmesh.protocols.twistd import PluginOptions, host_reactor, refuse
+from jobmesh.protocols.system.twistd import PluginOptions, host_reactor, refuse
 
 
 class Options(PluginOptions):

@@ -7,7 +7,7 @@ import sys
 import threading
 
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.tasks import Profile
+from jobmesh.protocols.messages.tasks import Profile
 
 _umask_lock = threading.Lock()
 

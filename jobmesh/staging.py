@@ -12,11 +12,11 @@ from collections.abc import Iterable, Sequence
 from jobmesh import caller
 from jobmesh.controller.client.client import JobHandle
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.messages import Output
-from jobmesh.protocols.parcels import Item, Parcel, Receiver, describe, survey
-from jobmesh.protocols.presence import kernel_id
-from jobmesh.protocols.staging import Anchor, Staging, Transfer, resolve
-from jobmesh.protocols.tasks import BROKEN, CANCELLED, INLINE_BYTES, Command, Result
+from jobmesh.protocols.files.archives import Item, Parcel, Receiver, describe, survey
+from jobmesh.protocols.files.presence import kernel_id
+from jobmesh.protocols.files.staging import Anchor, Staging, Transfer, resolve
+from jobmesh.protocols.messages.agent_messages import Output
+from jobmesh.protocols.messages.tasks import BROKEN, CANCELLED, INLINE_BYTES, Command, Result
 
 _DROPPED_TOGETHER = 64  # small blobs: a message to the nodes for each would cost more than sending it did
 _Source = tuple[bytes, bytes]  # a real path and its version

@@ -9,7 +9,7 @@ import uuid
 import pytest
 from twisted.logger import formatEvent, globalLogPublisher
 
-from jobmesh.protocols.credentials import create_mesh
+from jobmesh.protocols.net.credentials import create_mesh
 from tests.support.daemons import Mesh
 from tests.support.processes import BIN, MARK, command_line, jobmesh, kill, marked_processes, needs
 from tests.support.proxy import Proxy

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from jobmesh.protocols.codec import pack, unpack
+from jobmesh.protocols.messages.codec import pack, unpack
 from tests.support.daemons import ask, detach
 from tests.support.processes import free_port, is_alive, jobmesh, lines, process_state, wait_until
 from tests.test_faults import ANNOUNCE, UNTIL_GO, go, started

@@ -4,9 +4,9 @@ import pytest
 
 from jobmesh.agent.core.core import OVERDUE_SECONDS, PAUSE_BYTES
 from jobmesh.agent.core.model import READER_BEHIND, STAGING
-from jobmesh.protocols import messages as m
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.tasks import CANCELLED, EXITED, OUT_OF_MEMORY, STDOUT, TIMED_OUT
+from jobmesh.protocols.messages import agent_messages as m
+from jobmesh.protocols.messages.tasks import CANCELLED, EXITED, OUT_OF_MEMORY, STDOUT, TIMED_OUT
 from tests.support.agent_core import Controller, Node, running
 
 # Leases.

@@ -3,7 +3,7 @@
 import pytest
 
 from jobmesh.agent.core.dispatcher import MOST_OPENED
-from jobmesh.protocols import messages as m
+from jobmesh.protocols.messages import agent_messages as m
 from tests.support.agent_core import Controller, Node, running
 
 

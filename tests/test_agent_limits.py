@@ -11,8 +11,8 @@ from jobmesh import Cluster
 from jobmesh.agent.keeper.bulk_io import Overflow
 from jobmesh.agent.keeper.shell import shell_command
 from jobmesh.cli.grouping import Grouper, overflow_folder
-from jobmesh.protocols.messages import Output
-from jobmesh.protocols.tasks import OVERFLOW, STDOUT
+from jobmesh.protocols.messages.agent_messages import Output
+from jobmesh.protocols.messages.tasks import OVERFLOW, STDOUT
 from tests.support.processes import jobmesh
 
 ARG_MAX, STRING_BYTES = os.sysconf("SC_ARG_MAX"), 32 * os.sysconf("SC_PAGE_SIZE")

@@ -4,9 +4,9 @@ import pytest
 
 from jobmesh.agent.core import reporter
 from jobmesh.agent.core.core import DOUBT_SECONDS, PAUSE_BYTES
-from jobmesh.protocols import messages as m
-from jobmesh.protocols.spool import CHUNK_BYTES, Spool
-from jobmesh.protocols.tasks import BROKEN, CANCELLED, EXITED, STDERR, STDOUT
+from jobmesh.protocols.files.spool import CHUNK_BYTES, Spool
+from jobmesh.protocols.messages import agent_messages as m
+from jobmesh.protocols.messages.tasks import BROKEN, CANCELLED, EXITED, STDERR, STDOUT
 from tests.support.agent_core import running
 
 # Ends.

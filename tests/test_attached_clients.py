@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from jobmesh.cli.reruns import remark_on_tasks
-from jobmesh.protocols import messages as m
-from jobmesh.protocols.tasks import STDOUT
+from jobmesh.protocols.messages import agent_messages as m
+from jobmesh.protocols.messages.tasks import STDOUT
 from tests.support.daemons import ask, detach
 from tests.support.processes import jobmesh, kill, lines, start_jobmesh, wait_until
 from tests.test_bad_peers import rows

@@ -12,13 +12,13 @@ from twisted.internet import reactor
 from twisted.internet.defer import Deferred
 
 from jobmesh import Cluster
-from jobmesh.protocols import credentials, tls
-from jobmesh.protocols import messages as m
-from jobmesh.protocols import orders as o
-from jobmesh.protocols.addresses import Address
-from jobmesh.protocols.codec import pack, to_row, unpack
-from jobmesh.protocols.link import Link
-from jobmesh.protocols.tasks import EXITED, Command, Condition, JobSpec, Profile
+from jobmesh.protocols.messages import agent_messages as m
+from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages.codec import pack, to_row, unpack
+from jobmesh.protocols.messages.tasks import EXITED, Command, Condition, JobSpec, Profile
+from jobmesh.protocols.net import credentials, tls
+from jobmesh.protocols.net.addresses import Address
+from jobmesh.protocols.net.link import Link
 from tests.support.daemons import ask
 from tests.support.processes import jobmesh
 

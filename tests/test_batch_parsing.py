@@ -19,7 +19,7 @@ from jobmesh.batch.script import MAX_SCRIPT_BYTES, read_script
 from jobmesh.batch.shape import parse_shape
 from jobmesh.controller.nodes.slurm.spelling import parse_request
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.tasks import Condition
+from jobmesh.protocols.messages.tasks import Condition
 
 CLEAN = b"#!/bin/bash -e\n#SBATCH -J name\n#SBATCH --time=5 # minutes\n\necho hello\n"
 ranges = st.builds(lambda a, n, step: range(a, a + n, step), st.integers(0, 40), st.integers(1, 30), st.integers(1, 7))

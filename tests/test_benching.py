@@ -2,8 +2,8 @@
 
 import pytest
 
-from jobmesh.protocols import orders as o
-from jobmesh.protocols.tasks import BROKEN, UNFIT, Profile
+from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages.tasks import BROKEN, UNFIT, Profile
 from tests.support.cores import Mesh
 
 SUSPICION = "all 8 tasks that ran there failed, and none has elsewhere"

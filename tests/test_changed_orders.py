@@ -1,8 +1,8 @@
 """Orders to a standing controller that repeat or undo earlier ones."""
 
 from jobmesh.controller.client import embed
-from jobmesh.protocols import orders as o
-from jobmesh.protocols.tasks import Command, JobSpec, Profile
+from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages.tasks import Command, JobSpec, Profile
 from tests.support.daemons import ask, detach
 from tests.support.processes import free_port, jobmesh, wait_until
 from tests.test_standing import states

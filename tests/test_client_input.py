@@ -9,10 +9,10 @@ import pytest
 from jobmesh.controller.api.report_requests import Reports
 from jobmesh.controller.client import embed
 from jobmesh.controller.storage.database import pack_step
-from jobmesh.protocols import orders as o
-from jobmesh.protocols.codec import pack, unpack
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.tasks import Command, Condition, JobSpec, Profile
+from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages.codec import pack, unpack
+from jobmesh.protocols.messages.tasks import Command, Condition, JobSpec, Profile
 from tests.support.daemons import ask, detach
 from tests.support.processes import jobmesh, wait_until
 from tests.test_bad_peers import CONVERSATIONS, ODD

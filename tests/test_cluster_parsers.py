@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from jobmesh.cluster.own_modules import imported_by
 from jobmesh.cluster.relay import relay
 from jobmesh.protocols.calls import LENGTH_BYTES, YIELDED, records
-from jobmesh.protocols.tasks import NOTES
+from jobmesh.protocols.messages.tasks import NOTES
 
 quick = settings(derandomize=True, max_examples=60, deadline=None, database=None)
 names = st.from_regex(r"[a-zé_][a-z0-9é_]{0,5}_", fullmatch=True)

@@ -9,7 +9,7 @@ import pytest
 from jobmesh import Cluster, JobmeshError
 from jobmesh.cluster import blobs
 from jobmesh.controller.client import embed
-from jobmesh.protocols.tasks import JobSpec
+from jobmesh.protocols.messages.tasks import JobSpec
 from tests.support.daemons import ask
 from tests.support.processes import jobmesh, lines, wait_until
 from tests.support.programs import run_program, write

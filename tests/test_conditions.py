@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from jobmesh.controller.core.job_conditions import REMEMBERED_JOBS, Conditions
 from jobmesh.controller.core.scheduler import Scheduler
-from jobmesh.protocols import orders as o
-from jobmesh.protocols.tasks import EXITED, Condition, JobSpec, Profile, Result
+from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages.tasks import EXITED, Condition, JobSpec, Profile, Result
 from tests.support.growth import calls_made
 
 

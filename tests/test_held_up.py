@@ -8,7 +8,7 @@ import pytest
 
 from jobmesh.agent.core.core import OVERDUE_SECONDS, PAUSE_BYTES
 from jobmesh.agent.core.model import STAGING
-from jobmesh.protocols import messages as m
+from jobmesh.protocols.messages import agent_messages as m
 from tests.support.agent_core import running
 from tests.support.processes import jobmesh, start_jobmesh, wait_until
 from tests.support.slow_link import SlowLink

@@ -3,8 +3,8 @@
 import pytest
 
 from jobmesh.controller.core.model import NEVER
-from jobmesh.protocols import messages as m
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.messages import agent_messages as m
 from tests.support.cores import Mesh
 
 LIFT_SECONDS = m.STANDING_HOLD_SECONDS + m.MOST_PATIENCE_SECONDS

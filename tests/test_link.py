@@ -12,12 +12,12 @@ from twisted.protocols import amp
 from twisted.python.failure import Failure
 
 from jobmesh.agent.keeper.frames import FrameReader, frame
-from jobmesh.protocols.boxes import with_length
-from jobmesh.protocols.codec import Decoder, Encoder, pack, to_row, unpack
-from jobmesh.protocols.link import CREDIT_BYTES, Batch, Credit, Link, Pulse
-from jobmesh.protocols.messages import Beat, Facts, Output, Prepare, Report, Signal
-from jobmesh.protocols.spool import MEMORY_BYTES, Spool
-from jobmesh.protocols.tasks import Profile
+from jobmesh.protocols.files.spool import MEMORY_BYTES, Spool
+from jobmesh.protocols.messages.agent_messages import Beat, Facts, Output, Prepare, Report, Signal
+from jobmesh.protocols.messages.codec import Decoder, Encoder, pack, to_row, unpack
+from jobmesh.protocols.messages.tasks import Profile
+from jobmesh.protocols.net.boxes import with_length
+from jobmesh.protocols.net.link import CREDIT_BYTES, Batch, Credit, Link, Pulse
 from tests.support.programs import run_program
 
 FACTS = Facts("a", "boot", 1)
@@ -78,7 +78,7 @@ def test_a_peer_of_the_first_version_gets_only_the_fields_that_it_knows(monkeypa
     (hello,) = amp.parseString(transport.value())
     assert len(unpack(hello[b"greeting"])) == 13 and unpack(hello[b"greeting"]) + unpack(hello[b"more"]) == facts
 
-    monkeypatch.setattr("jobmesh.protocols.link.PROTOCOL_VERSION", 1)
+    monkeypatch.setattr("jobmesh.protocols.net.link.PROTOCOL_VERSION", 1)
     pair = Pair()
     pair.far.link.send([Prepare(1, 0, Profile(niceness=3)), Signal(1, 2, "USR1")])
     pair.pump()
@@ -264,7 +264,7 @@ def test_a_spool_holds_what_a_list_of_bytes_would():
 def test_the_quick_import_of_twisted_leaves_no_stand_in_and_runs_coroutines():
     run_program("""
         import sys
-        from jobmesh.protocols.startup import import_twisted
+        from jobmesh.protocols.system.startup import import_twisted
 
         import_twisted()
         assert not {"asyncio", "OpenSSL", "ssl", "http.cookiejar", "ctypes"} & set(sys.modules)
@@ -275,7 +275,7 @@ def test_the_quick_import_of_twisted_leaves_no_stand_in_and_runs_coroutines():
             return await succeed(1) + 1
 
         assert Deferred.fromCoroutine(add()).result == 2 and str(amp.Decimal().fromString(b"1.5")) == "1.5"
-        import asyncio, ctypes, jobmesh.protocols.tls
+        import asyncio, ctypes, jobmesh.protocols.net.tls
 
         assert asyncio.Future is not object
     """)

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from jobmesh.protocols import messages as m
-from jobmesh.protocols.tasks import BYPASS, EXITED, FILES, NOTES, OVERFLOW, STDERR, STDOUT, VALUE
+from jobmesh.protocols.messages import agent_messages as m
+from jobmesh.protocols.messages.tasks import BYPASS, EXITED, FILES, NOTES, OVERFLOW, STDERR, STDOUT, VALUE
 from tests.support.daemons import detach
 from tests.support.processes import jobmesh, lines, start_jobmesh, wait_until
 from tests.test_bad_peers import Peer, rows

@@ -3,8 +3,8 @@
 import pytest
 
 from jobmesh.controller.core.fit import misfit
-from jobmesh.protocols import orders as o
-from jobmesh.protocols.tasks import BROKEN, Profile
+from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages.tasks import BROKEN, Profile
 from tests.support.cores import MEMORY, Mesh
 
 GPU = (("gpus", 1),)

@@ -8,8 +8,8 @@ from pathlib import Path
 import msgpack
 import pytest
 
-from jobmesh.protocols import parcels as p
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.files import archives as p
 
 ITEM, TOP = (p._ITEM, p.FORMAT_VERSION, 0, False, 0), (p._FOLDER, b"", 0o755)
 

@@ -3,9 +3,9 @@
 import pytest
 
 from jobmesh.controller.core import placement
-from jobmesh.protocols import messages as m
-from jobmesh.protocols import orders as o
-from jobmesh.protocols.tasks import JobSpec
+from jobmesh.protocols.messages import agent_messages as m
+from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages.tasks import JobSpec
 from tests.support.cores import MEMORY, Mesh
 
 

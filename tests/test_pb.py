@@ -15,7 +15,7 @@ from twisted.spread import banana, pb
 
 from examples import pb_client
 from jobmesh import Cluster
-from jobmesh.protocols.credentials import create_mesh
+from jobmesh.protocols.net.credentials import create_mesh
 from tests.support.docs import example
 from tests.support.processes import ROOT, is_alive, lines, peak_memory, wait_until
 from tests.support.recipes import write

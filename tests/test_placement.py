@@ -3,9 +3,9 @@
 import pytest
 
 from jobmesh.controller.core import placement
-from jobmesh.protocols import messages as m
-from jobmesh.protocols import orders as o
-from jobmesh.protocols.tasks import JobSpec, Profile
+from jobmesh.protocols.messages import agent_messages as m
+from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages.tasks import JobSpec, Profile
 from tests.support.cores import MEMORY, Mesh
 
 A, B = ("a", 1, 1), ("b", 1, 1)

@@ -4,7 +4,7 @@ import pytest
 
 from jobmesh.controller.settings import MAX_NODES
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.tasks import Condition, JobSpec
+from jobmesh.protocols.messages.tasks import Condition, JobSpec
 from tests.support.cores import MEMORY, Mesh
 from tests.support.growth import calls_made
 

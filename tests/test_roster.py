@@ -4,11 +4,11 @@ import pytest
 
 from jobmesh.controller.core import node_registry
 from jobmesh.controller.core.model import NO_CHARGE, RUNNING, Node
-from jobmesh.protocols import messages as m
-from jobmesh.protocols import orders as o
-from jobmesh.protocols.census import Census
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.tasks import BROKEN, EXITED, LOST, STDOUT
+from jobmesh.protocols.messages import agent_messages as m
+from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages.census import Census
+from jobmesh.protocols.messages.tasks import BROKEN, EXITED, LOST, STDOUT
 from tests.support.cores import Mesh, key_of
 
 

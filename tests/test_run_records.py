@@ -11,8 +11,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from jobmesh.protocols.messages import Output
-from jobmesh.protocols.tasks import EXITED, STDOUT, Result
+from jobmesh.protocols.messages.agent_messages import Output
+from jobmesh.protocols.messages.tasks import EXITED, STDOUT, Result
 from jobmesh.run.nodes import choose_nodes
 from jobmesh.run.options import parse
 from jobmesh.run.plan import Plan

@@ -4,9 +4,9 @@ import pytest
 
 from jobmesh.controller.core import scheduler
 from jobmesh.controller.core.model import FAILURE, INCOMPLETE, LOSS, NO_CHARGE
-from jobmesh.protocols import messages as m
-from jobmesh.protocols import orders as o
-from jobmesh.protocols.tasks import CANCELLED, EXITED, LOST, SKIPPED, TIMED_OUT, Condition, JobSpec
+from jobmesh.protocols.messages import agent_messages as m
+from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages.tasks import CANCELLED, EXITED, LOST, SKIPPED, TIMED_OUT, Condition, JobSpec
 from tests.support.cores import EPOCH, Mesh, key_of
 
 

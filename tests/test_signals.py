@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from jobmesh.protocols.signals import describe_signal, linux_number, parse_signal
+from jobmesh.protocols.system.signals import describe_signal, linux_number, parse_signal
 from tests.support.processes import jobmesh, lines, wait_until
 
 # As on macOS, where 30 and 31 are USR1 and USR2, 10 is BUS, and there are no real-time signals.

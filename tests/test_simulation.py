@@ -14,9 +14,9 @@ from jobmesh.controller.client.client import Client
 from jobmesh.controller.core.node_registry import Roster
 from jobmesh.controller.core.placement import Placer
 from jobmesh.controller.core.scheduler import Scheduler
-from jobmesh.protocols import messages as m
-from jobmesh.protocols import orders as o
-from jobmesh.protocols.window import Window
+from jobmesh.protocols.messages import agent_messages as m
+from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.net.send_window import Window
 from tests.simulation.scenario import simulate
 
 SEEDS = 400

@@ -8,8 +8,8 @@ import pytest
 from twisted.internet.task import Clock
 from twisted.internet.testing import StringTransport
 
-from jobmesh.protocols import link
-from jobmesh.protocols.messages import Beat, BlobData, Echo, Facts, Output
+from jobmesh.protocols.messages.agent_messages import Beat, BlobData, Echo, Facts, Output
+from jobmesh.protocols.net import link
 from tests.support.processes import lines, start_jobmesh
 from tests.support.slow_link import PACKET_BYTES, Line, SlowLink
 

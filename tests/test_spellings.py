@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from jobmesh.controller.dashboard import api
 from jobmesh.controller.settings import MAX_NODES, MAX_SLOTS, count_slots, parse_node, parse_nodes
-from jobmesh.protocols import credentials
-from jobmesh.protocols.addresses import Address, parse_address, parse_listen, parse_port
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.net import credentials
+from jobmesh.protocols.net.addresses import Address, parse_address, parse_listen, parse_port
 from jobmesh.protocols.quantities import parse_duration
 
 quickly = settings(derandomize=True, deadline=None, database=None, max_examples=150)

@@ -107,7 +107,7 @@ def logind(is_on="true", only="0", excluded='1 "daemon"', in_session=True):
     ],
 )
 def test_logind_is_read_by_its_own_rules(monkeypatch, settings, kills):
-    from jobmesh.protocols.logind import kills_at_logout
+    from jobmesh.protocols.system.logind import kills_at_logout
 
     variables = logind(**settings)
     user = subprocess.check_output(["id", "-un"], text=True).strip()

@@ -11,8 +11,8 @@ import pytest
 
 from jobmesh import Cluster, JobmeshError
 from jobmesh.controller.client import embed
-from jobmesh.protocols.orders import Ended, Finished
-from jobmesh.protocols.tasks import Command, JobSpec, Profile
+from jobmesh.protocols.messages.client_messages import Ended, Finished
+from jobmesh.protocols.messages.tasks import Command, JobSpec, Profile
 from tests.support.daemons import ask, detach
 from tests.support.processes import BIN, is_alive, jobmesh, kill, lines, start_jobmesh, wait_until
 from tests.test_faults import ANNOUNCE, UNTIL_GO, go, started

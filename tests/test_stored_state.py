@@ -19,9 +19,9 @@ import pytest
 from jobmesh import __version__
 from jobmesh.controller.client import embed
 from jobmesh.controller.storage import database, migrations
-from jobmesh.protocols import credentials
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.tasks import Command, JobSpec, Profile
+from jobmesh.protocols.messages.tasks import Command, JobSpec, Profile
+from jobmesh.protocols.net import credentials
 from tests.support.daemons import Mesh, ask
 from tests.support.processes import ROOT, jobmesh, lines
 

@@ -12,9 +12,9 @@ import pytest
 from twisted.internet import reactor
 from twisted.internet.defer import Deferred
 
-from jobmesh.protocols import credentials, link, tls
-from jobmesh.protocols.addresses import Address
-from jobmesh.protocols.link import Link
+from jobmesh.protocols.net import credentials, link, tls
+from jobmesh.protocols.net.addresses import Address
+from jobmesh.protocols.net.link import Link
 from tests.support.processes import BIN, jobmesh
 
 EXPIRED = datetime.timedelta(days=-1)

@@ -11,7 +11,7 @@ import sys
 import pytest
 
 import jobmesh as package
-from jobmesh.protocols import credentials
+from jobmesh.protocols.net import credentials
 from tests.support.daemons import ask, detach
 from tests.support.dashboard import until_exists
 from tests.support.processes import ROOT, free_port, jobmesh, wait_until
@@ -106,7 +106,7 @@ def test_an_upgrade_keeps_the_running_tasks(tmp_path):
 
 def test_an_agent_of_an_older_protocol_finishes_its_tasks_and_gets_no_more(mesh, tmp_path):
     shutil.copytree(ROOT / "jobmesh", "older/jobmesh", ignore=shutil.ignore_patterns("static"))
-    source = tmp_path / "older/jobmesh/protocols/link.py"
+    source = tmp_path / "older/jobmesh/protocols/net/link.py"
     source.write_text(source.read_text().replace("PROTOCOL_VERSION = 1, 2", "PROTOCOL_VERSION = 1, 1"))
     older = {**os.environ, "PYTHONPATH": str(tmp_path / "older")}
     jobmesh("up", "-S", "2/:", env=older)

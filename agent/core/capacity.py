@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Callable, Mapping, Sequence
 
 from jobmesh.agent.core.model import Family, Lane
-from jobmesh.protocols.tasks import Profile
+from jobmesh.protocols.messages.tasks import Profile
 
 _LANE_DESCRIPTORS = {"command": 3, "call": 10}
 

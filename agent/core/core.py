@@ -14,12 +14,12 @@ from jobmesh.agent.core.capacity import Capacity
 from jobmesh.agent.core.dispatcher import Dispatcher
 from jobmesh.agent.core.model import BACKED_UP, NEVER, SUSPENDED, Attempt, Family, Lane, Peer, Session, Stream, Workshop
 from jobmesh.agent.core.reporter import Reporter
-from jobmesh.protocols import messages as m
-from jobmesh.protocols.codec import Message
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.signals import linux_number
-from jobmesh.protocols.spool import spool_failure
-from jobmesh.protocols.tasks import BROKEN, CANCELLED, TIMED_OUT, Profile
+from jobmesh.protocols.files.spool import spool_failure
+from jobmesh.protocols.messages import agent_messages as m
+from jobmesh.protocols.messages.codec import Message
+from jobmesh.protocols.messages.tasks import BROKEN, CANCELLED, TIMED_OUT, Profile
+from jobmesh.protocols.system.signals import linux_number
 
 PAUSE_BYTES = 3 * 2**18  # of one stream's unstored output: a task that writes faster than that is held up
 # Whatever stops a whole job or service sends TERM to the tasks too, perhaps just before the agent.

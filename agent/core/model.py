@@ -4,10 +4,10 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from jobmesh.protocols.codec import Message
-from jobmesh.protocols.messages import LEAST_PATIENCE_SECONDS, EndedRow
-from jobmesh.protocols.spool import Spool
-from jobmesh.protocols.tasks import Profile
+from jobmesh.protocols.files.spool import Spool
+from jobmesh.protocols.messages.agent_messages import LEAST_PATIENCE_SECONDS, EndedRow
+from jobmesh.protocols.messages.codec import Message
+from jobmesh.protocols.messages.tasks import Profile
 
 NEVER = float("inf")
 

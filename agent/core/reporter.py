@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Iterable
 
 from jobmesh.agent.core.model import Attempt, Session, Stream
-from jobmesh.protocols.codec import BATCH_RESULTS, Message
-from jobmesh.protocols.messages import AttemptKey, EndedRow, Output, Report
+from jobmesh.protocols.messages.agent_messages import AttemptKey, EndedRow, Output, Report
+from jobmesh.protocols.messages.codec import BATCH_RESULTS, Message
 
 IN_FLIGHT_BYTES = 2**20  # per stream
 

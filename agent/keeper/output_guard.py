@@ -9,8 +9,8 @@ import errno
 import os
 
 from jobmesh.agent.keeper.launch import LaunchError
-from jobmesh.protocols import signatures
-from jobmesh.protocols.presence import Presence, read_presence
+from jobmesh.protocols.files import signatures
+from jobmesh.protocols.files.presence import Presence, read_presence
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

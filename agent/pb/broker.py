@@ -11,8 +11,8 @@ from jobmesh.agent.daemon import Agent
 from jobmesh.agent.pb import calls
 from jobmesh.agent.pb.process import Process
 from jobmesh.agent.pb.session import ClientSession
-from jobmesh.protocols.link import PULSE_SECONDS
-from jobmesh.protocols.messages import patience_for
+from jobmesh.protocols.messages.agent_messages import patience_for
+from jobmesh.protocols.net.link import PULSE_SECONDS
 
 INTERFACE_VERSION = 1
 MAX_REFERENCES = 100_000

@@ -8,8 +8,8 @@ from typing import Any
 
 from twisted.spread import pb
 
-from jobmesh.protocols.messages import Facts
-from jobmesh.protocols.tasks import Command, Profile
+from jobmesh.protocols.messages.agent_messages import Facts
+from jobmesh.protocols.messages.tasks import Command, Profile
 
 
 @functools.lru_cache(maxsize=256)

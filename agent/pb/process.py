@@ -10,10 +10,10 @@ from twisted.internet.defer import Deferred
 from twisted.spread import banana, pb
 
 from jobmesh.agent.pb.calls import Checked
-from jobmesh.protocols import messages as m
-from jobmesh.protocols.codec import Message
-from jobmesh.protocols.spool import MEMORY_BYTES, Spool, spool_failure
-from jobmesh.protocols.tasks import BROKEN, EXITED, STDERR, STDOUT
+from jobmesh.protocols.files.spool import MEMORY_BYTES, Spool, spool_failure
+from jobmesh.protocols.messages import agent_messages as m
+from jobmesh.protocols.messages.codec import Message
+from jobmesh.protocols.messages.tasks import BROKEN, EXITED, STDERR, STDOUT
 
 PUSH_BYTES = 2**17  # Banana takes time in the square of a string's length.
 _NO_STDIN = "the process has ended, or its stdin is closed"

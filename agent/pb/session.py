@@ -6,10 +6,10 @@ from typing import Any
 
 from jobmesh.agent.daemon import Agent
 from jobmesh.agent.pb.process import Process
-from jobmesh.protocols import messages as m
-from jobmesh.protocols.codec import Message
-from jobmesh.protocols.reactors import Alarm
-from jobmesh.protocols.tasks import Command, Profile
+from jobmesh.protocols.messages import agent_messages as m
+from jobmesh.protocols.messages.codec import Message
+from jobmesh.protocols.messages.tasks import Command, Profile
+from jobmesh.protocols.net.reactors import Alarm
 
 
 class ClientSession:

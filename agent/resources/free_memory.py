@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 from weakref import WeakSet
 
 from jobmesh.agent.core.model import Attempt, Family
-from jobmesh.protocols.messages import Chatter
-from jobmesh.protocols.reactors import Alarm
-from jobmesh.protocols.tasks import OUT_OF_MEMORY, STDERR
+from jobmesh.protocols.messages.agent_messages import Chatter
+from jobmesh.protocols.messages.tasks import OUT_OF_MEMORY, STDERR
+from jobmesh.protocols.net.reactors import Alarm
 
 if TYPE_CHECKING:
     from jobmesh.agent.runtime.runtime import ProcessWorkshop

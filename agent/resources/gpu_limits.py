@@ -2,7 +2,7 @@
 
 import os
 
-from jobmesh.protocols.gpus import GPU_VARIABLES, RESTRICTING_VARIABLES
+from jobmesh.protocols.system.gpus import GPU_VARIABLES, RESTRICTING_VARIABLES
 
 # Only those that are set: without one, the agent has all that the host has.
 _GIVEN = {name: os.environb[name] for name in map(os.fsencode, RESTRICTING_VARIABLES) if name in os.environb}

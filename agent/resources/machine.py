@@ -6,7 +6,7 @@ import re
 
 from jobmesh.agent.resources import slurm_grant
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.gpus import gpu_variable
+from jobmesh.protocols.system.gpus import gpu_variable
 
 
 def _cgroup_values(controller: str, name: str) -> list[list[str]]:

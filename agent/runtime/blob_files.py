@@ -10,8 +10,8 @@ from typing import Any
 from twisted.internet.defer import Deferred, succeed
 
 from jobmesh.agent.runtime.job_folders import JobFolders
-from jobmesh.protocols.messages import BlobData, Fetch
-from jobmesh.protocols.spool import held_path, memory_file, temporary_file, write_at
+from jobmesh.protocols.files.spool import held_path, memory_file, temporary_file, write_at
+from jobmesh.protocols.messages.agent_messages import BlobData, Fetch
 
 SMALL_BYTES = 2**18  # A larger blob goes to TMPDIR.
 

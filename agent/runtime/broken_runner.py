@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from jobmesh.agent.core.model import Lane
-from jobmesh.protocols.tasks import BROKEN
+from jobmesh.protocols.messages.tasks import BROKEN
 
 if TYPE_CHECKING:
     from jobmesh.agent.runtime.runtime import ProcessWorkshop

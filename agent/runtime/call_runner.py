@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from jobmesh.agent.core.model import NEVER, Attempt, Lane
 from jobmesh.agent.runtime.worker_pool import Death
 from jobmesh.protocols.calls import INITIALIZER_FAILED, TRAY_BYTES, TRAY_HEAD_BYTES, YIELDED
-from jobmesh.protocols.tasks import EXITED, OUT_OF_MEMORY, UNFIT, VALUE
+from jobmesh.protocols.messages.tasks import EXITED, OUT_OF_MEMORY, UNFIT, VALUE
 
 if TYPE_CHECKING:
     from jobmesh.agent.runtime.runtime import ProcessWorkshop

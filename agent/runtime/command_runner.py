@@ -15,9 +15,9 @@ from jobmesh.agent.keeper.launch import why_unstartable
 from jobmesh.agent.resources import gpu_limits
 from jobmesh.agent.runtime.environment import directory, fill_blanks, lane_environment
 from jobmesh.agent.runtime.job_programs import with_programs
-from jobmesh.protocols.presence import kernel_id
-from jobmesh.protocols.staging import Staging
-from jobmesh.protocols.tasks import BROKEN, EXITED, NOTES, OUT_OF_MEMORY, STDERR, Command
+from jobmesh.protocols.files.presence import kernel_id
+from jobmesh.protocols.files.staging import Staging
+from jobmesh.protocols.messages.tasks import BROKEN, EXITED, NOTES, OUT_OF_MEMORY, STDERR, Command
 
 if TYPE_CHECKING:
     from jobmesh.agent.runtime.runtime import ProcessWorkshop

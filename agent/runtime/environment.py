@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 from jobmesh.agent import bundle_copy
 from jobmesh.agent.core.model import Attempt, Family, Lane
-from jobmesh.protocols.gpus import gpu_variable
+from jobmesh.protocols.system.gpus import gpu_variable
 
 search_paths: "WeakKeyDictionary[Family, bytes]" = WeakKeyDictionary()  # each one's PATH, after its set-up
 _THREADS, _OUR_THREADS = b"OMP_NUM_THREADS", b"JOBMESH_THREADS"

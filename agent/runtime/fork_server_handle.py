@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from jobmesh.agent import bundle_copy
 from jobmesh.agent.keeper import process_marks
-from jobmesh.protocols.startup import module_command
+from jobmesh.protocols.system.startup import module_command
 
 
 class NurseryHandle:

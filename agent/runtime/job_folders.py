@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from jobmesh.protocols.presence import kernel_id
+from jobmesh.protocols.files.presence import kernel_id
 
 PLACES = ("/var/tmp", "/dev/shm", "/tmp")
 HELD_SHARE_OF_DESCRIPTORS = 0.1

@@ -9,8 +9,8 @@ from jobmesh.agent.core.model import Attempt, Family
 from jobmesh.agent.runtime.environment import base_environment, directory
 from jobmesh.agent.runtime.keeper_pool import KeeperHandle
 from jobmesh.protocols.calls import SET_UP_FAILED
-from jobmesh.protocols.messages import Chatter
-from jobmesh.protocols.tasks import NOTES, STDERR, STDOUT
+from jobmesh.protocols.messages.agent_messages import Chatter
+from jobmesh.protocols.messages.tasks import NOTES, STDERR, STDOUT
 
 if TYPE_CHECKING:
     from jobmesh.agent.runtime.runtime import ProcessWorkshop

@@ -11,9 +11,9 @@ from jobmesh.agent.core.model import NEVER, Lane
 from jobmesh.agent.keeper.frames import TICKET_BYTES, FrameReader, frame
 from jobmesh.agent.runtime.fork_server_handle import NurseryHandle
 from jobmesh.agent.runtime.stray_processes import end_strays
-from jobmesh.protocols.reactors import Alarm, Reactor
-from jobmesh.protocols.tasks import STDERR
-from jobmesh.protocols.wire import Wire
+from jobmesh.protocols.messages.tasks import STDERR
+from jobmesh.protocols.net.reactors import Alarm, Reactor
+from jobmesh.protocols.net.transport import Wire
 
 SHORTEST_NAP_SECONDS, LONGEST_NAP_SECONDS = 0.0005, 0.008
 IDLE_SECONDS, KEPT_IDLE = 60.0, 8  # An idle keeper holds about 1 MiB.

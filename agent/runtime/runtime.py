@@ -18,12 +18,12 @@ from jobmesh.agent.runtime.job_folders import JobFolders
 from jobmesh.agent.runtime.job_setup import SetUp
 from jobmesh.agent.runtime.keeper_pool import KeeperPool, Naps
 from jobmesh.agent.runtime.worker_pool import WorkerPool
-from jobmesh.protocols.codec import Message
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.messages import BlobData, NoBlob, Release
-from jobmesh.protocols.reactors import Reactor
-from jobmesh.protocols.spool import spool_failure
-from jobmesh.protocols.tasks import BROKEN, UNFIT
+from jobmesh.protocols.files.spool import spool_failure
+from jobmesh.protocols.messages.agent_messages import BlobData, NoBlob, Release
+from jobmesh.protocols.messages.codec import Message
+from jobmesh.protocols.messages.tasks import BROKEN, UNFIT
+from jobmesh.protocols.net.reactors import Reactor
 
 SECOND_CHANCE_SECONDS = 5.0
 

@@ -5,8 +5,8 @@ import signal
 import time
 
 from jobmesh.agent.keeper import process_marks, processes
-from jobmesh.protocols.census import Census
-from jobmesh.protocols.presence import kernel_id
+from jobmesh.protocols.files.presence import kernel_id
+from jobmesh.protocols.messages.census import Census
 
 EXIT_SECONDS = 1.0  # One that takes longer is stuck in the kernel, and runs no more code of its own.
 MOST_LISTINGS = 8

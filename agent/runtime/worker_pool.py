@@ -16,11 +16,11 @@ from jobmesh.agent.runtime.environment import directory, lane_environment
 from jobmesh.agent.runtime.fallback_directory import StandInFolder
 from jobmesh.agent.runtime.keeper_pool import Channel, KeeperHandle
 from jobmesh.protocols import calls
-from jobmesh.protocols.messages import Chatter
-from jobmesh.protocols.reactors import Alarm
-from jobmesh.protocols.spool import memory_file
-from jobmesh.protocols.tasks import NOTES, STDERR, STDOUT
-from jobmesh.protocols.wire import Wire
+from jobmesh.protocols.files.spool import memory_file
+from jobmesh.protocols.messages.agent_messages import Chatter
+from jobmesh.protocols.messages.tasks import NOTES, STDERR, STDOUT
+from jobmesh.protocols.net.reactors import Alarm
+from jobmesh.protocols.net.transport import Wire
 
 if TYPE_CHECKING:
     from jobmesh.agent.runtime.runtime import ProcessWorkshop

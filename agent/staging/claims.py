@@ -18,8 +18,8 @@ from functools import lru_cache
 
 import msgpack
 
-from jobmesh.protocols.parcels import CLAIM_PREFIX, names_in
-from jobmesh.protocols.presence import Presence, Watch, probe, read_presence
+from jobmesh.protocols.files.archives import CLAIM_PREFIX, names_in
+from jobmesh.protocols.files.presence import Presence, Watch, probe, read_presence
 
 FORMAT_VERSION = 2
 _USING, _LEAVING, _RETIRED = b"using-", b"leaving-", b"retired-"

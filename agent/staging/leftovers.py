@@ -11,7 +11,7 @@ from twisted.logger import Logger
 from jobmesh.agent.runtime.blob_files import JobFiles
 from jobmesh.agent.staging.claims import Claim, remove_empty
 from jobmesh.agent.staging.receipts import SentOutput
-from jobmesh.protocols.reactors import Reactor
+from jobmesh.protocols.net.reactors import Reactor
 
 TIDY_SECONDS = 0.25  # that the reactor waits for a job's last clean-up, so that a run seldom ends before it
 _T = TypeVar("_T")

@@ -10,7 +10,7 @@ import os
 from twisted.internet.defer import Deferred
 
 from jobmesh.agent.staging.claims import Claim, Stamp, listing
-from jobmesh.protocols.parcels import marker_name
+from jobmesh.protocols.files.archives import marker_name
 
 
 class SentOutput:

@@ -16,11 +16,11 @@ from jobmesh.agent.staging.claims import Claim, Stamp, listing, remove_empty
 from jobmesh.agent.staging.leftovers import Leftovers, off_reactor, paths, threads, wake
 from jobmesh.agent.staging.receipts import SentOutput
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.parcels import Item, Parcel, Receiver, describe, is_there, survey
-from jobmesh.protocols.presence import kernel_id
-from jobmesh.protocols.spool import CHUNK_BYTES, spool_failure
-from jobmesh.protocols.staging import CALLERS, NODES, PERHAPS_CALLERS, Anchor, Staging, Transfer, resolve
-from jobmesh.protocols.tasks import BROKEN, CANCELLED, EXITED, FILES
+from jobmesh.protocols.files.archives import Item, Parcel, Receiver, describe, is_there, survey
+from jobmesh.protocols.files.presence import kernel_id
+from jobmesh.protocols.files.spool import CHUNK_BYTES, spool_failure
+from jobmesh.protocols.files.staging import CALLERS, NODES, PERHAPS_CALLERS, Anchor, Staging, Transfer, resolve
+from jobmesh.protocols.messages.tasks import BROKEN, CANCELLED, EXITED, FILES
 
 if TYPE_CHECKING:
     from jobmesh.agent.runtime.runtime import ProcessWorkshop

@@ -12,15 +12,15 @@ from jobmesh.controller.api.submission_checks import StepCheck
 from jobmesh.controller.core.model import Job
 from jobmesh.controller.core.wait_reasons import certificate_warning
 from jobmesh.controller.storage.store import Follower
-from jobmesh.protocols import orders as o
-from jobmesh.protocols.codec import Message, from_row
-from jobmesh.protocols.messages import LEAST_PATIENCE_SECONDS, Input
-from jobmesh.protocols.tasks import STOP_GRACE_SECONDS, JobSpec
+from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages.agent_messages import LEAST_PATIENCE_SECONDS, Input
+from jobmesh.protocols.messages.codec import Message, from_row
+from jobmesh.protocols.messages.tasks import STOP_GRACE_SECONDS, JobSpec
 
 if TYPE_CHECKING:
     from jobmesh.controller.daemon import Controller
     from jobmesh.controller.storage.database import JobRow
-    from jobmesh.protocols.link import Link
+    from jobmesh.protocols.net.link import Link
 
 ORPHAN_SECONDS = 3600.0  # after which a job whose client has gone takes no more tasks
 _log = Logger(namespace="jobmesh.controller")

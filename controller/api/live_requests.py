@@ -13,12 +13,12 @@ from jobmesh.controller.core.model import RUNNING, Job
 from jobmesh.controller.nodes import removed_nodes
 from jobmesh.controller.queries import live_views
 from jobmesh.controller.settings import check_node_count, count_slots, parse_nodes
-from jobmesh.protocols.codec import Misfit, Name, Seconds, pack, unpack
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.grammar import check_arguments
-from jobmesh.protocols.messages import Signal, TimeLimit
-from jobmesh.protocols.signals import linux_number
-from jobmesh.protocols.tasks import STOP_GRACE_SECONDS
+from jobmesh.protocols.messages.agent_messages import Signal, TimeLimit
+from jobmesh.protocols.messages.codec import Misfit, Name, Seconds, pack, unpack
+from jobmesh.protocols.messages.tasks import STOP_GRACE_SECONDS
+from jobmesh.protocols.messages.validation import check_arguments
+from jobmesh.protocols.system.signals import linux_number
 
 if TYPE_CHECKING:
     from jobmesh.controller.daemon import Controller

@@ -16,8 +16,8 @@ from jobmesh.controller.queries.task_search import STORED_STATES, Filter, Search
 from jobmesh.controller.storage.database import Database
 from jobmesh.controller.storage.temporary_store import Diary
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.messages import Output
-from jobmesh.protocols.tasks import STDOUT
+from jobmesh.protocols.messages.agent_messages import Output
+from jobmesh.protocols.messages.tasks import STDOUT
 
 STATES = ("running", "waiting", *STORED_STATES)
 MOST_PAGE_TASKS = 1000

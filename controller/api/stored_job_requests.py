@@ -12,7 +12,7 @@ from jobmesh.controller.storage.database import Database, SavedJob
 from jobmesh.controller.storage.journal import Journal
 from jobmesh.controller.storage.store import Transient
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.tasks import Profile
+from jobmesh.protocols.messages.tasks import Profile
 
 LAST_TASK = 2**62
 

@@ -5,9 +5,9 @@ from itertools import chain
 from operator import itemgetter, lt
 
 from jobmesh.controller.core.job_conditions import KINDS
-from jobmesh.protocols import orders as o
-from jobmesh.protocols.codec import MAX_MESSAGE_BYTES, Message
-from jobmesh.protocols.tasks import MAX_ARRAY_TASKS, Condition, JobSpec, Profile
+from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages.codec import MAX_MESSAGE_BYTES, Message
+from jobmesh.protocols.messages.tasks import MAX_ARRAY_TASKS, Condition, JobSpec, Profile
 
 _NUMBER, _PROFILE, _PAYLOAD, _BLOBS = map(itemgetter, range(4))
 _MOST_TASK = 2**62 - 1

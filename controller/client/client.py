@@ -18,12 +18,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import count
 from typing import Any, Protocol
 
-from jobmesh.protocols import orders as o
-from jobmesh.protocols.codec import Decoder, Message, to_row
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.messages import Input, Output
-from jobmesh.protocols.spool import CHUNK_BYTES
-from jobmesh.protocols.tasks import OVERFLOW, STOP_GRACE_SECONDS, JobSpec, Profile, Result, TaskRow
+from jobmesh.protocols.files.spool import CHUNK_BYTES
+from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages.agent_messages import Input, Output
+from jobmesh.protocols.messages.codec import Decoder, Message, to_row
+from jobmesh.protocols.messages.tasks import OVERFLOW, STOP_GRACE_SECONDS, JobSpec, Profile, Result, TaskRow
 
 UNREAD_BYTES = 32 * 2**20  # of events; past this the mesh is held up until the program has caught up
 UNSTORED_BYTES = 8 * 2**20

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from jobmesh.controller.client.client import Client
-from jobmesh.protocols.codec import Message
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.link import PROTOCOL_VERSION, Link
-from jobmesh.protocols.orders import Notice
-from jobmesh.protocols.reactors import Reactor
-from jobmesh.protocols.sockets import Backoff
+from jobmesh.protocols.messages.client_messages import Notice
+from jobmesh.protocols.messages.codec import Message
+from jobmesh.protocols.net.link import PROTOCOL_VERSION, Link
+from jobmesh.protocols.net.reactors import Reactor
+from jobmesh.protocols.net.sockets import Backoff
 
 if TYPE_CHECKING:
     from jobmesh.controller.daemon import Controller

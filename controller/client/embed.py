@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING
 from jobmesh.controller.client.client import Client
 from jobmesh.controller.nodes.local_agent import start_child
 from jobmesh.controller.settings import NodeSpec, Settings, count_slots, parse_node, parse_nodes
-from jobmesh.protocols.addresses import CONTROLLER_PORT, home, parse_address
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.startup import import_twisted
+from jobmesh.protocols.net.addresses import CONTROLLER_PORT, home, parse_address
+from jobmesh.protocols.system.startup import import_twisted
 
 if TYPE_CHECKING:
-    from jobmesh.protocols.link import Link
+    from jobmesh.protocols.net.link import Link
 
 __all__ = [
     "NodeSpec",
@@ -86,7 +86,7 @@ def connect(address: str = "", *, start: bool = False, own_process: bool = False
         import_twisted()
     from jobmesh.controller.client.connections import RemoteConnection
     from jobmesh.controller.client.reactor_thread import shared_reactor
-    from jobmesh.protocols.wire import start_plain
+    from jobmesh.protocols.net.transport import start_plain
 
     reactor = shared_reactor()
     client = Client(reactor.callFromThread)
@@ -98,7 +98,7 @@ def connect(address: str = "", *, start: bool = False, own_process: bool = False
         def dial(link: "Link") -> None:
             start_plain(reactor, link, home_lock.reach(folder).detach())
     else:
-        from jobmesh.protocols import credentials, tls
+        from jobmesh.protocols.net import credentials, tls
 
         target = parse_address(address, CONTROLLER_PORT)
         dialler = tls.Dialler(reactor, credentials.load(os.path.join(folder, "client.pem"), "client"))

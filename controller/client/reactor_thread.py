@@ -3,7 +3,7 @@
 import os
 import threading
 
-from jobmesh.protocols.reactors import Reactor, private_reactor
+from jobmesh.protocols.net.reactors import Reactor, private_reactor
 
 _lock = threading.Lock()
 _reactor: Reactor = None

@@ -7,7 +7,7 @@ a node that lacks one job's program may be fine for the next.
 
 from jobmesh.controller.core.model import Job, Node, NodeRecord, Task
 from jobmesh.protocols.calls import has_raised
-from jobmesh.protocols.tasks import Result
+from jobmesh.protocols.messages.tasks import Result
 
 OUTDONE_LIMIT = 3
 FAILURES_IN_A_ROW = 8

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from jobmesh.controller.core.model import Job, Node
-from jobmesh.protocols.tasks import Profile
+from jobmesh.protocols.messages.tasks import Profile
 
 
 def is_selected(node: Node, profile: Profile) -> bool:

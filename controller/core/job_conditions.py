@@ -13,7 +13,7 @@ from jobmesh.controller.core.model import NEVER, Job
 from jobmesh.controller.core.ready_queue import bear
 from jobmesh.controller.core.scheduler import Scheduler
 from jobmesh.controller.core.task_numbers import Numbers
-from jobmesh.protocols.tasks import CANCELLED, Condition, Result
+from jobmesh.protocols.messages.tasks import CANCELLED, Condition, Result
 
 # Finished jobs are remembered for submissions that are on their way. Older ones are read from the journal with them.
 REMEMBERED_SECONDS = 60.0

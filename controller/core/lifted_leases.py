@@ -9,7 +9,7 @@ from collections.abc import Callable
 from math import nextafter
 
 from jobmesh.controller.core.model import NEVER, Ledger, Node
-from jobmesh.protocols import messages as m
+from jobmesh.protocols.messages import agent_messages as m
 
 
 class Lifts:

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from jobmesh.controller.core.task_numbers import Numbers
-from jobmesh.protocols.codec import Message
-from jobmesh.protocols.messages import Facts
-from jobmesh.protocols.tasks import JobSpec, Profile, Result
+from jobmesh.protocols.messages.agent_messages import Facts
+from jobmesh.protocols.messages.codec import Message
+from jobmesh.protocols.messages.tasks import JobSpec, Profile, Result
 
 if TYPE_CHECKING:
     from jobmesh.controller.core.ready_queue import Line

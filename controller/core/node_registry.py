@@ -11,12 +11,12 @@ from jobmesh.controller.core.lifted_leases import Lifts
 from jobmesh.controller.core.model import ASSIGNED, NEVER, RUNNING, Job, Node, Peer, Source, Task, labels_of
 from jobmesh.controller.core.scheduler import Scheduler
 from jobmesh.controller.settings import MAX_NODES
-from jobmesh.protocols import messages as m
-from jobmesh.protocols import orders as o
-from jobmesh.protocols.codec import Message
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.messages import LEAST_PATIENCE_SECONDS, MOST_PATIENCE_SECONDS
-from jobmesh.protocols.tasks import BROKEN, CANCELLED, Result
+from jobmesh.protocols.messages import agent_messages as m
+from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages.agent_messages import LEAST_PATIENCE_SECONDS, MOST_PATIENCE_SECONDS
+from jobmesh.protocols.messages.codec import Message
+from jobmesh.protocols.messages.tasks import BROKEN, CANCELLED, Result
 
 MOST_ROUND_TRIP_SECONDS = 0.5  # a longer one was a stall
 TICK_SECONDS = 1.0

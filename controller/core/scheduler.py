@@ -28,10 +28,10 @@ from jobmesh.controller.core.model import (
 from jobmesh.controller.core.placement import Placer
 from jobmesh.controller.core.ready_queue import Line, ReadyQueue, bear
 from jobmesh.controller.core.task_numbers import Numbers
-from jobmesh.protocols import messages as m
-from jobmesh.protocols import orders as o
-from jobmesh.protocols.codec import BATCH_BYTES, BATCH_RESULTS, Message
-from jobmesh.protocols.tasks import (
+from jobmesh.protocols.messages import agent_messages as m
+from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages.codec import BATCH_BYTES, BATCH_RESULTS, Message
+from jobmesh.protocols.messages.tasks import (
     BROKEN,
     CANCELLED,
     EXITED,

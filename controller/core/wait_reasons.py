@@ -17,7 +17,7 @@ def node_state(node: Node) -> str:
 def certificate_warning(node: Node) -> str:
     if node.certified_until is None:
         return ""
-    from jobmesh.protocols.credentials import expiry_warning
+    from jobmesh.protocols.net.credentials import expiry_warning
 
     return expiry_warning(f"{node.name}'s certificate", node.certified_until)
 

@@ -10,8 +10,8 @@ import time
 from collections import Counter, deque
 from typing import TYPE_CHECKING
 
-from jobmesh.protocols.addresses import Address, listen_tcp
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.net.addresses import Address, listen_tcp
 
 if TYPE_CHECKING:
     from jobmesh.controller.daemon import Controller

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 from jobmesh.controller.core.model import Source
 from jobmesh.controller.nodes.local_agent import Child, start_agent, start_child
 from jobmesh.controller.settings import LOCAL_NAME, NodeSpec, count_slots
-from jobmesh.protocols.addresses import AGENT_PORT, connect_unix, parse_address
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.link import Link
-from jobmesh.protocols.sockets import MAX_BACKOFF_SECONDS, Backoff
-from jobmesh.protocols.wire import start_plain
+from jobmesh.protocols.net.addresses import AGENT_PORT, connect_unix, parse_address
+from jobmesh.protocols.net.link import Link
+from jobmesh.protocols.net.sockets import MAX_BACKOFF_SECONDS, Backoff
+from jobmesh.protocols.net.transport import start_plain
 
 if TYPE_CHECKING:
     from jobmesh.controller.daemon import Controller

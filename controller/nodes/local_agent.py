@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import IO, Any
 
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.startup import module_command
+from jobmesh.protocols.system.startup import module_command
 
 Child = tuple["subprocess.Popen[bytes]", socket.socket]
 

@@ -5,10 +5,10 @@ where every message from a node passes, so that no front end gets a stream that 
 """
 
 from jobmesh.controller.core.model import Node, Task
-from jobmesh.protocols import messages as m
-from jobmesh.protocols.codec import Message
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.tasks import BYPASS, FILES, NOTES, OVERFLOW, STDERR, VALUE, Command, Profile
+from jobmesh.protocols.messages import agent_messages as m
+from jobmesh.protocols.messages.codec import Message
+from jobmesh.protocols.messages.tasks import BYPASS, FILES, NOTES, OVERFLOW, STDERR, VALUE, Command, Profile
 
 
 class Clearance:

@@ -13,8 +13,8 @@ import sys
 from collections.abc import Sequence
 
 from jobmesh.controller.core.model import Source
-from jobmesh.protocols.messages import MOST_PATIENCE_SECONDS, is_undertaken
-from jobmesh.protocols.startup import import_twisted, module_command
+from jobmesh.protocols.messages.agent_messages import MOST_PATIENCE_SECONDS, is_undertaken
+from jobmesh.protocols.system.startup import import_twisted, module_command
 
 
 class Undertaker:
@@ -78,7 +78,7 @@ def main() -> None:
     import_twisted()
     from jobmesh.controller.daemon import Controller
     from jobmesh.controller.settings import Settings, parse_node
-    from jobmesh.protocols.reactors import private_reactor
+    from jobmesh.protocols.net.reactors import private_reactor
 
     reactor, specs = private_reactor(), [parse_node(spelling) for spelling in dict.fromkeys(spellings)]
     controller = Controller(reactor, Settings(specs, ssh=ssh, open_ended=True), identity=identity)

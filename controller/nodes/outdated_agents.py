@@ -3,7 +3,7 @@
 from jobmesh.controller.core.model import Node
 from jobmesh.controller.core.node_registry import Roster
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.messages import Facts
+from jobmesh.protocols.messages.agent_messages import Facts
 
 
 def check_greeting(roster: Roster, facts: Facts) -> None:

@@ -9,8 +9,8 @@ from jobmesh.controller.core.fit import misfit
 from jobmesh.controller.core.model import RUNNING, Job
 from jobmesh.controller.queries import stored_jobs
 from jobmesh.controller.storage.database import Database, JobRow, text
-from jobmesh.protocols.codec import unpack
-from jobmesh.protocols.tasks import JobSpec, Profile
+from jobmesh.protocols.messages.codec import unpack
+from jobmesh.protocols.messages.tasks import JobSpec, Profile
 
 View = dict[str, Any]
 PAGE_RESULTS = 20_000

@@ -8,10 +8,10 @@ from jobmesh.controller.core.task_numbers import Numbers
 from jobmesh.controller.queries.task_definitions import Definitions, spell
 from jobmesh.controller.storage.database import AttemptRow, Database, JobRow, text
 from jobmesh.controller.storage.feed_files import read_exactly
-from jobmesh.protocols.codec import from_row, unpack
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.messages import Output
-from jobmesh.protocols.tasks import BROKEN, CANCELLED, EXITED, LOST, STDERR, UNFIT, Command, JobSpec, TaskRow
+from jobmesh.protocols.messages.agent_messages import Output
+from jobmesh.protocols.messages.codec import from_row, unpack
+from jobmesh.protocols.messages.tasks import BROKEN, CANCELLED, EXITED, LOST, STDERR, UNFIT, Command, JobSpec, TaskRow
 
 View = dict[str, Any]
 OUTPUT_PAGE_BYTES = 2**21

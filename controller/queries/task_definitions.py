@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from jobmesh.controller.core.task_numbers import Numbers
 from jobmesh.controller.storage.database import Database, text
-from jobmesh.protocols.tasks import Command, Profile, TaskRow
+from jobmesh.protocols.messages.tasks import Command, Profile, TaskRow
 
 LONGEST_COMMAND = 4096
 _NUMBER = itemgetter(0)

@@ -10,7 +10,7 @@ from jobmesh.controller.core.task_numbers import Numbers
 from jobmesh.controller.queries import stored_jobs
 from jobmesh.controller.queries.task_definitions import Definitions
 from jobmesh.controller.storage.database import Database, JobRow
-from jobmesh.protocols.tasks import TaskRow
+from jobmesh.protocols.messages.tasks import TaskRow
 
 SLICE_SECONDS = 0.05
 _WINDOW_TASKS = 10_000

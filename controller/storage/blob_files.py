@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 
 from jobmesh.controller.storage.feed_files import read_exactly
 from jobmesh.controller.storage.store import check_offset
-from jobmesh.protocols import orders as o
-from jobmesh.protocols.codec import Message, pack, unpack
-from jobmesh.protocols.messages import BlobData, NoBlob
-from jobmesh.protocols.spool import write_at
+from jobmesh.protocols.files.spool import write_at
+from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages.agent_messages import BlobData, NoBlob
+from jobmesh.protocols.messages.codec import Message, pack, unpack
 
 
 def fingerprinted(step: o.Put) -> o.Put:

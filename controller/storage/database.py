@@ -8,9 +8,9 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from jobmesh.controller.storage.migrations import migrate
-from jobmesh.protocols.codec import Message, from_row, pack, to_row, unpack
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.tasks import JobSpec
+from jobmesh.protocols.messages.codec import Message, from_row, pack, to_row, unpack
+from jobmesh.protocols.messages.tasks import JobSpec
 
 FORMAT_VERSION = 2
 OLDEST_SQLITE = (3, 15)  # for row values

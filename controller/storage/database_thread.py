@@ -10,7 +10,7 @@ from twisted.logger import Logger
 
 from jobmesh.controller.storage.database import Database
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.reactors import Reactor
+from jobmesh.protocols.net.reactors import Reactor
 
 Query = Callable[[Database], Any]
 Done = Callable[[Any, str], object]  # is given the value, or else why there is none

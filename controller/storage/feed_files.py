@@ -4,9 +4,9 @@ import os
 from collections.abc import Callable, Iterator
 
 from jobmesh.controller.storage.store import Follower
-from jobmesh.protocols.codec import Message
-from jobmesh.protocols.orders import Feed, Refused
-from jobmesh.protocols.spool import CHUNK_BYTES, write_at
+from jobmesh.protocols.files.spool import CHUNK_BYTES, write_at
+from jobmesh.protocols.messages.client_messages import Feed, Refused
+from jobmesh.protocols.messages.codec import Message
 
 
 class FeedFile:

@@ -22,12 +22,12 @@ from jobmesh.controller.storage.database_thread import Clerk, Done, Query
 from jobmesh.controller.storage.feed_files import FeedFile
 from jobmesh.controller.storage.row_buffer import Records, step_statements
 from jobmesh.controller.storage.store import Follower
-from jobmesh.protocols import orders as o
-from jobmesh.protocols.codec import Encoder, Message, pack
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.messages import Output
-from jobmesh.protocols.reactors import Alarm, Reactor
-from jobmesh.protocols.spool import CHUNK_BYTES
+from jobmesh.protocols.files.spool import CHUNK_BYTES
+from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages.agent_messages import Output
+from jobmesh.protocols.messages.codec import Encoder, Message, pack
+from jobmesh.protocols.net.reactors import Alarm, Reactor
 
 RESERVE_BYTES = 64 * 2**20  # of the disk that output and submissions leave for the journal, or a quarter of it
 RETRY_SECONDS = 0.5

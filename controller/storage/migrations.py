@@ -6,7 +6,7 @@ A step reads and writes plain rows, and not the classes of today, so that it sta
 import sqlite3
 from collections.abc import Callable
 
-from jobmesh.protocols.codec import pack, unpack
+from jobmesh.protocols.messages.codec import pack, unpack
 
 
 def _to_format_2(sql: sqlite3.Connection) -> None:

@@ -10,11 +10,11 @@ from jobmesh.controller.core.node_registry import Roster
 from jobmesh.controller.core.ready_queue import LOSSES_BEFORE_RUNNING_ALONE
 from jobmesh.controller.core.task_numbers import Numbers
 from jobmesh.controller.storage.database import AttemptRow, JobRow, SavedJob, SavedNode, text
-from jobmesh.protocols import orders as o
-from jobmesh.protocols.codec import unpack
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.messages import Facts
-from jobmesh.protocols.tasks import CANCELLED, EXITED, LOST, JobSpec
+from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages.agent_messages import Facts
+from jobmesh.protocols.messages.codec import unpack
+from jobmesh.protocols.messages.tasks import CANCELLED, EXITED, LOST, JobSpec
 
 
 def restore(core: ControllerCore, nodes: Iterable[SavedNode], jobs: Iterable[SavedJob], now: float) -> None:

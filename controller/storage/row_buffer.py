@@ -8,10 +8,10 @@ from typing import Any
 from jobmesh.controller.core.model import RUNNING, Job, Node, Task
 from jobmesh.controller.storage import database as db
 from jobmesh.controller.storage import rule_totals
-from jobmesh.protocols import orders as o
-from jobmesh.protocols.codec import Message, pack
-from jobmesh.protocols.messages import Output
-from jobmesh.protocols.tasks import EXITED, JobSpec, Result
+from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages.agent_messages import Output
+from jobmesh.protocols.messages.codec import Message, pack
+from jobmesh.protocols.messages.tasks import EXITED, JobSpec, Result
 
 
 def _bytes(reason: str) -> bytes | None:

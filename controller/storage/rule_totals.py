@@ -11,9 +11,9 @@ from typing import Any
 
 from jobmesh.controller.core.task_numbers import Numbers
 from jobmesh.controller.storage.database import Statement
-from jobmesh.protocols import orders as o
-from jobmesh.protocols.codec import Message
-from jobmesh.protocols.tasks import CANCELLED, EXITED, OUT_OF_MEMORY, SKIPPED, TIMED_OUT, Profile
+from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages.codec import Message
+from jobmesh.protocols.messages.tasks import CANCELLED, EXITED, OUT_OF_MEMORY, SKIPPED, TIMED_OUT, Profile
 
 _DEFINE = "INSERT OR IGNORE INTO rules (job, profile, label, kind, step) VALUES (?, ?, ?, ?, ?)"
 _ADD = "UPDATE rules SET total = total + ?, dependent = dependent OR ? WHERE job = ? AND profile = ?"

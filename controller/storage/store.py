@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol
 
 from jobmesh.controller.core.model import RUNNING, Job, Ledger, Node, Task
-from jobmesh.protocols import orders as o
-from jobmesh.protocols.codec import Message
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.messages import BlobData, NoBlob
-from jobmesh.protocols.spool import CHUNK_BYTES, Spool, spool_failure
-from jobmesh.protocols.tasks import LOST, Result
+from jobmesh.protocols.files.spool import CHUNK_BYTES, Spool, spool_failure
+from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages.agent_messages import BlobData, NoBlob
+from jobmesh.protocols.messages.codec import Message
+from jobmesh.protocols.messages.tasks import LOST, Result
 
 
 class Follower(Protocol):

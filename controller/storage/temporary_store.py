@@ -17,12 +17,12 @@ from jobmesh.controller.storage import database as db
 from jobmesh.controller.storage.database_thread import Clerk, Done, Query
 from jobmesh.controller.storage.row_buffer import Records, step_statements
 from jobmesh.controller.storage.store import Transient
-from jobmesh.protocols import orders as o
-from jobmesh.protocols.codec import Message
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.messages import Output
-from jobmesh.protocols.reactors import Alarm, Reactor
-from jobmesh.protocols.tasks import STDERR, Profile
+from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages.agent_messages import Output
+from jobmesh.protocols.messages.codec import Message
+from jobmesh.protocols.messages.tasks import STDERR, Profile
+from jobmesh.protocols.net.reactors import Alarm, Reactor
 
 WRITE_SECONDS = 0.25
 KEPT_OUTPUT_BYTES = 32 * 2**20

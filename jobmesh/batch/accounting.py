@@ -8,8 +8,8 @@ from typing import NamedTuple
 from jobmesh.batch.moments import clock, moment
 from jobmesh.batch.records import Row
 from jobmesh.batch.variables import CLUSTER
-from jobmesh.protocols import tasks
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.messages import tasks
 
 UNITS = "KMGTP"
 

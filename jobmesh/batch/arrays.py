@@ -6,7 +6,7 @@ from math import lcm
 from typing import NamedTuple
 
 from jobmesh.batch.values import matched
-from jobmesh.protocols.tasks import MAX_ARRAY_TASKS
+from jobmesh.protocols.messages.tasks import MAX_ARRAY_TASKS
 
 # Scripts expect each task of an array to have a job id of its own, and to be a number. Here it is the array's
 # id followed by the index in so many digits.

@@ -10,7 +10,7 @@ from jobmesh.batch.records import Selection, fetch_jobs
 from jobmesh.batch.values import matched, read
 from jobmesh.controller.client.client import Client
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.tasks import Condition
+from jobmesh.protocols.messages.tasks import Condition
 
 _KINDS = {"after": "started", "afterany": "ended", "afterok": "succeeded", "afternotok": "failed", "aftercorr": "each"}
 

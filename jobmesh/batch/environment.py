@@ -11,8 +11,8 @@ from jobmesh.batch.options import Options
 from jobmesh.batch.values import read
 from jobmesh.batch.variables import CLUSTER, INSIDE_JOB, exported, user_name
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.gpus import GPU_VARIABLES, RESTRICTING_VARIABLES
-from jobmesh.protocols.tasks import MAX_COMMAND_BYTES, blank
+from jobmesh.protocols.messages.tasks import MAX_COMMAND_BYTES, blank
+from jobmesh.protocols.system.gpus import GPU_VARIABLES, RESTRICTING_VARIABLES
 
 if TYPE_CHECKING:
     from jobmesh.batch.request import Request

@@ -18,10 +18,10 @@ from jobmesh.cli import USAGE_STATUS, say
 from jobmesh.cli.interrupts import Interrupts
 from jobmesh.cli.streams import write_all
 from jobmesh.controller.client.client import Client, JobHandle
-from jobmesh.protocols import orders as o
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.messages import Consumed, Output
-from jobmesh.protocols.tasks import BROKEN, EXITED, Result
+from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages.agent_messages import Consumed, Output
+from jobmesh.protocols.messages.tasks import BROKEN, EXITED, Result
 
 INPUT_BYTES = 2**18
 REPEAT_SECONDS = 0.5

@@ -11,9 +11,9 @@ from jobmesh.batch.details import ORIGINS, Details
 from jobmesh.batch.moments import clock
 from jobmesh.batch.variables import user_name
 from jobmesh.controller.client.client import Client
-from jobmesh.protocols import tasks
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.tasks import Result
+from jobmesh.protocols.messages import tasks
+from jobmesh.protocols.messages.tasks import Result
 
 SETTLING_SECONDS = 3.0  # for nodes that are still being reached
 STATES = {

@@ -24,7 +24,7 @@ from jobmesh.cli.node_groups import has_groups
 from jobmesh.controller.client import embed
 from jobmesh.controller.client.client import Client, JobHandle
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.tasks import Command, JobSpec, Profile
+from jobmesh.protocols.messages.tasks import Command, JobSpec, Profile
 
 TIME_LIMIT_GRACE_SECONDS = 30.0
 PATIENT_SECONDS = 1.0  # after which the user is told that the job waits

@@ -5,8 +5,8 @@ from jobmesh.batch.records import Row
 from jobmesh.batch.variables import STEP_NAME
 from jobmesh.controller.client.client import Client
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.signals import parse_signal
-from jobmesh.protocols.tasks import STOP_GRACE_SECONDS
+from jobmesh.protocols.messages.tasks import STOP_GRACE_SECONDS
+from jobmesh.protocols.system.signals import parse_signal
 
 LONG_RUN = 1000  # tasks, past which it would hold the controller up to cancel them one by one
 

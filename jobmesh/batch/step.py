@@ -26,8 +26,8 @@ from jobmesh.batch.variables import (
     step_variables,
 )
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.gpus import RESTRICTING_VARIABLES, gpu_variable
-from jobmesh.protocols.signals import linux_number
+from jobmesh.protocols.system.gpus import RESTRICTING_VARIABLES, gpu_variable
+from jobmesh.protocols.system.signals import linux_number
 
 _IN_TERMINAL = "--in-terminal"
 

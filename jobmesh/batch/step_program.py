@@ -17,7 +17,7 @@ _OWN = (
     "terminal",
     "step",
 )
-_PROTOCOLS = ("errors", "gpus", "signals", "slurm_values")
+_PROTOCOLS = ("errors", "system/gpus", "system/signals", "slurm_values")
 _MODULES = (*(f"protocols/{name}" for name in _PROTOCOLS), *(f"batch/{name}" for name in _OWN))
 # To the shell the second line is a command, and to Python a string. Compiling takes a third of the time, so the
 # first call on a node keeps the code, in the job's own folder.

@@ -19,7 +19,7 @@ from jobmesh.cli.interrupts import Interrupts
 from jobmesh.cli.reruns import remark_on_job
 from jobmesh.controller.client.client import Client, JobHandle
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.tasks import EXITED
+from jobmesh.protocols.messages.tasks import EXITED
 
 MOST_REASONS_SHOWN = 5
 

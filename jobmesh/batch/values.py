@@ -5,11 +5,11 @@ from typing import TypeVar
 
 from jobmesh.batch.options import Options
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.signals import parse_signal
 from jobmesh.protocols.slurm_values import NUMBER
 from jobmesh.protocols.slurm_values import hosts as hosts
 from jobmesh.protocols.slurm_values import matched as matched
 from jobmesh.protocols.slurm_values import minutes as minutes
+from jobmesh.protocols.system.signals import parse_signal
 
 _T = TypeVar("_T")
 

@@ -90,7 +90,7 @@ def _unraisable(report: "sys.UnraisableHookArgs") -> None:
 def main() -> "NoReturn":
     sys.unraisablehook = _unraisable
     from jobmesh.protocols.errors import JobmeshError
-    from jobmesh.protocols.startup import restore_locale
+    from jobmesh.protocols.system.startup import restore_locale
 
     restore_locale()
     for descriptor in (0, 1, 2):  # If one is closed, a link would take its number, and be written to.

@@ -8,7 +8,7 @@ from jobmesh import __version__
 from jobmesh.cli.options import open_standing
 from jobmesh.cli.tables import moment, print_json, print_table
 from jobmesh.controller.client import embed
-from jobmesh.protocols.startup import python_tag
+from jobmesh.protocols.system.startup import python_tag
 
 SETTLE_SECONDS = 60.0
 CLOCK_TOLERANCE_SECONDS = 5.0
@@ -70,7 +70,7 @@ def _mismatches(row: dict[str, Any]) -> list[str]:
     if abs(row["clock"]) > CLOCK_TOLERANCE_SECONDS:
         problems.append(f"its clock says {moment(time.time() + row['clock'])}: set the clocks by NTP")
     if row["expires"] is not None:
-        from jobmesh.protocols.credentials import expiry_warning
+        from jobmesh.protocols.net.credentials import expiry_warning
 
         problems += filter(None, [expiry_warning("its certificate", row["expires"])])
     return problems

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.messages import Output
-from jobmesh.protocols.spool import CHUNK_BYTES, Spool, spool_failure
-from jobmesh.protocols.tasks import OVERFLOW, STDOUT
+from jobmesh.protocols.files.spool import CHUNK_BYTES, Spool, spool_failure
+from jobmesh.protocols.messages.agent_messages import Output
+from jobmesh.protocols.messages.tasks import OVERFLOW, STDOUT
 
 MOST_FILES_SHELVED = 32
 _KEY_BYTES = 8192

@@ -10,7 +10,7 @@ from contextlib import suppress
 from jobmesh.cli import say
 from jobmesh.controller.client.client import Client, JobHandle
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.tasks import STOP_GRACE_SECONDS
+from jobmesh.protocols.messages.tasks import STOP_GRACE_SECONDS
 
 GIVE_UP_SECONDS = 4.5
 HANG_UP_STATUS = 128 + signal.SIGHUP

@@ -7,8 +7,8 @@ from jobmesh.cli import say
 from jobmesh.cli.options import Parser, add_node_options, announce_dashboard, open_standing
 from jobmesh.cli.tables import print_lines
 from jobmesh.controller.client import embed
-from jobmesh.protocols.addresses import home, parse_listen
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.net.addresses import home, parse_listen
 
 
 def init(arguments: list[str]) -> int:
@@ -19,7 +19,7 @@ def init(arguments: list[str]) -> int:
     )
     parser.add_argument("--renew", action="store_true", help="replace client.pem and agent.pem, for the same mesh")
     options = parser.parse_args(arguments)
-    from jobmesh.protocols.credentials import create_mesh, renew_mesh
+    from jobmesh.protocols.net.credentials import create_mesh, renew_mesh
 
     paths = (renew_mesh if options.renew else create_mesh)(home())
     uses = [

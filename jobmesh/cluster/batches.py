@@ -17,7 +17,7 @@ from jobmesh.cluster.errors import CallKilled
 from jobmesh.protocols import calls
 from jobmesh.protocols.calls import records
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.tasks import BROKEN, CANCELLED, INLINE_BYTES, LOST, VALUE, Result
+from jobmesh.protocols.messages.tasks import BROKEN, CANCELLED, INLINE_BYTES, LOST, VALUE, Result
 
 if TYPE_CHECKING:
     from jobmesh.cluster.blobs import Blob

@@ -12,7 +12,7 @@ from jobmesh.cluster.submitter import Preparation, Submitter
 from jobmesh.controller.client.client import Client
 from jobmesh.protocols.calls import WORKER_VARIABLE
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.tasks import JobSpec
+from jobmesh.protocols.messages.tasks import JobSpec
 
 _reopening = threading.RLock()
 

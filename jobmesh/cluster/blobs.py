@@ -12,8 +12,8 @@ from functools import partial
 from jobmesh.controller.client.client import JobHandle
 from jobmesh.protocols.calls.pickler import Piece
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.spool import CHUNK_BYTES, temporary_file, write_at
-from jobmesh.protocols.tasks import INLINE_BYTES
+from jobmesh.protocols.files.spool import CHUNK_BYTES, temporary_file, write_at
+from jobmesh.protocols.messages.tasks import INLINE_BYTES
 
 SPARE_BLOBS, SPARE_BYTES = 256, 2**30  # of what no task needs at present, in case the next one does
 SHELF_BYTES = 2**27

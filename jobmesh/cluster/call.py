@@ -13,7 +13,7 @@ from jobmesh.cluster.relay import relay
 from jobmesh.protocols.calls import INITIALIZER_FAILED, SET_UP_FAILED, has_raised, records
 from jobmesh.protocols.calls.pickler import Piece
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.tasks import BROKEN, CANCELLED, EXITED, TIMED_OUT, VALUE, Result
+from jobmesh.protocols.messages.tasks import BROKEN, CANCELLED, EXITED, TIMED_OUT, VALUE, Result
 
 if TYPE_CHECKING:
     from jobmesh.cluster.batches import Batch, Route

@@ -11,8 +11,8 @@ from jobmesh.cluster.pump import Pump
 from jobmesh.cluster.submitter import Preparation
 from jobmesh.controller.client import embed
 from jobmesh.controller.client.client import Client
+from jobmesh.protocols.messages.tasks import STOP_GRACE_SECONDS, JobSpec
 from jobmesh.protocols.quantities import parse_node_timeout
-from jobmesh.protocols.tasks import STOP_GRACE_SECONDS, JobSpec
 
 
 class Cluster(MeshExecutor):

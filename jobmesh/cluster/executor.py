@@ -17,7 +17,7 @@ from jobmesh.cluster.process import Listener, Process, Template
 from jobmesh.cluster.script.callables import Parts
 from jobmesh.cluster.script.pickler import Uses
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.tasks import INLINE_BYTES, STOP_GRACE_SECONDS, Command
+from jobmesh.protocols.messages.tasks import INLINE_BYTES, STOP_GRACE_SECONDS, Command
 
 if TYPE_CHECKING:
     from jobmesh.cluster.berth import Berth

@@ -6,7 +6,7 @@ from concurrent import futures
 from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING, RUNNING
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from jobmesh.protocols.tasks import STOP_GRACE_SECONDS
+from jobmesh.protocols.messages.tasks import STOP_GRACE_SECONDS
 
 if TYPE_CHECKING:
     from jobmesh.cluster.session import Session

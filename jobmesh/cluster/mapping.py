@@ -23,7 +23,7 @@ from jobmesh.cluster.submitter import Submitter
 from jobmesh.protocols import calls
 from jobmesh.protocols.calls import records
 from jobmesh.protocols.calls.pickler import Piece
-from jobmesh.protocols.tasks import BROKEN, INLINE_BYTES, LOST, VALUE, Result
+from jobmesh.protocols.messages.tasks import BROKEN, INLINE_BYTES, LOST, VALUE, Result
 
 if TYPE_CHECKING:
     from jobmesh.cli.progress import Progress

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from jobmesh import caller
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.messages.tasks import Environment, Profile
 from jobmesh.protocols.quantities import parse_memory
-from jobmesh.protocols.tasks import Environment, Profile
 
 Word = str | bytes | os.PathLike[str]
 Variables = Mapping[str, str] | Mapping[bytes, bytes]

@@ -11,7 +11,7 @@ from jobmesh.cluster.script.scopes import Scopes
 from jobmesh.protocols.calls import ATOMS
 from jobmesh.protocols.calls.pickler import SEPARATE_BYTES, Overflow, Pickler, Piece
 from jobmesh.protocols.calls.script_state import Parcel
-from jobmesh.protocols.tasks import INLINE_BYTES
+from jobmesh.protocols.messages.tasks import INLINE_BYTES
 
 _NUMBERS = ATOMS - {str, bytes}
 _TINY_BYTES = 256

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from jobmesh.cluster.future import MeshFuture
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.messages import Output
-from jobmesh.protocols.tasks import BROKEN, CANCELLED, EXITED, FILES, LOST, STDERR, STDOUT, Result
+from jobmesh.protocols.messages.agent_messages import Output
+from jobmesh.protocols.messages.tasks import BROKEN, CANCELLED, EXITED, FILES, LOST, STDERR, STDOUT, Result
 
 if TYPE_CHECKING:
     from jobmesh.cluster.session import Session

@@ -11,10 +11,10 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from jobmesh.controller.client.client import Client
-from jobmesh.protocols import orders as o
 from jobmesh.protocols.calls import INITIALIZER_FAILED
-from jobmesh.protocols.codec import Message
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages.codec import Message
 
 if TYPE_CHECKING:
     from jobmesh.cluster.session import Session

@@ -2,8 +2,8 @@
 
 from collections import Counter, defaultdict
 
-from jobmesh.protocols.orders import Recount
-from jobmesh.protocols.tasks import CANCELLED, Result
+from jobmesh.protocols.messages.client_messages import Recount
+from jobmesh.protocols.messages.tasks import CANCELLED, Result
 
 
 class Recounts:

@@ -4,7 +4,7 @@ import logging
 import re
 import sys
 
-from jobmesh.protocols.tasks import NOTES, STDOUT
+from jobmesh.protocols.messages.tasks import NOTES, STDOUT
 
 LONGEST_LINE_BYTES = 2**20
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)")

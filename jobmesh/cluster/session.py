@@ -14,11 +14,11 @@ from jobmesh.cluster.call import breaks_cluster
 from jobmesh.cluster.errors import BrokenCluster
 from jobmesh.cluster.recounts import Recounts
 from jobmesh.cluster.relay import relay
-from jobmesh.protocols import orders as o
-from jobmesh.protocols.codec import Message
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.messages import Chatter, Output
-from jobmesh.protocols.tasks import BROKEN, CANCELLED, FILES, STOP_GRACE_SECONDS, JobSpec, Result
+from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages.agent_messages import Chatter, Output
+from jobmesh.protocols.messages.codec import Message
+from jobmesh.protocols.messages.tasks import BROKEN, CANCELLED, FILES, STOP_GRACE_SECONDS, JobSpec, Result
 
 if TYPE_CHECKING:
     from jobmesh.cluster.batches import Batch

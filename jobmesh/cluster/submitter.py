@@ -13,9 +13,9 @@ from jobmesh.cluster.packing import Packer
 from jobmesh.cluster.plans import Plan
 from jobmesh.cluster.session import NODES_SECONDS, Session
 from jobmesh.protocols import calls
-from jobmesh.protocols.orders import Answer
-from jobmesh.protocols.startup import python_tag
-from jobmesh.protocols.tasks import Profile
+from jobmesh.protocols.messages.client_messages import Answer
+from jobmesh.protocols.messages.tasks import Profile
+from jobmesh.protocols.system.startup import python_tag
 
 
 class Preparation(NamedTuple):

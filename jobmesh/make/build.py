@@ -18,12 +18,12 @@ from jobmesh.make.graph import File, shown
 from jobmesh.make.plan import command_digest
 from jobmesh.make.submitter import Options, Submitter, Work
 from jobmesh.make.tidying import Tidier
-from jobmesh.protocols import orders as o
-from jobmesh.protocols.codec import Message
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.messages import Output
-from jobmesh.protocols.signals import describe_signal
-from jobmesh.protocols.tasks import CANCELLED, EXITED, SKIPPED, Result
+from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages.agent_messages import Output
+from jobmesh.protocols.messages.codec import Message
+from jobmesh.protocols.messages.tasks import CANCELLED, EXITED, SKIPPED, Result
+from jobmesh.protocols.system.signals import describe_signal
 
 FAILURE_STATUS = 1
 _GNU_VARIABLE = re.compile(rb"\$[@<^]")

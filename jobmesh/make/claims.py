@@ -9,8 +9,8 @@ import os
 from typing import Any, NamedTuple
 
 from jobmesh.make import files
-from jobmesh.protocols.presence import read_presence
-from jobmesh.protocols.signatures import NOTHING, SUCCEEDED, Signature, are_alike, last_noted, signature
+from jobmesh.protocols.files.presence import read_presence
+from jobmesh.protocols.files.signatures import NOTHING, SUCCEEDED, Signature, are_alike, last_noted, signature
 
 FOLDER = ".jobmesh"
 BUILDS = f"{FOLDER}/builds"

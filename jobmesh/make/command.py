@@ -30,8 +30,8 @@ from jobmesh.make.resources import Demand, Resources
 from jobmesh.make.rules import Rule, Rulebook
 from jobmesh.make.submitter import ENCLOSING_BUILDS, Options, Work
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.messages.tasks import JobSpec, Profile
 from jobmesh.protocols.quantities import parse_duration
-from jobmesh.protocols.tasks import JobSpec, Profile
 
 LATENCY_SECONDS = 10.0
 _LEAST_LATENCY_SECONDS = 0.001

@@ -5,7 +5,7 @@ import stat
 import zlib
 from hashlib import blake2b
 
-from jobmesh.protocols.signatures import ASIDE
+from jobmesh.protocols.files.signatures import ASIDE
 
 CHECKED_BYTES = 2**16  # Up to this size a source's content counts too, beside its size and time.
 _MOST_NAME_BYTES = 200

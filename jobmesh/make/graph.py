@@ -8,7 +8,7 @@ from typing import NamedTuple
 from jobmesh.make.claims import Record, Records, Version
 from jobmesh.make.rules import Rule, Rulebook
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.signatures import Signature, folder_signature, look
+from jobmesh.protocols.files.signatures import Signature, folder_signature, look
 
 MAX_PATTERN_DEPTH = 1000
 _MOST_NAME_LENGTH = 4096

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.text_files import read_text_bytes
+from jobmesh.protocols.files.text_files import read_text_bytes
 
 MAX_INCLUDE_DEPTH = 32
 TOP = "DEFAULT"  # the section before the first header

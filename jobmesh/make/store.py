@@ -29,8 +29,8 @@ from jobmesh.make import files
 from jobmesh.make.claims import BUILDS, FINISHED, FOLDER, UNFINISHED, Changes, Claim, Record, Records, unfinished
 from jobmesh.make.tidying import Tidier
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.presence import SILENCE_SECONDS, Presence, Watch, take_alone
-from jobmesh.protocols.signatures import STARTING
+from jobmesh.protocols.files.presence import SILENCE_SECONDS, Presence, Watch, take_alone
+from jobmesh.protocols.files.signatures import STARTING
 
 FORMAT = 2
 _READABLE_FORMATS = (1, FORMAT)  # The first has no notes in its markers, and no owner.

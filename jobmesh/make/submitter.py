@@ -17,7 +17,7 @@ from jobmesh.make.rules import Rule
 from jobmesh.make.store import Journal
 from jobmesh.make.strict_shell import strict
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.tasks import Command, Product, blank
+from jobmesh.protocols.messages.tasks import Command, Product, blank
 from jobmesh.quoting import quote
 
 ENCLOSING_BUILDS = "JOBMESH_MAKE_BUILDS"  # in a command's environment

@@ -9,7 +9,7 @@ from itertools import count, takewhile
 from jobmesh.make import files
 from jobmesh.make.claims import Changes, Claim, Record, Records
 from jobmesh.make.graph import shown
-from jobmesh.protocols.signatures import SUCCEEDED, signature
+from jobmesh.protocols.files.signatures import SUCCEEDED, signature
 
 
 class Tidier:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.text_files import MAX_FILE_BYTES
+from jobmesh.protocols.files.text_files import MAX_FILE_BYTES
 from jobmesh.recipes.files import read_text
 from jobmesh.recipes.ingredient import Ingredients
 from jobmesh.recipes.values import QUOTED, unquote

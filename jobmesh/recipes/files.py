@@ -5,7 +5,7 @@ import io
 import os
 
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.text_files import read_text_bytes
+from jobmesh.protocols.files.text_files import read_text_bytes
 
 Path = str | os.PathLike[str]
 

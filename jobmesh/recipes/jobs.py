@@ -8,8 +8,8 @@ from concurrent import futures
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.signals import describe_signal
-from jobmesh.protocols.tasks import CANCELLED, NOTES, STDERR, STDOUT
+from jobmesh.protocols.messages.tasks import CANCELLED, NOTES, STDERR, STDOUT
+from jobmesh.protocols.system.signals import describe_signal
 from jobmesh.recipes import current_step, notes, scripts
 from jobmesh.recipes.hosts import Hosts, Place
 

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from jobmesh import caller
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.tasks import blank
-from jobmesh.protocols.text_files import MAX_FILE_BYTES
+from jobmesh.protocols.files.text_files import MAX_FILE_BYTES
+from jobmesh.protocols.messages.tasks import blank
 
 # Every job compiles this, so it is short. Its syntax is old enough for any Python to give the message.
 _LAUNCHER = """\

@@ -12,8 +12,8 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.presence import Presence, Watch, take_alone
-from jobmesh.protocols.text_files import MAX_FILE_BYTES
+from jobmesh.protocols.files.presence import Presence, Watch, take_alone
+from jobmesh.protocols.files.text_files import MAX_FILE_BYTES
 from jobmesh.recipes.data_stamps import listing
 from jobmesh.recipes.state_file import StateFile
 

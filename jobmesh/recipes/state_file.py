@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.spool import write_at
+from jobmesh.protocols.files.spool import write_at
 from jobmesh.recipes.files import write_atomically
 
 _TITLE = b"jobmesh pipeline state "

@@ -7,7 +7,7 @@ import math
 import re
 from typing import Any
 
-from jobmesh.protocols.text_files import MAX_FILE_BYTES
+from jobmesh.protocols.files.text_files import MAX_FILE_BYTES
 
 MAX_DEPTH = 32
 MAX_RANGED_LENGTH = 4096  # of an item with a range in it, which is a name or a path

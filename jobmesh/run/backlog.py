@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Generic, TypeVar
 
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.spool import Spool, spool_failure
+from jobmesh.protocols.files.spool import Spool, spool_failure
 
 _T = TypeVar("_T")
 _BATCH = 1000

@@ -7,9 +7,9 @@ This puts them in order, as if all had come as events. `agent/keeper/bulk_io.py`
 import os
 from collections.abc import Callable
 
-from jobmesh.protocols.messages import Output
-from jobmesh.protocols.spool import CHUNK_BYTES
-from jobmesh.protocols.tasks import BYPASS, STDOUT
+from jobmesh.protocols.files.spool import CHUNK_BYTES
+from jobmesh.protocols.messages.agent_messages import Output
+from jobmesh.protocols.messages.tasks import BYPASS, STDOUT
 
 _NAME_BYTES, _HEADER_BYTES = 16, 8
 

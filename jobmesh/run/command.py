@@ -15,7 +15,7 @@ from jobmesh.cli.reruns import ask_for_reruns, remark_on_tasks
 from jobmesh.controller.client.client import Client, JobHandle
 from jobmesh.controller.client.embed import count_slots
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.tasks import STDERR, STDOUT, JobSpec
+from jobmesh.protocols.messages.tasks import STDERR, STDOUT, JobSpec
 from jobmesh.run import nodes, surroundings
 from jobmesh.run.backlog import ReadAhead
 from jobmesh.run.bypass import Bypasses

@@ -15,9 +15,9 @@ from typing import Any
 from jobmesh.cli import say
 from jobmesh.cli.tables import duration
 from jobmesh.controller.client import embed
-from jobmesh.protocols.addresses import home, make_home
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.messages import HOLD_SECONDS, is_undertaken, patience_for
+from jobmesh.protocols.messages.agent_messages import HOLD_SECONDS, is_undertaken, patience_for
+from jobmesh.protocols.net.addresses import home, make_home
 from jobmesh.run.joblog import log_path
 from jobmesh.run.nodes import is_local
 from jobmesh.run.options import Options

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from jobmesh.controller.client.client import JobHandle
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.spool import CHUNK_BYTES, memory_file, write_at
-from jobmesh.protocols.tasks import Command, FileRanges, Profile
+from jobmesh.protocols.files.spool import CHUNK_BYTES, memory_file, write_at
+from jobmesh.protocols.messages.tasks import Command, FileRanges, Profile
 from jobmesh.run.files import Files
 from jobmesh.run.plan import Task
 from jobmesh.run.template import SLOT

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from jobmesh import caller
 from jobmesh.controller.client.client import JobHandle
-from jobmesh.protocols.tasks import Command, Profile
+from jobmesh.protocols.messages.tasks import Command, Profile
 from jobmesh.run.nodes import uses_ssh
 from jobmesh.run.options import Options
 from jobmesh.run.plan import Plan, Task

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jobmesh.cli.streams import write_all
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.tasks import EXITED, TIMED_OUT, Result
+from jobmesh.protocols.messages.tasks import EXITED, TIMED_OUT, Result
 
 COLUMNS = (b"Seq", b"Host", b"Starttime", b"JobRuntime", b"Send", b"Receive", b"Exitval", b"Signal", b"Command")
 HEADER = b"\t".join(COLUMNS) + b"\n"

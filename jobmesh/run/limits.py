@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable
 
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.tasks import Result
+from jobmesh.protocols.messages.tasks import Result
 from jobmesh.run.joblog import status_and_signal
 from jobmesh.run.values import HaltRule, slots
 

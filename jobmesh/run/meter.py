@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 from jobmesh.cli.progress import Progress
 from jobmesh.cli.tables import duration, printable
-from jobmesh.protocols.tasks import CANCELLED, Result
+from jobmesh.protocols.messages.tasks import CANCELLED, Result
 from jobmesh.run.nodes import host
 
 

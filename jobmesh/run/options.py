@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
-from jobmesh.protocols.addresses import parse_port
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.net.addresses import parse_port
 from jobmesh.protocols.quantities import parse_duration, parse_memory, parse_node_timeout
 from jobmesh.run import values
 from jobmesh.run.profiles import kept_options

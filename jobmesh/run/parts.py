@@ -7,7 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.spool import CHUNK_BYTES
+from jobmesh.protocols.files.spool import CHUNK_BYTES
 from jobmesh.run.blocks import Blocks
 from jobmesh.run.lists import read_block
 from jobmesh.run.options import Options

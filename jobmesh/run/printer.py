@@ -8,9 +8,9 @@ from jobmesh.cli import say
 from jobmesh.cli.grouping import Grouper, Pieces, keep
 from jobmesh.cli.streams import write_all
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.messages import Output
-from jobmesh.protocols.spool import Spool
-from jobmesh.protocols.tasks import STDERR, STDOUT
+from jobmesh.protocols.files.spool import Spool
+from jobmesh.protocols.messages.agent_messages import Output
+from jobmesh.protocols.messages.tasks import STDERR, STDOUT
 
 _BUFFER_BYTES = 2**16
 _LINE_END = re.compile(rb"(?<=[\r\n])")

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from jobmesh.cli.options import is_standing
-from jobmesh.protocols.messages import Output
-from jobmesh.protocols.tasks import CANCELLED, FILES, NOTES, STDERR, STDOUT, Result
+from jobmesh.protocols.messages.agent_messages import Output
+from jobmesh.protocols.messages.tasks import CANCELLED, FILES, NOTES, STDERR, STDOUT, Result
 from jobmesh.run.feeder import Feeder
 from jobmesh.run.joblog import JobLog, Record, status_and_signal
 from jobmesh.run.nodes import host, is_one_per_node, is_serial

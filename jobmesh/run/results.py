@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 from jobmesh.cli.grouping import Pieces
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.tasks import STDERR, STDOUT
+from jobmesh.protocols.messages.tasks import STDERR, STDOUT
 from jobmesh.run.joblog import COLUMNS, Record
 from jobmesh.run.plan import Plan, Task
 from jobmesh.run.printer import Outlet

@@ -4,7 +4,7 @@ import os
 
 from jobmesh import caller
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.tasks import Environment, Profile, blank
+from jobmesh.protocols.messages.tasks import Environment, Profile, blank
 from jobmesh.run.nodes import is_local
 from jobmesh.run.options import Options
 from jobmesh.run.template import SLOT

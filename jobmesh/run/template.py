@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.tasks import blank
+from jobmesh.protocols.messages.tasks import blank
 from jobmesh.quoting import Quoter, is_outside_quotes, quote, quoters
 from jobmesh.run.modifiers import PLUS, USUAL, any_with_arguments, modifier
 

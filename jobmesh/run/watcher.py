@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, NamedTuple
 from jobmesh.cli import USAGE_STATUS
 from jobmesh.cli.interrupts import HANG_UP_STATUS, Interrupts
 from jobmesh.controller.client.client import Client, JobHandle
-from jobmesh.protocols import orders as o
-from jobmesh.protocols.codec import Message
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.messages import Chatter, Output
-from jobmesh.protocols.tasks import CANCELLED, STDERR, Result
+from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages.agent_messages import Chatter, Output
+from jobmesh.protocols.messages.codec import Message
+from jobmesh.protocols.messages.tasks import CANCELLED, STDERR, Result
 from jobmesh.run.bypass import Bypasses
 from jobmesh.run.feeder import Feeder
 from jobmesh.run.limits import Halt, MedianLimit, SlotsFile

@@ -13,7 +13,7 @@ This module holds only what an agent needs to know of it.
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from jobmesh.protocols.tasks import Result
+    from jobmesh.protocols.messages.tasks import Result
 
 FORMAT = 2
 MAX_PICKLE_BYTES = 2**31

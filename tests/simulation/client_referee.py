@@ -1,8 +1,8 @@
 """Checks what a client hears against what really ran: guarantee 1, and that each result has its cause."""
 
-from jobmesh.protocols import orders as o
-from jobmesh.protocols.messages import Output
-from jobmesh.protocols.tasks import BROKEN, CANCELLED, EXITED, LOST, SKIPPED, TIMED_OUT
+from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages.agent_messages import Output
+from jobmesh.protocols.messages.tasks import BROKEN, CANCELLED, EXITED, LOST, SKIPPED, TIMED_OUT
 from tests.simulation import causes
 from tests.simulation.keepers import ENDED, RUNNING
 

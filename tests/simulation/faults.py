@@ -1,7 +1,7 @@
 """What goes wrong, and what users do meanwhile. Each fault takes a site and one of its hosts, and heals by itself."""
 
 from jobmesh.controller.daemon import LIFT_SECONDS
-from jobmesh.protocols import orders as o
+from jobmesh.protocols.messages import client_messages as o
 from tests.simulation.network import USUAL_DELAY
 
 SLOWEST_BYTES_A_SECOND = 16_000

@@ -1,8 +1,8 @@
 """A machine with the real agent on it, and what has befallen it."""
 
 from jobmesh.agent.daemon import Agent
-from jobmesh.protocols.census import Census
-from jobmesh.protocols.sockets import Backoff
+from jobmesh.protocols.messages.census import Census
+from jobmesh.protocols.net.sockets import Backoff
 from tests.simulation.keepers import KILLED
 from tests.simulation.network import Path, dial
 from tests.simulation.stand_ins import Inert

@@ -2,9 +2,9 @@
 
 from collections import deque
 
-from jobmesh.protocols import messages as m
-from jobmesh.protocols.codec import unpack
-from jobmesh.protocols.tasks import EXITED, UNFIT
+from jobmesh.protocols.messages import agent_messages as m
+from jobmesh.protocols.messages.codec import unpack
+from jobmesh.protocols.messages.tasks import EXITED, UNFIT
 from tests.simulation.workload import PIECES
 
 RUNNING, SUSPENDED, ENDED, KILLED = "running", "suspended", "ended", "killed"

@@ -5,7 +5,7 @@ from collections import deque
 from twisted.internet.error import ConnectionDone
 from twisted.python.failure import Failure
 
-from jobmesh.protocols.sockets import CONNECT_SECONDS
+from jobmesh.protocols.net.sockets import CONNECT_SECONDS
 
 USUAL_DELAY = 0.002
 SEGMENT_SECONDS = 0.1  # A slow path delivers a large write in pieces that take this long.

@@ -2,9 +2,9 @@
 
 from collections import Counter
 
-from jobmesh.protocols import messages as m
-from jobmesh.protocols import orders as o
-from jobmesh.protocols.tasks import STOP_GRACE_SECONDS
+from jobmesh.protocols.messages import agent_messages as m
+from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages.tasks import STOP_GRACE_SECONDS
 from tests.simulation import causes
 from tests.simulation.client_referee import ClientReferee
 from tests.simulation.keepers import ENDED, RUNNING

@@ -14,7 +14,7 @@ from jobmesh.controller.client import client
 from jobmesh.controller.core.model import Node
 from jobmesh.controller.storage import journal
 from jobmesh.controller.storage.database_thread import Clerk
-from jobmesh.protocols import link
+from jobmesh.protocols.net import link
 from tests.simulation.controllers import HostConnector
 from tests.simulation.keepers import Workshop
 

@@ -1,7 +1,7 @@
 """The jobs of a seed: what they ask for, what their tasks will do, and what has become of them."""
 
-from jobmesh.protocols.codec import pack
-from jobmesh.protocols.tasks import STDERR, STDOUT, Condition, JobSpec, Profile
+from jobmesh.protocols.messages.codec import pack
+from jobmesh.protocols.messages.tasks import STDERR, STDOUT, Condition, JobSpec, Profile
 
 PIECES = 3  # of a task's work, each followed by some output
 BULK_BYTES = 450_000  # Two such pieces hold a task up, and a few tasks fill a link's window.

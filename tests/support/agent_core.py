@@ -2,8 +2,8 @@
 
 from jobmesh.agent.core.capacity import Capacity
 from jobmesh.agent.core.core import AgentCore
-from jobmesh.protocols import messages as m
-from jobmesh.protocols.tasks import EXITED, STDOUT, Profile
+from jobmesh.protocols.messages import agent_messages as m
+from jobmesh.protocols.messages.tasks import EXITED, STDOUT, Profile
 
 
 class Runner:

@@ -3,9 +3,9 @@
 from jobmesh.controller.core.core import ControllerCore
 from jobmesh.controller.core.model import Source
 from jobmesh.controller.storage.store import Transient
-from jobmesh.protocols import messages as m
-from jobmesh.protocols import orders as o
-from jobmesh.protocols.tasks import EXITED, JobSpec, Profile
+from jobmesh.protocols.messages import agent_messages as m
+from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages.tasks import EXITED, JobSpec, Profile
 
 MEMORY = 2**30
 EPOCH = 1e9

@@ -8,7 +8,7 @@ from urllib.parse import parse_qs, urlencode, urlsplit
 
 from jobmesh import caller
 from jobmesh.controller.client import embed
-from jobmesh.protocols.tasks import Command, JobSpec
+from jobmesh.protocols.messages.tasks import Command, JobSpec
 from tests.support.processes import jobmesh
 
 QUIET_CHROMIUM = [

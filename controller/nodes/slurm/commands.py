@@ -14,11 +14,11 @@ import sys
 from typing import NamedTuple
 
 from jobmesh.controller.nodes.slurm.spelling import Request
-from jobmesh.protocols import credentials
-from jobmesh.protocols.addresses import Address, listen_tcp, make_home, parse_address
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.gpus import GPU_VARIABLES
-from jobmesh.protocols.startup import module_command
+from jobmesh.protocols.net import credentials
+from jobmesh.protocols.net.addresses import Address, listen_tcp, make_home, parse_address
+from jobmesh.protocols.system.gpus import GPU_VARIABLES
+from jobmesh.protocols.system.startup import module_command
 
 COMMAND_SECONDS = 120
 # Those of a job that the controller itself runs in, and those that would change what the commands do.

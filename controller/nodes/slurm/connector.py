@@ -16,14 +16,14 @@ from jobmesh.controller.nodes.connectors import Connector
 from jobmesh.controller.nodes.slurm.commands import Listed, Slurm, listen, require_commands
 from jobmesh.controller.nodes.slurm.spelling import parse_request
 from jobmesh.controller.settings import MAX_SLOTS, NodeSpec
-from jobmesh.protocols import tls
-from jobmesh.protocols.addresses import home
-from jobmesh.protocols.credentials import Credentials
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.link import SILENT_PULSES, Link
-from jobmesh.protocols.messages import Facts
-from jobmesh.protocols.sockets import Acceptor
-from jobmesh.protocols.startup import python_tag
+from jobmesh.protocols.messages.agent_messages import Facts
+from jobmesh.protocols.net import tls
+from jobmesh.protocols.net.addresses import home
+from jobmesh.protocols.net.credentials import Credentials
+from jobmesh.protocols.net.link import SILENT_PULSES, Link
+from jobmesh.protocols.net.sockets import Acceptor
+from jobmesh.protocols.system.startup import python_tag
 
 if TYPE_CHECKING:
     from jobmesh.controller.daemon import Controller

@@ -21,12 +21,12 @@ from jobmesh.controller.nodes.connectors import Connector
 from jobmesh.controller.nodes.ssh.bundle import bundle
 from jobmesh.controller.nodes.ssh.command import SshCommand
 from jobmesh.controller.settings import LOCAL_NAME, NodeSpec
-from jobmesh.protocols import logind
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.link import Link
-from jobmesh.protocols.messages import MOST_PATIENCE_SECONDS
-from jobmesh.protocols.reactors import Reactor
-from jobmesh.protocols.wire import Wire, start_plain
+from jobmesh.protocols.messages.agent_messages import MOST_PATIENCE_SECONDS
+from jobmesh.protocols.net.link import Link
+from jobmesh.protocols.net.reactors import Reactor
+from jobmesh.protocols.net.transport import Wire, start_plain
+from jobmesh.protocols.system import logind
 
 if TYPE_CHECKING:
     from jobmesh.controller.daemon import Controller

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Any, NamedTuple
 
-from jobmesh.protocols.codec import Name, message
-from jobmesh.protocols.tasks import JobSpec, Profile, Result, TaskRow
+from jobmesh.protocols.messages.codec import Name, message
+from jobmesh.protocols.messages.tasks import JobSpec, Profile, Result, TaskRow
 
 # The steps that build a job. The journal stores them as they are, and replays them after a restart.
 

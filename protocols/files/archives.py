@@ -18,7 +18,7 @@ from typing import Any, BinaryIO, NamedTuple
 import msgpack
 
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.spool import CHUNK_BYTES
+from jobmesh.protocols.files.spool import CHUNK_BYTES
 
 FORMAT_VERSION = 1
 PART_PREFIX, CLAIM_PREFIX = b".jobmesh-part-", b".jobmesh-use-"

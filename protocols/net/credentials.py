@@ -14,8 +14,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from jobmesh.protocols.addresses import make_home
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.net.addresses import make_home
 
 FORMAT_VERSION = 1
 ROLES = ("authority", "client", "agent")

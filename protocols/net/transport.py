@@ -10,10 +10,10 @@ from twisted.internet.interfaces import IProtocol, IReadDescriptor, IWriteDescri
 from twisted.python.failure import Failure
 from zope.interface import implementer
 
-from jobmesh.protocols.reactors import Reactor
+from jobmesh.protocols.net.reactors import Reactor
 
 if TYPE_CHECKING:
-    from jobmesh.protocols.link import Link
+    from jobmesh.protocols.net.link import Link
 
 READ_BYTES = 2**18
 LAST_WORD_BYTES = 32

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple
 
-from jobmesh.protocols.census import Census
-from jobmesh.protocols.codec import Name, Seconds, message
-from jobmesh.protocols.tasks import Profile
+from jobmesh.protocols.messages.census import Census
+from jobmesh.protocols.messages.codec import Name, Seconds, message
+from jobmesh.protocols.messages.tasks import Profile
 
 Key = tuple[int, int]  # job and task
 AttemptKey = tuple[int, int, int]  # job, task and attempt

@@ -1,9 +1,9 @@
 """What a peer of the protocol's first version can read. It refuses a row with more fields than it knows."""
 
-from jobmesh.protocols.codec import Message
-from jobmesh.protocols.messages import Facts, Prepare, Signal
-from jobmesh.protocols.signals import linux_number
-from jobmesh.protocols.tasks import Profile
+from jobmesh.protocols.messages.agent_messages import Facts, Prepare, Signal
+from jobmesh.protocols.messages.codec import Message
+from jobmesh.protocols.messages.tasks import Profile
+from jobmesh.protocols.system.signals import linux_number
 
 FACTS_FIELDS = Facts._fields.index("clock") + 1
 _PROFILE_FIELDS = Profile._fields.index("bypass") + 1

@@ -9,8 +9,8 @@ from typing import Any
 from OpenSSL import SSL, crypto
 from twisted.python.failure import Failure
 
-from jobmesh.protocols.credentials import Credentials
-from jobmesh.protocols.wire import Wire
+from jobmesh.protocols.net.credentials import Credentials
+from jobmesh.protocols.net.transport import Wire
 
 _RECORD_BYTES = 2**14
 _PARTIAL_WRITE = 1  # OpenSSL's SSL_MODE_ENABLE_PARTIAL_WRITE

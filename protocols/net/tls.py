@@ -8,13 +8,13 @@ from OpenSSL import SSL
 from twisted.logger import Logger
 from twisted.python.failure import Failure
 
-from jobmesh.protocols.addresses import Address
-from jobmesh.protocols.credentials import Credentials, role_of
-from jobmesh.protocols.encryption import TlsLayer, mutual_context
-from jobmesh.protocols.link import Link
-from jobmesh.protocols.reactors import Reactor
-from jobmesh.protocols.sockets import Acceptor, Dial
-from jobmesh.protocols.wire import LinkWire, take_descriptor
+from jobmesh.protocols.net.addresses import Address
+from jobmesh.protocols.net.credentials import Credentials, role_of
+from jobmesh.protocols.net.link import Link
+from jobmesh.protocols.net.reactors import Reactor
+from jobmesh.protocols.net.sockets import Acceptor, Dial
+from jobmesh.protocols.net.tls_layer import TlsLayer, mutual_context
+from jobmesh.protocols.net.transport import LinkWire, take_descriptor
 
 AMP_ALPN = b"jobmesh-amp"
 HANDSHAKE_SECONDS = 10.0

@@ -11,8 +11,8 @@ from math import isnan
 from types import NoneType, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
-from jobmesh.protocols import messages, orders
-from jobmesh.protocols.codec import Message, Misfit, Name, Seconds, class_of
+from jobmesh.protocols.messages import agent_messages, client_messages
+from jobmesh.protocols.messages.codec import Message, Misfit, Name, Seconds, class_of
 
 _INPUT, _LEND = 9, 49
 # The codes that each role may send to each other.
@@ -44,7 +44,7 @@ def reader(sender: str, receiver: str) -> Callable[[Any], Message]:
 
 def check_greeting(role: str, greeting: Any) -> None:
     if role == "agent":
-        _build(messages.Facts, greeting)
+        _build(agent_messages.Facts, greeting)
 
 
 def check_arguments(function: Callable[..., object], arguments: dict[str, Any]) -> None:
@@ -65,7 +65,7 @@ def _read(row: Any, codes: Collection[int], allowed: str) -> Message:
     if row[0] not in codes or (cls := class_of(row[0])) is None:
         raise Misfit(f"its code, {row[0]}, is none that {allowed}")
     message = _build(cls, row[1])
-    if type(message) is orders.Submit:
+    if type(message) is client_messages.Submit:
         _read(message.step, _STEPS, "a step may have")
     return message
 

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from twisted.python import usage
 
 import jobmesh
-from jobmesh.protocols.reactors import Reactor, use_monotonic_time
+from jobmesh.protocols.net.reactors import Reactor, use_monotonic_time
 
 
 def host_reactor() -> Reactor:

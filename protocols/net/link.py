@@ -14,8 +14,11 @@ from twisted.logger import Logger
 from twisted.protocols import amp
 from twisted.python.failure import Failure
 
-from jobmesh.protocols import grammar
-from jobmesh.protocols.boxes import (
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.messages import validation
+from jobmesh.protocols.messages.codec import Encoder, Message, Misfit, pack, unpack_untrusted
+from jobmesh.protocols.messages.first_version import FACTS_FIELDS, downgraded
+from jobmesh.protocols.net.boxes import (
     BATCH,
     HEADS,
     MAX_VALUE_BYTES,
@@ -27,11 +30,8 @@ from jobmesh.protocols.boxes import (
     box,
     with_length,
 )
-from jobmesh.protocols.codec import Encoder, Message, Misfit, pack, unpack_untrusted
-from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.first_version import FACTS_FIELDS, downgraded
-from jobmesh.protocols.reactors import Reactor
-from jobmesh.protocols.window import LEAST_BYTES, Window
+from jobmesh.protocols.net.reactors import Reactor
+from jobmesh.protocols.net.send_window import LEAST_BYTES, Window
 
 # A link speaks the newest that both sides know. So an upgraded controller adopts the tasks that older agents hold.
 OLDEST_VERSION, PROTOCOL_VERSION = 1, 2
@@ -283,12 +283,12 @@ class Link(amp.AMP):
             unpacked, rest = unpack_untrusted(greeting), unpack_untrusted(more) if more else ()
             if type(unpacked) is tuple and type(rest) is tuple:
                 unpacked += rest
-            grammar.check_greeting(role, unpacked)
+            validation.check_greeting(role, unpacked)
         except Misfit as fault:
             raise JobmeshError(f"the {role}'s greeting is malformed: {fault}") from None
         self.version = min(PROTOCOL_VERSION, newest or OLDEST_VERSION)
         self._window = Window() if self.version >= 2 else None
-        self._read = grammar.reader(role, self._role)
+        self._read = validation.reader(role, self._role)
         self.listener = self._welcome(self, role, unpacked)
 
     def _refused(self, failure: Failure) -> None:

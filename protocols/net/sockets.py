@@ -11,8 +11,8 @@ from twisted.internet.interfaces import IReadDescriptor, IWriteDescriptor
 from twisted.python.failure import Failure
 from zope.interface import implementer
 
-from jobmesh.protocols.addresses import Address
-from jobmesh.protocols.reactors import Reactor
+from jobmesh.protocols.net.addresses import Address
+from jobmesh.protocols.net.reactors import Reactor
 
 # Short, so that a link is back well inside the least patience once the network is.
 CONNECT_SECONDS = 2.5

@@ -11,8 +11,8 @@ from typing import Annotated, Any, NamedTuple
 
 import msgpack
 
-from jobmesh.protocols.codec import Name
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.messages.codec import Name
 
 STOP_GRACE_SECONDS = 2.0
 MAX_ARRAY_TASKS = 10_000_000

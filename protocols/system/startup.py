@@ -27,7 +27,7 @@ def import_twisted() -> None:
     gc.disable()
     sys.modules.update(stand_ins)  # type: ignore[arg-type]
     try:
-        import jobmesh.protocols.link  # noqa: F401
+        import jobmesh.protocols.net.link  # noqa: F401
     finally:
         for name, module in stand_ins.items():
             _withdraw(name, module)

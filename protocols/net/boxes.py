@@ -8,7 +8,7 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
-from jobmesh.protocols.codec import MAX_MESSAGE_BYTES, Misfit, unpack_untrusted
+from jobmesh.protocols.messages.codec import MAX_MESSAGE_BYTES, Misfit, unpack_untrusted
 
 MAX_VALUE_BYTES = 2**16 - 1
 HEADS = {name: b"\0\x08_command\0\x05%s\0\x04data" % name for name in (b"Batch", b"Pulse", b"Probe", b"Taken")}

@@ -1,0 +1,1 @@
+"""Files as callers and nodes both handle them."""

@@ -1,0 +1,1 @@
+"""The task model and the messages, with their encoding and their checks."""

@@ -1,0 +1,1 @@
+"""The link that carries messages, and the sockets and TLS beneath it."""
