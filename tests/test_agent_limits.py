@@ -10,7 +10,7 @@ import pytest
 from jobmesh import Cluster
 from jobmesh.agent.keeper.bulk_io import Overflow
 from jobmesh.agent.keeper.shell import shell_command
-from jobmesh.cli.grouping import Grouper, overflow_folder
+from jobmesh.frontend.grouped_output import Grouper, overflow_folder
 from jobmesh.protocols.messages.agent_messages import Output
 from jobmesh.protocols.messages.tasks import OVERFLOW, STDOUT
 from tests.support.processes import jobmesh

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from jobmesh.cli.reruns import remark_on_tasks
+from jobmesh.frontend.reruns import remark_on_tasks
 from jobmesh.protocols.messages import agent_messages as m
 from jobmesh.protocols.messages.tasks import STDOUT
 from tests.support.daemons import ask, detach

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from jobmesh.batch.accounting import FIELDS
+from jobmesh.batch.shims.sacct_fields import FIELDS
 from tests.support.processes import jobmesh, wait_until
 from tests.support.slurm import TUNED, Slurm
 

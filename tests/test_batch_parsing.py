@@ -10,13 +10,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jobmesh.batch import accounting, columns, moments, patterns, records, squeue, values
+from jobmesh.batch import moments, patterns, records, values
 from jobmesh.batch.arrays import common, covers, merged, parse_array, parse_id, spelled
 from jobmesh.batch.conditions import parse_conditions
 from jobmesh.batch.environment import parse_export_file
 from jobmesh.batch.options import SBATCH
 from jobmesh.batch.script import MAX_SCRIPT_BYTES, read_script
 from jobmesh.batch.shape import parse_shape
+from jobmesh.batch.shims import columns, sacct_fields, squeue
 from jobmesh.controller.nodes.slurm.spelling import parse_request
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.tasks import Condition
@@ -236,7 +237,7 @@ def test_any_text_is_read_or_refused_with_a_message(text):
         lambda: read(os.fsencode(f"#!/bin/sh\n#SBATCH {text}")),
         lambda: parse_export_file(os.fsencode(text), "f"),
         lambda: columns.parse_format(text, squeue.FIELDS),
-        lambda: accounting.parse_fields(text),
+        lambda: sacct_fields.parse_fields(text),
         lambda: records.parse_selection([text]),
         lambda: parse_request(f"slurm://?{text}"),
     ]

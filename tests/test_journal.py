@@ -18,10 +18,10 @@ from jobmesh.controller.queries import graph_and_timeline
 from jobmesh.controller.storage.blob_files import BlobFiles, fingerprinted
 from jobmesh.controller.storage.database import Database
 from jobmesh.controller.storage.journal import START_NEWS_SECONDS, Journal
+from jobmesh.frontend.staging import Stager
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import client_messages as o
 from jobmesh.protocols.messages.tasks import Command, JobSpec, Profile
-from jobmesh.staging import Stager
 from tests.support.daemons import ask, detach
 from tests.support.namespaces import as_root
 from tests.support.processes import jobmesh, missing, start_jobmesh, wait_until

@@ -3,8 +3,8 @@ import subprocess
 
 import pytest
 
+from jobmesh.frontend.quoting import fill, quote
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.quoting import fill, quote
 
 # Each prints its value between angle brackets.
 PLACES = [

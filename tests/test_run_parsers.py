@@ -14,10 +14,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.run.blocks import Blocks
-from jobmesh.run.joblog import JobLog, Record
+from jobmesh.run.input.pipe_blocks import Blocks
 from jobmesh.run.nodes import choose_nodes
 from jobmesh.run.options import SECTIONS, parse
+from jobmesh.run.output.joblog import JobLog, Record
 from jobmesh.run.plan import Plan
 from jobmesh.run.resume import read_log
 from tests.support.processes import jobmesh

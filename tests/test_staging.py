@@ -107,7 +107,7 @@ def test_on_a_shared_disk_nothing_of_the_callers_is_rewritten_or_deleted(sshd, t
 
 
 def test_a_disk_shared_with_another_machine_is_left_alone_too(monkeypatch, far, gate):
-    monkeypatch.setattr("jobmesh.staging.kernel_id", lambda: b"another machine")
+    monkeypatch.setattr("jobmesh.frontend.staging.kernel_id", lambda: b"another machine")
     write("in", "old")
     write("tree/leaf", "leaf")
     with Cluster(slots=1) as cluster:
@@ -124,8 +124,8 @@ def test_a_disk_shared_with_another_machine_is_left_alone_too(monkeypatch, far, 
 
 def test_a_share_that_the_mount_hides_is_found_before_anything_is_deleted(monkeypatch):
     # As through sshfs, the node sees other inode numbers than the caller.
-    monkeypatch.setattr("jobmesh.staging.Anchor.of", lambda path: (b"/" + os.path.basename(path), 0, 0))
-    monkeypatch.setattr("jobmesh.staging.kernel_id", lambda: b"another machine")
+    monkeypatch.setattr("jobmesh.frontend.staging.Anchor.of", lambda path: (b"/" + os.path.basename(path), 0, 0))
+    monkeypatch.setattr("jobmesh.frontend.staging.kernel_id", lambda: b"another machine")
     write("in", "text")
     write("folder/old")
     with Cluster() as cluster:

@@ -5,11 +5,11 @@ import os
 import re
 from typing import TYPE_CHECKING
 
-from jobmesh import caller
 from jobmesh.batch import values
 from jobmesh.batch.options import Options
 from jobmesh.batch.values import read
 from jobmesh.batch.variables import CLUSTER, INSIDE_JOB, exported, user_name
+from jobmesh.frontend import caller
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.tasks import MAX_COMMAND_BYTES, blank
 from jobmesh.protocols.system.gpus import GPU_VARIABLES, RESTRICTING_VARIABLES

@@ -8,16 +8,16 @@ import stat
 import threading
 from contextlib import ExitStack
 
-from jobmesh.batch import terminal
 from jobmesh.batch.environment import later
 from jobmesh.batch.options import SRUN, Options, ranked, srun_variables
 from jobmesh.batch.request import PATIENT_SECONDS, STEP_BLOB, Request, Work
+from jobmesh.batch.steps import terminal
 from jobmesh.batch.usage import parse_command
 from jobmesh.batch.variables import INSIDE_JOB, step_variables
 from jobmesh.cli import USAGE_STATUS, say
-from jobmesh.cli.interrupts import Interrupts
-from jobmesh.cli.streams import write_all
 from jobmesh.controller.client.client import Client, JobHandle
+from jobmesh.frontend.interrupts import Interrupts
+from jobmesh.frontend.streams import write_all
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import client_messages as o
 from jobmesh.protocols.messages.agent_messages import Consumed, Output

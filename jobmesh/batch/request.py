@@ -7,7 +7,6 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from jobmesh import caller
 from jobmesh.batch import limits, patterns, values
 from jobmesh.batch.arrays import INDEX_DIGITS, parse_array, spelled
 from jobmesh.batch.conditions import check_conditions, parse_conditions
@@ -16,13 +15,14 @@ from jobmesh.batch.environment import job_variables, later, passed_on
 from jobmesh.batch.options import Grammar, Options
 from jobmesh.batch.records import SETTLING_SECONDS
 from jobmesh.batch.shape import ONE_NODE, parse_shape
-from jobmesh.batch.step_program import step_program
+from jobmesh.batch.steps.packing import step_program
 from jobmesh.batch.values import read
 from jobmesh.batch.variables import INSIDE_JOB, WITH_WARNING, user_name
 from jobmesh.cli import say
-from jobmesh.cli.node_groups import has_groups
 from jobmesh.controller.client import embed
 from jobmesh.controller.client.client import Client, JobHandle
+from jobmesh.frontend import caller
+from jobmesh.frontend.node_groups import has_groups
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.tasks import Command, JobSpec, Profile
 

@@ -6,7 +6,6 @@ import re
 import shlex
 import threading
 
-from jobmesh import caller
 from jobmesh.batch import usage
 from jobmesh.batch.environment import later
 from jobmesh.batch.options import SBATCH, Options, ranked, sbatch_variables
@@ -15,9 +14,10 @@ from jobmesh.batch.request import PATIENT_SECONDS, SCRIPT_BLOB, Request, Work
 from jobmesh.batch.script import Script, read_script
 from jobmesh.batch.variables import INSIDE_JOB
 from jobmesh.cli import say
-from jobmesh.cli.interrupts import Interrupts
-from jobmesh.cli.reruns import remark_on_job
 from jobmesh.controller.client.client import Client, JobHandle
+from jobmesh.frontend import caller
+from jobmesh.frontend.interrupts import Interrupts
+from jobmesh.frontend.reruns import remark_on_job
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.tasks import EXITED
 

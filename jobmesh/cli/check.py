@@ -5,9 +5,9 @@ import time
 from typing import Any
 
 from jobmesh import __version__
-from jobmesh.cli.options import open_standing
-from jobmesh.cli.tables import moment, print_json, print_table
 from jobmesh.controller.client import embed
+from jobmesh.frontend.arguments import open_standing
+from jobmesh.frontend.tables import moment, print_json, print_table
 from jobmesh.protocols.system.startup import python_tag
 
 SETTLE_SECONDS = 60.0

@@ -1,7 +1,7 @@
 """`jobmesh completion`."""
 
 from jobmesh.cli import COMMANDS
-from jobmesh.cli.options import Parser
+from jobmesh.frontend.arguments import Parser
 
 # Options are read from --help when they are asked for, so the script cannot fall behind the commands.
 _SCRIPT = """\

@@ -8,9 +8,10 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from jobmesh.cli import say
-from jobmesh.cli.options import Parser, add_controller_option, job_and_task, open_standing, whole_number
-from jobmesh.cli.reruns import remark_on_job
-from jobmesh.cli.tables import (
+from jobmesh.controller.client.client import Client
+from jobmesh.frontend.arguments import Parser, add_controller_option, job_and_task, open_standing, whole_number
+from jobmesh.frontend.reruns import remark_on_job
+from jobmesh.frontend.tables import (
     duration,
     moment,
     print_csv,
@@ -21,7 +22,6 @@ from jobmesh.cli.tables import (
     shorten,
     size,
 )
-from jobmesh.controller.client.client import Client
 from jobmesh.protocols.errors import JobmeshError
 
 RECENT_JOBS = 20

@@ -1,9 +1,9 @@
 """`jobmesh nodes`."""
 
 from jobmesh.cli import say
-from jobmesh.cli.options import Parser, add_controller_option, add_nodes_option, open_standing
-from jobmesh.cli.tables import duration, print_json, print_table
 from jobmesh.controller.client import embed
+from jobmesh.frontend.arguments import Parser, add_controller_option, add_nodes_option, open_standing
+from jobmesh.frontend.tables import duration, print_json, print_table
 
 
 def main(arguments: list[str]) -> int:

@@ -4,8 +4,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from jobmesh.cli.tables import duration, print_lines, shorten, table_lines
 from jobmesh.controller.client.client import Client
+from jobmesh.frontend.tables import duration, print_lines, shorten, table_lines
 
 _BAR_CELLS = 12
 _MOST_NODES = 8

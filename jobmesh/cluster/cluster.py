@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from jobmesh.cluster.berth import Berth, granted_cpus, refuse_own_node
 from jobmesh.cluster.executor import MeshExecutor
 from jobmesh.cluster.options import Options, Variables, Word, whole_number, word
 from jobmesh.cluster.pump import Pump
+from jobmesh.cluster.session_handle import Berth, granted_cpus, refuse_own_node
 from jobmesh.cluster.submitter import Preparation
 from jobmesh.controller.client import embed
 from jobmesh.controller.client.client import Client

@@ -7,7 +7,6 @@ from itertools import repeat
 from types import FunctionType, TracebackType
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, ParamSpec, TypeVar
 
-from jobmesh import caller
 from jobmesh.cluster import mapping
 from jobmesh.cluster.batches import Route
 from jobmesh.cluster.call import Call
@@ -16,11 +15,12 @@ from jobmesh.cluster.options import Options, Variables, Word, is_named, paths, v
 from jobmesh.cluster.process import Listener, Process, Template
 from jobmesh.cluster.script.callables import Parts
 from jobmesh.cluster.script.pickler import Uses
+from jobmesh.frontend import caller
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.tasks import INLINE_BYTES, STOP_GRACE_SECONDS, Command
 
 if TYPE_CHECKING:
-    from jobmesh.cluster.berth import Berth
+    from jobmesh.cluster.session_handle import Berth
     from jobmesh.cluster.submitter import Submitter
 
 P = ParamSpec("P")
@@ -143,7 +143,7 @@ class MeshExecutor(futures.Executor):
         ahead = None if buffersize is None else whole_number("buffersize", buffersize, 1) * (chunksize or 1)
         run = mapping.Mapping(self._open(), self._token, self._options.labelled(fn), fn, chunksize)
         if progress:
-            from jobmesh.cli.progress import Progress
+            from jobmesh.frontend.progress import Progress
 
             run.progress = Progress()
         try:

@@ -26,7 +26,7 @@ from jobmesh.protocols.calls.pickler import Piece
 from jobmesh.protocols.messages.tasks import BROKEN, INLINE_BYTES, LOST, VALUE, Result
 
 if TYPE_CHECKING:
-    from jobmesh.cli.progress import Progress
+    from jobmesh.frontend.progress import Progress
 
 CHUNK_SECONDS = 0.01
 MOST_ITEMS, MOST_BYTES = 2048, 4 * INLINE_BYTES  # in one chunk

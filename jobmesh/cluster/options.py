@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from jobmesh import caller
+from jobmesh.frontend import caller
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.tasks import Environment, Profile
 from jobmesh.protocols.quantities import parse_memory

@@ -15,7 +15,7 @@ from jobmesh.protocols.messages.tasks import BROKEN, CANCELLED, EXITED, FILES, L
 
 if TYPE_CHECKING:
     from jobmesh.cluster.session import Session
-    from jobmesh.staging import Staged, Stager
+    from jobmesh.frontend.staging import Staged, Stager
 
 MAX_CAPTURED_BYTES = 2**31
 LOST_STATUS = 255

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from jobmesh.cluster.batches import Batch
     from jobmesh.cluster.pump import Pump
     from jobmesh.controller.client.client import JobHandle
-    from jobmesh.staging import Stager
+    from jobmesh.frontend.staging import Stager
 
 NODES_SECONDS = 2.0
 START_UP_SECONDS = 5.0
@@ -148,7 +148,7 @@ class Session:
             return seconds
 
     def stager(self) -> "Stager":
-        from jobmesh.staging import Stager
+        from jobmesh.frontend.staging import Stager
 
         with self.lock:
             if self._stager is None:

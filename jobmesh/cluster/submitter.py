@@ -71,7 +71,7 @@ class Submitter:
     def _check_groups(self, nodes: tuple[str, ...]) -> None:
         """An embedded controller fails such tasks by itself, and a standing one would wait for the group to come."""
         if self.session.is_standing and (groups := [name[1:] for name in nodes if name.startswith("@")]):
-            from jobmesh.cli.node_groups import has_groups
+            from jobmesh.frontend.node_groups import has_groups
 
             has_groups(self.session.client.ask("nodes", settled=NODES_SECONDS), groups)
 

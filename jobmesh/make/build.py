@@ -6,12 +6,12 @@ from collections import deque
 from collections.abc import Sequence
 
 from jobmesh.cli import USAGE_STATUS, say
-from jobmesh.cli.grouping import Grouper
-from jobmesh.cli.interrupts import Interrupts
-from jobmesh.cli.progress import Progress
-from jobmesh.cli.reruns import ask_for_reruns, remark_on_names
-from jobmesh.cli.streams import write_all
 from jobmesh.controller.client.client import Client, JobHandle
+from jobmesh.frontend.grouped_output import Grouper
+from jobmesh.frontend.interrupts import Interrupts
+from jobmesh.frontend.progress import Progress
+from jobmesh.frontend.reruns import ask_for_reruns, remark_on_names
+from jobmesh.frontend.streams import write_all
 from jobmesh.make import files
 from jobmesh.make.claims import FINISHED, UNFINISHED, Changes, Claim, unfinished
 from jobmesh.make.graph import File, shown

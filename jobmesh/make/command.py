@@ -7,10 +7,10 @@ import shlex
 from collections.abc import Iterable
 from contextlib import ExitStack
 
-from jobmesh import caller
 from jobmesh.cli import say
-from jobmesh.cli.grouping import overflow_folder
-from jobmesh.cli.options import (
+from jobmesh.controller.client.client import Client
+from jobmesh.frontend import caller
+from jobmesh.frontend.arguments import (
     Parser,
     add_controller_option,
     add_node_options,
@@ -19,8 +19,8 @@ from jobmesh.cli.options import (
     open_client,
     whole_number,
 )
-from jobmesh.cli.streams import write_all
-from jobmesh.controller.client.client import Client
+from jobmesh.frontend.grouped_output import overflow_folder
+from jobmesh.frontend.streams import write_all
 from jobmesh.make import mariofile, reports, store
 from jobmesh.make.build import Build
 from jobmesh.make.claims import Records

@@ -4,10 +4,10 @@ import os
 import re
 from collections.abc import Iterator
 
+from jobmesh.frontend.quoting import quote
 from jobmesh.make.graph import MISSING, File, shown
 from jobmesh.make.plan import Plan, is_disabled, is_late, render
 from jobmesh.make.rules import DEFAULT_SHELL
-from jobmesh.quoting import quote
 
 _LEAVES_ITS_SHELL_ALONE = re.compile(rb"(?!(?:cd|exit|exec|export|set|source|\.|trap|umask|unset) )[^\n;&|=]*")
 

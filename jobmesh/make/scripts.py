@@ -13,7 +13,7 @@ from functools import lru_cache
 from types import ModuleType
 from typing import Any
 
-from jobmesh import quoting
+from jobmesh.frontend import quoting
 from jobmesh.make import shell_text
 from jobmesh.make.mariofile import Text
 from jobmesh.make.templates import CODE, GIVEN, Namespace, Template, as_text, items, joined

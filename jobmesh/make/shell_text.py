@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from itertools import pairwise
 
-from jobmesh import quoting
+from jobmesh.frontend import quoting
 from jobmesh.make.mariofile import Text
 from jobmesh.make.templates import CODE, GIVEN, Namespace
 from jobmesh.protocols.errors import JobmeshError

@@ -7,8 +7,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jobmesh import caller
 from jobmesh.controller.client.client import JobHandle
+from jobmesh.frontend import caller
+from jobmesh.frontend.quoting import quote
 from jobmesh.make.claims import Claim, Records
 from jobmesh.make.graph import File, shown
 from jobmesh.make.plan import Plan, is_disabled, is_late, render
@@ -18,7 +19,6 @@ from jobmesh.make.store import Journal
 from jobmesh.make.strict_shell import strict
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.tasks import Command, Product, blank
-from jobmesh.quoting import quote
 
 ENCLOSING_BUILDS = "JOBMESH_MAKE_BUILDS"  # in a command's environment
 _MOST_LINE_BYTES = 100_000  # Linux takes 128 KiB in one argument. A longer command travels as a file.

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 from jobmesh import __version__
-from jobmesh.cli.options import Parser, add_controller_option, add_node_options
+from jobmesh.frontend.arguments import Parser, add_controller_option, add_node_options
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.recipes.config import Config
 from jobmesh.recipes.hosts import MeshOptions

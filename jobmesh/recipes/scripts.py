@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from jobmesh import caller
+from jobmesh.frontend import caller
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.files.text_files import MAX_FILE_BYTES
 from jobmesh.protocols.messages.tasks import blank

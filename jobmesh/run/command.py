@@ -8,26 +8,26 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from jobmesh.cli import USAGE_STATUS, say
-from jobmesh.cli.grouping import overflow_folder
-from jobmesh.cli.interrupts import Interrupts
-from jobmesh.cli.options import is_standing, open_client
-from jobmesh.cli.reruns import ask_for_reruns, remark_on_tasks
 from jobmesh.controller.client.client import Client, JobHandle
 from jobmesh.controller.client.embed import count_slots
+from jobmesh.frontend.arguments import is_standing, open_client
+from jobmesh.frontend.grouped_output import overflow_folder
+from jobmesh.frontend.interrupts import Interrupts
+from jobmesh.frontend.reruns import ask_for_reruns, remark_on_tasks
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.tasks import STDERR, STDOUT, JobSpec
-from jobmesh.run import nodes, surroundings
-from jobmesh.run.backlog import ReadAhead
-from jobmesh.run.bypass import Bypasses
+from jobmesh.run import environment, nodes
 from jobmesh.run.feeder import Feeder
 from jobmesh.run.files import Files
-from jobmesh.run.joblog import log_path
+from jobmesh.run.input.backlog import ReadAhead
+from jobmesh.run.input.rows import Row
 from jobmesh.run.limits import MOST_FAILURES_COUNTED, Halt, MedianLimit, SlotsFile
 from jobmesh.run.options import Options, parse, usage
+from jobmesh.run.output.bypass import Bypasses
+from jobmesh.run.output.joblog import log_path
+from jobmesh.run.output.printer import Outlet, tagged
+from jobmesh.run.output.reporter import Reporter, results_store, tagger
 from jobmesh.run.plan import Plan, Task, on_every_node, shown, shuffled
-from jobmesh.run.printer import Outlet, tagged
-from jobmesh.run.reporter import Reporter, results_store, tagger
-from jobmesh.run.rows import Row
 from jobmesh.run.watcher import Watcher
 
 if TYPE_CHECKING:
@@ -77,7 +77,7 @@ class Run:
         self.groups = nodes.choose_nodes(options)
         self._plan = Plan(options)
         self._files = Files(options, self._plan)
-        self._profile = self._files.adjust(surroundings.profile(options, self.groups))
+        self._profile = self._files.adjust(environment.profile(options, self.groups))
         self._every_node = options.onall or options.nonall
         self._needs_client = bool(options.halt or options.returns)
         self._unreached = 0
@@ -106,7 +106,7 @@ class Run:
         if self._past:
             tasks = self._past.remaining(tasks, plan.command, failed_too=options.resume == "failed")
         elif options.resume:
-            from jobmesh.run.results import ResultFiles
+            from jobmesh.run.output.results import ResultFiles
 
             if not isinstance(store := results_store(options, plan, Outlet()), ResultFiles):
                 raise JobmeshError("--resume needs --joblog when --results is a table")
@@ -224,7 +224,7 @@ class Run:
         job, feeder = self._open(client, halt)
         meter = None
         if metered:
-            from jobmesh.run.meter import Meter
+            from jobmesh.run.output.progress import Meter
 
             meter = Meter(lambda: self._total(feeder), by_node=options.progress)
         outlet = Outlet(meter.bar.clear) if meter else Outlet()

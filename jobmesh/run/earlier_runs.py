@@ -13,14 +13,14 @@ from contextlib import suppress
 from typing import Any
 
 from jobmesh.cli import say
-from jobmesh.cli.tables import duration
 from jobmesh.controller.client import embed
+from jobmesh.frontend.tables import duration
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.agent_messages import HOLD_SECONDS, is_undertaken, patience_for
 from jobmesh.protocols.net.addresses import home, make_home
-from jobmesh.run.joblog import log_path
 from jobmesh.run.nodes import is_local
 from jobmesh.run.options import Options
+from jobmesh.run.output.joblog import log_path
 
 FORMAT_VERSION = 1
 BEAT_SECONDS = 1.0  # between a run's signs of life, which are its record's time of change

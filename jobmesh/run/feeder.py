@@ -16,7 +16,7 @@ from jobmesh.run.plan import Task
 from jobmesh.run.template import SLOT
 
 if TYPE_CHECKING:
-    from jobmesh.run.parts import Part
+    from jobmesh.run.input.file_parts import Part
 
 WINDOW_BYTES = 2**24  # of tasks that have not started
 TASK_BYTES, VALUE_BYTES = 1000, 50  # what each costs in memory besides its text

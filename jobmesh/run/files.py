@@ -3,15 +3,15 @@
 import os
 from typing import TYPE_CHECKING
 
-from jobmesh import caller
 from jobmesh.controller.client.client import JobHandle
+from jobmesh.frontend import caller
 from jobmesh.protocols.messages.tasks import Command, Profile
 from jobmesh.run.nodes import uses_ssh
 from jobmesh.run.options import Options
 from jobmesh.run.plan import Plan, Task
 
 if TYPE_CHECKING:
-    from jobmesh.staging import Stager
+    from jobmesh.frontend.staging import Stager
 
 FRESH = "..."  # as a --workdir: a new one for each task
 
@@ -44,7 +44,7 @@ class Files:
     def start(self, job: JobHandle) -> None:
         options = self._options
         if self._moves or (options.workdir and not self._fixed):
-            from jobmesh.staging import Stager
+            from jobmesh.frontend.staging import Stager
 
             self.stager = Stager(
                 job,

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.tasks import Result
-from jobmesh.run.joblog import status_and_signal
-from jobmesh.run.values import HaltRule, slots
+from jobmesh.run.option_values import HaltRule, slots
+from jobmesh.run.output.joblog import status_and_signal
 
 MOST_FAILURES_COUNTED = 101
 LEAST_TIMED_TASKS = 3

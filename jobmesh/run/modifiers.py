@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from functools import lru_cache, partial
 
-from jobmesh.run.values import pattern
+from jobmesh.run.option_values import pattern
 
 Modifier = Callable[[bytes], bytes]
 

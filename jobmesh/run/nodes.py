@@ -4,12 +4,12 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from jobmesh.cli.node_groups import has_groups
-from jobmesh.cli.options import is_standing
 from jobmesh.controller.client.client import Client
 from jobmesh.controller.client.embed import count_slots, parse_nodes
+from jobmesh.frontend.arguments import is_standing
+from jobmesh.frontend.node_groups import has_groups
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.run.lists import file_source
+from jobmesh.run.input.sources import file_source
 from jobmesh.run.options import Options
 
 _USUAL_LISTS = {"..": "~/.parallel/sshloginfile", ".": "/etc/parallel/sshloginfile"}

@@ -14,9 +14,9 @@ from typing import NamedTuple
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.net.addresses import parse_port
 from jobmesh.protocols.quantities import parse_duration, parse_memory, parse_node_timeout
-from jobmesh.run import values
+from jobmesh.run import option_values
+from jobmesh.run.option_values import HaltRule, Timeout
 from jobmesh.run.profiles import kept_options
-from jobmesh.run.values import HaltRule, Timeout
 
 SEPARATORS = (b":::", b":::+", b"::::", b"::::+")
 MAX_BLOCK_BYTES = 2**31  # of --pipe, which holds a block in memory
@@ -99,23 +99,25 @@ SECTIONS = {
         Option("a arg-file", "arg_files", "a source of values, one a line; - is stdin", "FILE"),
         Option("link xapply", "link", "pair the sources, and repeat the shorter ones"),
         Option("0 null", "delimiter", "values end at NUL bytes", constant=b"\0"),
-        Option("d delimiter", "delimiter", "values end at this text", "TEXT", values.delimiter),
+        Option("d delimiter", "delimiter", "values end at this text", "TEXT", option_values.delimiter),
         Option("r no-run-if-empty", "no_run_if_empty", "leave out empty values"),
         Option("shuf", "shuffle", "take the values in random order"),
-        Option("C colsep col-sep", "colsep", "split each value into {1}, {2}, ...", "REGEX", values.pattern),
+        Option("C colsep col-sep", "colsep", "split each value into {1}, {2}, ...", "REGEX", option_values.pattern),
         Option("csv", "csv", "split it as a spreadsheet would: at commas or --colsep, but not within quotes"),
         Option("skip-first-line", "skip_first_line", "leave out the first line"),
         Option("header", "header", "with `:`, the first line names the columns", ":"),
-        Option("n max-args", "max_args", "N values a task", "N", values.size),
-        Option("N max-replace-args", "max_replace_args", "the same, repeating the word around {}", "N", values.size),
-        Option("L", "max_lines", "N lines a task", "N", values.size),
+        Option("n max-args", "max_args", "N values a task", "N", option_values.size),
+        Option(
+            "N max-replace-args", "max_replace_args", "the same, repeating the word around {}", "N", option_values.size
+        ),
+        Option("L", "max_lines", "N lines a task", "N", option_values.size),
         Option("m", "multiple", "as many values as fit a command"),
         Option("X", "context", "the same, repeating the word around {}"),
         Option("pipe spreadstdin", "pipe", "give each task a block of stdin"),
         Option("pipepart pipe-part", "pipepart", "or a part of the file that -a names"),
-        Option("block block-size", "block", "about how large; -N for N parts a slot", "SIZE", values.block_size),
-        Option("recstart", "recstart", "what a record starts with", "TEXT", values.unescaped),
-        Option("recend", "recend", "what it ends with (default: a newline)", "TEXT", values.unescaped),
+        Option("block block-size", "block", "about how large; -N for N parts a slot", "SIZE", option_values.block_size),
+        Option("recstart", "recstart", "what a record starts with", "TEXT", option_values.unescaped),
+        Option("recend", "recend", "what it ends with (default: a newline)", "TEXT", option_values.unescaped),
     ],
     "the command": [
         Option("I", "replace", "stands in for {}", "TEXT"),
@@ -133,7 +135,7 @@ SECTIONS = {
         Option("u ungroup", "grouping", "print bytes as they come", constant="none"),
         Option("t verbose", "verbose", "print each command on stderr as it starts"),
         Option("tag", "tag", "start each line with the task's values"),
-        Option("tagstring tag-string", "tagstring", "or with this", "TEMPLATE", values.unescaped),
+        Option("tagstring tag-string", "tagstring", "or with this", "TEMPLATE", option_values.unescaped),
         Option("results result res", "results", "keep output in a folder, or a .csv, .tsv or .json file", "NAME"),
         Option("tmpdir tempdir", "tmpdir", "where output waits on this machine (default: $TMPDIR)", "DIR"),
         Option("bar", "bar", "show a progress bar on stderr"),
@@ -142,16 +144,16 @@ SECTIONS = {
     ],
     "limits and failures": [
         Option("j P jobs max-procs", "jobs", "tasks at once on each node: N, N%, +N, -N, 0, or a file", "N"),
-        Option("cpus", "cpus", "slots that each task takes", "N", values.cpus),
+        Option("cpus", "cpus", "slots that each task takes", "N", option_values.cpus),
         Option("memory", "memory", "reserved for each task, and its limit", "SIZE", parse_memory),
-        Option("memfree", "free_memory", "start a task only where so much memory is free", "SIZE", values.size),
-        Option("resource", "resources", "taken by each task, as in gpus=1", "NAME=N", values.resource),
-        Option("priority", "priority", "higher goes first on a standing controller", "N", values.priority),
-        Option("nice", "niceness", "the tasks' niceness, from -20 to 19", "N", values.niceness),
+        Option("memfree", "free_memory", "start a task only where so much memory is free", "SIZE", option_values.size),
+        Option("resource", "resources", "taken by each task, as in gpus=1", "NAME=N", option_values.resource),
+        Option("priority", "priority", "higher goes first on a standing controller", "N", option_values.priority),
+        Option("nice", "niceness", "the tasks' niceness, from -20 to 19", "N", option_values.niceness),
         Option("delay", "delay", "between one start and the next", "DURATION", parse_duration),
-        Option("timeout", "timeout", "for each task, or a percentage of the median", "DURATION", values.timeout),
-        Option("retries", "retries", "tries in all; 0 for no limit", "N", values.size),
-        Option("halt halt-on-error", "halt", "stop early, as in now,fail=1", "RULE", values.halt_rule),
+        Option("timeout", "timeout", "for each task, or a percentage of the median", "DURATION", option_values.timeout),
+        Option("retries", "retries", "tries in all; 0 for no limit", "N", option_values.size),
+        Option("halt halt-on-error", "halt", "stop early, as in now,fail=1", "RULE", option_values.halt_rule),
         Option("joblog jl", "joblog", "log each task that ends; +FILE appends", "FILE"),
         Option("resume", "resume", "skip the tasks in the log", constant="unlogged"),
         Option("resume-failed", "resume", "skip only those that succeeded", constant="failed"),
@@ -218,7 +220,7 @@ def parse(arguments: Sequence[str]) -> Options:
     options.words = [os.fsencode(word) for word in _read(options, arguments)]
     if not re.fullmatch(r"[-+0-9.%]*", options.jobs) and os.path.isfile(options.jobs):
         options.jobs_file = options.jobs
-    options.jobs = values.slots(options.jobs, options.jobs_file)
+    options.jobs = option_values.slots(options.jobs, options.jobs_file)
     if options.trc:
         options.transfer = options.cleanup = True
         options.returns = [*options.returns, *options.trc]

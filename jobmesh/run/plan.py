@@ -7,17 +7,17 @@ from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from jobmesh.cli import say
+from jobmesh.frontend.quoting import is_outside_quotes, quoters
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.quoting import is_outside_quotes, quoters
-from jobmesh.run.batches import batches
-from jobmesh.run.lists import file_source, is_stream, read_block
+from jobmesh.run.input.batches import batches
+from jobmesh.run.input.rows import Row, Rows, named_files, open_sources
+from jobmesh.run.input.sources import file_source, is_stream, read_block
+from jobmesh.run.input.tables import is_table
 from jobmesh.run.options import Options
-from jobmesh.run.rows import Row, Rows, named_files, open_sources
-from jobmesh.run.tables import is_table
 from jobmesh.run.template import ANY_SLOT, CommandTemplate, Syntax, Template, Totals
 
 if TYPE_CHECKING:
-    from jobmesh.run.parts import Part, PartedFile
+    from jobmesh.run.input.file_parts import Part, PartedFile
 
 _T = TypeVar("_T")
 _COLUMN = re.compile(rb"(?<!\$)\{([A-Za-z_]\w*)[+./]*\}")
@@ -70,7 +70,7 @@ class Plan:
             self._check_column_names()
 
     def _open_parted(self) -> Sequence[bytes]:
-        from jobmesh.run.parts import PartedFile
+        from jobmesh.run.input.file_parts import PartedFile
 
         words, paths = named_files(self._options)
         self._parted = [PartedFile(path) for path in paths or ["-"]]
@@ -123,10 +123,10 @@ class Plan:
 
     def _blocks(self, slots: Callable[[], int]) -> "Iterable[bytes | Part]":
         if self._options.pipepart:
-            from jobmesh.run.parts import parts
+            from jobmesh.run.input.file_parts import parts
 
             return parts(self._parted, self._options, slots)
-        from jobmesh.run.blocks import Blocks
+        from jobmesh.run.input.pipe_blocks import Blocks
 
         return Blocks(partial(read_block, 0, "stdin"), self._options)
 

@@ -7,13 +7,13 @@ from array import array
 from collections.abc import Iterator
 from typing import NamedTuple, NoReturn
 
+from jobmesh.frontend.quoting import quote
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.quoting import quote
-from jobmesh.run.backlog import Replay
-from jobmesh.run.joblog import COLUMNS
-from jobmesh.run.lists import MAX_LINE_BYTES
+from jobmesh.run.input.backlog import Replay
+from jobmesh.run.input.sources import MAX_LINE_BYTES
+from jobmesh.run.output.joblog import COLUMNS
+from jobmesh.run.output.printer import readable
 from jobmesh.run.plan import Task, shown
-from jobmesh.run.printer import readable
 from jobmesh.run.template import ANY_SLOT, CommandTemplate
 
 _PAGE = 1024

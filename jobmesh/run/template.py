@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from jobmesh.frontend.quoting import Quoter, is_outside_quotes, quote, quoters
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.tasks import blank
-from jobmesh.quoting import Quoter, is_outside_quotes, quote, quoters
 from jobmesh.run.modifiers import PLUS, USUAL, any_with_arguments, modifier
 
 SLOT = blank("SLOT")

@@ -5,22 +5,22 @@ import time
 from typing import TYPE_CHECKING, NamedTuple
 
 from jobmesh.cli import USAGE_STATUS
-from jobmesh.cli.interrupts import HANG_UP_STATUS, Interrupts
 from jobmesh.controller.client.client import Client, JobHandle
+from jobmesh.frontend.interrupts import HANG_UP_STATUS, Interrupts
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import client_messages as o
 from jobmesh.protocols.messages.agent_messages import Chatter, Output
 from jobmesh.protocols.messages.codec import Message
 from jobmesh.protocols.messages.tasks import CANCELLED, STDERR, Result
-from jobmesh.run.bypass import Bypasses
 from jobmesh.run.feeder import Feeder
 from jobmesh.run.limits import Halt, MedianLimit, SlotsFile
+from jobmesh.run.output.bypass import Bypasses
+from jobmesh.run.output.printer import Outlet, readable
+from jobmesh.run.output.reporter import Reporter
 from jobmesh.run.plan import Task, shown
-from jobmesh.run.printer import Outlet, readable
-from jobmesh.run.reporter import Reporter
 
 if TYPE_CHECKING:
-    from jobmesh.run.meter import Meter
+    from jobmesh.run.output.progress import Meter
 
 CLOSED_PIPE_STATUS = 141
 REREAD_SECONDS = 1.0

@@ -7,8 +7,8 @@ import io
 import re
 from contextlib import redirect_stdout
 
-from jobmesh.batch import shims
 from jobmesh.batch import submit as sbatch
+from jobmesh.batch.shims import install
 from tests.support.processes import jobmesh
 
 GATE = "until [ -e go ]; do sleep 0.02; done"
@@ -28,7 +28,7 @@ def submit(*arguments, **options):
 
 
 def shim(name, *arguments):
-    return _printed(shims.main, ["--call", name, *arguments])
+    return _printed(install.main, ["--call", name, *arguments])
 
 
 def states(*jobs):

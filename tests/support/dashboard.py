@@ -6,8 +6,8 @@ import json
 import shutil
 from urllib.parse import parse_qs, urlencode, urlsplit
 
-from jobmesh import caller
 from jobmesh.controller.client import embed
+from jobmesh.frontend import caller
 from jobmesh.protocols.messages.tasks import Command, JobSpec
 from tests.support.processes import jobmesh
 

@@ -2,7 +2,7 @@
 
 import os
 
-from jobmesh import caller
+from jobmesh.frontend import caller
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.tasks import Environment, Profile, blank
 from jobmesh.run.nodes import is_local

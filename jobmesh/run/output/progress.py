@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 
-from jobmesh.cli.progress import Progress
-from jobmesh.cli.tables import duration, printable
+from jobmesh.frontend.progress import Progress
+from jobmesh.frontend.tables import duration, printable
 from jobmesh.protocols.messages.tasks import CANCELLED, Result
 from jobmesh.run.nodes import host
 

@@ -1,8 +1,8 @@
-"""Packs `step` into one executable file. It travels with each job, since a node may have no jobmesh installed."""
+"""Packs `srun` into one executable file. It travels with each job, since a node may have no jobmesh installed."""
 
 import os
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 # Each needs only those before it.
 _OWN = (
     "options",
@@ -12,10 +12,10 @@ _OWN = (
     "variables",
     "patterns",
     "shape",
-    "allocation",
-    "copies",
-    "terminal",
-    "step",
+    "steps/allocation",
+    "steps/processes",
+    "steps/terminal",
+    "steps/srun",
 )
 _PROTOCOLS = ("errors", "system/gpus", "system/signals", "slurm_values")
 _MODULES = (*(f"protocols/{name}" for name in _PROTOCOLS), *(f"batch/{name}" for name in _OWN))

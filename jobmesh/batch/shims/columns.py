@@ -11,9 +11,9 @@ from jobmesh.batch.details import Details
 from jobmesh.batch.usage import SLURM_VERSION
 from jobmesh.batch.variables import user_name
 from jobmesh.cli import say
-from jobmesh.cli.options import Parser, add_controller_option
 from jobmesh.controller.client import embed
 from jobmesh.controller.client.client import Client
+from jobmesh.frontend.arguments import Parser, add_controller_option
 from jobmesh.protocols.errors import JobmeshError
 
 _CONTROL_CHARACTERS = dict.fromkeys([*range(32), *range(127, 160)], "?")

@@ -12,7 +12,7 @@ from itertools import chain, islice
 from typing import NamedTuple
 
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.run.lists import MAX_LINE_BYTES, Entry
+from jobmesh.run.input.sources import MAX_LINE_BYTES, Entry
 
 MOST_LINES_SEARCHED = 50
 _SEPARATORS = ",;\t"

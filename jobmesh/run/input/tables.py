@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.run.lists import Entry, Source
+from jobmesh.run.input.sources import Entry, Source
 from jobmesh.run.options import Options
 
 if TYPE_CHECKING:
-    from jobmesh.run.table_layout import Layout, Sample
+    from jobmesh.run.input.table_layout import Layout, Sample
 
 BETWEEN_COLUMNS = b"\0"  # which no value holds
 _USUAL_SEPARATORS = {b",": ",", b";": ";", b"\t": "\t", rb"\t": "\t"}
@@ -27,7 +27,7 @@ def cut_into_columns(sources: list[Source], options: Options) -> list[str]:
             rows = _split_rows(source.name, source.entries, options.colsep or re.compile(b"\t"))
             source.entries = _joined(rows, options)
         return []
-    from jobmesh.run.table_layout import Sample, Wanted
+    from jobmesh.run.input.table_layout import Sample, Wanted
 
     separator, wanted = _given_separator(options.colsep), Wanted.by(options.templates)
     samples = [
@@ -85,7 +85,7 @@ def _given_separator(colsep: re.Pattern[bytes] | None) -> str:
 def _csv_rows(name: str, sample: "Sample", layout: "Layout") -> Iterator[list[bytes] | None]:
     import csv
 
-    from jobmesh.run.table_layout import read_rows
+    from jobmesh.run.input.table_layout import read_rows
 
     is_first, line = sample.is_guess and layout.separator == ",", layout.first_line + 1
     try:

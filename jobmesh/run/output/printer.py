@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Iterable
 
 from jobmesh.cli import say
-from jobmesh.cli.grouping import Grouper, Pieces, keep
-from jobmesh.cli.streams import write_all
+from jobmesh.frontend.grouped_output import Grouper, Pieces, keep
+from jobmesh.frontend.streams import write_all
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.files.spool import Spool
 from jobmesh.protocols.messages.agent_messages import Output
@@ -145,6 +145,6 @@ def _pieces(stream: int, earlier: Spool | None, last: bytes) -> Pieces:
 
 def readable(line: bytes) -> str:
     """A command for a message."""
-    from jobmesh.cli.tables import printable, shorten
+    from jobmesh.frontend.tables import printable, shorten
 
     return printable(shorten(os.fsdecode(line[:1000]), 200))

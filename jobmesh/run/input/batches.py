@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
-from jobmesh.quoting import quote
+from jobmesh.frontend.quoting import quote
+from jobmesh.run.input.rows import Row
 from jobmesh.run.options import Options
-from jobmesh.run.rows import Row
 from jobmesh.run.template import CommandTemplate
 
 # Half of what Linux takes in one argument, which leaves room for quoting that turns out longer.

@@ -3,7 +3,7 @@
 import os
 from typing import NamedTuple
 
-from jobmesh.cli.streams import write_all
+from jobmesh.frontend.streams import write_all
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.tasks import EXITED, TIMED_OUT, Result
 

@@ -5,10 +5,11 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from jobmesh.batch import columns, values
-from jobmesh.batch.columns import Field
+from jobmesh.batch import values
 from jobmesh.batch.details import DEFAULT_PARTITION
 from jobmesh.batch.records import SETTLING_SECONDS
+from jobmesh.batch.shims import columns
+from jobmesh.batch.shims.columns import Field
 from jobmesh.controller.client.client import Client
 
 Node = dict[str, Any]

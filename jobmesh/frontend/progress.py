@@ -4,8 +4,8 @@ import os
 import time
 from collections.abc import Callable
 
-from jobmesh.cli.streams import write_all
-from jobmesh.cli.tables import duration
+from jobmesh.frontend.streams import write_all
+from jobmesh.frontend.tables import duration
 
 TERMINAL_SECONDS = 0.1
 PLAIN_SECONDS = 5.0

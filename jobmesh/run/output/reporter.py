@@ -6,18 +6,18 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
-from jobmesh.cli.options import is_standing
+from jobmesh.frontend.arguments import is_standing
 from jobmesh.protocols.messages.agent_messages import Output
 from jobmesh.protocols.messages.tasks import CANCELLED, FILES, NOTES, STDERR, STDOUT, Result
 from jobmesh.run.feeder import Feeder
-from jobmesh.run.joblog import JobLog, Record, status_and_signal
 from jobmesh.run.nodes import host, is_one_per_node, is_serial
 from jobmesh.run.options import Options
+from jobmesh.run.output.joblog import JobLog, Record, status_and_signal
+from jobmesh.run.output.printer import Outlet, Printer
 from jobmesh.run.plan import Plan, Task, shown
-from jobmesh.run.printer import Outlet, Printer
 
 if TYPE_CHECKING:
-    from jobmesh.run.results import ResultFiles, ResultTable
+    from jobmesh.run.output.results import ResultFiles, ResultTable
 
 Tagger = Callable[[Task, bytes], bytes]  # from a task and its slot
 
@@ -34,7 +34,7 @@ def tagger(options: Options, plan: Plan) -> Tagger | None:
 def results_store(options: Options, plan: Plan, outlet: Outlet) -> "ResultFiles | ResultTable | None":
     if not options.results:
         return None
-    from jobmesh.run.results import ResultFiles, ResultTable, is_table
+    from jobmesh.run.output.results import ResultFiles, ResultTable, is_table
 
     if is_table(options.results):
         return ResultTable(options.results, plan, outlet, bool(options.resume))

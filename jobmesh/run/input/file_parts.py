@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.files.spool import CHUNK_BYTES
-from jobmesh.run.blocks import Blocks
-from jobmesh.run.lists import read_block
+from jobmesh.run.input.pipe_blocks import Blocks
+from jobmesh.run.input.sources import read_block
 from jobmesh.run.options import Options
 
 PARTS_PER_SLOT = 10  # without --block

@@ -4,15 +4,16 @@ import argparse
 import os
 from collections.abc import Iterable, Iterator
 
-from jobmesh.batch import columns, patterns, records, sinfo, values
+from jobmesh.batch import patterns, records, values
 from jobmesh.batch.arrays import INDEX_BOUND
 from jobmesh.batch.details import DEFAULT_PARTITION
 from jobmesh.batch.moments import clock, moment
 from jobmesh.batch.records import Row
+from jobmesh.batch.shims import columns, sinfo
 from jobmesh.batch.usage import SLURM_VERSION
 from jobmesh.batch.variables import CLUSTER
-from jobmesh.cli.options import Parser, add_controller_option
 from jobmesh.controller.client.client import Client
+from jobmesh.frontend.arguments import Parser, add_controller_option
 from jobmesh.protocols.errors import JobmeshError
 
 USES = "hold JOBS, release JOBS, and show job, node, partition, config or hostnames"

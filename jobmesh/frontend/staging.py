@@ -9,8 +9,8 @@ import threading
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from jobmesh import caller
 from jobmesh.controller.client.client import JobHandle
+from jobmesh.frontend import caller
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.files.archives import Item, Parcel, Receiver, describe, survey
 from jobmesh.protocols.files.presence import kernel_id

@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterable
 from math import inf
 from typing import Any
 
-from jobmesh.batch import columns, records, values
-from jobmesh.batch.columns import Field
+from jobmesh.batch import records, values
 from jobmesh.batch.moments import clock, moment
 from jobmesh.batch.records import STATES, UNFINISHED, Row
+from jobmesh.batch.shims import columns
+from jobmesh.batch.shims.columns import Field
 from jobmesh.batch.variables import CLUSTER
 
 RECENT_SECONDS = 300  # for which a job that has ended is still listed, when its state is asked for

@@ -6,7 +6,7 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
-from jobmesh.cli.options import Parser
+from jobmesh.frontend.arguments import Parser
 from jobmesh.protocols.errors import JobmeshError
 
 _CALL = "--call"
@@ -25,7 +25,7 @@ _START = "import sys; sys.path[:] = filter(None, sys.path); from jobmesh.cli imp
 
 def main(arguments: list[str]) -> int:
     if len(arguments) > 1 and arguments[0] == _CALL and arguments[1] in _OWN_MODULES:
-        status: int = import_module(f"jobmesh.batch.{arguments[1]}").main(arguments[2:])
+        status: int = import_module(f"jobmesh.batch.shims.{arguments[1]}").main(arguments[2:])
         return status
     parser = Parser(
         "shims",

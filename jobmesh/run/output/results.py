@@ -8,12 +8,12 @@ from contextlib import suppress
 from itertools import chain, groupby
 from typing import BinaryIO
 
-from jobmesh.cli.grouping import Pieces
+from jobmesh.frontend.grouped_output import Pieces
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.tasks import STDERR, STDOUT
-from jobmesh.run.joblog import COLUMNS, Record
+from jobmesh.run.output.joblog import COLUMNS, Record
+from jobmesh.run.output.printer import Outlet
 from jobmesh.run.plan import Plan, Task
-from jobmesh.run.printer import Outlet
 
 _LONGEST_NAME = 255
 _TABLES = (".csv", ".tsv", ".json")

@@ -10,11 +10,12 @@ import time
 from contextlib import nullcontext
 from typing import NoReturn
 
-from jobmesh.batch import limits, patterns, terminal, values
-from jobmesh.batch.allocation import Allocation
-from jobmesh.batch.copies import Copies, report_failure_to_start
+from jobmesh.batch import limits, patterns, values
 from jobmesh.batch.options import Options
 from jobmesh.batch.shape import Shape, parse_shape
+from jobmesh.batch.steps import terminal
+from jobmesh.batch.steps.allocation import Allocation
+from jobmesh.batch.steps.processes import Copies, report_failure_to_start
 from jobmesh.batch.usage import parse_command
 from jobmesh.batch.variables import (
     INSIDE_JOB,

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.run import values
+from jobmesh.run import option_values
 from jobmesh.run.options import MAX_BLOCK_BYTES, Options
 
 USUAL_BLOCK_BYTES = 2**20
@@ -64,7 +64,7 @@ class Blocks:
         if self._header == ":" or (self._header.isascii() and self._header.isdigit()):
             return self._counted(int(self._header.replace(":", "1")), b"\n")
         self._fill(min(max(self._block, _READ_BYTES), _LONGEST_HEADER_BYTES))
-        if not (match := values.pattern(self._header).match(bytes(self._buffer))) and self._buffer:
+        if not (match := option_values.pattern(self._header).match(bytes(self._buffer))) and self._buffer:
             raise JobmeshError(f"stdin does not start with the --header {self._header!r}")
         return match.end() if match else 0
 

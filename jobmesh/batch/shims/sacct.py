@@ -3,10 +3,11 @@
 import os
 from collections.abc import Iterable, Iterator
 
-from jobmesh.batch import columns, records
-from jobmesh.batch.accounting import FIELDS, OF_STEP, OF_STEP_ALONE, UNITS, Field, Size, parse_fields
+from jobmesh.batch import records
 from jobmesh.batch.moments import parse_moment
 from jobmesh.batch.records import Row
+from jobmesh.batch.shims import columns
+from jobmesh.batch.shims.sacct_fields import FIELDS, OF_STEP, OF_STEP_ALONE, UNITS, Field, Size, parse_fields
 from jobmesh.batch.values import hosts, read
 
 DEFAULT = "JobID,JobName,Partition,Account,AllocCPUS,State,ExitCode"

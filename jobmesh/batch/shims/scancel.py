@@ -1,7 +1,8 @@
 """The scancel shim."""
 
-from jobmesh.batch import columns, records, values
+from jobmesh.batch import records, values
 from jobmesh.batch.records import Row
+from jobmesh.batch.shims import columns
 from jobmesh.batch.variables import STEP_NAME
 from jobmesh.controller.client.client import Client
 from jobmesh.protocols.errors import JobmeshError

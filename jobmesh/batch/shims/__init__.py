@@ -1,0 +1,1 @@
+"""Stand-ins for Slurm's commands that read and change the queue."""

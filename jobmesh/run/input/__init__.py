@@ -1,0 +1,1 @@
+"""Reads a run's values from arguments, files, tables and stdin."""
