@@ -14,8 +14,8 @@ import subprocess
 import sys
 import time
 
-from benchmarks import isolation, page, virtualenvs
-from benchmarks.common import ROOT
+from benchmarks.support import isolation, page, virtualenvs
+from benchmarks.support.common import ROOT
 
 ONLY_BY_NAME = {"soak"}
 RUN_MAIN = "import importlib, sys; importlib.import_module(sys.argv[1]).main(*sys.argv[2:])"

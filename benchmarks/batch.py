@@ -8,7 +8,7 @@ import subprocess
 import time
 from pathlib import Path
 
-from benchmarks.common import (
+from benchmarks.support.common import (
     agent,
     controller_pid,
     in_rotation,

@@ -2,9 +2,9 @@
 
 import functools
 
-from benchmarks.common import in_rotation, print_table, spread
 from benchmarks.comparison.launcher import take_turn
 from benchmarks.comparison.rows import EXECUTOR, JOURNAL, LOCAL, POOL, TLS
+from benchmarks.support.common import in_rotation, print_table, spread
 
 COLUMNS = {
     "map_records": ("`map` of 1 kB records", "/s", 0),

@@ -2,8 +2,8 @@
 
 import time
 
-from benchmarks.common import agent, print_table, shell, side_by_side, sized, speedup, spread, workplace
-from benchmarks.usage import MIB, cpu_seconds, proportional_bytes, tree
+from benchmarks.support.common import agent, print_table, shell, side_by_side, sized, speedup, spread, workplace
+from benchmarks.support.usage import MIB, cpu_seconds, proportional_bytes, tree
 
 TASKS = sized(5000, 100)
 IDLE_SECONDS = sized(5, 0.5)

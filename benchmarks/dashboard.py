@@ -6,7 +6,17 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks.common import agent, print_table, rotated, shell, side_by_side, sized, spread, wait_until, workplace
+from benchmarks.support.common import (
+    agent,
+    print_table,
+    rotated,
+    shell,
+    side_by_side,
+    sized,
+    spread,
+    wait_until,
+    workplace,
+)
 from jobmesh import Cluster
 from tests.support.dashboard import Api, chromium, submit
 

@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-from benchmarks.common import ROOT, agent, in_rotation, print_table, spread, timed, workplace
+from benchmarks.support.common import ROOT, agent, in_rotation, print_table, spread, timed, workplace
 from jobmesh.controller.client import embed
 from jobmesh.protocols.messages import client_messages
 from jobmesh.protocols.messages.tasks import Command, JobSpec, Profile
@@ -55,7 +55,7 @@ def greedy(lengths, slots):
 
 @contextlib.contextmanager
 def delayed(url, round_trip):
-    command = [sys.executable, "-m", "benchmarks.delay_line", url.rpartition(":")[2], str(round_trip / 2)]
+    command = [sys.executable, "-m", "benchmarks.support.delay_line", url.rpartition(":")[2], str(round_trip / 2)]
     with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as line:
         try:
             yield f"agent://127.0.0.1:{line.stdout.readline().strip()}"

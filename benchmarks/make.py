@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.common import RUNS, in_rotation, print_table, sized, speedup, spread, timed, workplace
+from benchmarks.support.common import RUNS, in_rotation, print_table, sized, speedup, spread, timed, workplace
 
 GNU_MAKE = "make --no-builtin-rules -s -j2"
 COPY = "cp {source} {target}"

@@ -9,13 +9,13 @@ import re
 import sys
 import time
 
-from benchmarks import matrix_findings as findings
-from benchmarks.common import print_table, sized, workplace
-from benchmarks.matrix_cell import Cost, Failure, measure
-from benchmarks.matrix_findings import Cell
-from benchmarks.matrix_links import LINKS, SLOTS
-from benchmarks.matrix_rows import TABLES
-from benchmarks.usage import MIB
+from benchmarks.matrix_parts import findings
+from benchmarks.matrix_parts.cell import Cost, Failure, measure
+from benchmarks.matrix_parts.findings import Cell
+from benchmarks.matrix_parts.links import LINKS, SLOTS
+from benchmarks.matrix_parts.rows import TABLES
+from benchmarks.support.common import print_table, sized, workplace
+from benchmarks.support.usage import MIB
 
 LEGEND = (
     f"Each cell is one run on one node of {SLOTS} slots: the time from start to exit, and peak memory (PSS, sampled)"

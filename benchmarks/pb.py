@@ -6,7 +6,7 @@ import time
 from twisted.internet import defer, task, threads
 from twisted.spread import pb
 
-from benchmarks.common import RUNS, agent, print_table, rotated, speedup, spread, workplace
+from benchmarks.support.common import RUNS, agent, print_table, rotated, speedup, spread, workplace
 from examples import pb_client
 from jobmesh import Cluster
 

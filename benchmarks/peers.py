@@ -6,10 +6,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import virtualenvs
-from benchmarks.common import ROOT, shell, timed
 from benchmarks.comparison import chart, command_lines, pools, report, rules
 from benchmarks.comparison.rows import Figures
+from benchmarks.support import virtualenvs
+from benchmarks.support.common import ROOT, shell, timed
 
 PEERS = ("dask", "ray", "parsl", "mariobros", "snakemake", "hyperqueue")
 PARTS = {

@@ -4,7 +4,7 @@ import os
 import statistics
 from pathlib import Path
 
-from benchmarks.common import RUNS, agent, print_table, side_by_side, sized, speedup, spread, workplace
+from benchmarks.support.common import RUNS, agent, print_table, side_by_side, sized, speedup, spread, workplace
 
 SLOTS = 2
 FEW, MANY = sized((200, 1000), (10, 20))

@@ -6,7 +6,7 @@ import signal
 import time
 from pathlib import Path
 
-from benchmarks.common import RUNS, controller_pid, print_table, shell, sized, spread, wait_until, workplace
+from benchmarks.support.common import RUNS, controller_pid, print_table, shell, sized, spread, wait_until, workplace
 
 QUEUED = sized(100_000, 1000)
 

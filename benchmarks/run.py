@@ -4,8 +4,8 @@ import subprocess
 import time
 from pathlib import Path
 
-from benchmarks.common import print_table, shell, side_by_side, sized, speedup, spread, workplace
-from benchmarks.usage import MIB, proportional_bytes, tree
+from benchmarks.support.common import print_table, shell, side_by_side, sized, speedup, spread, workplace
+from benchmarks.support.usage import MIB, proportional_bytes, tree
 
 TEXT_BYTES, INPUT_LINES = sized((5 * 10**8, 10**6), (10**6, 20_000))
 

@@ -14,8 +14,8 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.common import ROOT, print_table, shell, wait_until, workplace
-from benchmarks.usage import cpu_seconds
+from benchmarks.support.common import ROOT, print_table, shell, wait_until, workplace
+from benchmarks.support.usage import cpu_seconds
 from jobmesh.controller.client import embed
 from jobmesh.protocols.messages.tasks import Command, JobSpec, Profile
 
@@ -39,7 +39,7 @@ def controller():
 
 
 def simulated(port, count, slots):
-    return [[sys.executable, "-m", "benchmarks.simulated_agents", str(port), str(count), str(slots)]]
+    return [[sys.executable, "-m", "benchmarks.support.simulated_agents", str(port), str(count), str(slots)]]
 
 
 def real(port, count, slots):

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.common import agent, controller_pid, print_table, shell, workplace
-from benchmarks.usage import MIB, tree
+from benchmarks.support.common import agent, controller_pid, print_table, shell, workplace
+from benchmarks.support.usage import MIB, tree
 from jobmesh import Cluster
 
 PAUSE_SECONDS = 10

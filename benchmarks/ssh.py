@@ -11,7 +11,17 @@ import statistics
 import time
 from pathlib import Path
 
-from benchmarks.common import RUNS, print_table, shell, side_by_side, sized, speedup, spread, wait_until, workplace
+from benchmarks.support.common import (
+    RUNS,
+    print_table,
+    shell,
+    side_by_side,
+    sized,
+    speedup,
+    spread,
+    wait_until,
+    workplace,
+)
 from jobmesh import Cluster
 from tests.support.sshd import Sshd, make_keys
 

@@ -7,7 +7,7 @@ import functools
 import os
 
 from benchmarks.comparison.functions import run_command
-from benchmarks.isolation import require_loopback_only
+from benchmarks.support.isolation import require_loopback_only
 
 AGENT_PORTS = (7811, 7812)  # Each turn has a network to itself.
 

@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 
 from benchmarks import batch, ssh
-from benchmarks.common import agent, in_rotation, shell, side_by_side, sized, timed, workplace
 from benchmarks.comparison.pools import speed_turns
 from benchmarks.comparison.rows import JOURNAL, LOCAL, PARALLEL, SHARED, TLS
+from benchmarks.support.common import agent, in_rotation, shell, side_by_side, sized, timed, workplace
 from tests.support.slurm import Slurm
 
 TASKS = sized(10_000, 200)

@@ -9,11 +9,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks import virtualenvs
-from benchmarks.common import BIN, ROOT
 from benchmarks.comparison.adapters import AGENT_PORTS
 from benchmarks.comparison.rows import EXECUTOR, JOURNAL, LOCAL, POOL, TLS
-from benchmarks.isolation import CONTAINED
+from benchmarks.support import virtualenvs
+from benchmarks.support.common import BIN, ROOT
+from benchmarks.support.isolation import CONTAINED
 
 OWN_ADAPTERS = {LOCAL: "local", TLS: "tls", JOURNAL: "journal", EXECUTOR: "executor", POOL: "pool"}
 LONGEST_SECONDS = 300

@@ -8,8 +8,8 @@ import signal
 import time
 from pathlib import Path
 
-from benchmarks.common import sized
 from benchmarks.comparison.rows import CAP_SECONDS
+from benchmarks.support.common import sized
 
 # The first attempt starts a child and waits. The second only makes a file.
 TASK = "cd {}; if mkdir first; then sleep 600 & echo $$ $! > pids.new; mv pids.new pids; wait; else : > rerun; fi"

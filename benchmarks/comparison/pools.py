@@ -4,10 +4,10 @@ import contextlib
 import functools
 import time
 
-from benchmarks import virtualenvs
-from benchmarks.common import RUNS, in_rotation, rotated, sized
 from benchmarks.comparison.launcher import started, take_turn
 from benchmarks.comparison.rows import EXECUTOR, JOURNAL, LOCAL, POOL, TLS, is_ours
+from benchmarks.support import virtualenvs
+from benchmarks.support.common import RUNS, in_rotation, rotated, sized
 
 OURS, DISTRIBUTED = (LOCAL, TLS, JOURNAL), ("Dask", "Ray", "Parsl")
 COMMANDS = ("commands", "command_trip")

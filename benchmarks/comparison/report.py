@@ -3,8 +3,8 @@
 import math
 from statistics import median
 
-from benchmarks.common import print_table
 from benchmarks.comparison.rows import CAP_SECONDS, JOURNAL, ROWS, is_ours
+from benchmarks.support.common import print_table
 
 
 def number(value):

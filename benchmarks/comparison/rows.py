@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from benchmarks.common import sized
+from benchmarks.support.common import sized
 
 LOCAL, TLS, JOURNAL = "jobmesh", "jobmesh over TLS", "jobmesh with the journal"
 EXECUTOR, POOL = "`ProcessPoolExecutor`", "`multiprocessing.Pool`"

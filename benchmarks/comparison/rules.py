@@ -6,9 +6,9 @@ import shutil
 from pathlib import Path
 
 from benchmarks import make
-from benchmarks.common import in_rotation, sized, timed
 from benchmarks.comparison.command_lines import our_options
-from benchmarks.virtualenvs import program
+from benchmarks.support.common import in_rotation, sized, timed
+from benchmarks.support.virtualenvs import program
 
 RULES, UP_TO_DATE_RULES = sized(3000, 60), sized(1000, 20)
 # These two slow down as a build grows, so a small one does them no harm.

@@ -29,8 +29,7 @@ CONTROLLER += ["job_conditions", "task_numbers", "model"]
 AGENT = ["core", "dispatcher", "capacity", "reporter", "model"]
 MODULES = [import_module(f"jobmesh.controller.core.{name}") for name in CONTROLLER]
 MODULES += [import_module(f"jobmesh.agent.core.{name}") for name in AGENT]
-UNIT_TESTS = ["placement", "parking", "obstacles", "scheduler", "roster", "lifts", "benching", "conditions"]
-UNIT_TESTS += ["queue_growth", "agent_core", "agent_reports", "agent_lanes"]
+UNIT_TESTS = ["tests/controller/core", "tests/agent/core"]
 ROOT = Path(__file__).parents[2]
 NOTES = ROOT / "build" / "mutation"
 MOST_MEMORY = 2**31
@@ -161,6 +160,6 @@ if __name__ == "__main__":
     hypothesis.settings.register_profile("no shrinking", phases=[hypothesis.Phase.generate])
     hypothesis.settings.load_profile("no shrinking")
     NOTES.mkdir(parents=True, exist_ok=True)
-    files = [str(ROOT / "tests" / f"test_{name}.py") for name in UNIT_TESTS]
+    files = [str(ROOT / folder) for folder in UNIT_TESTS]
     flags = ["--noconftest", "-qs", "--tb=no", "--timeout=0", "-Wignore", "-p", "no:cacheprovider"]
     sys.exit(pytest.main([*flags, *files], [Campaign(parser.parse_args())]))

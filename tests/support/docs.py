@@ -52,7 +52,7 @@ def not_run(page, sources):
 
 
 def sources_of_tests():
-    return [path.read_text() for path in ROOT.glob("tests/test_*.py")]
+    return [path.read_text() for path in ROOT.glob("tests/**/test_*.py")]
 
 
 if __name__ == "__main__":
