@@ -13,7 +13,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from jobmesh.agent.runtime.fork_server_handle import NurseryHandle
+from jobmesh.agent.runtime.fork_server_handle import ForkServerHandle
 from jobmesh.protocols.net.addresses import listen_unix
 from jobmesh.protocols.system.startup import import_twisted, restore_locale
 
@@ -51,7 +51,7 @@ def leave() -> None:
 def start_agent(on_signal: Callable[[], object], **settings: object) -> "Agent":
     """Makes this process an agent. The caller runs its reactor, and `on_signal` is to stop it."""
     restore_locale()
-    nursery = NurseryHandle()
+    fork_server = ForkServerHandle()
     os.chdir("/")
     import_twisted()
     from twisted.logger import LogLevel, formatEventAsClassicLogText, globalLogBeginner
@@ -65,7 +65,7 @@ def start_agent(on_signal: Callable[[], object], **settings: object) -> "Agent":
 
     globalLogBeginner.beginLoggingTo([log], redirectStandardIO=False)  # type: ignore[list-item]
     reactor = private_reactor()
-    agent = Agent(reactor, nursery, **settings)  # type: ignore[arg-type]
+    agent = Agent(reactor, fork_server, **settings)  # type: ignore[arg-type]
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: reactor.callFromThread(on_signal))
     return agent

@@ -1,4 +1,4 @@
-"""The agent's Twisted shell: joins the core to links, timers and the workshop."""
+"""The agent's Twisted shell: joins the core to links, timers and the runtime."""
 
 import os
 import resource
@@ -15,11 +15,11 @@ from jobmesh.agent.core.capacity import Capacity
 from jobmesh.agent.core.core import AgentCore
 from jobmesh.agent.core.model import Family, Session
 from jobmesh.agent.resources import machine
-from jobmesh.agent.runtime.fork_server_handle import NurseryHandle
-from jobmesh.agent.runtime.runtime import ProcessWorkshop
+from jobmesh.agent.runtime.fork_server_handle import ForkServerHandle
+from jobmesh.agent.runtime.runtime import ProcessRuntime
 from jobmesh.agent.runtime.stray_processes import take_census
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.messages.agent_messages import Chatter, Dismiss, Engage, Facts
+from jobmesh.protocols.messages.agent_messages import Dismiss, Engage, Facts, JobOutput
 from jobmesh.protocols.messages.codec import Message
 from jobmesh.protocols.messages.tasks import STDERR
 from jobmesh.protocols.net.link import Link, Listener
@@ -40,7 +40,7 @@ class Agent:
     def __init__(
         self,
         reactor: Reactor,
-        nursery: NurseryHandle,
+        fork_server: ForkServerHandle,
         *,
         name: str = "",
         slots: int | None = None,
@@ -50,7 +50,7 @@ class Agent:
         lifetime: float | None = None,
     ) -> None:
         """An `elastic` agent was started by one controller, and has as many slots as that one says."""
-        self.reactor, self.nursery, self.elastic = reactor, nursery, elastic
+        self.reactor, self.fork_server, self.elastic = reactor, fork_server, elastic
         self.stopping = False
         self.on_idle: Callable[[], object] | None = None  # called whenever a flush leaves no session
         self.on_session: Callable[[], object] = lambda: None
@@ -72,9 +72,9 @@ class Agent:
         self._expiry = None if lifetime is None else reactor.seconds() + lifetime
         self.capacity = Capacity(self.facts.slots, self.facts.memory, resources, gpus)
         self._alarm, self._flusher = Alarm(reactor, self._flush), Alarm(reactor, self._flush)
-        workshop = ProcessWorkshop(reactor, nursery, self.act)
-        self.core = workshop.core = AgentCore(self.capacity, workshop, _token)
-        # The nursery has started, so tasks keep the user's own limit.
+        runtime = ProcessRuntime(reactor, fork_server, self.act)
+        self.core = runtime.core = AgentCore(self.capacity, runtime, _token)
+        # The fork server has started, so tasks keep the user's own limit.
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         self.capacity.free_descriptors = most * LANES_SHARE_OF_DESCRIPTORS
@@ -88,7 +88,7 @@ class Agent:
             text = (
                 f"jobmesh: {family.session.name} runs only {lanes} tasks at once: raise `ulimit -Hn` ({most}) there\n"
             )
-            self.core.tell(family.session, Chatter(family.job, STDERR, os.fsencode(text)))
+            self.core.tell(family.session, JobOutput(family.job, STDERR, os.fsencode(text)))
 
     def act(self) -> float:
         """Call this before the core. It returns the time, and has the core flushed at the end of the turn."""
@@ -142,7 +142,7 @@ class _ControllerLink:
     def __init__(self, agent: Agent, link: Link, last_word: bytes) -> None:
         self._agent, self._link, self._last_word = agent, link, last_word
         self._session: Session | None = None
-        agent.nursery.witness(last_word, link.descriptor)
+        agent.fork_server.witness(last_word, link.descriptor)
 
     def _current(self) -> Session | None:
         session = self._session
@@ -175,6 +175,6 @@ class _ControllerLink:
         return self._agent.core.beat(session, self._agent.reactor.seconds()) if session else None
 
     def lost(self, link: Link) -> None:
-        self._agent.nursery.release(self._last_word)
+        self._agent.fork_server.release(self._last_word)
         if session := self._current():
             self._agent.core.unlinked(session, not link.dropped, self._agent.act())

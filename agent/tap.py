@@ -11,7 +11,7 @@ from twisted.logger import Logger
 
 from jobmesh.agent.daemon import Agent
 from jobmesh.agent.resources import machine
-from jobmesh.agent.runtime.fork_server_handle import NurseryHandle
+from jobmesh.agent.runtime.fork_server_handle import ForkServerHandle
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.net import credentials, tls
 from jobmesh.protocols.net.addresses import (
@@ -91,7 +91,7 @@ class AgentService(Service):
     def startService(self) -> None:
         super().startService()  # type: ignore[no-untyped-call]
         restore_locale()
-        self._agent = agent = Agent(self._reactor, NurseryHandle(), **self._settings)
+        self._agent = agent = Agent(self._reactor, ForkServerHandle(), **self._settings)
         if self._listener is not None:
             protocols: dict[bytes, Callable[[], Any]] = {tls.AMP_ALPN: agent.new_link, PB_ALPN: self._new_broker}
             self._acceptor = tls.serve(self._reactor, self._listener, self._credentials, ["client"], protocols)

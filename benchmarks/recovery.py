@@ -13,7 +13,7 @@ QUEUED = sized(100_000, 1000)
 
 def seconds_until_serving():
     """From SIGKILL of the controller until a new one has listed the job, with its running tasks adopted."""
-    shell(f"jobmesh up -S 2/:; seq {QUEUED} | jobmesh run --detach 'echo {{}} >> ledger; sleep 600'")
+    shell(f"jobmesh up -S 2/:; seq {QUEUED} | jobmesh run --detach 'echo {{}} >> recorder; sleep 600'")
     seconds = []
     for _ in range(RUNS):
         wait_until(lambda: json.loads(shell("jobmesh jobs --json"))[0]["running"] == 2)
@@ -24,7 +24,7 @@ def seconds_until_serving():
         (job,) = json.loads(shell("jobmesh up && jobmesh jobs --json"))
         seconds.append(time.perf_counter() - began)
         assert (job["running"], job["waiting"]) == (2, QUEUED - 2)
-    assert len(Path("ledger").read_text().split()) == 2, "a running task was started again"
+    assert len(Path("recorder").read_text().split()) == 2, "a running task was started again"
     return seconds
 
 

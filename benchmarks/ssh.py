@@ -89,16 +89,16 @@ def recovery(site):
     site.host("host2")
     seconds = []
     for number in range(RUNS):
-        ledger = Path(f"ledger{number}").absolute()
-        ledger.touch()
+        recorder = Path(f"recorder{number}").absolute()
+        recorder.touch()
         with Cluster("1/host1,1/host2") as cluster:
             cluster.nodes()
-            process = cluster.spawn(f"echo $JOBMESH_NODE >> {ledger}; sleep 60")
-            (name,) = wait_until(lambda ledger=ledger: ledger.read_text().split())
+            process = cluster.spawn(f"echo $JOBMESH_NODE >> {recorder}; sleep 60")
+            (name,) = wait_until(lambda recorder=recorder: recorder.read_text().split())
             (agent,) = site.hosts[name].agents()
             began = time.perf_counter()
             os.kill(agent, signal.SIGKILL)
-            wait_until(lambda ledger=ledger: len(ledger.read_text().split()) > 1)
+            wait_until(lambda recorder=recorder: len(recorder.read_text().split()) > 1)
             seconds.append(time.perf_counter() - began)
             process.kill()
     print_table("An agent is killed", ["", "time"], [("until its task runs on another host", spread(seconds))])

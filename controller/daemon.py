@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 from twisted.logger import Logger
 
-from jobmesh.controller.api.client_sessions import Desk
+from jobmesh.controller.api.client_sessions import ClientSessions
 from jobmesh.controller.core.core import ControllerCore
 from jobmesh.controller.core.model import Node, Source
 from jobmesh.controller.core.wait_reasons import certificate_warning
 from jobmesh.controller.nodes import outdated_agents
 from jobmesh.controller.nodes.connectors import Connector, make_connector
 from jobmesh.controller.nodes.local_agent import Child
-from jobmesh.controller.nodes.node_permissions import Clearance
-from jobmesh.controller.nodes.orphan_reaper import Undertaker
-from jobmesh.controller.nodes.removed_nodes import Departures
+from jobmesh.controller.nodes.node_permissions import NodePermissions
+from jobmesh.controller.nodes.orphan_reaper import OrphanReaper
+from jobmesh.controller.nodes.removed_nodes import RemovedNodes
 from jobmesh.controller.settings import MAX_NODES, NodeSpec, Settings
 from jobmesh.controller.storage.store import Store, Transient
 from jobmesh.protocols.errors import JobmeshError
@@ -62,19 +62,19 @@ class Controller:
         self.closing = False
         self.on_failure: Callable[[str], object] = lambda reason: None  # nothing more will run
         self.on_stop_request: Callable[[bool], object] | None = None
-        self.desk = Desk(self)
-        self.departures = Departures(self)
+        self.clients = ClientSessions(self)
+        self.removed_nodes = RemovedNodes(self)
         self.core = ControllerCore(
             self.store,
-            self.desk.notify,
+            self.clients.notify,
             self.identity,
             standing=home is not None,
             node_timeout=settings.node_timeout,
         )
         self.core.open_ended |= settings.open_ended
-        self.undertaker = Undertaker(self.identity, settings.ssh)
-        self.scheduler, self.roster = self.core.scheduler, self.core.roster
-        self.scheduler.on_finished += [self.desk.finished, self.store.finished]
+        self.orphan_reaper = OrphanReaper(self.identity, settings.ssh)
+        self.scheduler, self.registry = self.core.scheduler, self.core.registry
+        self.scheduler.on_finished += [self.clients.finished, self.store.finished]
         self.after_flush: list[Callable[[], object]] = []
         self.unsent: dict[_AgentLink, None] = {}
         self._alarm, self._flusher = Alarm(reactor, self._flush), Alarm(reactor, self._flush)
@@ -82,7 +82,7 @@ class Controller:
         self._dialler: Dialler | None = None
         _make_room_for(MAX_NODES if home or settings.listen else len(settings.nodes))
         if journal is not None:
-            journal.start(reactor, self.act, self.desk.tell_of_journal)
+            journal.start(reactor, self.act, self.clients.tell_of_journal)
 
     def act(self) -> float:
         """Call this before the core. It returns the time, and has the core flushed at the end of the turn."""
@@ -93,8 +93,8 @@ class Controller:
         try:
             if not self.closing:
                 self.core.flush(self.reactor.seconds())
-                if self.departures.connectors:
-                    self.departures.review(self.reactor.seconds())
+                if self.removed_nodes.connectors:
+                    self.removed_nodes.review(self.reactor.seconds())
                 self._alarm.at(self.core.wake_at)
             else:
                 self.scheduler.publish_results()
@@ -118,23 +118,23 @@ class Controller:
 
     def _list(self, connector: Connector) -> Connector:
         self.connectors[connector.spec.spelling] = connector
-        self.roster.sources[connector.spec.spelling] = connector.source
+        self.registry.sources[connector.spec.spelling] = connector.source
         self.scheduler.version += 1
         return connector
 
     def start_node(self, spec: NodeSpec) -> None:
-        if connector := self.departures.recall(spec.spelling):
+        if connector := self.removed_nodes.recall(spec.spelling):
             self._list(connector)
             for node in self.scheduler.nodes:
                 if node.source is connector.source and not node.dismissal:
-                    self.roster.drain(node.name, False)
+                    self.registry.drain(node.name, False)
         elif spec.spelling not in self.connectors:
             self.add_node(spec).start()
 
     def remove_node(self, spelling: str, let_finish: bool = False) -> None:
         connector = self.connectors.pop(spelling)
-        del self.roster.sources[spelling]
-        self.departures.add(connector, let_finish)
+        del self.registry.sources[spelling]
+        self.removed_nodes.add(connector, let_finish)
         is_known = connector.source.greeted or any(node.source is connector.source for node in self.scheduler.nodes)
         if connector.source.shortfall is not None or not (is_known or let_finish):
             connector.stop()  # Dialling would only make new nodes.
@@ -144,11 +144,11 @@ class Controller:
         assert self.journal is not None
         entries = [(c.spec.text, spelling in self.added_nodes) for spelling, c in self.connectors.items()]
         self.journal.save_setting("nodes", entries)
-        self.journal.save_setting("drained", sorted(self.roster.drained))
+        self.journal.save_setting("drained", sorted(self.registry.drained))
 
     def unreachable(self, source: Source, reason: str) -> None:
         self.act()
-        sources = self.roster.sources.values()
+        sources = self.registry.sources.values()
         others_failed = all(other.problem and not other.greeted for other in sources if other is not source)
         if others_failed and not (source.greeted or source.departing or self.core.open_ended):
             source.problem = reason
@@ -156,7 +156,7 @@ class Controller:
                 "no node could be reached:" + "".join(f"\n  {other.spelling}: {other.problem}" for other in sources)
             )
         else:
-            self.roster.unreachable(source, reason)
+            self.registry.unreachable(source, reason)
 
     def credentials(self) -> "Credentials":
         from jobmesh.protocols.net.credentials import load
@@ -178,7 +178,7 @@ class Controller:
             if role == "agent":
                 listener = _AgentLink(self, link, Facts(*greeting), source)
             elif role == "client" and not dialling:
-                listener = self.desk.welcome(link)
+                listener = self.clients.welcome(link)
             else:
                 raise JobmeshError(f"it is a controller, and has no use for a {role}")
             self.links[link] = None
@@ -194,7 +194,7 @@ class Controller:
         if self.dashboard is not None:
             self.dashboard.close()
         self.act()
-        for connector in (*self.connectors.values(), *self.departures.connectors.values()):
+        for connector in (*self.connectors.values(), *self.removed_nodes.connectors.values()):
             connector.stop()
         leaving: set[Link] = set()
 
@@ -206,7 +206,7 @@ class Controller:
         def hang_up() -> None:
             for link in list(self.links):
                 link.close()
-            self.undertaker.close()
+            self.orphan_reaper.close()
             closed()
 
         def after_last_commit() -> None:
@@ -219,10 +219,10 @@ class Controller:
                 continue
             if not (keep_work and peer.node.tasks):
                 # A standing controller may be back, so an agent that joined it goes on dialling.
-                self.roster.dismiss(peer.node, "the controller was stopped", come_back=self.home is not None)
+                self.registry.dismiss(peer.node, "the controller was stopped", come_back=self.home is not None)
                 seconds = max(seconds, CLOSE_SECONDS)
-            elif peer.node.up and not self.roster.lifts.lifts_itself(peer.node):
-                self.roster.lifts.lift(peer.node, partial(left, link))
+            elif peer.node.up and not self.registry.lifts.lifts_itself(peer.node):
+                self.registry.lifts.lift(peer.node, partial(left, link))
                 seconds = LIFT_SECONDS
             else:
                 continue
@@ -249,16 +249,16 @@ class _AgentLink:
         self._messages: list[Message] = []
         self._is_outdated = link.version < PROTOCOL_VERSION
         if self._is_outdated:
-            outdated_agents.check_greeting(controller.roster, facts)
-        self.node: Node = controller.roster.greeted(self, facts, source, controller.act())
+            outdated_agents.check_greeting(controller.registry, facts)
+        self.node: Node = controller.registry.greeted(self, facts, source, controller.act())
         self.node.draining |= self._is_outdated
-        self._clearance = Clearance(self.node)
+        self._permissions = NodePermissions(self.node)
         link.last_word = facts.last_word
         self.node.clock_offset = facts.clock - time.time()
         if link.certified_until is not None and link.certified_until != self.node.certified_until:
             self.node.certified_until = link.certified_until
             if warning := certificate_warning(self.node):
-                controller.desk.notify(None, warning)
+                controller.clients.notify(None, warning)
         if source is None:
             link.silence_limit = 6  # The agent gives up first, and dials again.
         _log.info("Linked to {name}", name=self.node.name)
@@ -266,14 +266,14 @@ class _AgentLink:
     def send(self, message: Message) -> None:
         if type(message) is Prepare:
             if self._controller.home is None and not Profile(*message.profile).movable:
-                self._controller.undertaker.note(self.node.source)
+                self._controller.orphan_reaper.note(self.node.source)
             if on_node_used := self._controller.settings.on_node_used:
                 source = self.node.source
                 on_node_used(*((source.spelling, source.reach) if source else (self.node.name, "joined")))
-            for fetch in self._clearance.admit(message):
+            for fetch in self._permissions.admit(message):
                 self._link.send_lazily(self._controller.store.blob(*fetch))
         elif type(message) is Release and message.blob is None:
-            self._clearance.release(message.job)
+            self._permissions.release(message.job)
         if type(message) is TimeLimit and self._is_outdated:
             message = Stop(message.tasks, STOP_GRACE_SECONDS)
         self._messages.append(message)
@@ -281,7 +281,7 @@ class _AgentLink:
 
     def take(self) -> tuple[Link, list[Message]]:
         if self.node.peer is self:
-            self._controller.roster.confirm(self.node)
+            self._controller.registry.confirm(self.node)
         messages, self._messages = self._messages, []
         return self._link, messages
 
@@ -297,21 +297,21 @@ class _AgentLink:
         for message in messages:
             if node.peer is not self:
                 return
-            if not self._clearance.allows(message):
+            if not self._permissions.allows(message):
                 continue
             if type(message) is not Fetch:
-                controller.roster.received(node, message, now)
+                controller.registry.received(node, message, now)
             elif message.job in controller.scheduler.jobs:
                 self._link.send_lazily(controller.store.blob(*message))
 
     def pulse(self) -> None:
         if self.node.peer is self:
-            self._controller.roster.heard_from(self.node, self._link.heard_at)
+            self._controller.registry.heard_from(self.node, self._link.heard_at)
             if self._is_outdated:
                 self._controller.act()
-                outdated_agents.wind_down(self._controller.roster, self.node)
+                outdated_agents.wind_down(self._controller.registry, self.node)
 
     def lost(self, link: Link) -> None:
         _log.info("Lost the link to {name}: {reason}", name=self.node.name, reason=link.reason)
         if self.node.peer is self:
-            self._controller.roster.unlinked(self.node, link.reason, link.heard_last_word, self._controller.act())
+            self._controller.registry.unlinked(self.node, link.reason, link.heard_last_word, self._controller.act())

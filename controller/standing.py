@@ -101,14 +101,14 @@ class Standing:
         unlisted = [spec for spec in unlisted if spec.reach != "slurm"]
         connectors = [controller.add_node(spec) for spec in (*self._settings.nodes, *unlisted)]
         controller.added_nodes = {spec.spelling for spec in self._added}
-        controller.roster.drained = set(database.setting("drained", ()))
+        controller.registry.drained = set(database.setting("drained", ()))
         for saved in saved_jobs:
             journal.take_up(saved)
         restore(controller.core, saved_nodes, saved_jobs, controller.act())
         for spec in unlisted:
             controller.remove_node(spec.spelling, let_finish=True)
         for saved in saved_jobs:
-            controller.desk.adopt(controller.scheduler.jobs[saved.row.id], saved.steps)
+            controller.clients.adopt(controller.scheduler.jobs[saved.row.id], saved.steps)
         journal.save_setting("identity", identity)
         journal.save_setting("options", {**self._options, "nodes": []})
         controller.save_nodes()

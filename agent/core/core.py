@@ -1,7 +1,7 @@
 """The agent's bookkeeping, with no reactor, socket, process or clock of its own.
 
 The shell reports facts through the public methods, and then calls `flush` once for all that a turn of
-its reactor has brought. The core acts through the peers, the workshop and the runners.
+its reactor has brought. The core acts through the peers, the runtime and the runners.
 
 A session's lease is renewed only by the echo of one of its own beats, and counts from when that beat was
 sent. So it always ends before the controller's patience does, however the link has failed.
@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 
 from jobmesh.agent.core.capacity import Capacity
 from jobmesh.agent.core.dispatcher import Dispatcher
-from jobmesh.agent.core.model import BACKED_UP, NEVER, SUSPENDED, Attempt, Family, Lane, Peer, Session, Stream, Workshop
+from jobmesh.agent.core.model import BACKED_UP, NEVER, SUSPENDED, Attempt, Family, Lane, Peer, Runtime, Session, Stream
 from jobmesh.agent.core.reporter import Reporter
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.files.spool import spool_failure
@@ -30,13 +30,13 @@ _ABANDONED = ("abandoned", "")  # the verdict on an attempt whose end is nobody'
 
 
 class AgentCore:
-    def __init__(self, capacity: Capacity, workshop: Workshop, new_token: Callable[[], str]) -> None:
+    def __init__(self, capacity: Capacity, runtime: Runtime, new_token: Callable[[], str]) -> None:
         self.sessions: dict[str, Session] = {}
         self.wake_at = NEVER  # when `flush` must be called, if nothing else happens
-        self._capacity, self._workshop, self._new_token = capacity, workshop, new_token
+        self._capacity, self._runtime, self._new_token = capacity, runtime, new_token
         self._doubted: deque[tuple[float, Attempt]] = deque()
         self._reporters: dict[Session, Reporter] = {}
-        self._dispatcher = Dispatcher(capacity, workshop, self._reporters.keys(), self._began)
+        self._dispatcher = Dispatcher(capacity, runtime, self._reporters.keys(), self._began)
         self._handlers: dict[type, Callable[..., None]] = {
             m.Resume: self._resume,
             m.Echo: self._echo,
@@ -48,8 +48,8 @@ class AgentCore:
             m.Signal: self._signal,
             m.Input: self._input,
             m.Stored: self._stored,
-            m.BlobData: lambda session, message, now: workshop.received(session, message),
-            m.NoBlob: lambda session, message, now: workshop.received(session, message),
+            m.BlobData: lambda session, message, now: runtime.received(session, message),
+            m.NoBlob: lambda session, message, now: runtime.received(session, message),
             m.Release: self._release,
             m.Dismiss: lambda session, message, now: self.end(session),
         }
@@ -87,7 +87,7 @@ class AgentCore:
         session.peer, session.resumed = None, False
         self._unpause(session, now)
         irreplaceable = any(not attempt.family.movable for attempt in session.attempts.values())
-        if closed_by_peer and not session.standing and not (irreplaceable and m.is_undertaken(session.reach)):
+        if closed_by_peer and not session.standing and not (irreplaceable and m.has_orphan_reaper(session.reach)):
             # A stalled controller keeps its link open. This one has probably died, unless it dials again.
             session.give_up_at = min(session.give_up_at, now + session.patience)
         if closed_by_peer and session.standing and session.reach == "local" and now < session.lease:
@@ -123,7 +123,7 @@ class AgentCore:
             self._reporters[session].started.append(attempt)
         session.resumed = True
         self._echo(session, m.Echo(message.stamp, message.patience), now)
-        self._workshop.resumed(session)
+        self._runtime.resumed(session)
 
     def _echo(self, session: Session, message: m.Echo, now: float) -> None:
         if not session.resumed or message.stamp < session.echoed:
@@ -163,7 +163,7 @@ class AgentCore:
             if (earlier := session.attempts.get((job, task))) and earlier.ending is None:
                 self._abandon([earlier])
             attempt = session.attempts[job, task] = Attempt(family, task, number, payload, blobs, queueable)
-            if (family.ready and not blobs) or self._workshop.prepare(attempt):
+            if (family.ready and not blobs) or self._runtime.prepare(attempt):
                 session.waiting.append(attempt)
             else:
                 session.preparing.add(attempt)
@@ -218,9 +218,9 @@ class AgentCore:
         if message.blob is None:
             for key in [key for key in session.families if key[0] == message.job]:
                 del session.families[key]
-        self._workshop.received(session, message)
+        self._runtime.received(session, message)
 
-    # From the workshop and the runners.
+    # From the runtime and the runners.
 
     def prepared(self, attempt: Attempt, failure: tuple[str, str] | None = None) -> None:
         """`failure` is an outcome and its reason."""
@@ -300,7 +300,7 @@ class AgentCore:
                 self._read_on(lane, now)
             lane.holds.clear()
         lane.deadline = NEVER
-        self._dispatcher.thirsty[lane] = None
+        self._dispatcher.to_refill[lane] = None
         if spent:
             self.runner_lost(lane)
         elif lane.attempts:
@@ -445,7 +445,7 @@ class AgentCore:
         session.killed += session.attempts
         self._abandon(list(session.attempts.values()))
         del self.sessions[session.controller], self._reporters[session]
-        self._workshop.closed(session)
+        self._runtime.closed(session)
         if session.peer is not None:
             session.peer.send([m.Leaving(session.killed)])
             session.peer.close()

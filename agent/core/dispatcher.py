@@ -7,7 +7,7 @@ They are taken back as soon as a slot stands idle, or another session wants its 
 from collections.abc import Callable, Collection
 
 from jobmesh.agent.core.capacity import Capacity
-from jobmesh.agent.core.model import Attempt, Lane, Session, Workshop
+from jobmesh.agent.core.model import Attempt, Lane, Runtime, Session
 
 QUEUED_SECONDS = 0.03  # of work, behind each running task
 MOST_QUEUED = 1024
@@ -18,14 +18,14 @@ class Dispatcher:
     def __init__(
         self,
         capacity: Capacity,
-        workshop: Workshop,
+        runtime: Runtime,
         sessions: Collection[Session],
         began: Callable[[Lane, float], None],
     ) -> None:
-        self._capacity, self._workshop, self._sessions, self._began = capacity, workshop, sessions, began
+        self._capacity, self._runtime, self._sessions, self._began = capacity, runtime, sessions, began
         self._turn = 0
         self.has_more_to_open = False
-        self.thirsty: dict[Lane, None] = {}  # lanes that have moved on since the last dispatch
+        self.to_refill: dict[Lane, None] = {}  # lanes that have moved on since the last dispatch
         self._deep: dict[Lane, None] = {}  # lanes that may have attempts queued
 
     def dispatch(self, now: float) -> list[tuple[Lane, list[Attempt]]]:
@@ -39,7 +39,7 @@ class Dispatcher:
         if alone is not None and alone.used_cpus > alone.slots:  # Its share has shrunk.
             alone = None
         starts: dict[Lane, list[Attempt]] = {}
-        for lane in list(self.thirsty):
+        for lane in list(self.to_refill):
             if not lane.attempts:
                 if alone is not None and alone.waiting and alone.waiting[0].family is lane.family:
                     starts[lane] = [self._begin(lane, now)]
@@ -51,22 +51,22 @@ class Dispatcher:
             room -= 1
         self.has_more_to_open = not room
         if alone is not None and room:
-            for lane in (*self.thirsty, *starts):
+            for lane in (*self.to_refill, *starts):
                 if alone.waiting and lane in alone.lanes and (queued := self._top_up(lane, alone)):
                     starts.setdefault(lane, []).extend(queued)
-        self.thirsty.clear()
+        self.to_refill.clear()
         return list(starts.items())
 
     def _is_uneven(self) -> bool:
         """Whether a slot would stand idle while attempts are queued on another."""
-        if self._capacity.free_cpus <= 0 and all(lane.attempts for lane in self.thirsty):
+        if self._capacity.free_cpus <= 0 and all(lane.attempts for lane in self.to_refill):
             return False
         for lane in [lane for lane in self._deep if len(lane.attempts) < 2]:
             del self._deep[lane]
         if not self._deep:
             return False
         family = next(iter(self._deep)).family
-        idle = sum(lane.family.profile.cpus for lane in self.thirsty if not lane.attempts)
+        idle = sum(lane.family.profile.cpus for lane in self.to_refill if not lane.attempts)
         session = family.session
         room = min(self._capacity.free_cpus, session.slots - session.used_cpus) + idle
         return room >= family.profile.cpus and not session.waiting
@@ -86,7 +86,7 @@ class Dispatcher:
             lane = self._capacity.take(family)
             session.used_cpus += cpus
             session.lanes[lane] = None
-            lane.runner = self._workshop.runner(lane)
+            lane.runner = self._runtime.runner(lane)
             if family.movable:
                 lane.runner.lease(session.lease)
             return lane
@@ -137,7 +137,7 @@ class Dispatcher:
             attempt.lane = attempt.started = None
             lane.family.session.waiting.appendleft(attempt)
         if count:
-            self.thirsty[lane] = None
+            self.to_refill[lane] = None
 
     def close(self, lane: Lane) -> None:
         session = lane.family.session
@@ -145,5 +145,5 @@ class Dispatcher:
         session.used_cpus -= lane.family.profile.cpus
         self._capacity.give_back(lane)
         self._deep.pop(lane, None)
-        self.thirsty.pop(lane, None)
+        self.to_refill.pop(lane, None)
         lane.runner.release()

@@ -23,7 +23,7 @@ class Family:
         self.movable = profile.movable
         self.mean_seconds: float | None = None
         self.ready = False  # its blobs and set-up are in place
-        self.shared: Any = None  # what the workshop has worked out for these tasks
+        self.shared: Any = None  # what the runtime has worked out for these tasks
 
 
 class Stream:
@@ -155,7 +155,7 @@ class Runner(Protocol):
         """The lane is empty, and closes."""
 
 
-class Workshop(Protocol):
+class Runtime(Protocol):
     """Everything that touches processes and files."""
 
     def prepare(self, attempt: Attempt) -> bool:

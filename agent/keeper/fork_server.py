@@ -1,7 +1,7 @@
-"""The nursery forks keepers, and is the witness to an agent's death.
+"""The fork server forks keepers, and is the witness to an agent's death.
 
 It holds a copy of each of the agent's links. When the agent is gone and its keepers have killed their
-tasks, the nursery writes that link's last word. Only this lets a controller move the tasks at once.
+tasks, the fork server writes that link's last word. Only this lets a controller move the tasks at once.
 """
 
 from __future__ import annotations
@@ -24,9 +24,9 @@ _MOST_DESCRIPTORS = 16
 _LOWEST_KEPT = 10  # clear of the numbers that a task's descriptors get
 
 
-class Nursery:
+class ForkServer:
     def __init__(self, requests: _socket.socket) -> None:
-        linux.become_subreaper(b"jobmesh-nursery")
+        linux.become_subreaper(b"jobmesh-forker")
         process_marks.take_over()
         self._requests = requests
         self._exits = linux.child_exits()
@@ -182,5 +182,5 @@ def main() -> None:
     os.close(null)
     os.chdir("/")
     gc.freeze()  # so that no keeper's collector copies the pages that they all share
-    Nursery(requests).serve()
+    ForkServer(requests).serve()
     os._exit(0)

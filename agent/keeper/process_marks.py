@@ -5,7 +5,7 @@ The mark is a huge soft limit on file locks, which Linux does not enforce. Unlik
 
     place   the user and the pid namespace, outside which the rest means nothing
     tag     a random number that an agent shares with all its processes
-    owner   the pid of the agent, nursery or keeper that answers for the process
+    owner   the pid of the agent, fork server or keeper that answers for the process
 """
 
 import os

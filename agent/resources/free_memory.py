@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 from weakref import WeakSet
 
 from jobmesh.agent.core.model import Attempt, Family
-from jobmesh.protocols.messages.agent_messages import Chatter
+from jobmesh.protocols.messages.agent_messages import JobOutput
 from jobmesh.protocols.messages.tasks import OUT_OF_MEMORY, STDERR
 from jobmesh.protocols.net.reactors import Alarm
 
 if TYPE_CHECKING:
-    from jobmesh.agent.runtime.runtime import ProcessWorkshop
+    from jobmesh.agent.runtime.runtime import ProcessRuntime
 
 LOOK_SECONDS = 0.25
 
@@ -23,9 +23,9 @@ def available_bytes() -> int:
 
 
 class FreeMemory:
-    def __init__(self, workshop: "ProcessWorkshop") -> None:
-        self._workshop = workshop
-        self._alarm = Alarm(workshop.reactor, self._look)
+    def __init__(self, runtime: "ProcessRuntime") -> None:
+        self._runtime = runtime
+        self._alarm = Alarm(runtime.reactor, self._look)
         self._held: list[Attempt] = []
         self._told: WeakSet[Family] = WeakSet()
 
@@ -40,15 +40,15 @@ class FreeMemory:
             self._told.add(family)
             amounts = f"{family.profile.free_memory >> 20} MiB of free memory, and it has {available >> 20}"
             text = f"jobmesh: tasks on {family.session.name} wait for {amounts}\n"
-            self._workshop.core.tell(family.session, Chatter(family.job, STDERR, os.fsencode(text)))
+            self._runtime.core.tell(family.session, JobOutput(family.job, STDERR, os.fsencode(text)))
         return False
 
     def watch(self) -> None:
-        self._alarm.at(self._workshop.reactor.seconds() + LOOK_SECONDS)
+        self._alarm.at(self._runtime.reactor.seconds() + LOOK_SECONDS)
 
     def _look(self) -> None:
-        core, available = self._workshop.core, available_bytes()
-        self._workshop.act()
+        core, available = self._runtime.core, available_bytes()
+        self._runtime.act()
         self._held = [attempt for attempt in self._held if attempt in attempt.family.session.preparing]
         lanes = [lane for session in core.sessions.values() for lane in session.lanes]
         running = [lane.attempts[0] for lane in lanes if lane.attempts and lane.family.profile.free_memory]

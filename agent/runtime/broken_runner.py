@@ -6,16 +6,16 @@ from jobmesh.agent.core.model import Lane
 from jobmesh.protocols.messages.tasks import BROKEN
 
 if TYPE_CHECKING:
-    from jobmesh.agent.runtime.runtime import ProcessWorkshop
+    from jobmesh.agent.runtime.runtime import ProcessRuntime
 
 
 class BrokenRunner:
-    def __init__(self, workshop: "ProcessWorkshop", lane: Lane, reason: str) -> None:
-        self._workshop, self._lane, self._reason = workshop, lane, reason
-        workshop.reactor.callLater(0, self._fail)
+    def __init__(self, runtime: "ProcessRuntime", lane: Lane, reason: str) -> None:
+        self._runtime, self._lane, self._reason = runtime, lane, reason
+        runtime.reactor.callLater(0, self._fail)
 
     def _fail(self) -> None:
-        self._workshop.core.ended(self._lane, self._workshop.act(), BROKEN, 126, 0.0, reason=self._reason, spent=True)
+        self._runtime.core.ended(self._lane, self._runtime.act(), BROKEN, 126, 0.0, reason=self._reason, spent=True)
 
     def take_back(self) -> int:
         return len(self._lane.attempts) - 1

@@ -11,19 +11,19 @@ from jobmesh.protocols.calls import INITIALIZER_FAILED, TRAY_BYTES, TRAY_HEAD_BY
 from jobmesh.protocols.messages.tasks import EXITED, OUT_OF_MEMORY, UNFIT, VALUE
 
 if TYPE_CHECKING:
-    from jobmesh.agent.runtime.runtime import ProcessWorkshop
+    from jobmesh.agent.runtime.runtime import ProcessRuntime
 
 
 class CallRunner:
-    def __init__(self, workshop: "ProcessWorkshop", lane: Lane) -> None:
-        self._workshop, self._core, self._lane = workshop, workshop.core, lane
+    def __init__(self, runtime: "ProcessRuntime", lane: Lane) -> None:
+        self._runtime, self._core, self._lane = runtime, runtime.core, lane
         self._spent = self._stopping = False
         # Of the first attempt's value: the bytes that the worker has sent, and those that have been passed on.
         self._heard_bytes = self._passed_bytes = 0
         self._last_seen: tuple[int, int] | None = None  # the chunk in the tray and its progress, a round ago
         self._has_yielded = False
         self._withheld = 0  # attempts that came after the worker was told to stop
-        self._worker = workshop.workers.take(lane, self)
+        self._worker = runtime.workers.take(lane, self)
         if not lane.family.movable:
             self._worker.keeper.set_lease(NEVER)
 
@@ -58,18 +58,18 @@ class CallRunner:
         self._worker.pause(paused)
 
     def release(self) -> None:
-        self._workshop.workers.give_back(self._worker, wanted=not (self._spent or self._stopping))
+        self._runtime.workers.give_back(self._worker, wanted=not (self._spent or self._stopping))
 
     # From the worker.
 
     def wrote(self, stream: int, data: bytes) -> bool:
         if not (self._lane.attempts and self._worker.ready):
             return False
-        self._core.output(self._lane, stream, data, self._workshop.act())
+        self._core.output(self._lane, stream, data, self._runtime.act())
         return True
 
     def heard(self, frames: list[tuple[Any, ...]]) -> None:
-        core, lane, now = self._core, self._lane, self._workshop.act()
+        core, lane, now = self._core, self._lane, self._runtime.act()
         for frame in frames:
             if frame[0] == "ended":
                 if self._stopping and len(lane.attempts) == self._withheld + 1:
@@ -88,7 +88,7 @@ class CallRunner:
                 lane.deadline = now + lane.family.profile.timeout
                 core.wake_at = min(core.wake_at, lane.deadline)
         if not self._spent:
-            self._workshop.naps.consider(self._worker.channel, lane)
+            self._runtime.naps.consider(self._worker.channel, lane)
 
     def _pass_on(self, offset: int, data: bytes, now: float) -> None:
         """Part of it may have been fetched from the tray already."""
@@ -119,13 +119,13 @@ class CallRunner:
         task, elastic, _, end = self._tray_head()
         stalled, self._last_seen = self._last_seen == (task, end), (task, end)
         if stalled and task == self._lane.attempts[0].task:
-            now = self._workshop.act()
+            now = self._runtime.act()
             if self._empty_tray(now) and elastic:
                 self._has_yielded = True
                 self._core.output(self._lane, VALUE, YIELDED, now)
 
     def died(self, death: Death) -> None:
-        core, lane, worker, now = self._core, self._lane, self._worker, self._workshop.act()
+        core, lane, worker, now = self._core, self._lane, self._worker, self._runtime.act()
         self._spent = True
         started = len(lane.attempts) > self.take_back() or self._stopping
         if not lane.attempts or (worker.ready and not started):

@@ -20,7 +20,7 @@ from jobmesh.protocols.files.staging import Staging
 from jobmesh.protocols.messages.tasks import BROKEN, EXITED, NOTES, OUT_OF_MEMORY, STDERR, Command
 
 if TYPE_CHECKING:
-    from jobmesh.agent.runtime.runtime import ProcessWorkshop
+    from jobmesh.agent.runtime.runtime import ProcessRuntime
     from jobmesh.agent.staging.stage import Ending, Stage
 
 _KEEPER_LOST = "the process that kept it was killed, or could not be started"
@@ -48,15 +48,15 @@ class _Shared:
 
 
 class CommandRunner:
-    def __init__(self, workshop: "ProcessWorkshop", lane: Lane) -> None:
-        self._workshop, self._core, self._lane = workshop, workshop.core, lane
+    def __init__(self, runtime: "ProcessRuntime", lane: Lane) -> None:
+        self._runtime, self._core, self._lane = runtime, runtime.core, lane
         family = lane.family
         if family.shared is None:
-            env = workshop.environment(family)
+            env = runtime.environment(family)
             if family.profile.programs:
-                env = with_programs(env, family.profile.programs, workshop.blob_folder(family))
+                env = with_programs(env, family.profile.programs, runtime.blob_folder(family))
             if family.profile.overflow:
-                workshop.nursery.remove_at_exit(os.fsdecode(family.profile.overflow))  # in case the caller is killed
+                runtime.fork_server.remove_at_exit(os.fsdecode(family.profile.overflow))  # in case the caller is killed
             family.shared = _Shared(family, env)
         self._shared: _Shared = family.shared
         self._env = lane_environment(lane)
@@ -66,7 +66,7 @@ class CommandRunner:
         self._stage: Stage | None = None
         self._staged_command: Deferred[Ending] | None = None  # while it runs
         self._early_input: list[bytes] = []
-        self._keeper = workshop.keepers.take()
+        self._keeper = runtime.keepers.take()
         self._keeper.listener = self._heard
         self._keeper.set_profile(self._shared.keeper_profile)
         if not family.movable:
@@ -131,7 +131,7 @@ class CommandRunner:
                 return succeed(Ending(BROKEN, -9, reason=_KEEPER_LOST))
             if staging.make_cwd and not staging.scratch:
                 self._shared.made_cwd = cwd
-            self._core.held(self._lane, STAGING, False, self._workshop.act())
+            self._core.held(self._lane, STAGING, False, self._runtime.act())
             self._run([(attempt, command)])
             while self._early_input:
                 self.write(self._early_input.pop(0))
@@ -141,13 +141,13 @@ class CommandRunner:
         def staged(ending: Ending) -> None:
             self._stage = None
             self._early_input.clear()
-            self._ended(self._workshop.act(), *ending)
+            self._ended(self._runtime.act(), *ending)
 
         def failed(failure: Any) -> None:
             staged(Ending(BROKEN, 126, reason=why_unstartable(failure.value)))
 
-        self._core.held(self._lane, STAGING, True, self._workshop.reactor.seconds())
-        self._stage = Stage(self._workshop, self._lane, attempt, staging, cwd, self._is_at_home(staging, cwd))
+        self._core.held(self._lane, STAGING, True, self._runtime.reactor.seconds())
+        self._stage = Stage(self._runtime, self._lane, attempt, staging, cwd, self._is_at_home(staging, cwd))
         Deferred.fromCoroutine(self._stage.run(launch)).addCallbacks(staged, failed)
 
     def _task(self, ticket: int, attempt: Attempt, command: Command) -> tuple[Any, ...]:
@@ -171,13 +171,13 @@ class CommandRunner:
         redirects = [(number, self._fill(path, attempt), append) for number, path, append in command.redirects]
         stdin = command.live_stdin or command.stdin
         if type(stdin) is int:
-            stdin = os.fsdecode(self._workshop.blob_path(attempt.family, stdin))
+            stdin = os.fsdecode(self._runtime.blob_path(attempt.family, stdin))
         return ticket, line, env, cwd, redirects, NOTES if command.notes else STDERR, stdin, command.product
 
     def _fill(self, text: bytes, attempt: Attempt) -> bytes:
         if b"\0" not in text:
             return text
-        return fill_blanks(text, attempt, self._lane, self._workshop.blob_folder(attempt.family))
+        return fill_blanks(text, attempt, self._lane, self._runtime.blob_folder(attempt.family))
 
     def take_back(self) -> int:
         count = 0 if self._stage else self._keeper.take_back()
@@ -214,10 +214,10 @@ class CommandRunner:
         if self._spent:
             self._keeper.close()
         else:
-            self._workshop.keepers.give_back(self._keeper)
+            self._runtime.keepers.give_back(self._keeper)
 
     def _heard(self, frames: list[tuple[Any, ...]] | None) -> None:
-        core, lane, now = self._core, self._lane, self._workshop.act()
+        core, lane, now = self._core, self._lane, self._runtime.act()
         if frames is None:
             self._keeper_lost(now)
             return
@@ -240,7 +240,7 @@ class CommandRunner:
             else:
                 core.consumed(lane)
         if not self._held:
-            self._workshop.naps.consider(self._keeper, lane)
+            self._runtime.naps.consider(self._keeper, lane)
 
     def _ended(
         self, now: float, outcome: str, code: int, seconds: float, cpu_seconds: float, peak: int, reason: str

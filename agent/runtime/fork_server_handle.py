@@ -1,4 +1,4 @@
-"""The agent's end of its nursery. It needs no Twisted, so that the two can start side by side."""
+"""The agent's end of its fork server. It needs no Twisted, so that the two can start side by side."""
 
 import marshal
 import socket
@@ -10,7 +10,7 @@ from jobmesh.agent.keeper import process_marks
 from jobmesh.protocols.system.startup import module_command
 
 
-class NurseryHandle:
+class ForkServerHandle:
     def __init__(self) -> None:
         self._replaced = False
         self._folders: set[str] = set()

@@ -68,7 +68,7 @@ def _make_parent() -> str:
 
 
 def _remove_if_abandoned(folder: str) -> None:
-    """As when an agent was killed together with its nursery. A new one may be about to get its lock."""
+    """As when an agent was killed together with its fork server. A new one may be about to get its lock."""
     import shutil
 
     with suppress(OSError):

@@ -9,11 +9,11 @@ from jobmesh.agent.core.model import Attempt, Family
 from jobmesh.agent.runtime.environment import base_environment, directory
 from jobmesh.agent.runtime.keeper_pool import KeeperHandle
 from jobmesh.protocols.calls import SET_UP_FAILED
-from jobmesh.protocols.messages.agent_messages import Chatter
+from jobmesh.protocols.messages.agent_messages import JobOutput
 from jobmesh.protocols.messages.tasks import NOTES, STDERR, STDOUT
 
 if TYPE_CHECKING:
-    from jobmesh.agent.runtime.runtime import ProcessWorkshop
+    from jobmesh.agent.runtime.runtime import ProcessRuntime
 
 SHOWN_BYTES = 4096  # of its stderr, if it fails
 _SHELLS_OWN = (b"_", b"SHLVL", b"PWD", b"OLDPWD")
@@ -34,12 +34,12 @@ exit $_jobmesh_status
 
 
 class SetUp:
-    def __init__(self, workshop: "ProcessWorkshop", family: Family, ended: Callable[["SetUp"], None]) -> None:
+    def __init__(self, runtime: "ProcessRuntime", family: Family, ended: Callable[["SetUp"], None]) -> None:
         self.done = False
         self.ended_at = 0.0
         self.failure = ""
         self.waiting: list[Attempt] = []
-        self._workshop, self._family, self._ended = workshop, family, ended
+        self._runtime, self._family, self._ended = runtime, family, ended
         self._before = base_environment(family)
         self._changes: dict[bytes, bytes | None] = {}
         self._report, self._stderr = bytearray(), bytearray()
@@ -47,7 +47,7 @@ class SetUp:
         cwd = cwd if os.path.isdir(cwd) else directory(family, b"~")
         shell = b"/bin/bash" if os.path.exists("/bin/bash") else b"/bin/sh"
         script = os.fsencode(_SCRIPT % shlex.quote(os.fsdecode(family.profile.setup)))
-        self._keeper = KeeperHandle(workshop.reactor, workshop.nursery)
+        self._keeper = KeeperHandle(runtime.reactor, runtime.fork_server)
         self._keeper.listener = self._heard
         self._keeper.set_profile(({**self._before, b"PWD": cwd}, (shell,), family.profile.umask, 0, False))
         self._keeper.run_one([shell, b"-c", script, b"setup"], cwd, NOTES)
@@ -63,7 +63,7 @@ class SetUp:
         self._keeper.close()
 
     def _heard(self, frames: list[tuple[Any, ...]] | None) -> None:
-        self._workshop.act()
+        self._runtime.act()
         if frames is None:
             self._finish(-9, "the process that kept it was killed")
         for frame in frames or ():
@@ -78,11 +78,11 @@ class SetUp:
                 self._tell(STDOUT, frame[3])
 
     def _tell(self, stream: int, data: bytes) -> None:
-        self._workshop.core.tell(self._family.session, Chatter(self._family.job, stream, data))
+        self._runtime.core.tell(self._family.session, JobOutput(self._family.job, stream, data))
 
     def _finish(self, code: int, reason: str) -> None:
         self._keeper.close()
-        self.done, self.ended_at = True, self._workshop.reactor.seconds()
+        self.done, self.ended_at = True, self._runtime.reactor.seconds()
         reports = (b"\0" + bytes(self._report)).split(b"\0=")
         if code or reason or len(reports) < 2:
             how = reason or (f"status {code}" if code else "it replaced its shell, and so left no environment")

@@ -9,7 +9,7 @@ from twisted.python.failure import Failure
 
 from jobmesh.agent.core.model import NEVER, Lane
 from jobmesh.agent.keeper.frames import TICKET_BYTES, FrameReader, frame
-from jobmesh.agent.runtime.fork_server_handle import NurseryHandle
+from jobmesh.agent.runtime.fork_server_handle import ForkServerHandle
 from jobmesh.agent.runtime.stray_processes import end_strays
 from jobmesh.protocols.messages.tasks import STDERR
 from jobmesh.protocols.net.reactors import Alarm, Reactor
@@ -111,12 +111,12 @@ class Channel:
 class KeeperHandle(Channel):
     """Closing it kills whatever the keeper runs."""
 
-    def __init__(self, reactor: Reactor, nursery: NurseryHandle, passed: Sequence[int] = ()) -> None:
+    def __init__(self, reactor: Reactor, fork_server: ForkServerHandle, passed: Sequence[int] = ()) -> None:
         """The keeper's task gets the `passed` descriptors, numbered on from its output streams."""
         super().__init__(reactor)
         self._profile: object = None
         self._lease = NEVER
-        nursery.fork_keeper([*self.far_ends, *passed])
+        fork_server.fork_keeper([*self.far_ends, *passed])
         self.handed_over()
 
     def set_profile(self, profile: tuple[Any, ...]) -> None:
@@ -135,7 +135,7 @@ class KeeperHandle(Channel):
             self.send("lease", until)
 
     def connectionLost(self, reason: Failure) -> None:
-        if self.listener:  # It was killed. If its nursery was too, its task still runs.
+        if self.listener:  # It was killed. If its fork server was too, its task still runs.
             end_strays()
         super().connectionLost(reason)
 
@@ -167,8 +167,8 @@ class Naps:
 
 
 class KeeperPool:
-    def __init__(self, reactor: Reactor, nursery: NurseryHandle) -> None:
-        self._reactor, self._nursery = reactor, nursery
+    def __init__(self, reactor: Reactor, fork_server: ForkServerHandle) -> None:
+        self._reactor, self._fork_server = reactor, fork_server
         self._idle: list[KeeperHandle] = []
         self._alarm = Alarm(reactor, self._thin_out)
 
@@ -177,7 +177,7 @@ class KeeperPool:
             keeper = self._idle.pop()
             if keeper.open:
                 return keeper
-        return KeeperHandle(self._reactor, self._nursery)
+        return KeeperHandle(self._reactor, self._fork_server)
 
     def give_back(self, keeper: KeeperHandle) -> None:
         keeper.listener = None

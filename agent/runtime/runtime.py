@@ -13,7 +13,7 @@ from jobmesh.agent.runtime.broken_runner import BrokenRunner
 from jobmesh.agent.runtime.call_runner import CallRunner
 from jobmesh.agent.runtime.command_runner import CommandRunner
 from jobmesh.agent.runtime.environment import base_environment, limit_threads, search_paths
-from jobmesh.agent.runtime.fork_server_handle import NurseryHandle
+from jobmesh.agent.runtime.fork_server_handle import ForkServerHandle
 from jobmesh.agent.runtime.job_folders import JobFolders
 from jobmesh.agent.runtime.job_setup import SetUp
 from jobmesh.agent.runtime.keeper_pool import KeeperPool, Naps
@@ -44,19 +44,19 @@ class Holdings:
         self.files.remove()
 
 
-class ProcessWorkshop:
+class ProcessRuntime:
     core: AgentCore
 
-    def __init__(self, reactor: Reactor, nursery: NurseryHandle, act: Callable[[], float]) -> None:
+    def __init__(self, reactor: Reactor, fork_server: ForkServerHandle, act: Callable[[], float]) -> None:
         """Whoever calls the core calls `act` first, which gives the time and has the core flushed."""
-        self.reactor, self.nursery, self.act = reactor, nursery, act
-        self.keepers = KeeperPool(reactor, nursery)
+        self.reactor, self.fork_server, self.act = reactor, fork_server, act
+        self.keepers = KeeperPool(reactor, fork_server)
         self.naps = Naps(reactor)
         self._holdings: dict[Session, dict[int, Holdings]] = {}
         self.workers = WorkerPool(self)
         self._free_memory = FreeMemory(self)
         self._set_ups: dict[tuple[Session, int, bytes], SetUp] = {}
-        self._folders = JobFolders(nursery.remove_at_exit)
+        self._folders = JobFolders(fork_server.remove_at_exit)
         # Once it has freed a block this large, glibc stops handing the memory of every chunk back to the kernel.
         bytes(2**24)
 

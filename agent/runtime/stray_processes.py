@@ -1,4 +1,4 @@
-"""Finds and kills the processes of tasks whose keeper and nursery were both killed. See `keeper/marks.py`."""
+"""Finds and kills the processes of tasks whose keeper and fork server were both killed. See `keeper/marks.py`."""
 
 import os
 import signal

@@ -17,13 +17,13 @@ from jobmesh.agent.runtime.fallback_directory import StandInFolder
 from jobmesh.agent.runtime.keeper_pool import Channel, KeeperHandle
 from jobmesh.protocols import calls
 from jobmesh.protocols.files.spool import memory_file
-from jobmesh.protocols.messages.agent_messages import Chatter
+from jobmesh.protocols.messages.agent_messages import JobOutput
 from jobmesh.protocols.messages.tasks import NOTES, STDERR, STDOUT
 from jobmesh.protocols.net.reactors import Alarm
 from jobmesh.protocols.net.transport import Wire
 
 if TYPE_CHECKING:
-    from jobmesh.agent.runtime.runtime import ProcessWorkshop
+    from jobmesh.agent.runtime.runtime import ProcessRuntime
 
 ROUND_SECONDS = 2 * calls.CHUNK_BUDGET_SECONDS
 IDLE_PER_SLOT = 2
@@ -65,10 +65,10 @@ class User(Protocol):
 class _Outlet:
     """A pipe that a worker writes to."""
 
-    def __init__(self, workshop: "ProcessWorkshop", received: Callable[[bytes], None]) -> None:
+    def __init__(self, runtime: "ProcessRuntime", received: Callable[[bytes], None]) -> None:
         reading, self.far_end = os.pipe()
         self.dataReceived = received
-        self.wire = Wire(workshop.reactor, self, reading)
+        self.wire = Wire(runtime.reactor, self, reading)
         self.wire.start()
 
     def makeConnection(self, transport: object) -> None:
@@ -79,7 +79,7 @@ class _Outlet:
 
 
 class WorkerHandle:
-    def __init__(self, workshop: "ProcessWorkshop", kind: Kind, gpus: list[str]) -> None:
+    def __init__(self, runtime: "ProcessRuntime", kind: Kind, gpus: list[str]) -> None:
         self.kind, self.gpus = kind, gpus
         self.user: User | None = None
         self.ready = self.gone = False
@@ -87,17 +87,17 @@ class WorkerHandle:
         self.cpu_seconds = 0.0  # that its start and its finished calls account for
         self.peak_memory = 0  # of its last call
         self.untaken = 0  # tickets, once its channel has closed
-        self._workshop = workshop
+        self._runtime = runtime
         self._memory = 0  # its limit
         self._held: list[object] = []
         self._stand_in: StandInFolder | None = None
-        self.channel = Channel(workshop.reactor)
+        self.channel = Channel(runtime.reactor)
         self.channel.listener = self._heard
         self.tray = memory_file("jobmesh-tray")
         os.ftruncate(self.tray, calls.TRAY_HEAD_BYTES + calls.TRAY_BYTES)
-        outlets = [_Outlet(workshop, self._writer(stream)) for stream in (STDOUT, STDERR, NOTES)]
+        outlets = [_Outlet(runtime, self._writer(stream)) for stream in (STDOUT, STDERR, NOTES)]
         far_ends = [outlet.far_end for outlet in outlets]
-        self.keeper = KeeperHandle(workshop.reactor, workshop.nursery, [*self.channel.far_ends, self.tray, *far_ends])
+        self.keeper = KeeperHandle(runtime.reactor, runtime.fork_server, [*self.channel.far_ends, self.tray, *far_ends])
         self.keeper.listener = self._heard_keeper
         self.channel.handed_over()
         self._outlets = {outlet.wire.fileno(): outlet.wire for outlet in outlets}
@@ -107,10 +107,10 @@ class WorkerHandle:
             os.close(far_end)
 
     def launch(self, family: Family, env: dict[bytes, bytes]) -> None:
-        profile, workshop, cwd = family.profile, self._workshop, self.kind.cwd
-        folder = workshop.blob_folder(family)
+        profile, runtime, cwd = family.profile, self._runtime, self.kind.cwd
+        folder = runtime.blob_folder(family)
         if lacks_directory := not os.path.isdir(cwd):
-            self._stand_in = workshop.workers.stand_in_folder(family, cwd)
+            self._stand_in = runtime.workers.stand_in_folder(family, cwd)
             cwd = self._stand_in.path
         env = {**env, b"PWD": cwd}
         env[calls.WORKER_VARIABLE.encode()] = b"%s %d %d" % (
@@ -158,8 +158,8 @@ class WorkerHandle:
     def _writer(self, stream: int) -> Callable[[bytes], None]:
         def wrote(data: bytes) -> None:
             if self.user is None or not self.user.wrote(stream, data):
-                self._workshop.act()
-                self._workshop.core.tell(self.kind.session, Chatter(self.kind.job, stream, data))
+                self._runtime.act()
+                self._runtime.core.tell(self.kind.session, JobOutput(self.kind.job, stream, data))
 
         return wrote
 
@@ -225,19 +225,19 @@ def _boot() -> bytes:
 
 
 class WorkerPool:
-    def __init__(self, workshop: "ProcessWorkshop") -> None:
-        self._workshop = workshop
+    def __init__(self, runtime: "ProcessRuntime") -> None:
+        self._runtime = runtime
         self._idle: list[WorkerHandle] = []  # longest idle first
         self._busy: dict[WorkerHandle, None] = {}
         self._jobs: set[tuple[Session, int]] = set()
         self._stand_ins: dict[tuple[Session, int], StandInFolder] = {}  # by job
-        self._alarm = Alarm(workshop.reactor, self._make_round)
+        self._alarm = Alarm(runtime.reactor, self._make_round)
         self._in_use = False  # since the last round
 
     def take(self, lane: Lane, user: User) -> WorkerHandle:
-        family, workshop = lane.family, self._workshop
+        family, runtime = lane.family, self._runtime
         if family.shared is None:
-            profile, env = family.profile, workshop.environment(family)
+            profile, env = family.profile, runtime.environment(family)
             fields = profile.worker, directory(family), frozenset(env.items()), profile.umask
             family.shared = Kind(family.session, family.job, *fields)
         kind: Kind = family.shared
@@ -249,13 +249,13 @@ class WorkerPool:
                 break
         else:
             self.vacate_gpus(lane)
-            worker = WorkerHandle(workshop, kind, lane.gpus)
+            worker = WorkerHandle(runtime, kind, lane.gpus)
             worker.launch(family, {**dict(kind.env), **lane_environment(lane)})
             self._watch_job(family)
         worker.user, self._busy[worker] = user, None
         if not self._in_use:
             self._in_use = True
-            self._alarm.at(workshop.reactor.seconds() + ROUND_SECONDS)
+            self._alarm.at(runtime.reactor.seconds() + ROUND_SECONDS)
         return worker
 
     def give_back(self, worker: WorkerHandle, wanted: bool) -> None:
@@ -279,8 +279,8 @@ class WorkerPool:
         job = family.session, family.job
 
         def tell(text: bytes) -> None:
-            self._workshop.act()
-            self._workshop.core.tell(family.session, Chatter(family.job, STDERR, text))
+            self._runtime.act()
+            self._runtime.core.tell(family.session, JobOutput(family.job, STDERR, text))
 
         if job not in self._stand_ins or not os.path.isdir(self._stand_ins[job].path):
             self._stand_ins[job] = StandInFolder(lacking, tell)
@@ -297,7 +297,7 @@ class WorkerPool:
 
         if job not in self._jobs:
             self._jobs.add(job)
-            self._workshop.holdings(family).on_release.append(released)
+            self._runtime.holdings(family).on_release.append(released)
 
     def _close(self, unwanted: Callable[[WorkerHandle], bool]) -> None:
         for worker in [worker for worker in self._idle if unwanted(worker)]:
@@ -313,4 +313,4 @@ class WorkerPool:
             worker.keeper.set_lease(NEVER)
         self._in_use = bool(self._busy)
         if self._busy:
-            self._alarm.at(self._workshop.reactor.seconds() + ROUND_SECONDS)
+            self._alarm.at(self._runtime.reactor.seconds() + ROUND_SECONDS)

@@ -23,7 +23,7 @@ from jobmesh.protocols.files.staging import CALLERS, NODES, PERHAPS_CALLERS, Anc
 from jobmesh.protocols.messages.tasks import BROKEN, CANCELLED, EXITED, FILES
 
 if TYPE_CHECKING:
-    from jobmesh.agent.runtime.runtime import ProcessWorkshop
+    from jobmesh.agent.runtime.runtime import ProcessRuntime
 
 RECEIPT_SECONDS = 10.0  # that a task waits for an earlier one's output to leave its path
 _T = TypeVar("_T")
@@ -57,11 +57,11 @@ class _Output(NamedTuple):
 
 class Stage:
     def __init__(
-        self, workshop: "ProcessWorkshop", lane: Lane, attempt: Attempt, staging: Staging, cwd: bytes, at_home: bool
+        self, runtime: "ProcessRuntime", lane: Lane, attempt: Attempt, staging: Staging, cwd: bytes, at_home: bool
     ) -> None:
-        self._workshop, self._lane, self._attempt, self._staging, self._cwd = workshop, lane, attempt, staging, cwd
-        self._files = files = workshop.holdings(attempt.family).files
-        self._leftovers: Leftovers = files.staged or Leftovers(workshop.reactor, files)
+        self._runtime, self._lane, self._attempt, self._staging, self._cwd = runtime, lane, attempt, staging, cwd
+        self._files = files = runtime.holdings(attempt.family).files
+        self._leftovers: Leftovers = files.staged or Leftovers(runtime.reactor, files)
         files.staged = self._leftovers
         self._leftovers.users += 1
         self._at_home = at_home
@@ -116,7 +116,7 @@ class Stage:
             raise CancelledError
 
     def _off(self, work: Callable[..., _T], *arguments: object) -> Deferred[_T]:
-        return off_reactor(self._workshop.reactor, partial(work, *arguments))[0]
+        return off_reactor(self._runtime.reactor, partial(work, *arguments))[0]
 
     async def _wait(self, waiting: Deferred[_T]) -> _T:
         self._check()
@@ -168,7 +168,7 @@ class Stage:
         for earlier in [each for output in self._outputs for each in self._leftovers.sent.get(output.path, ())]:
             if not earlier.overdue and earlier in self._leftovers.sent.get(earlier.path, ()):
                 earlier.waiting.append(waiter := Deferred[None]())
-                timer = self._workshop.reactor.callLater(RECEIPT_SECONDS, wake, [waiter])
+                timer = self._runtime.reactor.callLater(RECEIPT_SECONDS, wake, [waiter])
                 await self._wait(waiter)
                 earlier.overdue = True
                 if timer.active():
@@ -266,7 +266,7 @@ class Stage:
         chunks = iter(parcel)
         while items and (data := await self._off(next, chunks, b"")):
             self._check()
-            self._workshop.core.output(self._lane, FILES, data, self._workshop.act())
+            self._runtime.core.output(self._lane, FILES, data, self._runtime.act())
             if self._lane.paused:
                 await self._wait(Deferred())
         self._check()

@@ -12,7 +12,7 @@ from jobmesh.controller.api.submission_checks import StepCheck
 from jobmesh.controller.core.model import Job
 from jobmesh.controller.core.wait_reasons import certificate_warning
 from jobmesh.controller.storage.store import Follower
-from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.agent_messages import LEAST_PATIENCE_SECONDS, Input
 from jobmesh.protocols.messages.codec import Message, from_row
 from jobmesh.protocols.messages.tasks import STOP_GRACE_SECONDS, JobSpec
@@ -37,7 +37,7 @@ class Intake:
         self.orphan_timer: Any = None
 
 
-class Desk:
+class ClientSessions:
     def __init__(self, controller: "Controller") -> None:
         self.controller = controller
         self.sessions: dict[ClientSession, None] = {}
@@ -79,7 +79,7 @@ class Desk:
         if not self.controller.closing:
             for session in self.sessions:
                 if session.jobs and (job is None or job.id in session.jobs):
-                    session.follower.send([o.Notice(text)])
+                    session.follower.send([c.Notice(text)])
 
     def tell_of_journal(self, trouble: str) -> None:
         """Every client is told, since whatever it waits for, it now waits for the disk."""
@@ -93,12 +93,12 @@ class Desk:
             return [f"tasks are waiting: {live.notice}"]
         if live is not None and not live.sealed and not self.intakes[live.token].clients:
             return [f"the client of job {job} has gone before sending all tasks; `jobmesh cancel {job}` ends the wait"]
-        sources = self.controller.roster.sources.values()
+        sources = self.controller.registry.sources.values()
         problems = [f"cannot reach {source.spelling}: {source.problem}" for source in sources if source.problem]
         return problems + self.warnings()
 
     def warnings(self) -> list[str]:
-        return [source.warning for source in self.controller.roster.sources.values() if source.warning]
+        return [source.warning for source in self.controller.registry.sources.values() if source.warning]
 
     def finished(self, job: Job) -> None:
         self.intakes.pop(job.token, None)
@@ -107,8 +107,8 @@ class Desk:
 
 
 class ClientSession:
-    def __init__(self, desk: Desk, follower: Follower) -> None:
-        self.follower, self.controller, self._desk = follower, desk.controller, desk
+    def __init__(self, clients: ClientSessions, follower: Follower) -> None:
+        self.follower, self.controller, self._clients = follower, clients.controller, clients
         self.jobs: set[int] = set()  # that it is to hear notices about
         self._told: set[str] = set()
         self._knows_of_pause = False
@@ -119,10 +119,10 @@ class ClientSession:
         return None
 
     def lost(self, link: "Link") -> None:
-        del self._desk.sessions[self]
+        del self._clients.sessions[self]
         for intake in self._tokens.values():
             intake.clients.discard(self)
-            self._desk.watch_for_orphan(intake, hung_up=True, nearby=link.certified_role is None)
+            self._clients.watch_for_orphan(intake, hung_up=True, nearby=link.certified_role is None)
 
     def received(self, messages: list[Message]) -> None:
         self.controller.act()
@@ -130,48 +130,48 @@ class ClientSession:
             if self._backlog is not None:
                 self._backlog += messages[index:]
                 return
-            if isinstance(message, o.Submit):
+            if isinstance(message, c.Submit):
                 self._submit(message)
-            elif isinstance(message, o.Follow):
+            elif isinstance(message, c.Follow):
                 self._follow(message)
             elif isinstance(message, Input):
                 self._relay(message)
             else:
-                self._ask(o.Ask(*message))
+                self._ask(c.Ask(*message))
 
     def attend(self, job: int) -> None:
         """Tells it what it has missed of why the job waits."""
         if job not in self.jobs:
-            nodes = () if self.jobs else self.controller.roster.by_name.values()
+            nodes = () if self.jobs else self.controller.registry.by_name.values()
             warnings = filter(None, map(certificate_warning, nodes))
             self.jobs.add(job)
-            texts = [text for text in (*self._desk.standing_notices(job), *warnings) if text not in self._told]
+            texts = [text for text in (*self._clients.standing_notices(job), *warnings) if text not in self._told]
             self._told.update(texts)
             if texts:
-                self.follower.send([o.Notice(text) for text in texts])
+                self.follower.send([c.Notice(text) for text in texts])
 
     def tell_of_pause(self) -> None:
         pause = self.controller.scheduler.pause
         if bool(pause) != self._knows_of_pause:
             self._knows_of_pause = bool(pause)
-            self.follower.send([o.Notice(pause or "the journal can be written again, and the queue goes on")])
+            self.follower.send([c.Notice(pause or "the journal can be written again, and the queue goes on")])
 
     def _intake(self, token: str, message: Message, is_new: bool) -> Intake | None:
         """None if the message must wait, or has been refused."""
-        desk, journal = self._desk, self.controller.journal
-        intake = self._tokens.get(token) or desk.intakes.get(token)
+        clients, journal = self._clients, self.controller.journal
+        intake = self._tokens.get(token) or clients.intakes.get(token)
         if intake is not None:
             self._tokens[token] = intake
             intake.clients.add(self)
             return intake
 
         def looked_up(found: "tuple[JobRow, int] | None", error: str) -> None:
-            if token in desk.intakes:
+            if token in clients.intakes:
                 pass
             elif found is not None:  # It has finished, and its client has not heard.
                 self._tokens[token] = Intake(found[0].id, found[1])
             elif is_new and not error:
-                desk.intakes[token] = Intake(self.controller.store.new_job_id(), 0)
+                clients.intakes[token] = Intake(self.controller.store.new_job_id(), 0)
             else:
                 self._tokens[token] = Intake(0, 0)
                 self._refuse(token, self._tokens[token], error or "the controller no longer knows this job")
@@ -184,15 +184,15 @@ class ClientSession:
         else:
             from jobmesh.controller.storage.restore import remember_finished
 
-            step = from_row(message.step) if isinstance(message, o.Submit) and is_new else None
-            awaited = JobSpec(*step.spec).awaited_jobs if isinstance(step, o.Open) else []
+            step = from_row(message.step) if isinstance(message, c.Submit) and is_new else None
+            awaited = JobSpec(*step.spec).awaited_jobs if isinstance(step, c.Open) else []
             if awaited:
                 core = self.controller.core
                 journal.read(lambda db: db.summaries(awaited), lambda found, _: remember_finished(core, found or ()))
             journal.read(lambda database: database.progress(token), looked_up)
         return None
 
-    def _submit(self, submit: o.Submit) -> None:
+    def _submit(self, submit: c.Submit) -> None:
         token, number = submit.token, submit.number
         intake = self._intake(token, submit, is_new=number == 0)
         if intake is None or intake.refusal:
@@ -203,10 +203,10 @@ class ClientSession:
             return
         step = from_row(submit.step)
         job = self.controller.scheduler.jobs.get(intake.id)
-        if intake.stored and (job is None or job.sealed) and not isinstance(step, o.Seal | o.Drop | o.Recount):
+        if intake.stored and (job is None or job.sealed) and not isinstance(step, c.Seal | c.Drop | c.Recount):
             self._refuse(token, intake, f"job {intake.id} takes no more tasks: it was cancelled, or left too long")
         elif intake.stored and job is None:
-            self.follower.send([o.Accepted(token, intake.id, number + 1)])
+            self.follower.send([c.Accepted(token, intake.id, number + 1)])
         elif number > intake.received:
             self._refuse(token, intake, "the controller has lost part of this job")
         elif fault := intake.check.fault(step):
@@ -221,11 +221,11 @@ class ClientSession:
             return
         scheduler = self.controller.scheduler
         intake.stored += 1
-        if isinstance(step, o.Open):
+        if isinstance(step, c.Open):
             scheduler.open(intake.id, token, JobSpec(*step.spec))
             self.attend(intake.id)
         elif job := scheduler.jobs.get(intake.id):
-            cancelled = job.sealed and isinstance(step, o.Add | o.AddArray)
+            cancelled = job.sealed and isinstance(step, c.Add | c.AddArray)
             scheduler.apply(job, step)
             if cancelled:
                 scheduler.cancel(job, None, 0.0, job.reason)
@@ -234,19 +234,19 @@ class ClientSession:
 
     def _accept(self, token: str, intake: Intake) -> None:
         if intake.stored and not intake.refusal:
-            self.follower.send([o.Accepted(token, intake.id, intake.stored)])
+            self.follower.send([c.Accepted(token, intake.id, intake.stored)])
 
     def _refuse(self, token: str, intake: Intake, reason: str) -> None:
         """What was accepted of the job runs on. Nothing more is."""
         if not intake.refusal:
             intake.refusal = reason
-            self.follower.send([o.Refused(token, reason)])
+            self.follower.send([c.Refused(token, reason)])
             if job := self.controller.scheduler.jobs.get(intake.id):
                 self.controller.scheduler.cut_short(job, reason)
             else:
-                self._desk.intakes.pop(token, None)
+                self._clients.intakes.pop(token, None)
 
-    def _follow(self, follow: o.Follow) -> None:
+    def _follow(self, follow: c.Follow) -> None:
         intake = self._intake(follow.token, follow, is_new=False)
         if intake is not None and intake.id:
             self.attend(intake.id)
@@ -263,11 +263,11 @@ class ClientSession:
         if task is not None and task.node is not None and task.node.up and task.node.peer:
             task.node.peer.send(message)
 
-    def _ask(self, ask: o.Ask) -> None:
+    def _ask(self, ask: c.Ask) -> None:
         from jobmesh.controller.api.live_requests import Request
 
         def answer(value: object, error: str) -> None:
-            self.follower.send([o.Answer(ask.number, value, error)])
+            self.follower.send([c.Answer(ask.number, value, error)])
 
         self.tell_of_pause()
         arguments = dict(ask.arguments)

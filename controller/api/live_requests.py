@@ -37,7 +37,7 @@ class Request:
         attend: Callable[[int], object] = lambda job: None,
     ) -> None:
         self._controller, self._answer, self._attend = controller, answer, attend
-        self._scheduler, self._roster = controller.scheduler, controller.roster
+        self._scheduler, self._registry = controller.scheduler, controller.registry
 
     def serve(self, verb: str, arguments: dict[str, Any]) -> None:
         if verb.startswith("_") or verb == "serve" or not hasattr(self, verb):
@@ -98,7 +98,7 @@ class Request:
         uses_tls = controller.settings.listen or any(c.spec.reach == "agent" for c in controller.connectors.values())
         expires = controller.credentials().certificate.not_valid_after_utc.timestamp() if uses_tls else None
         process = {"version": jobmesh.__version__, "host": os.uname().nodename, "pid": os.getpid()}
-        self._reply({**process, "time": time.time(), "expires": expires, "warnings": controller.desk.warnings()})
+        self._reply({**process, "time": time.time(), "expires": expires, "warnings": controller.clients.warnings()})
 
     def nodes(self, settled: Seconds = 0.0) -> None:
         """Waits up to `settled` seconds until each listed node has been reached or has failed once."""
@@ -114,26 +114,26 @@ class Request:
         self._reply(
             {
                 name: {"version": node.facts.version, "clock": node.clock_offset, "expires": node.certified_until}
-                for name, node in self._roster.by_name.items()
+                for name, node in self._registry.by_name.items()
             }
         )
 
     def _node_name(self, node: str) -> str:
-        names = [n.name for n in self._roster.by_name.values() if node in n.labels and not node.startswith("@")]
-        if not names and node not in self._roster.drained:
+        names = [n.name for n in self._registry.by_name.values() if node in n.labels and not node.startswith("@")]
+        if not names and node not in self._registry.drained:
             raise JobmeshError(f"there is no node {node}; `jobmesh nodes` lists them")
         return names[0] if names else node
 
     def drain(self, nodes: Sequence[str], draining: bool = True) -> None:
         for name in [self._node_name(node) for node in nodes]:
-            self._roster.drain(name, draining)
+            self._registry.drain(name, draining)
         self._save_nodes()
 
     def add_nodes(self, nodes: Sequence[str]) -> None:
         specs, listed = parse_nodes(nodes), self._controller.connectors
         for spec in specs:
-            if spec.reach == "ssh" and spec.spelling in self._roster.by_name and spec.spelling not in listed:
-                node = self._roster.by_name[spec.spelling]
+            if spec.reach == "ssh" and spec.spelling in self._registry.by_name and spec.spelling not in listed:
+                node = self._registry.by_name[spec.spelling]
                 if node.up and (node.source is None or node.source.spelling in listed):
                     raise JobmeshError(f"{node.name} is in the mesh already; `jobmesh nodes resume` undoes a drain")
         check_node_count(len({*listed, *(spec.spelling for spec in specs)}))
@@ -146,22 +146,22 @@ class Request:
         """Their tasks move at once."""
         connectors = self._controller.connectors
         for name in [node if node in connectors else self._node_name(node) for node in nodes]:
-            node = self._roster.by_name.get(name)
+            node = self._registry.by_name.get(name)
             spelling = node.source.spelling if node and node.source else name
             if node is not None:
-                self._roster.remove(node)
+                self._registry.remove(node)
             if spelling in connectors:
                 self._controller.remove_node(spelling)
             elif node is not None:
-                self._roster.dismiss(node, removed_nodes.REASON)
-            self._roster.drained.discard(name)
+                self._registry.dismiss(node, removed_nodes.REASON)
+            self._registry.drained.discard(name)
         self._save_nodes()
 
     def slots(self, rule: str) -> None:
         """Changes `Settings.slots`. Running tasks go on."""
         count_slots(rule, 1)
         self._controller.settings = self._controller.settings._replace(slots=rule)
-        self._roster.recount_slots()
+        self._registry.recount_slots()
         self._reply()
 
     def _save_nodes(self) -> None:
@@ -182,7 +182,7 @@ class Request:
 
     def notices(self, job: int) -> None:
         """What a client that followed the job would have been told by now."""
-        self._controller.after_flush.append(lambda: self._reply(self._controller.desk.standing_notices(job)))
+        self._controller.after_flush.append(lambda: self._reply(self._controller.clients.standing_notices(job)))
 
     def cancel(
         self,
@@ -206,7 +206,7 @@ class Request:
             raise JobmeshError(f"no task lies from {first} to {last}")
 
         def act(live: Job) -> None:
-            self._scheduler.drop_unborn(live, first, last)
+            self._scheduler.drop_unexpanded(live, first, last)
             tasks = [n for n, task in live.tasks.items() if first <= n <= last and task.state is not RUNNING]
             self._scheduler.cancel(live, tasks, STOP_GRACE_SECONDS, "")
             self._confirm(True)

@@ -14,7 +14,7 @@ from jobmesh.controller.queries.live_views import View
 from jobmesh.controller.queries.task_definitions import Definitions
 from jobmesh.controller.queries.task_search import STORED_STATES, Filter, Search
 from jobmesh.controller.storage.database import Database
-from jobmesh.controller.storage.temporary_store import Diary
+from jobmesh.controller.storage.temporary_store import TemporaryStore
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.agent_messages import Output
 from jobmesh.protocols.messages.tasks import STDOUT
@@ -103,7 +103,7 @@ class Reports(Lookups):
 
         def then(labels: dict[int, str]) -> None:
             rules = list(dict.fromkeys(labels.values()))[:MOST_PAGE_TASKS]
-            self._reply({"rules": rules, "nodes": sorted(self._roster.by_name)})
+            self._reply({"rules": rules, "nodes": sorted(self._registry.by_name)})
 
         self._read_job(job, lambda database, _: stored_jobs.labels(database, job), then)
 
@@ -143,7 +143,7 @@ class Reports(Lookups):
 
         def then(found: tuple[list[Output], int] | None) -> None:
             store = self._controller.store
-            pieces, cursor = store.tail(job, task, after) if isinstance(store, Diary) else found or ([], after)
+            pieces, cursor = store.tail(job, task, after) if isinstance(store, TemporaryStore) else found or ([], after)
             self._reply({"cursor": cursor, "pieces": _last_pieces(pieces)})
 
         self._read_job(job, query, then)

@@ -73,7 +73,7 @@ class Lookups(Request):
 
         if job in self._scheduler.jobs:
             self._attend(job)
-            self._controller.desk.on_finish.setdefault(job, []).append(lambda: self._once_stored("wait", job=job))
+            self._controller.clients.on_finish.setdefault(job, []).append(lambda: self._once_stored("wait", job=job))
         else:
             self._read(lambda database: stored_jobs.verdict(database, job), then)
 
@@ -126,7 +126,7 @@ class Lookups(Request):
         if self._controller.journal is None:
             raise JobmeshError("only a standing controller can retry a job: this one's program has taken the results")
 
-        retries = self._controller.desk.retries
+        retries = self._controller.clients.retries
         retries_before = retries[job]
 
         def then(saved: SavedJob) -> None:
@@ -138,7 +138,7 @@ class Lookups(Request):
             self._journal.take_up(saved)
             count = restore.retry(self._controller.core, saved, self._controller.act())
             if job in self._scheduler.jobs:
-                self._controller.desk.adopt(self._scheduler.jobs[job], saved.steps)
+                self._controller.clients.adopt(self._scheduler.jobs[job], saved.steps)
             self._confirm(count)
 
         self._read(lambda database: database.load(stored_jobs.known_job(database, job)), then)

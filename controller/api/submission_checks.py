@@ -5,7 +5,7 @@ from itertools import chain
 from operator import itemgetter, lt
 
 from jobmesh.controller.core.job_conditions import KINDS
-from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.codec import MAX_MESSAGE_BYTES, Message
 from jobmesh.protocols.messages.tasks import MAX_ARRAY_TASKS, Condition, JobSpec, Profile
 
@@ -21,38 +21,38 @@ class StepCheck:
     def __init__(self, opened: bool, stored: Sequence[Message] = ()) -> None:
         """`stored` are the steps of a job that was rebuilt from the journal."""
         self._opened = opened
-        self._profiles = {step.number for step in stored if isinstance(step, o.Define)}
-        self._array_profiles = {step.profile for step in stored if isinstance(step, o.AddArray)}
+        self._profiles = {step.number for step in stored if isinstance(step, c.Define)}
+        self._array_profiles = {step.profile for step in stored if isinstance(step, c.AddArray)}
         self._last_task = max(map(_last_task, stored), default=-1)
         self._blob_sizes: dict[int, int] | None = None if stored else {}
 
     def fault(self, step: Message) -> str:
         """Why the step cannot follow the earlier ones, if it cannot."""
-        if isinstance(step, o.Open) == self._opened:
+        if isinstance(step, c.Open) == self._opened:
             return "a job is opened once, by its first step"
         self._opened = True
-        if isinstance(step, o.Add):
+        if isinstance(step, c.Add):
             numbers = list(map(_NUMBER, step.tasks))
             size_fault = _size_fault(map(_PAYLOAD, step.tasks), map(_BLOBS, step.tasks))
             return self._undefined(map(_PROFILE, step.tasks)) or size_fault or self._out_of_order(numbers)
-        if isinstance(step, o.AddArray):
+        if isinstance(step, c.AddArray):
             return self._undefined([step.profile]) or _size_fault([step.payload], ()) or self._array_fault(step)
-        if isinstance(step, o.Define):
+        if isinstance(step, c.Define):
             if step.number in self._profiles:
                 return f"profile {step.number} is defined twice"
             self._profiles.add(step.number)
             return _profile_fault(Profile(*step.profile))
-        if isinstance(step, o.Recount):
+        if isinstance(step, c.Recount):
             if max(map(abs, step.changes)) > _MOST_RECOUNTED:
                 return f"a count cannot change by more than {_MOST_RECOUNTED:,} at once"
             return self._undefined([step.profile])
-        if isinstance(step, o.Put) and self._blob_sizes is not None:
+        if isinstance(step, c.Put) and self._blob_sizes is not None:
             if step.offset != self._blob_sizes.get(step.blob, 0):
                 return f"blob {step.blob} does not continue at the byte where it stopped"
             self._blob_sizes[step.blob] = step.offset + len(step.data)
-        elif isinstance(step, o.Drop) and self._blob_sizes is not None:
+        elif isinstance(step, c.Drop) and self._blob_sizes is not None:
             self._blob_sizes.pop(step.blob, None)
-        elif isinstance(step, o.Open):
+        elif isinstance(step, c.Open):
             return _spec_fault(JobSpec(*step.spec))
         return ""
 
@@ -66,7 +66,7 @@ class StepCheck:
         self._last_task = numbers[-1] if numbers else self._last_task
         return ""
 
-    def _array_fault(self, step: o.AddArray) -> str:
+    def _array_fault(self, step: c.AddArray) -> str:
         if step.profile in self._array_profiles:
             return f"profile {step.profile} has an array already"
         self._array_profiles.add(step.profile)
@@ -79,9 +79,9 @@ class StepCheck:
 
 
 def _last_task(step: Message) -> int:
-    if isinstance(step, o.AddArray):
+    if isinstance(step, c.AddArray):
         return max((numbers[-1] for row in step.ranges if (numbers := range(*row))), default=-1)
-    return step.tasks[-1][0] if isinstance(step, o.Add) and step.tasks else -1
+    return step.tasks[-1][0] if isinstance(step, c.Add) and step.tasks else -1
 
 
 def _size_fault(payloads: Iterable[Sized], blobs: Iterable[Sized]) -> str:

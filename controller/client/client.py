@@ -20,7 +20,7 @@ from typing import Any, Protocol
 
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.files.spool import CHUNK_BYTES
-from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.agent_messages import Input, Output
 from jobmesh.protocols.messages.codec import Decoder, Message, to_row
 from jobmesh.protocols.messages.tasks import OVERFLOW, STOP_GRACE_SECONDS, JobSpec, Profile, Result, TaskRow
@@ -61,7 +61,7 @@ class JobHandle:
         self._blob_numbers = count(1)
         # Each counter is written by one side alone: the caller's threads, or the reactor's.
         self._queued_bytes = self._stored_bytes = 0
-        self._unstored: deque[tuple[o.Submit, int]] = deque()
+        self._unstored: deque[tuple[c.Submit, int]] = deque()
         self._steps = self._position = 0
         self._decoder = Decoder()
 
@@ -77,7 +77,7 @@ class JobHandle:
         with self._client.changed:
             if profile not in self._profiles:
                 self._profiles[profile] = len(self._profiles)
-                self._step(o.Define(self._profiles[profile], profile))
+                self._step(c.Define(self._profiles[profile], profile))
             return self._profiles[profile]
 
     def add(
@@ -88,7 +88,7 @@ class JobHandle:
 
     def add_array(self, ranges: Sequence[tuple[int, int, int]], profile: int, payload: bytes) -> None:
         """A profile serves one array."""
-        self._step(o.AddArray(ranges, profile, payload))
+        self._step(c.AddArray(ranges, profile, payload))
 
     def put(self, data: bytes | memoryview | Iterable[bytes]) -> int:
         """Sends a blob, and returns its number. Blocks while too much is on its way."""
@@ -98,10 +98,10 @@ class JobHandle:
             data = (bytes(view[at : at + CHUNK_BYTES]) for at in range(0, len(view), CHUNK_BYTES))
         for chunk in data:
             self._wait_for(lambda: self._queued_bytes - self._stored_bytes < UNSTORED_BYTES, len(chunk))
-            self._step(o.Put(blob, offset, chunk))
+            self._step(c.Put(blob, offset, chunk))
             offset += len(chunk)
         if not offset:
-            self._step(o.Put(blob, 0, b""))
+            self._step(c.Put(blob, 0, b""))
         return blob
 
     def lend(self, read: Callable[[], Iterable[bytes]]) -> int:
@@ -109,7 +109,7 @@ class JobHandle:
         if not self._client.connection.in_process:
             return self.put(read())
         blob = next(self._blob_numbers)
-        self._step(o.Lend(blob, read))
+        self._step(c.Lend(blob, read))
         return blob
 
     def drop(self, blob: int, keep: bool = False) -> None:
@@ -117,13 +117,13 @@ class JobHandle:
         if keep or blob in self.kept_blobs:
             self._client.ask_later("evict", {"job": self.token, "blob": blob})
         else:
-            self._step(o.Drop(blob))
+            self._step(c.Drop(blob))
 
-    def recount(self, step: o.Recount) -> None:
+    def recount(self, step: c.Recount) -> None:
         self._step(step)
 
     def seal(self) -> None:
-        self._step(o.Seal())
+        self._step(c.Seal())
 
     def wait_until_stored(self) -> int:
         """Blocks until the controller has all that was queued so far, and returns the job's id."""
@@ -159,13 +159,13 @@ class JobHandle:
 
     # On the reactor's thread.
 
-    def _submit(self, step: Message) -> o.Submit:
-        submit = o.Submit(self.token, self._steps, to_row(step))
+    def _submit(self, step: Message) -> c.Submit:
+        submit = c.Submit(self.token, self._steps, to_row(step))
         self._steps += 1
-        self._unstored.append((submit, len(step.data) if isinstance(step, o.Put) else 0))
+        self._unstored.append((submit, len(step.data) if isinstance(step, c.Put) else 0))
         return submit
 
-    def _accepted(self, accepted: o.Accepted) -> None:
+    def _accepted(self, accepted: c.Accepted) -> None:
         self.id = accepted.job
         while self._unstored and self._unstored[0][0].number < accepted.steps:
             self._stored_bytes += self._unstored.popleft()[1]
@@ -181,7 +181,7 @@ class Client:
         self._posted: deque[tuple[JobHandle | None, Any]] = deque()
         self._flush_due = False
         self._jobs: dict[int | str, JobHandle] = {}  # by token and by id
-        self._asks: dict[int, tuple[o.Ask, Callable[[o.Answer], object] | None]] = {}
+        self._asks: dict[int, tuple[c.Ask, Callable[[c.Answer], object] | None]] = {}
         self._ask_numbers = count()
         self._events: queue.SimpleQueue[tuple[list[Message], int] | None] = queue.SimpleQueue()
         self._received_bytes = self._read_bytes = 0
@@ -191,17 +191,17 @@ class Client:
     def open(self, spec: JobSpec, follow: bool = True) -> JobHandle:
         job = JobHandle(self, follow)
         self._jobs[job.token] = job
-        job._step(o.Open(spec))
+        job._step(c.Open(spec))
         if follow:
-            self.post((None, o.Follow(job.token, 0)))
+            self.post((None, c.Follow(job.token, 0)))
         return job
 
     def ask(self, verb: str, **arguments: Any) -> Any:
         """Blocks for the answer. The verbs are the methods of `requests.Request`."""
-        answers: list[o.Answer] = []
+        answers: list[c.Answer] = []
         answered = threading.Event()
 
-        def take(answer: o.Answer) -> None:
+        def take(answer: c.Answer) -> None:
             if verb == "stop" and not answer.error:
                 self.on_notice = None  # That the link ends next is no news.
             answers.append(answer)
@@ -213,9 +213,9 @@ class Client:
             raise JobmeshError(answers[0].error)
         return answers[0].value
 
-    def ask_later(self, verb: str, arguments: dict[str, Any], then: Callable[[o.Answer], object] | None = None) -> None:
+    def ask_later(self, verb: str, arguments: dict[str, Any], then: Callable[[c.Answer], object] | None = None) -> None:
         """`then` is called on the reactor's thread, and must not block."""
-        ask = o.Ask(next(self._ask_numbers), verb, arguments)
+        ask = c.Ask(next(self._ask_numbers), verb, arguments)
         self.post((None, (ask, then)))
 
     def wait_for(self, event: threading.Event) -> None:
@@ -291,7 +291,7 @@ class Client:
                 messages.append(item)
         self._send(messages)
 
-    def _gather(self, job: JobHandle, first: TaskRow) -> o.Add:
+    def _gather(self, job: JobHandle, first: TaskRow) -> c.Add:
         """The tasks that were added in a row."""
         posted, rows, size = self._posted, [first], len(first[2])
         while (
@@ -303,7 +303,7 @@ class Client:
         ):
             rows.append(posted.popleft()[1])
             size += len(rows[-1][2])
-        return o.Add(rows)
+        return c.Add(rows)
 
     def _send(self, messages: list[Message]) -> None:
         if self.failure:
@@ -318,35 +318,35 @@ class Client:
             if key == job.token and job._steps and not job.refusal:
                 messages += [submit for submit, _ in job._unstored]
                 if job.followed:
-                    messages.append(o.Follow(job.token, job._position))
+                    messages.append(c.Follow(job.token, job._position))
         return messages + [ask for ask, _ in self._asks.values()]
 
     def received(self, messages: list[Message]) -> None:
         events: list[Message] = []
         for message in messages:
-            if isinstance(message, o.Accepted | o.Refused):
+            if isinstance(message, c.Accepted | c.Refused):
                 self._settle(message, events)
-            elif isinstance(message, o.Feed):
+            elif isinstance(message, c.Feed):
                 job = self._jobs.get(message.job)
                 if job is not None and message.position == job._position:
                     job._position += len(message.data)
                     events += job._decoder.decode(message.data)
-            elif isinstance(message, o.Answer):
+            elif isinstance(message, c.Answer):
                 _, then = self._asks.pop(message.number, (None, None))
                 if then is not None:
                     then(message)
-            elif isinstance(message, o.Notice) and self.on_notice:
+            elif isinstance(message, c.Notice) and self.on_notice:
                 self.on_notice(message.text)
             else:
                 events.append(message)
         if events:
             self._deliver(events)
 
-    def _settle(self, message: o.Accepted | o.Refused, events: list[Message]) -> None:
+    def _settle(self, message: c.Accepted | c.Refused, events: list[Message]) -> None:
         if (job := self._jobs.get(message[0])) is None:
             return
         with self.changed:
-            if isinstance(message, o.Accepted):
+            if isinstance(message, c.Accepted):
                 job._accepted(message)
                 self._jobs[job.id] = job
             else:
@@ -357,14 +357,14 @@ class Client:
     def _deliver(self, events: list[Message]) -> None:
         size = 0
         for index, event in enumerate(events):
-            if isinstance(event, o.Ended):
+            if isinstance(event, c.Ended):
                 results = event.results
                 if type(results[0]) is not Result:
-                    events[index] = o.Ended(event.job, [Result(*row) for row in results])
+                    events[index] = c.Ended(event.job, [Result(*row) for row in results])
                 size += _TASK_OVERHEAD_BYTES * len(results) + sum([len(result[-1]) for result in results])
             elif isinstance(event, Output):
                 size += _OVERFLOW_BYTES if event.stream == OVERFLOW else _TASK_OVERHEAD_BYTES + len(event.data)
-            elif isinstance(event, o.Finished) and (job := self._jobs.get(event.job)):
+            elif isinstance(event, c.Finished) and (job := self._jobs.get(event.job)):
                 job.followed = False
         self._received_bytes += size
         self._events.put((events, size))
@@ -387,4 +387,4 @@ class Client:
         asks, self._asks = self._asks, {}
         for number, (_, then) in asks.items():
             if then is not None:
-                then(o.Answer(number, None, self.failure))
+                then(c.Answer(number, None, self.failure))

@@ -37,7 +37,7 @@ class EmbeddedConnection:
     def __init__(self, client: Client, controller: "Controller") -> None:
         self.controller = controller
         self._follower = _InProcessFollower(client)
-        self._session = controller.desk.welcome(self._follower)
+        self._session = controller.clients.welcome(self._follower)
         controller.on_failure = client.fail
 
     def send(self, messages: list[Message]) -> None:
@@ -48,11 +48,11 @@ class EmbeddedConnection:
             raise
 
     def pause(self, paused: bool) -> None:
-        self._follower.paused = self.controller.roster.choked = paused
+        self._follower.paused = self.controller.registry.back_pressured = paused
         if not paused:
             self.controller.act()
             for node in self.controller.scheduler.nodes:
-                self.controller.roster.confirm(node)
+                self.controller.registry.confirm(node)
             self._follower.send_lazily()
 
     def close(self, closed: Callable[[], object]) -> None:

@@ -50,9 +50,9 @@ def embed(settings: Settings, *, own_process: bool = False) -> Client:
     try:
         store = None
         if settings.dashboard is not None:
-            from jobmesh.controller.storage.temporary_store import Diary
+            from jobmesh.controller.storage.temporary_store import TemporaryStore
 
-            store = Diary(reactor)
+            store = TemporaryStore(reactor)
         controller = Controller(reactor, settings, identity=settings.identity, store=store)
         connectors = [controller.add_node(spec, child if spec is first_local else None) for spec in settings.nodes]
         if settings.dashboard is not None:

@@ -5,14 +5,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from jobmesh.controller.core.model import ASSIGNED, READY, RUNNING, WAITING, Job, Node, Task
-from jobmesh.controller.core.node_registry import Roster
+from jobmesh.controller.core.node_registry import NodeRegistry
 from jobmesh.controller.core.ready_queue import Line, ReadyQueue
 from jobmesh.controller.core.scheduler import Scheduler
 
 
-def validate(scheduler: Scheduler, roster: Roster) -> None:
-    assert set(roster.by_boot.values()) == set(scheduler.nodes), "the roster and the scheduler know different nodes"
-    assert set(roster.by_name.values()) == {node for node in scheduler.nodes if not node.superseded}
+def validate(scheduler: Scheduler, registry: NodeRegistry) -> None:
+    assert set(registry.by_boot.values()) == set(scheduler.nodes), (
+        "the node registry and the scheduler know different nodes"
+    )
+    assert set(registry.by_name.values()) == {node for node in scheduler.nodes if not node.superseded}
     counters: Counter[str] = Counter()
     for node in scheduler.nodes:
         _validate_node(node, scheduler)
@@ -49,8 +51,8 @@ def _validate_node(node: Node, scheduler: Scheduler) -> None:
 
 
 def _validate_job(job: Job) -> None:
-    unborn = sum(len(family.unborn) for family in job.families.values())
-    assert job.unfinished == len(job.tasks) + unborn, f"job {job.id} has lost count of its tasks"
+    unexpanded = sum(len(family.unexpanded) for family in job.families.values())
+    assert job.unfinished == len(job.tasks) + unexpanded, f"job {job.id} has lost count of its tasks"
     assert job.failed + job.cancelled == len(job.unsuccessful) + len(job.dropped)
     nodes = [task.node for task in job.tasks.values() if task.node]
     assert job.active == len(nodes), f"job {job.id} has lost count of its tasks on nodes"
@@ -59,7 +61,7 @@ def _validate_job(job: Job) -> None:
     for task in job.tasks.values():
         _validate_task(task, blockers.get(task, 0))
     for family in job.families.values():
-        assert not family.unborn or family.array_held or family.lines[None].filed
+        assert not family.unexpanded or family.array_held or family.lines[None].filed
         for line in family.lines.values():
             _validate_line(line, job)
 

@@ -181,7 +181,7 @@ class Conditions:
             began = number in other.tasks and other.tasks[number].attempt > 0
             unsuccessful, ended = _was_unsuccessful(other, number), _has_ended(other, number)
         if kind == "started" and (began or ended):
-            other.first_start = other.first_start or self._scheduler.ledger.wall_time()
+            other.first_start = other.first_start or self._scheduler.recorder.wall_time()
             return not delay or self._has_come(wait, other.first_start + delay)
         if kind in ("succeeded", "each") and unsuccessful:
             return False
@@ -205,7 +205,7 @@ class Conditions:
         return None
 
     def _has_come(self, wait: _Wait, moment: float) -> bool | None:
-        left = moment - self._scheduler.ledger.wall_time()
+        left = moment - self._scheduler.recorder.wall_time()
         if left <= 0:
             return True
         heappush(self._timed, (self._now + left, next(self._tie_breaker), wait))
@@ -217,11 +217,11 @@ class Conditions:
         all_ended = not any(other.unfinished for other in others)
         if some_were_dropped or all_ended:
             for numbers in (numbers for other in others for numbers in other.dropped.upward_of(0)):
-                scheduler.drop_unborn(job, numbers[0], numbers[-1])
+                scheduler.drop_unexpanded(job, numbers[0], numbers[-1])
         if all_ended:  # Those whose counterparts have succeeded can go as they are, with no object each.
             ended = sorted(set().union(*(other.unsuccessful for other in others)))
         for number in ended:
-            family = next((family for family in job.families.values() if number in family.unborn), None)
+            family = next((family for family in job.families.values() if number in family.unexpanded), None)
             if family is None:
                 continue
             if failed := next((other for other in others if _was_unsuccessful(other, number)), None):
@@ -247,14 +247,14 @@ def _stage(job: Job) -> tuple[bool, bool, bool]:
 def _past_their_turn(array: Job, other: Job) -> Iterable[int]:
     """The array's waiting tasks, without those whose counterparts have not had their turn either."""
     for family in array.families.values():
-        rest = Numbers(family.unborn.rows())
-        for row in (row for theirs in other.families.values() for row in theirs.unborn.rows()):
+        rest = Numbers(family.unexpanded.rows())
+        for row in (row for theirs in other.families.values() for row in theirs.unexpanded.rows()):
             rest.cut(row[0], range(*row)[-1])
         yield from (number for row in rest.rows() for number in range(*row))
 
 
 def _has_ended(job: Job, number: int) -> bool:
-    return job.sealed and number not in job.tasks and all(number not in f.unborn for f in job.families.values())
+    return job.sealed and number not in job.tasks and all(number not in f.unexpanded for f in job.families.values())
 
 
 def _was_unsuccessful(job: Job, number: int) -> bool:

@@ -8,13 +8,13 @@ next 24 hours, so they must not move until the node has answered, is known to be
 from collections.abc import Callable
 from math import nextafter
 
-from jobmesh.controller.core.model import NEVER, Ledger, Node
+from jobmesh.controller.core.model import NEVER, Node, Recorder
 from jobmesh.protocols.messages import agent_messages as m
 
 
 class Lifts:
-    def __init__(self, ledger: Ledger, standing: bool) -> None:
-        self._ledger, self._standing = ledger, standing
+    def __init__(self, recorder: Recorder, standing: bool) -> None:
+        self._recorder, self._standing = recorder, standing
         self._unconfirmed: dict[Node, tuple[float, Callable[[], object]]] = {}  # the stamp, and who waits
         self._ends: dict[Node, float] = {}  # in the core's time, which does not jump
 
@@ -29,8 +29,8 @@ class Lifts:
                 node.peer.send_ahead(m.Echo(stamp, m.STANDING_HOLD_SECONDS))
 
         self._mark(node)
-        self._ledger.node_changed(node)
-        self._ledger.after_commit(stored)
+        self._recorder.node_changed(node)
+        self._recorder.after_commit(stored)
 
     def lifts_itself(self, node: Node) -> bool:
         return self._standing and node.source is not None and node.source.reach == "local"
@@ -42,7 +42,7 @@ class Lifts:
 
     def _mark(self, node: Node) -> None:
         # By the wall clock, since no other spans a restart. The margin is for the time that stopping takes.
-        node.lifted_until = self._ledger.wall_time() + m.STANDING_HOLD_SECONDS + m.MOST_PATIENCE_SECONDS
+        node.lifted_until = self._recorder.wall_time() + m.STANDING_HOLD_SECONDS + m.MOST_PATIENCE_SECONDS
         node.resumed_at = NEVER
         self._ends.pop(node, None)
 
@@ -62,12 +62,12 @@ class Lifts:
         if node.lifted:
             node.lifted_until = None
             self._ends.pop(node, None)
-            self._ledger.node_changed(node)
+            self._recorder.node_changed(node)
 
     def is_over(self, node: Node, successor: Node | None, now: float) -> bool:
         """Whether its lifted attempts can no longer be running. `successor` has its name now."""
         assert node.lifted_until is not None
-        if now >= self._ends.setdefault(node, now + node.lifted_until - self._ledger.wall_time()):
+        if now >= self._ends.setdefault(node, now + node.lifted_until - self._recorder.wall_time()):
             return True
         if not node.superseded or successor is None:
             return False

@@ -113,7 +113,7 @@ class Family:
         self.follow_limits()
         self.mean_seconds: float | None = None
         self.lines: dict[object, Line] = {}
-        self.unborn = Numbers()  # array tasks that have no object yet
+        self.unexpanded = Numbers()  # array tasks that have no object yet
         self.array_payload = b""
         self.array_held = False  # each is let go by a condition of its own
 
@@ -256,7 +256,7 @@ def labels_of(name: str, facts: Facts, source: Source | None) -> set[str]:
     return {name, *([source.spelling] if source else []), *(f"@{group}" for group in groups)}
 
 
-class Ledger(Protocol):
+class Recorder(Protocol):
     """Where the core writes what must outlast it, and what clients are to hear."""
 
     def assigned(self, task: Task) -> None:

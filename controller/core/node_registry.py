@@ -13,7 +13,7 @@ from jobmesh.controller.core.scheduler import Scheduler
 from jobmesh.controller.settings import MAX_NODES
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import agent_messages as m
-from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.agent_messages import LEAST_PATIENCE_SECONDS, MOST_PATIENCE_SECONDS
 from jobmesh.protocols.messages.codec import Message
 from jobmesh.protocols.messages.tasks import BROKEN, CANCELLED, Result
@@ -22,23 +22,23 @@ MOST_ROUND_TRIP_SECONDS = 0.5  # a longer one was a stall
 TICK_SECONDS = 1.0
 
 
-class Roster:
+class NodeRegistry:
     def __init__(self, scheduler: Scheduler, identity: str, standing: bool, node_timeout: float | None) -> None:
-        self._scheduler, self._ledger = scheduler, scheduler.ledger
+        self._scheduler, self._recorder = scheduler, scheduler.recorder
         self._identity, self._standing, self._node_timeout = identity, standing, node_timeout
-        self.lifts = Lifts(self._ledger, standing)
+        self.lifts = Lifts(self._recorder, standing)
         self.sources: dict[str, Source] = {}
         self.by_boot: dict[str, Node] = {}
         self.by_name: dict[str, Node] = {}
         self.drained: set[str] = set()
-        self.choked = False  # a client is behind with its output, so agents are to keep theirs
+        self.back_pressured = False  # a client is behind with its output, so agents are to keep theirs
         self.wake_at = 0.0
         self._tick_at: float | None = None
         self._handlers: dict[type, Callable[..., None]] = {
             m.Report: self._report,
             m.Output: self._output,
             m.Consumed: self._relay,
-            m.Chatter: lambda node, message, now: self._relay(node, message._replace(node=node.name), now),
+            m.JobOutput: lambda node, message, now: self._relay(node, message._replace(node=node.name), now),
         }
 
     # Links.
@@ -90,7 +90,7 @@ class Roster:
 
     def _supersede(self, node: Node, successor: m.Facts, now: float) -> None:
         node.superseded = True
-        self._ledger.node_changed(node)
+        self._recorder.node_changed(node)
         if node.tasks and successor.shows_death_of(node.facts):
             self.unlinked(node, "its agent has died", dead=True, now=now)
             self._scheduler.notify(None, f"lost {node.name}: {node.problem}")
@@ -192,7 +192,7 @@ class Roster:
         node.expired = True
         node.grants.clear()
         if node.session:
-            self._ledger.node_changed(node)
+            self._recorder.node_changed(node)
 
     def _review(self, node: Node) -> None:
         """Gives up on a node that will not return, and forgets it once it holds nothing."""
@@ -220,7 +220,7 @@ class Roster:
         del self.by_boot[node.facts.boot], self._scheduler.nodes[node]
         if self.by_name.get(node.name) is node:
             del self.by_name[node.name]
-        self._ledger.node_removed(node)
+        self._recorder.node_removed(node)
         self._scheduler.version += 1
 
     def _end_lift(self, node: Node) -> None:
@@ -297,8 +297,8 @@ class Roster:
             node.stored_patience = min(patience, node.recorded_patience)
 
         node.recorded_patience = patience
-        self._ledger.node_changed(node)
-        self._ledger.after_commit(stored)
+        self._recorder.node_changed(node)
+        self._recorder.after_commit(stored)
 
     def _reconcile(self, node: Node, holding: m.Holding, now: float) -> None:
         assert node.peer is not None
@@ -323,7 +323,7 @@ class Roster:
         # It may hold any earlier lease until it reports the one that it is about to get.
         node.grants = [(nextafter(holding.stamp, -NEVER), node.deadline)]
         node.up, node.engaging, node.expired, node.problem = True, False, False, ""
-        self._ledger.node_changed(node)
+        self._recorder.node_changed(node)
         node.peer.send(m.Resume(kept, holding.stamp, self._grant(node, holding.stamp, now)))
         for task in node.tasks.values():
             if task.verdict:
@@ -349,7 +349,7 @@ class Roster:
                 node.running[task] = None
                 numbers.setdefault(task.family.job, []).append(task.number)
         for job, started in numbers.items():
-            self._ledger.publish(job, o.Started(job.id, node.name, started))
+            self._recorder.publish(job, c.Started(job.id, node.name, started))
 
     def _output(self, node: Node, output: m.Output, now: float) -> None:
         task = node.tasks.get((output.job, output.task))
@@ -361,7 +361,7 @@ class Roster:
         self._started(node, [task], now)
         node.confirm_soon = True
         try:
-            self._ledger.publish(task.family.job, output)
+            self._recorder.publish(task.family.job, output)
             offsets[output.stream] = output.offset + len(output.data)
         except JobmeshError as error:
             task.verdict = None
@@ -369,7 +369,7 @@ class Roster:
 
     def _relay(self, node: Node, event: Message, now: float) -> None:
         if job := self._scheduler.jobs.get(event[0]):
-            self._ledger.publish(job, event)
+            self._recorder.publish(job, event)
 
     def _report(self, node: Node, report: m.Report, now: float) -> None:
         scheduler, tasks = self._scheduler, node.tasks
@@ -378,7 +378,7 @@ class Roster:
             self._started(node, [task for task, attempt in known if task and task.attempt == attempt], now)
         if report.ended:
             node.progressed = True
-            name, wall = node.name, self._ledger.wall_time()
+            name, wall = node.name, self._recorder.wall_time()
             for job, number, attempt, outcome, code, seconds, cpu, memory, reason, value in report.ended:
                 task = tasks.get((job, number))
                 if task is not None and task.attempt == attempt:
@@ -410,7 +410,7 @@ class Roster:
 
     def confirm(self, node: Node) -> None:
         """Results alone are confirmed in passing, which spares the agent a wake-up for each."""
-        if node.report_to_confirm and node.up and node.peer and not self.choked:
+        if node.report_to_confirm and node.up and node.peer and not self.back_pressured:
             node.peer.send(m.Stored(node.report_to_confirm))
             node.report_to_confirm, node.confirm_soon = 0, False
 

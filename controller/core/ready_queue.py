@@ -34,12 +34,12 @@ class Line:
                 return tasks[0].number
             tasks.popleft()
         family = self.family
-        return family.unborn.first() if self.main and family.unborn and not family.array_held else None
+        return family.unexpanded.first() if self.main and family.unexpanded and not family.array_held else None
 
     def length(self) -> int:
         """About how many tasks it holds."""
         family = self.family
-        return len(self.tasks) + (family.unborn.first_run() if self.main and not family.array_held else 0)
+        return len(self.tasks) + (family.unexpanded.first_run() if self.main and not family.array_held else 0)
 
     def pop(self) -> Task | None:
         number = self.head()
@@ -54,7 +54,7 @@ class Line:
 
 def bear(family: Family, number: int) -> Task:
     """Gives an array task its object."""
-    family.unborn.discard(number)
+    family.unexpanded.discard(number)
     task = family.job.tasks[number] = Task(family, number, family.array_payload, ())
     return task
 

@@ -1,7 +1,7 @@
 """The life of jobs and tasks, with no reactor, socket, disk or clock of its own.
 
-Clients' steps come in through `open` and `apply`, and nodes' news through the roster. The scheduler acts
-through the nodes' peers and a ledger.
+Clients' steps come in through `open` and `apply`, and nodes' news through the node registry. The scheduler acts
+through the nodes' peers and a recorder.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -20,16 +20,16 @@ from jobmesh.controller.core.model import (
     WAITING,
     Family,
     Job,
-    Ledger,
     Node,
     Past,
+    Recorder,
     Task,
 )
 from jobmesh.controller.core.placement import Placer
 from jobmesh.controller.core.ready_queue import Line, ReadyQueue, bear
 from jobmesh.controller.core.task_numbers import Numbers
 from jobmesh.protocols.messages import agent_messages as m
-from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.codec import BATCH_BYTES, BATCH_RESULTS, Message
 from jobmesh.protocols.messages.tasks import (
     BROKEN,
@@ -48,9 +48,9 @@ _BLOB_NUMBER_BYTES = 9  # at most, in a message
 
 
 class Scheduler:
-    def __init__(self, ledger: Ledger, notify: Callable[[Job | None, str], None]) -> None:
+    def __init__(self, recorder: Recorder, notify: Callable[[Job | None, str], None]) -> None:
         """`notify` tells a job's clients, or with no job all clients, something that they should know now."""
-        self.ledger, self.notify = ledger, notify
+        self.recorder, self.notify = recorder, notify
         self.jobs: dict[int, Job] = {}  # those that have not finished
         self.nodes: dict[Node, None] = {}
         self.queue = ReadyQueue()
@@ -66,27 +66,27 @@ class Scheduler:
 
     def open(self, id: int, token: str, spec: JobSpec) -> Job:
         job = self.jobs[id] = Job(id, token, spec)
-        self.ledger.job_changed(job)
+        self.recorder.job_changed(job)
         return job
 
     def apply(self, job: Job, step: Message) -> None:
         job.steps += 1
-        if isinstance(step, o.Add):
+        if isinstance(step, c.Add):
             for number, profile, payload, blobs, after in step.tasks:
                 self.admit(Task(job.families[profile], number, payload, blobs), after)
             job.total += len(step.tasks)
-        elif isinstance(step, o.Define):
+        elif isinstance(step, c.Define):
             job.families[step.number] = Family(job, step.number, Profile(*step.profile))
-        elif isinstance(step, o.AddArray):
+        elif isinstance(step, c.AddArray):
             family = job.families[step.profile]
-            family.unborn, family.array_payload = Numbers(step.ranges), step.payload
-            job.total += len(family.unborn)
+            family.unexpanded, family.array_payload = Numbers(step.ranges), step.payload
+            job.total += len(family.unexpanded)
             self.queue.file(self.queue.main_line(family))
-        elif isinstance(step, o.Recount):
+        elif isinstance(step, c.Recount):
             job.recounted = job.recounted.plus(step.changes)
-        elif isinstance(step, o.Drop):
+        elif isinstance(step, c.Drop):
             self.release(job, step.blob)
-        elif isinstance(step, o.Seal):
+        elif isinstance(step, c.Seal):
             self.seal(job)
 
     def cut_short(self, job: Job, cause: str) -> None:
@@ -120,7 +120,7 @@ class Scheduler:
         """The task, if it has not ended."""
         if number not in job.tasks:
             for family in job.families.values():
-                if number in family.unborn:
+                if number in family.unexpanded:
                     self.queue.push(bear(family, number))
         return job.tasks.get(number)
 
@@ -130,17 +130,17 @@ class Scheduler:
         """With no numbers, the whole job: no task may be added after that."""
         if numbers is None:
             job.sealed, job.reason = True, job.reason or reason
-            self.drop_unborn(job, 0, 2**63)
+            self.drop_unexpanded(job, 0, 2**63)
             # Last first, so that a dependant counts as cancelled and not as skipped.
             tasks = list(reversed(job.tasks.values()))
         else:
             tasks = [task for number in numbers if (task := self.find(job, number))]
         self.stop(tasks, (CANCELLED, reason, grace))
 
-    def drop_unborn(self, job: Job, first: int, last: int) -> None:
+    def drop_unexpanded(self, job: Job, first: int, last: int) -> None:
         """Cancels the array tasks with these numbers whose turn has not come, at no cost for each."""
         for family in job.families.values():
-            dropped = family.unborn.cut(first, last)
+            dropped = family.unexpanded.cut(first, last)
             job.cancelled += len(dropped)
             job.dropped = Numbers(job.dropped.rows() + dropped.rows())
         self.queue.news = True
@@ -159,7 +159,7 @@ class Scheduler:
                 # Past its patience the attempt is suspended, and is killed if its node ever returns.
                 self.give_up(task)
                 continue
-            self.ledger.assigned(task)
+            self.recorder.assigned(task)
             stopping.setdefault(node, []).append((task.family.job.id, task.number))
         for node, keys in stopping.items():
             if node.up and node.peer:
@@ -226,7 +226,7 @@ class Scheduler:
                     continue
             task.attempt += 1
             self.bind(task, node, cpus, now)
-            self.ledger.assigned(task)
+            self.recorder.assigned(task)
             rows.append((task.number, task.attempt, task.payload, task.blobs))
         if rows:
             assert node.peer is not None
@@ -240,7 +240,7 @@ class Scheduler:
             job.next_start = now + job.spec.delay
             job.notice = ""
             if job.first_start is None:
-                job.first_start = self.ledger.wall_time()
+                job.first_start = self.recorder.wall_time()
             self._touch(job)
         return len(rows)
 
@@ -277,7 +277,7 @@ class Scheduler:
     def take_back(self, task: Task) -> None:
         """The node never started the attempt, and holds nothing of it."""
         assert task.node is not None
-        self.ledger.unassigned(task)
+        self.recorder.unassigned(task)
         self._unbind(task, task.node)
         task.attempt -= 1
         task.state = READY
@@ -382,11 +382,11 @@ class Scheduler:
     def _restart(self, task: Task, result: Result, charge: int, queue: bool = True) -> None:
         assert task.node is not None
         job = task.family.job
-        self.ledger.ended(task, result, charge, False)
+        self.recorder.ended(task, result, charge, False)
         self._unbind(task, task.node)
         task.state = READY
         reason = result.reason or f"it ended with status {result.code} on {result.node}"
-        self.ledger.publish(job, o.Restarted(job.id, task.number, reason))
+        self.recorder.publish(job, c.Restarted(job.id, task.number, reason))
         if queue:
             self.queue.push(task, front=True)
 
@@ -396,7 +396,7 @@ class Scheduler:
         self._changed[job] = None
         doomed: list[tuple[Task, int]] = []
         while True:
-            self.ledger.ended(task, result, charge, True)
+            self.recorder.ended(task, result, charge, True)
             if task.node is not None:
                 self._unbind(task, task.node)
             task.state, task.line = DONE, None
@@ -447,9 +447,9 @@ class Scheduler:
             for job in changed:
                 results, job.results = job.results, []
                 for at in range(0, len(results), BATCH_RESULTS):
-                    self.ledger.publish(job, o.Ended(job.id, results[at : at + BATCH_RESULTS]))
+                    self.recorder.publish(job, c.Ended(job.id, results[at : at + BATCH_RESULTS]))
                 self.on_changed(job, results)
-                self.ledger.job_changed(job)
+                self.recorder.job_changed(job)
                 if job.sealed and not job.unfinished and self.jobs.get(job.id) is job:
                     del self.jobs[job.id]
                     self._finish(job)
@@ -458,8 +458,8 @@ class Scheduler:
         if job in self._untold:
             self.tell_of_benchings()
         job.settle_counts()
-        finished = o.Finished(job.id, job.succeeded, job.failed, job.cancelled, job.reason, job.round)
-        self.ledger.publish(job, finished)
+        finished = c.Finished(job.id, job.succeeded, job.failed, job.cancelled, job.reason, job.round)
+        self.recorder.publish(job, finished)
         self.release(job, None)
         for node in job.nodes:
             node.known.difference_update(job.families.values())

@@ -2,7 +2,7 @@
 
 from jobmesh.controller.core.fit import could_run, is_benched, misfit
 from jobmesh.controller.core.model import ASSIGNED, RUNNING, WAITING, Family, Job, Node, Source, Task
-from jobmesh.controller.core.node_registry import Roster
+from jobmesh.controller.core.node_registry import NodeRegistry
 from jobmesh.controller.core.scheduler import Scheduler
 
 _FOR_A_SLOT = "waiting for a free slot"
@@ -22,9 +22,9 @@ def certificate_warning(node: Node) -> str:
     return expiry_warning(f"{node.name}'s certificate", node.certified_until)
 
 
-def obstacle(scheduler: Scheduler, roster: Roster, family: Family) -> str:
+def obstacle(scheduler: Scheduler, registry: NodeRegistry, family: Family) -> str:
     """What keeps these tasks from every node, however long they wait their turn. Empty if nothing does."""
-    nodes, job = roster.by_name.values(), family.job
+    nodes, job = registry.by_name.values(), family.job
     able = []
     for node in nodes:
         if could_run(node, family.profile):
@@ -34,7 +34,7 @@ def obstacle(scheduler: Scheduler, roster: Roster, family: Family) -> str:
     reached = {node.source for node in nodes}
     absent = [
         f"{source.spelling}: {_absence(source, family)}"
-        for source in roster.sources.values()
+        for source in registry.sources.values()
         if source.shortfall or source not in reached
     ]
     if not able:
@@ -58,7 +58,7 @@ def _trouble(node: Node, job: Job) -> str:
     return node_state(node) + (f": {problem}" if problem else "")
 
 
-def why_queued(scheduler: Scheduler, roster: Roster, family: Family) -> str:
+def why_queued(scheduler: Scheduler, registry: NodeRegistry, family: Family) -> str:
     job = family.job
     if scheduler.pause:
         return scheduler.pause
@@ -68,7 +68,7 @@ def why_queued(scheduler: Scheduler, roster: Roster, family: Family) -> str:
         return f"waiting for {job.awaits}"
     if family.array_held:
         return "waiting for the task of the same number in another job"
-    if found := obstacle(scheduler, roster, family):
+    if found := obstacle(scheduler, registry, family):
         return found
     if 0 < job.spec.limit <= job.active:
         return f"the job may run only {job.spec.limit} at once"
@@ -84,18 +84,18 @@ def task_state(task: Task) -> str:
     return "running" if task.state is RUNNING else "waiting"
 
 
-def why(scheduler: Scheduler, roster: Roster, task: Task) -> str:
+def why(scheduler: Scheduler, registry: NodeRegistry, task: Task) -> str:
     node = task.node
     if scheduler.pause and (task.state is not RUNNING or task.verdict):
         return scheduler.pause
     if task.state is WAITING:
         return f"waiting for {task.blockers} earlier task{'s' * (task.blockers > 1)} of the job"
     if node is None:
-        queued = why_queued(scheduler, roster, task.family)
+        queued = why_queued(scheduler, registry, task.family)
         if queued == _FOR_A_SLOT and task.line is not None:
             if task.line.alone:
                 return "waiting for a node of its own, since two have gone down under it"
-            if any(name not in task.line.avoid for name in roster.by_name) and task.line.avoid:
+            if any(name not in task.line.avoid for name in registry.by_name) and task.line.avoid:
                 return f"{_FOR_A_SLOT} on a node where it has not failed"
         return queued
     if not node.up and node.lifted:

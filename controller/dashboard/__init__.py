@@ -70,12 +70,12 @@ class Dashboard:
         self.controller.reactor.callFromThread(self._stop)  # which keeps it behind `_start`
 
     def _stop(self) -> None:
-        from jobmesh.controller.storage.temporary_store import Diary
+        from jobmesh.controller.storage.temporary_store import TemporaryStore
 
         self._timer.cancel()
         self._port.stopListening()
         self._site.hang_up()
-        if isinstance(self.controller.store, Diary):
+        if isinstance(self.controller.store, TemporaryStore):
             self.controller.store.close()
 
 

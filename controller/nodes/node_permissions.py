@@ -11,7 +11,7 @@ from jobmesh.protocols.messages.codec import Message
 from jobmesh.protocols.messages.tasks import BYPASS, FILES, NOTES, OVERFLOW, STDERR, VALUE, Command, Profile
 
 
-class Clearance:
+class NodePermissions:
     """Of one link."""
 
     def __init__(self, node: Node) -> None:
@@ -38,7 +38,7 @@ class Clearance:
                 raise JobmeshError(f"task {message.task} of job {message.job} has no stream {message.stream}")
         elif type(message) is m.Consumed:
             return (message.job, message.task) in self._node.tasks
-        elif type(message) is m.Chatter:
+        elif type(message) is m.JobOutput:
             kinds = self._kinds.get(message.job, set())
             return bool(kinds) if message.stream <= STDERR else message.stream == NOTES and "call" in kinds
         elif type(message) is m.Fetch and message.job not in self._kinds:

@@ -1,8 +1,8 @@
 """A process that outlives an embedded controller, to tell its nodes that it has died.
 
 A closed link is no proof of that, so an agent keeps no-requeue attempts: to kill them would lose them for good. The
-undertaker waits for the end of its stdin. Then it dials the nodes under the dead controller's identity, and dismisses
-them.
+orphan reaper waits for the end of its stdin. Then it dials the nodes under the dead controller's identity, and
+dismisses them.
 """
 
 import contextlib
@@ -13,11 +13,11 @@ import sys
 from collections.abc import Sequence
 
 from jobmesh.controller.core.model import Source
-from jobmesh.protocols.messages.agent_messages import MOST_PATIENCE_SECONDS, is_undertaken
+from jobmesh.protocols.messages.agent_messages import MOST_PATIENCE_SECONDS, has_orphan_reaper
 from jobmesh.protocols.system.startup import import_twisted, module_command
 
 
-class Undertaker:
+class OrphanReaper:
     """The controller's side. The process is started only when there is something to note."""
 
     def __init__(self, identity: str, ssh: str) -> None:
@@ -27,11 +27,11 @@ class Undertaker:
 
     def note(self, source: Source | None) -> None:
         """The node is about to be sent tasks that must not run twice."""
-        if source is None or source in self._sources or not is_undertaken(source.reach):
+        if source is None or source in self._sources or not has_orphan_reaper(source.reach):
             return
         lines = [source.spelling] if self._process else [self._arguments, source.spelling]
         self._sources.add(source)
-        # Without an undertaker the work goes on, and agents end it by themselves an hour after our death.
+        # Without an orphan reaper the work goes on, and agents end it by themselves an hour after our death.
         with contextlib.suppress(OSError):
             self._process = self._process or subprocess.Popen(
                 module_command(__name__),
@@ -57,7 +57,7 @@ class Undertaker:
 
 
 def dismiss(identity: str, ssh: str, spellings: Sequence[str], directory: str, seconds: float) -> bool:
-    """Runs an undertaker now, in the dead controller's directory, from which the ssh command may name files."""
+    """Runs an orphan reaper now, in the dead controller's directory, from which the ssh command may name files."""
     done = subprocess.run(
         module_command(__name__),
         input=_encoded([[identity, ssh, seconds], *spellings]),
@@ -89,7 +89,7 @@ def main() -> None:
 
     def leave_when_done() -> None:
         # Where nothing listens, the agent has most likely died, and its tasks with it.
-        problems = [connector.source.problem.lower() for connector in controller.departures.connectors.values()]
+        problems = [connector.source.problem.lower() for connector in controller.removed_nodes.connectors.values()]
         if any("connection refused" not in problem for problem in problems) and reactor.seconds() < give_up_at:
             reactor.callLater(0.1, leave_when_done)
         else:

@@ -11,7 +11,7 @@ GIVE_UP_SECONDS = 3600.0  # on one that cannot be reached and holds no current a
 REASON = "it was removed from the mesh"
 
 
-class Departures:
+class RemovedNodes:
     def __init__(self, controller: "Controller") -> None:
         self._controller = controller
         self.connectors: dict[str, Connector] = {}
@@ -37,7 +37,7 @@ class Departures:
             nodes = [node for node in self._controller.scheduler.nodes if node.source is connector.source]
             for node in nodes:
                 if node.up and not (let_finish and node.tasks):
-                    self._controller.roster.dismiss(node, REASON)
+                    self._controller.registry.dismiss(node, REASON)
             held = any(node.tasks or node.peer for node in nodes)
             if not held and (connector.source.parted or now >= give_up_at):
                 connector.stop()

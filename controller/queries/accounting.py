@@ -18,8 +18,8 @@ PAGE_RESULTS = 20_000
 
 def refusal(core: ControllerCore, profile: Profile) -> str:
     """Why no node could ever run such a task. Empty if one could, or if one that has yet to be seen might."""
-    nodes = list(core.roster.by_name.values())
-    unseen = set(core.roster.sources.values()) - {node.source for node in nodes}
+    nodes = list(core.registry.by_name.values())
+    unseen = set(core.registry.sources.values()) - {node.source for node in nodes}
     return "" if unseen or not nodes else misfit(nodes, profile)
 
 
@@ -30,7 +30,7 @@ def unfinished(core: ControllerCore, jobs: Collection[int] | None, wall_offset: 
 
 
 def _unfinished(core: ControllerCore, job: Job, wall_offset: float) -> View:
-    running, waiting = [], [row for family in job.families.values() for row in family.unborn.rows()]
+    running, waiting = [], [row for family in job.families.values() for row in family.unexpanded.rows()]
     for task in job.tasks.values():
         # Until its node is back, as after a restart, a task that was sent there may well be running.
         if task.node is not None and (task.state is RUNNING or not task.node.up):
@@ -43,7 +43,7 @@ def _unfinished(core: ControllerCore, job: Job, wall_offset: float) -> View:
         "journal": core.scheduler.pause,
         "hold": job.held,
         "conditions": job.awaits or any(family.array_held for family in families),
-        "nodes": waiting and any(wait_reasons.obstacle(core.scheduler, core.roster, family) for family in families),
+        "nodes": waiting and any(wait_reasons.obstacle(core.scheduler, core.registry, family) for family in families),
         "limit": 0 < job.spec.limit <= job.active,
         "counters": any(map(core.scheduler.placer.scarce_counter, families)),
     }

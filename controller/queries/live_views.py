@@ -20,9 +20,9 @@ def nodes(core: ControllerCore, now: float) -> list[View]:
         for job in core.scheduler.jobs.values()
         for name, reason in job.benched.items()
     }
-    views = [_node(node, benched, now) for node in core.roster.by_name.values()]
-    reached = {node.source for node in core.roster.by_name.values()}
-    for source in core.roster.sources.values():
+    views = [_node(node, benched, now) for node in core.registry.by_name.values()]
+    reached = {node.source for node in core.registry.by_name.values()}
+    for source in core.registry.sources.values():
         if source not in reached:
             views.append(
                 {
@@ -113,15 +113,15 @@ def _live_job(core: ControllerCore, job: Job, tasks: list[Task], pace: float | N
     why = ""
     if not running:
         first = next(iter(job.tasks.values()), None)
-        family = next((family for family in job.families.values() if family.unborn), None)
+        family = next((family for family in job.families.values() if family.unexpanded), None)
         if first is not None:
-            why = wait_reasons.why(core.scheduler, core.roster, first)
+            why = wait_reasons.why(core.scheduler, core.registry, first)
         elif family is not None:
-            why = wait_reasons.why_queued(core.scheduler, core.roster, family)
+            why = wait_reasons.why_queued(core.scheduler, core.registry, family)
         else:
             why = "waiting for its client to send tasks"
     elif stranded := next((task for task in tasks if task.node and not task.node.up), None):
-        why = wait_reasons.why(core.scheduler, core.roster, stranded)
+        why = wait_reasons.why(core.scheduler, core.registry, stranded)
     return {
         "state": "running" if running or (job.active and job.succeeded) else "held" if job.held else "waiting",
         "why": why,
@@ -141,11 +141,11 @@ def live_tasks(core: ControllerCore, job: Job, numbers: list[int], wall_offset: 
         if (task := job.tasks.get(number)) is not None:
             views[number] = {
                 "state": wait_reasons.task_state(task),
-                "why": wait_reasons.why(core.scheduler, core.roster, task),
+                "why": wait_reasons.why(core.scheduler, core.registry, task),
                 "started": task.since + wall_offset if task.state is RUNNING else None,
             }
-        elif family := next((family for family in job.families.values() if number in family.unborn), None):
-            why = wait_reasons.why_queued(core.scheduler, core.roster, family)
+        elif family := next((family for family in job.families.values() if number in family.unexpanded), None):
+            why = wait_reasons.why_queued(core.scheduler, core.registry, family)
             views[number] = {"state": "waiting", "why": why, "started": None}
     return views
 
@@ -172,8 +172,8 @@ def waiting_numbers(job: Job, first: int, most: int) -> list[int]:
 
 
 def lowest_numbers(job: Job, numbers: Iterable[int], first: int, most: int) -> list[int]:
-    """Of `numbers`, which come in the order of `job.tasks`, and of the arrays' unborn tasks from `first` on."""
-    arrays = [family.unborn for family in job.families.values() if family.array_payload]
+    """Of `numbers`, which come in the order of `job.tasks`, and of the arrays' unexpanded tasks from `first` on."""
+    arrays = [family.unexpanded for family in job.families.values() if family.array_payload]
     # Only retries and arrays put tasks out of order, and to sort a million would hold the mesh up.
     listed = heapq.nsmallest(most, numbers) if job.round or arrays else numbers
     return list(islice(heapq.merge(listed, *(part for array in arrays for part in array.upward_of(first))), most))

@@ -147,7 +147,7 @@ def task_views(
     by_task: dict[int, list[AttemptRow]] = {}
     for attempt in map(AttemptRow._make, found):
         by_task.setdefault(attempt.task, []).append(attempt)
-    unborn = Numbers(job.dropped_ranges)
+    unexpanded = Numbers(job.dropped_ranges)
     views = []
     for row in rows:
         number, profile, _, _, after = row
@@ -160,7 +160,11 @@ def task_views(
                 "command": definitions.describe(row),
                 "after": list(after[:most_after]),
                 "after_count": len(after),
-                "state": state_of(last.outcome, last.code) if last else CANCELLED if number in unborn else "waiting",
+                "state": state_of(last.outcome, last.code)
+                if last
+                else CANCELLED
+                if number in unexpanded
+                else "waiting",
                 "why": text(last.reason) if last else "",
                 "code": _status(last) if last else None,
                 "attempts": [_attempt(attempt) for attempt in attempts if attempt.node],

@@ -65,8 +65,8 @@ class Search:
         if not (wanted.state or wanted.node):
             return ((row[0], row) for row in definitions.upward_of(first))
         dropped = self._job.dropped_ranges if wanted.state == "cancelled" and not wanted.node else ()
-        unborn = Numbers(dropped).upward_of(first)
-        marked = heapq.merge(self._recorded(first), ((number, True) for number in heapq.merge(*unborn)))
+        unexpanded = Numbers(dropped).upward_of(first)
+        marked = heapq.merge(self._recorded(first), ((number, True) for number in heapq.merge(*unexpanded)))
         return ((number, definitions.get(number) if is_task else None) for number, is_task in marked)
 
     def _recorded(self, first: int) -> Iterator[tuple[int, bool]]:

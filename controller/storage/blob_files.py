@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator
 from jobmesh.controller.storage.feed_files import read_exactly
 from jobmesh.controller.storage.store import check_offset
 from jobmesh.protocols.files.spool import write_at
-from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.agent_messages import BlobData, NoBlob
 from jobmesh.protocols.messages.codec import Message, pack, unpack
 
 
-def fingerprinted(step: o.Put) -> o.Put:
+def fingerprinted(step: c.Put) -> c.Put:
     """The step as the database holds it: with the length and checksum of its data in the data's place."""
     return step._replace(data=pack((len(step.data), zlib.crc32(step.data))))
 
@@ -22,7 +22,7 @@ class BlobFiles:
         self._path = path
         self._fingerprints: dict[int, dict[int, dict[int, tuple[int, int]]]] = {}  # by job, blob and offset
 
-    def write(self, job: int, step: o.Put) -> str:
+    def write(self, job: int, step: c.Put) -> str:
         """Returns the file, which has yet to be synced."""
         path = self._path(job, step.blob)
         with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
@@ -30,10 +30,10 @@ class BlobFiles:
         return path
 
     def note(self, job: int, stored_step: Message) -> None:
-        if isinstance(stored_step, o.Put):
+        if isinstance(stored_step, c.Put):
             blob, offset, fingerprint = stored_step
             self._fingerprints.setdefault(job, {}).setdefault(blob, {})[offset] = unpack(fingerprint)
-        elif isinstance(stored_step, o.Drop):
+        elif isinstance(stored_step, c.Drop):
             self._fingerprints.get(job, {}).pop(stored_step.blob, None)
 
     def let_go(self, job: int) -> None:

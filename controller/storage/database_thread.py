@@ -17,13 +17,13 @@ Done = Callable[[Any, str], object]  # is given the value, or else why there is 
 _log = Logger()
 
 
-class Clerk:
+class DatabaseThread:
     """Does its work in the order given."""
 
     def __init__(self, reactor: Reactor, database: Database) -> None:
         self._reactor, self._database = reactor, database
         self._work: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, name="jobmesh-clerk", daemon=True)
+        self._thread = threading.Thread(target=self._serve, name="jobmesh-database", daemon=True)
 
     def _serve(self) -> None:
         while work := self._work.get():

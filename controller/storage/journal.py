@@ -18,13 +18,13 @@ from twisted.logger import Logger
 from jobmesh.controller.core.model import Job
 from jobmesh.controller.storage import database as db
 from jobmesh.controller.storage.blob_files import BlobFiles, fingerprinted
-from jobmesh.controller.storage.database_thread import Clerk, Done, Query
+from jobmesh.controller.storage.database_thread import DatabaseThread, Done, Query
 from jobmesh.controller.storage.feed_files import FeedFile
 from jobmesh.controller.storage.row_buffer import Records, step_statements
 from jobmesh.controller.storage.store import Follower
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.files.spool import CHUNK_BYTES
-from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.agent_messages import Output
 from jobmesh.protocols.messages.codec import Encoder, Message, pack
 from jobmesh.protocols.net.reactors import Alarm, Reactor
@@ -81,16 +81,16 @@ class Journal(Records):
         self._busy = False
         self._unchecked_bytes = CHUNK_BYTES
         self._encode = Encoder().encode
-        self._clerk = Clerk(None, self.database)
+        self._database_thread = DatabaseThread(None, self.database)
 
     def start(self, reactor: Reactor, act: Callable[[], object], notify: Callable[[str], object]) -> None:
         """`notify` is told why commits have begun to fail, and is given no reason when they succeed again."""
         self._reactor, self._act, self._notify = reactor, act, notify
-        self._clerk = Clerk(reactor, self.database)
+        self._database_thread = DatabaseThread(reactor, self.database)
         self._news_alarm = Alarm(reactor, self._tell_of_starts)
 
     def close(self) -> None:
-        self._clerk.close(wait=True)
+        self._database_thread.close(wait=True)
         os.close(self._tally)
         for feed in self.feeds.values():
             feed.close()
@@ -111,7 +111,7 @@ class Journal(Records):
     def publish(self, job: Job, event: Message) -> None:
         feed, data = self.feed(job.id), self._encode(event)
         self._group.feeds[feed] = 0
-        self._group.urgent |= not isinstance(event, o.Started)
+        self._group.urgent |= not isinstance(event, c.Started)
         if isinstance(event, Output):
             self.index(job, event, self._keep("output", len(data), lambda: self._append_now(feed, data)), len(data))
         else:
@@ -167,9 +167,9 @@ class Journal(Records):
         try:
             if self.trouble:
                 raise JobmeshError(self.trouble)
-            noted = fingerprinted(step) if isinstance(step, o.Put) else step
+            noted = fingerprinted(step) if isinstance(step, c.Put) else step
             statements = step_statements(job, token, number, noted, time.time())
-            size = len(step.data if isinstance(step, o.Put) else statements[-1][1][0][-1])
+            size = len(step.data if isinstance(step, c.Put) else statements[-1][1][0][-1])
             self._keep("the job", size, lambda: self._apply_to_files(job, step))
         except JobmeshError as error:
             reason = str(error)
@@ -180,9 +180,9 @@ class Journal(Records):
             self._group.turns.append(stored)
 
     def _apply_to_files(self, job: int, step: Message) -> None:
-        if isinstance(step, o.Put):
+        if isinstance(step, c.Put):
             self._group.files.add(self._blobs.write(job, step))
-        elif isinstance(step, o.Drop):
+        elif isinstance(step, c.Drop):
             self.after_commit(lambda: _remove(self.path(job, step.blob)))
 
     def in_turn(self, callback: Callable[[], object]) -> None:
@@ -190,7 +190,9 @@ class Journal(Records):
 
     def read(self, query: Query, done: Done, whole: bool = True) -> None:
         """`query` sees all that has been recorded so far; or if that need not be `whole`, all that was acknowledged."""
-        self.in_turn(lambda: self._clerk.read(query, done)) if whole else self._clerk.read(query, done)
+        self.in_turn(lambda: self._database_thread.read(query, done)) if whole else self._database_thread.read(
+            query, done
+        )
 
     def save_setting(self, name: str, value: object) -> None:
         self.statements.append((db.SAVE_SETTING, [(name, pack(value))]))
@@ -238,7 +240,7 @@ class Journal(Records):
         self.statements += [(statement, [(job,) for job in jobs]) for statement in db.FORGET_JOB]
         if self.trouble:
             remove_files()  # which may be what makes room for the commit
-        self.after_commit(lambda: self._clerk.read(lambda _: remove_files(), _log_error))
+        self.after_commit(lambda: self._database_thread.read(lambda _: remove_files(), _log_error))
 
     # Committing.
 
@@ -270,7 +272,7 @@ class Journal(Records):
             self._committed(group, self._no_room("its journal", error.strerror))
             return
         group.feeds = {feed: feed.length for feed in group.feeds}
-        self._clerk.do(lambda: self._write(group, descriptors))
+        self._database_thread.do(lambda: self._write(group, descriptors))
 
     def _tell_of_starts(self) -> None:
         self._group.urgent = True

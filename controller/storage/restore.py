@@ -6,12 +6,12 @@ from operator import attrgetter
 
 from jobmesh.controller.core.core import ControllerCore
 from jobmesh.controller.core.model import FAILURE, INCOMPLETE, LOSS, Job, Node, Past, Task
-from jobmesh.controller.core.node_registry import Roster
+from jobmesh.controller.core.node_registry import NodeRegistry
 from jobmesh.controller.core.ready_queue import LOSSES_BEFORE_RUNNING_ALONE
 from jobmesh.controller.core.task_numbers import Numbers
 from jobmesh.controller.storage.database import AttemptRow, JobRow, SavedJob, SavedNode, text
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.agent_messages import Facts
 from jobmesh.protocols.messages.codec import unpack
 from jobmesh.protocols.messages.tasks import CANCELLED, EXITED, LOST, JobSpec
@@ -19,13 +19,13 @@ from jobmesh.protocols.messages.tasks import CANCELLED, EXITED, LOST, JobSpec
 
 def restore(core: ControllerCore, nodes: Iterable[SavedNode], jobs: Iterable[SavedJob], now: float) -> None:
     for saved_node in nodes:
-        _restore_node(core.roster, saved_node, now)
+        _restore_node(core.registry, saved_node, now)
     for saved in jobs:
         _restore_job(core, saved, now)
 
 
-def _restore_node(roster: Roster, saved: SavedNode, now: float) -> None:
-    node = roster.enrol(Node(saved.name, Facts(*saved.facts), roster.sources.get(saved.spelling)))
+def _restore_node(registry: NodeRegistry, saved: SavedNode, now: float) -> None:
+    node = registry.enrol(Node(saved.name, Facts(*saved.facts), registry.sources.get(saved.spelling)))
     node.session, node.slots, node.first_slot = saved.session, saved.slots, saved.first_slot
     node.patience = node.recorded_patience = node.stored_patience = saved.patience
     # The last controller may have granted this much a moment before it died.
@@ -34,9 +34,9 @@ def _restore_node(roster: Roster, saved: SavedNode, now: float) -> None:
     node.problem = saved.problem or "the controller has restarted"
     node.superseded, node.lifted_until = saved.superseded, saved.lifted_until
     node.left = saved.left or (bool(saved.spelling) and node.source is None)  # It did not join: its source is gone.
-    roster.lifts.presume(node)
+    registry.lifts.presume(node)
     if not saved.superseded:
-        roster.by_name[saved.name] = node
+        registry.by_name[saved.name] = node
 
 
 def remember_finished(core: ControllerCore, summaries: Iterable[tuple[JobRow, list[int]]]) -> None:
@@ -83,20 +83,20 @@ def _restore_job(core: ControllerCore, saved: SavedJob, now: float) -> Job:
                 scheduler.admit(task, after)
 
     for step in saved.steps[1:]:
-        if isinstance(step, o.Add):
+        if isinstance(step, c.Add):
             job.steps += 1
             job.total += len(step.tasks)
             for number, profile, payload, blobs, after in step.tasks:
                 bring_back(Task(job.families[profile], number, payload, blobs), after)
             continue
         scheduler.apply(job, step)
-        if isinstance(step, o.AddArray):
+        if isinstance(step, c.AddArray):
             family = job.families[step.profile]
             for number, attempts in history.items():
-                if family.unborn.discard(number) and not attempts[-1].final:
+                if family.unexpanded.discard(number) and not attempts[-1].final:
                     bring_back(Task(family, number, step.payload, ()), ())
             for dropped in job.dropped.upward_of(0):
-                family.unborn.cut(dropped[0], dropped[-1])
+                family.unexpanded.cut(dropped[0], dropped[-1])
     for number, attempt, stream, size in saved.offsets:
         if (task := job.tasks.get(number)) is not None and task.attempt == attempt:
             task.offsets = {**(task.offsets or {}), stream: size}
@@ -118,7 +118,7 @@ def _recall_attempts(core: ControllerCore, task: Task, attempts: list[AttemptRow
         past.moved_from = next((attempt.node for attempt in reversed(ended) if attempt.outcome == LOST), "")
     if last.outcome is None:
         assert last.boot is not None
-        node = core.roster.by_boot[last.boot]
+        node = core.registry.by_boot[last.boot]
         alone = task.past is not None and len(task.past.lost_with) >= LOSSES_BEFORE_RUNNING_ALONE
         task.family.job.tasks[task.number] = task
         task.verdict = unpack(last.verdict) if last.verdict else None
@@ -138,7 +138,7 @@ def retry(core: ControllerCore, saved: SavedJob, now: float) -> int:
     if refusal := saved.spec.retry_refusal:
         raise JobmeshError(f"job {saved.row.id} cannot be retried: {refusal}")
     for step in saved.steps:
-        for number in step.not_retried if isinstance(step, o.Recount) else ():
+        for number in step.not_retried if isinstance(step, c.Recount) else ():
             failed.pop(number, None)
     if not failed:
         raise JobmeshError(f"job {saved.row.id} cannot be retried: only its program can run a map's items again")
@@ -156,24 +156,24 @@ def retry(core: ControllerCore, saved: SavedJob, now: float) -> int:
     job.benched.clear()
     job.suspects.clear()
     job.records.clear()
-    scheduler.ledger.reopened(job, numbers)
+    scheduler.recorder.reopened(job, numbers)
     wanted = set(numbers)
 
     def requeue(profile: int, number: int, payload: bytes, blobs: Sequence[int], after: Sequence[int]) -> None:
         task = Task(job.families[profile], number, payload, blobs)
         task.attempt = max((attempt.attempt for attempt in failed[number] if attempt.node), default=0)
-        scheduler.ledger.publish(job, o.Restarted(job.id, number, "it is being retried"))
+        scheduler.recorder.publish(job, c.Restarted(job.id, number, "it is being retried"))
         scheduler.admit(task, after)
 
     for step in saved.steps:
-        if isinstance(step, o.Add):
+        if isinstance(step, c.Add):
             for number, profile, payload, blobs, after in step.tasks:
                 if number in wanted:
                     requeue(profile, number, payload, blobs, after)
-        elif isinstance(step, o.AddArray):
+        elif isinstance(step, c.AddArray):
             members = Numbers(step.ranges)
             for number in numbers:
                 if number in members:
                     requeue(step.profile, number, step.payload, (), ())
-    scheduler.ledger.job_changed(job)
+    scheduler.recorder.job_changed(job)
     return len(numbers)

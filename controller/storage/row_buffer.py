@@ -8,7 +8,7 @@ from typing import Any
 from jobmesh.controller.core.model import RUNNING, Job, Node, Task
 from jobmesh.controller.storage import database as db
 from jobmesh.controller.storage import rule_totals
-from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.agent_messages import Output
 from jobmesh.protocols.messages.codec import Message, pack
 from jobmesh.protocols.messages.tasks import EXITED, JobSpec, Result
@@ -20,10 +20,10 @@ def _bytes(reason: str) -> bytes | None:
 
 def step_statements(job: int, token: str, number: int, step: Message, now: float) -> list[db.Statement]:
     statements = rule_totals.submitted(job, number, step)
-    if isinstance(step, o.Open):
+    if isinstance(step, c.Open):
         statements.append((db.ADD_JOB, [(job, token, pack(step.spec), now, JobSpec(*step.spec).held)]))
         statements.append((db.SAVE_SETTING, [("last job", pack(job))]))
-    first_task = step.tasks[0][0] if isinstance(step, o.Add) and step.tasks else None
+    first_task = step.tasks[0][0] if isinstance(step, c.Add) and step.tasks else None
     return [*statements, (db.ADD_STEP, [(job, number, first_task, db.pack_step(step))])]
 
 
@@ -77,7 +77,7 @@ class Records:
         if isinstance(event, Output):
             row = job.id, event.task, position, size, event.attempt, event.stream, event.offset + len(event.data)
             self.statements.append((db.ADD_OUTPUT, [row]))
-        elif isinstance(event, o.Restarted):
+        elif isinstance(event, c.Restarted):
             self.statements.append((db.VOID_OUTPUT, [(job.id, event.task, position)]))
 
     def job_changed(self, job: Job) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from jobmesh.controller.core.task_numbers import Numbers
 from jobmesh.controller.storage.database import Statement
-from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.codec import Message
 from jobmesh.protocols.messages.tasks import CANCELLED, EXITED, OUT_OF_MEMORY, SKIPPED, TIMED_OUT, Profile
 
@@ -34,16 +34,16 @@ Rows = Sequence[tuple[Any, ...]]
 
 
 def submitted(job: int, number: int, step: Message) -> list[Statement]:
-    if isinstance(step, o.Define):
+    if isinstance(step, c.Define):
         profile = Profile(*step.profile)
         return [(_DEFINE, [(job, step.number, profile.label.encode(errors="surrogateescape"), profile.kind, number)])]
-    if isinstance(step, o.AddArray):
+    if isinstance(step, c.AddArray):
         return [(_ADD_ARRAY, [(len(Numbers(step.ranges)), number, job, step.profile)])]
-    if isinstance(step, o.Add):
+    if isinstance(step, c.Add):
         dependent = any(map(itemgetter(4), step.tasks))
         counts = Counter(map(itemgetter(1), step.tasks))
         return [(_ADD, [(count, dependent, job, profile) for profile, count in counts.items()])]
-    if isinstance(step, o.Recount):
+    if isinstance(step, c.Recount):
         return [(_RECOUNT, [(*step.changes, job, step.profile)])]
     return []
 

@@ -8,10 +8,10 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol
 
-from jobmesh.controller.core.model import RUNNING, Job, Ledger, Node, Task
+from jobmesh.controller.core.model import RUNNING, Job, Node, Recorder, Task
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.files.spool import CHUNK_BYTES, Spool, spool_failure
-from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.agent_messages import BlobData, NoBlob
 from jobmesh.protocols.messages.codec import Message
 from jobmesh.protocols.messages.tasks import LOST, Result
@@ -28,7 +28,7 @@ class Follower(Protocol):
     def send_lazily(self, messages: Iterator[Message]) -> None: ...
 
 
-class Store(Ledger, Protocol):
+class Store(Recorder, Protocol):
     def new_job_id(self) -> int: ...
 
     def submit(self, job: int, token: str, number: int, step: Message, stored: Callable[[str], None]) -> None:
@@ -77,7 +77,7 @@ class Transient:
     def __init__(self) -> None:
         self._last_job = 0
         self._blobs: dict[int, dict[int, Spool]] = {}
-        self._lent: dict[int, dict[int, o.Lend]] = {}
+        self._lent: dict[int, dict[int, c.Lend]] = {}
         self._follower: Follower | None = None
         self._events: list[Message] = []
         self._lost: dict[tuple[int, int], bool] = {}  # by job and task: whether a lost attempt had started
@@ -89,11 +89,11 @@ class Transient:
 
     def submit(self, job: int, token: str, number: int, step: Message, stored: Callable[[str], None]) -> None:
         try:
-            if isinstance(step, o.Put):
+            if isinstance(step, c.Put):
                 self._blobs.setdefault(job, {}).setdefault(step.blob, Spool()).append(step.data)
-            elif isinstance(step, o.Lend):
+            elif isinstance(step, c.Lend):
                 self._lent.setdefault(job, {})[step.blob] = step
-            elif isinstance(step, o.Drop):
+            elif isinstance(step, c.Drop):
                 self._lent.get(job, {}).pop(step.blob, None)
                 self._blobs.get(job, {}).pop(step.blob, None)
         except OSError as error:

@@ -14,11 +14,11 @@ from typing import Any
 from jobmesh.controller.core.model import Job
 from jobmesh.controller.queries.stored_jobs import TAIL_BYTES
 from jobmesh.controller.storage import database as db
-from jobmesh.controller.storage.database_thread import Clerk, Done, Query
+from jobmesh.controller.storage.database_thread import DatabaseThread, Done, Query
 from jobmesh.controller.storage.row_buffer import Records, step_statements
 from jobmesh.controller.storage.store import Transient
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.agent_messages import Output
 from jobmesh.protocols.messages.codec import Message
 from jobmesh.protocols.messages.tasks import STDERR, Profile
@@ -44,13 +44,13 @@ class _Tail:
             self.size -= len(self.pieces.popleft()[1].data) + _PIECE_OVERHEAD_BYTES
 
 
-class Diary(Records, Transient):
+class TemporaryStore(Records, Transient):
     def __init__(self, reactor: Reactor) -> None:
         Records.__init__(self)
         Transient.__init__(self)
         self._reactor = reactor
         self._database = db.Database("", durable=False)
-        self._clerk = Clerk(reactor, self._database)
+        self._database_thread = DatabaseThread(reactor, self._database)
         self._alarm = Alarm(reactor, self.write)
         self._trouble = ""
         self._calls: set[tuple[int, int]] = set()  # jobs and profiles
@@ -62,12 +62,12 @@ class Diary(Records, Transient):
 
     def submit(self, job: int, token: str, number: int, step: Message, stored: Callable[[str], None]) -> None:
         noted = step
-        if isinstance(step, o.Define) and Profile(*step.profile).kind != "command":
+        if isinstance(step, c.Define) and Profile(*step.profile).kind != "command":
             self._calls.add((job, step.number))
-        elif isinstance(step, o.Add) and self._calls:  # Nothing shows a call's arguments.
+        elif isinstance(step, c.Add) and self._calls:  # Nothing shows a call's arguments.
             calls = self._calls
-            noted = o.Add([(t[0], t[1], b"", (), t[4]) if (job, t[1]) in calls else t for t in step.tasks])
-        if isinstance(step, o.Open | o.Define | o.Add | o.AddArray | o.Recount):
+            noted = c.Add([(t[0], t[1], b"", (), t[4]) if (job, t[1]) in calls else t for t in step.tasks])
+        if isinstance(step, c.Open | c.Define | c.Add | c.AddArray | c.Recount):
             self.statements += step_statements(job, token, number, noted, time.time())
         super().submit(job, token, number, step, stored)
 
@@ -75,9 +75,9 @@ class Diary(Records, Transient):
         super().publish(job, event)
         if isinstance(event, Output) and event.stream <= STDERR:
             self._keep(event)
-        elif isinstance(event, o.Restarted) and (tail := self._tails.pop((job.id, event.task), None)):
+        elif isinstance(event, c.Restarted) and (tail := self._tails.pop((job.id, event.task), None)):
             self._kept_bytes -= tail.size
-        elif isinstance(event, o.Ended) and job.failed:
+        elif isinstance(event, c.Ended) and job.failed:
             for result in event.results:
                 if result.task in job.unsuccessful and (tail := self._tails.pop((job.id, result.task), None)):
                     self._failed_tails[job.id, result.task] = tail
@@ -107,7 +107,7 @@ class Diary(Records, Transient):
     def write(self) -> None:
         if self.pending:
             statements = self.take(time.time())
-            self._clerk.do(lambda: self._store(statements))
+            self._database_thread.do(lambda: self._store(statements))
 
     def _store(self, statements: list[db.Statement]) -> None:
         try:
@@ -123,9 +123,9 @@ class Diary(Records, Transient):
             return query(database)
 
         self.write()
-        self._clerk.read(unless_behind, done)
+        self._database_thread.read(unless_behind, done)
 
     def close(self) -> None:
         self._alarm.cancel()
         self._trouble = "the controller has stopped"
-        self._clerk.close(wait=False)
+        self._database_thread.close(wait=False)

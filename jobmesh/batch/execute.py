@@ -19,7 +19,7 @@ from jobmesh.controller.client.client import Client, JobHandle
 from jobmesh.frontend.interrupts import Interrupts
 from jobmesh.frontend.streams import write_all
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.agent_messages import Consumed, Output
 from jobmesh.protocols.messages.tasks import BROKEN, EXITED, Result
 
@@ -142,19 +142,19 @@ def _follow(
                 write_all(event.stream, event.data)
             elif feeder and isinstance(event, Consumed):
                 feeder.heard(event.offset)
-            elif feeder and isinstance(event, o.Started):
+            elif feeder and isinstance(event, c.Started):
                 feeder.heard()
                 if "pty" in request.options:  # Until now, Ctrl-C was for the wait.
                     while_it_runs.enter_context(terminal.raw_keys())
-            elif isinstance(event, o.Notice):
+            elif isinstance(event, c.Notice):
                 request.tell(event.text)
-            elif isinstance(event, o.Restarted):
+            elif isinstance(event, c.Restarted):
                 say(f"the command starts again, and so does its output: {event.reason}")
-            elif isinstance(event, o.Refused):
+            elif isinstance(event, c.Refused):
                 raise JobmeshError(event.reason)
-            elif isinstance(event, o.Ended):
+            elif isinstance(event, c.Ended):
                 result = event.results[0]
-            elif isinstance(event, o.Finished):
+            elif isinstance(event, c.Finished):
                 if feeder and feeder.failure:
                     raise JobmeshError(feeder.failure)
                 return result, event.reason or ((result.reason or result.outcome) if result else "")

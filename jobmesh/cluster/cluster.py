@@ -7,7 +7,7 @@ from typing import Any
 from jobmesh.cluster.executor import MeshExecutor
 from jobmesh.cluster.options import Options, Variables, Word, whole_number, word
 from jobmesh.cluster.pump import Pump
-from jobmesh.cluster.session_handle import Berth, granted_cpus, refuse_own_node
+from jobmesh.cluster.session_handle import SessionHandle, granted_cpus, refuse_own_node
 from jobmesh.cluster.submitter import Preparation
 from jobmesh.controller.client import embed
 from jobmesh.controller.client.client import Client
@@ -71,7 +71,9 @@ class Cluster(MeshExecutor):
             reach, has_other_hosts = partial(embed.embed, settings), any(spec.reach != "local" for spec in specs)
         else:
             reach, has_other_hosts = partial(embed.connect, _controller), True
-        super().__init__(Berth(partial(_pump, reach, _controller is not None, has_other_hosts), preparation), options)
+        super().__init__(
+            SessionHandle(partial(_pump, reach, _controller is not None, has_other_hosts), preparation), options
+        )
         if port is not None:
             self._show_dashboard(port)
         if "joblib" in sys.modules:
@@ -88,15 +90,15 @@ class Cluster(MeshExecutor):
 
     @property
     def closed(self) -> bool:
-        return self._berth.submitter.session.closed
+        return self._handle.submitter.session.closed
 
     def _show_dashboard(self, port: int) -> None:
         try:
-            self.dashboard_url = self._berth.open().session.client.ask("dashboard", port=port)
+            self.dashboard_url = self._handle.open().session.client.ask("dashboard", port=port)
         except BaseException:
             self.shutdown()
             raise
-        self._berth.submitter.session.is_watched = True
+        self._handle.submitter.session.is_watched = True
         print(f"jobmesh: the dashboard is at {self.dashboard_url}", file=sys.stderr)
 
     def group(self, name: str = "", limit_per_node: int = 0) -> "Cluster":
@@ -105,21 +107,21 @@ class Cluster(MeshExecutor):
             raise TypeError(f"a group's name must be a string, not {name!r}")
         spec = JobSpec(name=name, origin="cluster", limit_per_node=whole_number("limit_per_node", limit_per_node, 0))
         group = Cluster.__new__(Cluster)
-        MeshExecutor.__init__(group, Berth(self._berth, self._berth.preparation, spec), self._options)
+        MeshExecutor.__init__(group, SessionHandle(self._handle, self._handle.preparation, spec), self._options)
         return group
 
     def add_nodes(self, nodes: str | Iterable[str]) -> None:
-        session = self._berth.open().session
+        session = self._handle.open().session
         session.pump.has_other_hosts = True
         session.client.ask("add_nodes", nodes=[nodes] if isinstance(nodes, str) else list(nodes))
 
     def share(self, data: bytes) -> int:
         """Sends a blob for `Template`s to name, and returns its number. It is kept until the cluster ends."""
-        return self._berth.open().session.job.put(data)
+        return self._handle.open().session.job.put(data)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Takes no more work, and ends the cluster once what it has taken is done."""
-        session = self._berth.submitter.session
+        session = self._handle.submitter.session
         try:
             session.shutdown(wait, cancel_futures)
         except KeyboardInterrupt:
@@ -127,7 +129,7 @@ class Cluster(MeshExecutor):
             raise
 
     def _stop(self, grace: float, wait: bool = False) -> None:
-        self._berth.submitter.session.shutdown(wait, grace=grace)
+        self._handle.submitter.session.shutdown(wait, grace=grace)
 
 
 def _pump(reach: Callable[[], Client], standing: bool, has_other_hosts: bool) -> Pump:

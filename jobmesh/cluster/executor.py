@@ -20,7 +20,7 @@ from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.tasks import INLINE_BYTES, STOP_GRACE_SECONDS, Command
 
 if TYPE_CHECKING:
-    from jobmesh.cluster.session_handle import Berth
+    from jobmesh.cluster.session_handle import SessionHandle
     from jobmesh.cluster.submitter import Submitter
 
 P = ParamSpec("P")
@@ -43,15 +43,15 @@ class NodeInfo(NamedTuple):
 class MeshExecutor(futures.Executor):
     """Any thread may use it."""
 
-    def __init__(self, berth: "Berth", options: Options) -> None:
-        self._berth, self._options = berth, options
+    def __init__(self, handle: "SessionHandle", options: Options) -> None:
+        self._handle, self._options = handle, options
         self._token = object()  # by which its tasks are known, without keeping it alive
         self._shut_down = False
 
     def _open(self) -> "Submitter":
         if self._shut_down:
             raise RuntimeError("cannot schedule new futures after shutdown")
-        return self._berth.open()
+        return self._handle.open()
 
     def options(
         self,
@@ -70,7 +70,7 @@ class MeshExecutor(futures.Executor):
         """An executor on the same nodes, whose tasks ask for this. What is not given stays as it is here."""
         given = {"cpus": cpus, "memory": memory, "resources": resources, "timeout": timeout, "retries": retries}
         options = self._options.changed(env, node=node, priority=priority, requeue=requeue, cwd=cwd, **given)
-        return MeshExecutor(self._berth, options)
+        return MeshExecutor(self._handle, options)
 
     # With the Any, a dictionary of these may be indexed by the plain futures that `as_completed` is said to yield.
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Call[T] | Any:
@@ -219,7 +219,7 @@ class MeshExecutor(futures.Executor):
         return [NodeInfo(*(node[field] for field in NodeInfo._fields)) for node in self._node_views()]
 
     def _node_views(self) -> Sequence[dict[str, Any]]:
-        views: Sequence[dict[str, Any]] = self._berth.open().session.client.ask("nodes", settled=SETTLE_SECONDS)
+        views: Sequence[dict[str, Any]] = self._handle.open().session.client.ask("nodes", settled=SETTLE_SECONDS)
         return views
 
     @property
@@ -229,11 +229,11 @@ class MeshExecutor(futures.Executor):
 
     @property
     def _broken(self) -> str:
-        return self._berth.submitter.session.failure
+        return self._handle.submitter.session.failure
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Concerns only the tasks that this executor took. The cluster goes on."""
-        self._shut_down, session = True, self._berth.submitter.session
+        self._shut_down, session = True, self._handle.submitter.session
         if cancel_futures:
             session.cancel_unstarted(self._token)
         if wait and not session.inherited:
@@ -248,7 +248,7 @@ class MeshExecutor(futures.Executor):
         self._stop(0)
 
     def _stop(self, grace: float, wait: bool = False) -> None:
-        if not (session := self._berth.submitter.session).inherited:
+        if not (session := self._handle.submitter.session).inherited:
             session.stop(self._token, grace)
         self.shutdown(wait)
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from jobmesh.controller.client.client import Client
 from jobmesh.protocols.calls import INITIALIZER_FAILED
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.codec import Message
 
 if TYPE_CHECKING:
@@ -123,7 +123,7 @@ class Pump:
         return min(waits) if waits else None
 
     def _route(self, event: Message) -> None:
-        if isinstance(event, o.Notice):
+        if isinstance(event, c.Notice):
             if INITIALIZER_FAILED in event.text:  # Where the standard executors report it.
                 logging.getLogger("concurrent.futures").critical("%s", event.text)
             else:
@@ -134,9 +134,9 @@ class Pump:
                 self._by_id = {key: s for s in self.sessions if s.opened for key in (s.job.id, s.job.token)}
             if (session := self._by_id.get(event[0])) is None:
                 return
-        if isinstance(event, o.Finished):
+        if isinstance(event, c.Finished):
             self._finish(session, f"the cluster's job has ended: {event.reason or 'its client was away too long'}")
-        elif isinstance(event, o.Refused):
+        elif isinstance(event, c.Refused):
             session.job.cancel()
             self._finish(session, event.reason)
         else:

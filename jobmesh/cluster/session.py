@@ -15,8 +15,8 @@ from jobmesh.cluster.errors import BrokenCluster
 from jobmesh.cluster.recounts import Recounts
 from jobmesh.cluster.relay import relay
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.messages import client_messages as o
-from jobmesh.protocols.messages.agent_messages import Chatter, Output
+from jobmesh.protocols.messages import client_messages as c
+from jobmesh.protocols.messages.agent_messages import JobOutput, Output
 from jobmesh.protocols.messages.codec import Message
 from jobmesh.protocols.messages.tasks import BROKEN, CANCELLED, FILES, STOP_GRACE_SECONDS, JobSpec, Result
 
@@ -69,7 +69,7 @@ class Session:
         self.pending: dict[int, Work] = {}
         self._progress = threading.Condition(self.lock)
         self._withdrawing: dict[int, Result | None] = {}  # with the result, if it came before the answer
-        self._chatter: dict[tuple[str, int], bytearray] = {}
+        self._job_output: dict[tuple[str, int], bytearray] = {}
         self._stager: Stager | None = None
         self._nodes: tuple[float, Sequence[dict[str, Any]]] = 0.0, ()  # and until when they count as recent
         self._count = 0
@@ -159,7 +159,7 @@ class Session:
     def recent_nodes(self) -> Sequence[dict[str, Any]]:
         """For the pump's thread, which must not wait long: the answer may be behind events that it has yet to read."""
         if time.monotonic() > self._nodes[0]:
-            answers: queue.SimpleQueue[o.Answer] = queue.SimpleQueue()
+            answers: queue.SimpleQueue[c.Answer] = queue.SimpleQueue()
             self.client.ask_later("nodes", {"settled": NODES_SECONDS / 2}, answers.put)
             try:
                 found = answers.get(timeout=NODES_SECONDS).value or ()
@@ -267,9 +267,9 @@ class Session:
 
     def handle(self, event: Message) -> None:
         pending = self.pending
-        if not (self._begun.is_set() or isinstance(event, Chatter)):
+        if not (self._begun.is_set() or isinstance(event, JobOutput)):
             self._begun.set()
-        if isinstance(event, o.Ended):
+        if isinstance(event, c.Ended):
             for result in event.results:
                 if (work := pending.get(result.task)) is None:
                     self._handle_retry(result)
@@ -281,25 +281,25 @@ class Session:
                 work.ended(result)
                 pending.pop(result.task, None)
             self._take_stock()
-        elif isinstance(event, o.Started):
+        elif isinstance(event, c.Started):
             for number in event.tasks:
                 if (work := pending.get(number)) is not None:
                     work.started(event.node)
-        elif isinstance(event, Output | o.Restarted) and event.task not in pending:
+        elif isinstance(event, Output | c.Restarted) and event.task not in pending:
             self._handle_retry(event)
         elif isinstance(event, Output):
             pending[event.task].received(event.stream, event.data)
-        elif isinstance(event, o.Restarted):
+        elif isinstance(event, c.Restarted):
             pending[event.task].restarted(event.reason)
-        elif isinstance(event, Chatter):
-            held = self._chatter.setdefault((event.node, event.stream), bytearray())
+        elif isinstance(event, JobOutput):
+            held = self._job_output.setdefault((event.node, event.stream), bytearray())
             relay(event.node, event.stream, held, event.data)
 
-    def _handle_retry(self, event: Output | o.Restarted | Result) -> None:
+    def _handle_retry(self, event: Output | c.Restarted | Result) -> None:
         """`jobmesh retry` may run a task again whose future has long been done. Only its files still matter."""
         if self._stager is None:
             return
-        if isinstance(event, o.Restarted):
+        if isinstance(event, c.Restarted):
             self._stager.reopen(event.task)
             self._stager.restarted(event.task)
         elif isinstance(event, Result):
@@ -327,7 +327,7 @@ class Session:
         self.pending.clear()
         while self.on_finish:
             self.on_finish.pop()()
-        for (node, stream), held in self._chatter.items():
+        for (node, stream), held in self._job_output.items():
             relay(node, stream, held, final=True)
         self._take_stock()
         self._begun.set()

@@ -17,11 +17,11 @@ from jobmesh.protocols.messages.tasks import JobSpec
 _reopening = threading.RLock()
 
 
-class Berth:
+class SessionHandle:
     """When the last executor lets go of it, the work that was accepted is finished and the session ends."""
 
     def __init__(
-        self, source: "Callable[[], Pump] | Berth", preparation: Preparation, spec: JobSpec | None = None
+        self, source: "Callable[[], Pump] | SessionHandle", preparation: Preparation, spec: JobSpec | None = None
     ) -> None:
         """`source` makes a pump, or is the berth whose pump this one shares."""
         self._source, self.preparation = source, preparation
@@ -29,7 +29,7 @@ class Berth:
         self._begin()
 
     def _begin(self) -> None:
-        if isinstance(self._source, Berth):
+        if isinstance(self._source, SessionHandle):
             session = Session(self._source.open().session.pump, self._spec)
         else:
             session = Session(self._source(), self._spec)

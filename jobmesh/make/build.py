@@ -19,7 +19,7 @@ from jobmesh.make.plan import command_digest
 from jobmesh.make.submitter import Options, Submitter, Work
 from jobmesh.make.tidying import Tidier
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.agent_messages import Output
 from jobmesh.protocols.messages.codec import Message
 from jobmesh.protocols.messages.tasks import CANCELLED, EXITED, SKIPPED, Result
@@ -75,7 +75,7 @@ class Build:
             self._failed += 1
             self._say(submitter.refused.pop(0))
 
-    def _follow(self) -> o.Finished | None:
+    def _follow(self) -> c.Finished | None:
         """None after a logout."""
         progress = self._progress
         while not self._interrupts.hung_up:
@@ -83,19 +83,19 @@ class Build:
                 self._events += self._client.next_events(progress.interval if progress else None)
             while self._events:
                 event = self._events.popleft()
-                if isinstance(event, o.Ended):
+                if isinstance(event, c.Ended):
                     self._record(event.results)
                 elif isinstance(event, Output):
                     self._grouper.add(event)
-                elif isinstance(event, o.Restarted):
+                elif isinstance(event, c.Restarted):
                     self._grouper.void(event.task)
                     self._has_restarts = True
                     self._say(f"{shown(self._submitter.sent[event.task - 1].name)} starts again: {event.reason}")
-                elif isinstance(event, o.Notice):
+                elif isinstance(event, c.Notice):
                     self._say(event.text)
-                elif isinstance(event, o.Refused) and not self._interrupts.status:
+                elif isinstance(event, c.Refused) and not self._interrupts.status:
                     raise JobmeshError(event.reason)
-                elif isinstance(event, o.Finished):
+                elif isinstance(event, c.Finished):
                     return event
             self._advance()
             if progress:
@@ -191,7 +191,7 @@ class Build:
         if certain or possible:
             say(remark_on_names(certain, possible))
 
-    def _conclude(self, finished: o.Finished) -> int:
+    def _conclude(self, finished: c.Finished) -> int:
         total, status = len(self._work.plan.targets), self._interrupts.status
         if self._progress:
             self._count(self._progress)

@@ -16,7 +16,7 @@ from jobmesh.cli import say
 from jobmesh.controller.client import embed
 from jobmesh.frontend.tables import duration
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.messages.agent_messages import HOLD_SECONDS, is_undertaken, patience_for
+from jobmesh.protocols.messages.agent_messages import HOLD_SECONDS, has_orphan_reaper, patience_for
 from jobmesh.protocols.net.addresses import home, make_home
 from jobmesh.run.nodes import is_local
 from jobmesh.run.options import Options
@@ -208,7 +208,7 @@ def _wait_for_nodes(path: str, facts: Facts) -> None:
         left = min(death + skew - time.time(), 2 * BEAT_SECONDS) + seconds_after_death
         return time.monotonic() + left
 
-    dialled = [spelling for spelling, reach in facts["nodes"].items() if is_undertaken(reach)]
+    dialled = [spelling for spelling, reach in facts["nodes"].items() if has_orphan_reaper(reach)]
     lease_end = moment(facts["node_timeout"] or patience_for(death - facts["started"]))
     # A task that must not run twice is never suspended, and is killed only when its agent gives up.
     is_held = bool(facts["no_requeue"] and dialled)

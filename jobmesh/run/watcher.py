@@ -8,8 +8,8 @@ from jobmesh.cli import USAGE_STATUS
 from jobmesh.controller.client.client import Client, JobHandle
 from jobmesh.frontend.interrupts import HANG_UP_STATUS, Interrupts
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.messages import client_messages as o
-from jobmesh.protocols.messages.agent_messages import Chatter, Output
+from jobmesh.protocols.messages import client_messages as c
+from jobmesh.protocols.messages.agent_messages import JobOutput, Output
 from jobmesh.protocols.messages.codec import Message
 from jobmesh.protocols.messages.tasks import CANCELLED, STDERR, Result
 from jobmesh.run.feeder import Feeder
@@ -42,7 +42,7 @@ class Watcher:
         self.failed_on: dict[int, str] = {}  # by task, for those that had a node of their own
         self.restarted: dict[int, int] = {}  # the number that the user knows each by
         self.failed_here = 0  # tasks that the controller counts as successes, and whose files could not be kept
-        self.finished: o.Finished | None = None
+        self.finished: c.Finished | None = None
         self._client, self._job = client, job
         self._feeder, self._reporter, self._outlet = feeder, reporter, outlet
         self._retryable: dict[int, _Failure] = {}  # for `jobmesh retry`
@@ -66,7 +66,7 @@ class Watcher:
                 self._outlet.abandon(str(error))
             interrupts.stop(USAGE_STATUS if isinstance(error, JobmeshError) else CLOSED_PIPE_STATUS)
             if self._job.id and not self._client.failure and self.finished is None:
-                next(event for event in self._client.events() if isinstance(event, o.Finished))
+                next(event for event in self._client.events() if isinstance(event, c.Finished))
         finally:
             if self._feeder.stager:
                 self._feeder.stager.close()
@@ -81,11 +81,11 @@ class Watcher:
         if self.bypasses and self.bypasses.pending:
             patience = 0
         events = self._client.next_events(None if patience == math.inf else patience)
-        self.finished = next((event for event in events if type(event) is o.Finished), None)
+        self.finished = next((event for event in events if type(event) is c.Finished), None)
         for event in events:
             if event is self.finished:
                 break  # Any more are of a retry that came too late for this run.
-            if type(event) is not o.Refused:
+            if type(event) is not c.Refused:
                 self._handle(event)
             elif not interrupts.status:  # A cancelled job refuses the tasks that were on their way.
                 raise JobmeshError(event.reason)
@@ -105,19 +105,19 @@ class Watcher:
     def _handle(self, event: Message) -> None:
         if type(event) is Output:
             (self.bypasses or self._reporter).output(event)
-        elif type(event) is o.Ended:
+        elif type(event) is c.Ended:
             for result in event.results:
                 self._ended(result)
-        elif type(event) is o.Started:
+        elif type(event) is c.Started:
             self._feeder.started(event.tasks)
             self._reporter.started(event.tasks)
             if self.meter:
                 self.meter.started(event.node, event.tasks)
             if self.median:
                 self.median.started(event.tasks, time.monotonic())
-        elif type(event) is o.Restarted and event.task in self._retryable:
+        elif type(event) is c.Restarted and event.task in self._retryable:
             self._reopen(event.task, self._retryable.pop(event.task))
-        elif type(event) is o.Restarted:
+        elif type(event) is c.Restarted:
             self.restarted[event.task] = self._feeder.tasks[event.task].seq
             if self.bypasses:
                 self.bypasses.void(event.task)
@@ -126,9 +126,9 @@ class Watcher:
                 self.meter.stopped(event.task)
             if self.median:
                 self.median.ended(event.task, None)
-        elif type(event) is Chatter:
+        elif type(event) is JobOutput:
             self._outlet.write(STDERR, event.data)
-        elif type(event) is o.Notice:
+        elif type(event) is c.Notice:
             self._outlet.say(event.text)
 
     def _ended(self, result: Result) -> None:

@@ -19,8 +19,8 @@ STANDING_HOLD_SECONDS = 24 * 3600.0  # the same for a standing one
 MOST_PATIENCE_SECONDS = 300.0
 
 
-def is_undertaken(reach: str) -> bool:
-    """Whether an embedded controller's undertaker can dial such a node, to say that the controller has died."""
+def has_orphan_reaper(reach: str) -> bool:
+    """Whether an embedded controller's orphan reaper can dial such a node, to say that the controller has died."""
     return reach in ("agent", "ssh")
 
 
@@ -228,7 +228,7 @@ class Consumed(NamedTuple):
 
 
 @message(26)
-class Chatter(NamedTuple):
+class JobOutput(NamedTuple):
     """Output of a job's worker or set-up that belongs to no task."""
 
     job: int

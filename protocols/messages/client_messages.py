@@ -141,7 +141,7 @@ class Notice(NamedTuple):
     text: str
 
 
-# A job's events, besides `messages.Output`, `Chatter` and `Consumed`.
+# A job's events, besides `messages.Output`, `JobOutput` and `Consumed`.
 
 
 @message(70)

@@ -92,9 +92,9 @@ def test_an_ssh_agent_outlives_its_cache(sshd, tmp_path):
     sshd.host(XDG_CACHE_HOME=cache)
     jobmesh("up", "-S", "1/host1")
     attached = ["run", "--controller", "home"]
-    nursery = jobmesh(*attached, f"rm -r {cache}; cut -d' ' -f4 /proc/$PPID/stat; :", ":::", "x").stdout
-    kill(int(nursery))
-    wait_until(lambda: not is_alive(int(nursery)))
+    fork_server = jobmesh(*attached, f"rm -r {cache}; cut -d' ' -f4 /proc/$PPID/stat; :", ":::", "x").stdout
+    kill(int(fork_server))
+    wait_until(lambda: not is_alive(int(fork_server)))
     Path("words").write_text("staged\n")
     assert jobmesh(*attached, "--transfer", "--cleanup", "cat", ":::", "words").stdout == "staged\n"
     script = recipes.recipe_script(

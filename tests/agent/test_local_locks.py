@@ -126,13 +126,13 @@ def test_builds_that_start_together_on_two_hosts_make_each_target_once(mounts):
     # Both are in the middle of planning for a while.
     mariofile(
         "IMPORT_MODULES = time\nDEFAULT: ${range(10)}\n[n]\n\\d+:\n"
-        "    echo ${time.sleep(0.1) or TARGET} | tee -a ../ledger > ${TARGET}\n",
+        "    echo ${time.sleep(0.1) or TARGET} | tee -a ../recorder > ${TARGET}\n",
         "disk/mario.ini",
     )
     for build in [start_jobmesh("make", cwd=mount) for mount in mounts]:
         errors = build.communicate()[1]
         assert build.returncode == 0, errors
-    assert sorted(map(int, lines("ledger"))) == list(range(10))
+    assert sorted(map(int, lines("recorder"))) == list(range(10))
     assert sorted(path.name for path in Path("disk/.jobmesh").iterdir()) == [".gitignore", "builds", "lock", "records"]
 
 

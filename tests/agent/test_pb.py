@@ -193,22 +193,24 @@ async def test_a_full_disk_fails_the_process(mesh, connect):
 async def test_slots_are_shared_with_controllers(mesh, connect):
     agent = mesh.agent(slots=1)
     root = await connect(agent)
-    holder = await shell(root, "echo first >> ledger; read x; echo first-ends >> ledger")
-    await until(lambda: lines("ledger"))
-    never = await shell(root, "echo never >> ledger")
+    holder = await shell(root, "echo first >> recorder; read x; echo first-ends >> recorder")
+    await until(lambda: lines("recorder"))
+    never = await shell(root, "echo never >> recorder")
     cluster = Cluster(agent.url)
-    second = cluster.spawn("echo second >> ledger; while [ ! -e go ]; do sleep 0.02; done; echo second-ends >> ledger")
+    second = cluster.spawn(
+        "echo second >> recorder; while [ ! -e go ]; do sleep 0.02; done; echo second-ends >> recorder"
+    )
     await threads.deferToThread(cluster.nodes)
     assert (await root.callRemote("info"))["free"] == 0
     await never.callRemote("kill")
     assert await never.callRemote("wait") == -9
     await holder.callRemote("close_stdin")
     await until(second.running)
-    third = await shell(root, "echo third >> ledger")
+    third = await shell(root, "echo third >> recorder")
     Path("go").touch()
     assert await third.callRemote("wait") == 0
     await threads.deferToThread(cluster.shutdown)
-    assert lines("ledger") == ["first", "first-ends", "second", "second-ends", "third"]
+    assert lines("recorder") == ["first", "first-ends", "second", "second-ends", "third"]
 
 
 async def test_only_a_client_that_goes_or_falls_silent_loses_its_processes(mesh, connect, home):

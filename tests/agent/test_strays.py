@@ -37,7 +37,7 @@ def parent(pid):
     return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
 
 
-def keeper_nursery_and_agent():
+def keeper_fork_server_and_agent():
     keeper = int(wait_until(lambda: lines("parent"))[0])
     while Path(f"/proc/{keeper}/comm").read_text() != "jobmesh-keeper\n":
         keeper = parent(keeper)
@@ -62,7 +62,7 @@ def test_an_agent_that_survives_ends_the_task_before_it_reports_it(kind):
         wait_until(Path("beside").exists)
         task = cluster.spawn(elusive()) if kind == "command" else cluster.submit(os.system, elusive())
         pids = first_attempt()
-        kill_together(*keeper_nursery_and_agent()[:2])
+        kill_together(*keeper_fork_server_and_agent()[:2])
         reason = task.result(30).reason if kind == "command" else str(task.exception(30))
         left = list(filter(is_alive, pids))
         Path("go").touch()
@@ -73,7 +73,7 @@ def test_an_agent_that_survives_ends_the_task_before_it_reports_it(kind):
 def test_the_next_run_ends_what_a_killed_one_left():
     run = start_jobmesh("run", ":::", elusive())
     first_attempt()
-    kill_together(run.pid, *keeper_nursery_and_agent())
+    kill_together(run.pid, *keeper_fork_server_and_agent())
     run.communicate()
     assert jobmesh("run", ":::", elusive()).stdout == "second\n"
     assert not os.path.exists("went-on")
@@ -87,7 +87,7 @@ def test_the_next_agent_ends_the_task_and_that_is_proof_of_its_death(mesh, reque
         process = cluster.spawn(elusive())
         first_attempt()
         port = first and first.port
-        kill_together(*keeper_nursery_and_agent())
+        kill_together(*keeper_fork_server_and_agent())
         if first:
             mesh.agent("a", port=port)
         try:
@@ -100,7 +100,7 @@ def test_up_ends_the_task_that_a_killed_controller_and_agent_left(mesh):
     controller = mesh.controller("-S", ":", "--node-timeout", "200")
     job = detach(":::", elusive())
     first_attempt()
-    kill_together(controller.pid, *keeper_nursery_and_agent())
+    kill_together(controller.pid, *keeper_fork_server_and_agent())
     jobmesh("up")
     jobmesh("wait", job, timeout=30)
     assert jobmesh("logs", job).stdout == "second\n"
@@ -115,7 +115,7 @@ def test_nothing_moves_while_the_login_that_will_end_the_task_is_under_way(sshd)
         first_attempt()
         cluster.add_nodes([":"])
         wait_until(lambda: [node.state for node in cluster.nodes()] == ["up", "up"])
-        kill_together(*keeper_nursery_and_agent())
+        kill_together(*keeper_fork_server_and_agent())
         assert process.result(60).stdout == b"second\n" and os.path.exists("slept")
 
 
@@ -145,7 +145,7 @@ def test_the_next_agent_removes_the_files_of_a_killed_one_and_no_others(mesh):
     jobmesh("up", "-S", f"1/:,{mesh.agent('a', slots=1).url}")
     submit("-w", "a", "--wrap", "echo $0 > neighbour; until test -e go; do sleep 0.05; done")
     submit("-w", "local", "--wrap", "echo $0 > script; echo $PPID > parent; sleep 600")
-    ours = keeper_nursery_and_agent()
+    ours = keeper_fork_server_and_agent()
     wait_until(lambda: lines("neighbour"))
     kill_together(*ours)
     submit("-W", "-w", "local", "--wrap", "true")
@@ -156,7 +156,7 @@ def test_the_next_agent_removes_the_files_of_a_killed_one_and_no_others(mesh):
 def test_what_a_finished_task_left_in_the_background_is_spared():
     with Cluster(slots=1) as cluster:
         background = int(cluster.spawn("sleep 600 & echo $!; echo $PPID > parent").result().stdout)
-        kill_together(*keeper_nursery_and_agent()[:2])
+        kill_together(*keeper_fork_server_and_agent()[:2])
     try:
         jobmesh("run", "true", ":::", "x")
         assert is_alive(background)
@@ -178,7 +178,7 @@ def test_an_agent_that_is_started_from_a_stray_does_not_kill_it(container):
     Path("task").write_text(
         """
         above() { cut -d' ' -f4 /proc/$1/stat; }
-        keeper=$PPID; nursery=$(above $keeper); agent=$(above $nursery); ours="$keeper $nursery $agent $(above $agent)"
+        keeper=$PPID; forker=$(above $keeper); agent=$(above $forker); ours="$keeper $forker $agent $(above $agent)"
         kill -STOP $ours; kill -KILL $ours
         jobmesh run echo ::: inner > out 2>&1
         touch done

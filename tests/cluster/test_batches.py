@@ -16,9 +16,9 @@ def make_work():
     def work(number, action=""):
         if number is None:
             return None
-        ledger = os.open("ledger", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
-        os.write(ledger, b"%d\n" % number)
-        os.close(ledger)
+        recorder = os.open("recorder", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+        os.write(recorder, b"%d\n" % number)
+        os.close(recorder)
         if action == "crash":
             os._exit(1)
         if action == "block" and os.environ["JOBMESH_NODE"] != "spare":
@@ -48,7 +48,7 @@ def in_batches(executor, count, actions, before=lambda: None):
         (route,) = submitter.heads.current(work, {}).routes.values()
         return route.pace < 0.00005 and submitter.slots()
 
-    submitter = executor._berth.submitter
+    submitter = executor._handle.submitter
     wait_until(is_quick)
     before()
     with submitter.session.lock, mock.patch.object(batches, "BACKLOG", 0):  # The lock holds the batch open.
@@ -58,7 +58,7 @@ def in_batches(executor, count, actions, before=lambda: None):
 
 
 def ran():
-    return sorted(map(int, lines("ledger")))
+    return sorted(map(int, lines("recorder")))
 
 
 def test_only_a_backlog_of_quick_calls_is_batched(cluster):

@@ -33,10 +33,10 @@ def bytes_read(pid):
 def stuck_in_c():
     """Holds the GIL, so no handler of Python's can run."""
 
-    def stuck(ledger):
+    def stuck(recorder):
         child = subprocess.Popen(["sleep", "600"], start_new_session=True).pid
         signal.signal(signal.SIGTERM, lambda *_: None)
-        with open(ledger, "a") as file:
+        with open(recorder, "a") as file:
             print(os.getpid(), child, file=file)
         while True:
             sum(range(2**62))
@@ -46,8 +46,8 @@ def stuck_in_c():
 
 def test_kill_stops_c_code_before_the_slot_is_used_again():
     with Cluster(slots=1) as cluster:
-        stuck = cluster.submit(stuck_in_c(), "ledger")
-        pids = wait_until(lambda: lines("ledger"))[0].split()
+        stuck = cluster.submit(stuck_in_c(), "recorder")
+        pids = wait_until(lambda: lines("recorder"))[0].split()
         after = cluster.submit(lambda: [pid for pid in pids if os.path.exists(f"/proc/{pid}")])
         assert not stuck.cancel()
         stuck.kill()
@@ -60,14 +60,14 @@ def test_a_timeout_stops_c_code_and_does_not_count_the_initializer():
         limited = cluster.options(timeout=1)
         assert limited.submit(abs, -1).result() == 1
         with pytest.raises(CallTimedOut, match="time limit of 1 s") as caught:
-            limited.submit(stuck_in_c(), "ledger").result()
+            limited.submit(stuck_in_c(), "recorder").result()
         assert isinstance(caught.value, TimeoutError)
-        assert not any(map(is_alive, lines("ledger")[0].split()))
+        assert not any(map(is_alive, lines("recorder")[0].split()))
 
 
 def test_kills_and_crashes_among_queued_calls_touch_no_other(cluster):
     def call(number):
-        with open("ledger", "a") as file:
+        with open("recorder", "a") as file:
             print(number, file=file)
         if number % 500 == 250:
             os._exit(0)
@@ -75,11 +75,11 @@ def test_kills_and_crashes_among_queued_calls_touch_no_other(cluster):
         return number
 
     calls = [cluster.submit(call, number) for number in range(2000)]
-    wait_until(lambda: "1000" in lines("ledger"))
+    wait_until(lambda: "1000" in lines("recorder"))
     calls[1000].kill()
     assert [number for number, call in enumerate(calls) if call.exception()] == [250, 750, 1000, 1250, 1750]
     assert all(call.exception() or call.result() == number for number, call in enumerate(calls))
-    assert sorted(map(int, lines("ledger"))) == list(range(2000))
+    assert sorted(map(int, lines("recorder"))) == list(range(2000))
 
 
 def test_cancel_succeeds_only_for_what_never_runs(cluster):
@@ -420,7 +420,7 @@ def test_directory_and_variables(mesh, tmp_path):
 
 
 def test_set_up_runs_once_per_node_and_leaves_its_environment(mesh, capsys, tmp_path):
-    setup = "echo $JOBMESH_NODE >> ledger; export MODEL='a\n'$JOBMESH_NODE; unset HOME; greet() { echo hi; }; "
+    setup = "echo $JOBMESH_NODE >> recorder; export MODEL='a\n'$JOBMESH_NODE; unset HOME; greet() { echo hi; }; "
     urls = [agent.url for agent in (mesh.agent("a"), mesh.agent("b"))]
     with Cluster(urls, setup=setup + "export -f greet; echo loaded; exit") as cluster:
         found = cluster.on_each_node(lambda name: (os.environ[name], os.getenv("HOME")), "MODEL")
@@ -430,7 +430,7 @@ def test_set_up_runs_once_per_node_and_leaves_its_environment(mesh, capsys, tmp_
         )
         with cluster.group("second") as group:
             assert group.options(cpus=2, node="b").submit(os.getenv, "MODEL").result() == "a\nb"
-    assert sorted(lines("ledger")) == ["a", "b"]
+    assert sorted(lines("recorder")) == ["a", "b"]
     assert sorted(capsys.readouterr().out.splitlines()) == ["[a] loaded", "[b] loaded"]
 
 
@@ -463,15 +463,15 @@ def test_a_set_up_may_activate_a_virtualenv(tmp_path):
 
 def test_a_held_gil_at_either_end_is_not_taken_for_death(mesh):
     def hold():
-        with open("ledger", "a") as file:
+        with open("recorder", "a") as file:
             print("ran", file=file)
         return ctypes.PyDLL(None).sleep(7)
 
     with Cluster([mesh.agent("a").url, mesh.agent("b").url], node_timeout=3) as cluster:
         call = cluster.submit(hold)
-        wait_until(lambda: lines("ledger"))
+        wait_until(lambda: lines("recorder"))
         ctypes.PyDLL(None).sleep(4)
-        assert call.result() == 0 and lines("ledger") == ["ran"]
+        assert call.result() == 0 and lines("recorder") == ["ran"]
 
 
 def test_a_cluster_that_takes_no_task_leaves_no_job(mesh):

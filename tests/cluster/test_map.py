@@ -19,7 +19,7 @@ def cluster():
 
 def noting(then):
     def call(number):
-        with open("ledger", "a") as file:
+        with open("recorder", "a") as file:
             print(number, file=file)
         return then(number)
 
@@ -74,7 +74,7 @@ def test_quick_calls_travel_together(cluster):
 def test_a_crash_fails_its_own_item_and_nothing_runs_twice(cluster, chunksize):
     results = cluster.map(noting(lambda n: os.abort() if n == 2500 else n), range(4000), chunksize=chunksize)
     cluster.shutdown()
-    assert sorted(map(int, lines("ledger"))) == list(range(4000))
+    assert sorted(map(int, lines("recorder"))) == list(range(4000))
     assert list(itertools.islice(results, 2500)) == list(range(2500))
     with pytest.raises(CallCrashed, match="SIGABRT"):
         next(results)
@@ -92,10 +92,10 @@ def test_one_slow_item_holds_up_none_of_its_chunk(cluster):
     wait = blocked_until("go")
     results = cluster.map(noting(lambda n: wait() if n == 3000 else n), range(6000))
     assert list(itertools.islice(results, 3000)) == list(range(3000))
-    wait_until(lambda: len(lines("ledger")) == 6000)
+    wait_until(lambda: len(lines("recorder")) == 6000)
     open("go", "w").close()
     assert list(results) == [None, *range(3001, 6000)]
-    assert len(lines("ledger")) == 6000
+    assert len(lines("recorder")) == 6000
 
 
 def test_a_lost_node_costs_no_result(mesh):
@@ -125,13 +125,13 @@ def test_buffersize_bounds_what_is_read_of_an_endless_input(cluster, chunksize):
     assert next(counter) == 10 + 4 * (chunksize or 1)
     del results
     cluster.shutdown()
-    assert len(lines("ledger")) <= 22
+    assert len(lines("recorder")) <= 22
 
 
 def test_items_start_while_the_input_is_still_being_read(cluster):
     def slowly():
         yield 1
-        wait_until(lambda: lines("ledger"))
+        wait_until(lambda: lines("recorder"))
         yield 2
 
     assert list(cluster.map(noting(abs), slowly())) == [1, 2]
@@ -143,7 +143,7 @@ def test_an_exception_or_a_timeout_cancels_the_rest(cluster):
     with pytest.raises(futures.TimeoutError):
         list(cluster.map(noting(lambda n: time.sleep(0.5)), range(5000), timeout=0.1))
     cluster.shutdown()
-    assert len(lines("ledger")) < 1000
+    assert len(lines("recorder")) < 1000
 
 
 def test_cancel_futures_ends_a_map(cluster):

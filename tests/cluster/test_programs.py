@@ -271,7 +271,7 @@ def test_ctrl_c_ends_the_program_and_its_calls(last_line):
         import os, signal, time, jobmesh
         signal.signal(signal.SIGINT, signal.default_int_handler)
         def work(number):
-            print(os.getpid(), file=open("ledger", "a"), flush=True)
+            print(os.getpid(), file=open("recorder", "a"), flush=True)
             time.sleep(600)
         cluster = jobmesh.Cluster(2)
         results = cluster.map(work, range(100))
@@ -279,10 +279,10 @@ def test_ctrl_c_ends_the_program_and_its_calls(last_line):
         """,
     )
     process = subprocess.Popen([sys.executable, "program.py"], stderr=subprocess.DEVNULL, start_new_session=True)
-    wait_until(lambda: len(lines("ledger")) == 2)
+    wait_until(lambda: len(lines("recorder")) == 2)
     os.killpg(process.pid, signal.SIGINT)
     process.wait(30)
-    assert len(lines("ledger")) == 2 and not any(map(is_alive, lines("ledger")))
+    assert len(lines("recorder")) == 2 and not any(map(is_alive, lines("recorder")))
 
 
 def test_across_fork():

@@ -52,7 +52,7 @@ def test_a_map_is_counted_by_its_items(controller, chunksize):
 
 def test_the_items_that_a_failed_map_never_ran_count_as_cancelled(controller, mesh):
     def invert(number):
-        with open("ledger", "a") as file:
+        with open("recorder", "a") as file:
             file.write("x")
         time.sleep(0.002)
         return 1 / (number - 30)
@@ -61,13 +61,13 @@ def test_the_items_that_a_failed_map_never_ran_count_as_cancelled(controller, me
         with pytest.raises(ZeroDivisionError):
             list(cluster.map(invert, range(20_000)))
         wait_until(lambda: sum(counts()[2:]) == 20_000)
-        ran = os.path.getsize("ledger")
+        ran = os.path.getsize("recorder")
         assert counts()[1:] == (20_000, ran - 1, 1, 20_000 - ran) and ran < 20_000
     expected = "failed", 20_000, ran - 1, 1, 20_000 - ran
     assert counts() == expected
     jobmesh("retry", "1", status=None)
     jobmesh("wait", "1", status=1)
-    assert counts() == expected and os.path.getsize("ledger") <= ran + 1
+    assert counts() == expected and os.path.getsize("recorder") <= ran + 1
 
 
 def test_a_chunk_is_not_retried_into_a_success(controller):
@@ -113,7 +113,7 @@ def test_what_the_controller_refuses_is_an_error(controller):
     with embed.connect("home") as client, pytest.raises(JobmeshError, match="refused a message"):
         client.open(JobSpec(name=7)).wait_until_stored()
     with Cluster.connect() as cluster:
-        cluster._berth.submitter.session._spec = JobSpec(name=7)
+        cluster._handle.submitter.session._spec = JobSpec(name=7)
         with pytest.raises(JobmeshError, match="refused a message"):
             cluster.submit(abs, -1).result()
 

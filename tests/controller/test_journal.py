@@ -20,7 +20,7 @@ from jobmesh.controller.storage.database import Database
 from jobmesh.controller.storage.journal import START_NEWS_SECONDS, Journal
 from jobmesh.frontend.staging import Stager
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.tasks import Command, JobSpec, Profile
 from tests.support.daemons import ask, detach
 from tests.support.namespaces import as_root
@@ -139,7 +139,7 @@ def test_a_large_stored_input_that_is_damaged_fails_its_task(mesh, home, tmp_pat
 def test_a_blob_is_resumed_at_any_byte(parts):
     blobs, whole = BlobFiles("{}.{}".format), b""
     for part in parts:
-        blobs.write(1, step := o.Put(2, len(whole), part))
+        blobs.write(1, step := c.Put(2, len(whole), part))
         blobs.note(1, fingerprinted(step))
         whole += part
     for offset in range(len(whole) + 1):
@@ -306,11 +306,11 @@ def test_a_start_shares_the_next_commit_or_soon_gets_its_own(home):
         assert journal.feed(1).committed == journal.feed(1).end
         return int((home / "journal.tally").read_text())
 
-    for event in (o.Started(1, "a", [1]), o.Ended(1, [])):
+    for event in (c.Started(1, "a", [1]), c.Ended(1, [])):
         journal.publish(job, event)
         journal.commit()
     assert commits() == 1
-    journal.publish(job, o.Started(1, "a", [2]))
+    journal.publish(job, c.Started(1, "a", [2]))
     journal.commit()
     clock.advance(START_NEWS_SECONDS)
     assert commits() == 2

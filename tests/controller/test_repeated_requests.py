@@ -1,7 +1,7 @@
 """Orders to a standing controller that repeat or undo earlier ones."""
 
 from jobmesh.controller.client import embed
-from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.tasks import Command, JobSpec, Profile
 from tests.controller.test_standing import states
 from tests.support.daemons import ask, detach
@@ -42,10 +42,10 @@ def test_many_retries_at_once_give_each_round_one_result():
         job.seal()
         story = []
         for event in client.events():
-            if isinstance(event, o.Finished):
+            if isinstance(event, c.Finished):
                 break
-            if isinstance(event, o.Restarted):
+            if isinstance(event, c.Restarted):
                 story.append("again")
-            elif isinstance(event, o.Ended):
+            elif isinstance(event, c.Ended):
                 story += [result.outcome for result in event.results if result.task == 1]
     assert len(story) > 1 and story == ["skipped", *["again", "skipped"] * (len(story) // 2)]

@@ -14,7 +14,7 @@ from tests.support.daemons import ask
 from tests.support.processes import jobmesh, lines, wait_until
 
 
-def ledger(name, amount=1):
+def recorder(name, amount=1):
     """Notes how much of something the task takes, and gives back."""
     return f"echo {amount} >> {name}; sleep 0.2; echo -{amount} >> {name}"
 
@@ -32,8 +32,8 @@ def together(*jobs):
 def test_cpus_and_memory_are_never_overbooked():
     jobmesh("up", "-S", "4/:")
     third = ask("nodes")[0]["memory"] // 3 >> 20
-    together(*(submit("-H", "-a", "1-4", f"-c{n}", "--wrap", ledger("cpus", n)) for n in (1, 3)))
-    submit("-W", "-a", "1-6", f"--mem={third + 10}", "--wrap", ledger("memory"))
+    together(*(submit("-H", "-a", "1-4", f"-c{n}", "--wrap", recorder("cpus", n)) for n in (1, 3)))
+    submit("-W", "-a", "1-6", f"--mem={third + 10}", "--wrap", recorder("memory"))
     assert (most_at_once("cpus"), most_at_once("memory")) == (4, 2)
 
 
@@ -68,8 +68,8 @@ def test_counters_of_a_node_and_of_the_mesh(mesh, monkeypatch):
     a, b = mesh.agent("a", "--resource", "tape=2", slots=4), mesh.agent("b", slots=4)
     jobmesh("up", "-S", f"{a.url},{b.url}")
     monkeypatch.setenv("JOBMESH_LICENSES", "solver:3")
-    submit("-W", "-a", "1-6", "--gres", "tape:1", "-o", "on-%N", "--wrap", ledger("tape"))
-    together(*(submit("-H", "-a", "1-4", "-w", node, "-L", "solver", "--wrap", ledger("solver")) for node in "ab"))
+    submit("-W", "-a", "1-6", "--gres", "tape:1", "-o", "on-%N", "--wrap", recorder("tape"))
+    together(*(submit("-H", "-a", "1-4", "-w", node, "-L", "solver", "--wrap", recorder("solver")) for node in "ab"))
     assert (most_at_once("tape"), most_at_once("solver")) == (2, 3) and not os.path.exists("on-b")
     assert "there are 3 in all" in jobmesh("submit", "-L", "solver:4", "--wrap", "true", status=255).stderr
 

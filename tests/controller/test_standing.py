@@ -105,8 +105,8 @@ def test_a_submission_that_is_sent_twice_is_stored_once(mesh, proxy):
     link.cut_after = lambda: next(sizes)
     with Cluster.connect(f"127.0.0.1:{link.port}") as cluster:
         for number in range(100):
-            assert cluster.spawn(f"echo {number} | tee -a ledger").result().stdout == b"%d\n" % number
-    assert lines("ledger") == list(map(str, range(100))) and link.connections > 5
+            assert cluster.spawn(f"echo {number} | tee -a recorder").result().stdout == b"%d\n" % number
+    assert lines("recorder") == list(map(str, range(100))) and link.connections > 5
     assert [job["total"] for job in ask("jobs")] == [100]
 
 

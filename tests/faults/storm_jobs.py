@@ -9,10 +9,10 @@ from pathlib import Path
 
 from tests.support.processes import BIN
 
-# Every line is one atomic append, so the ledger's order is the order in which attempts ran.
+# Every line is one atomic append, so the recorder's order is the order in which attempts ran.
 BEAT = """#!/bin/bash
 for ((beat = 0; beat < $2; beat++)); do
-    echo "$1 ${JOBMESH_ATTEMPT:--} $$" >> "${0%/*}/ledger"
+    echo "$1 ${JOBMESH_ATTEMPT:--} $$" >> "${0%/*}/recorder"
     read -t 0.1 <> "${0%/*}/silence"
 done
 true
@@ -58,7 +58,7 @@ class GivenUp(Exception):
 
 
 class Jobs:
-    """Each method runs a job in a folder of its own, and returns the names that its tasks have in the ledger."""
+    """Each method runs a job in a folder of its own, and returns the names that its tasks have in the recorder."""
 
     def __init__(self, folder, prefix, address, size):
         self._folder, self._prefix, self._address, self._size = folder, prefix, address, size

@@ -125,7 +125,7 @@ def test_a_no_requeue_task_ends_as_lost_with_its_node(mesh):
 
 
 @pytest.mark.parametrize("reach", ["agent", "ssh"])
-def test_a_killed_runs_no_requeue_tasks_are_ended_by_its_undertaker(mesh, request, reach):
+def test_a_killed_runs_no_requeue_tasks_are_ended_by_its_orphan_reaper(mesh, request, reach):
     node = mesh.agent("a").url if reach == "agent" else request.getfixturevalue("sshd").host() and "host1"
     run = start_jobmesh("run", "--no-requeue", "--wd", os.getcwd(), "-S", node, f"{ANNOUNCE}; sleep", ":::", "600")
     ((_, pid),) = started(1)
@@ -151,8 +151,8 @@ def test_cuts_and_a_controller_restart_start_nothing_twice(mesh, proxy):
     controller = mesh.controller(*arguments)
     blocker = detach(f"{ANNOUNCE}; sleep", ":::", "600")
     ((node, pid),) = started(1)
-    job = detach("echo {} >> ledger; sleep 0.02; echo {}", ":::", *map(str, range(200)))
-    wait_until(lambda: len(lines("ledger")) > 60, 60)
+    job = detach("echo {} >> recorder; sleep 0.02; echo {}", ":::", *map(str, range(200)))
+    wait_until(lambda: len(lines("recorder")) > 60, 60)
     controller.kill()
     away = links["ab".index(node)]
     away.cut(refuse=True)
@@ -163,7 +163,7 @@ def test_cuts_and_a_controller_restart_start_nothing_twice(mesh, proxy):
     jobmesh("wait", job)
     jobmesh("wait", blocker, status=1)
     assert not is_alive(pid)
-    assert sorted(map(int, lines("ledger"))) == list(range(200))
+    assert sorted(map(int, lines("recorder"))) == list(range(200))
     assert jobmesh("logs", job).stdout.split() == list(map(str, range(200)))
     assert [(node["busy"], node["parked"]) for node in ask("nodes")] == [(0, 0), (0, 0)]
     assert sum(link.connections for link in links) > 10

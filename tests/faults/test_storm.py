@@ -90,22 +90,22 @@ class Storm:
                 mend()
 
     def rage(self, is_spoilt):
-        """Paced by the ledger, so that every fault meets running tasks."""
-        with open("ledger") as ledger:
+        """Paced by the recorder, so that every fault meets running tasks."""
+        with open("recorder") as recorder:
             beats = 0
             while (self.struck.total() < FAULTS and not is_spoilt()) or self.repairs:
                 self.repair()
-                beats += len(ledger.readlines())
+                beats += len(recorder.readlines())
                 if beats >= 60 and self.struck.total() < FAULTS and not is_spoilt():
                     self.strike()
                     beats = 0
                 time.sleep(0.02)
 
 
-def check_ledger(names, given_up):
+def check_recorder(names, given_up):
     """Returns the attempts of each task, with their processes."""
     attempts = defaultdict(list)
-    for name, number, pid in map(str.split, lines("ledger")):
+    for name, number, pid in map(str.split, lines("recorder")):
         earlier = attempts[name]
         if earlier and earlier[-1] == (number, pid):
             continue
@@ -119,7 +119,7 @@ def check_ledger(names, given_up):
 @pytest.mark.timeout(300 if FORM == "short" else 7200)
 @as_root
 def test_no_task_is_lost_repeated_or_overlapped(network, mesh, tmp_path):
-    (tmp_path / "ledger").touch()
+    (tmp_path / "recorder").touch()
     os.mkfifo("silence")
     storm = Storm(mesh, network, seed=int(os.environ.get("JOBMESH_CHAOS_SEED", "1")))
     jobs = Jobs(tmp_path, network.inside(HUB), f"127.0.0.1:{PORT}", JOB_SIZE)
@@ -140,7 +140,7 @@ def test_no_task_is_lost_repeated_or_overlapped(network, mesh, tmp_path):
             calm.set()
         names = set().union(*(user.result() for user in users))
 
-    attempts = check_ledger(names, jobs.given_up)
+    attempts = check_recorder(names, jobs.given_up)
     pids = [int(pid) for earlier in attempts for _, pid in earlier]
     assert len(pids) > len(attempts), "no task was hit"
     with embed.connect("home") as client:

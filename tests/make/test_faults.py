@@ -268,11 +268,11 @@ def test_how_many_run_at_once(variables, arguments, most):
         [task]
         {variables}
         \\d:
-            echo 1 >> ledger; until [ $(wc -l < ledger) -ge {most} ]; do sleep 0.01; done
-            sleep 0.05; echo -1 >> ledger; touch ${{TARGET}}
+            echo 1 >> recorder; until [ $(wc -l < recorder) -ge {most} ]; do sleep 0.01; done
+            sleep 0.05; echo -1 >> recorder; touch ${{TARGET}}
     """)
     make(*arguments)
-    changes = list(map(int, lines("ledger")))
+    changes = list(map(int, lines("recorder")))
     assert max(sum(changes[:end]) for end in range(len(changes))) == most
 
 
@@ -351,10 +351,10 @@ def test_a_second_build_waits_only_for_targets_that_it_shares(halves):
 
 
 def test_builds_that_start_together_make_each_target_once():
-    mariofile("DEFAULT: ${range(30)}\n[n]\n\\d+:\n    echo ${TARGET} | tee -a ledger > ${TARGET}\n")
+    mariofile("DEFAULT: ${range(30)}\n[n]\n\\d+:\n    echo ${TARGET} | tee -a recorder > ${TARGET}\n")
     for build in [start_jobmesh("make") for _ in range(4)]:
         ended(build, 0)
-    assert sorted(map(int, lines("ledger"))) == list(range(30))
+    assert sorted(map(int, lines("recorder"))) == list(range(30))
 
 
 def test_a_command_may_run_a_build_of_its_own():

@@ -153,7 +153,9 @@ class Campaign:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m tests.mutation", description=__doc__)
-    parser.add_argument("pattern", nargs="?", default="", help="only mutants with this in their name, such as Roster")
+    parser.add_argument(
+        "pattern", nargs="?", default="", help="only mutants with this in their name, such as NodeRegistry"
+    )
     parser.add_argument("--seeds", type=int, default=400, help="how many seeds to choose from")
     parser.add_argument("--tries", type=int, default=20, help="how many of them a mutant meets")
     parser.add_argument("--survivors", action="store_true", help="leave out those that were caught the last time")

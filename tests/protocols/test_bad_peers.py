@@ -13,7 +13,7 @@ from twisted.internet.defer import Deferred
 
 from jobmesh import Cluster
 from jobmesh.protocols.messages import agent_messages as m
-from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.codec import pack, to_row, unpack
 from jobmesh.protocols.messages.tasks import EXITED, Command, Condition, JobSpec, Profile
 from jobmesh.protocols.net import credentials, tls
@@ -165,16 +165,16 @@ def restarts_whole(mesh, controller):
 
 async def test_a_client_that_dials_again_hears_its_jobs_id_before_its_feed(mesh, home):
     port = mesh.listening_controller("-S", "2/:")
-    steps = [o.Open(JobSpec("x")), o.Define(0, profile()), o.Add([(1, 0, Command(b"true").pack(), (), ())]), o.Seal()]
-    submits = [o.Submit("t", at, to_row(step)) for at, step in enumerate(steps)]
+    steps = [c.Open(JobSpec("x")), c.Define(0, profile()), c.Add([(1, 0, Command(b"true").pack(), (), ())]), c.Seal()]
+    submits = [c.Submit("t", at, to_row(step)) for at, step in enumerate(steps)]
     first = Peer(home, port, "client", None)
-    job = (await first.say(rows(*submits), o.Accepted)).job
+    job = (await first.say(rows(*submits), c.Accepted)).job
     await first.leave()
     jobmesh("wait", str(job))
     again = Peer(home, port, "client", None)
-    await again.say(rows(o.Follow("t", 0)), o.Feed)
+    await again.say(rows(c.Follow("t", 0)), c.Feed)
     await again.leave()
-    assert again.heard[0] == o.Accepted("t", job, len(steps))
+    assert again.heard[0] == c.Accepted("t", job, len(steps))
 
 
 @pytest.mark.timeout(240 + CONVERSATIONS)
@@ -185,18 +185,18 @@ async def test_a_controller_outlives_bad_steps_and_questions(mesh, home):
         peer, token = Peer(home, port, "client", None), f"t{number}"
         conditions = (Condition("ended", 1, 1),) * (number % 2)
         steps = [
-            o.Open(JobSpec("x", limit=2, conditions=conditions, hold_after=("ended", 9))),
-            o.Define(0, profile(counters=(("c", 1, 2),))),
-            o.Put(1, 0, b"data"),
-            o.Add([(1, 0, command, (1,), ()), (2, 0, command, (), (1,))]),
-            o.AddArray([(3, 5, 1)], 0, command),
-            o.Seal(),
+            c.Open(JobSpec("x", limit=2, conditions=conditions, hold_after=("ended", 9))),
+            c.Define(0, profile(counters=(("c", 1, 2),))),
+            c.Put(1, 0, b"data"),
+            c.Add([(1, 0, command, (1,), ()), (2, 0, command, (), (1,))]),
+            c.AddArray([(3, 5, 1)], 0, command),
+            c.Seal(),
         ]
-        said = rows(*(o.Submit(token, at, to_row(step)) for at, step in enumerate(steps)), o.Follow(token, 0))
-        said = spoiled(said + rows(m.Input(1, 1, 0, b"in"), o.Ask(1, "cancel", {"job": token, "tasks": [4]})), chance)
+        said = rows(*(c.Submit(token, at, to_row(step)) for at, step in enumerate(steps)), c.Follow(token, 0))
+        said = spoiled(said + rows(m.Input(1, 1, 0, b"in"), c.Ask(1, "cancel", {"job": token, "tasks": [4]})), chance)
         print(number, str(said)[:2000])
-        await peer.say([*said, *rows(o.Ask(2, "jobs", {"finished": 1}))], o.Answer)
-        refusals += await peer.leave() or any(type(message) is o.Refused for message in peer.heard)
+        await peer.say([*said, *rows(c.Ask(2, "jobs", {"finished": 1}))], c.Answer)
+        refusals += await peer.leave() or any(type(message) is c.Refused for message in peer.heard)
         assert "Traceback" not in controller.log, controller.log[controller.log.index("Traceback") :]
     assert CONVERSATIONS / 10 < refusals < CONVERSATIONS * 0.8
     restarts_whole(mesh, controller)
@@ -220,7 +220,7 @@ async def test_a_controller_outlives_bad_reports(mesh, home):
                 m.Output(*key, 1, 0, b"out"),
                 m.Fetch(assign.job, 1, 0),
                 m.Consumed(*key[:2], 0),
-                m.Chatter(assign.job, 1, b"x"),
+                m.JobOutput(assign.job, 1, b"x"),
                 m.Report(1, [key], [(*key, EXITED, 0, 1.0, 1.0, 1, "", b"")], [key]),
                 m.Holding("s", 3.0, [(*key, 1.0)], [assign.job]),
             )

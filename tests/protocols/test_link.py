@@ -157,7 +157,7 @@ def message(row):
         (message((21, (1.0,))), "Beat has 1 fields, where 3 are needed"),
         (message((21, (1.0, math.nan, 0.0))), "Beat.echoed is not a number"),
         (message((21, (1.0, 1.0, -math.inf))), "Beat.round_trip is not a time that something can have taken"),
-        (message((26, (1, 0, b""))), "Chatter.stream is not from 1 to 255"),
+        (message((26, (1, 0, b""))), "JobOutput.stream is not from 1 to 255"),
         (message((23, (2**63, (), (), None))), "Report.number is past 63 bits"),
         (message((23, (1, ((1, 1, 1), (1, "2", 1)), (), None))), "Report.started[1] is str, where int is needed"),
         (message((23, (1, (), (), 5))), "Report.returned is int, where an array is needed"),

@@ -24,8 +24,8 @@ from tests.support.slurm import Slurm
 PAGE = "docs/recipes.md"
 EXAMPLES = ROOT / "examples/recipes"
 WAITING = """
-    with open("ledger", "a") as ledger:
-        print(os.environ["JOBMESH_NODE"], os.getpid(), file=ledger)
+    with open("recorder", "a") as recorder:
+        print(os.environ["JOBMESH_NODE"], os.getpid(), file=recorder)
     self.logger.info("waiting")
     while arguments and not os.path.exists(arguments[0]):
         time.sleep(0.02)
@@ -256,7 +256,7 @@ def test_a_job_waits_out_a_dropped_link_and_logs_live(mesh, sshd, proxy, reach):
     time.sleep(3)  # an outage past the patience, in which the agent has seen the link closed
     link.restore()
     write("go", "")
-    assert finish(recipe)[0] == "0:a\n" and len(lines("ledger")) == 1
+    assert finish(recipe)[0] == "0:a\n" and len(lines("recorder")) == 1
 
 
 @pytest.mark.parametrize(
@@ -275,22 +275,22 @@ def test_only_a_job_without_a_host_moves(mesh, proxy, job, options, moves):
         logged(r"starts again(.*\n)*.*\[b\] waiting")
     write("go", "")
     assert finish(recipe, 0 if moves else 1)[0] == ("0:b\n" if moves else "255:\n")
-    assert len(lines("ledger")) == 1 + moves
+    assert len(lines("recorder")) == 1 + moves
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_stops_the_jobs_and_keeps_what_has_finished(number):
     script = reporting("[ComputeJob('localhost', command, wait) for wait in ([], ['never'], [])]")
     recipe = start_logging(script, "-S", "1/:")
-    wait_until(lambda: len(lines("ledger")) == 2)
+    wait_until(lambda: len(lines("recorder")) == 2)
     os.killpg(recipe.pid, number)
     if number == signal.SIGKILL:
         finish(recipe, -number)
     else:
         first, *others = finish(recipe, 128 + number)[0].split()
         assert first == "0:local" and not any(other.startswith("0") for other in others)
-    wait_until(lambda: not any(is_alive(int(line.split()[1])) for line in lines("ledger")), 10)
-    assert len(lines("ledger")) == 2 and "Traceback" not in Path("log").read_text()
+    wait_until(lambda: not any(is_alive(int(line.split()[1])) for line in lines("recorder")), 10)
+    assert len(lines("recorder")) == 2 and "Traceback" not in Path("log").read_text()
 
 
 def test_ctrl_c_does_not_wait_for_a_silent_node(mesh, proxy):
@@ -312,7 +312,7 @@ def test_ssh_is_tried_only_once_every_named_node_has_given_its_name(mesh, proxy,
     script = reporting("[ComputeJob(host, command) for host in ('late', 'other', 'near', 'localhost')]")
     recipe = start_logging(script, "-S", near.url, "-S", late.url)
     logged("so its jobs wait until that answers")
-    wait_until(lambda: len(lines("ledger")) == 2)
+    wait_until(lambda: len(lines("recorder")) == 2)
     assert not lines("dialled")
     late.restore()
     assert finish(recipe, 1)[0] == "0:late 255: 0:near 0:local\n"

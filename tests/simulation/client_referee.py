@@ -1,6 +1,6 @@
 """Checks what a client hears against what really ran: guarantee 1, and that each result has its cause."""
 
-from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.agent_messages import Output
 from jobmesh.protocols.messages.tasks import BROKEN, CANCELLED, EXITED, LOST, SKIPPED, TIMED_OUT
 from tests.simulation import causes
@@ -12,9 +12,9 @@ class ClientReferee:
         self.world = world
 
     def heard(self, site, event):
-        if isinstance(event, o.Notice):
+        if isinstance(event, c.Notice):
             return
-        if isinstance(event, o.Refused):
+        if isinstance(event, c.Refused):
             job = site.job_by_token(event.job)
             assert job.cancel_asked, f"{job} was refused: {event.reason}"
             job.refusal = event.reason
@@ -24,15 +24,15 @@ class ClientReferee:
             task = job.tasks[event.task]
             assert task.result is None, f"output of {task} came after its result"
             task.output[event.stream] = task.output.get(event.stream, b"") + event.data
-        elif isinstance(event, o.Started):
+        elif isinstance(event, c.Started):
             assert all(job.tasks[number].result is None for number in event.tasks), "a start came after the result"
-        elif isinstance(event, o.Restarted):
+        elif isinstance(event, c.Restarted):
             task = job.tasks[event.task]
             if task.result is not None:
                 assert job.retry_asked and not task.result.succeeded, f"{task} started again after its result"
                 job.finished = None
             task.result, task.output = None, {}
-        elif isinstance(event, o.Ended):
+        elif isinstance(event, c.Ended):
             for result in event.results:
                 self._ended(job.tasks[result.task], result)
         else:

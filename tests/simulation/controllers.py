@@ -217,7 +217,7 @@ class StandingSite(Site):
             self.process.exit()
             self.process.close_sockets()
             journal = self.controller.journal
-            if journal._clerk.is_open:
-                journal._clerk.work.clear()
+            if journal._database_thread.is_open:
+                journal._database_thread.work.clear()
                 journal.close()
             os.close(self._standing._lock)

@@ -1,7 +1,7 @@
 """What goes wrong, and what users do meanwhile. Each fault takes a site and one of its hosts, and heals by itself."""
 
 from jobmesh.controller.daemon import LIFT_SECONDS
-from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages import client_messages as c
 from tests.simulation.network import USUAL_DELAY
 
 SLOWEST_BYTES_A_SECOND = 16_000
@@ -232,7 +232,7 @@ def withdraw(site, host, job):
 def retry(site, host, job):
     def follow(_):
         job.handle.followed = True
-        site.client.post((None, o.Follow(job.handle.token, job.handle._position)))
+        site.client.post((None, c.Follow(job.handle.token, job.handle._position)))
 
     if site.is_standing and not job.is_awaited:
         job.retry_asked = True

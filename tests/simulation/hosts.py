@@ -59,7 +59,7 @@ class AgentProcess(Process):
         self.world.process = self
         self.is_ending = False  # a fault has struck that will end it
         self.answered_beats = {}  # for each session, when it sent the last beat whose answer has reached it
-        self.workshop = None  # It enters itself.
+        self.runtime = None  # It enters itself.
         self.daemon = Agent(self, Inert(), name=host.name, slots=host.slots, groups=host.groups)
         self.daemon.facts = self.daemon.facts._replace(pid=self.world.random.randrange(2**22))
         self.core = self.daemon.core
@@ -74,7 +74,7 @@ class AgentProcess(Process):
 
     @property
     def has_executions(self):
-        return any(keeper.execution for keeper in self.workshop.keepers)
+        return any(keeper.execution for keeper in self.runtime.keepers)
 
     def _join(self):
         site, link = self.host.joins, self.daemon.new_link(dialling=True)
@@ -88,7 +88,7 @@ class AgentProcess(Process):
 
     def terminate_tasks(self):
         """As whatever stops a whole service does, a moment before the agent gets its own TERM."""
-        for keeper in self.workshop.keepers:
+        for keeper in self.runtime.keepers:
             if keeper.execution is not None:
                 keeper.end(KILLED, -15)
 
@@ -98,7 +98,7 @@ class AgentProcess(Process):
             self.world.later(self.world.random.uniform(0, 0.05), self._sweep, last_word)
 
     def _sweep(self, last_word):
-        for keeper in self.workshop.keepers:
+        for keeper in self.runtime.keepers:
             if keeper.execution is not None:
                 keeper.end(KILLED, -9)
         self.close_sockets(last_word)

@@ -1,4 +1,4 @@
-"""Make-believe processes and files, which behave as the real keepers and workshop are tested to."""
+"""Make-believe processes and files, which behave as the real keepers and runtime are tested to."""
 
 from collections import deque
 
@@ -34,8 +34,8 @@ class Execution:
 
 
 class Keeper:
-    def __init__(self, workshop, lane):
-        self.workshop, self.agent, self.lane, self.world = workshop, workshop.agent, lane, workshop.agent.world
+    def __init__(self, runtime, lane):
+        self.runtime, self.agent, self.lane, self.world = runtime, runtime.agent, lane, runtime.agent.world
         self.referee = self.agent.host.referee
         self.execution = None
         self._tickets = deque()
@@ -94,7 +94,7 @@ class Keeper:
     def release(self):
         assert self.execution is None and (self._spent or not self._tickets), "a busy keeper was released"
         self._spent = True
-        self.workshop.keepers.remove(self)
+        self.runtime.keepers.remove(self)
 
     # What the processes do.
 
@@ -103,7 +103,7 @@ class Keeper:
         if is_free and self._tickets and self.world.now < self._lease:
             attempt = self._tickets.popleft()
             self.execution = Execution(self, attempt)
-            self.workshop.check_blobs(attempt, self.execution.task)
+            self.runtime.check_blobs(attempt, self.execution.task)
             self.referee.started(self.execution)
             self._work(self.execution.task.seconds / PIECES)
 
@@ -135,7 +135,7 @@ class Keeper:
             return
         if task.piece_bytes:
             stream, data = task.piece(execution.number, execution.pieces_written)
-            self.agent.call(lambda: self.workshop.core.output(self.lane, stream, data, self.workshop.act()))
+            self.agent.call(lambda: self.runtime.core.output(self.lane, stream, data, self.runtime.act()))
         execution.pieces_written += 1
         if execution.pieces_written < PIECES:
             self._work(task.seconds / PIECES)
@@ -152,20 +152,20 @@ class Keeper:
         self._generation += 1
         self.referee.ended(execution)
         spent = self._spent = state is ENDED and execution.task.leaves_background
-        core, act, seconds = self.workshop.core, self.workshop.act, self.world.now - execution.began
+        core, act, seconds = self.runtime.core, self.runtime.act, self.world.now - execution.began
         self.agent.call(lambda: core.ended(self.lane, act(), EXITED, code, seconds, spent=spent))
         self._start_next()
 
 
-class Workshop:
-    def __init__(self, agent, nursery, act):
+class Runtime:
+    def __init__(self, agent, fork_server, act):
         self.agent, self.act = agent, act
         self.core = None
         self.keepers = []
         self.blobs = {}  # by session, job and number: the data so far
         self._whole = set()
         self._awaiting = []
-        agent.workshop = self
+        agent.runtime = self
 
     def prepare(self, attempt):
         family, random = attempt.family, self.agent.world.random

@@ -59,7 +59,7 @@ class PlacementReferee:
                 continue
             if not (is_at_limit := 0 < job.spec.limit <= job.active):
                 for family in job.families.values():
-                    if family.unborn and not family.array_held:
+                    if family.unexpanded and not family.array_held:
                         demands[family] = Demand(family)
             for task in job.tasks.values():
                 if task.state is READY and not is_at_limit:
@@ -97,7 +97,7 @@ class PlacementReferee:
 
     def check_nothing_waits_in_vain(self, now):
         roomy = [node for node in self._scheduler.nodes if node.up and node.used_cpus < node.slots]
-        if roomy and not self._core.roster.choked and (demands := self._demands(now)):
+        if roomy and not self._core.registry.back_pressured and (demands := self._demands(now)):
             for node in roomy:
                 first = self._first_in_line(demands, node)
                 fits = first and all(self._fits(demand, node) for demand in first)

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from jobmesh.protocols.messages import agent_messages as m
-from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.tasks import STOP_GRACE_SECONDS
 from tests.simulation import causes
 from tests.simulation.client_referee import ClientReferee
@@ -68,7 +68,7 @@ class Referee:
                 site.job_by_token(job.token).tasks[number].reopened += 1
 
         def published(job, event):
-            if isinstance(event, o.Finished):
+            if isinstance(event, c.Finished):
                 site.job_by_token(job.token).decided = event
 
         _also(core, "flush", flushed)

@@ -86,7 +86,7 @@ class Mesh:
     def _leftovers(self):
         for host in self.hosts:
             agent = host.agent
-            if agent.is_ending or agent.workshop.keepers or agent.workshop.blobs:
+            if agent.is_ending or agent.runtime.keepers or agent.runtime.blobs:
                 yield f"{host.name} is down, or has keepers or blobs"
             if any(session.attempts or session.families for session in agent.core.sessions.values()):
                 yield f"{host.name} holds attempts or profiles"

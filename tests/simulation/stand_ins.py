@@ -13,15 +13,15 @@ from jobmesh.controller import daemon as service
 from jobmesh.controller.client import client
 from jobmesh.controller.core.model import Node
 from jobmesh.controller.storage import journal
-from jobmesh.controller.storage.database_thread import Clerk
+from jobmesh.controller.storage.database_thread import DatabaseThread
 from jobmesh.protocols.net import link
 from tests.simulation.controllers import HostConnector
-from tests.simulation.keepers import Workshop
+from tests.simulation.keepers import Runtime
 
 EPOCH = 1e9
 
 
-class SlowClerk(Clerk):
+class SlowDatabaseThread(DatabaseThread):
     """Its work takes time, and is lost in a crash."""
 
     def __init__(self, reactor, database):
@@ -81,10 +81,10 @@ def standing_in(world):
         (machine, "gpu_ids", lambda: world.process.host.gpus),
         (machine, "usable_memory", lambda: world.process.host.memory),
         (daemon, "take_census", lambda: world.process.host.take_census()),
-        (daemon, "ProcessWorkshop", Workshop),
-        (journal, "Clerk", SlowClerk),
+        (daemon, "ProcessRuntime", Runtime),
+        (journal, "DatabaseThread", SlowDatabaseThread),
         (service, "make_connector", HostConnector),
-        (service, "Undertaker", Inert),
+        (service, "OrphanReaper", Inert),
         (client, "UNREAD_BYTES", 4096),
         (Node, "__hash__", lambda node: node.facts.pid),  # Sets of nodes must have the same order in each replay.
         *((module, "_log", StrictLog()) for module in (daemon, journal, service, link)),

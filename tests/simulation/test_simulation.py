@@ -11,11 +11,11 @@ from jobmesh.agent.core.core import AgentCore
 from jobmesh.agent.core.reporter import Reporter
 from jobmesh.controller import daemon
 from jobmesh.controller.client.client import Client
-from jobmesh.controller.core.node_registry import Roster
+from jobmesh.controller.core.node_registry import NodeRegistry
 from jobmesh.controller.core.placement import Placer
 from jobmesh.controller.core.scheduler import Scheduler
 from jobmesh.protocols.messages import agent_messages as m
-from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.net.send_window import Window
 from tests.simulation.scenario import simulate
 
@@ -40,7 +40,7 @@ def hold_the_lease_past_the_patience(original):
 
 
 def take_a_closed_link_for_death(original):
-    return lambda roster, node, reason, dead, now, **rest: original(roster, node, reason, True, now, **rest)
+    return lambda registry, node, reason, dead, now, **rest: original(registry, node, reason, True, now, **rest)
 
 
 def drop_output_that_was_in_flight(original):
@@ -71,8 +71,8 @@ def wake_replaced_attempts(original):
 
 
 def send_no_stop_to_a_node_that_rejoins(original):
-    def reconcile(roster, node, holding, now):
-        original(roster, node, holding, now)
+    def reconcile(registry, node, holding, now):
+        original(registry, node, holding, now)
         node.peer._messages = [message for message in node.peer._messages if type(message) is not m.Stop]
 
     return reconcile
@@ -105,18 +105,18 @@ def keep_no_window(original):
 
 
 def resend_no_steps(original):
-    return lambda client: [message for message in original(client) if type(message) is not o.Submit]
+    return lambda client: [message for message in original(client) if type(message) is not c.Submit]
 
 
 @pytest.mark.parametrize(
     ("where", "name", "bug", "complaint"),
     [
         (AgentCore, "_echo", hold_the_lease_past_the_patience, "two attempts of one task run at once"),
-        (Roster, "unlinked", take_a_closed_link_for_death, "thrown away"),
+        (NodeRegistry, "unlinked", take_a_closed_link_for_death, "thrown away"),
         (Reporter, "resume", drop_output_that_was_in_flight, "is not what it wrote"),
         (daemon._AgentLink, "take", send_before_the_commit, "sent before it was stored"),
         (AgentCore, "_resume", wake_replaced_attempts, "a replaced attempt"),
-        (Roster, "_reconcile", send_no_stop_to_a_node_that_rejoins, "was cancelled, and has not stopped"),
+        (NodeRegistry, "_reconcile", send_no_stop_to_a_node_that_rejoins, "was cancelled, and has not stopped"),
         (Scheduler, "displace", give_up_a_no_requeue_task_on_a_silent_node, "given up without cause"),
         (Placer, "_counter_room", grant_a_counter_once_too_often, "is granted too often"),
         (Placer, "_has_claim", keep_no_counter_for_an_urgent_task, "priority"),

@@ -91,7 +91,7 @@ class Controller:
 
 
 class Node:
-    """It is also the workshop, which has yet to fetch any blob."""
+    """It is also the runtime, which has yet to fetch any blob."""
 
     def __init__(self, slots=1, gpus=()):
         self.now = 100.0

@@ -4,7 +4,7 @@ from jobmesh.controller.core.core import ControllerCore
 from jobmesh.controller.core.model import Source
 from jobmesh.controller.storage.store import Transient
 from jobmesh.protocols.messages import agent_messages as m
-from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.tasks import EXITED, JobSpec, Profile
 
 MEMORY = 2**30
@@ -15,7 +15,7 @@ def key_of(task):
     return task.family.job.id, task.number, task.attempt
 
 
-class Ledger(Transient):
+class Recorder(Transient):
     def __init__(self, mesh):
         super().__init__()
         self._mesh = mesh
@@ -81,9 +81,9 @@ class Mesh:
         self.now = 0.0
         self.jobs, self.notices = [], []
         self.order = []  # the job of each task that was assigned
-        self.ledger = Ledger(self)
-        self.core = ControllerCore(self.ledger, self._notify, "c", standing=standing, node_timeout=node_timeout)
-        self.scheduler, self.roster = self.core.scheduler, self.core.roster
+        self.recorder = Recorder(self)
+        self.core = ControllerCore(self.recorder, self._notify, "c", standing=standing, node_timeout=node_timeout)
+        self.scheduler, self.registry = self.core.scheduler, self.core.registry
         self._validating = validating
 
     def _notify(self, job, text):
@@ -104,20 +104,20 @@ class Mesh:
                 next_beat += 1
                 for node in self.scheduler.nodes:
                     if node.up and node not in silent:
-                        self.roster.received(node, m.Beat(moment, node.peer.echoed, 0.0), moment)
+                        self.registry.received(node, m.Beat(moment, node.peer.echoed, 0.0), moment)
             self.flush()
         self.now = end
 
     # Nodes.
 
     def list_source(self, host, reach="agent", **more):
-        source = self.roster.sources[f"{reach}://{host}"] = Source(f"{reach}://{host}", reach, **more)
+        source = self.registry.sources[f"{reach}://{host}"] = Source(f"{reach}://{host}", reach, **more)
         self.scheduler.version += 1
         return source
 
     def greet(self, name="a", slots=2, source=None, boot=None, **facts):
         facts = m.Facts(name, boot or name, slots, **{"memory": MEMORY, **facts})
-        return self.roster.greeted(Peer(self), facts, source, self.now)
+        return self.registry.greeted(Peer(self), facts, source, self.now)
 
     def join(self, *arguments, **facts):
         node = self.greet(*arguments, **facts)
@@ -126,16 +126,16 @@ class Mesh:
 
     def rejoin(self, node, session="s", age=None, held=None):
         """It holds all that it was given, unless told otherwise."""
-        self.roster.greeted(Peer(self), node.facts, node.source, self.now)
+        self.registry.greeted(Peer(self), node.facts, node.source, self.now)
         held = node.tasks.values() if held is None else held
         self.tell(node, m.Holding(session, self.now, [(*key_of(task), age) for task in held], []))
 
     def unlink(self, node, dead=False):
-        self.roster.unlinked(node, "killed" if dead else "cut", dead, self.now)
+        self.registry.unlinked(node, "killed" if dead else "cut", dead, self.now)
         self.flush()
 
     def tell(self, node, message):
-        self.roster.received(node, message, self.now)
+        self.registry.received(node, message, self.now)
         self.flush()
 
     def report(self, node, started=(), ended=(), returned=None, number=1):
@@ -168,11 +168,11 @@ class Mesh:
         """`after` gives, by a task's number, those that it comes after."""
         job = self.scheduler.open(len(self.jobs) + 1, "", spec or JobSpec())
         self.jobs.append(job)
-        self.scheduler.apply(job, o.Define(0, Profile(**profile)))
+        self.scheduler.apply(job, c.Define(0, Profile(**profile)))
         rows = [(number, 0, payload, (), (after or {}).get(number, ())) for number in range(0 if array else tasks)]
-        self.scheduler.apply(job, o.AddArray([(0, tasks, 1)], 0, payload) if array else o.Add(rows))
+        self.scheduler.apply(job, c.AddArray([(0, tasks, 1)], 0, payload) if array else c.Add(rows))
         if sealed:
-            self.scheduler.apply(job, o.Seal())
+            self.scheduler.apply(job, c.Seal())
         self.flush()
         return job
 
@@ -181,7 +181,7 @@ class Mesh:
         self.flush()
 
     def events(self, kind):
-        return [event for event in self.ledger.events if type(event) is kind]
+        return [event for event in self.recorder.events if type(event) is kind]
 
     def results(self, job):
-        return [result for event in self.events(o.Ended) if event.job == job.id for result in event.results]
+        return [result for event in self.events(c.Ended) if event.job == job.id for result in event.results]

@@ -130,7 +130,7 @@ class SlurmConnector(Connector):
                 family, job = line.family, line.family.job
                 if job.held or job.awaits or line.head() is None or self._shortfall(family):
                     continue
-                count = len(line.tasks) + (len(family.unborn) if line.main and not family.array_held else 0)
+                count = len(line.tasks) + (len(family.unexpanded) if line.main and not family.array_held else 0)
                 if job.spec.limit and not line.displaced:
                     count = min(count, job.spec.limit - job.active)
                 profile = family.profile
@@ -204,7 +204,7 @@ class SlurmConnector(Connector):
         node = allocation.node
         allocation.given_back, self._changed = True, self.controller.act()
         if node is not None and node.up:
-            self.controller.roster.dismiss(node, "its allocation was given back")
+            self.controller.registry.dismiss(node, "its allocation was given back")
         else:
             self._ask(lambda: self._slurm.cancel(id), lambda _: None, alone=False)
 

@@ -198,7 +198,7 @@ def test_a_hold_saves_no_task_that_was_past_its_limit_and_does_not_pass_to_the_n
     assert len(runner.stops) == 2
 
 
-def test_the_workshop_can_kill_a_task_with_a_reason():
+def test_the_runtime_can_kill_a_task_with_a_reason():
     node, controller, runner = running()
     node.core.kill(runner.attempts[0], OUT_OF_MEMORY, "too little is free")
     runner.end(-9)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from jobmesh.controller.core.job_conditions import REMEMBERED_JOBS, Conditions
 from jobmesh.controller.core.scheduler import Scheduler
-from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.tasks import EXITED, Condition, JobSpec, Profile, Result
 from tests.support.growth import calls_made
 
@@ -30,7 +30,7 @@ class Queue:
     def submit(self, *conditions, tasks=1, **spec):
         self.last_id += 1
         job = self.scheduler.open(self.last_id, "", JobSpec(conditions=conditions, **spec))
-        for step in (o.Define(0, Profile()), o.AddArray([(0, tasks, 1)], 0, b""), o.Seal()):
+        for step in (c.Define(0, Profile()), c.AddArray([(0, tasks, 1)], 0, b""), c.Seal()):
             self.scheduler.apply(job, step)
         self.scheduler.publish_results()
         return job
@@ -40,13 +40,13 @@ class Queue:
         self.scheduler.publish_results()
 
     def drop(self, job, first, last):
-        self.scheduler.drop_unborn(job, first, last)
+        self.scheduler.drop_unexpanded(job, first, last)
         self.scheduler.publish_results()
 
 
 def is_free(job, number=0):
     (family,) = job.families.values()
-    return not job.awaits and (number in job.tasks or (number in family.unborn and not family.array_held))
+    return not job.awaits and (number in job.tasks or (number in family.unexpanded and not family.array_held))
 
 
 @pytest.mark.parametrize("submitted_late", [False, True])
@@ -181,7 +181,7 @@ def test_a_job_that_had_started_before_a_restart_waits_no_more():
     queue.submit()
     job = queue.scheduler.open(2, "", JobSpec(conditions=(Condition("ended", 1),)))
     job.first_start = 1.0
-    for step in (o.Define(0, Profile()), o.AddArray([(0, 1, 1)], 0, b""), o.Seal()):
+    for step in (c.Define(0, Profile()), c.AddArray([(0, 1, 1)], 0, b""), c.Seal()):
         queue.scheduler.apply(job, step)
     queue.scheduler.publish_results()
     assert is_free(job)

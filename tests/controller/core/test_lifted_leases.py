@@ -22,7 +22,7 @@ def running_task(reach=None, standing=True):
 def lifted_and_away(reach=None):
     """As the next controller finds it, with room elsewhere."""
     mesh, node, task = running_task(reach)
-    node.lifted_until, node.resumed_at = mesh.ledger.wall_time() + LIFT_SECONDS, NEVER
+    node.lifted_until, node.resumed_at = mesh.recorder.wall_time() + LIFT_SECONDS, NEVER
     mesh.unlink(node)
     mesh.join("spare")
     return mesh, node, task
@@ -30,14 +30,14 @@ def lifted_and_away(reach=None):
 
 def test_a_lift_is_stored_before_it_is_sent_and_repeated_until_a_beat_confirms_it():
     mesh, node, _ = running_task()
-    confirmations, mesh.ledger.uncommitted = [], []
-    mesh.ledger.changed_nodes.clear()
+    confirmations, mesh.recorder.uncommitted = [], []
+    mesh.recorder.changed_nodes.clear()
     node.peer.sent.clear()
-    mesh.roster.lifts.lift(node, lambda: confirmations.append(mesh.now))
-    assert mesh.ledger.changed_nodes == [node] and node.lifted_until == mesh.ledger.wall_time() + LIFT_SECONDS
+    mesh.registry.lifts.lift(node, lambda: confirmations.append(mesh.now))
+    assert mesh.recorder.changed_nodes == [node] and node.lifted_until == mesh.recorder.wall_time() + LIFT_SECONDS
     mesh.tell(node, m.Beat(2.0, 2.0, 0.0))
     assert node.lifted and [echo.patience for echo in node.peer.take(m.Echo)] == [7]
-    mesh.ledger.uncommitted.pop()()
+    mesh.recorder.uncommitted.pop()()
     mesh.tell(node, m.Beat(2.0, 2.0, 0.0))
     first, again = node.peer.take(m.Echo)
     assert first == again and first.stamp > 2 and first.patience == m.STANDING_HOLD_SECONDS and not confirmations
@@ -47,10 +47,10 @@ def test_a_lift_is_stored_before_it_is_sent_and_repeated_until_a_beat_confirms_i
 
 def test_no_lift_is_sent_on_a_link_that_is_not_reconciled():
     mesh, node, _ = running_task()
-    mesh.ledger.uncommitted = []
-    mesh.roster.lifts.lift(node, lambda: None)
+    mesh.recorder.uncommitted = []
+    mesh.registry.lifts.lift(node, lambda: None)
     mesh.greet()
-    mesh.ledger.uncommitted.pop()()
+    mesh.recorder.uncommitted.pop()()
     mesh.tell(node, m.Beat(3.0, 2.0, 0.0))
     assert not node.peer.take(m.Echo)
 
@@ -71,7 +71,7 @@ def test_only_the_agent_beside_a_standing_controller_lifts_its_own_lease(reach, 
 def test_a_lifted_attempt_moves_when_the_day_is_over_however_the_wall_clock_jumps():
     mesh, node, task = lifted_and_away()
     mesh.wait(20)
-    mesh.ledger.wall_time = lambda: 0.0
+    mesh.recorder.wall_time = lambda: 0.0
     for seconds, stays in ((LIFT_SECONDS - 22, True), (3, False)):
         mesh.now += seconds
         mesh.flush()
@@ -96,16 +96,16 @@ def test_a_lift_ends_once_the_node_has_reported_an_ordinary_lease():
     node.peer.sent.clear()
     mesh.tell(node, m.Beat(mesh.now, 2.5, 0.0))
     assert node.lifted and node.peer.take(m.Echo)
-    mesh.ledger.changed_nodes.clear()
+    mesh.recorder.changed_nodes.clear()
     mesh.wait(1)
-    assert not node.lifted and mesh.ledger.changed_nodes == [node]
+    assert not node.lifted and mesh.recorder.changed_nodes == [node]
 
 
 @pytest.mark.parametrize("reach", [None, "agent"])
 @pytest.mark.parametrize("event", ["is removed", "is killed"])
 def test_a_lift_ends_at_the_users_word_or_with_proof_of_death(event, reach):
     mesh, node, task = lifted_and_away(reach)
-    mesh.roster.remove(node) if event == "is removed" else mesh.unlink(node, dead=True)
+    mesh.registry.remove(node) if event == "is removed" else mesh.unlink(node, dead=True)
     mesh.wait(8)
     assert not node.lifted and task.node is not node
 

@@ -6,7 +6,7 @@ from jobmesh.controller.core import node_registry
 from jobmesh.controller.core.model import NO_CHARGE, RUNNING, Node
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import agent_messages as m
-from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.census import Census
 from jobmesh.protocols.messages.tasks import BROKEN, EXITED, LOST, STDOUT
 from tests.support.cores import Mesh, key_of
@@ -46,7 +46,7 @@ def test_an_agent_that_dials_again_keeps_its_name_and_tasks_and_loses_its_old_li
 
 def test_a_node_that_greets_again_is_taken_at_its_new_word():
     mesh, node, _, _ = running_task()
-    mesh.roster.dismiss(node, "enough")
+    mesh.registry.dismiss(node, "enough")
     mesh.greet(groups=["new"], resources=(("gpus", 1),))
     assert not node.up and (node.labels, node.resources, node.dismissal) == ({"a", "@new"}, {"gpus": 1}, "")
 
@@ -54,9 +54,9 @@ def test_a_node_that_greets_again_is_taken_at_its_new_word():
 def test_a_node_that_was_superseded_takes_its_name_back_when_it_returns():
     mesh, old, _, task = running_task(requeue=False)
     mesh.unlink(old)
-    mesh.ledger.changed_nodes.clear()
+    mesh.recorder.changed_nodes.clear()
     new = mesh.greet(boot="second")
-    assert mesh.ledger.changed_nodes == [old]
+    assert mesh.recorder.changed_nodes == [old]
     mesh.unlink(new)
     mesh.rejoin(old)
     assert list(mesh.scheduler.nodes) == [old] and task.node is old and old.up
@@ -116,11 +116,11 @@ def test_a_change_of_slots_is_passed_on_and_keeps_their_numbers_unique():
     peers = [a.peer, b.peer, c.peer]
     mesh.unlink(b)
     a.source.slots, b.source.slots, c.source.slots = (lambda _: 1), (lambda _: 2), (lambda _: 4)
-    mesh.roster.recount_slots()
+    mesh.registry.recount_slots()
     assert [[engage[3:5] for engage in peer.take(m.Engage)] for peer in peers] == [[(1, 0)], [], [(4, 4)]]
     mesh.tell(a, m.Holding("s", 0.0, [], []))
     b.source.slots = lambda _: 3
-    mesh.roster.recount_slots()
+    mesh.registry.recount_slots()
     assert (b.slots, b.first_slot) == (3, 8) and a.up
 
 
@@ -135,7 +135,7 @@ def test_a_full_mesh_forgets_the_joined_node_that_has_been_lost_longest(monkeypa
         mesh.wait(8)
     mesh.unlink(cut)
     mesh.join("3")
-    assert mesh.ledger.removed_nodes == [first]
+    assert mesh.recorder.removed_nodes == [first]
     mesh.greet("2")
     with pytest.raises(JobmeshError, match="5 nodes"):
         mesh.join("4")
@@ -146,29 +146,29 @@ def test_a_node_that_cannot_be_reached_is_told_of_once_and_so_is_its_return():
     mesh = Mesh()
     source = mesh.list_source("a")
     for reason in ("refused", "refused", "timed out"):
-        mesh.roster.unreachable(source, reason)
+        mesh.registry.unreachable(source, reason)
     node = mesh.join(source=source)
     mesh.unlink(node)
     for reason in ("no route", "refused"):
-        mesh.roster.unreachable(source, reason)
+        mesh.registry.unreachable(source, reason)
     problems = ["refused", "timed out", None, "no route"]
     assert mesh.notices == [f"cannot reach agent://a: {problem}" if problem else "a is up" for problem in problems]
     source.departing, source.problem = True, ""
-    mesh.roster.unreachable(source, "refused")
+    mesh.registry.unreachable(source, "refused")
     assert len(mesh.notices) == 4 and mesh.greet(source=source).draining
 
 
 def test_a_node_that_the_journal_recalls_is_known_by_its_facts_before_it_is_reached():
     mesh = Mesh()
-    node = mesh.roster.enrol(Node("a", m.Facts("a", "boot", 4, resources=(("gpus", 1),), groups=["x"]), None))
-    mesh.roster.by_name["a"] = node
+    node = mesh.registry.enrol(Node("a", m.Facts("a", "boot", 4, resources=(("gpus", 1),), groups=["x"]), None))
+    mesh.registry.by_name["a"] = node
     mesh.submit(cpus=4, resources=(("gpus", 1),), nodes=("@x",))
     assert mesh.notices == ["tasks are waiting: no node that could run it is available (a is lost)"]
 
 
 def test_a_node_stays_drained_under_a_new_agent():
     mesh = Mesh()
-    mesh.roster.drain("a", True)
+    mesh.registry.drain("a", True)
     mesh.join()
     assert not mesh.submit().active
 
@@ -193,16 +193,16 @@ def test_a_task_moves_just_when_the_patience_that_its_age_has_earned_is_over(age
 
 def test_no_lease_outgrows_what_the_journal_holds_and_the_journal_is_seldom_written():
     mesh, node, _, task = running_task()
-    mesh.ledger.uncommitted = []
+    mesh.recorder.uncommitted = []
     mesh.wait(100)
     assert node.peer.take(m.Echo)[-1].patience == 7
-    for callback in mesh.ledger.uncommitted:
+    for callback in mesh.recorder.uncommitted:
         callback()
-    mesh.ledger.uncommitted = None
-    mesh.ledger.changed_nodes.clear()
+    mesh.recorder.uncommitted = None
+    mesh.recorder.changed_nodes.clear()
     mesh.wait(3500)
     assert node.peer.take(m.Echo)[-1].patience == node.recorded_patience == m.MOST_PATIENCE_SECONDS
-    assert 10 < len(mesh.ledger.changed_nodes) < 30
+    assert 10 < len(mesh.recorder.changed_nodes) < 30
     mesh.end(task)
     mesh.wait(2)
     assert node.recorded_patience == node.stored_patience == 7
@@ -210,17 +210,17 @@ def test_no_lease_outgrows_what_the_journal_holds_and_the_journal_is_seldom_writ
 
 def test_a_fixed_patience_is_stored_once_and_granted_at_once():
     mesh = Mesh(node_timeout=30.0)
-    mesh.ledger.uncommitted = []
+    mesh.recorder.uncommitted = []
     node = mesh.join()
-    mesh.ledger.changed_nodes.clear()
+    mesh.recorder.changed_nodes.clear()
     mesh.wait(5)
-    assert node.patience == node.recorded_patience == 30 and not mesh.ledger.changed_nodes
+    assert node.patience == node.recorded_patience == 30 and not mesh.recorder.changed_nodes
 
 
 def test_no_long_lease_is_granted_while_a_short_one_is_being_stored():
     mesh, node, _, task = running_task()
     mesh.wait(200)
-    mesh.ledger.uncommitted = stored = []
+    mesh.recorder.uncommitted = stored = []
     mesh.wait(50)
     mesh.end(task)
     mesh.wait(30)
@@ -270,7 +270,7 @@ def test_a_node_whose_bytes_still_come_is_not_silent_though_its_beats_queue_behi
     mesh, node, _, _ = running_task()
     for _ in range(60):
         mesh.wait(1, silent=[node])
-        mesh.roster.heard_from(node, mesh.now)
+        mesh.registry.heard_from(node, mesh.now)
     mesh.wait(5.9, silent=[node])
     assert node.up
     mesh.wait(0.2, silent=[node])
@@ -311,16 +311,16 @@ def test_a_no_requeue_task_waits_for_its_node_until_a_new_agent_has_its_name():
     mesh.join(boot="second")
     reason = "the agent on a was replaced by a new one, and the task must not run twice"
     assert [(result.outcome, result.reason) for result in mesh.results(job)] == [(LOST, reason)]
-    assert mesh.ledger.removed_nodes == [node] and mesh.ledger.charges == [NO_CHARGE]
+    assert mesh.recorder.removed_nodes == [node] and mesh.recorder.charges == [NO_CHARGE]
 
 
 def test_a_nodes_session_and_its_loss_are_recorded():
     mesh, node, _, _ = running_task()
     mesh.submit(requeue=False)
     for event in (lambda: mesh.rejoin(node, "new"), lambda: mesh.wait(8, silent=[node])):
-        mesh.ledger.changed_nodes.clear()
+        mesh.recorder.changed_nodes.clear()
         event()
-        assert mesh.ledger.changed_nodes == [node]
+        assert mesh.recorder.changed_nodes == [node]
     assert mesh.notices[0].endswith("may move") and node.heard == 0
     mesh.tell(node, m.Beat(mesh.now, 0.0, 0.0))
     assert node.heard == 8
@@ -332,7 +332,7 @@ def test_a_node_is_not_given_up_before_its_patience_is_over_or_while_it_has_a_li
     new = mesh.join(boot="second", source=node.source)
     mesh.wait(6)
     assert job.unfinished
-    mesh.roster.sources.clear()
+    mesh.registry.sources.clear()
     mesh.wait(9, silent=[new])
     assert list(mesh.scheduler.nodes) == [new] and job.failed
     mesh.tell(new, m.Holding("s", mesh.now, [], []))
@@ -365,7 +365,7 @@ def test_the_loss_of_a_node_is_told_only_if_it_matters(case):
     mesh = Mesh()
     node, _ = mesh.join("a"), mesh.join("b")
     mesh.submit(tasks=int(case != "no jobs"), nodes=("b",))
-    mesh.roster.drain("a", case == "drained")
+    mesh.registry.drain("a", case == "drained")
     if case == "cut off before":
         mesh.unlink(node)
     mesh.unlink(node, dead=True)
@@ -377,13 +377,13 @@ def test_a_dismissed_agent_blames_no_task_and_gives_back_those_that_it_had_not_s
     node = mesh.join()
     job, peer = mesh.submit(tasks=2, requeue=False), node.peer
     for _ in range(2):
-        mesh.roster.dismiss(node, "enough")
+        mesh.registry.dismiss(node, "enough")
     assert peer.take(m.Dismiss) == [m.Dismiss("enough", False)] and node.draining
     mesh.tell(node, m.Leaving([(job.id, 0), (99, 0)]))
     node.dismissal = ""
-    mesh.roster.dismiss(node, "again")
+    mesh.registry.dismiss(node, "again")
     assert [(result.task, result.outcome) for result in mesh.results(job)] == [(0, LOST)]
-    assert job.tasks[1].attempt == 0 and mesh.ledger.charges == [NO_CHARGE] and peer.dropped
+    assert job.tasks[1].attempt == 0 and mesh.recorder.charges == [NO_CHARGE] and peer.dropped
     assert mesh.notices[0] == "lost a: enough; 1 of its tasks had started"
 
 
@@ -402,24 +402,24 @@ def test_a_joined_node_that_has_left_stays_listed_only_to_stand_for_its_group():
     nodes.append(mesh.join("d"))
     for node in (nodes[0], nodes[2], nodes[1], nodes[3]):
         mesh.tell(node, m.Leaving())
-    assert list(mesh.roster.by_name) == ["c"] and nodes[2].problem == "its agent was stopped"
+    assert list(mesh.registry.by_name) == ["c"] and nodes[2].problem == "its agent was stopped"
 
 
 def test_a_joined_node_can_be_removed_once_its_tasks_are_suspended():
     mesh, node, job, task = running_task()
     linked, listed = mesh.join("linked", groups=["x"]), mesh.join("listed", source=mesh.list_source("l"))
-    mesh.roster.remove(linked)
+    mesh.registry.remove(linked)
     mesh.tell(linked, m.Leaving())
-    mesh.roster.drain("listed", True)
+    mesh.registry.drain("listed", True)
     mesh.unlink(listed)
-    mesh.roster.remove(listed)
+    mesh.registry.remove(listed)
     mesh.unlink(node)
     with pytest.raises(JobmeshError, match="drain it"):
-        mesh.roster.remove(node)
+        mesh.registry.remove(node)
     mesh.wait(8)
-    mesh.roster.remove(node)
+    mesh.registry.remove(node)
     assert list(mesh.scheduler.nodes) == [listed] and task.node is None and job.unfinished
-    assert mesh.ledger.charges == [NO_CHARGE]
+    assert mesh.recorder.charges == [NO_CHARGE]
 
 
 def test_a_node_is_forgotten_once_it_is_lost_and_no_longer_listed():
@@ -428,7 +428,7 @@ def test_a_node_is_forgotten_once_it_is_lost_and_no_longer_listed():
     mesh.unlink(node)
     mesh.wait(8)
     assert mesh.scheduler.nodes and not mesh.notices
-    mesh.roster.sources.clear()
+    mesh.registry.sources.clear()
     mesh.wait(1)
     assert not mesh.scheduler.nodes
 
@@ -447,7 +447,7 @@ def test_an_attempt_that_a_node_does_not_hold_counts_as_unsent_only_if_it_cannot
     task.offsets = {STDOUT: 1} if news == "output" else None  # as after a restart
     mesh.unlink(node)
     mesh.rejoin(node, session, held=[])
-    assert task.attempt == attempt and set(mesh.ledger.charges) <= {NO_CHARGE}
+    assert task.attempt == attempt and set(mesh.recorder.charges) <= {NO_CHARGE}
 
 
 def test_a_node_that_returns_gives_the_ages_of_its_tasks():
@@ -493,7 +493,7 @@ def test_output_announces_the_start_and_must_leave_no_gap():
     mesh.tell(node, m.Output(*key_of(task), STDOUT, 0, b"ab"))
     assert task.state is RUNNING
     mesh.report(node, started=[key_of(task)], returned=[key_of(task)])
-    assert mesh.events(o.Started) == [o.Started(1, "a", [0])] and task.state is RUNNING
+    assert mesh.events(c.Started) == [c.Started(1, "a", [0])] and task.state is RUNNING
     with pytest.raises(JobmeshError, match="does not continue"):
         mesh.tell(node, m.Output(*key_of(task), STDOUT, 3, b"d"))
 
@@ -505,10 +505,10 @@ def test_a_task_whose_output_cannot_be_kept_is_killed_and_never_counts_as_a_succ
 
     mesh, node, job, task = running_task()
     mesh.cancel(job, [0] * is_cancelled)
-    mesh.ledger.publish = refuse
+    mesh.recorder.publish = refuse
     for offset in (0, 1):
         mesh.tell(node, m.Output(*key_of(task), STDOUT, offset, b"a"))
-    del mesh.ledger.publish
+    del mesh.recorder.publish
     mesh.end(task)
     assert node.peer.take(m.Stop)[-1].grace == 0
     assert [(result.outcome, result.reason) for result in mesh.results(job)] == [(BROKEN, "the disk is full")]
@@ -517,8 +517,8 @@ def test_a_task_whose_output_cannot_be_kept_is_killed_and_never_counts_as_a_succ
 def test_chatter_is_passed_on_with_its_node_while_its_job_lives():
     mesh, node, job, _ = running_task()
     for id in (job.id, 9):
-        mesh.tell(node, m.Chatter(id, STDOUT, b"hello"))
-    assert mesh.events(m.Chatter) == [m.Chatter(job.id, STDOUT, b"hello", "a")]
+        mesh.tell(node, m.JobOutput(id, STDOUT, b"hello"))
+    assert mesh.events(m.JobOutput) == [m.JobOutput(job.id, STDOUT, b"hello", "a")]
 
 
 def test_output_is_confirmed_at_once_and_results_in_passing():
@@ -532,7 +532,7 @@ def test_output_is_confirmed_at_once_and_results_in_passing():
         mesh.report(node, number=number)
     for number, count in ((65, 256), (66, 257)):
         mesh.report(node, ended=[(9, 0, 1, EXITED, 0, 1.0, 0.0, 0, "", b"")] * count, number=number)
-    mesh.roster.choked = True
+    mesh.registry.back_pressured = True
     mesh.report(node, number=128)
     assert [stored.report for stored in node.peer.take(m.Stored)] == [3, 4, 64, 66]
 

@@ -3,7 +3,7 @@
 import pytest
 
 from jobmesh.controller.core.fit import misfit
-from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.tasks import BROKEN, Profile
 from tests.support.cores import MEMORY, Mesh
 
@@ -31,7 +31,7 @@ def test_a_request_that_no_node_fits_fails_unless_more_nodes_may_come(standing, 
     mesh.join("a", source=mesh.list_source("a"), resources=GPU, python="3.10")
     mesh.join("b", source=mesh.list_source("b"), slots=4, memory=2 * MEMORY, python="3.11")
     job = mesh.submit(tasks=2, **profile)
-    mesh.roster.drain("a", False)  # which has it look again
+    mesh.registry.drain("a", False)  # which has it look again
     mesh.flush()
     assert mesh.notices == [f"tasks are waiting: {reason}"] * standing
     assert [(result.outcome, result.reason) for result in mesh.results(job)] == [(BROKEN, reason)] * 2 * (not standing)
@@ -60,7 +60,7 @@ def test_a_wait_is_told_when_a_drain_causes_it():
     mesh = Mesh()
     mesh.join("a")
     mesh.submit(tasks=2, cpus=2)
-    mesh.roster.drain("a", True)
+    mesh.registry.drain("a", True)
     mesh.flush()
     assert "(a is draining" in mesh.notices[0]
 
@@ -71,7 +71,7 @@ def test_nothing_is_said_or_failed_while_a_node_is_being_dialled():
     late = mesh.list_source("b")
     job = mesh.submit(cpus=3)
     assert not mesh.notices
-    mesh.roster.unreachable(late, "refused")
+    mesh.registry.unreachable(late, "refused")
     mesh.flush()
     assert mesh.notices[1:] == ["tasks are waiting: no node has 3 CPUs: the most is 2; not reached: agent://b: refused"]
     assert job.unfinished
@@ -87,10 +87,10 @@ def test_a_wait_for_a_node_is_told_once_its_redial_has_failed_and_again_the_next
         mesh.end_one(node)
         mesh.unlink(node)
         mesh.notices.clear()
-        mesh.scheduler.apply(job, o.Add([(number, 0, b"", (), ())]))
+        mesh.scheduler.apply(job, c.Add([(number, 0, b"", (), ())]))
         mesh.flush()
         assert not mesh.notices
-        mesh.roster.unreachable(node.source, "refused")
+        mesh.registry.unreachable(node.source, "refused")
         mesh.flush()
         assert mesh.notices[1:] == ["tasks are waiting: no node that could run it is available (a is away: refused)"]
         mesh.rejoin(node)
@@ -99,7 +99,7 @@ def test_a_wait_for_a_node_is_told_once_its_redial_has_failed_and_again_the_next
 def test_a_wait_for_a_drained_or_lost_node_is_told():
     mesh = Mesh()
     node = mesh.join()
-    mesh.roster.drain("a", True)
+    mesh.registry.drain("a", True)
     mesh.submit()
     mesh.unlink(node)
     assert len(mesh.notices) == 1 and "(a is drained)" in mesh.notices[0]

@@ -4,7 +4,7 @@ import pytest
 
 from jobmesh.controller.core import placement
 from jobmesh.protocols.messages import agent_messages as m
-from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.tasks import JobSpec
 from tests.support.cores import MEMORY, Mesh
 
@@ -97,7 +97,7 @@ def test_nothing_is_parked_behind_a_task_that_takes_the_node(blocker):
     job = mesh.submit(sealed=False, memory=1)
     mesh.end_one(node, seconds=0.01)
     mesh.submit(**blocker)
-    mesh.scheduler.apply(job, o.Add([(number, 0, b"", (), ()) for number in range(1, 50)]))
+    mesh.scheduler.apply(job, c.Add([(number, 0, b"", (), ()) for number in range(1, 50)]))
     mesh.flush()
     assert job.active == ("memory" in blocker)
 
@@ -129,12 +129,12 @@ def test_a_task_that_runs_or_has_failed_on_the_idle_node_is_not_recalled_for_it(
     first, busy = mesh.join("first", slots=1), mesh.join("busy", slots=1)
     job = mesh.submit(tasks=2, retries=1, sealed=False)
     mesh.end_one(busy, seconds=0.01)
-    mesh.scheduler.apply(job, o.Add([(2, 0, b"", (), ())]))
+    mesh.scheduler.apply(job, c.Add([(2, 0, b"", (), ())]))
     mesh.flush()
     mesh.start(busy)
     mesh.end_one(first, code=1, seconds=0.01)
     assert len(busy.tasks) == 2 and not busy.recalling
-    mesh.roster.drain("first", True)
+    mesh.registry.drain("first", True)
     mesh.join("other")
     assert [task.number for task in busy.recalling] == [0]
 
@@ -154,7 +154,7 @@ def test_nothing_is_recalled_for_a_node_that_would_not_run_it(why):
     mesh.submit(tasks=2 * (why == "it is busy"), nodes=("b",))
     if why == "it is cut off":
         mesh.unlink(other)
-    mesh.roster.drain("b", why == "it is drained")
+    mesh.registry.drain("b", why == "it is drained")
     job = mesh.submit(JobSpec(held=True), tasks=9, memory=1)
     job.benched = {"b": "it fails"} if why == "it is benched" else {}
     mesh.scheduler.hold(job, False)

@@ -4,7 +4,7 @@ import pytest
 
 from jobmesh.controller.core import placement
 from jobmesh.protocols.messages import agent_messages as m
-from jobmesh.protocols.messages import client_messages as o
+from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.tasks import JobSpec, Profile
 from tests.support.cores import MEMORY, Mesh
 
@@ -60,8 +60,8 @@ def test_a_licence_does_not_stand_idle_for_an_equal_that_waits_for_a_slot():
 WAYS_TO_STOP_WAITING = {
     "it is cancelled": lambda mesh, job: mesh.scheduler.cancel(job, [0], 0.0, ""),
     "it is held": lambda mesh, job: mesh.scheduler.hold(job, True),
-    "its node is drained": lambda mesh, job: mesh.roster.drain("a", True),
-    "its node is cut off": lambda mesh, job: mesh.unlink(mesh.roster.by_name["a"]),
+    "its node is drained": lambda mesh, job: mesh.registry.drain("a", True),
+    "its node is cut off": lambda mesh, job: mesh.unlink(mesh.registry.by_name["a"]),
 }
 
 
@@ -102,8 +102,8 @@ def test_a_licence_goes_to_others_once_the_urgent_job_has_reached_its_limit():
     mesh.submit(nodes=("busy",))
     urgent = mesh.submit(JobSpec(limit=1), sealed=False, counters=(A,), nodes=("busy",), priority=1)
     other = mesh.submit(counters=(A,), nodes=("idle",))
-    mesh.scheduler.apply(urgent, o.Define(1, Profile(nodes=("late",))))
-    mesh.scheduler.apply(urgent, o.Add([(1, 1, b"", (), ())]))
+    mesh.scheduler.apply(urgent, c.Define(1, Profile(nodes=("late",))))
+    mesh.scheduler.apply(urgent, c.Add([(1, 1, b"", (), ())]))
     mesh.flush()
     mesh.join("late")
     assert other.active
@@ -180,11 +180,11 @@ def test_a_client_that_is_behind_stops_placement_without_a_busy_wait():
     mesh = Mesh()
     node = mesh.join()
     mesh.submit(JobSpec(delay=0.25), tasks=2)
-    mesh.roster.choked = True
+    mesh.registry.back_pressured = True
     mesh.wait(0.5)
     mesh.flush()
     assert len(node.tasks) == 1
-    mesh.roster.choked = False
+    mesh.registry.back_pressured = False
     mesh.flush()
     assert len(node.tasks) == 2
 
@@ -231,10 +231,10 @@ def test_a_retry_goes_to_a_node_where_it_has_not_failed_while_there_is_one():
     mesh.submit(nodes=("b",))
     mesh.end(task, code=1)
     assert task.node is None
-    mesh.roster.drain("b", True)
+    mesh.registry.drain("b", True)
     mesh.flush()
     assert task.node is a
-    mesh.roster.drain("b", False)
+    mesh.registry.drain("b", False)
     mesh.end(task, code=1)
     assert task.node is None
     mesh.unlink(b)
@@ -288,7 +288,7 @@ def test_another_node_is_kept_once_the_first_is_out_of_use(event):
     for node in nodes:
         mesh.end_one(node)
     kept, other = sorted(nodes, key=lambda node: len(node.tasks))
-    mesh.roster.drain(kept.name, True) if event == "drained" else mesh.unlink(kept)
+    mesh.registry.drain(kept.name, True) if event == "drained" else mesh.unlink(kept)
     mesh.end_one(other)
     assert len(other.tasks) == 1
 
@@ -337,8 +337,8 @@ def test_room_is_not_kept_for_a_task_whose_job_has_reached_its_limit_elsewhere()
     mesh.submit()
     job = mesh.submit(JobSpec(limit=1), sealed=False, cpus=2)
     later = mesh.submit(nodes=("a",))
-    mesh.scheduler.apply(job, o.Define(1, Profile(nodes=("b",))))
-    mesh.scheduler.apply(job, o.Add([(1, 1, b"", (), ())]))
+    mesh.scheduler.apply(job, c.Define(1, Profile(nodes=("b",))))
+    mesh.scheduler.apply(job, c.Add([(1, 1, b"", (), ())]))
     mesh.flush()
     assert not later.active
     mesh.join("b", slots=1)

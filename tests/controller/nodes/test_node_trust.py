@@ -112,7 +112,7 @@ async def test_a_node_has_no_say_in_the_job_of_another(mesh, home):
     run = start_jobmesh("run", *HOME, "sh -c", ":::", task)
     wait_until(Path("started").exists)
     peer = await join(home, port)
-    await peer.say(rows(m.Chatter(1, STDERR, b"intruder"), m.Beat(2.0, 1.0, 0.1)), m.Echo)
+    await peer.say(rows(m.JobOutput(1, STDERR, b"intruder"), m.Beat(2.0, 1.0, 0.1)), m.Echo)
     await peer.leave()
     Path("go").touch()
     assert "intruder" not in run.communicate(timeout=60)[1]

@@ -20,7 +20,7 @@ from tests.support.processes import BIN, is_alive, lines, wait_until
 from tests.support.programs import write
 from tests.support.slurm import TUNED, Slurm
 
-GATED = "echo {} $SLURM_JOB_ID $$ >> ledger; until [ -e go ]; do sleep 0.05; done; echo {}"
+GATED = "echo {} $SLURM_JOB_ID $$ >> recorder; until [ -e go ]; do sleep 0.05; done; echo {}"
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +48,7 @@ def start(slurm, *arguments):
 
 
 def started(count):
-    return wait_until(lambda: len(found := lines("ledger")) >= count and [line.split() for line in found], 60)
+    return wait_until(lambda: len(found := lines("recorder")) >= count and [line.split() for line in found], 60)
 
 
 def test_allocations_follow_the_work_and_no_key_is_shown(slurm, home):
@@ -96,14 +96,14 @@ def test_a_cancelled_allocation_is_replaced_and_its_tasks_are_not_blamed(slurm):
 
 
 def test_an_idle_allocation_is_given_back_and_another_comes_with_new_work(slurm):
-    process = start(slurm, "run", "-S", "slurm://?idle=1", "echo {} $SLURM_JOB_ID >> ledger")
+    process = start(slurm, "run", "-S", "slurm://?idle=1", "echo {} $SLURM_JOB_ID >> recorder")
     for count in (1, 2):
         process.stdin.write("x\n")
         process.stdin.flush()
         started(count)
         wait_until(lambda: not slurm.jobs())
     assert process.communicate(timeout=60) == ("", "")
-    assert len(set(lines("ledger"))) == 2
+    assert len(set(lines("recorder"))) == 2
 
 
 def test_a_node_has_exactly_what_was_granted(slurm):

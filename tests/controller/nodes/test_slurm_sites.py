@@ -55,10 +55,10 @@ def test_jobs_go_to_the_cluster_that_sbatch_would_choose_and_none_is_left_there(
     assert site.run(
         "sbatch", "--parsable", "-o", os.devnull, "--wrap", "true", env={**os.environ, **variables}
     ).stdout.endswith(";other\n")
-    line = "echo {} $SLURM_CLUSTER_NAME >> ledger; sleep 600"
+    line = "echo {} $SLURM_CLUSTER_NAME >> recorder; sleep 600"
     run = start(site, "slurm://?nodes=2&cpus=2", line, ":::", *"abc", **variables)
     try:
-        assert wait_until(lambda: lines("ledger"), 60)[0].split()[1] == "other"
+        assert wait_until(lambda: lines("recorder"), 60)[0].split()[1] == "other"
         wait_until(lambda: sorted(site.jobs("-M", "other").values()) == ["PENDING", "RUNNING"])
         site.run("scontrol", "-M", "other", "hold", max(site.jobs("-M", "other"), key=int))
     finally:
@@ -101,8 +101,8 @@ def test_giving_a_job_back_spares_another_clusters_job_of_that_number(site, home
 
 
 def test_amd_gpus_are_offered_and_handed_out(site):
-    line = "echo $ROCR_VISIBLE_DEVICES ${CUDA_VISIBLE_DEVICES-unset} | tee -a ledger; "
-    line += "until [ $(wc -l < ledger) = 2 ]; do sleep 0.05; done; : {}"
+    line = "echo $ROCR_VISIBLE_DEVICES ${CUDA_VISIBLE_DEVICES-unset} | tee -a recorder; "
+    line += "until [ $(wc -l < recorder) = 2 ]; do sleep 0.05; done; : {}"
     run = start(site, "slurm://?cpus=2&gpus=2", "--resource", "gpus=1", line, ":::", *"ab", ROCR_VISIBLE_DEVICES="7")
     output, errors = run.communicate(timeout=60)
     assert sorted(output.splitlines()) == ["0 unset", "1 unset"], errors

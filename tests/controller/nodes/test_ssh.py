@@ -15,12 +15,12 @@ from tests.support.processes import is_alive, jobmesh, kill, lines, start_jobmes
 
 
 def gated(folder):
-    """A task that notes its start in a ledger, and waits for the file `go`."""
-    return f"echo {{}} $JOBMESH_NODE $$ >> {folder}/ledger; until [ -e {folder}/go ]; do sleep 0.05; done; echo {{}}"
+    """A task that notes its start in a recorder, and waits for the file `go`."""
+    return f"echo {{}} $JOBMESH_NODE $$ >> {folder}/recorder; until [ -e {folder}/go ]; do sleep 0.05; done; echo {{}}"
 
 
 def started(count):
-    return wait_until(lambda: len(found := lines("ledger")) >= count and [line.split() for line in found])
+    return wait_until(lambda: len(found := lines("recorder")) >= count and [line.split() for line in found])
 
 
 def stand_in(name, body):
@@ -98,7 +98,7 @@ def test_a_connection_that_goes_silent_is_replaced(sshd, proxy, tmp_path):
     between.stall()
     Path("go").touch()
     assert (run.communicate(timeout=90)[0], run.returncode) == ("a\n", 0)
-    assert (len(lines("ledger")), host.logins) == (1, 2)
+    assert (len(lines("recorder")), host.logins) == (1, 2)
 
 
 def test_a_killed_agents_tasks_move_on_its_last_word(sshd, tmp_path):
@@ -127,7 +127,7 @@ def test_a_standing_controllers_agent_survives_its_restart(sshd, mesh, tmp_path)
     assert host.agents() == agents != []
     Path("go").touch()
     assert (run.communicate(timeout=60)[0], run.returncode) == ("a\nb\nc\n", 0)
-    assert len(lines("ledger")) == 3
+    assert len(lines("recorder")) == 3
     controller.stop()
     wait_until(lambda: not host.agents())
 

@@ -9,7 +9,7 @@ import pytest
 from tests.support.daemons import ask
 from tests.support.processes import jobmesh, lines, start_jobmesh, wait_until
 
-GATED = "echo $$ >> {0}/ledger; until [ -e {0}/go ]; do sleep 0.05; done; echo done"
+GATED = "echo $$ >> {0}/recorder; until [ -e {0}/go ]; do sleep 0.05; done; echo done"
 PASSWORDS = "PasswordAuthentication yes\nPubkeyAuthentication no"
 
 
@@ -35,7 +35,7 @@ def test_a_frozen_master_connection_is_gone_around(sshd, proxy, configured, tmp_
     ssh = configured("ControlMaster auto\nControlPersist 60\nHost host1\n" + "ProxyJump jump" * (frozen == "jump"))
     run = start_jobmesh("run", "--node-timeout", "60", "-S", f"{ssh} host1", ":::", GATED.format(tmp_path))
     try:
-        wait_until(lambda: lines("ledger"))
+        wait_until(lambda: lines("recorder"))
         sshd.route(frozen, hosts[frozen].port)
         between.stall()
         Path("go").touch()
@@ -43,7 +43,7 @@ def test_a_frozen_master_connection_is_gone_around(sshd, proxy, configured, tmp_
     finally:
         between.restore()
         output = run.communicate(timeout=60)[0]
-    assert (output, len(lines("ledger"))) == ("done\n", 1)
+    assert (output, len(lines("recorder"))) == ("done\n", 1)
 
 
 def test_a_master_that_is_the_only_way_in_is_kept_and_used_again(sshd, proxy, configured, tmp_path):
@@ -55,13 +55,13 @@ def test_a_master_that_is_the_only_way_in_is_kept_and_used_again(sshd, proxy, co
     sshd.route("host1", locked.port)
     run = start_jobmesh("run", "--node-timeout", "60", "-S", f"{ssh} host1", ":::", GATED.format(tmp_path))
     try:
-        wait_until(lambda: lines("ledger"))
+        wait_until(lambda: lines("recorder"))
         between.stall()
         wait_until(lambda: "authenticating user" in locked.log.read_text())
     finally:
         between.restore()
         Path("go").touch()
-    assert (run.communicate(timeout=60)[0], len(lines("ledger"))) == ("done\n", 1)
+    assert (run.communicate(timeout=60)[0], len(lines("recorder"))) == ("done\n", 1)
     assert locked.log.read_text().count("authenticating user") == 1
 
 
