@@ -14,9 +14,9 @@ from jobmesh.batch.request import PATIENT_SECONDS, STEP_BLOB, Request, Work
 from jobmesh.batch.steps import terminal
 from jobmesh.batch.usage import parse_command
 from jobmesh.batch.variables import INSIDE_JOB, step_variables
-from jobmesh.cli import USAGE_STATUS, say
 from jobmesh.controller.client.client import Client, JobHandle
 from jobmesh.frontend.interrupts import Interrupts
+from jobmesh.frontend.notices import USAGE_STATUS, say
 from jobmesh.frontend.streams import write_all
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import client_messages as c

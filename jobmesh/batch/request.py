@@ -18,11 +18,11 @@ from jobmesh.batch.shape import ONE_NODE, parse_shape
 from jobmesh.batch.steps.packing import step_program
 from jobmesh.batch.values import read
 from jobmesh.batch.variables import INSIDE_JOB, WITH_WARNING, user_name
-from jobmesh.cli import say
 from jobmesh.controller.client import embed
 from jobmesh.controller.client.client import Client, JobHandle
 from jobmesh.frontend import caller
 from jobmesh.frontend.node_groups import has_groups
+from jobmesh.frontend.notices import say
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.tasks import Command, JobSpec, Profile
 

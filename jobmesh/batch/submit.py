@@ -13,10 +13,10 @@ from jobmesh.batch.records import all_results
 from jobmesh.batch.request import PATIENT_SECONDS, SCRIPT_BLOB, Request, Work
 from jobmesh.batch.script import Script, read_script
 from jobmesh.batch.variables import INSIDE_JOB
-from jobmesh.cli import say
 from jobmesh.controller.client.client import Client, JobHandle
 from jobmesh.frontend import caller
 from jobmesh.frontend.interrupts import Interrupts
+from jobmesh.frontend.notices import say
 from jobmesh.frontend.reruns import remark_on_job
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.tasks import EXITED

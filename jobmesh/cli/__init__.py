@@ -4,11 +4,11 @@ import gc
 import os
 import sys
 
+from jobmesh.frontend.notices import USAGE_STATUS, say
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import NoReturn
-
-USAGE_STATUS = 255
 
 # Name: the module, its function, and a summary. The function takes the arguments and returns the status.
 COMMANDS = {
@@ -38,14 +38,6 @@ COMMANDS = {
     "completion": ("jobmesh.cli.completion", "main", "print the shell's completion script"),
 }
 SLURM_NAMES = {"sbatch": "submit", "srun": "exec"}  # for the shims, which give Slurm's version and not ours
-
-
-def say(text: str) -> None:
-    """A line for the user, on stderr."""
-    try:
-        os.write(2, os.fsencode(f"jobmesh: {text}\n"))
-    except OSError:
-        pass
 
 
 def _usage() -> str:

@@ -7,9 +7,9 @@ from datetime import datetime
 from typing import Any
 from urllib.parse import urlsplit
 
-from jobmesh.cli import say
 from jobmesh.controller.client.client import Client
 from jobmesh.frontend.arguments import Parser, add_controller_option, job_and_task, open_standing, whole_number
+from jobmesh.frontend.notices import say
 from jobmesh.frontend.reruns import remark_on_job
 from jobmesh.frontend.tables import (
     duration,

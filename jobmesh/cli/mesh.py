@@ -3,9 +3,9 @@
 import time
 
 from jobmesh import __version__
-from jobmesh.cli import say
 from jobmesh.controller.client import embed
 from jobmesh.frontend.arguments import Parser, add_node_options, announce_dashboard, open_standing
+from jobmesh.frontend.notices import say
 from jobmesh.frontend.tables import print_lines
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.net.addresses import home, parse_listen

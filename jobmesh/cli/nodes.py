@@ -1,8 +1,8 @@
 """`jobmesh nodes`."""
 
-from jobmesh.cli import say
 from jobmesh.controller.client import embed
 from jobmesh.frontend.arguments import Parser, add_controller_option, add_nodes_option, open_standing
+from jobmesh.frontend.notices import say
 from jobmesh.frontend.tables import duration, print_json, print_table
 
 

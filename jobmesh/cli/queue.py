@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from jobmesh.cli import say
 from jobmesh.controller.client.client import Client
 from jobmesh.frontend.arguments import Parser, add_controller_option, job_and_task, open_standing, whole_number
+from jobmesh.frontend.notices import say
 from jobmesh.frontend.reruns import remark_on_job
 from jobmesh.frontend.streams import write_all
 from jobmesh.frontend.tables import printable

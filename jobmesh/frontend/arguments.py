@@ -6,9 +6,9 @@ import re
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
-from jobmesh.cli import say
 from jobmesh.controller.client import embed
 from jobmesh.controller.client.client import Client
+from jobmesh.frontend.notices import say
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.net.addresses import parse_port
 from jobmesh.protocols.quantities import parse_node_timeout

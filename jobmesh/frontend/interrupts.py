@@ -7,8 +7,8 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-from jobmesh.cli import say
 from jobmesh.controller.client.client import Client, JobHandle
+from jobmesh.frontend.notices import say
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.tasks import STOP_GRACE_SECONDS
 

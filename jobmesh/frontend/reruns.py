@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from jobmesh.cli import say
 from jobmesh.controller.client.client import Client, JobHandle
+from jobmesh.frontend.notices import say
 from jobmesh.protocols.errors import JobmeshError
 
 MOST_NAMED = 100

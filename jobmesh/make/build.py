@@ -5,10 +5,10 @@ import re
 from collections import deque
 from collections.abc import Sequence
 
-from jobmesh.cli import USAGE_STATUS, say
 from jobmesh.controller.client.client import Client, JobHandle
 from jobmesh.frontend.grouped_output import Grouper
 from jobmesh.frontend.interrupts import Interrupts
+from jobmesh.frontend.notices import USAGE_STATUS, say
 from jobmesh.frontend.progress import Progress
 from jobmesh.frontend.reruns import ask_for_reruns, remark_on_names
 from jobmesh.frontend.streams import write_all

@@ -7,7 +7,6 @@ import shlex
 from collections.abc import Iterable
 from contextlib import ExitStack
 
-from jobmesh.cli import say
 from jobmesh.controller.client.client import Client
 from jobmesh.frontend import caller
 from jobmesh.frontend.arguments import (
@@ -20,6 +19,7 @@ from jobmesh.frontend.arguments import (
     whole_number,
 )
 from jobmesh.frontend.grouped_output import overflow_folder
+from jobmesh.frontend.notices import say
 from jobmesh.frontend.streams import write_all
 from jobmesh.make import mariofile, reports, store
 from jobmesh.make.build import Build

@@ -24,7 +24,7 @@ from typing import Any, NamedTuple
 
 import msgpack
 
-from jobmesh.cli import say
+from jobmesh.frontend.notices import say
 from jobmesh.make import files
 from jobmesh.make.claims import BUILDS, FINISHED, FOLDER, UNFINISHED, Changes, Claim, Record, Records, unfinished
 from jobmesh.make.tidying import Tidier

@@ -7,12 +7,12 @@ from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING
 
-from jobmesh.cli import USAGE_STATUS, say
 from jobmesh.controller.client.client import Client, JobHandle
 from jobmesh.controller.client.embed import count_slots
 from jobmesh.frontend.arguments import is_standing, open_client
 from jobmesh.frontend.grouped_output import overflow_folder
 from jobmesh.frontend.interrupts import Interrupts
+from jobmesh.frontend.notices import USAGE_STATUS, say
 from jobmesh.frontend.reruns import ask_for_reruns, remark_on_tasks
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.tasks import STDERR, STDOUT, JobSpec

@@ -12,8 +12,8 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from jobmesh.cli import say
 from jobmesh.controller.client import embed
+from jobmesh.frontend.notices import say
 from jobmesh.frontend.tables import duration
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.agent_messages import HOLD_SECONDS, has_orphan_reaper, patience_for

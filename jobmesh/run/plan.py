@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from jobmesh.cli import say
+from jobmesh.frontend.notices import say
 from jobmesh.frontend.quoting import is_outside_quotes, quoters
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.run.input.batches import batches

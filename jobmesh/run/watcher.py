@@ -4,9 +4,9 @@ import math
 import time
 from typing import TYPE_CHECKING, NamedTuple
 
-from jobmesh.cli import USAGE_STATUS
 from jobmesh.controller.client.client import Client, JobHandle
 from jobmesh.frontend.interrupts import HANG_UP_STATUS, Interrupts
+from jobmesh.frontend.notices import USAGE_STATUS
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.agent_messages import JobOutput, Output

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from jobmesh.batch.details import Details
 from jobmesh.batch.usage import SLURM_VERSION
 from jobmesh.batch.variables import user_name
-from jobmesh.cli import say
 from jobmesh.controller.client import embed
 from jobmesh.controller.client.client import Client
 from jobmesh.frontend.arguments import Parser, add_controller_option
+from jobmesh.frontend.notices import say
 from jobmesh.protocols.errors import JobmeshError
 
 _CONTROL_CHARACTERS = dict.fromkeys([*range(32), *range(127, 160)], "?")

@@ -4,8 +4,8 @@ import os
 import re
 from collections.abc import Callable, Iterable
 
-from jobmesh.cli import say
 from jobmesh.frontend.grouped_output import Grouper, Pieces, keep
+from jobmesh.frontend.notices import say
 from jobmesh.frontend.streams import write_all
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.files.spool import Spool
