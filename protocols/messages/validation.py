@@ -9,7 +9,7 @@ from functools import cache
 from itertools import chain
 from math import isnan
 from types import NoneType, UnionType
-from typing import Annotated, Any, Union, get_args, get_origin
+from typing import Annotated, Any, Union, get_args, get_origin, is_typeddict
 
 from jobmesh.protocols.messages import agent_messages, client_messages
 from jobmesh.protocols.messages.codec import Message, Misfit, Name, Seconds, class_of
@@ -47,6 +47,14 @@ def check_greeting(role: str, greeting: Any) -> None:
         _build(agent_messages.Facts, greeting)
 
 
+def check_value(name: str, annotation: object, value: object) -> None:
+    """Raises Misfit, with `name` at the start of its message, unless the value is what the annotation says."""
+    try:
+        _check(annotation)([value])
+    except Misfit as fault:
+        raise Misfit(f"{name}{fault}") from None
+
+
 def check_arguments(function: Callable[..., object], arguments: dict[str, Any]) -> None:
     """Raises Misfit unless they are what the function's annotations ask for."""
     kinds = function.__annotations__
@@ -82,13 +90,15 @@ def _build(cls: Any, fields: Any) -> Message:
 @cache
 def _check(annotation: Any) -> Check:
     origin, arguments = get_origin(annotation), get_args(annotation)
-    if annotation is Any:
+    if annotation in (Any, object):
         return lambda values: None
     if annotation in _SCALARS:
         return _scalars(annotation)
     if hasattr(annotation, "_fields"):
         fields = {f".{name}": kind for name, kind in annotation.__annotations__.items()}
         return _rows(fields, tuple(annotation._field_defaults.values()))
+    if is_typeddict(annotation):
+        return _records(annotation)
     if annotation == Name:
         return _names
     if annotation == Seconds:
@@ -97,10 +107,12 @@ def _check(annotation: Any) -> Check:
         return _within(arguments[1])
     if origin is Annotated:  # a plain tuple, with the fields of the class that is named beside it
         return _check(arguments[1])
+    if origin in (Union, UnionType) and len(arguments) == 2 and arguments[1] is NoneType:
+        return _optional(_check(arguments[0]))
     if origin in (Union, UnionType):
         return _alternatives([_check(argument) for argument in arguments])
     if origin is dict:
-        return _mappings(_check(arguments[0]))
+        return _mappings(_check(arguments[0]), _check(arguments[1]))
     if origin is Sequence or arguments[-1] is ...:
         return _lists(_check(arguments[0]))
     return _rows({f"[{index}]": argument for index, argument in enumerate(arguments)})
@@ -147,6 +159,14 @@ def _within(allowed: range) -> Check:
     return check
 
 
+def _optional(check_present: Check) -> Check:
+    def check(values: Sequence[Any]) -> None:
+        if present := [value for value in values if value is not None]:
+            check_present(present)
+
+    return check
+
+
 def _alternatives(checks: list[Check]) -> Check:
     def check(values: Sequence[Any]) -> None:
         for value in values:
@@ -163,11 +183,30 @@ def _alternatives(checks: list[Check]) -> Check:
     return check
 
 
-def _mappings(check_keys: Check) -> Check:
+def _mappings(check_keys: Check, check_items: Check) -> Check:
     def check(values: Sequence[Any]) -> None:
         _expect(values, {dict}, "a map")
         if keys := list(chain.from_iterable(values)):
             check_keys(keys)
+            check_items([item for value in values for item in value.values()])
+
+    return check
+
+
+def _records(kind: Any) -> Check:
+    """For a TypedDict. Keys that it lacks are let through, since a later version may have added them."""
+
+    def check(values: Sequence[Any]) -> None:
+        _expect(values, {dict}, "a map")
+        for name, annotation in kind.__annotations__.items():
+            column = [value[name] for value in values if name in value]
+            if len(column) < len(values) and name in kind.__required_keys__:
+                raise Misfit(f".{name} is missing")
+            try:
+                if column:
+                    _check(annotation)(column)
+            except Misfit as fault:
+                raise Misfit(f".{name}{fault}") from None
 
     return check
 
