@@ -18,7 +18,7 @@ _OWN = (
     "steps/srun",
 )
 _PROTOCOLS = ("errors", "system/gpus", "system/signals", "slurm_values")
-_MODULES = (*(f"protocols/{name}" for name in _PROTOCOLS), *(f"batch/{name}" for name in _OWN))
+_MODULES = (*(f"protocols/{name}" for name in _PROTOCOLS), "frontend/lines", *(f"batch/{name}" for name in _OWN))
 # To the shell the second line is a command, and to Python a string. Compiling takes a third of the time, so the
 # first call on a node keeps the code, in the job's own folder.
 _PROGRAM = """#!/bin/sh
@@ -44,7 +44,7 @@ module.main()
 
 
 def step_program() -> bytes:
-    sources = {"jobmesh": b"", "jobmesh.batch": b""}
+    sources = {"jobmesh": b"", "jobmesh.batch": b"", "jobmesh.batch.steps": b""}
     for path in _MODULES:
         with open(f"{_PACKAGE}/{path}.py", "rb") as file:
             sources["jobmesh." + path.replace("/", ".")] = file.read()

@@ -6,7 +6,8 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+
+from jobmesh.frontend.lines import LineSplitter
 
 _MOST_PIPED_BYTES = 2**20
 _KEEPER = b"jobmesh-keeper\n"
@@ -125,19 +126,19 @@ class Copies:
 
     def _whole_lines(self, source: int, complete_last: bool) -> Iterator[bytes]:
         """Only a very long line is cut. A daemon that keeps the pipe open does not hold the step up."""
-        waiting, rest, last_read = select.poll(), b"", False
+        waiting, splitter = select.poll(), LineSplitter(_MOST_PIPED_BYTES)
         for descriptor in (source, self._all_ended):
             waiting.register(descriptor, select.POLLIN)
-        while not last_read:
-            last_read = self._all_ended in dict(waiting.poll())
+        is_last_read = False
+        while not is_last_read:
+            is_last_read = self._all_ended in dict(waiting.poll())
             if source in dict(waiting.poll(0)):
-                data = os.read(source, _MOST_PIPED_BYTES)
-                last_read, rest = last_read or not data, rest + data
-            if cut := len(rest) if len(rest) > _MOST_PIPED_BYTES else rest.rfind(b"\n") + 1:
-                yield rest[:cut]
-                rest = rest[cut:]
-        if rest:
-            yield rest + b"\n" * complete_last
+                if not (data := os.read(source, _MOST_PIPED_BYTES)):
+                    break
+                if lines := splitter.feed(data):
+                    yield lines
+        if rest := splitter.flush():
+            yield rest + b"\n" if complete_last else rest
 
     def _broadcast(self) -> None:
         listeners = set(self._inputs)
@@ -156,7 +157,7 @@ def report_failure_to_start(command: list[str], error: OSError) -> int:
     return 127 if isinstance(error, FileNotFoundError) else 126
 
 
-def _in_background(work: Callable[..., None], *arguments: Any) -> threading.Thread:
+def _in_background(work: Callable[..., None], *arguments: object) -> threading.Thread:
     thread = threading.Thread(target=work, args=arguments, daemon=True)
     thread.start()
     return thread

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable
 
 from jobmesh.frontend.grouped_output import Grouper, Pieces, keep
+from jobmesh.frontend.lines import end_of_lines
 from jobmesh.frontend.notices import say
 from jobmesh.frontend.streams import write_all
 from jobmesh.protocols.errors import JobmeshError
@@ -106,7 +107,7 @@ class Printer:
         if self._grouping == "none":
             self._outlet.write(stream, data)
             return
-        end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+        end = end_of_lines(data, at_returns=True)
         if end:
             earlier = begun.pop(stream, None)
             self._write(task, _pieces(stream, earlier, data[:end]))
