@@ -15,8 +15,9 @@ from jobmesh.batch.steps import terminal
 from jobmesh.batch.usage import parse_command
 from jobmesh.batch.variables import INSIDE_JOB, step_variables
 from jobmesh.controller.client.client import Client, JobHandle
+from jobmesh.frontend.follower import JobFollower
 from jobmesh.frontend.interrupts import Interrupts
-from jobmesh.frontend.notices import USAGE_STATUS, say
+from jobmesh.frontend.notices import say
 from jobmesh.frontend.streams import write_all
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import client_messages as c
@@ -91,20 +92,7 @@ def main(arguments: list[str]) -> int:
             say(request.describe())
             return 0
         job = request.send(client, profile, _work(request, options, command), live_stdin=streams)
-        interrupts = Interrupts(job)
-        try:
-            with ExitStack() as while_it_runs:
-                result, reason = _follow(client, job, request, Feeder(job) if streams else None, while_it_runs)
-        except (JobmeshError, BrokenPipeError) as error:
-            if isinstance(error, JobmeshError):
-                say(str(error))
-            interrupts.stop(USAGE_STATUS if isinstance(error, JobmeshError) else 141)
-            if job.id and not client.failure:
-                client.ask("cancel", job=job.id)
-            return interrupts.status
-        if reason not in ("", EXITED) and not interrupts.status:
-            say(f"job {job.id}: {reason}")
-        return interrupts.status or _status(result)
+        return CommandFollower(client, job, request, Feeder(job) if streams else None).run()
 
 
 def _has_input() -> bool:
@@ -122,42 +110,71 @@ def _work(request: Request, options: Options, command: list[str]) -> Work:
     return Work(line, shlex.join(command), terminal.size_variables() if "pty" in options else {})
 
 
-def _follow(
-    client: Client, job: JobHandle, request: Request, feeder: Feeder | None, while_it_runs: ExitStack
-) -> tuple[Result | None, str]:
-    """Returns the result, and how the job has ended."""
-    job.wait_until_stored()
-    if feeder:
-        signal.signal(signal.SIGTTIN, signal.SIG_IGN)
-        threading.Thread(target=feeder.feed, daemon=True).start()
-    patience: float | None = PATIENT_SECONDS
-    result = None
-    while True:
-        events = client.next_events(patience)
-        if patience and not events:
-            request.tell_if_queued(client, job.id)
-        patience = None
-        for event in events:
-            if isinstance(event, Output):
-                write_all(event.stream, event.data)
-            elif feeder and isinstance(event, Consumed):
-                feeder.heard(event.offset)
-            elif feeder and isinstance(event, c.Started):
-                feeder.heard()
-                if "pty" in request.options:  # Until now, Ctrl-C was for the wait.
-                    while_it_runs.enter_context(terminal.raw_keys())
-            elif isinstance(event, c.Notice):
-                request.tell(event.text)
-            elif isinstance(event, c.Restarted):
-                say(f"the command starts again, and so does its output: {event.reason}")
-            elif isinstance(event, c.Refused):
-                raise JobmeshError(event.reason)
-            elif isinstance(event, c.Ended):
-                result = event.results[0]
-            elif isinstance(event, c.Finished):
-                if feeder and feeder.failure:
-                    raise JobmeshError(feeder.failure)
-                return result, event.reason or ((result.reason or result.outcome) if result else "")
+class CommandFollower(JobFollower):
+    def __init__(self, client: Client, job: JobHandle, request: Request, feeder: Feeder | None) -> None:
+        super().__init__(client, job, Interrupts(job))
+        self._request, self._feeder = request, feeder
+        self._while_it_runs = ExitStack()
+        self._is_first_wait = True
+        self._result: Result | None = None
+
+    def run(self) -> int:
+        """Returns the exit status."""
+        try:
+            self.job.wait_until_stored()
+            if self._feeder:
+                signal.signal(signal.SIGTTIN, signal.SIG_IGN)
+                threading.Thread(target=self._feeder.feed, daemon=True).start()
+            with self._while_it_runs:
+                self.follow()
+            if self._feeder and self._feeder.failure:
+                raise JobmeshError(self._feeder.failure)
+        except (JobmeshError, BrokenPipeError) as error:
+            if isinstance(error, JobmeshError):
+                say(str(error))
+            self.interrupts.stop_for(error)
+            if self.job.id and not self.client.failure:
+                self.client.ask("cancel", job=self.job.id)
+        return self.interrupts.status or self._conclude()
+
+    def _conclude(self) -> int:
+        assert self.finished is not None
+        reason = self.finished.reason
+        if self._result and not reason:
+            reason = self._result.reason or self._result.outcome
+        if reason not in ("", EXITED):
+            say(f"job {self.job.id}: {reason}")
+        return _status(self._result)
+
+    def timeout(self) -> float | None:
+        return PATIENT_SECONDS if self._is_first_wait else None
+
+    def after_events(self, was_idle: bool) -> None:
+        if self._is_first_wait and was_idle:
+            self._request.tell_if_queued(self.client, self.job.id)
+        self._is_first_wait = False
+
+    def on_output(self, event: Output) -> None:
+        write_all(event.stream, event.data)
+
+    def on_consumed(self, event: Consumed) -> None:
+        if self._feeder:
+            self._feeder.heard(event.offset)
+
+    def on_started(self, event: c.Started) -> None:
+        if self._feeder:
+            self._feeder.heard()
+            if "pty" in self._request.options:  # Until now, Ctrl-C was for the wait.
+                self._while_it_runs.enter_context(terminal.raw_keys())
+
+    def on_notice(self, event: c.Notice) -> None:
+        self._request.tell(event.text)
+
+    def on_restarted(self, event: c.Restarted) -> None:
+        say(f"the command starts again, and so does its output: {event.reason}")
+
+    def on_ended(self, event: c.Ended) -> None:
+        self._result = event.results[0]
 
 
 def _status(result: Result | None) -> int:

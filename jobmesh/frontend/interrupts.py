@@ -8,12 +8,13 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from jobmesh.controller.client.client import Client, JobHandle
-from jobmesh.frontend.notices import say
+from jobmesh.frontend.notices import USAGE_STATUS, say
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.tasks import STOP_GRACE_SECONDS
 
 GIVE_UP_SECONDS = 4.5
 HANG_UP_STATUS = 128 + signal.SIGHUP
+CLOSED_PIPE_STATUS = 128 + signal.SIGPIPE
 
 
 class Interrupts:
@@ -63,6 +64,9 @@ class Interrupts:
         lack = "" if is_whole else ", without the tasks that it had yet to be sent"
         say(f"job {job} runs on{lack}: `jobmesh logs -f {job}` follows it")
         return HANG_UP_STATUS
+
+    def stop_for(self, error: Exception) -> None:
+        self.stop(CLOSED_PIPE_STATUS if isinstance(error, BrokenPipeError) else USAGE_STATUS)
 
     def stop(self, status: int) -> None:
         self._job.cancel(grace=0 if self.status else STOP_GRACE_SECONDS)

@@ -230,20 +230,20 @@ class Run:
         outlet = Outlet(meter.bar.clear) if meter else Outlet()
         one_slot = job.is_standing and nodes.has_one_slot(client, options, self.groups)
         reporter = Reporter(options, self._plan, feeder, outlet, one_slot)
-        watcher = Watcher(client, job, feeder, reporter, outlet)
+        outlives_logout = job.is_standing and not self._needs_client
+        interrupts = Interrupts(job, client.wake if outlives_logout else None)
+        watcher = Watcher(client, job, interrupts, feeder, reporter, outlet)
         watcher.bypasses = Bypasses(overflow, reporter.output) if bypass else None
         watcher.meter, watcher.halt = meter, halt
         if options.timeout.times_median:
             watcher.median = MedianLimit(options.timeout.times_median)
         if options.jobs_file:
             watcher.slots_file = SlotsFile(options.jobs_file, options.jobs, partial(self._change_slots, client, job))
-        outlives_logout = job.is_standing and not self._needs_client
-        interrupts = Interrupts(job, client.wake if outlives_logout else None)
         if outlives_logout and self._plan.reads_stream:
             # A logout ends the writer of our input too. Only the thread that hears HUP can tell that from its end.
             feeder.on_stop = client.wake
         threading.Thread(target=feeder.run, args=[tasks], daemon=True).start()
-        cut_short = watcher.watch(interrupts)
+        cut_short = watcher.run()
         if interrupts.hung_up and watcher.finished is None:
             return interrupts.leave_running(client, partial(feeder.hand_over, self._plan.reads_stream))
         if watcher.finished and (seqs := watcher.restarted):

@@ -5,12 +5,11 @@ import time
 from typing import TYPE_CHECKING, NamedTuple
 
 from jobmesh.controller.client.client import Client, JobHandle
+from jobmesh.frontend.follower import JobFollower
 from jobmesh.frontend.interrupts import HANG_UP_STATUS, Interrupts
-from jobmesh.frontend.notices import USAGE_STATUS
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.agent_messages import JobOutput, Output
-from jobmesh.protocols.messages.codec import Message
 from jobmesh.protocols.messages.tasks import CANCELLED, STDERR, Result
 from jobmesh.run.feeder import Feeder
 from jobmesh.run.limits import Halt, MedianLimit, SlotsFile
@@ -22,7 +21,6 @@ from jobmesh.run.plan import Task, shown
 if TYPE_CHECKING:
     from jobmesh.run.output.progress import Meter
 
-CLOSED_PIPE_STATUS = 141
 REREAD_SECONDS = 1.0
 
 
@@ -32,8 +30,11 @@ class _Failure(NamedTuple):
     sent: int  # bytes of stdin
 
 
-class Watcher:
-    def __init__(self, client: Client, job: JobHandle, feeder: Feeder, reporter: Reporter, outlet: Outlet) -> None:
+class Watcher(JobFollower):
+    def __init__(
+        self, client: Client, job: JobHandle, interrupts: Interrupts, feeder: Feeder, reporter: Reporter, outlet: Outlet
+    ) -> None:
+        super().__init__(client, job, interrupts)
         self.meter: Meter | None = None
         self.halt: Halt | None = None
         self.median: MedianLimit | None = None
@@ -42,98 +43,93 @@ class Watcher:
         self.failed_on: dict[int, str] = {}  # by task, for those that had a node of their own
         self.restarted: dict[int, int] = {}  # the number that the user knows each by
         self.failed_here = 0  # tasks that the controller counts as successes, and whose files could not be kept
-        self.finished: c.Finished | None = None
-        self._client, self._job = client, job
         self._feeder, self._reporter, self._outlet = feeder, reporter, outlet
         self._retryable: dict[int, _Failure] = {}  # for `jobmesh retry`
 
-    def watch(self, interrupts: Interrupts) -> int:
+    def run(self) -> int:
         """Returns a status only if the run was cut short by a signal, a closed pipe or an error."""
         try:
-            while self.finished is None:
-                if interrupts.hung_up:
-                    return HANG_UP_STATUS
-                if self._feeder.stopped.is_set():
-                    self._feeder.seal()
-                self._turn(interrupts)
-            self._reporter.close()
+            self.follow()
+            if self.finished:
+                self._reporter.close()
         except (JobmeshError, OSError) as error:
-            if interrupts.explains_failure():
+            if self.interrupts.explains_failure():
                 return HANG_UP_STATUS
             if not isinstance(error, JobmeshError | BrokenPipeError):
                 raise
             if isinstance(error, JobmeshError):
                 self._outlet.abandon(str(error))
-            interrupts.stop(USAGE_STATUS if isinstance(error, JobmeshError) else CLOSED_PIPE_STATUS)
-            if self._job.id and not self._client.failure and self.finished is None:
-                next(event for event in self._client.events() if isinstance(event, c.Finished))
+            self.interrupts.stop_for(error)
+            if self.job.id and not self.client.failure:
+                self.skip_to_end()
         finally:
             if self._feeder.stager:
                 self._feeder.stager.close()
-        return interrupts.status
+        return self.interrupts.status
 
-    def _turn(self, interrupts: Interrupts) -> None:
-        patience = self.meter.bar.interval if self.meter else math.inf
-        if self.slots_file:
-            patience = min(patience, REREAD_SECONDS)
-        if self.median:
-            patience = min(patience, self.median.time_left(time.monotonic()))
+    def timeout(self) -> float | None:
         if self.bypasses and self.bypasses.pending:
-            patience = 0
-        events = self._client.next_events(None if patience == math.inf else patience)
-        self.finished = next((event for event in events if type(event) is c.Finished), None)
-        for event in events:
-            if event is self.finished:
-                break  # Any more are of a retry that came too late for this run.
-            if type(event) is not c.Refused:
-                self._handle(event)
-            elif not interrupts.status:  # A cancelled job refuses the tasks that were on their way.
-                raise JobmeshError(event.reason)
+            return 0
+        seconds = self.meter.bar.interval if self.meter else math.inf
+        if self.slots_file:
+            seconds = min(seconds, REREAD_SECONDS)
+        if self.median:
+            seconds = min(seconds, self.median.time_left(time.monotonic()))
+        return None if seconds == math.inf else seconds
+
+    def after_events(self, was_idle: bool) -> None:
         if self.bypasses:
             self.bypasses.read_on()
         self._reporter.flush()
         self._feeder.wake()
         # Events that wait unread may hold the end of a task that looks overdue.
-        if self.median and not events and (overdue := self.median.take_overdue(time.monotonic())):
+        if self.median and was_idle and (overdue := self.median.take_overdue(time.monotonic())):
             limit = round(self.median.seconds, 2)
-            self._client.ask_later("interrupt", {"job": self._job.token, "tasks": overdue, "after": limit})
+            self.client.ask_later("interrupt", {"job": self.job.token, "tasks": overdue, "after": limit})
         if self.slots_file and (complaint := self.slots_file.reread()):
             self._outlet.say(complaint)
         if self.meter:
             self.meter.update(last=self.finished is not None)
+        if self._feeder.stopped.is_set() and not (self.finished or self.interrupts.hung_up):
+            self._feeder.seal()
 
-    def _handle(self, event: Message) -> None:
-        if type(event) is Output:
-            (self.bypasses or self._reporter).output(event)
-        elif type(event) is c.Ended:
-            for result in event.results:
-                self._ended(result)
-        elif type(event) is c.Started:
-            self._feeder.started(event.tasks)
-            self._reporter.started(event.tasks)
-            if self.meter:
-                self.meter.started(event.node, event.tasks)
-            if self.median:
-                self.median.started(event.tasks, time.monotonic())
-        elif type(event) is c.Restarted and event.task in self._retryable:
+    def on_output(self, event: Output) -> None:
+        (self.bypasses or self._reporter).output(event)
+
+    def on_job_output(self, event: JobOutput) -> None:
+        self._outlet.write(STDERR, event.data)
+
+    def on_notice(self, event: c.Notice) -> None:
+        self._outlet.say(event.text)
+
+    def on_started(self, event: c.Started) -> None:
+        self._feeder.started(event.tasks)
+        self._reporter.started(event.tasks)
+        if self.meter:
+            self.meter.started(event.node, event.tasks)
+        if self.median:
+            self.median.started(event.tasks, time.monotonic())
+
+    def on_restarted(self, event: c.Restarted) -> None:
+        if event.task in self._retryable:
             self._reopen(event.task, self._retryable.pop(event.task))
-        elif type(event) is c.Restarted:
-            self.restarted[event.task] = self._feeder.tasks[event.task].seq
-            if self.bypasses:
-                self.bypasses.void(event.task)
-            self._reporter.restarted(event.task, event.reason)
-            if self.meter:
-                self.meter.stopped(event.task)
-            if self.median:
-                self.median.ended(event.task, None)
-        elif type(event) is JobOutput:
-            self._outlet.write(STDERR, event.data)
-        elif type(event) is c.Notice:
-            self._outlet.say(event.text)
+            return
+        self.restarted[event.task] = self._feeder.tasks[event.task].seq
+        if self.bypasses:
+            self.bypasses.void(event.task)
+        self._reporter.restarted(event.task, event.reason)
+        if self.meter:
+            self.meter.stopped(event.task)
+        if self.median:
+            self.median.ended(event.task, None)
+
+    def on_ended(self, event: c.Ended) -> None:
+        for result in event.results:
+            self._ended(result)
 
     def _ended(self, result: Result) -> None:
         task = self._feeder.tasks[result.task]
-        may_be_retried = not result.succeeded and result.outcome != CANCELLED and self._job.is_standing
+        may_be_retried = not result.succeeded and result.outcome != CANCELLED and self.job.is_standing
         if may_be_retried:
             self._retryable[result.task] = _Failure(task, result, self._feeder.sent.get(result.task, 0))
         if self.bypasses:
@@ -165,18 +161,18 @@ class Watcher:
             self.halt.forgive()
 
     def _let_go_on(self) -> None:
-        self._client.ask_later("hold", {"job": self._job.token, "held": False})
+        self.client.ask_later("hold", {"job": self.job.token, "held": False})
 
     def _stop_early(self, halt: Halt, seq: int, line: bytes, result: Result) -> None:
         """The controller holds the job at that result, so nothing has started in the meantime."""
         self._feeder.seal()
         self._reporter.drop_cancelled = True
         if halt.rule.now:
-            self._job.cancel()
+            self.job.cancel()
         else:
             # What cannot be withdrawn has started, and keeps its right to be tried again.
-            unstarted = {"job": self._job.token, "tasks": list(self._feeder.tasks)}
-            self._client.ask_later("withdraw", unstarted, lambda answer: self._let_go_on())
+            unstarted = {"job": self.job.token, "tasks": list(self._feeder.tasks)}
+            self.client.ask_later("withdraw", unstarted, lambda answer: self._let_go_on())
         how = "succeeded" if result.succeeded else "failed"
         then = "stopping" if halt.rule.now else "starting no more tasks"
         self._outlet.say(f"{then}, since task {seq} {how}: {readable(shown(line, b'{%}'))}")
