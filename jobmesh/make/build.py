@@ -13,11 +13,11 @@ from jobmesh.frontend.progress import Progress
 from jobmesh.frontend.reruns import ask_for_reruns, remark_on_names
 from jobmesh.frontend.streams import write_all
 from jobmesh.make import files
-from jobmesh.make.claims import FINISHED, UNFINISHED, Changes, Claim, unfinished
-from jobmesh.make.graph import File, shown
-from jobmesh.make.plan import command_digest
+from jobmesh.make.planning.graph import File, shown
+from jobmesh.make.planning.plan import command_digest
+from jobmesh.make.records.cleanup import Tidier
+from jobmesh.make.records.targets import FINISHED, UNFINISHED, Changes, Claim, unfinished
 from jobmesh.make.submitter import Options, Submitter, Work
-from jobmesh.make.tidying import Tidier
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.agent_messages import Output

@@ -21,13 +21,15 @@ from jobmesh.frontend.arguments import (
 from jobmesh.frontend.grouped_output import overflow_folder
 from jobmesh.frontend.notices import say
 from jobmesh.frontend.streams import write_all
-from jobmesh.make import mariofile, reports, store
+from jobmesh.make import reports
 from jobmesh.make.build import Build
-from jobmesh.make.claims import Records
-from jobmesh.make.graph import Graph, shown
-from jobmesh.make.plan import Plan, is_disabled
-from jobmesh.make.resources import Demand, Resources
-from jobmesh.make.rules import Rule, Rulebook
+from jobmesh.make.mariofile import reader
+from jobmesh.make.planning.graph import Graph, shown
+from jobmesh.make.planning.plan import Plan, is_disabled
+from jobmesh.make.planning.resources import Demand, Resources
+from jobmesh.make.planning.rules import Rule, Rulebook
+from jobmesh.make.records import store
+from jobmesh.make.records.targets import Records
 from jobmesh.make.submitter import ENCLOSING_BUILDS, Options, Work
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.tasks import JobSpec, Profile
@@ -104,10 +106,10 @@ def main(arguments: list[str]) -> int:
     if options.directory:
         os.chdir(options.directory)
     gc.disable()  # Planning makes many objects and no garbage.
-    sections = mariofile.read(options.file)
+    sections = reader.read(options.file)
     rules = Rulebook(sections)
     if options.print_ns:
-        _print([os.fsencode(mariofile.unparse(sections))])
+        _print([os.fsencode(reader.unparse(sections))])
         return 0
     if not options.targets and (default := rules.default_target()):
         options.targets = [default]

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator
 
 from jobmesh.frontend.quoting import quote
-from jobmesh.make.graph import MISSING, File, shown
-from jobmesh.make.plan import Plan, is_disabled, is_late, render
-from jobmesh.make.rules import DEFAULT_SHELL
+from jobmesh.make.planning.graph import MISSING, File, shown
+from jobmesh.make.planning.plan import Plan, is_disabled, is_late, render
+from jobmesh.make.planning.rules import DEFAULT_SHELL
 
 _LEAVES_ITS_SHELL_ALONE = re.compile(rb"(?!(?:cd|exit|exec|export|set|source|\.|trap|umask|unset) )[^\n;&|=]*")
 

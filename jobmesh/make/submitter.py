@@ -10,13 +10,13 @@ from typing import NamedTuple
 from jobmesh.controller.client.client import JobHandle
 from jobmesh.frontend import caller
 from jobmesh.frontend.quoting import quote
-from jobmesh.make.claims import Claim, Records
-from jobmesh.make.graph import File, shown
-from jobmesh.make.plan import Plan, is_disabled, is_late, render
-from jobmesh.make.resources import Demand
-from jobmesh.make.rules import Rule
-from jobmesh.make.store import Journal
-from jobmesh.make.strict_shell import strict
+from jobmesh.make.planning.graph import File, shown
+from jobmesh.make.planning.plan import Plan, is_disabled, is_late, render
+from jobmesh.make.planning.resources import Demand
+from jobmesh.make.planning.rules import Rule
+from jobmesh.make.records.store import Journal
+from jobmesh.make.records.targets import Claim, Records
+from jobmesh.make.shell.failure_checks import strict
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.tasks import Command, Product, blank
 

@@ -15,7 +15,7 @@ from jobmesh import __version__
 from jobmesh.frontend.arguments import Parser, add_controller_option, add_node_options
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.recipes.config import Config
-from jobmesh.recipes.hosts import MeshOptions
+from jobmesh.recipes.dispatch.hosts import MeshOptions
 from jobmesh.recipes.ingredient import BoolField, Field, Flag, Ingredients
 
 LOG_FORMAT, DATE_FORMAT = "%(asctime)s %(levelname)-7s %(name)s: %(message)s", "%Y-%m-%d %H:%M:%S"

@@ -7,11 +7,10 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
+from jobmesh.frontend.parsets.value_syntax import QUOTED, unquote
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.files.text_files import MAX_FILE_BYTES
-from jobmesh.recipes.files import read_text
+from jobmesh.protocols.files.text_files import MAX_FILE_BYTES, read_text
 from jobmesh.recipes.ingredient import Ingredients
-from jobmesh.recipes.values import QUOTED, unquote
 from jobmesh.recipes.watched_config import WatchedConfig
 
 Setting = tuple[str, str, str]  # key, value, and the file and line that it came from

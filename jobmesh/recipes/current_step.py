@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from jobmesh.recipes.footprint import Footprint
+    from jobmesh.recipes.resume.dependencies import Footprint
 
 _current: "ContextVar[Footprint | None]" = ContextVar("footprint")
 _running: "list[Footprint]" = []  # for the threads that a recipe starts, which inherit no context

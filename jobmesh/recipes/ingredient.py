@@ -8,8 +8,8 @@ import shutil
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
+from jobmesh.frontend.parsets.value_syntax import parse_bool, unquote
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.recipes.values import parse_bool, unquote
 
 _NO_DEFAULT: Any = object()
 

@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.tasks import CANCELLED, NOTES, STDERR, STDOUT
 from jobmesh.protocols.system.signals import describe_signal
-from jobmesh.recipes import current_step, notes, scripts
-from jobmesh.recipes.hosts import Hosts, Place
+from jobmesh.recipes import current_step
+from jobmesh.recipes.dispatch import node_commands
+from jobmesh.recipes.dispatch.hosts import Hosts, Place
+from jobmesh.recipes.node import messages
 
 if TYPE_CHECKING:
     from jobmesh.cluster import Cluster, Process, ProcessResult
@@ -90,16 +92,16 @@ class _Watcher:
             problem = f"its resource {bad[0]} must be a whole number"
         elif not (problem := _memory_problem(job.resources.get("memory"))):
             try:
-                return notes.request(list(job.arguments), self._logger.getEffectiveLevel(), job.host is None, claim)
+                return messages.request(list(job.arguments), self._logger.getEffectiveLevel(), job.host is None, claim)
             except Exception as error:
                 problem = f"its arguments cannot be pickled: {error}"
         raise JobmeshError(f"job {self.number}: {problem}")
 
     def _begin(self) -> None:
         self._host = self.job.host or f"job {self.number}"
-        self._reader: notes.NoteReader | None = notes.NoteReader()
+        self._reader: messages.NoteReader | None = messages.NoteReader()
         self._unfinished = dict.fromkeys(_LEVELS, b"")
-        self._status, self._outputs = 0, notes.pack({})
+        self._status, self._outputs = 0, messages.pack({})
 
     def log(self, level: int, text: str) -> None:
         self._logger.log(level, "[%s] %s", self._host, text, extra={"host": self._host})
@@ -125,9 +127,9 @@ class _Watcher:
             self._reader, self._status, found = None, 1, []
             self.log(logging.ERROR, f"job {self.number} wrote to descriptor 3, which is for its outputs and its log")
         for kind, *fields in found:
-            if kind == notes.HOST:
+            if kind == messages.HOST:
                 self._host = fields[0]
-            elif kind == notes.OUTPUTS:
+            elif kind == messages.OUTPUTS:
                 self._status, self._outputs = fields
             elif self._logger.isEnabledFor(fields[0]["levelno"]):
                 marks = {"name": self._logger.name, "host": self._host, "msg": f"[{self._host}] {fields[0]['msg']}"}
@@ -140,7 +142,7 @@ class _Watcher:
         # A script that forgets to exit with what `run` returned has failed all the same.
         code, reason = result.returncode or self._status, result.reason
         try:
-            self.job.results.update(notes.unpack(self._outputs))
+            self.job.results.update(messages.unpack(self._outputs))
         except Exception as error:
             code, reason = code or 1, f"its outputs cannot be loaded: {type(error).__name__}: {error}"
         self.finish(code, reason, result.seconds, quietly=result.outcome == CANCELLED)
@@ -159,7 +161,7 @@ class _Batch:
         self._group = group
         self._blobs: dict[bytes, int] = {}  # by the launcher that each holds
 
-    def start(self, watcher: _Watcher, command: scripts.NodeCommand, place: Place, requeue: bool) -> "Process":
+    def start(self, watcher: _Watcher, command: node_commands.NodeCommand, place: Place, requeue: bool) -> "Process":
         from jobmesh.cluster import Template
 
         job, resources, env = watcher.job, dict(watcher.job.resources), None
@@ -171,7 +173,7 @@ class _Batch:
             env = {"OMP_NUM_THREADS": str(cores)} if cores else None
             counts = {name: int(count) for name, count in resources.items()}
             view = view.options(cpus=min(cores, place.slots or cores) or 1, memory=memory, resources=counts)
-        words = [*command.line(blob), b"%d" % watcher.number, b"jobmesh", b"%d" % notes.NOTES_DESCRIPTOR]
+        words = [*command.line(blob), b"%d" % watcher.number, b"jobmesh", b"%d" % messages.NOTES_DESCRIPTOR]
         request, watcher.request = watcher.request, b""
         return view.spawn(
             Template(words, (blob,)),
@@ -192,7 +194,7 @@ def run_jobs(jobs: Sequence[ComputeJob], hosts: Hosts, logger: logging.Logger, m
     by_host: dict[str | None, list[_Watcher]] = {}
     for watcher in [_Watcher(number, job, logger, series) for number, job in enumerate(jobs)]:
         by_host.setdefault(watcher.job.host, []).append(watcher)
-    commands = scripts.prepare({job.command for job in jobs})
+    commands = node_commands.prepare({job.command for job in jobs})
     if footprint := current_step.footprint():
         footprint.note_jobs(jobs, commands)
     running: dict[Any, _Watcher] = {}

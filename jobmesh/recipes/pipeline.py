@@ -11,11 +11,11 @@ from typing import Any
 
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.recipes import current_step
-from jobmesh.recipes.footprint import Footprint, products_in, shown
 from jobmesh.recipes.ingredient import FileField, FileList, Flag, IngredientError, ListField
 from jobmesh.recipes.parset import Parset
 from jobmesh.recipes.recipe import STANDARD_INPUTS, BaseRecipe
-from jobmesh.recipes.state import State, digest, paths_in
+from jobmesh.recipes.resume.dependencies import Footprint, products_in, shown
+from jobmesh.recipes.resume.state import State, digest, paths_in
 
 # These differ from run to run, or count through the values that they supply.
 _INCIDENTAL = ("start_time", "config", "task_files", "runtime_directory", "dry_run")

@@ -16,7 +16,7 @@ from jobmesh.recipes import command_line
 from jobmesh.recipes import ingredient as fields
 from jobmesh.recipes.command_line import PipelineQuit
 from jobmesh.recipes.config import FRAMEWORK_SECTIONS, Config, fill, fill_from, find_config
-from jobmesh.recipes.hosts import Hosts, MeshOptions
+from jobmesh.recipes.dispatch.hosts import Hosts, MeshOptions
 from jobmesh.recipes.ingredient import IngredientError, Ingredients
 from jobmesh.recipes.jobs import ComputeJob, NoResult, pretend, run_jobs
 from jobmesh.recipes.parset import Parset

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Mapping, Sequence
     from typing import IO
 
-    from jobmesh.recipes.files import Path
+    from jobmesh.protocols.files.text_files import Path
 
 LINE_BYTES = 2**16
 _SEGFAULT = (-signal.SIGSEGV, 128 + signal.SIGSEGV)  # the second is how a wrapper script reports it

@@ -7,8 +7,8 @@ import tempfile
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from jobmesh.recipes.files import Path
-from jobmesh.recipes.hosts import Hosts, MeshOptions
+from jobmesh.protocols.files.text_files import Path
+from jobmesh.recipes.dispatch.hosts import Hosts, MeshOptions
 from jobmesh.recipes.recipe import BaseRecipe
 
 

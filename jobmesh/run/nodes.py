@@ -36,7 +36,7 @@ def _is_group(entry: str) -> bool:
 
 
 def _listed(path: str) -> list[str]:
-    from jobmesh.recipes.clusterdesc import ClusterDesc, get_compute_nodes, is_clusterdesc
+    from jobmesh.frontend.parsets.clusterdesc import ClusterDesc, get_compute_nodes, is_clusterdesc
 
     path = os.path.expanduser(_USUAL_LISTS.get(path, path))
     lines = [os.fsdecode(line) for line in file_source(path, None).entries if line]

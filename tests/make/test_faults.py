@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from jobmesh.make import store
+from jobmesh.make.records import store
 from jobmesh.protocols.errors import JobmeshError
 from tests.support.builds import make, mariofile, read, reasons, refusal, set_aside, tree, write
 from tests.support.daemons import ask

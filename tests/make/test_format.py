@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from jobmesh.make import mariofile as reader
-from jobmesh.make.graph import Graph
-from jobmesh.make.plan import Plan, render
-from jobmesh.make.resources import Resources
-from jobmesh.make.rules import Rulebook
+from jobmesh.make.mariofile import reader
+from jobmesh.make.planning.graph import Graph
+from jobmesh.make.planning.plan import Plan, render
+from jobmesh.make.planning.resources import Resources
+from jobmesh.make.planning.rules import Rulebook
 from jobmesh.protocols.errors import JobmeshError
 from tests.support.builds import make, mariofile, reasons, refusal, tree, write
 

@@ -8,13 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from mako.template import Template as MakoTemplate
 
-from jobmesh.make import mariofile, variables
-from jobmesh.make.graph import Graph
-from jobmesh.make.patterns import Index, Pattern
-from jobmesh.make.plan import Plan
-from jobmesh.make.resources import Resources
-from jobmesh.make.rules import Rulebook
-from jobmesh.make.templates import Template
+from jobmesh.make.mariofile import reader, variables
+from jobmesh.make.mariofile.templates import Template
+from jobmesh.make.planning.graph import Graph
+from jobmesh.make.planning.patterns import Index, Pattern
+from jobmesh.make.planning.plan import Plan
+from jobmesh.make.planning.resources import Resources
+from jobmesh.make.planning.rules import Rulebook
 from jobmesh.protocols.errors import JobmeshError
 
 quickly = settings(derandomize=True, max_examples=100, deadline=None, database=None)
@@ -25,7 +25,7 @@ def made_of(words, *others, most):
 
 
 def text(content):
-    return mariofile.Text(content, "file", [1])
+    return reader.Text(content, "file", [1])
 
 
 PATTERN = made_of(
@@ -52,7 +52,7 @@ TEMPLATE = made_of(
 @quickly
 @given(TEMPLATE)
 def test_a_template_gives_what_mako_would(content):
-    values, imports = {"a": "one", "b": ("x", "y")}, ["from jobmesh.make.templates import joined"]
+    values, imports = {"a": "one", "b": ("x", "y")}, ["from jobmesh.make.mariofile.templates import joined"]
     try:
         mako = MakoTemplate(content, strict_undefined=True, imports=imports, default_filters=["joined"])
         expected = mako.render(**values)
@@ -92,10 +92,10 @@ def test_any_text_gives_a_plan_or_a_message(content, configuration):
     Path("mario.ini").write_text(content, "utf-8", "surrogateescape")
     Path("luigi.cfg").write_text(configuration, "utf-8", "surrogateescape")
     with contextlib.suppress(JobmeshError):
-        rules = Rulebook(mariofile.read("mario.ini"))
+        rules = Rulebook(reader.read("mario.ini"))
         plan = Plan(Graph(rules, {}, ["out"], ()), "build")
         assert all(file.command is not None for file in plan.targets)
     with contextlib.suppress(JobmeshError):
         Path("mario.ini").write_text("RESOURCES_a = 1\nout:\n")
-        ((name, amount, capacity),) = Resources().demand(Rulebook(mariofile.read("mario.ini")).find("out")).counters
+        ((name, amount, capacity),) = Resources().demand(Rulebook(reader.read("mario.ini")).find("out")).counters
         assert (name, amount) == ("a", 1) and set(str(capacity)) == {"1"}

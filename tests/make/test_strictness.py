@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from jobmesh.make.strict_shell import strict
+from jobmesh.make.shell.failure_checks import strict
 from tests.support.builds import make, mariofile, read, reasons
 
 

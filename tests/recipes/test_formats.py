@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from jobmesh import JobmeshError
+from jobmesh.frontend.parsets.clusterdesc import is_clusterdesc
 from jobmesh.recipes import (
     ClusterDesc,
     DataMap,
@@ -17,7 +18,6 @@ from jobmesh.recipes import (
     load_data_map,
     store_data_map,
 )
-from jobmesh.recipes.clusterdesc import is_clusterdesc
 from jobmesh.recipes.config import Config
 from tests.support.processes import ROOT
 from tests.support.recipes import write

@@ -254,7 +254,7 @@ def test_a_node_script_imports_next_to_nothing():
         "jobmesh",
         "jobmesh.recipes",
         "jobmesh.recipes.node",
-        "jobmesh.recipes.notes",
+        "jobmesh.recipes.node.messages",
     ]
 
 

@@ -4,11 +4,11 @@ import os
 import textwrap
 from pathlib import Path
 
-from jobmesh.make import mariofile as reader
-from jobmesh.make import store
-from jobmesh.make.graph import Graph
-from jobmesh.make.plan import Plan
-from jobmesh.make.rules import Rulebook
+from jobmesh.make.mariofile import reader
+from jobmesh.make.planning.graph import Graph
+from jobmesh.make.planning.plan import Plan
+from jobmesh.make.planning.rules import Rulebook
+from jobmesh.make.records import store
 from tests.support.processes import jobmesh
 
 

@@ -16,6 +16,8 @@ SHARED = (
     "jobmesh/agent",
     "jobmesh/protocols",
     "jobmesh/recipes",
+    "jobmesh/frontend/__init__.py",
+    "jobmesh/frontend/parsets",
     "cloudpickle",
     "msgpack",
 )

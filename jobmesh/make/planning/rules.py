@@ -4,11 +4,11 @@ import os
 import re
 from functools import cached_property
 
-from jobmesh.make import variables
-from jobmesh.make.mariofile import TOP, RuleText, Section, Text
-from jobmesh.make.patterns import Index, Pattern
-from jobmesh.make.scripts import Script, is_posix, render_words
-from jobmesh.make.templates import GIVEN, Namespace, Template
+from jobmesh.make.mariofile import variables
+from jobmesh.make.mariofile.reader import TOP, RuleText, Section, Text
+from jobmesh.make.mariofile.templates import GIVEN, Namespace, Template
+from jobmesh.make.planning.patterns import Index, Pattern
+from jobmesh.make.shell.rule_script import Script, is_posix, render_words
 from jobmesh.protocols.errors import JobmeshError
 
 DEFAULT_SHELL = "/bin/bash"

@@ -5,7 +5,7 @@ import marshal
 import os
 import sys
 
-from jobmesh.recipes import notes
+from jobmesh.recipes.node import messages
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -45,18 +45,18 @@ class NodeTask:
     def run_with_stored_arguments(self) -> int:
         global _level
         try:
-            _level, announce, claim, packed = notes.read_request()
+            _level, announce, claim, packed = messages.read_request()
         except ValueError as error:
             print(f"{sys.argv[0]}: {error}", file=sys.stderr)
             return 2
         if announce:
-            notes.send(notes.HOST, self._host)
+            messages.send(messages.HOST, self._host)
         if "logging" in sys.modules:
             _forward_records()
         if claim:
             self._claim(claim)
         try:
-            arguments = notes.unpack(packed)
+            arguments = messages.unpack(packed)
         except Exception as error:
             self.logger.error("cannot load the job's arguments: %s: %s", type(error).__name__, error)
             return 1
@@ -102,16 +102,16 @@ class NodeTask:
 
     def _hand_in(self, status: int) -> int:
         try:
-            outputs = notes.pack(dict(self.outputs))
+            outputs = messages.pack(dict(self.outputs))
         except Exception as error:
             self.logger.error("cannot send the job's outputs: %s: %s", type(error).__name__, error)
             return 1
-        if "jobmesh.recipes.node_logging" in sys.modules:
-            from jobmesh.recipes.node_logging import send_between_records
+        if "jobmesh.recipes.node.log_forwarding" in sys.modules:
+            from jobmesh.recipes.node.log_forwarding import send_between_records
 
-            send_between_records(notes.OUTPUTS, status, outputs)
+            send_between_records(messages.OUTPUTS, status, outputs)
         else:
-            notes.send(notes.OUTPUTS, status, outputs)
+            messages.send(messages.OUTPUTS, status, outputs)
         return status
 
 
@@ -120,7 +120,7 @@ _level: int | None = None  # of the recipe's logger, once a recipe is known to l
 
 def _forward_records() -> None:
     if _level is not None:
-        from jobmesh.recipes.node_logging import forward
+        from jobmesh.recipes.node.log_forwarding import forward
 
         forward(_level)
 

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.files.presence import Presence, Watch, take_alone
 from jobmesh.protocols.files.text_files import MAX_FILE_BYTES
-from jobmesh.recipes.data_stamps import listing
-from jobmesh.recipes.state_file import StateFile
+from jobmesh.recipes.resume.data_stamps import listing
+from jobmesh.recipes.resume.state_file import StateFile
 
 _EXISTS = "exists"  # the stamp of a file that a step made
 

@@ -14,9 +14,9 @@ from types import ModuleType
 from typing import Any
 
 from jobmesh.frontend import quoting
-from jobmesh.make import shell_text
-from jobmesh.make.mariofile import Text
-from jobmesh.make.templates import CODE, GIVEN, Namespace, Template, as_text, items, joined
+from jobmesh.make.mariofile.reader import Text
+from jobmesh.make.mariofile.templates import CODE, GIVEN, Namespace, Template, as_text, items, joined
+from jobmesh.make.shell import preprocess
 from jobmesh.protocols.errors import JobmeshError
 
 _ODD_CHARACTERS = [char for char in map(chr, range(128)) if not char.isalnum() and char not in "_./+:@=,%-"]
@@ -38,7 +38,7 @@ def is_posix(shell: str) -> bool:
 
 class Script:
     def __init__(self, command: Text, namespace: Namespace, posix: bool) -> None:
-        command = shell_text.prepared(command, namespace, posix)
+        command = preprocess.prepared(command, namespace, posix)
         text, self._template, self._posix = command.text, Template(command), posix
         self._variables = self._template.pick(namespace)
         self.uses_match = "MATCH" in self._template.names

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial
 from typing import Any
 
-from jobmesh.make.mariofile import EXPRESSION, Text
+from jobmesh.make.mariofile.reader import EXPRESSION, Text
 from jobmesh.protocols.errors import JobmeshError
 
 Namespace = Mapping[str, Any]

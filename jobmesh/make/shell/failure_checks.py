@@ -9,7 +9,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from jobmesh.frontend.quoting import quote
-from jobmesh.make.bash_syntax import Block, Command, Kind, Pipeline, Statement, Unreadable, parse
+from jobmesh.make.shell.bash_syntax import Block, Command, Kind, Pipeline, Statement, Unreadable, parse
 
 _MOST_SHOWN_BYTES = 200
 _MAY_HAVE_SEVERAL_COMMANDS = re.compile(rb"[;&|\n(`]")

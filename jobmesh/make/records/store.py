@@ -26,8 +26,18 @@ import msgpack
 
 from jobmesh.frontend.notices import say
 from jobmesh.make import files
-from jobmesh.make.claims import BUILDS, FINISHED, FOLDER, UNFINISHED, Changes, Claim, Record, Records, unfinished
-from jobmesh.make.tidying import Tidier
+from jobmesh.make.records.cleanup import Tidier
+from jobmesh.make.records.targets import (
+    BUILDS,
+    FINISHED,
+    FOLDER,
+    UNFINISHED,
+    Changes,
+    Claim,
+    Record,
+    Records,
+    unfinished,
+)
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.files.presence import SILENCE_SECONDS, Presence, Watch, take_alone
 from jobmesh.protocols.files.signatures import STARTING

@@ -7,8 +7,8 @@ import os
 from itertools import count, takewhile
 
 from jobmesh.make import files
-from jobmesh.make.claims import Changes, Claim, Record, Records
-from jobmesh.make.graph import shown
+from jobmesh.make.planning.graph import shown
+from jobmesh.make.records.targets import Changes, Claim, Record, Records
 from jobmesh.protocols.files.signatures import SUCCEEDED, signature
 
 

@@ -5,7 +5,7 @@ import re
 from functools import cached_property
 from typing import NamedTuple
 
-from jobmesh.make.rules import Rule
+from jobmesh.make.planning.rules import Rule
 from jobmesh.protocols.errors import JobmeshError
 
 CONFIGURATIONS = ("/etc/luigi/client.cfg", "/etc/luigi/luigi.cfg", "client.cfg", "luigi.cfg")

@@ -15,7 +15,7 @@ from typing import Any
 
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.files.spool import write_at
-from jobmesh.recipes.files import write_atomically
+from jobmesh.protocols.files.text_files import write_atomically
 
 _TITLE = b"jobmesh pipeline state "
 _HEADER = _TITLE + b"3\n"

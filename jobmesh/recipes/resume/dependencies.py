@@ -12,11 +12,13 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.recipes import code_digest, current_step, data_stamps, scripts
+from jobmesh.recipes import current_step
 from jobmesh.recipes.data_map import DataProduct
+from jobmesh.recipes.dispatch import node_commands
 from jobmesh.recipes.jobs import ComputeJob, run_jobs
 from jobmesh.recipes.recipe import BaseRecipe
-from jobmesh.recipes.state import Changed, Key, Usage, digest
+from jobmesh.recipes.resume import code_digest, data_stamps
+from jobmesh.recipes.resume.state import Changed, Key, Usage, digest
 from jobmesh.recipes.watched_config import WatchedConfig
 
 # The first item of a key, and what follows it.
@@ -65,7 +67,7 @@ class Footprint:
             return code_digest.of_file(*place) if place[0] else None
         if kind == SCRIPT:
             try:
-                return digest(scripts.files_of(*place))
+                return digest(node_commands.files_of(*place))
             except JobmeshError:
                 return ""
         return digest((self._recipe.config if kind == SETTING else self._recipe._tasks).as_written(*place))
@@ -114,7 +116,7 @@ class Footprint:
             self._mapped.setdefault(host, {})[path] = None
         self.note_files(path for _, path in places)
 
-    def note_jobs(self, jobs: Sequence[ComputeJob], commands: Mapping[str, scripts.NodeCommand]) -> None:
+    def note_jobs(self, jobs: Sequence[ComputeJob], commands: Mapping[str, node_commands.NodeCommand]) -> None:
         for script in {command.script for command in commands.values() if command.script}:
             self._fixed.setdefault((SCRIPT, script), self._stamp((SCRIPT, script)) or "")
         others = {text: list(_other_scripts(text, command.script)) for text, command in commands.items()}
@@ -190,7 +192,7 @@ def products_in(value: Any) -> Iterator[DataProduct]:
 
 def _other_scripts(command: str, travelling: str | None) -> Iterator[str]:
     """Those that do not travel with the job: they are in another language, or only the host has them."""
-    for position, word in enumerate(scripts.words_of(command)):
+    for position, word in enumerate(node_commands.words_of(command)):
         is_script = _OTHER_SCRIPT.fullmatch(word) or (position == 0 and travelling is None and "/" in word)
         if is_script and os.path.realpath(os.path.expanduser(word)) != travelling:
             yield word

@@ -5,8 +5,8 @@ import stat
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jobmesh.make.claims import Record, Records, Version
-from jobmesh.make.rules import Rule, Rulebook
+from jobmesh.make.planning.rules import Rule, Rulebook
+from jobmesh.make.records.targets import Record, Records, Version
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.files.signatures import Signature, folder_signature, look
 

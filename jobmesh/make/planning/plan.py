@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterator, Sequence
 
 from jobmesh.make import files
-from jobmesh.make.claims import Claim, Record, Records, Version
-from jobmesh.make.graph import FOLDER, MISSING, REGULAR, SPECIAL, File, Graph, shown
+from jobmesh.make.planning.graph import FOLDER, MISSING, REGULAR, SPECIAL, File, Graph, shown
+from jobmesh.make.records.targets import Claim, Record, Records, Version
 from jobmesh.protocols.errors import JobmeshError
 
 _THERE = 0  # the version of a folder whose contents do not count

@@ -45,7 +45,7 @@ def pack(value: "Any") -> "Packed":
     """Makes it fit for a request or a note."""
     if _is_plain(value):
         return True, value
-    from jobmesh.recipes import pickles
+    from jobmesh.recipes.node import pickles
 
     return False, pickles.dump(value)
 
@@ -54,7 +54,7 @@ def unpack(packed: "Packed") -> "Any":
     plain, value = packed
     if plain:
         return value
-    from jobmesh.recipes import pickles
+    from jobmesh.recipes.node import pickles
 
     return pickles.load(*value)
 

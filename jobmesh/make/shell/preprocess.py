@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from jobmesh.frontend import quoting
-from jobmesh.make.mariofile import Text
-from jobmesh.make.templates import CODE, GIVEN, Namespace
+from jobmesh.make.mariofile.reader import Text
+from jobmesh.make.mariofile.templates import CODE, GIVEN, Namespace
 from jobmesh.protocols.errors import JobmeshError
 
 _COMMENT_MARK = re.compile(r"(?<=\\)[ \t]+#|(?<!\S)#")

@@ -2,7 +2,7 @@
 
 import logging
 
-from jobmesh.recipes import notes
+from jobmesh.recipes.node import messages
 
 _PLAIN = (str, int, float, bool, type(None))
 
@@ -13,7 +13,7 @@ class _Forwarder(logging.Handler):
             self.format(record)  # which fills in its message, and its traceback as text
             fields = {name: value for name, value in vars(record).items() if type(value) in _PLAIN}
             fields.update(msg="".join(record.message), args=None, exc_info=None)
-            notes.send(notes.RECORD, fields)
+            messages.send(messages.RECORD, fields)
         except Exception:
             self.handleError(record)
 
@@ -31,6 +31,6 @@ def forward(level: int) -> None:
 def send_between_records(*note: object) -> None:
     _forwarder.acquire()
     try:
-        notes.send(*note)
+        messages.send(*note)
     finally:
         _forwarder.release()

@@ -6,8 +6,8 @@ import sys
 from collections import ChainMap
 from typing import Any
 
-from jobmesh.make.mariofile import Text
-from jobmesh.make.templates import Namespace, Template, UndefinedName
+from jobmesh.make.mariofile.reader import Text
+from jobmesh.make.mariofile.templates import Namespace, Template, UndefinedName
 from jobmesh.protocols.errors import JobmeshError
 
 SHELL_TEXT = ":shell"  # SHELL as it was written, since it is rendered for each target

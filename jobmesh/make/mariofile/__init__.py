@@ -1,0 +1,1 @@
+"""Reading a MarioFile: its syntax, its templates and its variables."""

@@ -1,0 +1,1 @@
+"""From the rules to the targets that are to be made."""

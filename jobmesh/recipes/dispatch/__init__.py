@@ -1,0 +1,1 @@
+"""Sending a recipe's jobs to their hosts."""
