@@ -69,13 +69,13 @@ class Standing:
 
         self._keep_work = True
         controller.on_stop_request = stop_requested
-        controller.on_failure = lambda reason: os._exit(70)  # The journal is whole, and a restart mends the rest.
+        controller.on_failure = lambda error: os._exit(70)  # The journal is whole, and a restart mends the rest.
         if self._listener is not None:
             from jobmesh.protocols.net import tls
 
             protocols = {tls.AMP_ALPN: controller.new_link}
             roles = ["client", "agent"]
-            self._acceptors.append(tls.serve(reactor, self._listener, controller.credentials(), roles, protocols))
+            self._acceptors.append(tls.serve(reactor, self._listener, controller.nodes.credentials(), roles, protocols))
         if self._dashboard_listener is not None:
             controller.dashboard = dashboard.Dashboard(controller, self._dashboard_listener)
         private = listen_unix(os.path.join(self._folder, home_lock.SOCKET))
@@ -94,24 +94,24 @@ class Standing:
         identity = database.setting("identity") or os.urandom(16).hex()
         saved_nodes, saved_jobs = database.nodes(), database.unfinished_jobs()
         controller = self.controller = Controller(
-            reactor, self._settings, journal, identity=identity, home=self._folder
+            reactor, self._settings._replace(identity=identity), journal, home=self._folder
         )
         # Nodes that the list has lost since the last time may still hold tasks.
         unlisted = parse_nodes({saved.spelling for saved in saved_nodes if saved.spelling} - listed)
         unlisted = [spec for spec in unlisted if spec.reach != "slurm"]
-        connectors = [controller.add_node(spec) for spec in (*self._settings.nodes, *unlisted)]
-        controller.added_nodes = {spec.spelling for spec in self._added}
+        connectors = [controller.nodes.add(spec) for spec in (*self._settings.nodes, *unlisted)]
+        controller.nodes.added = {spec.spelling for spec in self._added}
         controller.registry.drained = set(database.setting("drained", ()))
         for saved in saved_jobs:
             journal.take_up(saved)
         restore(controller.core, saved_nodes, saved_jobs, controller.act())
         for spec in unlisted:
-            controller.remove_node(spec.spelling, let_finish=True)
+            controller.nodes.remove(spec.spelling, let_finish=True)
         for saved in saved_jobs:
             controller.clients.adopt(controller.scheduler.jobs[saved.row.id], saved.steps)
         journal.save_setting("identity", identity)
         journal.save_setting("options", {**self._options, "nodes": []})
-        controller.save_nodes()
+        controller.nodes.save()
         return connectors
 
     def stop(self, stopped: Callable[[], object]) -> None:

@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import jobmesh
 from jobmesh.controller.core.model import RUNNING, Job
-from jobmesh.controller.nodes import removed_nodes
 from jobmesh.controller.queries import live_views
-from jobmesh.controller.settings import check_node_count, count_slots, parse_nodes
+from jobmesh.controller.settings import parse_nodes
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.agent_messages import Signal, TimeLimit
 from jobmesh.protocols.messages.codec import Misfit, Name, Seconds, pack, unpack
@@ -95,8 +94,7 @@ class Request:
 
     def info(self) -> None:
         controller = self._controller
-        uses_tls = controller.settings.listen or any(c.spec.reach == "agent" for c in controller.connectors.values())
-        expires = controller.credentials().certificate.not_valid_after_utc.timestamp() if uses_tls else None
+        expires = controller.nodes.certified_until()
         process = {"version": jobmesh.__version__, "host": os.uname().nodename, "pid": os.getpid()}
         self._reply({**process, "time": time.time(), "expires": expires, "warnings": controller.clients.warnings()})
 
@@ -118,56 +116,21 @@ class Request:
             }
         )
 
-    def _node_name(self, node: str) -> str:
-        names = [n.name for n in self._registry.by_name.values() if node in n.labels and not node.startswith("@")]
-        if not names and node not in self._registry.drained:
-            raise JobmeshError(f"there is no node {node}; `jobmesh nodes` lists them")
-        return names[0] if names else node
-
     def drain(self, nodes: Sequence[str], draining: bool = True) -> None:
-        for name in [self._node_name(node) for node in nodes]:
-            self._registry.drain(name, draining)
-        self._save_nodes()
+        self._controller.nodes.drain_nodes(nodes, draining)
+        self._confirm()
 
     def add_nodes(self, nodes: Sequence[str]) -> None:
-        specs, listed = parse_nodes(nodes), self._controller.connectors
-        for spec in specs:
-            if spec.reach == "ssh" and spec.spelling in self._registry.by_name and spec.spelling not in listed:
-                node = self._registry.by_name[spec.spelling]
-                if node.up and (node.source is None or node.source.spelling in listed):
-                    raise JobmeshError(f"{node.name} is in the mesh already; `jobmesh nodes resume` undoes a drain")
-        check_node_count(len({*listed, *(spec.spelling for spec in specs)}))
-        for spec in specs:
-            self._controller.start_node(spec)
-            self._controller.added_nodes.add(spec.spelling)
-        self._save_nodes()
+        self._controller.nodes.add_nodes(parse_nodes(nodes))
+        self._confirm()
 
     def remove_nodes(self, nodes: Sequence[str]) -> None:
-        """Their tasks move at once."""
-        connectors = self._controller.connectors
-        for name in [node if node in connectors else self._node_name(node) for node in nodes]:
-            node = self._registry.by_name.get(name)
-            spelling = node.source.spelling if node and node.source else name
-            if node is not None:
-                self._registry.remove(node)
-            if spelling in connectors:
-                self._controller.remove_node(spelling)
-            elif node is not None:
-                self._registry.dismiss(node, removed_nodes.REASON)
-            self._registry.drained.discard(name)
-        self._save_nodes()
+        self._controller.nodes.remove_nodes(nodes)
+        self._confirm()
 
     def slots(self, rule: str) -> None:
-        """Changes `Settings.slots`. Running tasks go on."""
-        count_slots(rule, 1)
-        self._controller.settings = self._controller.settings._replace(slots=rule)
-        self._registry.recount_slots()
+        self._controller.nodes.set_slots(rule)
         self._reply()
-
-    def _save_nodes(self) -> None:
-        if self._controller.home is not None:
-            self._controller.save_nodes()
-        self._confirm()
 
     def stop(self, kill: bool = False) -> None:
         if self._controller.on_stop_request is None:

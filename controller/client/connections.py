@@ -38,13 +38,13 @@ class EmbeddedConnection:
         self.controller = controller
         self._follower = _InProcessFollower(client)
         self._session = controller.clients.welcome(self._follower)
-        controller.on_failure = client.fail
+        controller.on_failure = lambda error: client.fail(str(error))
 
     def send(self, messages: list[Message]) -> None:
         try:
             self._session.received(messages)
         except Exception as error:
-            self.controller.on_failure(f"the controller has failed: {error!r}")
+            self.controller.fail(error)
             raise
 
     def pause(self, paused: bool) -> None:
@@ -59,7 +59,7 @@ class EmbeddedConnection:
         self.controller.close(closed)
 
     def wait_until_gone(self) -> None:
-        for connector in self.controller.connectors.values():
+        for connector in self.controller.nodes.connectors.values():
             connector.wait_until_gone()
 
 

@@ -53,8 +53,8 @@ def embed(settings: Settings, *, own_process: bool = False) -> Client:
             from jobmesh.controller.storage.temporary_store import TemporaryStore
 
             store = TemporaryStore(reactor)
-        controller = Controller(reactor, settings, identity=settings.identity, store=store)
-        connectors = [controller.add_node(spec, child if spec is first_local else None) for spec in settings.nodes]
+        controller = Controller(reactor, settings, store=store)
+        connectors = [controller.nodes.add(spec, child if spec is first_local else None) for spec in settings.nodes]
         if settings.dashboard is not None:
             from jobmesh.controller.dashboard import Dashboard, listen
 

@@ -2,33 +2,50 @@
 
 import os
 import subprocess
-from importlib import import_module
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Protocol
 
+from jobmesh.controller.core.core import ControllerCore
 from jobmesh.controller.core.model import Source
 from jobmesh.controller.nodes.local_agent import Child, start_agent, start_child
-from jobmesh.controller.settings import LOCAL_NAME, NodeSpec, count_slots
+from jobmesh.controller.settings import LOCAL_NAME, NodeSpec, Settings, count_slots
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.net.addresses import AGENT_PORT, connect_unix, parse_address
 from jobmesh.protocols.net.link import Link
+from jobmesh.protocols.net.reactors import Reactor
 from jobmesh.protocols.net.sockets import MAX_BACKOFF_SECONDS, Backoff
 from jobmesh.protocols.net.transport import start_plain
 
 if TYPE_CHECKING:
-    from jobmesh.controller.daemon import Controller
+    from jobmesh.protocols.net.tls import Dialler
+
+
+class ConnectorContext(Protocol):
+    """What a connector needs of its controller."""
+
+    reactor: Reactor
+    settings: Settings
+    home: str | None  # of a standing controller
+    core: ControllerCore
+    act: Callable[[], float]
+    new_link: Callable[[Source, bool], Link]  # given the source, and whether this side dials
+
+    def unreachable(self, source: Source, reason: str) -> None: ...
+
+    def dialler(self) -> "Dialler": ...
 
 
 class Connector:
     most_backoff = MAX_BACKOFF_SECONDS
     owns_agent = True  # so that the agent has as many slots as the user asks for
 
-    def __init__(self, controller: "Controller", spec: NodeSpec) -> None:
+    def __init__(self, context: ConnectorContext, spec: NodeSpec) -> None:
         """Raises JobmeshError if the node can never be reached."""
-        self.controller, self.spec = controller, spec
+        self.context, self.spec = context, spec
         self.source = Source(spec.spelling, spec.reach, groups=spec.groups)
         self.source.slots = self._count_slots
         self.source.answer_due = self._restarts_agent = spec.reach in ("local", "ssh")
-        self._backoff = Backoff(controller.reactor, self.start, self.most_backoff)
+        self._backoff = Backoff(context.reactor, self.start, self.most_backoff)
 
     def connect(self, link: Link) -> None:
         """Puts the link on a connection, or sets its reason and calls its `ended`. May raise JobmeshError."""
@@ -38,7 +55,7 @@ class Connector:
         """Called off the reactor's thread, after the controller has closed, to collect child processes."""
 
     def start(self) -> None:
-        link = self.controller.new_link(self.source, dialling=True)
+        link = self.context.new_link(self.source, True)
         link.on_end.append(self._ended)
         try:
             self.connect(link)
@@ -61,29 +78,29 @@ class Connector:
                 self.source.answer_due = self._restarts_agent and not link.dropped
             elif link.reason:
                 self.source.answer_due = False
-                self.controller.unreachable(self.source, link.reason)
+                self.context.unreachable(self.source, link.reason)
 
     def _count_slots(self, offered: int) -> int:
-        slots = self.spec.slots or count_slots(self.controller.settings.slots, offered)
+        slots = self.spec.slots or count_slots(self.context.settings.slots, offered)
         return slots if self.owns_agent else min(slots, offered)
 
 
 class ChildConnector(Connector):
     """An agent on this machine that dies with the controller."""
 
-    def __init__(self, controller: "Controller", spec: NodeSpec, started: Child | None) -> None:
-        super().__init__(controller, spec)
+    def __init__(self, context: ConnectorContext, spec: NodeSpec, started: Child | None) -> None:
+        super().__init__(context, spec)
         self.source.name = spec.spelling.partition("://")[2] or LOCAL_NAME
         self._started = started
         self._processes: list[subprocess.Popen[bytes]] = []
 
     def connect(self, link: Link) -> None:
-        process, connection = self._started or start_child(self.controller.settings.held_open)
+        process, connection = self._started or start_child(self.context.settings.held_open)
         self._started = None
         self._processes = [process, *(earlier for earlier in self._processes if earlier.poll() is None)]
         link.silence_limit = None  # Its link cannot be dialled again, and does not fail by itself.
         link.hello_limit = 120
-        start_plain(self.controller.reactor, link, connection.detach())
+        start_plain(self.context.reactor, link, connection.detach())
 
     def wait_until_gone(self) -> None:
         for process in self._processes:
@@ -94,8 +111,8 @@ class ChildConnector(Connector):
 class DetachedConnector(Connector):
     """An agent on this machine that outlives a standing controller."""
 
-    def __init__(self, controller: "Controller", spec: NodeSpec, folder: str) -> None:
-        super().__init__(controller, spec)
+    def __init__(self, context: ConnectorContext, spec: NodeSpec, folder: str) -> None:
+        super().__init__(context, spec)
         self.source.name = LOCAL_NAME
         self._folder = folder
         self._process: subprocess.Popen[bytes] | None = None
@@ -115,7 +132,7 @@ class DetachedConnector(Connector):
             link.ended()
         else:
             link.silence_limit = None  # The agent takes a closed link for our end, and lets its tasks run on.
-            start_plain(self.controller.reactor, link, connection.detach())
+            start_plain(self.context.reactor, link, connection.detach())
 
     def stop(self) -> None:
         super().stop()
@@ -126,27 +143,10 @@ class DetachedConnector(Connector):
 class AgentConnector(Connector):
     owns_agent = False
 
-    def __init__(self, controller: "Controller", spec: NodeSpec) -> None:
-        super().__init__(controller, spec)
+    def __init__(self, context: ConnectorContext, spec: NodeSpec) -> None:
+        super().__init__(context, spec)
         self._address = parse_address(spec.spelling.removeprefix("agent://"), AGENT_PORT)
-        self._dialler = controller.dialler()
+        self._dialler = context.dialler()
 
     def connect(self, link: Link) -> None:
         self._dialler.dial(self._address, "agent", link)
-
-
-def make_connector(controller: "Controller", spec: NodeSpec, started: Child | None = None) -> Connector:
-    if spec.reach == "agent":
-        return AgentConnector(controller, spec)
-    if spec.reach != "local":
-        try:
-            module = import_module(f"jobmesh.controller.nodes.{spec.reach}.connector")
-        except ModuleNotFoundError:
-            raise JobmeshError(f"{spec.text}: this version reaches only : and agent://HOST") from None
-        connector: Connector = module.make_connector(controller, spec)
-        return connector
-    if controller.home is not None:
-        if spec.spelling != ":":
-            raise JobmeshError(f"{spec.text}: a standing controller has one node on its own machine, `:`")
-        return DetachedConnector(controller, spec, controller.home)
-    return ChildConnector(controller, spec, started)

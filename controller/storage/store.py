@@ -44,6 +44,8 @@ class Store(Recorder, Protocol):
 
     def finished(self, job: Job) -> None: ...
 
+    def save_setting(self, name: str, value: object) -> None: ...
+
     def commit(self) -> None:
         """Called at the end of each turn."""
 
@@ -126,6 +128,9 @@ class Transient:
         if self._events and self._follower:
             events, self._events = self._events, []
             self._follower.send(events)
+
+    def save_setting(self, name: str, value: object) -> None:
+        pass
 
     def wall_time(self) -> float:
         return time.time()

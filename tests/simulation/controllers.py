@@ -17,14 +17,14 @@ from tests.simulation.world import Process
 class HostConnector(Connector):
     owns_agent = False
 
-    def __init__(self, controller, spec, started=None):
-        super().__init__(controller, spec)
-        site = controller.reactor.site
+    def __init__(self, context, spec, started=None):
+        super().__init__(context, spec)
+        site = context.reactor.site
         self._host = next(host for host in site.hosts if site.spelling(host) == spec.spelling)
         self.source.name = self._host.name if spec.reach == "local" else ""
 
     def connect(self, link):
-        process, host = self.controller.reactor, self._host
+        process, host = self.context.reactor, self._host
         is_local = self.spec.reach == "local"
         if host.on_pipe or is_local:
             link.silence_limit = None
@@ -127,7 +127,7 @@ class EmbeddedSite(Site):
         client = self._new_client(process)
         client.connection = EmbeddedConnection(client, self.controller)
         for spec in settings.nodes:
-            process.callLater(self.world.random.uniform(0, 0.2), self.controller.add_node(spec).start)
+            process.callLater(self.world.random.uniform(0, 0.2), self.controller.nodes.add(spec).start)
 
     def crash(self):
         self.is_dead = True

@@ -12,6 +12,7 @@ from jobmesh.agent.resources import machine
 from jobmesh.controller import daemon as service
 from jobmesh.controller.client import client
 from jobmesh.controller.core.model import Node
+from jobmesh.controller.nodes import node_list
 from jobmesh.controller.storage import journal
 from jobmesh.controller.storage.database_thread import DatabaseThread
 from jobmesh.protocols.net import link
@@ -83,7 +84,7 @@ def standing_in(world):
         (daemon, "take_census", lambda: world.process.host.take_census()),
         (daemon, "ProcessRuntime", Runtime),
         (journal, "DatabaseThread", SlowDatabaseThread),
-        (service, "make_connector", HostConnector),
+        (node_list, "make_connector", HostConnector),
         (service, "OrphanReaper", Inert),
         (client, "UNREAD_BYTES", 4096),
         (Node, "__hash__", lambda node: node.facts.pid),  # Sets of nodes must have the same order in each replay.

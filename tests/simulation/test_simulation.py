@@ -9,11 +9,11 @@ import pytest
 
 from jobmesh.agent.core.core import AgentCore
 from jobmesh.agent.core.reporter import Reporter
-from jobmesh.controller import daemon
 from jobmesh.controller.client.client import Client
 from jobmesh.controller.core.node_registry import NodeRegistry
 from jobmesh.controller.core.placement import Placer
 from jobmesh.controller.core.scheduler import Scheduler
+from jobmesh.controller.nodes.agent_links import AgentLink
 from jobmesh.protocols.messages import agent_messages as m
 from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.net.send_window import Window
@@ -114,7 +114,7 @@ def resend_no_steps(original):
         (AgentCore, "_echo", hold_the_lease_past_the_patience, "two attempts of one task run at once"),
         (NodeRegistry, "unlinked", take_a_closed_link_for_death, "thrown away"),
         (Reporter, "resume", drop_output_that_was_in_flight, "is not what it wrote"),
-        (daemon._AgentLink, "take", send_before_the_commit, "sent before it was stored"),
+        (AgentLink, "take", send_before_the_commit, "sent before it was stored"),
         (AgentCore, "_resume", wake_replaced_attempts, "a replaced attempt"),
         (NodeRegistry, "_reconcile", send_no_stop_to_a_node_that_rejoins, "was cancelled, and has not stopped"),
         (Scheduler, "displace", give_up_a_no_requeue_task_on_a_silent_node, "given up without cause"),

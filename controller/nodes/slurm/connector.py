@@ -8,11 +8,11 @@ import os
 import queue
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from jobmesh.controller.core.fit import misfit
 from jobmesh.controller.core.model import NEVER, Family, Node
-from jobmesh.controller.nodes.connectors import Connector
+from jobmesh.controller.nodes.connectors import Connector, ConnectorContext
 from jobmesh.controller.nodes.slurm.commands import Listed, Slurm, listen, require_commands
 from jobmesh.controller.nodes.slurm.spelling import parse_request
 from jobmesh.controller.settings import MAX_SLOTS, NodeSpec
@@ -24,9 +24,6 @@ from jobmesh.protocols.net.credentials import Credentials
 from jobmesh.protocols.net.link import SILENT_PULSES, Link
 from jobmesh.protocols.net.sockets import Acceptor
 from jobmesh.protocols.system.startup import python_tag
-
-if TYPE_CHECKING:
-    from jobmesh.controller.daemon import Controller
 
 TICK_SECONDS = 0.25
 LEAST_POLL_SECONDS, MOST_POLL_SECONDS = 1.0, 30.0
@@ -52,13 +49,13 @@ class Allocation:
 
 
 class SlurmConnector(Connector):
-    def __init__(self, controller: "Controller", spec: NodeSpec) -> None:
-        super().__init__(controller, spec)
+    def __init__(self, context: ConnectorContext, spec: NodeSpec) -> None:
+        super().__init__(context, spec)
         self._request = request = parse_request(spec.spelling)
         require_commands()
-        tag = hashlib.sha256(os.fsencode(f"{controller.identity} {spec.spelling}")).hexdigest()[:16]
-        self._standing = controller.home is not None
-        self._slurm = Slurm(request, controller.home or home(), tag, self._standing)
+        tag = hashlib.sha256(os.fsencode(f"{context.settings.identity} {spec.spelling}")).hexdigest()[:16]
+        self._standing = context.home is not None
+        self._slurm = Slurm(request, context.home or home(), tag, self._standing)
         self._listener, self._address = listen(request.listen)
         self._acceptor: Acceptor | None = None
         self._allocations: dict[str, Allocation] = {}  # by Slurm's job id
@@ -125,7 +122,7 @@ class SlurmConnector(Connector):
         """How many allocations the ready tasks would fill."""
         sample, demand = self._sample, 0.0
         slots = sample.slots if sample.facts.boot or self._request.cpus else self.source.slots(1)
-        for shape in self.controller.scheduler.queue.shapes.values():
+        for shape in self.context.core.scheduler.queue.shapes.values():
             for line in shape.lines:
                 family, job = line.family, line.family.job
                 if job.held or job.awaits or line.head() is None or self._shortfall(family):
@@ -143,8 +140,8 @@ class SlurmConnector(Connector):
         return demand
 
     def _tick(self) -> None:
-        self._timer = self.controller.reactor.callLater(TICK_SECONDS, self._tick)
-        now, demand = self.controller.reactor.seconds(), self._demand()
+        self._timer = self.context.reactor.callLater(TICK_SECONDS, self._tick)
+        now, demand = self.context.reactor.seconds(), self._demand()
         if self._acceptor is None:
             if (demand or self._standing) and now >= self._retry_at:
                 self._ask(lambda: self._slurm.set_up(self._address), self._serve)
@@ -159,7 +156,7 @@ class SlurmConnector(Connector):
             if (coming < demand) if node is None else _has_work(node):
                 allocation.needed = now
             # One that has only just joined has yet to take its share of the demand.
-            coming += node is None or node.engaging or (node.up and node in self.controller.scheduler.placer.freed)
+            coming += node is None or node.engaging or (node.up and node in self.context.core.scheduler.placer.freed)
             too_short = node is not None and not node.tasks and demand and self._is_too_short(node, now)
             if too_short or now - allocation.needed > max(self._request.idle, 1.0):
                 self._give_back(id, allocation)
@@ -177,12 +174,12 @@ class SlurmConnector(Connector):
         """Whether tasks wait that a new allocation could run, and this one has too little time left for."""
         return any(
             now + shape.profile.timeout > node.ends_at and not self._shortfall(shape.first.family)
-            for shape in self.controller.scheduler.queue.shapes.values()
+            for shape in self.context.core.scheduler.queue.shapes.values()
             if shape.profile.timeout is not None
         )
 
     def _match_nodes(self, now: float) -> None:
-        for node in self.controller.scheduler.nodes:
+        for node in self.context.core.scheduler.nodes:
             allocation = self._allocations.get(_job_id(node)) if node.source is self.source else None
             if allocation is None or allocation.node is node:
                 continue
@@ -197,14 +194,14 @@ class SlurmConnector(Connector):
         self._sample.slots, self._sample.labels = node.slots, labels
         self._retry_seconds = 0.0
         self._say("")
-        self.controller.scheduler.version += 1
-        self.controller.act()
+        self.context.core.scheduler.version += 1
+        self.context.act()
 
     def _give_back(self, id: str, allocation: Allocation) -> None:
         node = allocation.node
-        allocation.given_back, self._changed = True, self.controller.act()
+        allocation.given_back, self._changed = True, self.context.act()
         if node is not None and node.up:
-            self.controller.registry.dismiss(node, "its allocation was given back")
+            self.context.core.registry.dismiss(node, "its allocation was given back")
         else:
             self._ask(lambda: self._slurm.cancel(id), lambda _: None, alone=False)
 
@@ -222,7 +219,7 @@ class SlurmConnector(Connector):
                 call: tuple[Any, ...] = then, work()
             except JobmeshError as error:
                 call = self._failed, str(error)
-            self.controller.reactor.callFromThread(answered, *call)
+            self.context.reactor.callFromThread(answered, *call)
 
         def answered(callback: Callable[[Any], object], value: object) -> None:
             self._busy &= not alone
@@ -235,17 +232,17 @@ class SlurmConnector(Connector):
 
     def _serve(self, credentials: Credentials) -> None:
         def new_link() -> Link:
-            link = self.controller.new_link(self.source)
+            link = self.context.new_link(self.source, False)
             link.silence_limit = SILENT_PULSES + 2  # The agent gives up first, and dials again.
             link.on_end.append(self._unlinked)
             return link
 
-        reactor = self.controller.reactor
+        reactor = self.context.reactor
         self._acceptor = tls.serve(reactor, self._listener, credentials, ["agent"], {tls.AMP_ALPN: new_link})
         self._timer.reset(0)
 
     def _unlinked(self, link: Link) -> None:
-        self._changed = now = self.controller.reactor.seconds()
+        self._changed = now = self.context.reactor.seconds()
         self._match_nodes(now)
         self._note_expired(now)
 
@@ -254,15 +251,17 @@ class SlurmConnector(Connector):
             node = allocation.node
             if node is not None and node.peer is None and now >= node.ends_at and not allocation.given_back:
                 allocation.given_back = True
-                self.controller.scheduler.notify(None, f"Slurm's job {id}, which was {node.name}, has used up its time")
+                self.context.core.scheduler.notify(
+                    None, f"Slurm's job {id}, which was {node.name}, has used up its time"
+                )
 
     def _submit(self, count: int) -> None:
         for _ in range(count):
             if not self._stopped:
-                self.controller.reactor.callFromThread(self._adopt, self._slurm.submit())
+                self.context.reactor.callFromThread(self._adopt, self._slurm.submit())
 
     def _adopt(self, id: str, inherited: bool = False) -> None:
-        self._changed = self._polled = now = self.controller.reactor.seconds()
+        self._changed = self._polled = now = self.context.reactor.seconds()
         self._allocations.setdefault(id, Allocation(now, inherited))
         self._ids_seen.add(id)
 
@@ -278,7 +277,7 @@ class SlurmConnector(Connector):
 
     def _surveyed(self, found: tuple[dict[str, Listed], dict[str, str | None]]) -> None:
         jobs, logs = found
-        self._polled = now = self.controller.act()
+        self._polled = now = self.context.act()
         self._in_doubt = False
         for id, listed in jobs.items():
             if listed.state not in (*_ENDED, _ENDING) and id not in self._allocations:
@@ -291,10 +290,10 @@ class SlurmConnector(Connector):
                 why = "it left no log: the compute nodes must see JOBMESH_HOME" if log is None else log
                 if "CANCELLED AT" not in why:
                     self._failed(f"Slurm's job {id} ended ({state}) before its agent had joined: {why}")
-        for node in self.controller.scheduler.nodes:
+        for node in self.context.core.scheduler.nodes:
             if node.source is self.source and _job_id(node) not in self._allocations and not node.superseded:
                 node.superseded = True  # It will never be back, so it is forgotten once its patience has ended.
-                self.controller.store.node_changed(node)
+                self.context.core.scheduler.recorder.node_changed(node)
         hopeless = [
             id for id, a in self._allocations.items() if id in jobs and jobs[id].is_hopeless and not a.given_back
         ]
@@ -315,10 +314,10 @@ class SlurmConnector(Connector):
     def _say(self, status: str) -> None:
         if status != self.source.status:
             self.source.status = status
-            self.controller.scheduler.version += 1
+            self.context.core.scheduler.version += 1
 
     def _failed(self, reason: str) -> None:
-        now = self.controller.reactor.seconds()
+        now = self.context.reactor.seconds()
         if now >= self._retry_at:
             self._retry_seconds = min(MOST_RETRY_SECONDS, self._retry_seconds * 2 or LEAST_RETRY_SECONDS)
             self._retry_at = now + self._retry_seconds
@@ -326,10 +325,10 @@ class SlurmConnector(Connector):
         if any(not allocation.given_back for allocation in self._allocations.values()):
             # As at a limit on the user's jobs: those that Slurm has taken will do the work.
             if reason != self._told:
-                self.controller.scheduler.notify(None, f"{self.spec.spelling}: {reason}")
+                self.context.core.scheduler.notify(None, f"{self.spec.spelling}: {reason}")
             self._told = reason
         else:
-            self.controller.unreachable(self.source, reason)
+            self.context.unreachable(self.source, reason)
 
 
 def _job_id(node: Node) -> str:
@@ -339,7 +338,3 @@ def _job_id(node: Node) -> str:
 def _has_work(node: Node) -> bool:
     """Tasks that could move are no reason to keep a node that has been silent past its patience."""
     return any(not (node.expired and task.suspendable) for task in node.tasks.values())
-
-
-def make_connector(controller: "Controller", spec: NodeSpec) -> Connector:
-    return SlurmConnector(controller, spec)

@@ -12,12 +12,12 @@ import subprocess
 import threading
 from collections.abc import Callable
 from itertools import count
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from twisted.internet.protocol import Protocol
 from twisted.python.failure import Failure
 
-from jobmesh.controller.nodes.connectors import Connector
+from jobmesh.controller.nodes.connectors import Connector, ConnectorContext
 from jobmesh.controller.nodes.ssh.bundle import bundle
 from jobmesh.controller.nodes.ssh.command import SshCommand
 from jobmesh.controller.settings import LOCAL_NAME, NodeSpec
@@ -27,9 +27,6 @@ from jobmesh.protocols.net.link import Link
 from jobmesh.protocols.net.reactors import Reactor
 from jobmesh.protocols.net.transport import Wire, start_plain
 from jobmesh.protocols.system import logind
-
-if TYPE_CHECKING:
-    from jobmesh.controller.daemon import Controller
 
 LOGIN_SECONDS = 20
 LEAST_LOGIN_SECONDS = 4  # on a redial, where a login that hangs would use up the node's patience
@@ -205,11 +202,11 @@ class Login:
 class SshConnector(Connector):
     most_backoff = 2.0
 
-    def __init__(self, controller: "Controller", spec: NodeSpec) -> None:
-        super().__init__(controller, spec)
-        self._command = SshCommand(spec.spelling, controller.settings.ssh)
-        self.source.name = _node_name(controller, self._command.destination)
-        self._key = hashlib.sha256(os.fsencode(f"{controller.identity} {spec.spelling}")).hexdigest()[:32]
+    def __init__(self, context: ConnectorContext, spec: NodeSpec) -> None:
+        super().__init__(context, spec)
+        self._command = SshCommand(spec.spelling, context.settings.ssh)
+        self.source.name = _node_name(context, self._command.destination)
+        self._key = hashlib.sha256(os.fsencode(f"{context.settings.identity} {spec.spelling}")).hexdigest()[:32]
         self._login: Login | None = None
         self._login_seconds: float = LOGIN_SECONDS
         self._last_linked = -MOST_PATIENCE_SECONDS - 1.0
@@ -221,14 +218,14 @@ class SshConnector(Connector):
 
     def start(self) -> None:
         if self._rest:
-            self._resting = self.controller.reactor.callLater(self._rest, super().start)
+            self._resting = self.context.reactor.callLater(self._rest, super().start)
         else:
             super().start()
 
     def connect(self, link: Link) -> None:
         link.on_end.insert(0, self._take_note)
         self._login = Login(
-            self.controller.reactor,
+            self.context.reactor,
             self._command,
             self._key,
             link,
@@ -243,11 +240,11 @@ class SshConnector(Connector):
                 f"the tasks on {self.source.name} will be killed if its ssh connection ends: there {logind.CAUSE}. "
                 "To be safe from that, run an agent there as a systemd unit"
             )
-            self.controller.scheduler.notify(None, self.source.warning)
+            self.context.core.scheduler.notify(None, self.source.warning)
 
     def _take_note(self, link: Link) -> None:
         """Redials briskly while that can save the node's work. Many failed logins get an address banned."""
-        login, now = self._login, self.controller.reactor.seconds()
+        login, now = self._login, self.context.reactor.seconds()
         if login is not None and login.seconds is not None and link.listener is not None:
             self._last_linked, self._rest, self._needs_master = now, 0.0, False
             self._login_seconds = min(LOGIN_SECONDS, max(LEAST_LOGIN_SECONDS, 3 * login.seconds))
@@ -276,12 +273,8 @@ class SshConnector(Connector):
             self._login.collect(EXIT_SECONDS)
 
 
-def _node_name(controller: "Controller", destination: str) -> str:
+def _node_name(context: ConnectorContext, destination: str) -> str:
     """The host as the user knows it, with a number if it is listed in more than one way."""
     host = destination.rpartition("@")[2]
-    taken = {LOCAL_NAME, *(connector.source.name for connector in controller.connectors.values())}
+    taken = {LOCAL_NAME, *(source.name for source in context.core.registry.sources.values())}
     return next(name for n in count(1) if (name := f"{host}-{n}" if n > 1 else host) not in taken)
-
-
-def make_connector(controller: "Controller", spec: NodeSpec) -> Connector:
-    return SshConnector(controller, spec)
