@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from jobmesh.agent.core.model import NEVER, Attempt, Lane
 from jobmesh.agent.runtime.worker_pool import Death
-from jobmesh.protocols.calls import INITIALIZER_FAILED, TRAY_BYTES, TRAY_HEAD_BYTES, YIELDED
-from jobmesh.protocols.messages.tasks import EXITED, OUT_OF_MEMORY, UNFIT, VALUE
+from jobmesh.protocols.calls import TRAY_BYTES, TRAY_HEAD_BYTES, YIELDED
+from jobmesh.protocols.messages.tasks import EXITED, OUT_OF_MEMORY, RAISED, UNFIT, VALUE
 
 if TYPE_CHECKING:
     from jobmesh.agent.runtime.runtime import ProcessRuntime
@@ -80,7 +80,8 @@ class CallRunner:
                 if self._passed_bytes or self._has_yielded:
                     value = value[self._passed_bytes - self._heard_bytes :]
                     self._heard_bytes, self._passed_bytes, self._has_yielded = 0, 0, False
-                core.ended(lane, now, EXITED, code, seconds, cpu_seconds, peak, reason, value, spent=self._spent)
+                outcome = RAISED if code else EXITED
+                core.ended(lane, now, outcome, code, seconds, cpu_seconds, peak, reason, value, spent=self._spent)
             elif frame[0] == "value":
                 self._pass_on(self._heard_bytes, frame[1], now)
                 self._heard_bytes += len(frame[1])
@@ -136,7 +137,7 @@ class CallRunner:
             used, limit = death.peak_memory >> 20, lane.family.profile.memory >> 20
             outcome, reason = OUT_OF_MEMORY, f"it used {used} MiB of its {limit} MiB of memory"
         elif not worker.ready:
-            outcome, reason = UNFIT, _why_unfit(worker.complaint.strip(), death.code)
+            outcome, reason = UNFIT, worker.refusal or _why_unfit(worker.complaint.strip(), death.code)
         self._empty_tray(now)
         seconds = now - (lane.attempts[0].started or now)
         usage = max(0.0, death.cpu_seconds - worker.cpu_seconds), death.peak_memory
@@ -152,8 +153,6 @@ def _how(code: int) -> str:
 
 
 def _why_unfit(complaint: str, code: int) -> str:
-    if complaint.startswith(INITIALIZER_FAILED):
-        return complaint
     if complaint:
         return f"its Python worker could not start: {complaint}"
-    return f"{INITIALIZER_FAILED}: {_how(code)}"
+    return f"the initializer failed: {_how(code)}"

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 from jobmesh.agent.core.model import Attempt, Family
 from jobmesh.agent.runtime.environment import base_environment, directory
 from jobmesh.agent.runtime.keeper_pool import KeeperHandle
-from jobmesh.protocols.calls import SET_UP_FAILED
 from jobmesh.protocols.messages.agent_messages import JobOutput
 from jobmesh.protocols.messages.tasks import NOTES, STDERR, STDOUT
 
@@ -87,7 +86,7 @@ class SetUp:
         if code or reason or len(reports) < 2:
             how = reason or (f"status {code}" if code else "it replaced its shell, and so left no environment")
             said = self._stderr.decode(errors="replace").strip()
-            self.failure = f"{SET_UP_FAILED} on {self._family.session.name} ({how})" + (f": {said}" if said else "")
+            self.failure = f"the set-up failed on {self._family.session.name} ({how})" + (f": {said}" if said else "")
         else:
             after = dict(entry.partition(b"=")[::2] for entry in reports[-2].split(b"\0") if entry)
             names = (after.keys() | self._before.keys()).difference(_SHELLS_OWN)

@@ -83,7 +83,8 @@ class WorkerHandle:
         self.kind, self.gpus = kind, gpus
         self.user: User | None = None
         self.ready = self.gone = False
-        self.complaint = ""  # why it could not get ready
+        self.refusal = ""  # why it could not get ready, if it could say
+        self.complaint = ""  # what it wrote to stderr until then
         self.cpu_seconds = 0.0  # that its start and its finished calls account for
         self.peak_memory = 0  # of its last call
         self.untaken = 0  # tickets, once its channel has closed
@@ -176,7 +177,7 @@ class WorkerHandle:
         self._collect_output()
         if not self.ready:
             self.ready = frames[0][0] == "ready"
-            self.cpu_seconds, self.complaint = (frames[0][1], "") if self.ready else (0.0, frames[0][1])
+            self.cpu_seconds, self.refusal = (frames[0][1], "") if self.ready else (0.0, frames[0][1])
             held, self._held = self._held, []
             self.run(held)
         if self.user is not None:

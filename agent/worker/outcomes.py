@@ -6,7 +6,7 @@ import traceback
 import types
 from typing import Any
 
-from jobmesh.protocols.calls import CALL_RAISED, generic_models, rebuild, records
+from jobmesh.protocols.calls import generic_models, rebuild, records
 from jobmesh.protocols.calls.memmaps import NotShared
 from jobmesh.protocols.calls.pickler import Pickler, Piece, sent_class, sent_classes
 
@@ -45,7 +45,7 @@ def raised(error: BaseException, unloadable: bool) -> tuple[str, list[Piece]]:
         error.args = (error.msg,)
     kind = records.UNLOADABLE if unloadable else records.RAISED
     summary = "".join(traceback.format_exception_only(error)).strip()
-    reason = f"{CALL_RAISED} {' '.join(summary[:SHOWN_CHARACTERS].split())}".encode(errors="replace").decode()
+    reason = f"it raised {' '.join(summary[:SHOWN_CHARACTERS].split())}".encode(errors="replace").decode()
     return reason, [records.Raised(_pickle_exception(error), summary, describe(error)).pack(kind)]
 
 

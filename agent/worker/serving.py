@@ -69,7 +69,10 @@ class Worker:
     def prepare(self, settings: bytes, callers_machine: bool, lacks_directory: bool) -> None:
         version, plan_blob, required_directory = marshal.loads(settings)
         if version not in (1, calls.FORMAT):
-            self._give_up("the caller has another version of jobmesh than this node: install the same on both")
+            self._give_up(
+                "its Python worker could not start: "
+                "the caller has another version of jobmesh than this node: install the same on both"
+            )
         plan = marshal.loads(self._parcels.read(plan_blob))
         sys.modules["__main__"], sys.argv = rebuild.main, plan["argv"]
         finder = Finder(f"{self._folder}/modules-{plan_blob}", callers_machine)
@@ -89,7 +92,7 @@ class Worker:
             try:
                 self._loader.initialize(plan)
             except BaseException as error:
-                self._give_up(f"{calls.INITIALIZER_FAILED}:\n{outcomes.describe(error).rstrip()}")
+                self._give_up(f"the initializer failed:\n{outcomes.describe(error).rstrip()}")
         self._directory = _directory()
         _flush()
         self._channel.sendall(frame("ready", self._usage.since_last(float("inf"))[0]))

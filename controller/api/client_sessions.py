@@ -74,12 +74,12 @@ class ClientSessions:
             seconds = LEAST_PATIENCE_SECONDS if hung_up and (nearby or job.spec.attached) else ORPHAN_SECONDS
             intake.orphan_timer = self.controller.reactor.callLater(seconds, give_up)
 
-    def notify(self, job: Job | None, text: str) -> None:
+    def notify(self, job: Job | None, text: str, cause: str = "") -> None:
         _log.info("{job}{text}", job=f"job {job.id}: " if job else "", text=text)
         if not self.controller.closing:
             for session in self.sessions:
                 if session.jobs and (job is None or job.id in session.jobs):
-                    session.follower.send([c.Notice(text)])
+                    session.follower.send([c.Notice(text, cause)])
 
     def tell_of_journal(self, trouble: str) -> None:
         """Every client is told, since whatever it waits for, it now waits for the disk."""

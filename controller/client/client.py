@@ -360,8 +360,9 @@ class Client:
             if isinstance(event, c.Ended):
                 results = event.results
                 if type(results[0]) is not Result:
-                    events[index] = c.Ended(event.job, [Result(*row) for row in results])
-                size += _TASK_OVERHEAD_BYTES * len(results) + sum([len(result[-1]) for result in results])
+                    results = [Result(*row) for row in results]
+                    events[index] = c.Ended(event.job, results)
+                size += _TASK_OVERHEAD_BYTES * len(results) + sum([len(result.value) for result in results])
             elif isinstance(event, Output):
                 size += _OVERFLOW_BYTES if event.stream == OVERFLOW else _TASK_OVERHEAD_BYTES + len(event.data)
             elif isinstance(event, c.Finished) and (job := self._jobs.get(event.job)):

@@ -6,8 +6,7 @@ a node that lacks one job's program may be fine for the next.
 """
 
 from jobmesh.controller.core.model import Job, Node, NodeRecord, Task
-from jobmesh.protocols.calls import has_raised
-from jobmesh.protocols.messages.tasks import Result
+from jobmesh.protocols.messages.tasks import RAISED, Result
 
 OUTDONE_LIMIT = 3
 FAILURES_IN_A_ROW = 8
@@ -26,7 +25,8 @@ def judge(job: Job, task: Task, result: Result) -> dict[str, str | None] | None:
     if not result.succeeded:
         record.succeeded_in_a_row = 0
         record.failed_in_a_row += 1
-        record.raised += has_raised(result)
+        if result.cause == RAISED:
+            record.raised += 1
         if job.suspects and not _has_flawless_node(job):
             return dict.fromkeys(job.suspects)
         # A function's own exception counts against a node only once the same work has succeeded elsewhere.

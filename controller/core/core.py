@@ -1,10 +1,8 @@
 """The controller's core as one object: the scheduler, the node registry, and the end of each turn."""
 
-from collections.abc import Callable
-
 from jobmesh.controller.core.fit import could_run
 from jobmesh.controller.core.job_conditions import Conditions
-from jobmesh.controller.core.model import NEVER, Family, Job, Recorder
+from jobmesh.controller.core.model import NEVER, Family, Notify, Recorder
 from jobmesh.controller.core.node_registry import NodeRegistry
 from jobmesh.controller.core.ready_queue import Line, Shape
 from jobmesh.controller.core.scheduler import Scheduler
@@ -15,7 +13,7 @@ class ControllerCore:
     def __init__(
         self,
         recorder: Recorder,
-        notify: Callable[[Job | None, str], None],
+        notify: Notify,
         identity: str,
         *,
         standing: bool,

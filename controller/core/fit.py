@@ -6,21 +6,9 @@ from jobmesh.controller.core.model import Job, Node
 from jobmesh.protocols.messages.tasks import Profile
 
 
-def is_selected(node: Node, profile: Profile) -> bool:
-    return (not profile.nodes or not node.labels.isdisjoint(profile.nodes)) and (
-        not profile.excluded or node.labels.isdisjoint(profile.excluded)
-    )
-
-
 def could_run(node: Node, profile: Profile) -> bool:
-    return (
-        profile.cpus <= node.slots
-        and profile.memory <= node.facts.memory
-        and profile.free_memory <= node.facts.memory
-        and is_selected(node, profile)
-        and (not profile.python or profile.python == node.facts.python)
-        and (not profile.resources or all(n <= node.resources.get(name, 0) for name, n in profile.resources))
-    )
+    facts = node.facts
+    return profile.selects(node.labels) and profile.fits(node.slots, facts.memory, facts.python, node.resources)
 
 
 def is_benched(node: Node, job: Job, profile: Profile, nodes: Collection[Node]) -> bool:
@@ -34,7 +22,7 @@ def misfit(nodes: Collection[Node], profile: Profile) -> str:
     """Empty if one of the nodes could run it."""
     if any(could_run(node, profile) for node in nodes):
         return ""
-    selected = [node for node in nodes if is_selected(node, profile)]
+    selected = [node for node in nodes if profile.selects(node.labels)]
     if not selected:
         wanted = f"named {' or '.join(profile.nodes)}" if profile.nodes else "left"
         without = f" once {', '.join(profile.excluded)} is excluded" if profile.excluded else ""

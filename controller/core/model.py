@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 from jobmesh.controller.core.task_numbers import Numbers
 from jobmesh.protocols.messages.agent_messages import Facts
 from jobmesh.protocols.messages.codec import Message
-from jobmesh.protocols.messages.tasks import JobSpec, Profile, Result
+from jobmesh.protocols.messages.tasks import JobSpec, Profile, Result, node_labels
 
 if TYPE_CHECKING:
     from jobmesh.controller.core.ready_queue import Line
@@ -253,7 +253,12 @@ class Node:
 
 def labels_of(name: str, facts: Facts, source: Source | None) -> set[str]:
     groups = (*facts.groups, *(source.groups if source else ()))
-    return {name, *([source.spelling] if source else []), *(f"@{group}" for group in groups)}
+    return node_labels(name, source.spelling if source else None, groups)
+
+
+class Notify(Protocol):
+    def __call__(self, job: Job | None, text: str, cause: str = "") -> None:
+        """Tells a job's clients, or with no job all clients, something that they should know now."""
 
 
 class Recorder(Protocol):

@@ -16,7 +16,7 @@ from jobmesh.protocols.messages import agent_messages as m
 from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.agent_messages import LEAST_PATIENCE_SECONDS, MOST_PATIENCE_SECONDS
 from jobmesh.protocols.messages.codec import Message
-from jobmesh.protocols.messages.tasks import BROKEN, CANCELLED, Result
+from jobmesh.protocols.messages.tasks import BROKEN, CANCELLED, EXITED, RAISED, Result
 
 MOST_ROUND_TRIP_SECONDS = 0.5  # a longer one was a stall
 TICK_SECONDS = 1.0
@@ -383,7 +383,10 @@ class NodeRegistry:
                 task = tasks.get((job, number))
                 if task is not None and task.attempt == attempt:
                     started = wall - (max(seconds, now - task.since) if task.state is RUNNING else seconds)
-                    fields = number, outcome, code, name, attempt, started, seconds, cpu, memory, reason, value
+                    cause = ""
+                    if outcome == RAISED:
+                        outcome, cause = EXITED, RAISED
+                    fields = number, outcome, code, name, attempt, started, seconds, cpu, memory, reason, value, cause
                     scheduler.attempt_ended(task, tuple.__new__(Result, fields))
         if report.returned is not None:
             self._returned(node, report.returned)

@@ -21,6 +21,7 @@ from jobmesh.controller.core.model import (
     Family,
     Job,
     Node,
+    Notify,
     Past,
     Recorder,
     Task,
@@ -48,8 +49,7 @@ _BLOB_NUMBER_BYTES = 9  # at most, in a message
 
 
 class Scheduler:
-    def __init__(self, recorder: Recorder, notify: Callable[[Job | None, str], None]) -> None:
-        """`notify` tells a job's clients, or with no job all clients, something that they should know now."""
+    def __init__(self, recorder: Recorder, notify: Notify) -> None:
         self.recorder, self.notify = recorder, notify
         self.jobs: dict[int, Job] = {}  # those that have not finished
         self.nodes: dict[Node, None] = {}
@@ -336,8 +336,8 @@ class Scheduler:
             self.conclude(task, result._replace(outcome=task.verdict[0], reason=task.verdict[1]))
             return
         if result.outcome == UNFIT:
-            self._bench(job, {result.node: result.reason})
             job.set_up_failure = result.reason
+            self._bench(job, {result.node: result.reason})
             self._restart(task, result, NO_CHARGE)
             return
         if verdicts := benching.judge(job, task, result):
@@ -377,7 +377,8 @@ class Scheduler:
         untold, self._untold = self._untold, {}
         for job, names in untold.items():
             for name in sorted(names & job.benched.keys()):
-                self.notify(job, f"{name} gets no more of this job's tasks: {job.benched[name]}")
+                text = f"{name} gets no more of this job's tasks: {job.benched[name]}"
+                self.notify(job, text, UNFIT if job.set_up_failure else "")
 
     def _restart(self, task: Task, result: Result, charge: int, queue: bool = True) -> None:
         assert task.node is not None
@@ -430,8 +431,9 @@ class Scheduler:
 
     def fail_line(self, line: Line, reason: str) -> None:
         """No node will ever run these."""
+        cause = UNFIT if line.family.job.set_up_failure else ""
         while task := line.pop():
-            self.conclude(task, self.unreported(task, BROKEN, reason))
+            self.conclude(task, self.unreported(task, BROKEN, reason)._replace(cause=cause))
         self.queue.advance(line)
 
     # The end of a turn.

@@ -57,7 +57,7 @@ class Records:
 
     def ended(self, task: Task, result: Result, charge: int, final: bool) -> None:
         job, attempt = task.family.job.id, task.attempt + (task.node is None)
-        number, outcome, code, node, _, started, seconds, cpu, memory, reason, _ = result
+        number, outcome, code, node, _, started, seconds, cpu, memory, reason, _, _ = result
         if not started and task.state is RUNNING:  # Its node never reported, so it ran until it was given up.
             seconds = max(0.0, time.monotonic() - task.since)
             started = time.time() - seconds

@@ -17,7 +17,7 @@ from jobmesh.cluster.errors import CallKilled
 from jobmesh.protocols import calls
 from jobmesh.protocols.calls import records
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.messages.tasks import BROKEN, CANCELLED, INLINE_BYTES, LOST, VALUE, Result
+from jobmesh.protocols.messages.tasks import BROKEN, CANCELLED, INLINE_BYTES, LOST, RAISED, VALUE, Result
 
 if TYPE_CHECKING:
     from jobmesh.cluster.blobs import Blob
@@ -198,7 +198,7 @@ class Batch(Streams):
         value = self.close_streams()
         value += result.value
         self._take(value)
-        if result.succeeded or calls.has_raised(result):
+        if result.succeeded or result.cause == RAISED:
             self.route.note_pace(result.seconds / (self._recorded or 1))
         elif result.outcome != CANCELLED or not self._was_called_off():
             # A crash is the fault of the call that was running. These are the fault of none.

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, TypeVar
 from jobmesh.cluster.errors import BrokenCluster, CallCrashed, CallKilled, CallTimedOut, RemoteError
 from jobmesh.cluster.future import MeshFuture
 from jobmesh.cluster.relay import relay
-from jobmesh.protocols.calls import INITIALIZER_FAILED, SET_UP_FAILED, has_raised, records
+from jobmesh.protocols.calls import records
 from jobmesh.protocols.calls.pickler import Piece
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.messages.tasks import BROKEN, CANCELLED, EXITED, TIMED_OUT, VALUE, Result
+from jobmesh.protocols.messages.tasks import BROKEN, CANCELLED, EXITED, RAISED, TIMED_OUT, UNFIT, VALUE, Result
 
 if TYPE_CHECKING:
     from jobmesh.cluster.batches import Batch, Route
@@ -138,7 +138,7 @@ def is_unloadable(record: Piece) -> bool:
 
 def failure(result: Result, record: Piece = b"") -> BaseException:
     """Why a task has not succeeded."""
-    if has_raised(result):
+    if result.cause == RAISED:
         return raised(record, result.node, f"attempt {result.attempts}, a rerun" if result.attempts > 1 else "")
     call = f"the call on {result.node}" if result.node else "the call"
     if result.outcome == CANCELLED:
@@ -146,12 +146,8 @@ def failure(result: Result, record: Piece = b"") -> BaseException:
     if result.outcome == TIMED_OUT:
         return CallTimedOut(f"{call} was stopped: {result.reason}")
     if result.outcome == BROKEN:
-        return (BrokenCluster if breaks_cluster(result) else JobmeshError)(result.reason)
+        return (BrokenCluster if result.cause == UNFIT else JobmeshError)(result.reason)
     return CallCrashed(f"{call} did not finish: {result.reason}")
-
-
-def breaks_cluster(result: Result) -> bool:
-    return result.outcome == BROKEN and result.reason.startswith((INITIALIZER_FAILED, SET_UP_FAILED))
 
 
 def raised(record: Piece, node: str, remark: str = "") -> BaseException:

@@ -23,7 +23,7 @@ from jobmesh.cluster.submitter import Submitter
 from jobmesh.protocols import calls
 from jobmesh.protocols.calls import records
 from jobmesh.protocols.calls.pickler import Piece
-from jobmesh.protocols.messages.tasks import BROKEN, INLINE_BYTES, LOST, VALUE, Result
+from jobmesh.protocols.messages.tasks import BROKEN, INLINE_BYTES, LOST, RAISED, VALUE, Result
 
 if TYPE_CHECKING:
     from jobmesh.frontend.progress import Progress
@@ -110,7 +110,7 @@ class Chunk(Streams):
         self.node = result.node
         value = self.close_streams()
         value += result.value
-        has_run = result.succeeded or calls.has_raised(result)
+        has_run = result.succeeded or result.cause == RAISED
         if self.single and (result.succeeded or (has_run and is_unloadable(value))):
             self._sort([value])
         elif self.single:

@@ -11,10 +11,10 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from jobmesh.controller.client.client import Client
-from jobmesh.protocols.calls import INITIALIZER_FAILED
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.codec import Message
+from jobmesh.protocols.messages.tasks import UNFIT
 
 if TYPE_CHECKING:
     from jobmesh.cluster.session import Session
@@ -77,6 +77,7 @@ class Pump:
         self.sessions: set[Session] = set()
         self._dismissed: list[Session] = []
         self.ended = False
+        self.has_initializer = False
         self.callbacks = Callbacks()
         self._by_id: dict[int | str, Session] = {}
         self._thread = threading.Thread(target=self._run, name="jobmesh-cluster", daemon=True)
@@ -124,7 +125,7 @@ class Pump:
 
     def _route(self, event: Message) -> None:
         if isinstance(event, c.Notice):
-            if INITIALIZER_FAILED in event.text:  # Where the standard executors report it.
+            if event.cause == UNFIT and self.has_initializer:  # Where the standard executors report it.
                 logging.getLogger("concurrent.futures").critical("%s", event.text)
             else:
                 _log.warning("%s", event.text)

@@ -10,7 +10,6 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
-from jobmesh.cluster.call import breaks_cluster
 from jobmesh.cluster.errors import BrokenCluster
 from jobmesh.cluster.recounts import Recounts
 from jobmesh.cluster.relay import relay
@@ -18,7 +17,7 @@ from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.agent_messages import JobOutput, Output
 from jobmesh.protocols.messages.codec import Message
-from jobmesh.protocols.messages.tasks import BROKEN, CANCELLED, FILES, STOP_GRACE_SECONDS, JobSpec, Result
+from jobmesh.protocols.messages.tasks import CANCELLED, FILES, STOP_GRACE_SECONDS, UNFIT, JobSpec, Result
 
 if TYPE_CHECKING:
     from jobmesh.cluster.batches import Batch
@@ -276,7 +275,7 @@ class Session:
                     continue
                 if result.outcome == CANCELLED and self._is_left_to_withdrawer(result):
                     continue
-                if result.outcome == BROKEN and breaks_cluster(result) and self._all_benched():
+                if result.cause == UNFIT and self._all_benched():
                     self.failure = result.reason
                 work.ended(result)
                 pending.pop(result.task, None)

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 from jobmesh.cluster.blobs import Blobs
 from jobmesh.cluster.heads import Heads
-from jobmesh.cluster.options import Options, is_named
+from jobmesh.cluster.options import Options
 from jobmesh.cluster.packing import Packer
 from jobmesh.cluster.plans import Plan
 from jobmesh.cluster.session import NODES_SECONDS, Session
 from jobmesh.protocols import calls
 from jobmesh.protocols.messages.client_messages import Answer
-from jobmesh.protocols.messages.tasks import Profile
+from jobmesh.protocols.messages.tasks import Profile, node_labels
 from jobmesh.protocols.system.startup import python_tag
 
 
@@ -39,6 +39,7 @@ class Submitter:
         self._directory, self._environment = b"", {b"": b""}
         session.on_finish.append(self._let_go)
         if preparation.initializer is not None:
+            session.pump.has_initializer = True
             self.heads.set_initializer(preparation.initializer, preparation.initargs)
 
     def _let_go(self) -> None:
@@ -83,17 +84,14 @@ class Submitter:
     def avoiding(self, number: int, node: str) -> int | None:
         """The profile for calls that a node lacks a module for. None if no other node could take them."""
         profile = self._defined[number]
-        excluded = tuple(sorted({*profile.excluded, node}))
+        profile = profile._replace(excluded=tuple(sorted({*profile.excluded, node})))
         for other in self.session.recent_nodes():
-            offered = {**other["resources"], "": other["slots"]}
             if (
-                (other["state"], other["python"]) == ("up", profile.python)
-                and other["name"] not in excluded
-                and is_named(other, profile.nodes)
-                and other["memory"] >= profile.memory
-                and all(offered.get(name, 0) >= amount for name, amount in (*profile.resources, ("", profile.cpus)))
+                other["state"] == "up"
+                and profile.selects(node_labels(other["name"], other["address"], other["groups"]))
+                and profile.fits(other["slots"], other["memory"], other["python"], other["resources"])
             ):
-                return self._define(profile._replace(excluded=excluded))
+                return self._define(profile)
         return None
 
     def ahead_of(self, number: int) -> int:

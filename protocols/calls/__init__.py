@@ -10,11 +10,6 @@
 This module holds only what an agent needs to know of it.
 """
 
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from jobmesh.protocols.messages.tasks import Result
-
 FORMAT = 2
 MAX_PICKLE_BYTES = 2**31
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
@@ -39,13 +34,3 @@ FRAMES_FD, TICKETS_FD, TRAY_FD, STDOUT_FD, STDERR_FD, LOG_FD = range(3, 9)
 
 # In a worker's environment: its agent's host and pid, and the CPUs that it was granted.
 WORKER_VARIABLE = "JOBMESH_WORKER"
-
-# How the reasons begin that the caller must tell apart.
-CALL_RAISED = "it raised"
-SET_UP_FAILED = "the set-up failed"
-INITIALIZER_FAILED = "the initializer failed"
-
-
-def has_raised(result: "Result") -> bool:
-    """Whether the task failed only because its function, or one item of its chunk, raised an exception."""
-    return result.reason.startswith(CALL_RAISED)

@@ -6,7 +6,7 @@ share and crosses to a node once. Whatever is large travels beside them, as a bl
 The journal stores these tuples by position: add fields at the end, with a default.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Annotated, Any, NamedTuple
 
 import msgpack
@@ -29,6 +29,7 @@ CANCELLED = "cancelled"
 OUT_OF_MEMORY = "out of memory"
 BROKEN = "broken"  # it could not be started, or its output could not be kept
 UNFIT = "unfit"  # the node failed the job's set-up
+RAISED = "raised"  # a call's function did; the controller stores it as EXITED, with this as the `cause`
 LOST = "lost"  # with its node
 SKIPPED = "skipped"  # something that it depends on failed
 
@@ -82,6 +83,21 @@ class Profile(NamedTuple):
                 return f"a task asks for {amount} of {name}, and there are {capacity} in all"
         return ""
 
+    def selects(self, labels: Set[str]) -> bool:
+        """Whether the tasks may go to a node that has these `node_labels`."""
+        is_wanted = not self.nodes or not labels.isdisjoint(self.nodes)
+        return is_wanted and (not self.excluded or labels.isdisjoint(self.excluded))
+
+    def fits(self, slots: int, memory: int, python: str | None, resources: Mapping[str, int]) -> bool:
+        """Whether such a node has what one task needs."""
+        return (
+            self.cpus <= slots
+            and self.memory <= memory
+            and self.free_memory <= memory
+            and (not self.python or self.python == python)
+            and (not self.resources or all(amount <= resources.get(name, 0) for name, amount in self.resources))
+        )
+
     @property
     def pinned(self) -> bool:
         return len(self.nodes) == 1 and not self.nodes[0].startswith("@")
@@ -90,6 +106,11 @@ class Profile(NamedTuple):
     def movable(self) -> bool:
         """Whether the task may start again when its node is lost."""
         return self.requeue and not self.pinned
+
+
+def node_labels(name: str, address: str | None, groups: Iterable[str]) -> set[str]:
+    """What a profile may select a node by."""
+    return {name, address or name, *(f"@{group}" for group in groups)}
 
 
 class Condition(NamedTuple):
@@ -182,6 +203,7 @@ class Result(NamedTuple):
     peak_memory: int = 0
     reason: str = ""  # a sentence for the user, where outcome and code do not tell it all
     value: bytes = b""  # of a call, unless it came as the VALUE stream
+    cause: str = ""  # RAISED, or UNFIT for a task that is BROKEN because its nodes are; told only in events
 
     @property
     def succeeded(self) -> bool:

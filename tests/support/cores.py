@@ -86,7 +86,7 @@ class Mesh:
         self.scheduler, self.registry = self.core.scheduler, self.core.registry
         self._validating = validating
 
-    def _notify(self, job, text):
+    def _notify(self, job, text, cause=""):
         self.notices.append(text)
 
     def flush(self):
