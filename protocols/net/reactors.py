@@ -17,10 +17,7 @@ Reactor = Any
 
 
 def private_reactor() -> Reactor:
-    class PrivateReactor(_PlatformReactor):
-        _registerAsIOThread = False
-
-    return use_monotonic_time(PrivateReactor())  # type: ignore[no-untyped-call]
+    return use_monotonic_time(_PlatformReactor())
 
 
 def use_monotonic_time(reactor: PosixReactorBase) -> Reactor:

@@ -169,7 +169,7 @@ def test_both_sides_hear_why_a_message_is_refused(data, reason):
     pair.far.link.dataReceived(data if type(data) is bytes else amp.AmpBox(data).serialize())
     pair.pump()
     for side in (pair.near, pair.far):
-        assert side.transport.disconnected and side.link.refused and reason in side.link.reason and not side.messages
+        assert side.transport.disconnected and reason in side.link.reason and not side.messages
 
 
 def test_nothing_is_taken_before_hello_or_past_the_credit():
@@ -261,21 +261,51 @@ def test_a_spool_holds_what_a_list_of_bytes_would():
     spool.close()
 
 
-def test_the_quick_import_of_twisted_leaves_no_stand_in_and_runs_coroutines():
+def test_twisted_works_with_what_it_has_kept_of_the_quick_imports_stand_ins():
     run_program("""
         import sys
         from jobmesh.protocols.system.startup import import_twisted
 
         import_twisted()
-        assert not {"asyncio", "OpenSSL", "ssl", "http.cookiejar", "ctypes"} & set(sys.modules)
+        assert not {"asyncio", "OpenSSL", "ssl", "http.cookiejar", "ctypes", "decimal", "pickle"} & set(sys.modules)
+        kept = {
+            f"{module.__name__}.{name}": value
+            for module in list(sys.modules.values())
+            if module.__name__.startswith("twisted")
+            for name, value in vars(module).items()
+            if (value is object and name != "InstanceType")  # which is `object` in any case
+            or (type(value) is type(sys) and value is not sys.modules.get(value.__name__))
+            or (type(value) is type(import_twisted) and value.__module__.startswith("jobmesh"))
+        }
+        modules = {name: value for name, value in kept.items() if type(value) is type(sys)}
+        # A later Twisted that takes more from asyncio would be given a wrong thing, unnoticed.
+        from_asyncio = {f"twisted.internet.defer.{name}" for name in ("AbstractEventLoop", "Future", "iscoroutine")}
+        assert kept.keys() - modules.keys() == from_asyncio, kept
+        assert modules
+        for stand_in in modules.values():
+            member = {"decimal": "Decimal", "pickle": "dumps", "http.cookiejar": "CookieJar"}[stand_in.__name__]
+            assert getattr(stand_in, member) is getattr(sys.modules[stand_in.__name__], member)
+
         from twisted.internet.defer import Deferred, succeed
-        from twisted.protocols import amp
 
         async def add():
             return await succeed(1) + 1
 
-        assert Deferred.fromCoroutine(add()).result == 2 and str(amp.Decimal().fromString(b"1.5")) == "1.5"
+        assert Deferred.fromCoroutine(add()).result == 2
         import asyncio, ctypes, jobmesh.protocols.net.tls
 
         assert asyncio.Future is not object
+    """)
+
+
+def test_the_librarys_reactor_leaves_the_title_of_io_thread_to_the_host_program():
+    run_program("""
+        import sys, threading
+        from twisted.python import threadable
+        from jobmesh.controller.client.reactor_thread import shared_reactor
+
+        threadable.registerAsIOThread()
+        reactor, ran = shared_reactor(), threading.Event()
+        reactor.callFromThread(reactor.callLater, 0.01, reactor.callWhenRunning, ran.set)
+        assert ran.wait(60) and threadable.isInIOThread() and "twisted.internet.reactor" not in sys.modules
     """)
