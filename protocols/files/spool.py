@@ -30,9 +30,10 @@ def temporary_file() -> BinaryIO:
 class Spool:
     """Offsets count from the first byte ever appended, whatever has been discarded since."""
 
-    __slots__ = ("_base", "_file", "_memory", "end", "start")
+    __slots__ = ("_base", "_file", "_memory", "_memory_bytes", "end", "start")
 
-    def __init__(self) -> None:
+    def __init__(self, memory_bytes: int = MEMORY_BYTES) -> None:
+        self._memory_bytes = memory_bytes
         self.start = self.end = 0
         self._base = 0  # the offset at which the file begins
         self._memory = bytearray()
@@ -45,7 +46,7 @@ class Spool:
         """Raises OSError if the disk is full, and then holds what it held before."""
         if self._file is not None:
             write_at(self._file.fileno(), data, self.end - self._base)
-        elif len(self._memory) + len(data) <= MEMORY_BYTES:
+        elif len(self._memory) + len(data) <= self._memory_bytes:
             self._memory += data
         else:
             self._spill(data)
