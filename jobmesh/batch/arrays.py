@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from math import lcm
 from typing import NamedTuple
 
-from jobmesh.batch.values import matched
+from jobmesh.batch.option_values import matched
 from jobmesh.protocols.messages.tasks import MAX_ARRAY_TASKS
 
 # Scripts expect each task of an array to have a job id of its own, and to be a number. Here it is the array's

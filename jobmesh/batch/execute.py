@@ -8,12 +8,12 @@ import stat
 import threading
 from contextlib import ExitStack
 
-from jobmesh.batch.environment import later
+from jobmesh.batch.job_builder import PATIENT_SECONDS, STEP_BLOB, Request, Work
+from jobmesh.batch.job_environment import later
 from jobmesh.batch.options import SRUN, Options, ranked, srun_variables
-from jobmesh.batch.request import PATIENT_SECONDS, STEP_BLOB, Request, Work
+from jobmesh.batch.step_environment import INSIDE_JOB, step_variables
 from jobmesh.batch.steps import terminal
 from jobmesh.batch.usage import parse_command
-from jobmesh.batch.variables import INSIDE_JOB, step_variables
 from jobmesh.controller.client.client import Client, JobHandle
 from jobmesh.frontend.follower import JobFollower
 from jobmesh.frontend.interrupts import Interrupts

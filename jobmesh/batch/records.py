@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from jobmesh.batch.arrays import INDEX_BOUND, common, merged, parse_id, spelled
-from jobmesh.batch.details import ORIGINS, Details
-from jobmesh.batch.moments import clock
-from jobmesh.batch.variables import user_name
+from jobmesh.batch.step_environment import user_name
+from jobmesh.batch.stored_details import ORIGINS, Details
+from jobmesh.batch.times import clock
 from jobmesh.controller.client.client import Client
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import tasks

@@ -7,12 +7,12 @@ import shlex
 import threading
 
 from jobmesh.batch import usage
-from jobmesh.batch.environment import later
+from jobmesh.batch.job_builder import PATIENT_SECONDS, SCRIPT_BLOB, Request, Work
+from jobmesh.batch.job_environment import later
 from jobmesh.batch.options import SBATCH, Options, ranked, sbatch_variables
 from jobmesh.batch.records import all_results
-from jobmesh.batch.request import PATIENT_SECONDS, SCRIPT_BLOB, Request, Work
 from jobmesh.batch.script import Script, read_script
-from jobmesh.batch.variables import INSIDE_JOB
+from jobmesh.batch.step_environment import INSIDE_JOB
 from jobmesh.controller.client.client import Client, JobHandle
 from jobmesh.frontend import caller
 from jobmesh.frontend.interrupts import Interrupts

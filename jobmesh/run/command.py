@@ -16,19 +16,19 @@ from jobmesh.frontend.notices import USAGE_STATUS, say
 from jobmesh.frontend.reruns import ask_for_reruns, remark_on_tasks
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.tasks import STDERR, STDOUT, JobSpec
-from jobmesh.run import environment, nodes
-from jobmesh.run.feeder import Feeder
-from jobmesh.run.files import Files
-from jobmesh.run.input.backlog import ReadAhead
+from jobmesh.run import nodes, task_profile
+from jobmesh.run.events import Watcher
+from jobmesh.run.input.read_ahead import ReadAhead
 from jobmesh.run.input.rows import Row
 from jobmesh.run.limits import MOST_FAILURES_COUNTED, Halt, MedianLimit, SlotsFile
 from jobmesh.run.options import Options, parse, usage
-from jobmesh.run.output.bypass import Bypasses
+from jobmesh.run.output.direct_pipes import Bypasses
 from jobmesh.run.output.joblog import log_path
 from jobmesh.run.output.printer import Outlet, tagged
 from jobmesh.run.output.reporter import Reporter, results_store, tagger
-from jobmesh.run.plan import Plan, Task, on_every_node, shown, shuffled
-from jobmesh.run.watcher import Watcher
+from jobmesh.run.task_files import Files
+from jobmesh.run.task_sender import Feeder
+from jobmesh.run.tasks import Plan, Task, on_every_node, shown, shuffled
 
 if TYPE_CHECKING:
     from jobmesh.run.earlier_runs import RunRecord
@@ -77,7 +77,7 @@ class Run:
         self.groups = nodes.choose_nodes(options)
         self._plan = Plan(options)
         self._files = Files(options, self._plan)
-        self._profile = self._files.adjust(environment.profile(options, self.groups))
+        self._profile = self._files.adjust(task_profile.profile(options, self.groups))
         self._every_node = options.onall or options.nonall
         self._needs_client = bool(options.halt or options.returns)
         self._unreached = 0

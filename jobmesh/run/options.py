@@ -15,8 +15,8 @@ from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.net.addresses import parse_port
 from jobmesh.protocols.quantities import parse_duration, parse_memory, parse_node_timeout
 from jobmesh.run import option_values
+from jobmesh.run.config_files import kept_options
 from jobmesh.run.option_values import HaltRule, Timeout
-from jobmesh.run.profiles import kept_options
 
 SEPARATORS = (b":::", b":::+", b"::::", b"::::+")
 MAX_BLOCK_BYTES = 2**31  # of --pipe, which holds a block in memory

@@ -9,12 +9,12 @@ from typing import NamedTuple, NoReturn
 
 from jobmesh.frontend.quoting import quote
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.run.input.backlog import Replay
+from jobmesh.run.input.read_ahead import Replay
 from jobmesh.run.input.sources import MAX_LINE_BYTES
 from jobmesh.run.output.joblog import COLUMNS
 from jobmesh.run.output.printer import readable
-from jobmesh.run.plan import Task, shown
-from jobmesh.run.template import ANY_SLOT, CommandTemplate
+from jobmesh.run.replacement_strings import ANY_SLOT, CommandTemplate
+from jobmesh.run.tasks import Task, shown
 
 _PAGE = 1024
 _ROW = re.compile(

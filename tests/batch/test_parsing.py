@@ -10,13 +10,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jobmesh.batch import moments, patterns, records, values
+from jobmesh.batch import file_patterns, option_values, records, times
 from jobmesh.batch.arrays import common, covers, merged, parse_array, parse_id, spelled
-from jobmesh.batch.conditions import parse_conditions
-from jobmesh.batch.environment import parse_export_file
+from jobmesh.batch.dependencies import parse_conditions
+from jobmesh.batch.job_environment import parse_export_file
 from jobmesh.batch.options import SBATCH
+from jobmesh.batch.resources import parse_shape
 from jobmesh.batch.script import MAX_SCRIPT_BYTES, read_script
-from jobmesh.batch.shape import parse_shape
 from jobmesh.batch.shims import columns, sacct_fields, squeue
 from jobmesh.controller.nodes.slurm.spelling import parse_request
 from jobmesh.protocols.errors import JobmeshError
@@ -153,9 +153,9 @@ def test_times_to_begin():
 
 
 def test_host_lists():
-    assert values.hosts("n[08-10,3]a,login") == ["n08a", "n09a", "n10a", "n3a", "login"]
+    assert option_values.hosts("n[08-10,3]a,login") == ["n08a", "n09a", "n10a", "n3a", "login"]
     with pytest.raises(ValueError, match="100,000"):
-        values.hosts("n[1-9999][1-9999]")
+        option_values.hosts("n[1-9999][1-9999]")
 
 
 @quickly
@@ -198,9 +198,11 @@ def test_any_value_can_be_written_in_a_directive(value, spelling):
 @given(st.integers(1, 10**7), st.integers(1, 2**30))
 def test_times_and_sizes_are_read_as_they_are_printed(minutes, megabytes):
     assert (
-        values.minutes(moments.clock(60 * minutes)) == values.minutes(moments.clock(60 * minutes - 59, True)) == minutes
+        option_values.minutes(times.clock(60 * minutes))
+        == option_values.minutes(times.clock(60 * minutes - 59, True))
+        == minutes
     )
-    assert values.megabytes(columns.size(megabytes)) == megabytes
+    assert option_values.megabytes(columns.size(megabytes)) == megabytes
 
 
 PIECES = [
@@ -231,8 +233,8 @@ def test_any_text_is_read_or_refused_with_a_message(text):
     parsers = [
         *(lambda name=name: (parse_shape({name: text}), parse_conditions({name: text})) for name in named),
         *(
-            lambda parse=parse: values.read({"x": text}, "x", parse, None)
-            for parse in (parse_array, values.minutes, values.hosts, values.warning)
+            lambda parse=parse: option_values.read({"x": text}, "x", parse, None)
+            for parse in (parse_array, option_values.minutes, option_values.hosts, option_values.warning)
         ),
         lambda: read(os.fsencode(f"#!/bin/sh\n#SBATCH {text}")),
         lambda: parse_export_file(os.fsencode(text), "f"),
@@ -245,4 +247,4 @@ def test_any_text_is_read_or_refused_with_a_message(text):
         with suppress(JobmeshError):
             parse()
     if "%" not in text and "\\" not in text:
-        assert patterns.expand(text, {}) == text
+        assert file_patterns.expand(text, {}) == text

@@ -8,7 +8,7 @@ import pytest
 
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.run.options import parse
-from jobmesh.run.plan import Plan
+from jobmesh.run.tasks import Plan
 from tests.support.processes import jobmesh, lines, peak_memory, start_jobmesh, wait_until
 
 ODD_NAMES = ["a b", "it's", 'say "x"', "two\nlines", "*", "$(touch x)", "`touch x`", "-n", "{}", "${TARGET}", ""]

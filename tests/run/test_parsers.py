@@ -18,8 +18,8 @@ from jobmesh.run.input.pipe_blocks import Blocks
 from jobmesh.run.nodes import choose_nodes
 from jobmesh.run.options import SECTIONS, parse
 from jobmesh.run.output.joblog import JobLog, Record
-from jobmesh.run.plan import Plan
 from jobmesh.run.resume import read_log
+from jobmesh.run.tasks import Plan
 from tests.support.processes import jobmesh
 
 EXAMPLES = int(os.environ.get("JOBMESH_TEST_EXAMPLES", "60"))

@@ -17,7 +17,7 @@ from jobmesh.run.nodes import choose_nodes
 from jobmesh.run.options import parse
 from jobmesh.run.output.printer import Outlet
 from jobmesh.run.output.reporter import Reporter
-from jobmesh.run.plan import Plan
+from jobmesh.run.tasks import Plan
 from tests.support.processes import jobmesh, kill, lines, needs, start_jobmesh, wait_until
 
 AWAIT_GO = "until test -e go; do sleep 0.01; done"

@@ -7,9 +7,9 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from jobmesh.batch.details import Details
+from jobmesh.batch.step_environment import user_name
+from jobmesh.batch.stored_details import Details
 from jobmesh.batch.usage import SLURM_VERSION
-from jobmesh.batch.variables import user_name
 from jobmesh.controller.client import embed
 from jobmesh.controller.client.client import Client
 from jobmesh.frontend.arguments import Parser, add_controller_option

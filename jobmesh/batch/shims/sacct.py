@@ -4,11 +4,11 @@ import os
 from collections.abc import Iterable, Iterator
 
 from jobmesh.batch import records
-from jobmesh.batch.moments import parse_moment
+from jobmesh.batch.option_values import hosts, read
 from jobmesh.batch.records import Row
 from jobmesh.batch.shims import columns
 from jobmesh.batch.shims.sacct_fields import FIELDS, OF_STEP, OF_STEP_ALONE, UNITS, Field, Size, parse_fields
-from jobmesh.batch.values import hosts, read
+from jobmesh.batch.times import parse_moment
 
 DEFAULT = "JobID,JobName,Partition,Account,AllocCPUS,State,ExitCode"
 BRIEF = "JobID,State,ExitCode"

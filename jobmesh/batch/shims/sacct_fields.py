@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jobmesh.batch.moments import clock, moment
 from jobmesh.batch.records import Row
-from jobmesh.batch.variables import CLUSTER
+from jobmesh.batch.step_environment import CLUSTER
+from jobmesh.batch.times import clock, moment
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import tasks
 

@@ -1,9 +1,9 @@
 """The scancel shim."""
 
-from jobmesh.batch import records, values
+from jobmesh.batch import option_values, records
 from jobmesh.batch.records import Row
 from jobmesh.batch.shims import columns
-from jobmesh.batch.variables import STEP_NAME
+from jobmesh.batch.step_environment import STEP_NAME
 from jobmesh.controller.client.client import Client
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.tasks import STOP_GRACE_SECONDS
@@ -29,7 +29,7 @@ def main(arguments: list[str]) -> int:
     selection = records.parse_selection(options.jobs)
     if not (selection or options.name or options.partition or options.account or options.user or options.state):
         raise JobmeshError("name the jobs to cancel, or select them with --me, --name or --state")
-    signal = values.read(columns.given(options), "signal", parse_signal, "")
+    signal = option_values.read(columns.given(options), "signal", parse_signal, "")
     states = records.parse_states(options.state or "all")
     kills = signal == "KILL" and not options.batch
     with columns.connect(options) as client:

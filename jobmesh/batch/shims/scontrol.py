@@ -4,14 +4,14 @@ import argparse
 import os
 from collections.abc import Iterable, Iterator
 
-from jobmesh.batch import patterns, records, values
+from jobmesh.batch import file_patterns, option_values, records
 from jobmesh.batch.arrays import INDEX_BOUND
-from jobmesh.batch.details import DEFAULT_PARTITION
-from jobmesh.batch.moments import clock, moment
 from jobmesh.batch.records import Row
 from jobmesh.batch.shims import columns, sinfo
+from jobmesh.batch.step_environment import CLUSTER
+from jobmesh.batch.stored_details import DEFAULT_PARTITION
+from jobmesh.batch.times import clock, moment
 from jobmesh.batch.usage import SLURM_VERSION
-from jobmesh.batch.variables import CLUSTER
 from jobmesh.controller.client.client import Client
 from jobmesh.frontend.arguments import Parser, add_controller_option
 from jobmesh.protocols.errors import JobmeshError
@@ -65,7 +65,7 @@ def _hold(options: argparse.Namespace, jobs: list[str], held: bool) -> int:
 
 
 def _hosts(lists: list[str]) -> list[str]:
-    return values.read({"hostnames": ",".join(lists)}, "hostnames", values.hosts, list[str]())
+    return option_values.read({"hostnames": ",".join(lists)}, "hostnames", option_values.hosts, list[str]())
 
 
 def _jobs(client: Client, names: list[str]) -> Iterator[list[str]]:
@@ -95,8 +95,8 @@ def _jobs(client: Client, names: list[str]) -> Iterator[list[str]]:
 def _files(row: Row) -> list[str]:
     details, job = row.details, row.job
     index = row.indices[0][0] if details.is_array and row.is_one else None
-    fields = patterns.fields(row.own_id, job["id"], index, "batch", row.node or "%N", details.user, job["name"])
-    named = patterns.redirects(dict(zip(("input", "output", "error"), details.files, strict=True)), fields)
+    fields = file_patterns.fields(row.own_id, job["id"], index, "batch", row.node or "%N", details.user, job["name"])
+    named = file_patterns.redirects(dict(zip(("input", "output", "error"), details.files, strict=True)), fields)
     paths = {number: os.path.join(details.workdir, path) for number, path, _ in named}
     return [f"{name}={paths.get(number, os.devnull)}" for number, name in ((2, "StdErr"), (0, "StdIn"), (1, "StdOut"))]
 

@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from jobmesh.batch import values
-from jobmesh.batch.details import DEFAULT_PARTITION
+from jobmesh.batch import option_values
 from jobmesh.batch.records import SETTLING_SECONDS
 from jobmesh.batch.shims import columns
 from jobmesh.batch.shims.columns import Field
+from jobmesh.batch.stored_details import DEFAULT_PARTITION
 from jobmesh.controller.client.client import Client
 
 Node = dict[str, Any]
@@ -104,7 +104,7 @@ def main(arguments: list[str]) -> int:
     preset = LONG if options.long else BY_NODE if options.Node else SUMMARY if options.summarize else DEFAULT
     preset = preset.format(width=max([9, *(len(node["name"]) for node in nodes)]))
     layout = columns.parse_layout(options, os.environ.get("SINFO_FORMAT") or preset, FIELDS)
-    named = set(values.read(columns.given(options), "nodes", values.hosts, list[str]()))
+    named = set(option_values.read(columns.given(options), "nodes", option_values.hosts, list[str]()))
     nodes = [node for node in nodes if not named or node["name"] in named]
     traits = [column.field.value for column in layout[1] if column.field in _TRAITS]
     lines: dict[object, Line] = {}

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable
 from math import inf
 from typing import Any
 
-from jobmesh.batch import records, values
-from jobmesh.batch.moments import clock, moment
+from jobmesh.batch import option_values, records
 from jobmesh.batch.records import STATES, UNFINISHED, Row
 from jobmesh.batch.shims import columns
 from jobmesh.batch.shims.columns import Field
-from jobmesh.batch.variables import CLUSTER
+from jobmesh.batch.step_environment import CLUSTER
+from jobmesh.batch.times import clock, moment
 
 RECENT_SECONDS = 300  # for which a job that has ended is still listed, when its state is asked for
 DEFAULT = "%.18i %.9P %.8j %.8u %.2t %.10M %.6D %R"
@@ -103,7 +103,7 @@ def main(arguments: list[str]) -> int:
     layout = columns.parse_layout(options, preset, FIELDS)
     order = [(word[:1] == "-", _sort_key(word.lstrip("+-"))) for word in (options.sort or "").split(",") if word]
     states = records.parse_states(options.states) if options.states else {"PENDING"} if options.start else UNFINISHED
-    nodes = set(values.read(columns.given(options), "nodelist", values.hosts, list[str]()))
+    nodes = set(option_values.read(columns.given(options), "nodelist", option_values.hosts, list[str]()))
     selection, ended = records.parse_selection(options.jobs), not states <= UNFINISHED
     with columns.connect(options) as client:
         jobs = records.fetch_jobs(client, selection, time.time() - RECENT_SECONDS if ended else None)

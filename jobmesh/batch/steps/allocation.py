@@ -9,7 +9,7 @@ import os
 import time
 from collections.abc import Sequence
 
-from jobmesh.batch.variables import INSIDE_JOB
+from jobmesh.batch.step_environment import INSIDE_JOB
 
 _LINE_BYTES = 12
 _RETRY_SECONDS = 0.01

@@ -10,14 +10,10 @@ import time
 from contextlib import nullcontext
 from typing import NoReturn
 
-from jobmesh.batch import limits, patterns, values
+from jobmesh.batch import file_patterns, option_values, ulimits
 from jobmesh.batch.options import Options
-from jobmesh.batch.shape import Shape, parse_shape
-from jobmesh.batch.steps import terminal
-from jobmesh.batch.steps.allocation import Allocation
-from jobmesh.batch.steps.processes import Copies, report_failure_to_start
-from jobmesh.batch.usage import parse_command
-from jobmesh.batch.variables import (
+from jobmesh.batch.resources import Shape, parse_shape
+from jobmesh.batch.step_environment import (
     INSIDE_JOB,
     INSIDE_STEP,
     STEP_NAME,
@@ -26,6 +22,10 @@ from jobmesh.batch.variables import (
     exported,
     step_variables,
 )
+from jobmesh.batch.steps import terminal
+from jobmesh.batch.steps.allocation import Allocation
+from jobmesh.batch.steps.processes import Copies, report_failure_to_start
+from jobmesh.batch.usage import parse_command
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.system.gpus import RESTRICTING_VARIABLES, gpu_variable
 from jobmesh.protocols.system.signals import linux_number
@@ -44,9 +44,9 @@ def run_step(arguments: list[str]) -> int:
     node, all_cpus = env["JOBMESH_NODE"], int(env["SLURM_CPUS_ON_NODE"])
     all_gpus = env.get(gpu_variable(env), "").split(",") if "SLURM_GPUS_ON_NODE" in env else []
     shape = _fit(options, all_cpus, len(all_gpus))
-    if not set(values.read(options, "nodelist", values.hosts, list[str]())) <= {node, *_host_names()}:
+    if not set(option_values.read(options, "nodelist", option_values.hosts, list[str]())) <= {node, *_host_names()}:
         raise JobmeshError(f"--nodelist={options['nodelist']}: the job has only the node {node}")
-    limit = 60 * values.read(options, "time", values.minutes, 0)
+    limit = 60 * option_values.read(options, "time", option_values.minutes, 0)
     allocation = Allocation()
     step = allocation.enter()
     gpus = all_gpus[: shape.gpus]
@@ -61,8 +61,8 @@ def run_step(arguments: list[str]) -> int:
         env["PWD"] = os.getcwd()
     if "cpus-per-task" in options:
         env["SLURM_CPUS_PER_TASK"] = str(shape.cpus_per_task)
-    per_task = values.read(options, "gpus-per-task", values.gpus, 0)
-    limits.keep_only(values.read(options, "propagate", limits.parse_propagate, limits.NAMES))
+    per_task = option_values.read(options, "gpus-per-task", option_values.gpus, 0)
+    ulimits.keep_only(option_values.read(options, "propagate", ulimits.parse_propagate, ulimits.NAMES))
     shared = exported(options, env) | {name: env[name] for name in RESTRICTING_VARIABLES if name in env}
     has_keyboard = "pty" in options and os.isatty(0)
     if has_keyboard:
@@ -76,7 +76,7 @@ def run_step(arguments: list[str]) -> int:
             visible = gpus[rank * per_task : (rank + 1) * per_task] or gpus or all_gpus
             own |= {gpu_variable(env): ",".join(visible), "SLURM_GPUS_ON_NODE": str(len(visible))}
         if not has_terminal:
-            copies.start(command, own, patterns.redirects(options, {**fields, "t": rank}))
+            copies.start(command, own, file_patterns.redirects(options, {**fields, "t": rank}))
         elif rank:
             copies.start(command, own, [(number, os.devnull, False) for number in range(3)])
         else:
@@ -105,11 +105,11 @@ def _fit(options: Options, all_cpus: int, all_gpus: int) -> Shape:
     return shape
 
 
-def _file_fields(step: int, name: str) -> patterns.Fields:
+def _file_fields(step: int, name: str) -> file_patterns.Fields:
     env = os.environ
     job = int(env["SLURM_JOB_ID"])
-    array, index = int(env.get("SLURM_ARRAY_JOB_ID", job)), int(env.get("SLURM_ARRAY_TASK_ID", patterns.NO_INDEX))
-    return patterns.fields(job, array, index, step, env["JOBMESH_NODE"], env.get("SLURM_JOB_USER", ""), name)
+    array, index = int(env.get("SLURM_ARRAY_JOB_ID", job)), int(env.get("SLURM_ARRAY_TASK_ID", file_patterns.NO_INDEX))
+    return file_patterns.fields(job, array, index, step, env["JOBMESH_NODE"], env.get("SLURM_JOB_USER", ""), name)
 
 
 def _become_with_warning(seconds: int, number: int, for_itself: bool, command: list[str]) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
-from jobmesh.batch.variables import TERMINAL_SIZE
+from jobmesh.batch.step_environment import TERMINAL_SIZE
 
 _READ_BYTES = 2**16
 _LOOK_SECONDS = 0.1

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, zip_longest
 
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.run.input.backlog import Replay
+from jobmesh.run.input.columns import BETWEEN_COLUMNS, cut_into_columns, is_table
+from jobmesh.run.input.read_ahead import Replay
 from jobmesh.run.input.sources import Entry, Source, file_source, word_source
-from jobmesh.run.input.tables import BETWEEN_COLUMNS, cut_into_columns, is_table
 from jobmesh.run.options import SEPARATORS, Options
 
 Row = tuple[bytes, ...]

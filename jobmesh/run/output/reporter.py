@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 from jobmesh.frontend.arguments import is_standing
 from jobmesh.protocols.messages.agent_messages import Output
 from jobmesh.protocols.messages.tasks import CANCELLED, FILES, NOTES, STDERR, STDOUT, Result
-from jobmesh.run.feeder import Feeder
 from jobmesh.run.nodes import host, is_one_per_node, is_serial
 from jobmesh.run.options import Options
 from jobmesh.run.output.joblog import JobLog, Record, status_and_signal
 from jobmesh.run.output.printer import Outlet, Printer
-from jobmesh.run.plan import Plan, Task, shown
+from jobmesh.run.task_sender import Feeder
+from jobmesh.run.tasks import Plan, Task, shown
 
 if TYPE_CHECKING:
     from jobmesh.run.output.results import ResultFiles, ResultTable

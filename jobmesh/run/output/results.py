@@ -13,7 +13,7 @@ from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.tasks import STDERR, STDOUT
 from jobmesh.run.output.joblog import COLUMNS, Record
 from jobmesh.run.output.printer import Outlet
-from jobmesh.run.plan import Plan, Task
+from jobmesh.run.tasks import Plan, Task
 
 _LONGEST_NAME = 255
 _TABLES = (".csv", ".tsv", ".json")

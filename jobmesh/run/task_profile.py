@@ -7,7 +7,7 @@ from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.tasks import Environment, Profile, blank
 from jobmesh.run.nodes import is_local
 from jobmesh.run.options import Options
-from jobmesh.run.template import SLOT
+from jobmesh.run.replacement_strings import SLOT
 
 _BOURNE_SHELLS = (b"sh", b"ash", b"bash", b"dash", b"ksh", b"ksh93", b"mksh", b"posh", b"yash", b"zsh")
 

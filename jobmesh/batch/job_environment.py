@@ -5,17 +5,17 @@ import os
 import re
 from typing import TYPE_CHECKING
 
-from jobmesh.batch import values
+from jobmesh.batch import option_values
+from jobmesh.batch.option_values import read
 from jobmesh.batch.options import Options
-from jobmesh.batch.values import read
-from jobmesh.batch.variables import CLUSTER, INSIDE_JOB, exported, user_name
+from jobmesh.batch.step_environment import CLUSTER, INSIDE_JOB, exported, user_name
 from jobmesh.frontend import caller
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.tasks import MAX_COMMAND_BYTES, blank
 from jobmesh.protocols.system.gpus import GPU_VARIABLES, RESTRICTING_VARIABLES
 
 if TYPE_CHECKING:
-    from jobmesh.batch.request import Request
+    from jobmesh.batch.job_builder import Request
 
 # What an enclosing job, ours or Slurm's, has said about itself is not true of a job that it submits.
 _OF_ENCLOSING_JOB = re.compile(
@@ -89,9 +89,9 @@ def job_variables(request: "Request") -> dict[str, str]:
         "CPUS_ON_NODE JOB_CPUS_PER_NODE": shape.cpus,
         "TASKS_PER_NODE": shape.tasks if counts_tasks else shape.cpus // shape.cpus_per_task,
         "NTASKS NPROCS": shape.tasks if counts_tasks else None,
-        "MEM_PER_NODE": read(options, "mem", values.megabytes, None),
-        "MEM_PER_CPU": read(options, "mem-per-cpu", values.megabytes, None),
-        "MEM_PER_GPU": read(options, "mem-per-gpu", values.megabytes, None),
+        "MEM_PER_NODE": read(options, "mem", option_values.megabytes, None),
+        "MEM_PER_CPU": read(options, "mem-per-cpu", option_values.megabytes, None),
+        "MEM_PER_GPU": read(options, "mem-per-gpu", option_values.megabytes, None),
         "GPUS_ON_NODE": shape.gpus or None,
         "OVERCOMMIT": 1 if "overcommit" in options else None,
     }

@@ -7,17 +7,17 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from jobmesh.batch import limits, patterns, values
+from jobmesh.batch import file_patterns, option_values, ulimits
 from jobmesh.batch.arrays import INDEX_DIGITS, parse_array, spelled
-from jobmesh.batch.conditions import check_conditions, parse_conditions
-from jobmesh.batch.details import DEFAULT_PARTITION, Details
-from jobmesh.batch.environment import job_variables, later, passed_on
+from jobmesh.batch.dependencies import check_conditions, parse_conditions
+from jobmesh.batch.job_environment import job_variables, later, passed_on
+from jobmesh.batch.option_values import read
 from jobmesh.batch.options import Grammar, Options
 from jobmesh.batch.records import SETTLING_SECONDS
-from jobmesh.batch.shape import ONE_NODE, parse_shape
+from jobmesh.batch.resources import ONE_NODE, parse_shape
+from jobmesh.batch.step_environment import INSIDE_JOB, WITH_WARNING, user_name
 from jobmesh.batch.steps.packing import step_program
-from jobmesh.batch.values import read
-from jobmesh.batch.variables import INSIDE_JOB, WITH_WARNING, user_name
+from jobmesh.batch.stored_details import DEFAULT_PARTITION, Details
 from jobmesh.controller.client import embed
 from jobmesh.controller.client.client import Client, JobHandle
 from jobmesh.frontend import caller
@@ -47,15 +47,15 @@ class Request:
         self.name = options.get("job-name") or default_name
         self.shape = parse_shape(options)
         self.array = read(options, "array", parse_array, None)
-        self.minutes = read(options, "time", values.minutes, 0)
-        self.warning = read(options, "signal", values.warning, None)
+        self.minutes = read(options, "time", option_values.minutes, 0)
+        self.warning = read(options, "signal", option_values.warning, None)
         self.conditions, self.any_condition = parse_conditions(options)
-        nice = read(options, "nice", lambda text: values.integer(text or "100"), 0)
-        self.priority = read(options, "priority", values.integer, -nice)
-        self.propagated = read(options, "propagate", limits.parse_propagate, limits.NAMES)
+        nice = read(options, "nice", lambda text: option_values.integer(text or "100"), 0)
+        self.priority = read(options, "priority", option_values.integer, -nice)
+        self.propagated = read(options, "propagate", ulimits.parse_propagate, ulimits.NAMES)
         self.directory = caller.node_directory(options.get("chdir") or ".")
-        self.wanted = read(options, "nodelist", values.hosts, list[str]())
-        self.excluded = read(options, "exclude", values.hosts, list[str]())
+        self.wanted = read(options, "nodelist", option_values.hosts, list[str]())
+        self.excluded = read(options, "exclude", option_values.hosts, list[str]())
         if len(set(self.wanted)) > 1:
             raise JobmeshError(f"--nodelist asks for {len(set(self.wanted))} nodes at once, and {ONE_NODE}")
         self.partition = DEFAULT_PARTITION
@@ -67,7 +67,7 @@ class Request:
             self.without_effect.append("signal")
         self.counters = self._licenses()
         self._passed_on = passed_on(options)
-        self.redirects = patterns.redirects(options, self._file_fields("batch"))
+        self.redirects = file_patterns.redirects(options, self._file_fields("batch"))
         for name in ("output", "error"):  # Such a folder would be made, under that very name.
             folder = os.path.dirname(options.get(name, ""))
             if re.search(r"^~|\$[{A-Za-z]", folder) and not os.path.isdir(folder):
@@ -106,7 +106,7 @@ class Request:
             cwd=self.directory,
             inherit_env=False,
             umask=caller.umask(),
-            limits=limits.own_limits(self.propagated),
+            limits=ulimits.own_limits(self.propagated),
             niceness=os.getpriority(os.PRIO_PROCESS, 0),
             sweep=True,
             programs=((b"srun", STEP_BLOB),),
@@ -135,7 +135,7 @@ class Request:
 
     def as_one_step(self) -> None:
         """For a command that is its job's only process, and stands for its step 0."""
-        self.redirects = patterns.redirects(self.options, self._file_fields(0))
+        self.redirects = file_patterns.redirects(self.options, self._file_fields(0))
 
     def send(
         self, client: Client, profile: Profile, command: Work, script: bytes | None = None, live_stdin: bool = False
@@ -174,9 +174,9 @@ class Request:
         return job
 
     def _licenses(self) -> tuple[tuple[str, int, int], ...]:
-        wanted = read(self.options, "licenses", values.amounts, dict[str, int]())
+        wanted = read(self.options, "licenses", option_values.amounts, dict[str, int]())
         try:
-            owned = values.amounts(os.environ.get("JOBMESH_LICENSES", "") if wanted else "")
+            owned = option_values.amounts(os.environ.get("JOBMESH_LICENSES", "") if wanted else "")
         except ValueError as error:
             raise JobmeshError(f"JOBMESH_LICENSES: {error}") from None
         self.without_effect += [f"licenses={name}" for name in wanted if name not in owned]
@@ -225,9 +225,9 @@ class Request:
             return later("JOB_ID", width)
         return later("JOB_ID", max(0, width - INDEX_DIGITS)) + later("TASK_ID", INDEX_DIGITS)
 
-    def _file_fields(self, step: str | int) -> patterns.Fields:
+    def _file_fields(self, step: str | int) -> file_patterns.Fields:
         index = partial(later, "TASK_ID") if self.array else None
-        return patterns.fields(
+        return file_patterns.fields(
             self.own_id, partial(later, "JOB_ID"), index, step, later("NODE"), user_name(), self.name
         )
 

@@ -4,10 +4,10 @@ import re
 from collections.abc import Callable
 
 from jobmesh.batch.arrays import Array, covers, parse_array, parse_id
-from jobmesh.batch.moments import coming_moment
+from jobmesh.batch.option_values import matched, read
 from jobmesh.batch.options import Options
 from jobmesh.batch.records import Selection, fetch_jobs
-from jobmesh.batch.values import matched, read
+from jobmesh.batch.times import coming_moment
 from jobmesh.controller.client.client import Client
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.tasks import Condition

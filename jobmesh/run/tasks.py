@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 from jobmesh.frontend.notices import say
 from jobmesh.frontend.quoting import is_outside_quotes, quoters
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.run.input.batches import batches
+from jobmesh.run.input.columns import is_table
 from jobmesh.run.input.rows import Row, Rows, named_files, open_sources
+from jobmesh.run.input.several_values import batches
 from jobmesh.run.input.sources import file_source, is_stream, read_block
-from jobmesh.run.input.tables import is_table
 from jobmesh.run.options import Options
-from jobmesh.run.template import ANY_SLOT, CommandTemplate, Syntax, Template, Totals
+from jobmesh.run.replacement_strings import ANY_SLOT, CommandTemplate, Syntax, Template, Totals
 
 if TYPE_CHECKING:
     from jobmesh.run.input.file_parts import Part, PartedFile

@@ -5,7 +5,7 @@ import re
 import time
 from datetime import date, datetime, timedelta
 
-from jobmesh.batch.values import matched
+from jobmesh.batch.option_values import matched
 
 _UNIT_SECONDS = {"second": 1, "minute": 60, "hour": 3600, "day": 86400, "week": 604800}
 _NAMED_TIMES = {"midnight": "0:00", "noon": "12:00", "fika": "15:00", "teatime": "16:00"}

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from jobmesh.batch import values
+from jobmesh.batch import option_values
+from jobmesh.batch.option_values import count, read
 from jobmesh.batch.options import Options
-from jobmesh.batch.values import count, read
 from jobmesh.protocols.errors import JobmeshError
 
 ONE_NODE = "a job runs on one node here: use an array to spread work over several"
@@ -20,21 +20,21 @@ class Shape(NamedTuple):
 
 
 def _least_nodes(text: str) -> int:
-    return count(values.matched("([0-9]+)(?:-[0-9]+)?", text, "write a number, or MIN-MAX")[1])
+    return count(option_values.matched("([0-9]+)(?:-[0-9]+)?", text, "write a number, or MIN-MAX")[1])
 
 
 def parse_shape(options: Options, tasks: int = 1, cpus_per_task: int = 1) -> Shape:
     """`tasks` and `cpus_per_task` hold where the options name none."""
     if (nodes := read(options, "nodes", _least_nodes, 1)) > 1:
         raise JobmeshError(f"--nodes asks for {nodes} nodes at once, and {ONE_NODE}")
-    resources = read(options, "gres", values.amounts, dict[str, int]())
-    named = [read(options, name, values.gpus, 0) for name in ("gpus", "gpus-per-node")]
+    resources = read(options, "gres", option_values.amounts, dict[str, int]())
+    named = [read(options, name, option_values.gpus, 0) for name in ("gpus", "gpus-per-node")]
     gpus = max(resources.pop("gpu", 0), resources.pop("gpus", 0), *named)
     per_node = read(options, "ntasks-per-node", count, 0)
     tasks = read(options, "ntasks", count, per_node or read(options, "ntasks-per-gpu", count, 0) * gpus or tasks)
     if 0 < per_node < tasks:
         raise JobmeshError(f"{tasks} tasks at {per_node} a node need several nodes at once, and {ONE_NODE}")
-    gpus = max(gpus, tasks * read(options, "gpus-per-task", values.gpus, 0))
+    gpus = max(gpus, tasks * read(options, "gpus-per-task", option_values.gpus, 0))
     cpus_per_task = read(options, "cpus-per-task", count, cpus_per_task)
     cpus = max(
         cpus_per_task * (1 if "overcommit" in options else tasks),
@@ -46,5 +46,5 @@ def parse_shape(options: Options, tasks: int = 1, cpus_per_task: int = 1) -> Sha
         raise JobmeshError(f"--{' and --'.join(sharers)} exclude one another")
     if "mem-per-gpu" in options and not gpus:
         raise JobmeshError("--mem-per-gpu needs GPUs to be asked for")
-    megabytes = sum(read(options, name, values.megabytes, 0) * n for name, n in sharers.items())
+    megabytes = sum(read(options, name, option_values.megabytes, 0) * n for name, n in sharers.items())
     return Shape(tasks, cpus_per_task, cpus, gpus, megabytes, {name: n for name, n in resources.items() if n})

@@ -11,12 +11,12 @@ from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.agent_messages import JobOutput, Output
 from jobmesh.protocols.messages.tasks import CANCELLED, STDERR, Result
-from jobmesh.run.feeder import Feeder
 from jobmesh.run.limits import Halt, MedianLimit, SlotsFile
-from jobmesh.run.output.bypass import Bypasses
+from jobmesh.run.output.direct_pipes import Bypasses
 from jobmesh.run.output.printer import Outlet, readable
 from jobmesh.run.output.reporter import Reporter
-from jobmesh.run.plan import Task, shown
+from jobmesh.run.task_sender import Feeder
+from jobmesh.run.tasks import Task, shown
 
 if TYPE_CHECKING:
     from jobmesh.run.output.progress import Meter

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from jobmesh.frontend.quoting import quote
 from jobmesh.run.input.rows import Row
 from jobmesh.run.options import Options
-from jobmesh.run.template import CommandTemplate
+from jobmesh.run.replacement_strings import CommandTemplate
 
 # Half of what Linux takes in one argument, which leaves room for quoting that turns out longer.
 LINE_BYTES = 2**16

@@ -8,7 +8,7 @@ from jobmesh.frontend import caller
 from jobmesh.protocols.messages.tasks import Command, Profile
 from jobmesh.run.nodes import uses_ssh
 from jobmesh.run.options import Options
-from jobmesh.run.plan import Plan, Task
+from jobmesh.run.tasks import Plan, Task
 
 if TYPE_CHECKING:
     from jobmesh.frontend.staging import Stager

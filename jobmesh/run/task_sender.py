@@ -11,9 +11,9 @@ from jobmesh.controller.client.client import JobHandle
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.files.spool import CHUNK_BYTES, memory_file, write_at
 from jobmesh.protocols.messages.tasks import Command, FileRanges, Profile
-from jobmesh.run.files import Files
-from jobmesh.run.plan import Task
-from jobmesh.run.template import SLOT
+from jobmesh.run.replacement_strings import SLOT
+from jobmesh.run.task_files import Files
+from jobmesh.run.tasks import Task
 
 if TYPE_CHECKING:
     from jobmesh.run.input.file_parts import Part

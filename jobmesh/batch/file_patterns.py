@@ -3,8 +3,8 @@
 import re
 from collections.abc import Callable, Mapping
 
+from jobmesh.batch.option_values import appends, read
 from jobmesh.batch.options import Options
-from jobmesh.batch.values import appends, read
 
 NO_INDEX = 4294967294  # what %a is outside an array
 MOST_DIGITS = 10
