@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 from jobmesh.batch.arrays import Array, covers, parse_array, parse_id
 from jobmesh.batch.option_values import matched, read
-from jobmesh.batch.options import Options
+from jobmesh.batch.options import SlurmOptions
 from jobmesh.batch.records import Selection, fetch_jobs
-from jobmesh.batch.times import coming_moment
+from jobmesh.batch.times import parse_future_time
 from jobmesh.controller.client.client import Client
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.tasks import Condition
@@ -15,11 +15,11 @@ from jobmesh.protocols.messages.tasks import Condition
 _KINDS = {"after": "started", "afterany": "ended", "afterok": "succeeded", "afternotok": "failed", "aftercorr": "each"}
 
 
-def parse_conditions(options: Options) -> tuple[list[Condition], bool]:
+def parse_conditions(options: SlurmOptions) -> tuple[list[Condition], bool]:
     """The conditions, and whether one of them is enough."""
     conditions = read(options, "dependency", _dependencies, list[Condition]())
     any_one = "?" in options.get("dependency", "")
-    if begin := read(options, "begin", coming_moment, 0.0):
+    if begin := read(options, "begin", parse_future_time, 0.0):
         if any_one:
             raise JobmeshError("--begin cannot be combined with a dependency that has ? in it")
         conditions.append(Condition("time", delay=begin))

@@ -8,9 +8,9 @@ import stat
 import threading
 from contextlib import ExitStack
 
-from jobmesh.batch.job_builder import PATIENT_SECONDS, STEP_BLOB, Request, Work
-from jobmesh.batch.job_environment import later
-from jobmesh.batch.options import SRUN, Options, ranked, srun_variables
+from jobmesh.batch.job_builder import QUEUED_NOTICE_SECONDS, STEP_BLOB, JobBuilder, JobCommand
+from jobmesh.batch.job_environment import filled_on_node
+from jobmesh.batch.options import SRUN, SlurmOptions, overlaid, srun_variables
 from jobmesh.batch.step_environment import INSIDE_JOB, step_variables
 from jobmesh.batch.steps import terminal
 from jobmesh.batch.usage import parse_command
@@ -39,7 +39,7 @@ _FOR_THE_STEP = (
 )
 
 
-class Feeder:
+class StdinForwarder:
     """Passes stdin on, a piece at a time. A piece may be lost on the way, so it is repeated until it is consumed."""
 
     def __init__(self, job: JobHandle) -> None:
@@ -48,7 +48,7 @@ class Feeder:
         self._consumed = 0
         self.failure = ""
 
-    def heard(self, consumed: int = 0) -> None:
+    def acknowledge(self, consumed: int = 0) -> None:
         with self._changed:
             self._consumed = consumed if consumed < 0 else max(self._consumed, consumed)
             self._changed.notify()
@@ -80,19 +80,19 @@ def main(arguments: list[str]) -> int:
         return 0
     if (srun := os.environ.get(INSIDE_JOB)) and os.path.exists(srun):
         os.execv(srun, [srun, *arguments])
-    options = ranked(srun_variables(os.environ), options)
-    request = Request(options, SRUN, os.path.basename(command[0]))
+    options = overlaid(srun_variables(os.environ), options)
+    builder = JobBuilder(options, SRUN, os.path.basename(command[0]))
     if "pty" in options and not os.isatty(0):
         del options["pty"]
-        request.tell("--pty has no effect, since stdin is not a terminal")
+        builder.tell("--pty has no effect, since stdin is not a terminal")
     streams = options.get("input", "all") == "all" and _has_input()
-    with request.connect() as client:
-        profile = request.fit(client)
+    with builder.connect() as client:
+        profile = builder.fit(client)
         if "test-only" in options:
-            say(request.describe())
+            say(builder.describe())
             return 0
-        job = request.send(client, profile, _work(request, options, command), live_stdin=streams)
-        return CommandFollower(client, job, request, Feeder(job) if streams else None).run()
+        job = builder.send(client, profile, _job_command(builder, options, command), live_stdin=streams)
+        return CommandFollower(client, job, builder, StdinForwarder(job) if streams else None).run()
 
 
 def _has_input() -> bool:
@@ -100,20 +100,22 @@ def _has_input() -> bool:
     return not (stat.S_ISCHR(given.st_mode) and given.st_rdev == os.stat(os.devnull).st_rdev)
 
 
-def _work(request: Request, options: Options, command: list[str]) -> Work:
-    if request.shape.tasks == 1 and options.keys().isdisjoint({"label", "pty"}) and not request.warning:
-        request.as_one_step()
-        return Work(command, shlex.join(command), step_variables(0, 1, 0, later("NODE")), has_steps=False)
-    request.redirects = []
+def _job_command(builder: JobBuilder, options: SlurmOptions, command: list[str]) -> JobCommand:
+    if builder.resources.tasks == 1 and options.keys().isdisjoint({"label", "pty"}) and not builder.warning:
+        builder.as_one_step()
+        return JobCommand(
+            command, shlex.join(command), step_variables(0, 1, 0, filled_on_node("NODE")), has_steps=False
+        )
+    builder.redirects = []
     passed = [f"--{name}" + (options[name] and f"={options[name]}") for name in _FOR_THE_STEP if name in options]
-    line = [later(STEP_BLOB), f"--ntasks={request.shape.tasks}", *passed, "--", *command]
-    return Work(line, shlex.join(command), terminal.size_variables() if "pty" in options else {})
+    line = [filled_on_node(STEP_BLOB), f"--ntasks={builder.resources.tasks}", *passed, "--", *command]
+    return JobCommand(line, shlex.join(command), terminal.size_variables() if "pty" in options else {})
 
 
 class CommandFollower(JobFollower):
-    def __init__(self, client: Client, job: JobHandle, request: Request, feeder: Feeder | None) -> None:
+    def __init__(self, client: Client, job: JobHandle, builder: JobBuilder, stdin: StdinForwarder | None) -> None:
         super().__init__(client, job, Interrupts(job))
-        self._request, self._feeder = request, feeder
+        self._builder, self._stdin = builder, stdin
         self._while_it_runs = ExitStack()
         self._is_first_wait = True
         self._result: Result | None = None
@@ -122,13 +124,13 @@ class CommandFollower(JobFollower):
         """Returns the exit status."""
         try:
             self.job.wait_until_stored()
-            if self._feeder:
+            if self._stdin:
                 signal.signal(signal.SIGTTIN, signal.SIG_IGN)
-                threading.Thread(target=self._feeder.feed, daemon=True).start()
+                threading.Thread(target=self._stdin.feed, daemon=True).start()
             with self._while_it_runs:
                 self.follow()
-            if self._feeder and self._feeder.failure:
-                raise JobmeshError(self._feeder.failure)
+            if self._stdin and self._stdin.failure:
+                raise JobmeshError(self._stdin.failure)
         except (JobmeshError, BrokenPipeError) as error:
             if isinstance(error, JobmeshError):
                 say(str(error))
@@ -147,28 +149,28 @@ class CommandFollower(JobFollower):
         return _status(self._result)
 
     def timeout(self) -> float | None:
-        return PATIENT_SECONDS if self._is_first_wait else None
+        return QUEUED_NOTICE_SECONDS if self._is_first_wait else None
 
     def after_events(self, was_idle: bool) -> None:
         if self._is_first_wait and was_idle:
-            self._request.tell_if_queued(self.client, self.job.id)
+            self._builder.tell_if_queued(self.client, self.job.id)
         self._is_first_wait = False
 
     def on_output(self, event: Output) -> None:
         write_all(event.stream, event.data)
 
     def on_consumed(self, event: Consumed) -> None:
-        if self._feeder:
-            self._feeder.heard(event.offset)
+        if self._stdin:
+            self._stdin.acknowledge(event.offset)
 
     def on_started(self, event: c.Started) -> None:
-        if self._feeder:
-            self._feeder.heard()
-            if "pty" in self._request.options:  # Until now, Ctrl-C was for the wait.
+        if self._stdin:
+            self._stdin.acknowledge()
+            if "pty" in self._builder.options:  # Until now, Ctrl-C was for the wait.
                 self._while_it_runs.enter_context(terminal.raw_keys())
 
     def on_notice(self, event: c.Notice) -> None:
-        self._request.tell(event.text)
+        self._builder.tell(event.text)
 
     def on_restarted(self, event: c.Restarted) -> None:
         say(f"the command starts again, and so does its output: {event.reason}")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 
 from jobmesh.batch.option_values import appends, read
-from jobmesh.batch.options import Options
+from jobmesh.batch.options import SlurmOptions
 
 NO_INDEX = 4294967294  # what %a is outside an array
 MOST_DIGITS = 10
@@ -48,7 +48,7 @@ def expand(pattern: str, fields: Fields) -> str:
     return re.sub(r"%([0-9]{0,9})(.)", replace, pattern)
 
 
-def redirects(options: Options, fields: Fields) -> list[tuple[int, str, bool]]:
+def redirects(options: SlurmOptions, fields: Fields) -> list[tuple[int, str, bool]]:
     """Descriptor, file, and whether to append. Errors go where output does, unless they have a file of their own."""
     append = read(options, "open-mode", appends, False)
     output = options.get("output")

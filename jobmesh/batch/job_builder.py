@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 from jobmesh.batch import file_patterns, option_values, ulimits
 from jobmesh.batch.arrays import INDEX_DIGITS, parse_array, spelled
 from jobmesh.batch.dependencies import check_conditions, parse_conditions
-from jobmesh.batch.job_environment import job_variables, later, passed_on
+from jobmesh.batch.job_environment import filled_on_node, job_variables, passed_on
 from jobmesh.batch.option_values import read
-from jobmesh.batch.options import Grammar, Options
+from jobmesh.batch.options import SlurmOptions, SlurmSyntax
 from jobmesh.batch.records import SETTLING_SECONDS
-from jobmesh.batch.resources import ONE_NODE, parse_shape
+from jobmesh.batch.resources import ONE_NODE, parse_resources
 from jobmesh.batch.step_environment import INSIDE_JOB, WITH_WARNING, user_name
 from jobmesh.batch.steps.packing import step_program
-from jobmesh.batch.stored_details import DEFAULT_PARTITION, Details
+from jobmesh.batch.stored_details import DEFAULT_PARTITION, SlurmDetails
 from jobmesh.controller.client import embed
 from jobmesh.controller.client.client import Client, JobHandle
 from jobmesh.frontend import caller
@@ -27,25 +27,25 @@ from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.tasks import Command, JobSpec, Profile
 
 TIME_LIMIT_GRACE_SECONDS = 30.0
-PATIENT_SECONDS = 1.0  # after which the user is told that the job waits
+QUEUED_NOTICE_SECONDS = 1.0  # after which the user is told that the job waits
 STEP_BLOB, SCRIPT_BLOB = 1, 2
 _LIMITING = {"nodelist", "exclude", "exclusive", "mem", "partition"}
 
 
-class Work(NamedTuple):
+class JobCommand(NamedTuple):
     line: Sequence[str]
     title: str  # shown in place of the line
     variables: dict[str, str]
     has_steps: bool = True
 
 
-class Request:
+class JobBuilder:
     """All that can be checked without a controller is checked when it is made."""
 
-    def __init__(self, options: Options, grammar: Grammar, default_name: str) -> None:
+    def __init__(self, options: SlurmOptions, syntax: SlurmSyntax, default_name: str) -> None:
         self.options = options
         self.name = options.get("job-name") or default_name
-        self.shape = parse_shape(options)
+        self.resources = parse_resources(options)
         self.array = read(options, "array", parse_array, None)
         self.minutes = read(options, "time", option_values.minutes, 0)
         self.warning = read(options, "signal", option_values.warning, None)
@@ -59,7 +59,7 @@ class Request:
         if len(set(self.wanted)) > 1:
             raise JobmeshError(f"--nodelist asks for {len(set(self.wanted))} nodes at once, and {ONE_NODE}")
         self.partition = DEFAULT_PARTITION
-        self.without_effect = [name for name in options if name in grammar.site]
+        self.without_effect = [name for name in options if name in syntax.site]
         if options.get("kill-on-invalid-dep", "").lower() == "yes":
             self.without_effect.remove("kill-on-invalid-dep")
         if self.warning and not self.minutes:
@@ -80,8 +80,14 @@ class Request:
 
     def fit(self, client: Client) -> Profile:
         """Settles where the job may run, or refuses it. Says which options had no effect."""
-        options, shape = self.options, self.shape
-        demanding = shape.cpus > 1 or shape.gpus or shape.megabytes or shape.resources or _LIMITING & options.keys()
+        options, resources = self.options, self.resources
+        demanding = (
+            resources.cpus > 1
+            or resources.gpus
+            or resources.megabytes
+            or resources.others
+            or _LIMITING & options.keys()
+        )
         nodes = client.ask("nodes", settled=SETTLING_SECONDS if demanding else 0.0)
         self.conditions = check_conditions(client, self.conditions, self.array, self.tell)
         starts_here_now = all(node["address"] == ":" for node in nodes) and not (self.conditions or "hold" in options)
@@ -90,12 +96,12 @@ class Request:
             if not os.path.isdir(directory):
                 raise JobmeshError(f"the job cannot start in {os.fsdecode(directory)}: there is no such directory")
         selected, excluded = self._select(nodes)
-        shape = self.shape
-        resources = {**shape.resources, **({"gpus": shape.gpus} if shape.gpus else {})}
+        resources = self.resources
+        counted = {**resources.others, **({"gpus": resources.gpus} if resources.gpus else {})}
         profile = Profile(
-            cpus=shape.cpus,
-            memory=shape.megabytes << 20,
-            resources=tuple(resources.items()),
+            cpus=resources.cpus,
+            memory=resources.megabytes << 20,
+            resources=tuple(counted.items()),
             counters=self.counters,
             nodes=selected,
             excluded=excluded,
@@ -128,8 +134,8 @@ class Request:
 
     def describe(self) -> str:
         """For --test-only."""
-        count, shape = sum(map(len, self.array.ranges)) if self.array else 1, self.shape
-        wants = {"CPUs": shape.cpus, "GPUs": shape.gpus, "MiB": shape.megabytes, **shape.resources}
+        count, resources = sum(map(len, self.array.ranges)) if self.array else 1, self.resources
+        wants = {"CPUs": resources.cpus, "GPUs": resources.gpus, "MiB": resources.megabytes, **resources.others}
         each = ", ".join(f"{unit} {amount}" for unit, amount in wants.items() if amount)
         return f"the job would be accepted, and was not submitted (tasks {count}; each with {each})"
 
@@ -138,14 +144,19 @@ class Request:
         self.redirects = file_patterns.redirects(self.options, self._file_fields(0))
 
     def send(
-        self, client: Client, profile: Profile, command: Work, script: bytes | None = None, live_stdin: bool = False
+        self,
+        client: Client,
+        profile: Profile,
+        command: JobCommand,
+        script: bytes | None = None,
+        live_stdin: bool = False,
     ) -> JobHandle:
         """With a script it is a batch job. Without one its events are followed."""
         line = list(command.line)
         if self.warning:
             for_script, name, seconds = self.warning
             warning = (max(0, 60 * self.minutes - seconds), name, int(for_script and script is not None))
-            line = [later(STEP_BLOB), WITH_WARNING, *map(str, warning), *line]
+            line = [filled_on_node(STEP_BLOB), WITH_WARNING, *map(str, warning), *line]
         title = command.title[:1000]
         spec = JobSpec(
             name=self.name,
@@ -157,7 +168,12 @@ class Request:
             any_condition=self.any_condition,
             details=self._details(title, command.has_steps).pack(),
         )
-        variables = {**self._passed_on, **job_variables(self), INSIDE_JOB: later(STEP_BLOB), **command.variables}
+        variables = {
+            **self._passed_on,
+            **job_variables(self),
+            INSIDE_JOB: filled_on_node(STEP_BLOB),
+            **command.variables,
+        }
         job = client.open(spec, follow=script is None)
         blobs = tuple(job.put(data) for data in (step_program(), script) if data is not None)
         env = tuple((os.fsencode(name), os.fsencode(value)) for name, value in variables.items())
@@ -208,38 +224,38 @@ class Request:
             if node["name"] not in excluded
             and node["name"] in (wanted or [node["name"]])
             and node["slots"]
-            and node["resources"].get("gpus", 0) >= self.shape.gpus
+            and node["resources"].get("gpus", 0) >= self.resources.gpus
         ]
         largest = max(able, key=lambda node: (node["slots"], node["memory"]), default=None)
         if self.options.get("exclusive") == "" and largest:
-            gpus = max(self.shape.gpus, largest["resources"].get("gpus", 0))
-            self.shape = self.shape._replace(cpus=max(self.shape.cpus, largest["slots"]), gpus=gpus)
+            gpus = max(self.resources.gpus, largest["resources"].get("gpus", 0))
+            self.resources = self.resources._replace(cpus=max(self.resources.cpus, largest["slots"]), gpus=gpus)
         elif "exclusive" in self.options:
             self.without_effect.append("exclusive")
-        if "mem" in self.options and not self.shape.megabytes and largest:
-            self.shape = self.shape._replace(megabytes=largest["memory"] >> 20)
+        if "mem" in self.options and not self.resources.megabytes and largest:
+            self.resources = self.resources._replace(megabytes=largest["memory"] >> 20)
         return wanted or tuple(f"@{name}" for name in groups), excluded
 
     def own_id(self, width: int = 0) -> str:
         if not self.array:
-            return later("JOB_ID", width)
-        return later("JOB_ID", max(0, width - INDEX_DIGITS)) + later("TASK_ID", INDEX_DIGITS)
+            return filled_on_node("JOB_ID", width)
+        return filled_on_node("JOB_ID", max(0, width - INDEX_DIGITS)) + filled_on_node("TASK_ID", INDEX_DIGITS)
 
     def _file_fields(self, step: str | int) -> file_patterns.Fields:
-        index = partial(later, "TASK_ID") if self.array else None
+        index = partial(filled_on_node, "TASK_ID") if self.array else None
         return file_patterns.fields(
-            self.own_id, partial(later, "JOB_ID"), index, step, later("NODE"), user_name(), self.name
+            self.own_id, partial(filled_on_node, "JOB_ID"), index, step, filled_on_node("NODE"), user_name(), self.name
         )
 
-    def _details(self, command: str, has_steps: bool) -> Details:
-        shape, options = self.shape, self.options
-        return Details(
+    def _details(self, command: str, has_steps: bool) -> SlurmDetails:
+        resources, options = self.resources, self.options
+        return SlurmDetails(
             is_array=self.array is not None,
             has_steps=has_steps,
-            tasks=shape.tasks,
-            cpus=shape.cpus,
-            gpus=shape.gpus,
-            megabytes=shape.megabytes,
+            tasks=resources.tasks,
+            cpus=resources.cpus,
+            gpus=resources.gpus,
+            megabytes=resources.megabytes,
             minutes=self.minutes,
             user=user_name(),
             workdir=os.fsdecode(self.directory),

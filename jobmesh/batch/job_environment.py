@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from jobmesh.batch import option_values
 from jobmesh.batch.option_values import read
-from jobmesh.batch.options import Options
+from jobmesh.batch.options import SlurmOptions
 from jobmesh.batch.step_environment import CLUSTER, INSIDE_JOB, exported, user_name
 from jobmesh.frontend import caller
 from jobmesh.protocols.errors import JobmeshError
@@ -15,7 +15,7 @@ from jobmesh.protocols.messages.tasks import MAX_COMMAND_BYTES, blank
 from jobmesh.protocols.system.gpus import GPU_VARIABLES, RESTRICTING_VARIABLES
 
 if TYPE_CHECKING:
-    from jobmesh.batch.job_builder import Request
+    from jobmesh.batch.job_builder import JobBuilder
 
 # What an enclosing job, ours or Slurm's, has said about itself is not true of a job that it submits.
 _OF_ENCLOSING_JOB = re.compile(
@@ -24,12 +24,12 @@ _OF_ENCLOSING_JOB = re.compile(
 )
 
 
-def later(name: str | int, width: int = 0) -> str:
+def filled_on_node(name: str | int, width: int = 0) -> str:
     """Stands for a value that the node fills in."""
     return blank(str(name), width).decode()
 
 
-def passed_on(options: Options) -> dict[str, str]:
+def passed_on(options: SlurmOptions) -> dict[str, str]:
     """With --export-file, that file's variables take the place of the caller's."""
     own = {name: value for name, value in os.environ.items() if not _OF_ENCLOSING_JOB.fullmatch(name)}
     for name in RESTRICTING_VARIABLES:  # They number the GPUs of this machine, or of an enclosing job.
@@ -67,15 +67,15 @@ def _bare(value: str) -> str:
     return quoted[2] if quoted else re.split(r"\s#", value)[0].rstrip()
 
 
-def job_variables(request: "Request") -> dict[str, str]:
-    options, shape = request.options, request.shape
+def job_variables(builder: "JobBuilder") -> dict[str, str]:
+    options, resources = builder.options, builder.resources
     counts_tasks = not options.keys().isdisjoint({"ntasks", "ntasks-per-node", "ntasks-per-gpu"})
     said: dict[str, object] = {
-        "JOB_ID JOBID": request.own_id(),
-        "JOB_NAME": request.name,
-        "JOB_NODELIST NODELIST": later("NODE"),
+        "JOB_ID JOBID": builder.own_id(),
+        "JOB_NAME": builder.name,
+        "JOB_NODELIST NODELIST": filled_on_node("NODE"),
         "JOB_NUM_NODES NNODES": 1,
-        "JOB_PARTITION": request.partition,
+        "JOB_PARTITION": builder.partition,
         "JOB_USER": user_name(),
         "JOB_UID": os.getuid(),
         "JOB_GID": os.getgid(),
@@ -86,27 +86,27 @@ def job_variables(request: "Request") -> dict[str, str]:
         "SUBMIT_DIR": os.fsdecode(caller.directory()),
         "SUBMIT_HOST": os.uname().nodename,
         "PROCID LOCALID NODEID GTIDS": 0,
-        "CPUS_ON_NODE JOB_CPUS_PER_NODE": shape.cpus,
-        "TASKS_PER_NODE": shape.tasks if counts_tasks else shape.cpus // shape.cpus_per_task,
-        "NTASKS NPROCS": shape.tasks if counts_tasks else None,
+        "CPUS_ON_NODE JOB_CPUS_PER_NODE": resources.cpus,
+        "TASKS_PER_NODE": resources.tasks if counts_tasks else resources.cpus // resources.cpus_per_task,
+        "NTASKS NPROCS": resources.tasks if counts_tasks else None,
         "MEM_PER_NODE": read(options, "mem", option_values.megabytes, None),
         "MEM_PER_CPU": read(options, "mem-per-cpu", option_values.megabytes, None),
         "MEM_PER_GPU": read(options, "mem-per-gpu", option_values.megabytes, None),
-        "GPUS_ON_NODE": shape.gpus or None,
+        "GPUS_ON_NODE": resources.gpus or None,
         "OVERCOMMIT": 1 if "overcommit" in options else None,
     }
     for name in ("cpus-per-task", "cpus-per-gpu", "ntasks-per-node", "gpus", "gpus-per-node", "gpus-per-task"):
         said[name.upper().replace("-", "_")] = options.get(name)
-    if array := request.array:
+    if array := builder.array:
         said |= {
-            "ARRAY_JOB_ID": later("JOB_ID"),
-            "ARRAY_TASK_ID": later("TASK_ID"),
+            "ARRAY_JOB_ID": filled_on_node("JOB_ID"),
+            "ARRAY_TASK_ID": filled_on_node("TASK_ID"),
             "ARRAY_TASK_COUNT": sum(map(len, array.ranges)),
             "ARRAY_TASK_MIN": array.ranges[0][0],
             "ARRAY_TASK_MAX": array.ranges[-1][-1],
             "ARRAY_TASK_STEP": array.step,
         }
     found = {f"SLURM_{n}": str(value) for names, value in said.items() if value is not None for n in names.split()}
-    if not shape.gpus:
+    if not resources.gpus:
         found |= dict.fromkeys(GPU_VARIABLES, "")
-    return {**found, "SLURMD_NODENAME": later("NODE")}
+    return {**found, "SLURMD_NODENAME": filled_on_node("NODE")}

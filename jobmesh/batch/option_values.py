@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from jobmesh.batch.options import Options
+from jobmesh.batch.options import SlurmOptions
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.slurm_values import NUMBER
 from jobmesh.protocols.slurm_values import hosts as hosts
@@ -14,7 +14,7 @@ from jobmesh.protocols.system.signals import parse_signal
 _T = TypeVar("_T")
 
 
-def read(options: Options, name: str, parse: Callable[[str], _T], default: _T) -> _T:
+def read(options: SlurmOptions, name: str, parse: Callable[[str], _T], default: _T) -> _T:
     """`parse` raises ValueError with the form that it expects."""
     if name not in options:
         return default

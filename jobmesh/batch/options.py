@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 
 from jobmesh.protocols.errors import JobmeshError
 
-Options = dict[str, str]  # by long name; a flag's value is empty
+SlurmOptions = dict[str, str]  # by long name; a flag's value is empty
 
 _SHARED = """
     begin,b= chdir,D= comment= controller= cpus-per-gpu= cpus-per-task,c= dependency,d= error,e= exclude,x=
@@ -54,7 +54,7 @@ def _entries(table: str) -> list[tuple[str, str, str]]:
     return re.findall(r"([a-z0-9-]+)(?:,(\w))?([=?]?)", table)
 
 
-class Grammar:
+class SlurmSyntax:
     def __init__(self, working: str, site: str, refused: str) -> None:
         entries = _entries(f"{working} {site} {refused}")
         self._takes = {name: takes for name, _, takes in entries}
@@ -63,9 +63,9 @@ class Grammar:
         self._refused = {name for name, _, _ in _entries(refused)}
         self.site = {name for name, _, _ in _entries(site)}
 
-    def parse(self, words: Iterable[str]) -> tuple[Options, list[str]]:
+    def parse(self, words: Iterable[str]) -> tuple[SlurmOptions, list[str]]:
         """The options, and the words from the first that is not one."""
-        options: Options = {}
+        options: SlurmOptions = {}
         rest = iter(words)
         for word in rest:
             if word == "--":
@@ -77,7 +77,7 @@ class Grammar:
                     raise JobmeshError(f"--{name} needs a value")
                 if name in self._refused:
                     raise JobmeshError(f"--{name} is not supported")
-                options = ranked(options, {name: value or ""})
+                options = overlaid(options, {name: value or ""})
         return options, list(rest)
 
     def _split(self, word: str) -> list[tuple[str, str | None]]:
@@ -107,13 +107,13 @@ class Grammar:
         return names[0]
 
 
-SBATCH = Grammar(f"{_SHARED} {_SBATCH}", f"{_SITE} {_SBATCH_SITE}", _REFUSED)
-SRUN = Grammar(f"{_SHARED} {_SRUN}", f"{_SITE} {_SRUN_SITE}", f"{_REFUSED} {_SRUN_REFUSED}")
+SBATCH = SlurmSyntax(f"{_SHARED} {_SBATCH}", f"{_SITE} {_SBATCH_SITE}", _REFUSED)
+SRUN = SlurmSyntax(f"{_SHARED} {_SRUN}", f"{_SITE} {_SRUN_SITE}", f"{_REFUSED} {_SRUN_REFUSED}")
 
 
-def ranked(*sources: Options) -> Options:
+def overlaid(*sources: SlurmOptions) -> SlurmOptions:
     """Each source overrides those before it."""
-    options: Options = {}
+    options: SlurmOptions = {}
     for source in sources:
         for name, value in source.items():
             options.pop(_OPPOSITES.get(name, ""), None)
@@ -121,13 +121,13 @@ def ranked(*sources: Options) -> Options:
     return options
 
 
-def srun_variables(environment: Mapping[str, str]) -> Options:
+def srun_variables(environment: Mapping[str, str]) -> SlurmOptions:
     """What the variables say that srun reads outside a job, and that no job sets."""
     names = {"SLURM_PARTITION": "partition", "SLURM_ACCOUNT": "account", "SLURM_QOS": "qos", "SLURM_TIMELIMIT": "time"}
     return {name: environment[variable] for variable, name in names.items() if environment.get(variable)}
 
 
-def sbatch_variables(environment: Mapping[str, str]) -> Options:
+def sbatch_variables(environment: Mapping[str, str]) -> SlurmOptions:
     options = {}
     for variable, name in _VARIABLES.items():
         value = environment.get(f"SBATCH_{variable}")

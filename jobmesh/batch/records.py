@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from jobmesh.batch.arrays import INDEX_BOUND, common, merged, parse_id, spelled
 from jobmesh.batch.step_environment import user_name
-from jobmesh.batch.stored_details import ORIGINS, Details
-from jobmesh.batch.times import clock
+from jobmesh.batch.stored_details import ORIGINS, SlurmDetails
+from jobmesh.batch.times import format_duration
 from jobmesh.controller.client.client import Client
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import tasks
@@ -57,9 +57,9 @@ _CAUSES = {
 Selection = dict[int, list[range] | None]  # jobs, each with some of its tasks or with all
 
 
-class Row(NamedTuple):
+class SlurmRow(NamedTuple):
     job: dict[str, Any]
-    details: Details
+    details: SlurmDetails
     indices: Sequence[range]
     state: str
     reason: str = "None"
@@ -107,14 +107,14 @@ class Row(NamedTuple):
 
     @property
     def time_limit(self) -> str:
-        return clock(60 * self.details.minutes, padded=True) if self.details.minutes else "UNLIMITED"
+        return format_duration(60 * self.details.minutes, padded=True) if self.details.minutes else "UNLIMITED"
 
     @property
     def exit_code(self) -> str:
         code = self.result.code if self.node else 0
         return f"{max(code, 0)}:{max(-code, 0)}"
 
-    def one_by_one(self) -> Iterator["Row"]:
+    def one_by_one(self) -> Iterator["SlurmRow"]:
         return (self._replace(indices=[range(n, n + 1)]) for numbers in self.indices for n in numbers)
 
 
@@ -149,17 +149,24 @@ def all_results(client: Client, job: int, first: int = 0, last: int = 2**62) -> 
 
 def fetch_jobs(
     client: Client, selection: Selection, since: float | None = None
-) -> list[tuple[dict[str, Any], Details]]:
+) -> list[tuple[dict[str, Any], SlurmDetails]]:
     """With no selection, those that have not finished and those that have since then."""
     jobs = client.ask("records", jobs=list(selection) or None, since=since)
-    other = Details(user=user_name())
+    other = SlurmDetails(user=user_name())
     return [
-        (job, Details.unpack(job["details"]) if job["origin"] in ORIGINS else other._replace(is_array=job["total"] > 1))
+        (
+            job,
+            SlurmDetails.unpack(job["details"])
+            if job["origin"] in ORIGINS
+            else other._replace(is_array=job["total"] > 1),
+        )
         for job in jobs
     ]
 
 
-def rows(client: Client, job: dict[str, Any], details: Details, only: list[range] | None, ended: bool) -> Iterator[Row]:
+def rows(
+    client: Client, job: dict[str, Any], details: SlurmDetails, only: list[range] | None, ended: bool
+) -> Iterator[SlurmRow]:
     """The job's tasks, or `only` some. Those that have `ended` are fetched as they are needed."""
 
     def among(ranges: Iterable[tuple[int, int, int]]) -> list[range]:
@@ -177,10 +184,10 @@ def rows(client: Client, job: dict[str, Any], details: Details, only: list[range
                 if result.task in span and not seen:
                     yield _ended(job, details, result)
         if dropped := among(job["dropped"]):
-            yield Row(job, details, dropped, "CANCELLED", _cancel_reason(job["why"]))
+            yield SlurmRow(job, details, dropped, "CANCELLED", _cancel_reason(job["why"]))
     if waiting:
         reason = _CAUSES.get(job["cause"], "Resources")
-        yield Row(
+        yield SlurmRow(
             job,
             details,
             waiting,
@@ -189,18 +196,20 @@ def rows(client: Client, job: dict[str, Any], details: Details, only: list[range
         )
     for number, state, node, started, _ in sorted(running.values()):
         state = _LIVE_STATES.get(state, "RUNNING")
-        yield Row(job, details, [range(number, number + 1)], state, "None", node, started, time.time() - started)
+        yield SlurmRow(job, details, [range(number, number + 1)], state, "None", node, started, time.time() - started)
 
 
 def _cancel_reason(why: str) -> str:
     return "DependencyNeverSatisfied" if why.startswith("its dependency") else "None"
 
 
-def _ended(job: dict[str, Any], details: Details, result: Result) -> Row:
+def _ended(job: dict[str, Any], details: SlurmDetails, result: Result) -> SlurmRow:
     state, reason = (
         ("COMPLETED", "None") if result.succeeded else _ENDS.get(result.outcome, ("FAILED", "NonZeroExitCode"))
     )
     if result.outcome == tasks.CANCELLED:
         reason = _cancel_reason(result.reason)
     indices = [range(result.task, result.task + 1)]
-    return Row(job, details, indices, state, reason, result.node, result.started or 0.0, result.seconds or 0.0, result)
+    return SlurmRow(
+        job, details, indices, state, reason, result.node, result.started or 0.0, result.seconds or 0.0, result
+    )

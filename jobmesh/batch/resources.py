@@ -4,26 +4,26 @@ from typing import NamedTuple
 
 from jobmesh.batch import option_values
 from jobmesh.batch.option_values import count, read
-from jobmesh.batch.options import Options
+from jobmesh.batch.options import SlurmOptions
 from jobmesh.protocols.errors import JobmeshError
 
 ONE_NODE = "a job runs on one node here: use an array to spread work over several"
 
 
-class Shape(NamedTuple):
+class Resources(NamedTuple):
     tasks: int
     cpus_per_task: int
     cpus: int
     gpus: int
     megabytes: int  # 0 for no limit
-    resources: dict[str, int]  # besides GPUs
+    others: dict[str, int]  # the counts of --gres, besides GPUs
 
 
 def _least_nodes(text: str) -> int:
     return count(option_values.matched("([0-9]+)(?:-[0-9]+)?", text, "write a number, or MIN-MAX")[1])
 
 
-def parse_shape(options: Options, tasks: int = 1, cpus_per_task: int = 1) -> Shape:
+def parse_resources(options: SlurmOptions, tasks: int = 1, cpus_per_task: int = 1) -> Resources:
     """`tasks` and `cpus_per_task` hold where the options name none."""
     if (nodes := read(options, "nodes", _least_nodes, 1)) > 1:
         raise JobmeshError(f"--nodes asks for {nodes} nodes at once, and {ONE_NODE}")
@@ -47,4 +47,4 @@ def parse_shape(options: Options, tasks: int = 1, cpus_per_task: int = 1) -> Sha
     if "mem-per-gpu" in options and not gpus:
         raise JobmeshError("--mem-per-gpu needs GPUs to be asked for")
     megabytes = sum(read(options, name, option_values.megabytes, 0) * n for name, n in sharers.items())
-    return Shape(tasks, cpus_per_task, cpus, gpus, megabytes, {name: n for name, n in resources.items() if n})
+    return Resources(tasks, cpus_per_task, cpus, gpus, megabytes, {name: n for name, n in resources.items() if n})

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
-from jobmesh.batch.options import SBATCH, Options
+from jobmesh.batch.options import SBATCH, SlurmOptions
 from jobmesh.protocols.errors import JobmeshError
 
 MAX_SCRIPT_BYTES = 16 * 2**20
@@ -17,14 +17,14 @@ _TYPESET = tuple("\N{EN DASH}\N{EM DASH}\N{MINUS SIGN}\N{LEFT DOUBLE QUOTATION M
 _PIECE = re.compile(r"""(\s+)|(#)|\\(.?)|"((?:[^"\\]|\\.)*)"|'((?:[^'\\]|\\.)*)'|([^\s#\\"']+)|(["'])""")
 
 
-class Script(NamedTuple):
+class BatchScript(NamedTuple):
     text: bytes
     interpreter: list[str]  # and its flags, which are one word, as the kernel passes them
-    options: Options
+    options: SlurmOptions
     warnings: list[str]
 
 
-def read_script(file: BinaryIO, name: str) -> Script:
+def read_script(file: BinaryIO, name: str) -> BatchScript:
     text = file.read(MAX_SCRIPT_BYTES + 1)
     if len(text) > MAX_SCRIPT_BYTES:
         raise JobmeshError(f"{name} is larger than the limit of 16 MiB")
@@ -48,10 +48,10 @@ def read_script(file: BinaryIO, name: str) -> Script:
     if misspelt := _IN_LOWER_CASE.search(whole, 0, header_end):
         line = whole.count(b"\n", 0, misspelt.start()) + 1
         warnings.append(f"{name}, line {line}: this is a comment, since #SBATCH must be in capitals")
-    return Script(text, list(map(os.fsdecode, interpreter)), _directives(whole[:header_end], name), warnings)
+    return BatchScript(text, list(map(os.fsdecode, interpreter)), _directives(whole[:header_end], name), warnings)
 
 
-def _directives(header: bytes, name: str) -> Options:
+def _directives(header: bytes, name: str) -> SlurmOptions:
     at = 0
 
     def words() -> Iterator[str]:

@@ -5,7 +5,7 @@ import pwd
 import re
 from collections.abc import Mapping
 
-from jobmesh.batch.options import Options
+from jobmesh.batch.options import SlurmOptions
 
 CLUSTER = "jobmesh"
 INSIDE_JOB = "JOBMESH_BATCH"  # the path of the job's srun
@@ -23,7 +23,7 @@ def user_name() -> str:
         return str(os.getuid())
 
 
-def exported(options: Options, available: Mapping[str, str]) -> dict[str, str]:
+def exported(options: SlurmOptions, available: Mapping[str, str]) -> dict[str, str]:
     """What --export lets through. Without ALL it starts from what a login would set."""
     entries = re.findall(r"""(?:"[^"]*"|'[^']*'|[^,])+""", options.get("export", "ALL"))
     if "ALL" in map(str.upper, entries):

@@ -11,7 +11,7 @@ ORIGINS = ("submit", "exec")
 DEFAULT_PARTITION = "all"
 
 
-class Details(NamedTuple):
+class SlurmDetails(NamedTuple):
     is_array: bool = False
     has_steps: bool = False  # False if the task is the command itself, with no srun above it
     tasks: int = 1
@@ -36,7 +36,7 @@ class Details(NamedTuple):
         return json.dumps({"version": VERSION, **self._asdict()}).encode()
 
     @classmethod
-    def unpack(cls, packed: bytes) -> "Details":
+    def unpack(cls, packed: bytes) -> "SlurmDetails":
         fields = json.loads(packed)
         if (version := fields.pop("version")) != VERSION:
             raise JobmeshError(f"a job's record has format {version}, which needs a newer jobmesh")

@@ -7,11 +7,11 @@ import shlex
 import threading
 
 from jobmesh.batch import usage
-from jobmesh.batch.job_builder import PATIENT_SECONDS, SCRIPT_BLOB, Request, Work
-from jobmesh.batch.job_environment import later
-from jobmesh.batch.options import SBATCH, Options, ranked, sbatch_variables
+from jobmesh.batch.job_builder import QUEUED_NOTICE_SECONDS, SCRIPT_BLOB, JobBuilder, JobCommand
+from jobmesh.batch.job_environment import filled_on_node
+from jobmesh.batch.options import SBATCH, SlurmOptions, overlaid, sbatch_variables
 from jobmesh.batch.records import all_results
-from jobmesh.batch.script import Script, read_script
+from jobmesh.batch.script import BatchScript, read_script
 from jobmesh.batch.step_environment import INSIDE_JOB
 from jobmesh.controller.client.client import Client, JobHandle
 from jobmesh.frontend import caller
@@ -26,39 +26,39 @@ MOST_REASONS_SHOWN = 5
 
 def main(arguments: list[str]) -> int:
     given, words = SBATCH.parse(arguments)
-    if usage.answered(given, usage.SUBMIT):
+    if usage.print_help_or_version(given, usage.SUBMIT):
         return 0
     script, name = _script(given, words)
-    options = ranked(script.options, sbatch_variables(os.environ), given)
+    options = overlaid(script.options, sbatch_variables(os.environ), given)
     if not options.get("output"):
         options["output"] = "slurm-%A_%a.out" if "array" in options else "slurm-%j.out"
-    request = Request(options, SBATCH, name)
+    builder = JobBuilder(options, SBATCH, name)
     for warning in script.warnings:
-        request.tell(warning)
-    with request.connect() as client:
-        profile = request.fit(client)
+        builder.tell(warning)
+    with builder.connect() as client:
+        profile = builder.fit(client)
         if "test-only" in options:
-            say(request.describe())
+            say(builder.describe())
             return 0
         title = given.get("wrap") or shlex.join(words) or name
-        work = Work([*script.interpreter, later(SCRIPT_BLOB), *words[1:]], title, _variables(script))
-        handle = request.send(client, profile, work, script.text)
+        work = JobCommand([*script.interpreter, filled_on_node(SCRIPT_BLOB), *words[1:]], title, _variables(script))
+        handle = builder.send(client, profile, work, script.text)
         job = handle.wait_until_stored()
         if "parsable" in options or "quiet" not in options:
             print(job if "parsable" in options else f"Submitted batch job {job}", flush=True)
         if "wait" in options:
-            return _wait(client, handle, request)
+            return _wait(client, handle, builder)
         for text in client.ask("notices", job=job):
-            request.tell(text)
+            builder.tell(text)
     return 0
 
 
-def _script(options: Options, words: list[str]) -> tuple[Script, str]:
+def _script(options: SlurmOptions, words: list[str]) -> tuple[BatchScript, str]:
     """And the job's default name."""
     if "wrap" in options:
         if words:
             raise JobmeshError(f"--wrap takes no script or arguments, and {words[0]!r} is one: quote the command")
-        return Script(os.fsencode(f"#!/bin/sh\n{options['wrap']}\n"), ["/bin/sh"], {}, []), "wrap"
+        return BatchScript(os.fsencode(f"#!/bin/sh\n{options['wrap']}\n"), ["/bin/sh"], {}, []), "wrap"
     if not words:
         if os.isatty(0):
             say("reading the script from the terminal: end it with Ctrl-D")
@@ -69,20 +69,20 @@ def _script(options: Options, words: list[str]) -> tuple[Script, str]:
         return read_script(file, words[0]), os.path.basename(words[0])
 
 
-def _variables(script: Script) -> dict[str, str]:
+def _variables(script: BatchScript) -> dict[str, str]:
     variables = {"ENVIRONMENT": "BATCH"}
     if re.search(r"bash\s(.*\s)?(-\w*l\w*|--login)\b", " ".join(script.interpreter)):
         variables["BASH_FUNC_srun%%"] = f'() {{ "${INSIDE_JOB}" "$@"\n}}'  # A login shell may reset the PATH.
     return variables
 
 
-def _wait(client: Client, handle: JobHandle, request: Request) -> int:
+def _wait(client: Client, handle: JobHandle, builder: JobBuilder) -> int:
     """Inside a task, the job is stopped with that task."""
-    client.on_notice = request.tell
+    client.on_notice = builder.tell
     job, waiter = handle.id, caller.attempt()
     interrupts = Interrupts(handle) if waiter else None
     if waiter:  # It may be queued behind the very task that waits for it.
-        threading.Timer(PATIENT_SECONDS, request.tell_if_queued, [client, job]).start()
+        threading.Timer(QUEUED_NOTICE_SECONDS, builder.tell_if_queued, [client, job]).start()
     try:
         view = client.ask("wait", job=job)
     except JobmeshError:
@@ -99,7 +99,7 @@ def _wait(client: Client, handle: JobHandle, request: Request) -> int:
     for result in all_results(client, job):
         status = max(status, result.code if result.outcome == EXITED else 1)
         if result.outcome != EXITED and not view["why"] and len(reasons) < MOST_REASONS_SHOWN:
-            which = f"task {job}_{result.task}" if request.array else f"job {job}"
+            which = f"task {job}_{result.task}" if builder.array else f"job {job}"
             reasons.append(f"{which}: {result.reason or result.outcome}")
     for reason in reasons:
         say(reason)

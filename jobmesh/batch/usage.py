@@ -1,6 +1,6 @@
 """What --help and --version print."""
 
-from jobmesh.batch.options import SRUN, Options
+from jobmesh.batch.options import SRUN, SlurmOptions
 from jobmesh.protocols.errors import JobmeshError
 
 # Programs that drive Slurm read this to choose their options. It is the release that the tests compare with.
@@ -78,7 +78,7 @@ examples:
   jobmesh exec -c 8 --mem 16G sort < big.txt > sorted.txt"""
 
 
-def answered(options: Options, usage: str) -> bool:
+def print_help_or_version(options: SlurmOptions, usage: str) -> bool:
     """Prints the help or the version, if that is what the options ask for."""
     if "help" in options or "usage" in options:
         print(usage, flush=True)
@@ -87,10 +87,10 @@ def answered(options: Options, usage: str) -> bool:
     return not options.keys().isdisjoint({"help", "usage", "version"})
 
 
-def parse_command(arguments: list[str]) -> tuple[Options, list[str]]:
+def parse_command(arguments: list[str]) -> tuple[SlurmOptions, list[str]]:
     """There is no command if the options asked for help, which has then been printed."""
     options, command = SRUN.parse(arguments)
-    if answered(options, EXEC):
+    if print_help_or_version(options, EXEC):
         return options, []
     if not command:
         raise JobmeshError("name a command to run (see `jobmesh exec --help`)")

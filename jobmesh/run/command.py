@@ -17,18 +17,18 @@ from jobmesh.frontend.reruns import ask_for_reruns, remark_on_tasks
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.tasks import STDERR, STDOUT, JobSpec
 from jobmesh.run import nodes, task_profile
-from jobmesh.run.events import Watcher
+from jobmesh.run.events import RunFollower
 from jobmesh.run.input.read_ahead import ReadAhead
-from jobmesh.run.input.rows import Row
-from jobmesh.run.limits import MOST_FAILURES_COUNTED, Halt, MedianLimit, SlotsFile
-from jobmesh.run.options import Options, parse, usage
-from jobmesh.run.output.direct_pipes import Bypasses
+from jobmesh.run.input.rows import Values
+from jobmesh.run.limits import MOST_FAILURES_COUNTED, HaltCounter, MedianLimit, SlotsFile
+from jobmesh.run.options import RunOptions, parse, usage
+from jobmesh.run.output.direct_pipes import DirectPipes
 from jobmesh.run.output.joblog import log_path
-from jobmesh.run.output.printer import Outlet, tagged
-from jobmesh.run.output.reporter import Reporter, results_store, tagger
-from jobmesh.run.task_files import Files
-from jobmesh.run.task_sender import Feeder
-from jobmesh.run.tasks import Plan, Task, on_every_node, shown, shuffled
+from jobmesh.run.output.printer import OutputWriter, tagged
+from jobmesh.run.output.reporter import TaskReporter, results_store, tagger
+from jobmesh.run.task_files import TaskFiles
+from jobmesh.run.task_sender import TaskSender
+from jobmesh.run.tasks import RunTask, TaskMaker, on_every_node, shown, shuffled
 
 if TYPE_CHECKING:
     from jobmesh.run.earlier_runs import RunRecord
@@ -51,16 +51,16 @@ def main(arguments: list[str]) -> int:
         return run.print_commands()
     settings = {"slots": "" if options.onall or options.nonall else options.jobs, "ssh": options.ssh}
     if not (options.joblog or options.results):
-        return _carry_out(run, options, settings)
+        return _connect_and_run(run, options, settings)
     from jobmesh.run.earlier_runs import RunRecord
 
     with RunRecord(options) as run.record:
         run.record.wait_for_others()
         run.read_log()
-        return _carry_out(run, options, {**settings, **run.record.settings()})
+        return _connect_and_run(run, options, {**settings, **run.record.settings()})
 
 
-def _carry_out(run: "Run", options: Options, settings: Mapping[str, object]) -> int:
+def _connect_and_run(run: "Run", options: RunOptions, settings: Mapping[str, object]) -> int:
     with open_client(options, **settings) as client:
         nodes.check_groups(client, run.groups, SPREAD_WAIT_SECONDS)
         if options.detach:
@@ -72,17 +72,17 @@ def _carry_out(run: "Run", options: Options, settings: Mapping[str, object]) -> 
 class Run:
     """Making one refuses whatever can be refused before a node is started."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: RunOptions) -> None:
         self._options = options
         self.groups = nodes.choose_nodes(options)
-        self._plan = Plan(options)
-        self._files = Files(options, self._plan)
+        self._maker = TaskMaker(options)
+        self._files = TaskFiles(options, self._maker)
         self._profile = self._files.adjust(task_profile.profile(options, self.groups))
         self._every_node = options.onall or options.nonall
         self._needs_client = bool(options.halt or options.returns)
         self._unreached = 0
         self._skipped = 0  # as done already
-        self._read_ahead: ReadAhead[Row] | None = None
+        self._read_ahead: ReadAhead[Values] | None = None
         self._past: PastLog | None = None
         self.record: RunRecord | None = None
 
@@ -93,28 +93,28 @@ class Run:
 
             self._past = read_log(log_path(options.joblog), must_exist=options.resume == "logged")
 
-    def _tasks(self, slots: Callable[[], int], count: bool) -> Iterator[Task]:
+    def _tasks(self, slots: Callable[[], int], count: bool) -> Iterator[RunTask]:
         """`count` has the input read ahead, for its length."""
-        options, plan = self._options, self._plan
+        options, maker = self._options, self._maker
         if self._past and options.resume == "logged":
             return self._past.failed_tasks()
-        values = plan.values(slots)
-        if count and plan.rows and not self._every_node:
+        values = maker.values(slots)
+        if count and maker.rows and not self._every_node:
             self._read_ahead = ReadAhead(values)
             values = iter(self._read_ahead)
-        tasks = plan.tasks(values, slots)
+        tasks = maker.tasks(values, slots)
         if self._past:
-            tasks = self._past.remaining(tasks, plan.command, failed_too=options.resume == "failed")
+            tasks = self._past.remaining(tasks, maker.command, failed_too=options.resume == "failed")
         elif options.resume:
             from jobmesh.run.output.results import ResultFiles
 
-            if not isinstance(store := results_store(options, plan, Outlet()), ResultFiles):
+            if not isinstance(store := results_store(options, maker, OutputWriter()), ResultFiles):
                 raise JobmeshError("--resume needs --joblog when --results is a table")
             tasks = (task for task in tasks if not store.has(task))
         tasks = self._counting_skipped(tasks) if options.resume else tasks
-        return shuffled(tasks) if plan.shuffles_tasks else tasks
+        return shuffled(tasks) if maker.shuffles_tasks else tasks
 
-    def _counting_skipped(self, tasks: Iterator[Task]) -> Iterator[Task]:
+    def _counting_skipped(self, tasks: Iterator[RunTask]) -> Iterator[RunTask]:
         for given, task in enumerate(tasks, 1):
             self._skipped = task.seq - given
             yield task
@@ -125,17 +125,17 @@ class Run:
         if is_standing(self._options) and self._options.jobs:
             return nodes.guess_slots(self._options)
         views = nodes.settled_nodes(client, self.groups, SPREAD_WAIT_SECONDS)
-        return sum(view["slots"] for view in views if nodes.is_there(view)) or nodes.guess_slots(self._options)
+        return sum(view["slots"] for view in views if nodes.is_usable(view)) or nodes.guess_slots(self._options)
 
     def _remarks(self) -> list[str]:
-        remarks = [self._plan.skipped()]
+        remarks = [self._maker.skipped()]
         if self._past and self._past.other_commands:
             remarks.append(f"of the tasks that were skipped, {self._past.other_commands} had run with another command")
         return [remark for remark in remarks if remark]
 
     def print_commands(self) -> int:
-        options, outlet = self._options, Outlet()
-        slots, tag = 1 if self._every_node else nodes.guess_slots(options), tagger(options, self._plan)
+        options, writer = self._options, OutputWriter()
+        slots, tag = 1 if self._every_node else nodes.guess_slots(options), tagger(options, self._maker)
         tasks = self._tasks(lambda: slots, count=False)
         if self._every_node:
             tasks = on_every_node(tasks, nodes.spellings(options))
@@ -144,10 +144,10 @@ class Run:
                 slot = b"%d" % ((task.seq - 1) % slots + 1)
                 line = [(STDOUT, shown(task.line, slot) + b"\n")]
                 if options.verbose:
-                    outlet.write(STDERR, line[0][1])
+                    writer.write(STDERR, line[0][1])
                 for _, data in tagged(line, tag(task, slot)) if tag else line:
-                    outlet.write(STDOUT, data)
-                outlet.flush()
+                    writer.write(STDOUT, data)
+                writer.flush()
         finally:
             for remark in self._remarks():
                 say(remark)
@@ -165,11 +165,11 @@ class Run:
         else:
             client.ask_later("slots", {"rule": rule})
 
-    def _open(self, client: Client, halt: Halt | None) -> tuple[JobHandle, Feeder]:
+    def _open(self, client: Client, halt: HaltCounter | None) -> tuple[JobHandle, TaskSender]:
         options = self._options
         at_once, per_node = self._limits(options.jobs)
         spec = JobSpec(
-            name=os.fsdecode(b" ".join(self._plan.words))[:200],
+            name=os.fsdecode(b" ".join(self._maker.words))[:200],
             origin="run",
             limit=at_once,
             limit_per_node=per_node,
@@ -185,96 +185,96 @@ class Run:
         except JobmeshError:
             job.cancel()
             raise
-        feeder = Feeder(job, self._profile, self._files)
-        feeder.renumber, feeder.local = self._every_node or self._plan.shuffles_tasks, nodes.is_local(options)
-        return job, feeder
+        sender = TaskSender(job, self._profile, self._files)
+        sender.renumber, sender.local = self._every_node or self._maker.shuffles_tasks, nodes.is_local(options)
+        return job, sender
 
     def detach(self, client: Client) -> int:
-        job, feeder = self._open(client, None)
-        feeder.watched = False
-        feeder.run(self._tasks(lambda: self._slots(client), count=False))
+        job, sender = self._open(client, None)
+        sender.watched = False
+        sender.run(self._tasks(lambda: self._slots(client), count=False))
         id = job.wait_until_stored()
         why = client.ask("notices", job=id)
         print(id)
-        for text in filter(None, [*why, *self._remarks(), feeder.error]):
+        for text in filter(None, [*why, *self._remarks(), sender.error]):
             say(text)
-        return USAGE_STATUS if feeder.error else 0
+        return USAGE_STATUS if sender.error else 0
 
     def _reachable(self, client: Client) -> list[str]:
         views = list(nodes.settled_nodes(client, self.groups, EVERY_NODE_WAIT_SECONDS))
         for view in views:
-            if not nodes.is_there(view):
+            if not nodes.is_usable(view):
                 self._unreached += 1
                 say(f"nothing runs on {view['name']}: {view['reason'] or view['state']}")
-        return sorted((view["name"] for view in views if nodes.is_there(view)), key=nodes.host)
+        return sorted((view["name"] for view in views if nodes.is_usable(view)), key=nodes.host)
 
     def follow(self, client: Client, overflow: bytes) -> int:
         options = self._options
         bypass = bool(overflow) and options.grouping != "task" and not options.results
         self._profile = self._profile._replace(overflow=overflow, bypass=bypass)
-        metered, rule = options.bar or options.progress, options.halt
+        shows_progress, rule = options.bar or options.progress, options.halt
         needs_total = rule is not None and rule.percent
-        tasks = self._tasks(lambda: self._slots(client), count=metered or needs_total)
+        tasks = self._tasks(lambda: self._slots(client), count=shows_progress or needs_total)
         if self._every_node:
             tasks = on_every_node(tasks, self._reachable(client))
         total = 0
         if needs_total:
             tasks, total = (tasks, self._read_ahead.total()) if self._read_ahead else _counted(tasks)
-        halt = Halt(rule, total) if rule else None
-        job, feeder = self._open(client, halt)
-        meter = None
-        if metered:
-            from jobmesh.run.output.progress import Meter
+        halt = HaltCounter(rule, total) if rule else None
+        job, sender = self._open(client, halt)
+        progress = None
+        if shows_progress:
+            from jobmesh.run.output.progress import RunProgress
 
-            meter = Meter(lambda: self._total(feeder), by_node=options.progress)
-        outlet = Outlet(meter.bar.clear) if meter else Outlet()
+            progress = RunProgress(lambda: self._total(sender), by_node=options.progress)
+        writer = OutputWriter(progress.bar.clear) if progress else OutputWriter()
         one_slot = job.is_standing and nodes.has_one_slot(client, options, self.groups)
-        reporter = Reporter(options, self._plan, feeder, outlet, one_slot)
+        reporter = TaskReporter(options, self._maker, sender, writer, one_slot)
         outlives_logout = job.is_standing and not self._needs_client
         interrupts = Interrupts(job, client.wake if outlives_logout else None)
-        watcher = Watcher(client, job, interrupts, feeder, reporter, outlet)
-        watcher.bypasses = Bypasses(overflow, reporter.output) if bypass else None
-        watcher.meter, watcher.halt = meter, halt
+        follower = RunFollower(client, job, interrupts, sender, reporter, writer)
+        follower.pipes = DirectPipes(overflow, reporter.output) if bypass else None
+        follower.progress, follower.halt = progress, halt
         if options.timeout.times_median:
-            watcher.median = MedianLimit(options.timeout.times_median)
+            follower.median = MedianLimit(options.timeout.times_median)
         if options.jobs_file:
-            watcher.slots_file = SlotsFile(options.jobs_file, options.jobs, partial(self._change_slots, client, job))
-        if outlives_logout and self._plan.reads_stream:
+            follower.slots_file = SlotsFile(options.jobs_file, options.jobs, partial(self._change_slots, client, job))
+        if outlives_logout and self._maker.reads_stream:
             # A logout ends the writer of our input too. Only the thread that hears HUP can tell that from its end.
-            feeder.on_stop = client.wake
-        threading.Thread(target=feeder.run, args=[tasks], daemon=True).start()
-        cut_short = watcher.run()
-        if interrupts.hung_up and watcher.finished is None:
-            return interrupts.leave_running(client, partial(feeder.hand_over, self._plan.reads_stream))
-        if watcher.finished and (seqs := watcher.restarted):
+            sender.on_stop = client.wake
+        threading.Thread(target=sender.run, args=[tasks], daemon=True).start()
+        cut_short = follower.run()
+        if interrupts.hung_up and follower.finished is None:
+            return interrupts.leave_running(client, partial(sender.hand_over, self._maker.reads_stream))
+        if follower.finished and (seqs := follower.restarted):
             certain, possible = ([seqs.get(task, task) for task in tasks] for tasks in ask_for_reruns(client, job))
             if certain or possible:
                 say(remark_on_tasks(certain, possible))
-        return self._conclude(cut_short, watcher, feeder)
+        return self._conclude(cut_short, follower, sender)
 
-    def _total(self, feeder: Feeder) -> int:
-        if self._read_ahead is None or feeder.exhausted:
-            return feeder.added
+    def _total(self, sender: TaskSender) -> int:
+        if self._read_ahead is None or sender.exhausted:
+            return sender.added
         return len(self._read_ahead) - self._skipped
 
-    def _conclude(self, cut_short: int, watcher: Watcher, feeder: Feeder) -> int:
-        finished, halt = watcher.finished, watcher.halt
+    def _conclude(self, cut_short: int, follower: RunFollower, sender: TaskSender) -> int:
+        finished, halt = follower.finished, follower.halt
         # A cancelled task that must not run twice may be running still, on a node that is silent.
         if self.record and finished and not (finished.cancelled and self._options.no_requeue):
             self.record.has_tasks = False
         if finished is None or cut_short:
             return cut_short
-        for text in filter(None, [*self._remarks(), feeder.error, "" if halt and halt.reached else finished.reason]):
+        for text in filter(None, [*self._remarks(), sender.error, "" if halt and halt.reached else finished.reason]):
             say(text)
-        if feeder.error:
+        if sender.error:
             return USAGE_STATUS
         if halt and (halt.reached or not finished.cancelled):
             return halt.status() or self._unreached
-        failed_tasks = finished.failed + finished.cancelled + watcher.failed_here
-        failures = len({*watcher.failed_on.values()}) if self._every_node else failed_tasks
+        failed_tasks = finished.failed + finished.cancelled + follower.failed_here
+        failures = len({*follower.failed_on.values()}) if self._every_node else failed_tasks
         return min(failures + self._unreached, MOST_FAILURES_COUNTED)
 
 
-def _counted(tasks: Iterator[Task]) -> tuple[Iterator[Task], int]:
+def _counted(tasks: Iterator[RunTask]) -> tuple[Iterator[RunTask], int]:
     listed = list(tasks)
     return iter(listed), len(listed)

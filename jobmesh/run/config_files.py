@@ -7,7 +7,7 @@ from jobmesh.protocols.errors import JobmeshError
 from jobmesh.run.input.sources import file_source
 
 
-def kept_options(profiles: Sequence[str]) -> Iterator[tuple[str, str]]:
+def configured_options(profiles: Sequence[str]) -> Iterator[tuple[str, str]]:
     """Where each text is from, and the text. Later ones override. Named profiles stand in for the configuration."""
     folders = _folders()
     usual = ["/etc/parallel/config", *(f"{folder}/config" for folder in folders), os.path.expanduser("~/.parallelrc")]

@@ -19,12 +19,12 @@ from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.agent_messages import HOLD_SECONDS, has_orphan_reaper, patience_for
 from jobmesh.protocols.net.addresses import home, make_home
 from jobmesh.run.nodes import is_local
-from jobmesh.run.options import Options
+from jobmesh.run.options import RunOptions
 from jobmesh.run.output.joblog import log_path
 
 FORMAT_VERSION = 1
-BEAT_SECONDS = 1.0  # between a run's signs of life, which are its record's time of change
-SILENT_BEATS = 4  # after which a run counts as dead, where its lock cannot be seen
+HEARTBEAT_SECONDS = 1.0  # between a run's signs of life, which are its record's time of change
+MISSED_HEARTBEATS = 4  # after which a run counts as dead, where its lock cannot be seen
 CLOCK_SKEW_SECONDS = 600.0  # that another host's clock may be behind
 KEPT_SECONDS = 30 * 24 * 3600.0
 
@@ -32,7 +32,7 @@ Facts = dict[str, Any]
 
 
 class RunRecord:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: RunOptions) -> None:
         self.has_tasks = False  # that may still be running
         self._nodes: set[str] = set()
         self._identity = os.urandom(16).hex()  # of its controller, if it has its own
@@ -68,7 +68,7 @@ class RunRecord:
             self._facts["locked"] = True
         os.write(descriptor, json.dumps(self._facts).encode() + b"\n")
         self._descriptors = (descriptor,)
-        threading.Thread(target=_beat, args=[descriptor], daemon=True).start()
+        threading.Thread(target=_touch_forever, args=[descriptor], daemon=True).start()
 
     def __enter__(self) -> "RunRecord":
         return self
@@ -138,11 +138,11 @@ def _complain(error: Exception) -> None:
     say(f"a later --resume cannot wait for this run's tasks, since its record cannot be written: {error}")
 
 
-def _beat(descriptor: int) -> None:
+def _touch_forever(descriptor: int) -> None:
     while True:
         with suppress(OSError):
             os.utime(descriptor, (time.time(), time.time()))  # by our clock, and not by a file server's
-        time.sleep(BEAT_SECONDS)
+        time.sleep(HEARTBEAT_SECONDS)
 
 
 def _remove(path: str) -> None:
@@ -175,12 +175,12 @@ def _is_alive(path: str, facts: Facts) -> bool:
     if facts["host"] == os.uname().nodename and facts.get("locked"):
         return False
     # On some shared file systems a lock does not reach other hosts.
-    before = _last_beat(path)
-    time.sleep(SILENT_BEATS * BEAT_SECONDS)
-    return _last_beat(path) != before
+    before = _last_heartbeat(path)
+    time.sleep(MISSED_HEARTBEATS * HEARTBEAT_SECONDS)
+    return _last_heartbeat(path) != before
 
 
-def _last_beat(path: str) -> float:
+def _last_heartbeat(path: str) -> float:
     with open(path, "rb") as file:  # which makes NFS look again
         return os.fstat(file.fileno()).st_mtime
 
@@ -201,11 +201,11 @@ def _wait_for_job(path: str, facts: Facts) -> None:
 
 def _wait_for_nodes(path: str, facts: Facts) -> None:
     """Has the nodes kill what they hold. Those that do not confirm it have suspended it when their lease is over."""
-    death = _last_beat(path) + 2 * BEAT_SECONDS
+    death = _last_heartbeat(path) + 2 * HEARTBEAT_SECONDS
     skew = 0.0 if facts["host"] == os.uname().nodename else CLOCK_SKEW_SECONDS
 
     def moment(seconds_after_death: float) -> float:
-        left = min(death + skew - time.time(), 2 * BEAT_SECONDS) + seconds_after_death
+        left = min(death + skew - time.time(), 2 * HEARTBEAT_SECONDS) + seconds_after_death
         return time.monotonic() + left
 
     dialled = [spelling for spelling, reach in facts["nodes"].items() if has_orphan_reaper(reach)]
@@ -223,6 +223,6 @@ def _wait_for_nodes(path: str, facts: Facts) -> None:
         name, seconds = os.path.basename(path), min(left, 60.0)
         if embed.dismiss_nodes(name, facts["ssh"], dialled, facts["directory"], seconds):
             break
-        time.sleep(max(0.0, min(BEAT_SECONDS, end - time.monotonic())))
+        time.sleep(max(0.0, min(HEARTBEAT_SECONDS, end - time.monotonic())))
     if len(dialled) < len(facts["nodes"]):
         time.sleep(max(0.0, lease_end - time.monotonic()))

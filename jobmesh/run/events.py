@@ -11,39 +11,45 @@ from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.agent_messages import JobOutput, Output
 from jobmesh.protocols.messages.tasks import CANCELLED, STDERR, Result
-from jobmesh.run.limits import Halt, MedianLimit, SlotsFile
-from jobmesh.run.output.direct_pipes import Bypasses
-from jobmesh.run.output.printer import Outlet, readable
-from jobmesh.run.output.reporter import Reporter
-from jobmesh.run.task_sender import Feeder
-from jobmesh.run.tasks import Task, shown
+from jobmesh.run.limits import HaltCounter, MedianLimit, SlotsFile
+from jobmesh.run.output.direct_pipes import DirectPipes
+from jobmesh.run.output.printer import OutputWriter, readable
+from jobmesh.run.output.reporter import TaskReporter
+from jobmesh.run.task_sender import TaskSender
+from jobmesh.run.tasks import RunTask, shown
 
 if TYPE_CHECKING:
-    from jobmesh.run.output.progress import Meter
+    from jobmesh.run.output.progress import RunProgress
 
 REREAD_SECONDS = 1.0
 
 
 class _Failure(NamedTuple):
-    task: Task
+    task: RunTask
     result: Result
     sent: int  # bytes of stdin
 
 
-class Watcher(JobFollower):
+class RunFollower(JobFollower):
     def __init__(
-        self, client: Client, job: JobHandle, interrupts: Interrupts, feeder: Feeder, reporter: Reporter, outlet: Outlet
+        self,
+        client: Client,
+        job: JobHandle,
+        interrupts: Interrupts,
+        sender: TaskSender,
+        reporter: TaskReporter,
+        writer: OutputWriter,
     ) -> None:
         super().__init__(client, job, interrupts)
-        self.meter: Meter | None = None
-        self.halt: Halt | None = None
+        self.progress: RunProgress | None = None
+        self.halt: HaltCounter | None = None
         self.median: MedianLimit | None = None
         self.slots_file: SlotsFile | None = None
-        self.bypasses: Bypasses | None = None
+        self.pipes: DirectPipes | None = None
         self.failed_on: dict[int, str] = {}  # by task, for those that had a node of their own
         self.restarted: dict[int, int] = {}  # the number that the user knows each by
         self.failed_here = 0  # tasks that the controller counts as successes, and whose files could not be kept
-        self._feeder, self._reporter, self._outlet = feeder, reporter, outlet
+        self._sender, self._reporter, self._writer = sender, reporter, writer
         self._retryable: dict[int, _Failure] = {}  # for `jobmesh retry`
 
     def run(self) -> int:
@@ -58,19 +64,19 @@ class Watcher(JobFollower):
             if not isinstance(error, JobmeshError | BrokenPipeError):
                 raise
             if isinstance(error, JobmeshError):
-                self._outlet.abandon(str(error))
+                self._writer.abandon(str(error))
             self.interrupts.stop_for(error)
             if self.job.id and not self.client.failure:
                 self.skip_to_end()
         finally:
-            if self._feeder.stager:
-                self._feeder.stager.close()
+            if self._sender.stager:
+                self._sender.stager.close()
         return self.interrupts.status
 
     def timeout(self) -> float | None:
-        if self.bypasses and self.bypasses.pending:
+        if self.pipes and self.pipes.pending:
             return 0
-        seconds = self.meter.bar.interval if self.meter else math.inf
+        seconds = self.progress.bar.interval if self.progress else math.inf
         if self.slots_file:
             seconds = min(seconds, REREAD_SECONDS)
         if self.median:
@@ -78,35 +84,35 @@ class Watcher(JobFollower):
         return None if seconds == math.inf else seconds
 
     def after_events(self, was_idle: bool) -> None:
-        if self.bypasses:
-            self.bypasses.read_on()
+        if self.pipes:
+            self.pipes.read_on()
         self._reporter.flush()
-        self._feeder.wake()
+        self._sender.wake()
         # Events that wait unread may hold the end of a task that looks overdue.
         if self.median and was_idle and (overdue := self.median.take_overdue(time.monotonic())):
             limit = round(self.median.seconds, 2)
             self.client.ask_later("interrupt", {"job": self.job.token, "tasks": overdue, "after": limit})
         if self.slots_file and (complaint := self.slots_file.reread()):
-            self._outlet.say(complaint)
-        if self.meter:
-            self.meter.update(last=self.finished is not None)
-        if self._feeder.stopped.is_set() and not (self.finished or self.interrupts.hung_up):
-            self._feeder.seal()
+            self._writer.say(complaint)
+        if self.progress:
+            self.progress.update(last=self.finished is not None)
+        if self._sender.stopped.is_set() and not (self.finished or self.interrupts.hung_up):
+            self._sender.seal()
 
     def on_output(self, event: Output) -> None:
-        (self.bypasses or self._reporter).output(event)
+        (self.pipes or self._reporter).output(event)
 
     def on_job_output(self, event: JobOutput) -> None:
-        self._outlet.write(STDERR, event.data)
+        self._writer.write(STDERR, event.data)
 
     def on_notice(self, event: c.Notice) -> None:
-        self._outlet.say(event.text)
+        self._writer.say(event.text)
 
     def on_started(self, event: c.Started) -> None:
-        self._feeder.started(event.tasks)
+        self._sender.started(event.tasks)
         self._reporter.started(event.tasks)
-        if self.meter:
-            self.meter.started(event.node, event.tasks)
+        if self.progress:
+            self.progress.started(event.node, event.tasks)
         if self.median:
             self.median.started(event.tasks, time.monotonic())
 
@@ -114,12 +120,12 @@ class Watcher(JobFollower):
         if event.task in self._retryable:
             self._reopen(event.task, self._retryable.pop(event.task))
             return
-        self.restarted[event.task] = self._feeder.tasks[event.task].seq
-        if self.bypasses:
-            self.bypasses.void(event.task)
+        self.restarted[event.task] = self._sender.tasks[event.task].seq
+        if self.pipes:
+            self.pipes.void(event.task)
         self._reporter.restarted(event.task, event.reason)
-        if self.meter:
-            self.meter.stopped(event.task)
+        if self.progress:
+            self.progress.stopped(event.task)
         if self.median:
             self.median.ended(event.task, None)
 
@@ -128,51 +134,51 @@ class Watcher(JobFollower):
             self._ended(result)
 
     def _ended(self, result: Result) -> None:
-        task = self._feeder.tasks[result.task]
+        task = self._sender.tasks[result.task]
         may_be_retried = not result.succeeded and result.outcome != CANCELLED and self.job.is_standing
         if may_be_retried:
-            self._retryable[result.task] = _Failure(task, result, self._feeder.sent.get(result.task, 0))
-        if self.bypasses:
-            self.bypasses.ended(result.task)
+            self._retryable[result.task] = _Failure(task, result, self._sender.sent.get(result.task, 0))
+        if self.pipes:
+            self.pipes.ended(result.task)
         if self.median:
             self.median.ended(result.task, result.seconds if result.succeeded else None)
         ran_well, result = result.succeeded, self._reporter.collect(result)
         self.failed_here += ran_well and not result.succeeded
         if task.nodes and not result.succeeded:
             self.failed_on[result.task] = task.nodes[0]
-        self._feeder.ended(result.task, may_be_retried)
+        self._sender.ended(result.task, may_be_retried)
         self._reporter.ended(result)
-        if self.meter:
-            self.meter.ended(result)
+        if self.progress:
+            self.progress.ended(result)
         if self.halt and result.outcome != CANCELLED:
             if self.halt.is_last(result):
                 self._stop_early(self.halt, task.seq, task.line, result)
             elif self.failed_here or self.halt.reached:
-                self._let_go_on()  # Not every failure is known to the controller, so its hold may come at another time.
+                self._release_job()  # The controller does not know of every failure, so it may hold the job too soon.
 
     def _reopen(self, number: int, failure: _Failure) -> None:
-        self._outlet.say(f"task {failure.task.seq} runs again, at another command's request")
+        self._writer.say(f"task {failure.task.seq} runs again, at another command's request")
         self.failed_on.pop(number, None)
-        self._feeder.reopen(number, failure.task, failure.sent)
+        self._sender.reopen(number, failure.task, failure.sent)
         self._reporter.reopen(number)
-        if self.meter:
-            self.meter.reopened(failure.result)
+        if self.progress:
+            self.progress.reopened(failure.result)
         if self.halt:
-            self.halt.forgive()
+            self.halt.uncount_failure()
 
-    def _let_go_on(self) -> None:
+    def _release_job(self) -> None:
         self.client.ask_later("hold", {"job": self.job.token, "held": False})
 
-    def _stop_early(self, halt: Halt, seq: int, line: bytes, result: Result) -> None:
+    def _stop_early(self, halt: HaltCounter, seq: int, line: bytes, result: Result) -> None:
         """The controller holds the job at that result, so nothing has started in the meantime."""
-        self._feeder.seal()
+        self._sender.seal()
         self._reporter.drop_cancelled = True
         if halt.rule.now:
             self.job.cancel()
         else:
             # What cannot be withdrawn has started, and keeps its right to be tried again.
-            unstarted = {"job": self.job.token, "tasks": list(self._feeder.tasks)}
-            self.client.ask_later("withdraw", unstarted, lambda answer: self._let_go_on())
+            unstarted = {"job": self.job.token, "tasks": list(self._sender.tasks)}
+            self.client.ask_later("withdraw", unstarted, lambda answer: self._release_job())
         how = "succeeded" if result.succeeded else "failed"
         then = "stopping" if halt.rule.now else "starting no more tasks"
-        self._outlet.say(f"{then}, since task {seq} {how}: {readable(shown(line, b'{%}'))}")
+        self._writer.say(f"{then}, since task {seq} {how}: {readable(shown(line, b'{%}'))}")

@@ -15,7 +15,7 @@ LEAST_LIMIT_SECONDS = 0.5  # Below this a task's time says more about the machin
 _COUNTED = {"fail": "failed", "success": "succeeded", "done": "ended"}
 
 
-class Halt:
+class HaltCounter:
     def __init__(self, rule: HaltRule, total: int) -> None:
         """`total` is the number of tasks, if the rule is a percentage."""
         self.rule, self._total = rule, total
@@ -45,7 +45,7 @@ class Halt:
             self._status = self.status()
         return True
 
-    def forgive(self) -> None:
+    def uncount_failure(self) -> None:
         """A task that was counted as failed runs again."""
         self._failed -= 1
         self._seen -= self.rule.kind != "success"

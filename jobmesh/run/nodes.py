@@ -10,12 +10,12 @@ from jobmesh.frontend.arguments import is_standing
 from jobmesh.frontend.node_groups import has_groups
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.run.input.sources import file_source
-from jobmesh.run.options import Options
+from jobmesh.run.options import RunOptions
 
 _USUAL_LISTS = {"..": "~/.parallel/sshloginfile", ".": "/etc/parallel/sshloginfile"}
 
 
-def choose_nodes(options: Options) -> tuple[str, ...]:
+def choose_nodes(options: RunOptions) -> tuple[str, ...]:
     """Leaves the nodes to start in `options.nodes`, and returns the groups that a standing controller is to use."""
     entries = [entry.strip() for text in options.nodes for entry in text.split(",")]
     lists = [*options.node_files, *(entry for entry in entries if entry in ("..", "-"))]
@@ -53,12 +53,12 @@ def _listed(path: str) -> list[str]:
     return entries
 
 
-def is_local(options: Options) -> bool:
+def is_local(options: RunOptions) -> bool:
     """Whether every task runs on this machine, under a controller of our own."""
     return not is_standing(options) and all(spec.reach == "local" for spec in parse_nodes(options.nodes))
 
 
-def is_serial(options: Options) -> bool:
+def is_serial(options: RunOptions) -> bool:
     """Whether the run is known to have one slot, for all of its length."""
     if is_standing(options) or options.jobs_file:
         return False
@@ -67,21 +67,21 @@ def is_serial(options: Options) -> bool:
     return bool(is_known) and not others and first.reach != "slurm" and guess_slots(options) == 1
 
 
-def has_one_slot(client: Client, options: Options, groups: tuple[str, ...]) -> bool:
+def has_one_slot(client: Client, options: RunOptions, groups: tuple[str, ...]) -> bool:
     """Whether a standing controller, with the nodes that it has now, runs one of these tasks at a time."""
     slots = [view["slots"] for view in settled_nodes(client, groups, 0.0)]
     return slots == [1] or (len(slots) <= 1 and is_one_per_node(options))
 
 
-def is_one_per_node(options: Options) -> bool:
+def is_one_per_node(options: RunOptions) -> bool:
     return bool(options.jobs) and not options.jobs_file and count_slots(options.jobs, local_cpus()) == 1
 
 
-def uses_ssh(options: Options) -> bool:
+def uses_ssh(options: RunOptions) -> bool:
     return any(spec.reach == "ssh" for spec in parse_nodes(options.nodes))
 
 
-def spellings(options: Options) -> list[str]:
+def spellings(options: RunOptions) -> list[str]:
     return sorted(spec.spelling for spec in parse_nodes(options.nodes or ":"))
 
 
@@ -89,7 +89,7 @@ def local_cpus() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def guess_slots(options: Options) -> int:
+def guess_slots(options: RunOptions) -> int:
     """Without asking the nodes."""
     each = count_slots(options.jobs, local_cpus())
     return sum(spec.slots or each for spec in parse_nodes(options.nodes)) or each
@@ -107,7 +107,7 @@ def check_groups(client: Client, groups: tuple[str, ...], seconds: float) -> Non
         has_groups(client.ask("nodes", settled=seconds), [group.removeprefix("@") for group in groups])
 
 
-def is_there(view: dict[str, Any]) -> bool:
+def is_usable(view: dict[str, Any]) -> bool:
     """False for a node that was never reached, or that joined and has gone. Any other is being dialled."""
     return bool(view["slots"]) and (view["address"], view["state"]) != ("joined", "lost")
 

@@ -15,14 +15,14 @@ from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.net.addresses import parse_port
 from jobmesh.protocols.quantities import parse_duration, parse_memory, parse_node_timeout
 from jobmesh.run import option_values
-from jobmesh.run.config_files import kept_options
+from jobmesh.run.config_files import configured_options
 from jobmesh.run.option_values import HaltRule, Timeout
 
 SEPARATORS = (b":::", b":::+", b"::::", b"::::+")
 MAX_BLOCK_BYTES = 2**31  # of --pipe, which holds a block in memory
 
 
-class Options(argparse.Namespace):
+class RunOptions(argparse.Namespace):
     words: Sequence[bytes] = ()  # the command and its sources
     help = plain = False
     profiles: Sequence[str] = ()
@@ -211,12 +211,12 @@ _BY_NAME: dict[str, Option | None] = {
 }
 
 
-def parse(arguments: Sequence[str]) -> Options:
-    options, typed = Options(), Options()
+def parse(arguments: Sequence[str]) -> RunOptions:
+    options, typed = RunOptions(), RunOptions()
     _read(typed, arguments)
     if not (typed.plain or typed.help):
-        for origin, text in kept_options(typed.profiles):
-            _read_kept(options, origin, text)
+        for origin, text in configured_options(typed.profiles):
+            _read_configured(options, origin, text)
     options.words = [os.fsencode(word) for word in _read(options, arguments)]
     if not re.fullmatch(r"[-+0-9.%]*", options.jobs) and os.path.isfile(options.jobs):
         options.jobs_file = options.jobs
@@ -234,7 +234,7 @@ def parse(arguments: Sequence[str]) -> Options:
     return options
 
 
-def _read_kept(options: Options, origin: str, text: str) -> None:
+def _read_configured(options: RunOptions, origin: str, text: str) -> None:
     import shlex
 
     try:
@@ -244,7 +244,7 @@ def _read_kept(options: Options, origin: str, text: str) -> None:
         raise JobmeshError(f"in {origin}: {error}; mend that, or add --plain") from None
 
 
-def _read(options: Options, arguments: Sequence[str]) -> list[str]:
+def _read(options: RunOptions, arguments: Sequence[str]) -> list[str]:
     """Returns the words that follow the options."""
     rest = list(reversed(arguments))
     while rest and rest[-1].startswith("-") and rest[-1] != "-":
@@ -279,7 +279,7 @@ def _find(typed: str) -> Option:
     return option
 
 
-def _apply(options: Options, option: Option, typed: str, rest: list[str]) -> None:
+def _apply(options: RunOptions, option: Option, typed: str, rest: list[str]) -> None:
     value = option.constant
     if option.argument:
         if not rest:
@@ -288,12 +288,12 @@ def _apply(options: Options, option: Option, typed: str, rest: list[str]) -> Non
             value = option.read(rest.pop())
         except JobmeshError as error:
             raise JobmeshError(f"{typed}: {error}") from None
-    if getattr(Options, option.field, None) == ():
+    if getattr(RunOptions, option.field, None) == ():
         value = [*getattr(options, option.field), value]
     setattr(options, option.field, value)
 
 
-def _check(options: Options) -> None:
+def _check(options: RunOptions) -> None:
     if not options.replace:
         raise JobmeshError("-I: the text that stands in for {} is empty")
     if options.resume and not (options.joblog or (options.results and options.resume == "unlogged")):

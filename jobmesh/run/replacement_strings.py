@@ -30,7 +30,7 @@ class Totals:
         return slot if kind == b"%" else b"%d" % (number if kind == b"#" else self.tasks)
 
 
-class Field(NamedTuple):
+class Placeholder(NamedTuple):
     position: int  # from 1, or from -1 backwards; 0 for every value
     kind: bytes  # a modifier or a counter
 
@@ -39,14 +39,14 @@ class Field(NamedTuple):
         return not self.position and self.kind not in _COUNTERS
 
 
-class Syntax(NamedTuple):
+class TemplateSyntax(NamedTuple):
     whole: bytes = b"{}"
     names: Sequence[bytes] = ()  # of the columns
     repeat_words: bool = False  # with several values, the word around {} is repeated for each
     plus: bool = False
     totals: Totals = Totals()
 
-    def parts(self, text: bytes) -> list[bytes | Field]:
+    def parts(self, text: bytes) -> list[bytes | Placeholder]:
         if (perl := re.search(rb"\{(?:-?\d+\s*)?=", text)) and (end := text.find(b"=}", perl.end())) >= 0:
             expression = text[perl.start() : end + 2].decode(errors="replace")
             raise JobmeshError(f"Perl expressions are not supported: write {expression} in the shell's terms")
@@ -63,26 +63,26 @@ class Syntax(NamedTuple):
         if self.plus:
             plain |= {b"{%s}" % kind: kind for kind in _COUNTERS} | {b"{slot}": b"%"}
         named = {
-            b"{" + name + kind + b"}": Field(position, kind)
+            b"{" + name + kind + b"}": Placeholder(position, kind)
             for kind in reversed(kinds)
             for position, name in reversed(list(enumerate(self.names, 1)))
             if name
         }
-        known = {spelling: Field(0, kind) for spelling, kind in plain.items()} | named
+        known = {spelling: Placeholder(0, kind) for spelling, kind in plain.items()} | named
         pattern = rb"(%s)|\{(-?[0-9]{1,9})\s*(%s)" % tuple(
             b"|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) for spellings in (known, endings)
         )
         if self.plus:
             pattern += rb"|\{(?:(-?[0-9]{1,9})\s*)?(%s)\}" % any_with_arguments()
-        parts: list[bytes | Field] = []
+        parts: list[bytes | Placeholder] = []
         end = 0
         for found in re.finditer(pattern, text):
             if found[1]:
                 field = known[found[1]]
             elif found[2]:
-                field = Field(int(found[2]), endings[found[3]])
+                field = Placeholder(int(found[2]), endings[found[3]])
             else:
-                field = Field(int(found[4] or 0), found[5])
+                field = Placeholder(int(found[4] or 0), found[5])
                 modifier(field.kind)  # which refuses a bad pattern before anything runs
             parts += [text[end : found.start()], field]
             end = found.end()
@@ -91,13 +91,13 @@ class Syntax(NamedTuple):
 
 # A template laid out for some number of values: text, a field with its position made definite, or None
 # between one value and the next.
-Layout = list[bytes | Field | None]
+_Layout = list[bytes | Placeholder | None]
 
 
-def _lay_out(parts: Sequence[bytes | Field], count: int, repeat_words: bool) -> Layout:
-    layout: Layout = []
+def _lay_out(parts: Sequence[bytes | Placeholder], count: int, repeat_words: bool) -> _Layout:
+    layout: _Layout = []
     for word in _words(parts) if repeat_words else ([part] for part in parts):
-        repeats = any(isinstance(part, Field) and part.repeats for part in word)
+        repeats = any(isinstance(part, Placeholder) and part.repeats for part in word)
         for turn in range(1, max(count, 1) + 1 if repeats else 2):
             if turn > 1:
                 layout.append(None)
@@ -107,13 +107,13 @@ def _lay_out(parts: Sequence[bytes | Field], count: int, repeat_words: bool) -> 
                     continue
                 position = part.position + count + 1 if part.position < 0 else part.position or turn
                 if 0 < position <= count:
-                    layout.append(Field(position, part.kind))
+                    layout.append(Placeholder(position, part.kind))
     return layout
 
 
-def _words(parts: Sequence[bytes | Field]) -> list[list[bytes | Field]]:
+def _words(parts: Sequence[bytes | Placeholder]) -> list[list[bytes | Placeholder]]:
     """The space between words counts as a word too."""
-    words: list[list[bytes | Field]] = [[]]
+    words: list[list[bytes | Placeholder]] = [[]]
     for part in parts:
         for at, piece in enumerate(re.split(rb"(\s+)", part) if isinstance(part, bytes) else [part]):
             if at:
@@ -122,13 +122,13 @@ def _words(parts: Sequence[bytes | Field]) -> list[list[bytes | Field]]:
     return words
 
 
-class Template:
+class TextTemplate:
     """Text in which values are not quoted."""
 
-    def __init__(self, text: bytes, syntax: Syntax) -> None:
+    def __init__(self, text: bytes, syntax: TemplateSyntax) -> None:
         self._parts, self._repeat_words = syntax.parts(text), syntax.repeat_words
         self._totals = syntax.totals
-        self.fields = [part for part in self._parts if isinstance(part, Field)]
+        self.fields = [part for part in self._parts if isinstance(part, Placeholder)]
 
     @property
     def needs_slot(self) -> bool:
@@ -145,11 +145,11 @@ class Template:
         """With `{}` in it, the whole of it once for each value."""
         names = []
         for turn in range(1, len(values) + 1) if any(field.repeats for field in self.fields) else [1]:
-            parts = [p._replace(position=turn) if isinstance(p, Field) and p.repeats else p for p in self._parts]
+            parts = [p._replace(position=turn) if isinstance(p, Placeholder) and p.repeats else p for p in self._parts]
             names += self._fill(_lay_out(parts, len(values), False), values, number, SLOT)
         return names
 
-    def _fill(self, layout: Layout, values: Sequence[bytes], number: int, slot: bytes) -> list[bytes]:
+    def _fill(self, layout: _Layout, values: Sequence[bytes], number: int, slot: bytes) -> list[bytes]:
         words = [b""]
         for part in layout:
             if part is None:
@@ -166,17 +166,17 @@ class Template:
 class CommandTemplate:
     """Shell text in which each value stays one word of text, unless the values are the command."""
 
-    def __init__(self, words: Sequence[bytes], syntax: Syntax, quote_words: bool, append: bool) -> None:
-        self._whole = Template(b" ".join(words), syntax)
+    def __init__(self, words: Sequence[bytes], syntax: TemplateSyntax, quote_words: bool, append: bool) -> None:
+        self._whole = TextTemplate(b" ".join(words), syntax)
         if append and not self._whole.fields:
             words = [*words, syntax.whole]
-            self._whole = Template(b" ".join(words), syntax)
+            self._whole = TextTemplate(b" ".join(words), syntax)
         self._parts, self._repeat_words = syntax.parts(b" ".join(words)), syntax.repeat_words
-        self._arguments = [Template(word, syntax) for word in words] if quote_words else None
+        self._arguments = [TextTemplate(word, syntax) for word in words] if quote_words else None
         first = self._parts[0]
         self.values_are_code = not quote_words and isinstance(first, bytes) and not re.search(rb"[\s=]", first)
         self.needs_slot, self.fields, self._totals = self._whole.needs_slot, self._whole.fields, syntax.totals
-        self._layouts: dict[int, tuple[bytes, list[tuple[Field, Quoter, bytes]]]] = {}
+        self._layouts: dict[int, tuple[bytes, list[tuple[Placeholder, Quoter, bytes]]]] = {}
 
     def fill(self, values: Sequence[bytes], number: int, slot: bytes = SLOT) -> bytes:
         if self._arguments is not None:
@@ -202,10 +202,10 @@ class CommandTemplate:
         _, gaps = self._layouts.get(len(values)) or self._prepare(len(values))
         return [modifier(kind)(values[position - 1]) for (position, kind), _, _ in gaps if position]
 
-    def _prepare(self, count: int) -> tuple[bytes, list[tuple[Field, Quoter, bytes]]]:
+    def _prepare(self, count: int) -> tuple[bytes, list[tuple[Placeholder, Quoter, bytes]]]:
         pieces, fields = [b""], []
         for part in _lay_out(self._parts, count, self._repeat_words):
-            if isinstance(part, Field):
+            if isinstance(part, Placeholder):
                 fields.append(part)
                 pieces.append(b"")
             else:

@@ -9,12 +9,12 @@ from typing import NamedTuple, NoReturn
 
 from jobmesh.frontend.quoting import quote
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.run.input.read_ahead import Replay
+from jobmesh.run.input.read_ahead import SpooledList
 from jobmesh.run.input.sources import MAX_LINE_BYTES
 from jobmesh.run.output.joblog import COLUMNS
 from jobmesh.run.output.printer import readable
 from jobmesh.run.replacement_strings import ANY_SLOT, CommandTemplate
-from jobmesh.run.tasks import Task, shown
+from jobmesh.run.tasks import RunTask, shown
 
 _PAGE = 1024
 _ROW = re.compile(
@@ -24,7 +24,7 @@ _ROW = re.compile(
 _WORDS = rb"""(?:[^\n;&|<>()'"]|'[^']*'|"'")*"""
 
 
-class Logged(NamedTuple):
+class LoggedTask(NamedTuple):
     seq: int
     sent: int
     succeeded: bool
@@ -68,7 +68,7 @@ class PastLog:
                 # What is let through is a row that a crash has cut short.
                 raise JobmeshError(f"line {number} of {self.path} is not a row of a job log, with tabs between columns")
 
-    def find(self, seq: int) -> Logged | None:
+    def find(self, seq: int) -> LoggedTask | None:
         page = self._pages.get(seq // _PAGE)
         if page is None or not page[seq % _PAGE]:
             return None
@@ -79,19 +79,19 @@ class PastLog:
         if row is None:
             raise JobmeshError(f"the job log {self.path} was changed while it was being read")
         succeeded = not int(row[3]) and not int(row[4])
-        return Logged(seq, int(row[2]), succeeded, row[5].replace(b"\0", b"\n"), line.endswith(b"\n"))
+        return LoggedTask(seq, int(row[2]), succeeded, row[5].replace(b"\0", b"\n"), line.endswith(b"\n"))
 
-    def failed_tasks(self) -> Iterator[Task]:
+    def failed_tasks(self) -> Iterator[RunTask]:
         for page in sorted(self._pages):
             for seq in range(page * _PAGE, (page + 1) * _PAGE):
                 if (logged := self.find(seq)) and not logged.succeeded:
                     if not logged.whole:
                         raise JobmeshError(f"the last row of {self.path} has no line end, and may have been cut short")
-                    yield Task(seq, (), logged.command)
+                    yield RunTask(seq, (), logged.command)
 
-    def remaining(self, tasks: Iterator[Task], command: CommandTemplate, failed_too: bool) -> Iterator[Task]:
+    def remaining(self, tasks: Iterator[RunTask], command: CommandTemplate, failed_too: bool) -> Iterator[RunTask]:
         """Gives none until the input has been checked as far as the log goes, unless they hold blocks of stdin."""
-        waiting: Replay[tuple[object, ...]] = Replay()
+        waiting: SpooledList[tuple[object, ...]] = SpooledList()
         seq = 0
         for task in tasks if self.last else ():
             seq, logged = task.seq, self.find(task.seq)
@@ -105,10 +105,10 @@ class PastLog:
                 break
         if seq < self.last:
             self._refuse(f"it has a task {self.last}, and the input ends at task {seq}")
-        yield from map(Task._make, waiting)
+        yield from map(RunTask._make, waiting)
         yield from tasks
 
-    def _compare(self, task: Task, logged: Logged, command: CommandTemplate) -> None:
+    def _compare(self, task: RunTask, logged: LoggedTask, command: CommandTemplate) -> None:
         if task.stdin is not None and task.stdin_size != logged.sent:
             self._refuse(f"task {task.seq} had {logged.sent} bytes of stdin, and now has {task.stdin_size}")
         if task.line == logged.command:
@@ -128,7 +128,7 @@ class PastLog:
         )
 
 
-def _only_command_differs(task: Task, before: bytes, command: CommandTemplate) -> bool:
+def _only_command_differs(task: RunTask, before: bytes, command: CommandTemplate) -> bool:
     """A command is often mended before a run is resumed. The old one must hold the same values, in order."""
     pieces = command.pieces(len(task.values))
     if command.values_are_code and not b"".join(pieces).strip():

@@ -7,8 +7,8 @@ from jobmesh.controller.client.client import JobHandle
 from jobmesh.frontend import caller
 from jobmesh.protocols.messages.tasks import Command, Profile
 from jobmesh.run.nodes import uses_ssh
-from jobmesh.run.options import Options
-from jobmesh.run.tasks import Plan, Task
+from jobmesh.run.options import RunOptions
+from jobmesh.run.tasks import RunTask, TaskMaker
 
 if TYPE_CHECKING:
     from jobmesh.frontend.staging import Stager
@@ -16,18 +16,18 @@ if TYPE_CHECKING:
 FRESH = "..."  # as a --workdir: a new one for each task
 
 
-class Files:
-    def __init__(self, options: Options, plan: Plan) -> None:
+class TaskFiles:
+    def __init__(self, options: RunOptions, maker: TaskMaker) -> None:
         self.stager: Stager | None = None  # once started, if any task needs one
         self._options = options
-        self._inputs = [plan.template(text) for text in options.transfer_files]
-        self._outputs = [plan.template(text) for text in options.returns]
+        self._inputs = [maker.template(text) for text in options.transfer_files]
+        self._outputs = [maker.template(text) for text in options.returns]
         self._moves = bool(self._inputs or self._outputs or options.basefiles)
         self.gives_receipts = bool(self._outputs and options.cleanup)
         workdir = options.workdir
         if workdir == FRESH:
             workdir = f"~/.parallel/tmp/{os.uname().nodename}-{os.getpid()}-{os.urandom(4).hex()}-{{#}}"
-        self._workdir = plan.template(workdir)
+        self._workdir = maker.template(workdir)
         self._from_home = workdir.startswith("~")
         # A fixed place that a node lacks is more likely a missing mount or a slip than a folder to be made.
         self._fixed = not self._workdir.fields and (workdir in (".", "~") or workdir.startswith(("/", "~/")))
@@ -55,7 +55,7 @@ class Files:
                 for_retries=job.is_standing,
             )
 
-    def stage(self, number: int, task: Task, command: Command) -> tuple[Command, tuple[int, ...]]:
+    def stage(self, number: int, task: RunTask, command: Command) -> tuple[Command, tuple[int, ...]]:
         """Returns the command with its directory and files, and the blobs that it needs."""
         assert self.stager is not None
         if self._options.workdir and not self._fixed:

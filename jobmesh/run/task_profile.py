@@ -6,13 +6,13 @@ from jobmesh.frontend import caller
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.tasks import Environment, Profile, blank
 from jobmesh.run.nodes import is_local
-from jobmesh.run.options import Options
+from jobmesh.run.options import RunOptions
 from jobmesh.run.replacement_strings import SLOT
 
 _BOURNE_SHELLS = (b"sh", b"ash", b"bash", b"dash", b"ksh", b"ksh93", b"mksh", b"posh", b"yash", b"zsh")
 
 
-def profile(options: Options, groups: tuple[str, ...]) -> Profile:
+def profile(options: RunOptions, groups: tuple[str, ...]) -> Profile:
     return caller.profile()._replace(
         cpus=options.cpus,
         memory=options.memory,
@@ -32,7 +32,7 @@ def profile(options: Options, groups: tuple[str, ...]) -> Profile:
     )
 
 
-def _shell(options: Options) -> tuple[bytes, ...]:
+def _shell(options: RunOptions) -> tuple[bytes, ...]:
     if named := os.environb.get(b"PARALLEL_SHELL"):
         if os.path.basename(named) not in _BOURNE_SHELLS:
             raise JobmeshError(f"PARALLEL_SHELL is {os.fsdecode(named)}, and values are quoted for shells like sh only")
@@ -46,7 +46,7 @@ def _shell(options: Options) -> tuple[bytes, ...]:
     return (parent,) if is_richer and is_local(options) else caller.shell()
 
 
-def _copied(options: Options) -> Environment:
+def _copied(options: RunOptions) -> Environment:
     """--env names a variable, or a function that bash has exported."""
     copied = {}
     for name in (os.fsencode(name.strip()) for names in options.env for name in names.split(",")):

@@ -12,11 +12,11 @@ from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.files.spool import CHUNK_BYTES, memory_file, write_at
 from jobmesh.protocols.messages.tasks import Command, FileRanges, Profile
 from jobmesh.run.replacement_strings import SLOT
-from jobmesh.run.task_files import Files
-from jobmesh.run.tasks import Task
+from jobmesh.run.task_files import TaskFiles
+from jobmesh.run.tasks import RunTask
 
 if TYPE_CHECKING:
-    from jobmesh.run.input.file_parts import Part
+    from jobmesh.run.input.file_parts import FilePart
 
 WINDOW_BYTES = 2**24  # of tasks that have not started
 TASK_BYTES, VALUE_BYTES = 1000, 50  # what each costs in memory besides its text
@@ -27,11 +27,11 @@ INLINE_STDIN_BYTES = 2**17
 _TELL_SLOT = b"printf " + SLOT + b" >&3; exec 3>&-; "
 
 
-class Feeder:
+class TaskSender:
     """`run` has a thread of its own, and the rest is for the thread that watches the job."""
 
-    def __init__(self, job: JobHandle, profile: Profile, files: Files) -> None:
-        self.tasks: dict[int, Task] = {}  # by number, until they are printed
+    def __init__(self, job: JobHandle, profile: Profile, files: TaskFiles) -> None:
+        self.tasks: dict[int, RunTask] = {}  # by number, until they are printed
         self.order: deque[int] | None = None  # set it to have the numbers noted
         self.sent: dict[int, int] = {}  # bytes of stdin and files
         self.added = 0
@@ -53,7 +53,7 @@ class Feeder:
         self.stopped = threading.Event()  # `run` has returned
         self.on_stop: Callable[[], object] = self.seal
 
-    def run(self, tasks: Iterable[Task]) -> None:
+    def run(self, tasks: Iterable[RunTask]) -> None:
         try:
             for task in tasks:
                 number = self.added + 1 if self.renumber else task.seq
@@ -100,7 +100,7 @@ class Feeder:
             self.seal()
         return self.exhausted
 
-    def _compose(self, number: int, task: Task) -> tuple[int, bytes, tuple[int, ...]]:
+    def _compose(self, number: int, task: RunTask) -> tuple[int, bytes, tuple[int, ...]]:
         command = Command(_TELL_SLOT + task.line, notes=True) if self.tell_slots else Command(task.line)
         blobs: tuple[int, ...] = ()
         if task.stdin is not None:
@@ -131,7 +131,7 @@ class Feeder:
         blob = self._blobs[number] = self._job.lend(lambda: (bytes(view[at : at + CHUNK_BYTES]) for at in starts))
         return blob
 
-    def _offer_part(self, number: int, part: "Part") -> int | FileRanges:
+    def _offer_part(self, number: int, part: "FilePart") -> int | FileRanges:
         """On this machine the task's keeper reads the file itself."""
         self._on_end[number] = part.file.check
         if self.local:
@@ -140,7 +140,7 @@ class Feeder:
         part.file.check()
         return blob
 
-    def _remember(self, number: int, task: Task, size: int) -> None:
+    def _remember(self, number: int, task: RunTask, size: int) -> None:
         if task.stdin is not None:
             size = self.sent[number] = task.stdin_size
             if self.local and not isinstance(task.stdin, bytes):
@@ -175,7 +175,7 @@ class Feeder:
         if self._files.gives_receipts:
             self._seal_if_due()
 
-    def reopen(self, number: int, task: Task, sent: int) -> None:
+    def reopen(self, number: int, task: RunTask, sent: int) -> None:
         """For a task that has ended, and runs again."""
         self.tasks[number], self.sent[number] = task, sent
         self._ended -= 1

@@ -10,24 +10,24 @@ from jobmesh.frontend.notices import say
 from jobmesh.frontend.quoting import is_outside_quotes, quoters
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.run.input.columns import is_table
-from jobmesh.run.input.rows import Row, Rows, named_files, open_sources
-from jobmesh.run.input.several_values import batches
+from jobmesh.run.input.rows import ValueRows, Values, named_files, open_sources
+from jobmesh.run.input.several_values import gather_rows
 from jobmesh.run.input.sources import file_source, is_stream, read_block
-from jobmesh.run.options import Options
-from jobmesh.run.replacement_strings import ANY_SLOT, CommandTemplate, Syntax, Template, Totals
+from jobmesh.run.options import RunOptions
+from jobmesh.run.replacement_strings import ANY_SLOT, CommandTemplate, TemplateSyntax, TextTemplate, Totals
 
 if TYPE_CHECKING:
-    from jobmesh.run.input.file_parts import Part, PartedFile
+    from jobmesh.run.input.file_parts import FilePart, PartedFile
 
 _T = TypeVar("_T")
 _COLUMN = re.compile(rb"(?<!\$)\{([A-Za-z_]\w*)[+./]*\}")
 
 
-class Task(NamedTuple):
+class RunTask(NamedTuple):
     seq: int  # {#}, from 1
-    values: Row
+    values: Values
     line: bytes  # shell text, which may hold `SLOT`
-    stdin: "bytes | Part | None" = None
+    stdin: "bytes | FilePart | None" = None
     nodes: tuple[str, ...] = ()  # where it may run; empty for anywhere
 
     @property
@@ -35,10 +35,10 @@ class Task(NamedTuple):
         return 0 if self.stdin is None else len(self.stdin) if isinstance(self.stdin, bytes) else self.stdin.size
 
 
-class Plan:
+class TaskMaker:
     """Opens the sources and reads their header at once."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: RunOptions) -> None:
         self._options = options
         self._parted: list[PartedFile] = []
         self.words, sources = (self._open_parted(), []) if options.pipepart else open_sources(options)
@@ -52,13 +52,13 @@ class Plan:
             raise JobmeshError("name a command")
         if not sources and not options.nonall and options.resume != "logged" and os.isatty(0):
             say("reading the input from the terminal, since there is no ::: or ::::; Ctrl-D ends it")
-        self.rows: Rows | None = None
+        self.rows: ValueRows | None = None
         if not without_values and options.resume != "logged":
             sources = sources or [file_source("-", options.delimiter, is_table=is_table(options))]
-            self.rows = Rows(sources, options)
+            self.rows = ValueRows(sources, options)
         self.reads_stream = any(source.is_stream for source in sources)
         self.reads_stream |= options.pipe and not options.pipepart and is_stream(0)
-        self.syntax = Syntax(
+        self.syntax = TemplateSyntax(
             os.fsencode(options.replace),
             _as_spelled(self.rows.names, b" ".join(self.words)) if self.rows else (),
             options.context or options.max_replace_args is not None or options.max_lines is not None,
@@ -94,24 +94,24 @@ class Plan:
                     "is --colsep right, or does it need --csv?"
                 )
 
-    def template(self, text: str | bytes) -> Template:
-        return Template(os.fsencode(text), self.syntax)
+    def template(self, text: str | bytes) -> TextTemplate:
+        return TextTemplate(os.fsencode(text), self.syntax)
 
-    def values(self, slots: Callable[[], int]) -> Iterator[Row]:
+    def values(self, slots: Callable[[], int]) -> Iterator[Values]:
         """Of each task."""
         if self.rows is None:
             return iter([()])
         rows = shuffled(self.rows) if self._options.shuffle and not self.shuffles_tasks else self.rows
-        return batches(rows, self._options, self.command, slots)
+        return gather_rows(rows, self._options, self.command, slots)
 
-    def tasks(self, values: Iterator[Row], slots: Callable[[], int] = lambda: 1) -> Iterator[Task]:
+    def tasks(self, values: Iterator[Values], slots: Callable[[], int] = lambda: 1) -> Iterator[RunTask]:
         options, fill = self._options, self.command.fill
         if options.plus and b"{0%}" in options.templates:
             self.syntax.totals.slots = slots()
         if options.pipe:
             blocks = self._counted(self._blocks(slots))
-            return (Task(seq, (), fill((), seq), block) for seq, block in enumerate(blocks, 1))
-        numbered: Iterator[tuple[int, Row]] = enumerate(self._counted(values), 1)
+            return (RunTask(seq, (), fill((), seq), block) for seq, block in enumerate(blocks, 1))
+        numbered: Iterator[tuple[int, Values]] = enumerate(self._counted(values), 1)
         kinds = {field.kind for field in self.command.fields}
         if b"choose_k" in kinds:
             numbered = ((seq, row) for seq, row in numbered if all(map(bytes.__lt__, row, row[1:])))
@@ -119,16 +119,16 @@ class Plan:
             numbered = ((seq, row) for seq, row in numbered if len({*row}) == len(row))
         if options.hostgroups:
             return (self._grouped(seq, row) for seq, row in numbered)
-        return (Task(seq, row, fill(row, seq)) for seq, row in numbered)
+        return (RunTask(seq, row, fill(row, seq)) for seq, row in numbered)
 
-    def _blocks(self, slots: Callable[[], int]) -> "Iterable[bytes | Part]":
+    def _blocks(self, slots: Callable[[], int]) -> "Iterable[bytes | FilePart]":
         if self._options.pipepart:
             from jobmesh.run.input.file_parts import parts
 
             return parts(self._parted, self._options, slots)
-        from jobmesh.run.input.pipe_blocks import Blocks
+        from jobmesh.run.input.pipe_blocks import PipeBlocks
 
-        return Blocks(partial(read_block, 0, "stdin"), self._options)
+        return PipeBlocks(partial(read_block, 0, "stdin"), self._options)
 
     def _counted(self, items: Iterable[_T]) -> Iterable[_T]:
         """Reads all of them first, if a template shows how many they are."""
@@ -141,13 +141,13 @@ class Plan:
         self.syntax.totals.tasks = len(listed)
         return listed
 
-    def _grouped(self, seq: int, row: Row) -> Task:
+    def _grouped(self, seq: int, row: Values) -> RunTask:
         """`value@fast+big` runs in either group. A node's own name counts as a group."""
         split = [value.rpartition(b"@") if b"@" in value else (value, b"", b"") for value in row]
         groups = {os.fsdecode(name) for _, _, names in split for name in names.split(b"+") if name}
         row = tuple(value for value, _, _ in split)
         nodes = tuple(label for group in sorted(groups) for label in (f"@{group}", group))
-        return Task(seq, row, self.command.fill(row, seq), None, nodes)
+        return RunTask(seq, row, self.command.fill(row, seq), None, nodes)
 
     def skipped(self) -> str:
         return self.rows.skipped() if self.rows else ""
@@ -169,7 +169,7 @@ def shuffled(items: Iterable[_T]) -> Iterator[_T]:
     yield from listed
 
 
-def on_every_node(tasks: Iterator[Task], nodes: Sequence[str]) -> Iterator[Task]:
+def on_every_node(tasks: Iterator[RunTask], nodes: Sequence[str]) -> Iterator[RunTask]:
     """All of one node's tasks, then all of the next one's."""
     listed = list(tasks)
     for node in nodes:

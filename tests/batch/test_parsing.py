@@ -15,7 +15,7 @@ from jobmesh.batch.arrays import common, covers, merged, parse_array, parse_id, 
 from jobmesh.batch.dependencies import parse_conditions
 from jobmesh.batch.job_environment import parse_export_file
 from jobmesh.batch.options import SBATCH
-from jobmesh.batch.resources import parse_shape
+from jobmesh.batch.resources import parse_resources
 from jobmesh.batch.script import MAX_SCRIPT_BYTES, read_script
 from jobmesh.batch.shims import columns, sacct_fields, squeue
 from jobmesh.controller.nodes.slurm.spelling import parse_request
@@ -94,7 +94,7 @@ def test_optional_values_must_be_attached_and_the_last_of_two_opposites_counts()
     ],
 )
 def test_what_a_job_asks_for(text, shape):
-    assert parse_shape(options(text)) == shape
+    assert parse_resources(options(text)) == shape
 
 
 @quickly
@@ -198,8 +198,8 @@ def test_any_value_can_be_written_in_a_directive(value, spelling):
 @given(st.integers(1, 10**7), st.integers(1, 2**30))
 def test_times_and_sizes_are_read_as_they_are_printed(minutes, megabytes):
     assert (
-        option_values.minutes(times.clock(60 * minutes))
-        == option_values.minutes(times.clock(60 * minutes - 59, True))
+        option_values.minutes(times.format_duration(60 * minutes))
+        == option_values.minutes(times.format_duration(60 * minutes - 59, True))
         == minutes
     )
     assert option_values.megabytes(columns.size(megabytes)) == megabytes
@@ -231,7 +231,7 @@ PIECES = [
 def test_any_text_is_read_or_refused_with_a_message(text):
     named = ("time", "mem", "gres", "gpus", "ntasks", "nodes", "dependency", "begin")
     parsers = [
-        *(lambda name=name: (parse_shape({name: text}), parse_conditions({name: text})) for name in named),
+        *(lambda name=name: (parse_resources({name: text}), parse_conditions({name: text})) for name in named),
         *(
             lambda parse=parse: option_values.read({"x": text}, "x", parse, None)
             for parse in (parse_array, option_values.minutes, option_values.hosts, option_values.warning)

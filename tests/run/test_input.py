@@ -8,7 +8,7 @@ import pytest
 
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.run.options import parse
-from jobmesh.run.tasks import Plan
+from jobmesh.run.tasks import TaskMaker
 from tests.support.processes import jobmesh, lines, peak_memory, start_jobmesh, wait_until
 
 ODD_NAMES = ["a b", "it's", 'say "x"', "two\nlines", "*", "$(touch x)", "`touch x`", "-n", "{}", "${TARGET}", ""]
@@ -18,7 +18,7 @@ def planned(*arguments, **files):
     """The commands, and what is said about the input."""
     for name, data in files.items():
         Path(name).write_bytes(data)
-    plan = Plan(parse(arguments))
+    plan = TaskMaker(parse(arguments))
     return [task.line.decode() for task in plan.tasks(plan.values(lambda: 2))], plan.skipped()
 
 

@@ -14,12 +14,12 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.run.input.pipe_blocks import Blocks
+from jobmesh.run.input.pipe_blocks import PipeBlocks
 from jobmesh.run.nodes import choose_nodes
 from jobmesh.run.options import SECTIONS, parse
-from jobmesh.run.output.joblog import JobLog, Record
+from jobmesh.run.output.joblog import JobLog, JobLogRow
 from jobmesh.run.resume import read_log
-from jobmesh.run.tasks import Plan
+from jobmesh.run.tasks import TaskMaker
 from tests.support.processes import jobmesh
 
 EXAMPLES = int(os.environ.get("JOBMESH_TEST_EXAMPLES", "60"))
@@ -41,7 +41,7 @@ OPTIONS = st.sampled_from([f"-{name}" if len(name) == 1 else f"--{name}" for nam
 
 def rows(*options, data):
     Path("list").write_bytes(data)
-    return list(Plan(parse([*options, "e", "::::", "list"])).rows)
+    return list(TaskMaker(parse([*options, "e", "::::", "list"])).rows)
 
 
 @quick
@@ -62,7 +62,7 @@ def test_a_list_is_read_as_it_was_written(values, end):
 def test_a_log_is_read_as_it_was_written(tasks):
     log = JobLog("log", resuming=False)
     for seq, (command, failed) in enumerate(tasks, 1):
-        log.add(Record(seq, b":", 1.0, 2.0, 0, 0, failed, 0, command))
+        log.add(JobLogRow(seq, b":", 1.0, 2.0, 0, 0, failed, 0, command))
     log.flush()
     again = [task.line for task in read_log("log", must_exist=True).failed_tasks()]
     assert again == [command for command, failed in tasks if failed]
@@ -71,7 +71,7 @@ def test_a_log_is_read_as_it_was_written(tasks):
 @quick
 @given(SCRAPS, st.integers(1, 9), st.sampled_from(["-N", "-L", "--block"]), st.sampled_from(["--recend", "--recstart"]))
 def test_blocks_add_up_to_their_stream(data, number, size, edge):
-    assert b"".join(Blocks(io.BytesIO(data).read, parse([size, str(number), edge, "a"]))) == data
+    assert b"".join(PipeBlocks(io.BytesIO(data).read, parse([size, str(number), edge, "a"]))) == data
 
 
 @quick
@@ -94,7 +94,7 @@ def test_any_file_is_read_or_refused(data, options):
 def test_any_command_line_is_planned_or_refused(options, command, values):
     words = [word for name, value in options for word in (name, value) if word != "-"]
     with suppress(JobmeshError):
-        plan = Plan(parse([*words, *command, ":::", "a", *values]))
+        plan = TaskMaker(parse([*words, *command, ":::", "a", *values]))
         assert all(task.seq > 0 for task in islice(plan.tasks(plan.values(lambda: 2)), 10))
 
 

@@ -15,9 +15,9 @@ from jobmesh.protocols.messages.agent_messages import Output
 from jobmesh.protocols.messages.tasks import EXITED, STDOUT, Result
 from jobmesh.run.nodes import choose_nodes
 from jobmesh.run.options import parse
-from jobmesh.run.output.printer import Outlet
-from jobmesh.run.output.reporter import Reporter
-from jobmesh.run.tasks import Plan
+from jobmesh.run.output.printer import OutputWriter
+from jobmesh.run.output.reporter import TaskReporter
+from jobmesh.run.tasks import TaskMaker
 from tests.support.processes import jobmesh, kill, lines, needs, start_jobmesh, wait_until
 
 AWAIT_GO = "until test -e go; do sleep 0.01; done"
@@ -82,7 +82,7 @@ def test_on_one_slot_no_output_overtakes_the_end_of_an_earlier_one(capfd, groupi
     options = parse([grouping, *slots.split(), "echo", ":::", "a", "b"])
     choose_nodes(options)
     feeder = SimpleNamespace(stager=None, tasks={1: None, 2: None}, sent={})
-    reporter = Reporter(options, Plan(options), feeder, Outlet())
+    reporter = TaskReporter(options, TaskMaker(options), feeder, OutputWriter())
     if feeder.order is not None:
         feeder.order += feeder.tasks
     for task in (2, 1):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from jobmesh.batch.step_environment import user_name
-from jobmesh.batch.stored_details import Details
+from jobmesh.batch.stored_details import SlurmDetails
 from jobmesh.batch.usage import SLURM_VERSION
 from jobmesh.controller.client import embed
 from jobmesh.controller.client.client import Client
@@ -68,7 +68,7 @@ def add_job_filters(parser: Parser, name_flags: Sequence[str], partition_flag: s
     parser.add_argument("--me", dest="user", action="store_const", const=user_name(), help="only your own jobs")
 
 
-def passes_filters(options: argparse.Namespace, job: dict[str, Any], details: Details) -> bool:
+def passes_filters(options: argparse.Namespace, job: dict[str, Any], details: SlurmDetails) -> bool:
     own_number = str(os.getuid()) if details.user == user_name() else details.user
     known = {
         "name": [job["name"]],

@@ -5,30 +5,32 @@ from collections.abc import Iterable, Iterator
 
 from jobmesh.batch import records
 from jobmesh.batch.option_values import hosts, read
-from jobmesh.batch.records import Row
+from jobmesh.batch.records import SlurmRow
 from jobmesh.batch.shims import columns
-from jobmesh.batch.shims.sacct_fields import FIELDS, OF_STEP, OF_STEP_ALONE, UNITS, Field, Size, parse_fields
-from jobmesh.batch.times import parse_moment
+from jobmesh.batch.shims.sacct_fields import FIELDS, STEP_ONLY, STEP_VALUES, UNITS, MemorySize, SacctField, parse_fields
+from jobmesh.batch.times import parse_time
 
 DEFAULT = "JobID,JobName,Partition,Account,AllocCPUS,State,ExitCode"
 BRIEF = "JobID,State,ExitCode"
 LONG = "JobID,JobIDRaw,JobName,Partition,MaxRSS,NTasks,AllocCPUS,Elapsed,TotalCPU,State,ExitCode,ReqMem,NodeList"
 
 
-def _cells(rows: Iterable[Row], fields: list[Field], unit: str | None, steps: bool, jobs: bool) -> Iterator[list[str]]:
+def _cells(
+    rows: Iterable[SlurmRow], fields: list[SacctField], unit: str | None, steps: bool, jobs: bool
+) -> Iterator[list[str]]:
     """A task that has started also has a row as a step, where programs look for its usage."""
 
     def spell(value: object) -> str:
-        return value.spell(unit) if isinstance(value, Size) else columns.plain(value)
+        return value.spell(unit) if isinstance(value, MemorySize) else columns.plain(value)
 
     for row in rows:
         if jobs:
-            yield ["" if steps and field.name in OF_STEP_ALONE else spell(field.value(row)) for field in fields]
+            yield ["" if steps and field.name in STEP_ONLY else spell(field.value(row)) for field in fields]
         if steps and row.node:
-            yield [spell(OF_STEP.get(field.name, field.value)(row)) for field in fields]
+            yield [spell(STEP_VALUES.get(field.name, field.value)(row)) for field in fields]
 
 
-def _aligned(cells: Iterable[str], fields: list[Field]) -> str:
+def _aligned(cells: Iterable[str], fields: list[SacctField]) -> str:
     line = ""
     for cell, field in zip(cells, fields, strict=True):
         width = abs(field.width)
@@ -71,8 +73,8 @@ def main(arguments: list[str]) -> int:
     fields = parse_fields(",".join(options.format or [options.preset or os.environ.get("SACCT_FORMAT") or DEFAULT]))
     selection, states = records.parse_selection(options.jobs), records.parse_states(options.state)
     given = columns.given(options)
-    since = read(given, "starttime", parse_moment, 0.0 if selection else parse_moment("today"))
-    until = read(given, "endtime", parse_moment, float("inf"))
+    since = read(given, "starttime", parse_time, 0.0 if selection else parse_time("today"))
+    until = read(given, "endtime", parse_time, float("inf"))
     nodes = set(read(given, "nodelist", hosts, list[str]()))
     only_steps = selection and all(id.endswith(".batch") for ids in options.jobs for id in ids.split(","))
     parsable = options.parsable or options.parsable2

@@ -5,16 +5,16 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jobmesh.batch.records import Row
+from jobmesh.batch.records import SlurmRow
 from jobmesh.batch.step_environment import CLUSTER
-from jobmesh.batch.times import clock, moment
+from jobmesh.batch.times import format_duration, format_time
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import tasks
 
 UNITS = "KMGTP"
 
 
-class Size(NamedTuple):
+class MemorySize(NamedTuple):
     bytes: int
     unit: str  # in which Slurm keeps it
 
@@ -30,81 +30,81 @@ class Size(NamedTuple):
         return f"{amount:.{0 if amount.is_integer() else 2}f}{unit}"
 
 
-class Field(NamedTuple):
+class SacctField(NamedTuple):
     name: str
     width: int  # negative for text on the left
-    value: Callable[[Row], object] = lambda row: ""
+    value: Callable[[SlurmRow], object] = lambda row: ""
 
 
-def _cpu_time(row: Row) -> str:
+def _cpu_time(row: SlurmRow) -> str:
     seconds = row.result.cpu_seconds or 0.0
-    return clock(seconds, padded=True) if seconds >= 3600 else f"{int(seconds // 60):02}:{seconds % 60:06.3f}"
+    return format_duration(seconds, padded=True) if seconds >= 3600 else f"{int(seconds // 60):02}:{seconds % 60:06.3f}"
 
 
-def _trackable(row: Row) -> str:
+def _trackable(row: SlurmRow) -> str:
     details = row.details
-    memory = Size(details.megabytes << 20, "M").spell(None)
+    memory = MemorySize(details.megabytes << 20, "M").spell(None)
     amounts = {"billing": details.cpus, "cpu": details.cpus, "gres/gpu": details.gpus, "mem": memory, "node": 1}
     return ",".join(f"{name}={amount}" for name, amount in amounts.items() if amount)
 
 
-def _peak_memory(row: Row) -> Size:
-    return Size((row.result.peak_memory or 0) >> 10 << 10, "")
+def _peak_memory(row: SlurmRow) -> MemorySize:
+    return MemorySize((row.result.peak_memory or 0) >> 10 << 10, "")
 
 
-def _was_stopped(row: Row) -> bool:
+def _was_stopped(row: SlurmRow) -> bool:
     return row.result.outcome in (tasks.CANCELLED, tasks.TIMED_OUT)
 
 
-def _state(row: Row) -> str:
+def _state(row: SlurmRow) -> str:
     return f"CANCELLED by {os.getuid()}" if (row.state, row.reason) == ("CANCELLED", "None") else row.state
 
 
-def _submitted(row: Row) -> str:
-    return moment(row.job["submitted"], "Unknown")
+def _submitted(row: SlurmRow) -> str:
+    return format_time(row.job["submitted"], "Unknown")
 
 
 _KNOWN = [
-    Field("Account", 10, lambda row: row.details.account),
-    Field("AllocCPUS", 10, lambda row: row.details.cpus),
-    Field("AllocNodes", 10, lambda row: 1),
-    Field("AllocTRES", 10, _trackable),
-    Field("Cluster", 10, lambda row: CLUSTER),
-    Field("Comment", 14, lambda row: row.details.comment),
-    Field("CPUTime", 10, lambda row: clock(int(row.seconds) * row.details.cpus, padded=True)),
-    Field("CPUTimeRAW", 10, lambda row: int(row.seconds) * row.details.cpus),
-    Field("DerivedExitCode", 15, lambda row: row.exit_code if row.step == "0" else "0:0"),
-    Field("Elapsed", 10, lambda row: clock(row.seconds, padded=True)),
-    Field("ElapsedRaw", 10, lambda row: int(row.seconds)),
-    Field("Eligible", 19, _submitted),
-    Field("End", 19, lambda row: moment(row.ended, "Unknown")),
-    Field("ExitCode", 8, lambda row: "0:0" if _was_stopped(row) else row.exit_code),
-    Field("JobID", -12, lambda row: row.id),
-    Field("JobIDRaw", -12, lambda row: row.own_id),
-    Field("JobName", 10, lambda row: row.job["name"]),
-    Field("MaxRSS", 10, _peak_memory),
-    Field("MaxRSSNode", 10, lambda row: row.node),
-    Field("NCPUS", 10, lambda row: row.details.cpus),
-    Field("NNodes", 8, lambda row: 1),
-    Field("NodeList", 15, lambda row: row.node or "None assigned"),
-    Field("NTasks", 8, lambda row: 1 if row.step == "batch" else row.details.tasks),
-    Field("Partition", 10, lambda row: row.details.partition),
-    Field("Priority", 10, lambda row: row.details.priority),
-    Field("QOS", 10, lambda row: row.details.qos),
-    Field("Reason", 22, lambda row: "None" if row.node else row.reason),
-    Field("ReqCPUS", 8, lambda row: row.details.cpus),
-    Field("ReqMem", 10, lambda row: Size(row.details.megabytes << 20, "M")),
-    Field("ReqNodes", 8, lambda row: 1),
-    Field("ReqTRES", 10, _trackable),
-    Field("Start", 19, lambda row: moment(row.started, "None" if row.ended else "Unknown")),
-    Field("State", 10, _state),
-    Field("Submit", 19, _submitted),
-    Field("Timelimit", 10, lambda row: row.time_limit),
-    Field("TimelimitRaw", 10, lambda row: row.details.minutes or "UNLIMITED"),
-    Field("TotalCPU", 10, _cpu_time),
-    Field("User", 9, lambda row: row.details.user),
-    Field("WCKey", 10, lambda row: row.details.wckey),
-    Field("WorkDir", 20, lambda row: row.details.workdir),
+    SacctField("Account", 10, lambda row: row.details.account),
+    SacctField("AllocCPUS", 10, lambda row: row.details.cpus),
+    SacctField("AllocNodes", 10, lambda row: 1),
+    SacctField("AllocTRES", 10, _trackable),
+    SacctField("Cluster", 10, lambda row: CLUSTER),
+    SacctField("Comment", 14, lambda row: row.details.comment),
+    SacctField("CPUTime", 10, lambda row: format_duration(int(row.seconds) * row.details.cpus, padded=True)),
+    SacctField("CPUTimeRAW", 10, lambda row: int(row.seconds) * row.details.cpus),
+    SacctField("DerivedExitCode", 15, lambda row: row.exit_code if row.step == "0" else "0:0"),
+    SacctField("Elapsed", 10, lambda row: format_duration(row.seconds, padded=True)),
+    SacctField("ElapsedRaw", 10, lambda row: int(row.seconds)),
+    SacctField("Eligible", 19, _submitted),
+    SacctField("End", 19, lambda row: format_time(row.ended, "Unknown")),
+    SacctField("ExitCode", 8, lambda row: "0:0" if _was_stopped(row) else row.exit_code),
+    SacctField("JobID", -12, lambda row: row.id),
+    SacctField("JobIDRaw", -12, lambda row: row.own_id),
+    SacctField("JobName", 10, lambda row: row.job["name"]),
+    SacctField("MaxRSS", 10, _peak_memory),
+    SacctField("MaxRSSNode", 10, lambda row: row.node),
+    SacctField("NCPUS", 10, lambda row: row.details.cpus),
+    SacctField("NNodes", 8, lambda row: 1),
+    SacctField("NodeList", 15, lambda row: row.node or "None assigned"),
+    SacctField("NTasks", 8, lambda row: 1 if row.step == "batch" else row.details.tasks),
+    SacctField("Partition", 10, lambda row: row.details.partition),
+    SacctField("Priority", 10, lambda row: row.details.priority),
+    SacctField("QOS", 10, lambda row: row.details.qos),
+    SacctField("Reason", 22, lambda row: "None" if row.node else row.reason),
+    SacctField("ReqCPUS", 8, lambda row: row.details.cpus),
+    SacctField("ReqMem", 10, lambda row: MemorySize(row.details.megabytes << 20, "M")),
+    SacctField("ReqNodes", 8, lambda row: 1),
+    SacctField("ReqTRES", 10, _trackable),
+    SacctField("Start", 19, lambda row: format_time(row.started, "None" if row.ended else "Unknown")),
+    SacctField("State", 10, _state),
+    SacctField("Submit", 19, _submitted),
+    SacctField("Timelimit", 10, lambda row: row.time_limit),
+    SacctField("TimelimitRaw", 10, lambda row: row.details.minutes or "UNLIMITED"),
+    SacctField("TotalCPU", 10, _cpu_time),
+    SacctField("User", 9, lambda row: row.details.user),
+    SacctField("WCKey", 10, lambda row: row.details.wckey),
+    SacctField("WorkDir", 20, lambda row: row.details.workdir),
 ]
 # Programs ask for these too. They are empty, as at a site that does not gather them.
 _UNKNOWN = """
@@ -115,15 +115,15 @@ _UNKNOWN = """
 """
 # A name may be cut short, and then stands for the first here that it fits.
 FIELDS = sorted(
-    [*_KNOWN, *(Field(name, int(width)) for name, width in re.findall(r"(\w+)%(\d+)", _UNKNOWN))],
+    [*_KNOWN, *(SacctField(name, int(width)) for name, width in re.findall(r"(\w+)%(\d+)", _UNKNOWN))],
     key=lambda field: field.name.lower(),
 )
-OF_STEP_ALONE = {"MaxRSS", "MaxRSSNode", "NTasks"}
-_OF_JOB_ALONE = (
+STEP_ONLY = {"MaxRSS", "MaxRSSNode", "NTasks"}
+_JOB_ONLY = (
     "Comment DerivedExitCode Partition Priority QOS Reason ReqMem ReqTRES Timelimit TimelimitRaw User WCKey WorkDir"
 )
-OF_STEP: dict[str, Callable[[Row], object]] = {
-    **dict.fromkeys(_OF_JOB_ALONE.split(), lambda row: ""),
+STEP_VALUES: dict[str, Callable[[SlurmRow], object]] = {
+    **dict.fromkeys(_JOB_ONLY.split(), lambda row: ""),
     "ExitCode": lambda row: row.exit_code,
     "JobID": lambda row: f"{row.id}.{row.step}",
     "JobIDRaw": lambda row: f"{row.own_id}.{row.step}",
@@ -134,7 +134,7 @@ OF_STEP: dict[str, Callable[[Row], object]] = {
 }
 
 
-def parse_fields(text: str) -> list[Field]:
+def parse_fields(text: str) -> list[SacctField]:
     """From `JobID,State%20`."""
     fields = []
     for entry in filter(None, map(str.strip, text.split(","))):

@@ -1,7 +1,7 @@
 """The scancel shim."""
 
 from jobmesh.batch import option_values, records
-from jobmesh.batch.records import Row
+from jobmesh.batch.records import SlurmRow
 from jobmesh.batch.shims import columns
 from jobmesh.batch.step_environment import STEP_NAME
 from jobmesh.controller.client.client import Client
@@ -51,7 +51,7 @@ def main(arguments: list[str]) -> int:
     return 0
 
 
-def _drop_long_runs(client: Client, job: int, rows: list[Row], only: list[range] | None) -> list[int]:
+def _drop_long_runs(client: Client, job: int, rows: list[SlurmRow], only: list[range] | None) -> list[int]:
     """Cancels long runs of waiting tasks as ranges, and returns the other tasks."""
     rest: list[int] = []
     for numbers in (numbers for row in rows for numbers in row.indices):

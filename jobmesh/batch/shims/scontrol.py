@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator
 
 from jobmesh.batch import file_patterns, option_values, records
 from jobmesh.batch.arrays import INDEX_BOUND
-from jobmesh.batch.records import Row
+from jobmesh.batch.records import SlurmRow
 from jobmesh.batch.shims import columns, sinfo
 from jobmesh.batch.step_environment import CLUSTER
 from jobmesh.batch.stored_details import DEFAULT_PARTITION
-from jobmesh.batch.times import clock, moment
+from jobmesh.batch.times import format_duration, format_time
 from jobmesh.batch.usage import SLURM_VERSION
 from jobmesh.controller.client.client import Client
 from jobmesh.frontend.arguments import Parser, add_controller_option
@@ -34,11 +34,11 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("-o", "--oneliner", action="store_true", help="a job on each line")
     parser.add_argument("words", nargs="+", metavar="WORD")
     options = parser.parse_intermixed_args(arguments)
-    verb, *rest = options.words
-    if verb.lower() in ("hold", "uhold", "release") and rest:
-        return _hold(options, rest, held=verb.lower() != "release")
+    action, *rest = options.words
+    if action.lower() in ("hold", "uhold", "release") and rest:
+        return _hold(options, rest, held=action.lower() != "release")
     what, *names = " ".join(rest).replace("=", " ").split() or [""]
-    what = what.lower().removesuffix("s").removesuffix("id") if verb.lower() == "show" else ""
+    what = what.lower().removesuffix("s").removesuffix("id") if action.lower() == "show" else ""
     if what == "hostname":
         columns.put("\n".join(_hosts(names or [os.environ.get("SLURM_JOB_NODELIST", "")])))
     elif what == "config":
@@ -75,14 +75,16 @@ def _jobs(client: Client, names: list[str]) -> Iterator[list[str]]:
         raise JobmeshError("Invalid job id specified")
     for job, details in jobs:
         for row in records.rows(client, job, details, selection.get(job["id"]), ended=bool(selection)):
-            array = f" ArrayJobId={job['id']} ArrayTaskId={row.spelled_indices}" * details.is_array
+            array = f" ArrayJobId={job['id']} ArrayTaskId={row.spelled_indices}" if details.is_array else ""
+            start, end = format_time(row.started, "Unknown"), format_time(row.ended or row.due, "Unknown")
+            run_time = format_duration(row.seconds, padded=True)
             yield [
                 f"JobId={row.own_id}{array} JobName={job['name']}",
                 f"UserId={details.user} Priority={details.priority} Account={details.account or '(null)'}",
                 f"JobState={row.state} Reason={row.reason} Dependency={details.dependency or '(null)'}",
-                f"ExitCode={row.exit_code} RunTime={clock(row.seconds, padded=True)} TimeLimit={row.time_limit}",
-                f"SubmitTime={moment(job['submitted'], 'Unknown')}",
-                f"StartTime={moment(row.started, 'Unknown')} EndTime={moment(row.ended or row.due, 'Unknown')}",
+                f"ExitCode={row.exit_code} RunTime={run_time} TimeLimit={row.time_limit}",
+                f"SubmitTime={format_time(job['submitted'], 'Unknown')}",
+                f"StartTime={start} EndTime={end}",
                 f"Partition={details.partition} NodeList={row.node}",
                 f"NumNodes=1 NumCPUs={details.cpus} NumTasks={details.tasks}",
                 f"MinMemoryNode={columns.size(details.megabytes)}",
@@ -92,7 +94,7 @@ def _jobs(client: Client, names: list[str]) -> Iterator[list[str]]:
             ]
 
 
-def _files(row: Row) -> list[str]:
+def _files(row: SlurmRow) -> list[str]:
     details, job = row.details, row.job
     index = row.indices[0][0] if details.is_array and row.is_one else None
     fields = file_patterns.fields(row.own_id, job["id"], index, "batch", row.node or "%N", details.user, job["name"])

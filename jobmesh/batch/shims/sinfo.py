@@ -20,7 +20,7 @@ LONG = "%{width}N %.6D %.9P %.11T %4c %.6m %.8G %20E"
 _SHORT_STATES = {"mixed": "mix", "allocated": "alloc", "drained": "drain", "draining": "drng"}
 
 
-class Line(NamedTuple):
+class SinfoLine(NamedTuple):
     partition: str
     nodes: list[Node]
 
@@ -35,7 +35,7 @@ def _short_state(node: Node) -> str:
     return _SHORT_STATES.get(node_state(node), node_state(node))
 
 
-def _tally(line: Line, busy: Callable[[Node], int], all_of: Callable[[Node], int]) -> str:
+def _usage_counts(line: SinfoLine, busy: Callable[[Node], int], all_of: Callable[[Node], int]) -> str:
     """Allocated, idle, other and total."""
     usable = [node for node in line.nodes if node_state(node) in ("idle", "mixed", "allocated")]
     used, total = sum(map(busy, usable)), sum(map(all_of, line.nodes))
@@ -43,8 +43,8 @@ def _tally(line: Line, busy: Callable[[Node], int], all_of: Callable[[Node], int
     return f"{used}/{offered - used}/{total - offered}/{total}"
 
 
-def _node_tally(line: Line) -> str:
-    return _tally(line, lambda node: bool(node["busy"]), lambda node: 1)
+def _node_counts(line: SinfoLine) -> str:
+    return _usage_counts(line, lambda node: bool(node["busy"]), lambda node: 1)
 
 
 def gres(node: Node) -> str:
@@ -53,7 +53,7 @@ def gres(node: Node) -> str:
 
 
 # Nodes share a line if they agree in all of these that are shown.
-_TRAITS = [
+_GROUPING_FIELDS = [
     Field("P", "partition", "PARTITION", lambda line: line.partition + "*" * (line.partition == DEFAULT_PARTITION)),
     Field("R", "partitionname", "PARTITION", lambda line: line.partition),
     Field("a", "available", "AVAIL", lambda line: "up"),
@@ -68,12 +68,14 @@ _TRAITS = [
     Field("E", "reason", "REASON", lambda line: line.nodes[0]["reason"] or "none"),
 ]
 FIELDS = [
-    *_TRAITS,
+    *_GROUPING_FIELDS,
     Field("D", "nodes", "NODES", lambda line: len(line.nodes)),
     Field("N", "nodelist", "NODELIST", lambda line: ",".join(node["name"] for node in line.nodes)),
-    Field("C", "cpusstate", "CPUS(A/I/O/T)", lambda line: _tally(line, lambda n: n["busy"], lambda n: n["slots"])),
-    Field("F", "nodeaiot", "NODES(A/I/O/T)", _node_tally),
-    Field("A", "nodeai", "NODES(A/I)", lambda line: _node_tally(line).rsplit("/", 2)[0]),
+    Field(
+        "C", "cpusstate", "CPUS(A/I/O/T)", lambda line: _usage_counts(line, lambda n: n["busy"], lambda n: n["slots"])
+    ),
+    Field("F", "nodeaiot", "NODES(A/I/O/T)", _node_counts),
+    Field("A", "nodeai", "NODES(A/I)", lambda line: _node_counts(line).rsplit("/", 2)[0]),
 ]
 
 
@@ -106,8 +108,8 @@ def main(arguments: list[str]) -> int:
     layout = columns.parse_layout(options, os.environ.get("SINFO_FORMAT") or preset, FIELDS)
     named = set(option_values.read(columns.given(options), "nodes", option_values.hosts, list[str]()))
     nodes = [node for node in nodes if not named or node["name"] in named]
-    traits = [column.field.value for column in layout[1] if column.field in _TRAITS]
-    lines: dict[object, Line] = {}
+    shared_values = [column.field.value for column in layout[1] if column.field in _GROUPING_FIELDS]
+    lines: dict[object, SinfoLine] = {}
     for partition, members in partitions(nodes).items():
         for node in members:
             asked = (
@@ -115,8 +117,8 @@ def main(arguments: list[str]) -> int:
                 ((options.states or "").lower(), {node_state(node), _short_state(node), "all"}),
             )
             if all(not text or names & set(text.split(",")) for text, names in asked):
-                key = (options.Node and node["name"], *(trait(Line(partition, [node])) for trait in traits))
-                if node not in (line := lines.setdefault(key, Line(partition, []))).nodes:
+                key = (options.Node and node["name"], *(value(SinfoLine(partition, [node])) for value in shared_values))
+                if node not in (line := lines.setdefault(key, SinfoLine(partition, []))).nodes:
                     line.nodes.append(node)
     if options.long and not options.noheader:
         columns.put(time.strftime("%a %b %d %H:%M:%S %Y"))

@@ -8,11 +8,11 @@ from math import inf
 from typing import Any
 
 from jobmesh.batch import option_values, records
-from jobmesh.batch.records import STATES, UNFINISHED, Row
+from jobmesh.batch.records import STATES, UNFINISHED, SlurmRow
 from jobmesh.batch.shims import columns
 from jobmesh.batch.shims.columns import Field
 from jobmesh.batch.step_environment import CLUSTER
-from jobmesh.batch.times import clock, moment
+from jobmesh.batch.times import format_duration, format_time
 
 RECENT_SECONDS = 300  # for which a job that has ended is still listed, when its state is asked for
 DEFAULT = "%.18i %.9P %.8j %.8u %.2t %.10M %.6D %R"
@@ -21,8 +21,8 @@ START = "%.18i %.9P %.8j %.8u %.2t %.19S %.6D %20Y %R"
 NULL = "(null)"
 
 
-def _limit(row: Row, spent: float = 0.0) -> str:
-    return clock(60 * row.details.minutes - spent) if row.details.minutes else "UNLIMITED"
+def _limit(row: SlurmRow, spent: float = 0.0) -> str:
+    return format_duration(60 * row.details.minutes - spent) if row.details.minutes else "UNLIMITED"
 
 
 FIELDS = [
@@ -48,10 +48,10 @@ FIELDS = [
     Field("b", "tres-per-node", "TRES_PER_NODE", lambda r: f"gres:gpu:{r.details.gpus}" if r.details.gpus else "N/A"),
     Field("l", "timelimit", "TIME_LIMIT", _limit),
     Field("L", "timeleft", "TIME_LEFT", lambda row: _limit(row, row.seconds)),
-    Field("M", "timeused", "TIME", lambda row: clock(row.seconds)),
-    Field("V", "submittime", "SUBMIT_TIME", lambda row: moment(row.job["submitted"], "N/A")),
-    Field("S", "starttime", "START_TIME", lambda row: moment(row.started, "N/A")),
-    Field("e", "endtime", "END_TIME", lambda row: moment(row.ended or row.due, "NONE" if row.started else "N/A")),
+    Field("M", "timeused", "TIME", lambda row: format_duration(row.seconds)),
+    Field("V", "submittime", "SUBMIT_TIME", lambda row: format_time(row.job["submitted"], "N/A")),
+    Field("S", "starttime", "START_TIME", lambda row: format_time(row.started, "N/A")),
+    Field("e", "endtime", "END_TIME", lambda row: format_time(row.ended or row.due, "NONE" if row.started else "N/A")),
     Field("P", "partition", "PARTITION", lambda row: row.details.partition),
     Field("u", "username", "USER", lambda row: row.details.user),
     Field("Z", "workdir", "WORK_DIR", lambda row: row.details.workdir),
@@ -69,7 +69,7 @@ FIELDS = [
 ]
 
 
-_SORT_KEYS: dict[str, Callable[[Row], Any]] = {
+_SORT_KEYS: dict[str, Callable[[SlurmRow], Any]] = {
     "i": lambda row: (row.job["id"], row.indices[0].start),
     "M": lambda row: row.seconds,
     "m": lambda row: row.details.megabytes,
@@ -79,7 +79,7 @@ _SORT_KEYS: dict[str, Callable[[Row], Any]] = {
 }
 
 
-def _sort_key(letter: str) -> Callable[[Row], Any]:
+def _sort_key(letter: str) -> Callable[[SlurmRow], Any]:
     return _SORT_KEYS.get(letter) or columns.parse_format(f"%{letter}", FIELDS)[1][0].field.value
 
 
@@ -110,7 +110,7 @@ def main(arguments: list[str]) -> int:
         if len(selection) == 1 and not jobs:
             print("slurm_load_jobs error: Invalid job id specified", file=sys.stderr)  # Programs look for these words.
             return 1
-        rows: Iterable[Row] = (
+        rows: Iterable[SlurmRow] = (
             row
             for job, details in jobs
             if columns.passes_filters(options, job, details)

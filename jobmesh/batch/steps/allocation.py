@@ -16,7 +16,7 @@ _RETRY_SECONDS = 0.01
 _TURN, _CPUS, _GPUS, _STEPS = (kind << 24 for kind in range(4))
 
 
-class Allocation:
+class JobAllocation:
     def __init__(self) -> None:
         path = "{}.steps.{JOBMESH_TASK_ID}.{JOBMESH_ATTEMPT}".format(os.environ[INSIDE_JOB], **os.environ)
         self._file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)

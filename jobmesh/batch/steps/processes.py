@@ -18,7 +18,7 @@ _PASSED_ON = {
 }
 
 
-class Copies:
+class StepProcesses:
     def __init__(self, count: int, label: bool, unbuffered: bool) -> None:
         self._count, self._label = count, label
         self._by_line = label or (count > 1 and not unbuffered)
@@ -41,7 +41,7 @@ class Copies:
         for number in (1, 2) if self._by_line else ():
             prefix = b"%*d: " % (len(str(self._count - 1)), rank) if self._label else b""
             source, end = os.pipe()
-            self._relays.append(_in_background(self._relay, source, descriptors[number], prefix))
+            self._relays.append(_start_thread(self._relay, source, descriptors[number], prefix))
             descriptors[number] = end
             pipe_ends.append(end)
         try:
@@ -63,7 +63,7 @@ class Copies:
     def wait(self, seconds: float, all_or_none: bool) -> int:
         """Returns the highest status. With `all_or_none`, one failure kills the rest. 0 seconds is no limit."""
         if self._inputs:
-            _in_background(self._broadcast)
+            _start_thread(self._broadcast)
         deadline = time.monotonic() + (seconds or float("inf"))
         while self._running:
             if all_or_none and any(self._statuses):
@@ -157,7 +157,7 @@ def report_failure_to_start(command: list[str], error: OSError) -> int:
     return 127 if isinstance(error, FileNotFoundError) else 126
 
 
-def _in_background(work: Callable[..., None], *arguments: object) -> threading.Thread:
+def _start_thread(work: Callable[..., None], *arguments: object) -> threading.Thread:
     thread = threading.Thread(target=work, args=arguments, daemon=True)
     thread.start()
     return thread

@@ -11,8 +11,8 @@ from contextlib import nullcontext
 from typing import NoReturn
 
 from jobmesh.batch import file_patterns, option_values, ulimits
-from jobmesh.batch.options import Options
-from jobmesh.batch.resources import Shape, parse_shape
+from jobmesh.batch.options import SlurmOptions
+from jobmesh.batch.resources import Resources, parse_resources
 from jobmesh.batch.step_environment import (
     INSIDE_JOB,
     INSIDE_STEP,
@@ -23,8 +23,8 @@ from jobmesh.batch.step_environment import (
     step_variables,
 )
 from jobmesh.batch.steps import terminal
-from jobmesh.batch.steps.allocation import Allocation
-from jobmesh.batch.steps.processes import Copies, report_failure_to_start
+from jobmesh.batch.steps.allocation import JobAllocation
+from jobmesh.batch.steps.processes import StepProcesses, report_failure_to_start
 from jobmesh.batch.usage import parse_command
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.system.gpus import RESTRICTING_VARIABLES, gpu_variable
@@ -43,16 +43,16 @@ def run_step(arguments: list[str]) -> int:
     env = dict(os.environ)
     node, all_cpus = env["JOBMESH_NODE"], int(env["SLURM_CPUS_ON_NODE"])
     all_gpus = env.get(gpu_variable(env), "").split(",") if "SLURM_GPUS_ON_NODE" in env else []
-    shape = _fit(options, all_cpus, len(all_gpus))
+    resources = _fit(options, all_cpus, len(all_gpus))
     if not set(option_values.read(options, "nodelist", option_values.hosts, list[str]())) <= {node, *_host_names()}:
         raise JobmeshError(f"--nodelist={options['nodelist']}: the job has only the node {node}")
     limit = 60 * option_values.read(options, "time", option_values.minutes, 0)
-    allocation = Allocation()
+    allocation = JobAllocation()
     step = allocation.enter()
-    gpus = all_gpus[: shape.gpus]
+    gpus = all_gpus[: resources.gpus]
     # A step that a step starts shares its CPUs: to wait for them would be to wait for ever.
     if "overlap" not in options and INSIDE_STEP not in env:
-        gpus = allocation.claim(shape.cpus, all_cpus, shape.gpus, all_gpus)
+        gpus = allocation.claim(resources.cpus, all_cpus, resources.gpus, all_gpus)
     with open("/proc/self/comm", "w") as name:
         name.write(STEP_NAME)
     fields = _file_fields(step, options.get("job-name") or env.get("SLURM_JOB_NAME", ""))
@@ -60,7 +60,7 @@ def run_step(arguments: list[str]) -> int:
         os.chdir(options["chdir"])
         env["PWD"] = os.getcwd()
     if "cpus-per-task" in options:
-        env["SLURM_CPUS_PER_TASK"] = str(shape.cpus_per_task)
+        env["SLURM_CPUS_PER_TASK"] = str(resources.cpus_per_task)
     per_task = option_values.read(options, "gpus-per-task", option_values.gpus, 0)
     ulimits.keep_only(option_values.read(options, "propagate", ulimits.parse_propagate, ulimits.NAMES))
     shared = exported(options, env) | {name: env[name] for name in RESTRICTING_VARIABLES if name in env}
@@ -69,40 +69,40 @@ def run_step(arguments: list[str]) -> int:
         shared |= terminal.size_variables()
     has_terminal = "pty" in options and TERMINAL_SIZE[0] in shared
     unbuffered = has_terminal or "unbuffered" in options
-    copies = Copies(shape.tasks, label="label" in options and not has_terminal, unbuffered=unbuffered)
-    for rank in range(shape.tasks):
-        own = shared | step_variables(step, shape.tasks, rank, node)
+    processes = StepProcesses(resources.tasks, label="label" in options and not has_terminal, unbuffered=unbuffered)
+    for rank in range(resources.tasks):
+        own = shared | step_variables(step, resources.tasks, rank, node)
         if all_gpus:
             visible = gpus[rank * per_task : (rank + 1) * per_task] or gpus or all_gpus
             own |= {gpu_variable(env): ",".join(visible), "SLURM_GPUS_ON_NODE": str(len(visible))}
         if not has_terminal:
-            copies.start(command, own, file_patterns.redirects(options, {**fields, "t": rank}))
+            processes.start(command, own, file_patterns.redirects(options, {**fields, "t": rank}))
         elif rank:
-            copies.start(command, own, [(number, os.devnull, False) for number in range(3)])
+            processes.start(command, own, [(number, os.devnull, False) for number in range(3)])
         else:
-            copies.start([env[INSIDE_JOB], _IN_TERMINAL, *command], own, [])
+            processes.start([env[INSIDE_JOB], _IN_TERMINAL, *command], own, [])
     with terminal.raw_keys() if has_keyboard else nullcontext():
-        return copies.wait(limit, all_or_none=options.get("kill-on-bad-exit", "0") != "0")
+        return processes.wait(limit, all_or_none=options.get("kill-on-bad-exit", "0") != "0")
 
 
 def _host_names() -> tuple[str, str]:
     return os.uname().nodename, os.uname().nodename.partition(".")[0]
 
 
-def _fit(options: Options, all_cpus: int, all_gpus: int) -> Shape:
+def _fit(options: SlurmOptions, all_cpus: int, all_gpus: int) -> Resources:
     """The job's own numbers hold where the step names none, as far as they fit."""
     tasks = int(os.environ.get("SLURM_NTASKS", 1))
     if "cpus-per-task" in options:
-        tasks = min(tasks, all_cpus // parse_shape(options).cpus_per_task) or 1
-    tasks = parse_shape(options, tasks).tasks
+        tasks = min(tasks, all_cpus // parse_resources(options).cpus_per_task) or 1
+    tasks = parse_resources(options, tasks).tasks
     inherited = min(int(os.environ.get("SLURM_CPUS_PER_TASK", 1)), all_cpus // tasks) or 1
     if os.environ.get("SLURM_OVERCOMMIT"):
         options = {**options, "overcommit": ""}
-    shape = parse_shape(options, tasks, inherited)
-    for wanted, there, unit in ((shape.cpus, all_cpus, "CPUs"), (shape.gpus, all_gpus, "GPUs")):
+    resources = parse_resources(options, tasks, inherited)
+    for wanted, there, unit in ((resources.cpus, all_cpus, "CPUs"), (resources.gpus, all_gpus, "GPUs")):
         if wanted > there:
             raise JobmeshError(f"the step asks for {wanted} {unit}, and its job has {there}")
-    return shape
+    return resources
 
 
 def _file_fields(step: int, name: str) -> file_patterns.Fields:
@@ -119,7 +119,7 @@ def _become_with_warning(seconds: int, number: int, for_itself: bool, command: l
         if not os.fork():
             for _ in range(seconds):  # Like the time limit, this count stands still while the job is suspended.
                 time.sleep(1)
-            for pid in [command_pid] if for_itself else Allocation().running_steps():
+            for pid in [command_pid] if for_itself else JobAllocation().running_steps():
                 os.kill(pid, number)
         os._exit(0)
     os.waitpid(child, 0)

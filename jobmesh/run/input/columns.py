@@ -6,37 +6,37 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.run.input.sources import Entry, Source
-from jobmesh.run.options import Options
+from jobmesh.run.input.sources import Entry, ValueSource
+from jobmesh.run.options import RunOptions
 
 if TYPE_CHECKING:
-    from jobmesh.run.input.table_layout import Layout, Sample
+    from jobmesh.run.input.table_layout import TableLayout, TableSample
 
 BETWEEN_COLUMNS = b"\0"  # which no value holds
 _USUAL_SEPARATORS = {b",": ",", b";": ";", b"\t": "\t", rb"\t": "\t"}
 
 
-def is_table(options: Options) -> bool:
+def is_table(options: RunOptions) -> bool:
     return options.csv or options.colsep is not None or options.header is not None
 
 
-def cut_into_columns(sources: list[Source], options: Options) -> list[str]:
+def cut_into_columns(sources: list[ValueSource], options: RunOptions) -> list[str]:
     """Puts `BETWEEN_COLUMNS` into the sources' entries. Returns what to tell the user of rows that are left out."""
     if not options.csv:
         for source in sources:
             rows = _split_rows(source.name, source.entries, options.colsep or re.compile(b"\t"))
             source.entries = _joined(rows, options)
         return []
-    from jobmesh.run.input.table_layout import Sample, Wanted
+    from jobmesh.run.input.table_layout import TableSample, WantedColumns
 
-    separator, wanted = _given_separator(options.colsep), Wanted.by(options.templates)
+    separator, wanted = _given_separator(options.colsep), WantedColumns.by(options.templates)
     samples = [
-        Sample(source.name, source.entries, separator, options.skip_first_line and source is sources[0])
+        TableSample(source.name, source.entries, separator, options.skip_first_line and source is sources[0])
         for source in sources
     ]
     if len(sources) > 1:  # A number may mean a column of any of them.
         plain_names = [sample.plain_names() for sample in samples if options.header is not None]
-        wanted = Wanted(wanted.names.difference(*plain_names), 0)
+        wanted = WantedColumns(wanted.names.difference(*plain_names), 0)
     remarks = []
     for source, sample in zip(sources, samples, strict=True):
         layout = sample.layout(wanted, options.header is not None)
@@ -47,7 +47,7 @@ def cut_into_columns(sources: list[Source], options: Options) -> list[str]:
     return remarks
 
 
-def _joined(rows: Iterator[list[bytes] | None], options: Options) -> Iterator[Entry]:
+def _joined(rows: Iterator[list[bytes] | None], options: RunOptions) -> Iterator[Entry]:
     # Spreadsheets save an empty row as its separators.
     has_blanks = options.delimiter is None
     for row in rows:
@@ -82,7 +82,7 @@ def _given_separator(colsep: re.Pattern[bytes] | None) -> str:
     return separator
 
 
-def _csv_rows(name: str, sample: "Sample", layout: "Layout") -> Iterator[list[bytes] | None]:
+def _csv_rows(name: str, sample: "TableSample", layout: "TableLayout") -> Iterator[list[bytes] | None]:
     import csv
 
     from jobmesh.run.input.table_layout import read_rows

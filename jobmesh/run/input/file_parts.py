@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.files.spool import CHUNK_BYTES
-from jobmesh.run.input.pipe_blocks import Blocks
+from jobmesh.run.input.pipe_blocks import PipeBlocks
 from jobmesh.run.input.sources import read_block
-from jobmesh.run.options import Options
+from jobmesh.run.options import RunOptions
 
 PARTS_PER_SLOT = 10  # without --block
 _SEARCH_BYTES = 2**16
@@ -44,7 +44,7 @@ class PartedFile:
             raise JobmeshError(self._fault or f"{self.path} has shrunk while its parts were being read")
 
 
-class Part(NamedTuple):
+class FilePart(NamedTuple):
     """The stdin of one task."""
 
     file: PartedFile
@@ -60,18 +60,18 @@ class Part(NamedTuple):
                 yield self.file.read(at, min(CHUNK_BYTES, end - at))
 
 
-def parts(files: list[PartedFile], options: Options, slots: Callable[[], int]) -> Iterator[Part]:
+def parts(files: list[PartedFile], options: RunOptions, slots: Callable[[], int]) -> Iterator[FilePart]:
     block = options.block or -PARTS_PER_SLOT
     if block < 0:
         block = 1 + sum(file.size for file in files) // (slots() * -block)
     for file in files:
         os.lseek(file.descriptor, 0, os.SEEK_SET)
-        blocks = Blocks(partial(read_block, file.descriptor, file.path), options)
+        blocks = PipeBlocks(partial(read_block, file.descriptor, file.path), options)
         skipped, header = blocks.take_header()
         start = header_end = skipped + len(header)
         while start < file.size:
             end = _next_cut(file, start + block, blocks.boundary, blocks.cut)
-            yield Part(file, ((skipped, header_end), (start, end)))
+            yield FilePart(file, ((skipped, header_end), (start, end)))
             start = end
 
 

@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterator
 
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.run import option_values
-from jobmesh.run.options import MAX_BLOCK_BYTES, Options
+from jobmesh.run.options import MAX_BLOCK_BYTES, RunOptions
 
 USUAL_BLOCK_BYTES = 2**20
 _READ_BYTES = 2**20
 _LONGEST_HEADER_BYTES = 2**25
 
 
-class Blocks:
-    def __init__(self, read: Callable[[int], bytes], options: Options) -> None:
+class PipeBlocks:
+    def __init__(self, read: Callable[[int], bytes], options: RunOptions) -> None:
         """`read` gives up to so many bytes, and none at the end."""
         self._read, self._block, self._header = read, options.block or USUAL_BLOCK_BYTES, options.header
         end = options.recend if options.recend is not None else b"" if options.recstart else b"\n"

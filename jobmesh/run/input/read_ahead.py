@@ -14,7 +14,7 @@ _BATCH = 1000
 MOST_READ_AHEAD = 10_000_000
 
 
-class Replay(Generic[_T]):
+class SpooledList(Generic[_T]):
     """A list of bytes, numbers and plain tuples that only grows."""
 
     def __init__(self) -> None:
@@ -52,7 +52,7 @@ class ReadAhead(Generic[_T]):
     """Reads on in a thread of its own, so that the total is known long before the last task is added."""
 
     def __init__(self, items: Iterator[_T]) -> None:
-        self._read: Replay[_T] = Replay()
+        self._read: SpooledList[_T] = SpooledList()
         self._taken = 0
         self._most_ahead: float = MOST_READ_AHEAD
         self._ended = False

@@ -6,14 +6,14 @@ from itertools import chain, zip_longest
 
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.run.input.columns import BETWEEN_COLUMNS, cut_into_columns, is_table
-from jobmesh.run.input.read_ahead import Replay
-from jobmesh.run.input.sources import Entry, Source, file_source, word_source
-from jobmesh.run.options import SEPARATORS, Options
+from jobmesh.run.input.read_ahead import SpooledList
+from jobmesh.run.input.sources import Entry, ValueSource, file_source, word_source
+from jobmesh.run.options import SEPARATORS, RunOptions
 
-Row = tuple[bytes, ...]
+Values = tuple[bytes, ...]
 
 
-def open_sources(options: Options) -> tuple[Sequence[bytes], list[Source]]:
+def open_sources(options: RunOptions) -> tuple[Sequence[bytes], list[ValueSource]]:
     """Returns the command's words too. With no source named, there is none."""
     words, delimiter, table = options.words, options.delimiter, is_table(options)
     starts = [at for at, word in enumerate(words) if word in SEPARATORS]
@@ -33,7 +33,7 @@ def open_sources(options: Options) -> tuple[Sequence[bytes], list[Source]]:
     return words[: starts[0]] if starts else words, sources
 
 
-def named_files(options: Options) -> tuple[Sequence[bytes], list[str]]:
+def named_files(options: RunOptions) -> tuple[Sequence[bytes], list[str]]:
     """The command's words, and the files of --pipepart."""
     words = options.words
     start = next((at for at, word in enumerate(words) if word in SEPARATORS), len(words))
@@ -42,10 +42,10 @@ def named_files(options: Options) -> tuple[Sequence[bytes], list[str]]:
     return words[:start], [*options.arg_files, *(os.fsdecode(word) for word in words[start:] if word not in SEPARATORS)]
 
 
-class Rows:
+class ValueRows:
     """Reads the header at once, and the rest as it is iterated over."""
 
-    def __init__(self, sources: list[Source], options: Options) -> None:
+    def __init__(self, sources: list[ValueSource], options: RunOptions) -> None:
         self.blank_lines = self.unpaired_lines = 0  # skipped so far
         self.names: list[bytes] = []
         self._sources, self._options = sources, options
@@ -61,8 +61,8 @@ class Rows:
             self.names = [name.strip() for name in _columns(firsts)] if any(firsts) else []
             self.width = len(self.names)
 
-    def __iter__(self) -> Iterator[Row]:
-        groups: list[list[Source]] = []
+    def __iter__(self) -> Iterator[Values]:
+        groups: list[list[ValueSource]] = []
         for source in self._sources:
             if groups and (source.paired or self._options.link):
                 groups[-1].append(source)
@@ -73,19 +73,19 @@ class Rows:
             rows = (row for row in rows if all(map(bytes.strip, row)))
         return map(_columns, rows) if is_table(self._options) else rows
 
-    def _values(self, source: Source) -> Iterator[bytes]:
+    def _values(self, source: ValueSource) -> Iterator[bytes]:
         for entry in source.entries:
             if entry is None:
                 self.blank_lines += 1
             else:
                 yield entry
 
-    def _group(self, sources: list[Source]) -> Iterator[Row]:
+    def _group(self, sources: list[ValueSource]) -> Iterator[Values]:
         if len(sources) == 1:
             return zip(self._values(sources[0]))
         return self._paired(sources)
 
-    def _paired(self, sources: list[Source]) -> Iterator[Row]:
+    def _paired(self, sources: list[ValueSource]) -> Iterator[Values]:
         """Line by line, for as long as the sources have their blank lines in the same places."""
         recycle = self._options.link
         streams = [_Recycler(source.entries, recycle) for source in sources]
@@ -103,7 +103,7 @@ class Rows:
                 for stream, rest in zip(streams, self._realigned(sources, rests), strict=True):
                     stream.entries = iter(rest)
 
-    def _realigned(self, sources: list[Source], rests: list[list[Entry]]) -> list[list[bytes]]:
+    def _realigned(self, sources: list[ValueSource], rests: list[list[Entry]]) -> list[list[bytes]]:
         """A blank line in one source alone is a stray one if that makes the counts agree, or else a missing value."""
         for rest in rests:
             self.blank_lines += rest.count(None)
@@ -135,7 +135,7 @@ class Rows:
         return "; ".join([*self._titles, text])
 
 
-def _columns(values: Sequence[bytes]) -> Row:
+def _columns(values: Sequence[bytes]) -> Values:
     return tuple(BETWEEN_COLUMNS.join(values).split(BETWEEN_COLUMNS))
 
 
@@ -144,7 +144,7 @@ class _Recycler:
 
     def __init__(self, entries: Iterator[Entry], recycle: bool) -> None:
         self.entries, self.ended = entries, False
-        self._seen: Replay[bytes] | None = Replay() if recycle else None
+        self._seen: SpooledList[bytes] | None = SpooledList() if recycle else None
         self._again: Iterator[bytes] = iter(())
 
     def take(self) -> Entry:
@@ -180,7 +180,7 @@ def _continued(entries: Iterator[Entry]) -> Iterator[Entry]:
         yield b"".join(begun)
 
 
-def _product(groups: list[Iterator[Row]], widths: list[int]) -> Iterator[Row]:
+def _product(groups: list[Iterator[Values]], widths: list[int]) -> Iterator[Values]:
     """The last varies fastest. An empty group counts as one row of empty values, unless all are empty."""
     if len(groups) == 1:
         yield from groups[0]
@@ -188,14 +188,14 @@ def _product(groups: list[Iterator[Row]], widths: list[int]) -> Iterator[Row]:
     firsts = [next(group, None) for group in groups]
     if any(firsts):
         whole = [chain([first or (b"",) * n], group) for first, group, n in zip(firsts, groups, widths, strict=True)]
-        rows: Iterator[Row] = whole[0]
+        rows: Iterator[Values] = whole[0]
         for group in whole[1:]:
             rows = _times(rows, group)
         yield from rows
 
 
-def _times(heads: Iterable[Row], tails: Iterable[Row]) -> Iterator[Row]:
-    seen: Replay[Row] = Replay()
+def _times(heads: Iterable[Values], tails: Iterable[Values]) -> Iterator[Values]:
+    seen: SpooledList[Values] = SpooledList()
     for head in heads:
         for tail in seen:
             yield head + tail

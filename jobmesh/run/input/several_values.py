@@ -3,15 +3,17 @@
 from collections.abc import Callable, Iterable, Iterator
 
 from jobmesh.frontend.quoting import quote
-from jobmesh.run.input.rows import Row
-from jobmesh.run.options import Options
+from jobmesh.run.input.rows import Values
+from jobmesh.run.options import RunOptions
 from jobmesh.run.replacement_strings import CommandTemplate
 
 # Half of what Linux takes in one argument, which leaves room for quoting that turns out longer.
 LINE_BYTES = 2**16
 
 
-def batches(rows: Iterable[Row], options: Options, command: CommandTemplate, slots: Callable[[], int]) -> Iterator[Row]:
+def gather_rows(
+    rows: Iterable[Values], options: RunOptions, command: CommandTemplate, slots: Callable[[], int]
+) -> Iterator[Values]:
     """`slots` gives the number of tasks that can run at once."""
     counts = [n for n in (options.max_replace_args, options.max_args, options.max_lines) if n is not None]
     fills = options.multiple or options.context
@@ -22,11 +24,11 @@ def batches(rows: Iterable[Row], options: Options, command: CommandTemplate, slo
 
 
 def _gathered(
-    rows: Iterable[Row], most: int | None, command: CommandTemplate, slots: Callable[[], int] | None
-) -> Iterator[Row]:
+    rows: Iterable[Values], most: int | None, command: CommandTemplate, slots: Callable[[], int] | None
+) -> Iterator[Values]:
     text, copies = command.growth()
     room = LINE_BYTES - sum(map(len, command.pieces(0)))
-    batch: list[Row] = []
+    batch: list[Values] = []
     used = 0
     for row in rows:
         size = sum([text + copies * len(quote(value)) for value in row]) or 1
@@ -44,5 +46,5 @@ def _gathered(
         yield from (_joined(batch[at : at + each]) for at in range(0, len(batch), each))
 
 
-def _joined(rows: list[Row]) -> Row:
+def _joined(rows: list[Values]) -> Values:
     return tuple([value for row in rows for value in row])

@@ -15,14 +15,14 @@ _READ_BYTES = 2**16
 Entry = bytes | None  # None stands for a blank line
 
 
-class Source:
+class ValueSource:
     def __init__(self, name: str, entries: Iterator[Entry], paired: bool, is_stream: bool = False) -> None:
         self.name, self.entries = name, entries
         self.paired = paired  # with the source before it
         self.is_stream = is_stream  # so that it may be endless, or end only because its writer was killed
 
 
-def file_source(path: str, delimiter: bytes | None, paired: bool = False, is_table: bool = False) -> Source:
+def file_source(path: str, delimiter: bytes | None, paired: bool = False, is_table: bool = False) -> ValueSource:
     name = "stdin" if path == "-" else path
     try:
         descriptor = 0 if path == "-" else os.open(path, os.O_RDONLY)
@@ -31,14 +31,14 @@ def file_source(path: str, delimiter: bytes | None, paired: bool = False, is_tab
     blocks: Iterator[bytes] = iter(partial(read_block, descriptor, name, _READ_BYTES), b"")
     if is_table and delimiter is None:
         blocks = _with_line_feeds(blocks)
-    return Source(name, _entries(blocks, name, delimiter), paired, is_stream(descriptor))
+    return ValueSource(name, _entries(blocks, name, delimiter), paired, is_stream(descriptor))
 
 
 def is_stream(descriptor: int) -> bool:
     return not stat.S_ISREG(os.fstat(descriptor).st_mode)
 
 
-def word_source(words: Sequence[bytes], delimiter: bytes | None, paired: bool) -> Source:
+def word_source(words: Sequence[bytes], delimiter: bytes | None, paired: bool) -> ValueSource:
     """A word that holds several lines, as `"$(ls)"` does, is a list, unless a file has that very name."""
     lists = {word for word in words if (delimiter or b"\n") in word and (delimiter or not os.path.lexists(word))}
 
@@ -49,7 +49,7 @@ def word_source(words: Sequence[bytes], delimiter: bytes | None, paired: bool) -
             else:
                 yield word
 
-    return Source(":::", entries(), paired)
+    return ValueSource(":::", entries(), paired)
 
 
 def read_block(descriptor: int, name: str, size: int) -> bytes:

@@ -20,20 +20,20 @@ _ANNOUNCEMENT = re.compile(rb'(?i)\s*("?)sep=([^"\r\n])\1[,;\t ]*')
 _FIELD = re.compile(rb"""(?<!\$)\{(?:([0-9]{1,9})|([A-Za-z_\x80-\xff][^{}$"';=]*?))\s*[+./]*\}""")
 
 
-class Wanted(NamedTuple):
+class WantedColumns(NamedTuple):
     """What the templates ask of a table."""
 
     names: frozenset[bytes]  # in lower case
     width: int  # the highest number of a column
 
     @classmethod
-    def by(cls, templates: bytes) -> "Wanted":
+    def by(cls, templates: bytes) -> "WantedColumns":
         fields = _FIELD.findall(templates)
         names = frozenset(name.lower() for _, name in fields if name) - {b"print", b"next", b"exit"}  # awk's
         return cls(names, max((int(number) for number, _ in fields if number), default=0))
 
 
-class Layout(NamedTuple):
+class TableLayout(NamedTuple):
     separator: str
     first_line: int  # from 0. Those above it are left out
     title_rows: int = 0  # among those, not counting empty ones
@@ -52,7 +52,7 @@ def read_rows(entries: Iterator[Entry], separator: str) -> Iterator[tuple[int, l
     return ((rows.line_num, [cell.encode("latin-1") for cell in row]) for row in rows)
 
 
-class Sample:
+class TableSample:
     """The first lines of a table, read no further than need be: its writer may be slow."""
 
     def __init__(self, name: str, entries: Iterator[Entry], separator: str, skip_first: bool) -> None:
@@ -69,7 +69,7 @@ class Sample:
             second = next(islice(self._rows(self._separators[0]), 1, None), None)
             self._start = second.line if second else first[0] + 1 if first else 0
 
-    def entries(self, layout: Layout) -> Iterator[Entry]:
+    def entries(self, layout: TableLayout) -> Iterator[Entry]:
         return chain(self._lines[layout.first_line :], self._entries)
 
     def _from(self, start: int) -> Iterator[Entry]:
@@ -94,8 +94,8 @@ class Sample:
         row = next(self._rows(self._separators[0]), None)
         return _names(row) if row else set()
 
-    def layout(self, wanted: Wanted, has_header: bool) -> Layout:
-        plain = Layout(self._separators[0], self._start)
+    def layout(self, wanted: WantedColumns, has_header: bool) -> TableLayout:
+        plain = TableLayout(self._separators[0], self._start)
         if has_header and wanted.names:
             found = self._by_names(wanted.names)
         else:
@@ -108,26 +108,26 @@ class Sample:
             )
         return found[0] if found else plain
 
-    def _by_names(self, names: frozenset[bytes]) -> Sequence[Layout]:
+    def _by_names(self, names: frozenset[bytes]) -> Sequence[TableLayout]:
         plain = len(names & self.plain_names())
         if plain == len(names):
             return []
-        scored: dict[tuple[int, tuple[bytes, ...]], tuple[int, Layout]] = {}
+        scored: dict[tuple[int, tuple[bytes, ...]], tuple[int, TableLayout]] = {}
         for separator in self._separators:
             for above, row in enumerate(self._rows(separator)):
                 # A header of one column reads the same with every separator, and counts once.
                 key = row.line, tuple(row.cells)
-                scored.setdefault(key, (len(names & _names(row)), Layout(separator, row.line, above)))
+                scored.setdefault(key, (len(names & _names(row)), TableLayout(separator, row.line, above)))
         best = max((score for score, _ in scored.values()), default=0)
         return [layout for score, layout in scored.values() if score == best > plain]
 
-    def _by_width(self, width: int, has_header: bool) -> Sequence[Layout]:
+    def _by_width(self, width: int, has_header: bool) -> Sequence[TableLayout]:
         """With no names to go by, only a row of one cell counts as a title."""
         found = []
         for separator in self._separators if width > 1 else ():
             for above, row in enumerate(self._rows(separator)):
                 if len(row.cells) >= width:
-                    found.append(Layout(separator, row.line, above))
+                    found.append(TableLayout(separator, row.line, above))
                 if len(row.cells) > 1 or not has_header:
                     break
             if found and separator == self._separators[0] and not found[0].title_rows:

@@ -34,7 +34,7 @@ class _Stdout:
         return None if self.start is None else max(0, self.start - self.shown)
 
 
-class Bypasses:
+class DirectPipes:
     def __init__(self, folder: bytes, show: Callable[[Output], object]) -> None:
         self.pending: set[int] = set()  # tasks whose pipes may hold more, of which no event will tell
         self._folder, self._pass_on = folder, show

@@ -11,7 +11,7 @@ COLUMNS = (b"Seq", b"Host", b"Starttime", b"JobRuntime", b"Send", b"Receive", b"
 HEADER = b"\t".join(COLUMNS) + b"\n"
 
 
-class Record(NamedTuple):
+class JobLogRow(NamedTuple):
     seq: int
     host: bytes
     started: float
@@ -61,7 +61,7 @@ class JobLog:
         except OSError as error:
             raise JobmeshError(f"cannot write the job log {self._path}: {error.strerror}") from None
 
-    def add(self, record: Record) -> None:
+    def add(self, record: JobLogRow) -> None:
         command = record.command.replace(b"\n", b"\0")
         self._rows.append(b"%d\t%s\t%.3f\t%10.3f\t%d\t%d\t%d\t%d\t%s\n" % (*record[:-1], command))
 

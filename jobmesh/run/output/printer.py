@@ -17,7 +17,7 @@ _BUFFER_BYTES = 2**16
 _LINE_END = re.compile(rb"(?<=[\r\n])")
 
 
-class Outlet:
+class OutputWriter:
     """Joins small writes until `flush`, and keeps the order of the two streams."""
 
     def __init__(self, before_writing: Callable[[], object] = lambda: None) -> None:
@@ -82,10 +82,10 @@ def tagged(pieces: Iterable[tuple[int, bytes]], tag: bytes) -> Pieces:
 
 
 class Printer:
-    def __init__(self, outlet: Outlet, grouping: str, tag: Callable[[int], bytes] | None) -> None:
+    def __init__(self, writer: OutputWriter, grouping: str, tag: Callable[[int], bytes] | None) -> None:
         """`grouping` is "task", "line" or "none". `tag` gives a task's."""
         self.grouper = Grouper()
-        self._outlet, self._grouping = outlet, grouping
+        self._writer, self._grouping = writer, grouping
         self._tag = tag if grouping != "none" else None
         self._begun: dict[int, dict[int, Spool]] = {}  # each live task's unfinished lines
 
@@ -105,7 +105,7 @@ class Printer:
     def _show(self, task: int, stream: int, data: bytes) -> None:
         begun = self._begun.setdefault(task, {})
         if self._grouping == "none":
-            self._outlet.write(stream, data)
+            self._writer.write(stream, data)
             return
         end = end_of_lines(data, at_returns=True)
         if end:
@@ -116,13 +116,13 @@ class Printer:
 
     def _write(self, task: int, pieces: Iterable[tuple[int, bytes]]) -> None:
         for stream, data in tagged(pieces, self._tag(task)) if self._tag else pieces:
-            self._outlet.write(stream, data)
+            self._writer.write(stream, data)
 
     def finish(self, task: int) -> None:
         """Prints all that is left of a task that has ended."""
         self.catch_up(task)
         if self.grouper.has(task):
-            self._write(task, self.grouper.take(task, None if self._tag else self._outlet.copy))
+            self._write(task, self.grouper.take(task, None if self._tag else self._writer.copy))
         if begun := self._begun.pop(task, None):
             for stream in (STDOUT, STDERR):
                 self._write(task, _pieces(stream, begun.get(stream), b""))

@@ -9,7 +9,7 @@ from jobmesh.protocols.messages.tasks import CANCELLED, Result
 from jobmesh.run.nodes import host
 
 
-class Meter:
+class RunProgress:
     def __init__(self, total: Callable[[], int], by_node: bool) -> None:
         self.bar = Progress(self._rows if by_node else None)
         self._total = total

@@ -10,66 +10,68 @@ from jobmesh.frontend.arguments import is_standing
 from jobmesh.protocols.messages.agent_messages import Output
 from jobmesh.protocols.messages.tasks import CANCELLED, FILES, NOTES, STDERR, STDOUT, Result
 from jobmesh.run.nodes import host, is_one_per_node, is_serial
-from jobmesh.run.options import Options
-from jobmesh.run.output.joblog import JobLog, Record, status_and_signal
-from jobmesh.run.output.printer import Outlet, Printer
-from jobmesh.run.task_sender import Feeder
-from jobmesh.run.tasks import Plan, Task, shown
+from jobmesh.run.options import RunOptions
+from jobmesh.run.output.joblog import JobLog, JobLogRow, status_and_signal
+from jobmesh.run.output.printer import OutputWriter, Printer
+from jobmesh.run.task_sender import TaskSender
+from jobmesh.run.tasks import RunTask, TaskMaker, shown
 
 if TYPE_CHECKING:
     from jobmesh.run.output.results import ResultFiles, ResultTable
 
-Tagger = Callable[[Task, bytes], bytes]  # from a task and its slot
+Tagger = Callable[[RunTask, bytes], bytes]  # from a task and its slot
 
 
-def tagger(options: Options, plan: Plan) -> Tagger | None:
+def tagger(options: RunOptions, maker: TaskMaker) -> Tagger | None:
     if options.tagstring is not None:
-        template = plan.template(options.tagstring)
+        template = maker.template(options.tagstring)
         return lambda task, slot: template.fill(task.values, task.seq, slot)
     if options.tag and (options.onall or options.nonall):
         return lambda task, slot: os.fsencode(host(task.nodes[0]))
     return (lambda task, slot: b" ".join(task.values)) if options.tag else None
 
 
-def results_store(options: Options, plan: Plan, outlet: Outlet) -> "ResultFiles | ResultTable | None":
+def results_store(options: RunOptions, maker: TaskMaker, writer: OutputWriter) -> "ResultFiles | ResultTable | None":
     if not options.results:
         return None
     from jobmesh.run.output.results import ResultFiles, ResultTable, is_table
 
     if is_table(options.results):
-        return ResultTable(options.results, plan, outlet, bool(options.resume))
-    return ResultFiles(options.results, plan, options.onall or options.nonall)
+        return ResultTable(options.results, maker, writer, bool(options.resume))
+    return ResultFiles(options.results, maker, options.onall or options.nonall)
 
 
-class Reporter:
-    def __init__(self, options: Options, plan: Plan, feeder: Feeder, outlet: Outlet, one_slot: bool = False) -> None:
+class TaskReporter:
+    def __init__(
+        self, options: RunOptions, maker: TaskMaker, sender: TaskSender, writer: OutputWriter, one_slot: bool = False
+    ) -> None:
         """Opens the log and the results. `one_slot` is for a standing controller that has no more."""
         self.drop_cancelled = False  # whether the output of a task that was stopped is left out
-        self._feeder, self._outlet, self._stager = feeder, outlet, feeder.stager
-        tag = tagger(options, plan)
-        self._results = results_store(options, plan, outlet)
+        self._sender, self._writer, self._stager = sender, writer, sender.stager
+        tag = tagger(options, maker)
+        self._results = results_store(options, maker, writer)
         if self._results is not None:
             self._results.prepare()
         self._log = JobLog(options.joblog, bool(options.resume)) if options.joblog else None
         self._recording = bool(self._log or self._results)
         grouping = "task" if self._results else options.grouping
-        self._printer = Printer(outlet, grouping, tag and (lambda n: tag(feeder.tasks[n], self._slots.get(n, b""))))
+        self._printer = Printer(writer, grouping, tag and (lambda n: tag(sender.tasks[n], self._slots.get(n, b""))))
         # Who gives -j1 to a standing controller need not know how many nodes it has.
         implied = options.onall or options.nonall or (is_standing(options) and is_one_per_node(options))
         in_order = options.keep_order or (implied and grouping == "task")
         # On one slot, the end of a task's long output may still be on its way when the next task's arrives.
         self._serial = one_slot or is_serial(options)
         in_order = (in_order and grouping != "none") or self._serial
-        self._order = feeder.order = deque[int]() if in_order else None
+        self._order = sender.order = deque[int]() if in_order else None
         self._waiting: dict[int, Result] = {}  # for their turn
         self._slots: dict[int, bytes] = {}
         self._received: dict[int, int] = {}
         self._verbose = options.verbose
         self._announced: dict[int, bool] = {}  # for --verbose, of the tasks that have started
-        feeder.tell_slots = (
-            ((self._recording or self._verbose) and plan.command.needs_slot)
+        sender.tell_slots = (
+            ((self._recording or self._verbose) and maker.command.needs_slot)
             or (self._results is not None and self._results.needs_slot)
-            or (options.tagstring is not None and plan.template(options.tagstring).needs_slot)
+            or (options.tagstring is not None and maker.template(options.tagstring).needs_slot)
         )
 
     def started(self, tasks: Iterable[int]) -> None:
@@ -79,11 +81,11 @@ class Reporter:
 
     def _announce(self, task: int, has_ended: bool = False) -> None:
         """On one slot the start of a task may be heard of before the end of the last one, and is told after that."""
-        is_due = not self._feeder.tell_slots or task in self._slots
+        is_due = not self._sender.tell_slots or task in self._slots
         is_due &= not (self._serial and self._order and self._order[0] != task)
         if self._announced.get(task) is False and (is_due or has_ended):
             self._announced[task] = True
-            self._outlet.write(STDERR, shown(self._feeder.tasks[task].line, self._slots.get(task, b"0")) + b"\n")
+            self._writer.write(STDERR, shown(self._sender.tasks[task].line, self._slots.get(task, b"0")) + b"\n")
 
     def output(self, output: Output) -> None:
         task = output.task
@@ -102,7 +104,7 @@ class Reporter:
         self._printer.add(output, self._may_show(task))
 
     def _may_show(self, task: int) -> bool:
-        return (not self._order or self._order[0] == task) and (not self._feeder.tell_slots or task in self._slots)
+        return (not self._order or self._order[0] == task) and (not self._sender.tell_slots or task in self._slots)
 
     def restarted(self, task: int, reason: str) -> None:
         if self._verbose:
@@ -113,8 +115,8 @@ class Reporter:
         if self._stager:
             self._stager.restarted(task)
         if self._printer.void(task):
-            self._outlet.say(
-                f"task {self._feeder.tasks[task].seq} starts again, and its output so far is void: {reason}"
+            self._writer.say(
+                f"task {self._sender.tasks[task].seq} starts again, and its output so far is void: {reason}"
             )
 
     def reopen(self, number: int) -> None:
@@ -132,7 +134,7 @@ class Reporter:
         """Puts the files that came back in place. If that fails, so has the task."""
         if not self._stager:
             return result
-        for counts, size in zip((self._feeder.sent, self._received), self._stager.traffic(result.task), strict=True):
+        for counts, size in zip((self._sender.sent, self._received), self._stager.traffic(result.task), strict=True):
             counts[result.task] = counts.get(result.task, 0) + size
         return self._stager.ended(result)
 
@@ -158,7 +160,7 @@ class Reporter:
 
     def _deliver(self, result: Result) -> None:
         number = result.task
-        task = self._feeder.tasks[number]
+        task = self._sender.tasks[number]
         if self._verbose:
             self._announce(number, has_ended=True)
         if result.outcome == CANCELLED:  # It is not recorded, so that a resumed run does it again.
@@ -168,20 +170,20 @@ class Reporter:
             self._record(task, result)
         self._printer.finish(number)
         if result.reason and result.outcome != CANCELLED:
-            self._outlet.say(f"task {task.seq}{' on ' * bool(result.node)}{result.node}: {result.reason}")
-        del self._feeder.tasks[number]
-        for noted in (self._slots, self._received, self._announced, self._feeder.sent):
+            self._writer.say(f"task {task.seq}{' on ' * bool(result.node)}{result.node}: {result.reason}")
+        del self._sender.tasks[number]
+        for noted in (self._slots, self._received, self._announced, self._sender.sent):
             if noted:
                 noted.pop(number, None)
 
-    def _record(self, task: Task, result: Result) -> None:
+    def _record(self, task: RunTask, result: Result) -> None:
         number, slot = result.task, self._slots.get(result.task, b"0")
-        record = Record(
+        record = JobLogRow(
             task.seq,
             os.fsencode(host(result.node)),
             result.started,
             result.seconds,
-            self._feeder.sent.get(number, 0),
+            self._sender.sent.get(number, 0),
             self._received.get(number, 0),
             *status_and_signal(result),
             shown(task.line, slot),
@@ -192,7 +194,7 @@ class Reporter:
             self._log.add(record)
 
     def flush(self) -> None:
-        self._outlet.flush()
+        self._writer.flush()
         if self._log is not None:
             self._log.flush()
 

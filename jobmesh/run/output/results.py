@@ -11,9 +11,9 @@ from typing import BinaryIO
 from jobmesh.frontend.grouped_output import Pieces
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.tasks import STDERR, STDOUT
-from jobmesh.run.output.joblog import COLUMNS, Record
-from jobmesh.run.output.printer import Outlet
-from jobmesh.run.tasks import Plan, Task
+from jobmesh.run.output.joblog import COLUMNS, JobLogRow
+from jobmesh.run.output.printer import OutputWriter
+from jobmesh.run.tasks import RunTask, TaskMaker
 
 _LONGEST_NAME = 255
 _TABLES = (".csv", ".tsv", ".json")
@@ -37,9 +37,9 @@ def _failure(name: str | bytes, error: OSError) -> JobmeshError:
 
 
 class ResultFiles:
-    def __init__(self, name: str, plan: Plan, by_node: bool) -> None:
-        self._name, self._template, self._by_node = os.fsencode(name), plan.template(name), by_node
-        self._plan = plan
+    def __init__(self, name: str, maker: TaskMaker, by_node: bool) -> None:
+        self._name, self._template, self._by_node = os.fsencode(name), maker.template(name), by_node
+        self._maker = maker
         self.needs_slot = self._template.needs_slot
 
     def prepare(self) -> None:
@@ -50,7 +50,7 @@ class ResultFiles:
             except OSError as error:
                 raise _failure(self._name, error) from None
 
-    def _paths(self, task: Task, slot: bytes, host: bytes) -> list[bytes]:
+    def _paths(self, task: RunTask, slot: bytes, host: bytes) -> list[bytes]:
         """For the task's number, stdout and stderr."""
         if self._template.fields:
             base = self._template.fill(task.values, task.seq, slot)
@@ -60,12 +60,12 @@ class ResultFiles:
             base = b"/".join([self._name, *map(_folder_name, self._levels(task, host))])
         return [base + b"/" + name for name in (b"seq", b"stdout", b"stderr")]
 
-    def _levels(self, task: Task, host: bytes) -> Iterator[bytes]:
+    def _levels(self, task: RunTask, host: bytes) -> Iterator[bytes]:
         if self._by_node:
             yield host
         if not task.values and not self._by_node:
             yield from (b"seq", b"%d" % task.seq)  # or else every task would write to the same files
-        names, rows = self._plan.syntax.names, self._plan.rows
+        names, rows = self._maker.syntax.names, self._maker.rows
         width = (rows.width if rows else 0) or len(task.values) or 1
         for start in range(0, len(task.values), width):
             pairs = [
@@ -74,10 +74,10 @@ class ResultFiles:
             ]
             yield from chain.from_iterable(sorted(pairs) if names else pairs)
 
-    def has(self, task: Task) -> bool:
+    def has(self, task: RunTask) -> bool:
         return os.path.exists(self._paths(task, b"1", b"")[1])
 
-    def add(self, task: Task, slot: bytes, record: Record, pieces: Pieces) -> None:
+    def add(self, task: RunTask, slot: bytes, record: JobLogRow, pieces: Pieces) -> None:
         """The file of stdout appears last, and whole: a resumed run takes it as proof that the task has ended."""
         seq, stdout, stderr = self._paths(task, slot, record.host)
         folder = os.path.dirname(stdout)
@@ -107,8 +107,8 @@ def _folder_name(value: bytes) -> bytes:
 class ResultTable:
     needs_slot = False
 
-    def __init__(self, name: str, plan: Plan, outlet: Outlet, resuming: bool) -> None:
-        self._name, self._names, self._outlet, self._resuming = name, plan.syntax.names, outlet, resuming
+    def __init__(self, name: str, maker: TaskMaker, writer: OutputWriter, resuming: bool) -> None:
+        self._name, self._names, self._writer, self._resuming = name, maker.syntax.names, writer, resuming
         stem, _, kind = name.lower().rpartition(".")
         self._separator = {"csv": b",", "tsv": b"\t"}.get(kind)
         self._to_stdout = stem == "-"
@@ -123,13 +123,13 @@ class ResultTable:
             except OSError as error:
                 raise _failure(self._name, error) from None
 
-    def add(self, task: Task, slot: bytes, record: Record, pieces: Pieces) -> None:
+    def add(self, task: RunTask, slot: bytes, record: JobLogRow, pieces: Pieces) -> None:
         numbers = b"%.3f %.3f %d %d %d %d" % record[2:8]
         fields = [b"%d" % record.seq, record.host, *numbers.split(), record.command]
         row = self._csv if self._separator else _json
         if self._file is None:
             for data in row(fields, task.values, pieces):
-                self._outlet.write(STDOUT, data)
+                self._writer.write(STDOUT, data)
             return
         try:
             self._file.writelines(row(fields, task.values, pieces))
