@@ -4,7 +4,7 @@ from jobmesh.cluster.call import Call
 from jobmesh.cluster.cluster import Cluster
 from jobmesh.cluster.errors import BrokenCluster, CallCrashed, CallKilled, CallTimedOut, RemoteError
 from jobmesh.cluster.executor import MeshExecutor, NodeInfo
-from jobmesh.cluster.process import Process, ProcessResult, Template
+from jobmesh.frontend.futures.process import Process, ProcessResult, Template
 
 __all__ = [
     "BrokenCluster",

@@ -8,15 +8,15 @@ from concurrent.futures.process import _RemoteTraceback
 from typing import TYPE_CHECKING, TypeVar
 
 from jobmesh.cluster.errors import BrokenCluster, CallCrashed, CallKilled, CallTimedOut, RemoteError
-from jobmesh.cluster.future import MeshFuture
-from jobmesh.cluster.relay import relay
+from jobmesh.frontend.futures.future import MeshFuture
+from jobmesh.frontend.futures.relay import relay
 from jobmesh.protocols.calls import records
 from jobmesh.protocols.calls.pickler import Piece
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.tasks import BROKEN, CANCELLED, EXITED, RAISED, TIMED_OUT, UNFIT, VALUE, Result
 
 if TYPE_CHECKING:
-    from jobmesh.cluster.batches import Batch, Route
+    from jobmesh.cluster.submit_chunk import Batch, Route
 
 T = TypeVar("T")
 

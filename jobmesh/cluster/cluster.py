@@ -5,12 +5,12 @@ from functools import partial
 from typing import Any
 
 from jobmesh.cluster.executor import MeshExecutor
-from jobmesh.cluster.options import Options, Variables, Word, whole_number, word
-from jobmesh.cluster.pump import Pump
-from jobmesh.cluster.session_handle import SessionHandle, granted_cpus, refuse_own_node
 from jobmesh.cluster.submitter import Preparation
 from jobmesh.controller.client import embed
 from jobmesh.controller.client.client import Client
+from jobmesh.frontend.futures.event_thread import Pump
+from jobmesh.frontend.futures.job import SessionHandle, granted_cpus, refuse_own_node
+from jobmesh.frontend.futures.options import Options, Variables, Word, whole_number, word
 from jobmesh.protocols.messages.tasks import STOP_GRACE_SECONDS, JobSpec
 from jobmesh.protocols.quantities import parse_node_timeout
 

@@ -8,20 +8,30 @@ from types import FunctionType, TracebackType
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, ParamSpec, TypeVar
 
 from jobmesh.cluster import mapping
-from jobmesh.cluster.batches import Route
 from jobmesh.cluster.call import Call
-from jobmesh.cluster.heads import Head, Series
-from jobmesh.cluster.options import Options, Variables, Word, is_named, paths, variables, whole_number, word, words
-from jobmesh.cluster.process import Listener, Process, Template
+from jobmesh.cluster.headers import Head, Series
 from jobmesh.cluster.script.callables import Parts
 from jobmesh.cluster.script.pickler import Uses
+from jobmesh.cluster.submit_chunk import Route
 from jobmesh.frontend import caller
+from jobmesh.frontend.futures.options import (
+    Options,
+    Variables,
+    Word,
+    is_named,
+    paths,
+    variables,
+    whole_number,
+    word,
+    words,
+)
+from jobmesh.frontend.futures.process import Listener, Process, Template
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.tasks import INLINE_BYTES, STOP_GRACE_SECONDS, Command
 
 if TYPE_CHECKING:
-    from jobmesh.cluster.session_handle import SessionHandle
     from jobmesh.cluster.submitter import Submitter
+    from jobmesh.frontend.futures.job import SessionHandle
 
 P = ParamSpec("P")
 T = TypeVar("T")

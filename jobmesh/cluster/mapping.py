@@ -13,13 +13,13 @@ from collections.abc import Iterator, Sequence
 from concurrent import futures
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from jobmesh.cluster.blobs import Blob
 from jobmesh.cluster.call import Streams, failure, is_unloadable, raised
 from jobmesh.cluster.errors import CallKilled
-from jobmesh.cluster.heads import Head, Series
-from jobmesh.cluster.options import Options
-from jobmesh.cluster.recounts import counted_as
+from jobmesh.cluster.headers import Head, Series
 from jobmesh.cluster.submitter import Submitter
+from jobmesh.frontend.futures.blobs import Blob
+from jobmesh.frontend.futures.item_counts import counted_as
+from jobmesh.frontend.futures.options import Options
 from jobmesh.protocols import calls
 from jobmesh.protocols.calls import records
 from jobmesh.protocols.calls.pickler import Piece

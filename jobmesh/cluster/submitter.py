@@ -6,12 +6,12 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from jobmesh.cluster.blobs import Blobs
-from jobmesh.cluster.heads import Heads
-from jobmesh.cluster.options import Options
-from jobmesh.cluster.packing import Packer
-from jobmesh.cluster.plans import Plan
-from jobmesh.cluster.session import NODES_SECONDS, Session
+from jobmesh.cluster.headers import Heads
+from jobmesh.cluster.modules.worker_config import Plan
+from jobmesh.cluster.script.packer import Packer
+from jobmesh.frontend.futures.blobs import Blobs
+from jobmesh.frontend.futures.options import Options
+from jobmesh.frontend.futures.session import NODES_SECONDS, Session
 from jobmesh.protocols import calls
 from jobmesh.protocols.messages.client_messages import Answer
 from jobmesh.protocols.messages.tasks import Profile, node_labels

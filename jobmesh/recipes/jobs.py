@@ -62,7 +62,7 @@ def pretend(jobs: Sequence[ComputeJob], logger: logging.Logger) -> None:
 
 
 def _memory_problem(memory: object) -> str:
-    from jobmesh.cluster.options import Options
+    from jobmesh.frontend.futures.options import Options
 
     try:
         Options().changed(None, memory=memory)

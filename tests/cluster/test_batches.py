@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from jobmesh import CallCrashed, CallKilled, Cluster
-from jobmesh.cluster import batches
+from jobmesh.cluster import submit_chunk
 from tests.support.processes import is_alive, lines, wait_until
 
 
@@ -51,7 +51,7 @@ def in_batches(executor, count, actions, before=lambda: None):
     submitter = executor._handle.submitter
     wait_until(is_quick)
     before()
-    with submitter.session.lock, mock.patch.object(batches, "BACKLOG", 0):  # The lock holds the batch open.
+    with submitter.session.lock, mock.patch.object(submit_chunk, "BACKLOG", 0):  # The lock holds the batch open.
         calls = [executor.submit(work, number, actions.get(number, "")) for number in range(count)]
         assert calls[0].batch is calls[-1].batch is not None
     return calls

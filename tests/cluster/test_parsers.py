@@ -7,8 +7,8 @@ import time
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jobmesh.cluster.own_modules import imported_by
-from jobmesh.cluster.relay import relay
+from jobmesh.cluster.modules.own_modules import imported_by
+from jobmesh.frontend.futures.relay import relay
 from jobmesh.protocols.calls import LENGTH_BYTES, YIELDED, records
 from jobmesh.protocols.messages.tasks import NOTES
 

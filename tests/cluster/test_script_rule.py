@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, seed, settings
 from hypothesis.stateful import run_state_machine_as_test
 
 from jobmesh import Pool
-from jobmesh.cluster import own_modules
+from jobmesh.cluster.modules import own_modules
 from tests.cluster.script_machine import Library, ScriptMachine
 from tests.support.processes import ROOT
 

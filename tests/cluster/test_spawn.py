@@ -168,7 +168,7 @@ def test_work_is_finished_at_exit_without_shutdown():
 
 
 def test_output_past_the_limit_ends_the_command_and_is_let_go(cluster, monkeypatch):
-    monkeypatch.setattr("jobmesh.cluster.process.MAX_CAPTURED_BYTES", 2**20)
+    monkeypatch.setattr("jobmesh.frontend.futures.process.MAX_CAPTURED_BYTES", 2**20)
     assert len(cluster.spawn(f"head -c {2**20} /dev/zero").result().stdout) == 2**20
     for command in (f"head -c {2**20} /dev/zero; printf x >&2; sleep 600", "cat /dev/zero"):
         process = cluster.spawn(command)

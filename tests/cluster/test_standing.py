@@ -7,8 +7,8 @@ import time
 import pytest
 
 from jobmesh import Cluster, JobmeshError
-from jobmesh.cluster import blobs
 from jobmesh.controller.client import embed
+from jobmesh.frontend.futures import blobs
 from jobmesh.protocols.messages.tasks import JobSpec
 from tests.support.daemons import ask
 from tests.support.processes import jobmesh, lines, wait_until

@@ -11,12 +11,12 @@ import weakref
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
-from jobmesh.cluster.blobs import Blob
-from jobmesh.cluster.packing import Packer
+from jobmesh.cluster.script.packer import Packer
 from jobmesh.cluster.script.pickler import CACHED, Made, ScriptPickler
 from jobmesh.cluster.script.scopes import Scope
 from jobmesh.cluster.script.variables import Needs, Place, Reading, Variable, Version
 from jobmesh.cluster.script.watch import Watch
+from jobmesh.frontend.futures.blobs import Blob
 from jobmesh.protocols.calls import ATOMS, generic_models, rebuild
 from jobmesh.protocols.calls.script_state import ABSENT, MAIN, SCOPE, Parcel
 

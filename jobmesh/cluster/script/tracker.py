@@ -12,13 +12,13 @@ from itertools import islice
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from jobmesh.cluster.blobs import Blob
-from jobmesh.cluster.packing import Packer
 from jobmesh.cluster.script import assignments
+from jobmesh.cluster.script.packer import Packer
 from jobmesh.cluster.script.reader import Reader
 from jobmesh.cluster.script.scopes import Name, Scope
 from jobmesh.cluster.script.variables import Needs, Reach, Variable, Version
 from jobmesh.cluster.script.watch import SMALL_BYTES, Watch
+from jobmesh.frontend.futures.blobs import Blob
 from jobmesh.protocols.calls.pickler import Overflow
 from jobmesh.protocols.calls.script_state import FUNCTION, SCOPE, ScriptState
 from jobmesh.protocols.errors import JobmeshError

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
-from jobmesh.cluster.blobs import Blob
 from jobmesh.cluster.script.bytecode import Code
 from jobmesh.cluster.script.pickler import Uses
 from jobmesh.cluster.script.scopes import Name, Scope
 from jobmesh.cluster.script.watch import SMALL_BYTES, Watch
+from jobmesh.frontend.futures.blobs import Blob
 from jobmesh.protocols.calls.script_state import Parcel
 
 MOST_EARLIER = 8  # versions of one variable that a worker keeps for calls that were submitted before the latest

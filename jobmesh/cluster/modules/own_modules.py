@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterable, Iterator
 from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec
 
-from jobmesh.cluster.module_files import ModuleFile, Stamp, has_changed, spec_of, stamp
+from jobmesh.cluster.modules.module_files import ModuleFile, Stamp, has_changed, spec_of, stamp
 
 MAX_SOURCE_BYTES = 64 * 2**20
 # The disk is looked at before each call, unless that follows the last within ten times what the look would take.

@@ -8,21 +8,21 @@ from collections.abc import Iterator, Sequence
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from jobmesh.cluster.blobs import Blob
-from jobmesh.cluster.packing import Packer
-from jobmesh.cluster.plans import Plan, Plans
-from jobmesh.cluster.relay import LevelWatch, log_levels
+from jobmesh.cluster.modules.worker_config import Plan, Plans
 from jobmesh.cluster.script.callables import Parts, take_apart
 from jobmesh.cluster.script.constants import is_constant, is_stateless
+from jobmesh.cluster.script.packer import Packer
 from jobmesh.cluster.script.pickler import CACHED, Uses
 from jobmesh.cluster.script.tracker import Description, Tracker
 from jobmesh.cluster.script.variables import Needs, Version
 from jobmesh.cluster.script.watch import Watch
+from jobmesh.frontend.futures.blobs import Blob
+from jobmesh.frontend.futures.relay import LevelWatch, log_levels
 from jobmesh.protocols.calls import rebuild
 from jobmesh.protocols.calls.script_state import SCOPE, Parcel
 
 if TYPE_CHECKING:
-    from jobmesh.cluster.batches import Route
+    from jobmesh.cluster.submit_chunk import Route
 
 REMEMBERED = 256
 MOST_USES = 128

@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from jobmesh.cluster.errors import BrokenCluster
-from jobmesh.cluster.recounts import Recounts
-from jobmesh.cluster.relay import relay
+from jobmesh.frontend.futures.item_counts import Recounts
+from jobmesh.frontend.futures.relay import relay
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.agent_messages import JobOutput, Output
@@ -20,9 +20,9 @@ from jobmesh.protocols.messages.codec import Message
 from jobmesh.protocols.messages.tasks import CANCELLED, FILES, STOP_GRACE_SECONDS, UNFIT, JobSpec, Result
 
 if TYPE_CHECKING:
-    from jobmesh.cluster.batches import Batch
-    from jobmesh.cluster.pump import Pump
+    from jobmesh.cluster.submit_chunk import Batch
     from jobmesh.controller.client.client import JobHandle
+    from jobmesh.frontend.futures.event_thread import Pump
     from jobmesh.frontend.staging import Stager
 
 NODES_SECONDS = 2.0

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, groupby
 from typing import Any
 
-from jobmesh.cluster.blobs import Blob, Blobs
 from jobmesh.cluster.script.pickler import ScriptPickler, Uses, Versions
 from jobmesh.cluster.script.scopes import Scopes
+from jobmesh.frontend.futures.blobs import Blob, Blobs
 from jobmesh.protocols.calls import ATOMS
 from jobmesh.protocols.calls.pickler import SEPARATE_BYTES, Overflow, Pickler, Piece
 from jobmesh.protocols.calls.script_state import Parcel

@@ -8,13 +8,13 @@ from collections.abc import Callable, Sequence
 from concurrent import futures
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from jobmesh.cluster.future import MeshFuture
+from jobmesh.frontend.futures.future import MeshFuture
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.agent_messages import Output
 from jobmesh.protocols.messages.tasks import BROKEN, CANCELLED, EXITED, FILES, LOST, STDERR, STDOUT, Result
 
 if TYPE_CHECKING:
-    from jobmesh.cluster.session import Session
+    from jobmesh.frontend.futures.session import Session
     from jobmesh.frontend.staging import Staged, Stager
 
 MAX_CAPTURED_BYTES = 2**31

@@ -17,7 +17,7 @@ from jobmesh.protocols.messages.codec import Message
 from jobmesh.protocols.messages.tasks import UNFIT
 
 if TYPE_CHECKING:
-    from jobmesh.cluster.session import Session
+    from jobmesh.frontend.futures.session import Session
 
 _log = logging.getLogger("jobmesh")
 

@@ -6,10 +6,10 @@ import threading
 import weakref
 from collections.abc import Callable
 
-from jobmesh.cluster.pump import Pump
-from jobmesh.cluster.session import Session
 from jobmesh.cluster.submitter import Preparation, Submitter
 from jobmesh.controller.client.client import Client
+from jobmesh.frontend.futures.event_thread import Pump
+from jobmesh.frontend.futures.session import Session
 from jobmesh.protocols.calls import WORKER_VARIABLE
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.tasks import JobSpec

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from jobmesh.protocols.messages.tasks import STOP_GRACE_SECONDS
 
 if TYPE_CHECKING:
-    from jobmesh.cluster.session import Session
+    from jobmesh.frontend.futures.session import Session
 
 T = TypeVar("T")
 _DONE = (FINISHED, CANCELLED_AND_NOTIFIED)

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from jobmesh.cluster.blobs import Blob, Blobs
-from jobmesh.cluster.own_modules import OwnModules
+from jobmesh.cluster.modules.own_modules import OwnModules
+from jobmesh.frontend.futures.blobs import Blob, Blobs
 
 
 class Plan:

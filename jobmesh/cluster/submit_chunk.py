@@ -20,10 +20,10 @@ from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.tasks import BROKEN, CANCELLED, INLINE_BYTES, LOST, RAISED, VALUE, Result
 
 if TYPE_CHECKING:
-    from jobmesh.cluster.blobs import Blob
-    from jobmesh.cluster.heads import Head
-    from jobmesh.cluster.options import Options
+    from jobmesh.cluster.headers import Head
     from jobmesh.cluster.submitter import Submitter
+    from jobmesh.frontend.futures.blobs import Blob
+    from jobmesh.frontend.futures.options import Options
     from jobmesh.protocols.calls.script_state import Parcel
 
 QUICK_SECONDS = 0.0002

@@ -1,0 +1,1 @@
+"""The caller's own modules, and what else a new worker must know to run the same code."""
