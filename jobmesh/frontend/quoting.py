@@ -128,10 +128,12 @@ _BRACES = _strict("inside ${...}")
 _DOUBLE_IN_BRACES = _BRACES._replace(plain=partial(_escape, b'\\$`"'))
 _WORD_IN_BRACES = _BRACES._replace(plain=lambda value: b'"' + _DOUBLE_IN_BRACES.plain(value) + b'"')
 
-_WORD = rb"""(?:[^\s;&|()<>'"\\]|\\.|'[^']*'|"(?:[^"\\]|\\.)*")+"""
+SHELL_WORD = r"""(?:[^\s;&|()<>'"\\]|\\.|'[^']*'|"(?:[^"\\]|\\.)*")+"""
 _EXPANSION = rb"\0|\\.?|`|\$(?:\(\(?|[{\[\0$]|[A-Za-z_]\w*\0)"
 _COMMAND_TOKEN = (
-    _EXPANSION + rb"""|\$'|['"\n)]|\(\(?|<<<|<<-?[ \t]*%s|(?<![^\s;&|()])(?:\#|(?:case|esac)(?![^\s;&|()]))""" % _WORD
+    _EXPANSION
+    + rb"""|\$'|['"\n)]|\(\(?|<<<|<<-?[ \t]*%s|(?<![^\s;&|()])(?:\#|(?:case|esac)(?![^\s;&|()]))"""
+    % SHELL_WORD.encode()
 )
 _COMMAND_START = rb"(?:\A|[;&|(){!\n]|\b(?:if|then|elif|else|while|until|do|time|in|esac))[ \t]*\Z"
 

@@ -1,4 +1,4 @@
-"""Reads the options, plans the build, and sees it through."""
+"""Reads the options, plans the build, and runs it."""
 
 import argparse
 import gc
@@ -23,14 +23,15 @@ from jobmesh.frontend.notices import say
 from jobmesh.frontend.streams import write_all
 from jobmesh.make import reports
 from jobmesh.make.build import Build
+from jobmesh.make.files import shown
 from jobmesh.make.mariofile import reader
-from jobmesh.make.planning.graph import Graph, shown
-from jobmesh.make.planning.plan import Plan, is_disabled
-from jobmesh.make.planning.resources import Demand, Resources
-from jobmesh.make.planning.rules import Rule, Rulebook
+from jobmesh.make.planning.graph import Graph
+from jobmesh.make.planning.plan import BuildPlan, is_disabled
+from jobmesh.make.planning.resources import Capacities, Demand
+from jobmesh.make.planning.rules import Rule, RuleSet
 from jobmesh.make.records import store
 from jobmesh.make.records.targets import Records
-from jobmesh.make.submitter import ENCLOSING_BUILDS, Options, Work
+from jobmesh.make.submitter import ENCLOSING_BUILDS, BuildSettings, PlannedBuild
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.tasks import JobSpec, Profile
 from jobmesh.protocols.quantities import parse_duration
@@ -107,7 +108,7 @@ def main(arguments: list[str]) -> int:
         os.chdir(options.directory)
     gc.disable()  # Planning makes many objects and no garbage.
     sections = reader.read(options.file)
-    rules = Rulebook(sections)
+    rules = RuleSet(sections)
     if options.print_ns:
         _print([os.fsencode(reader.unparse(sections))])
         return 0
@@ -118,33 +119,33 @@ def main(arguments: list[str]) -> int:
     if options.graph or options.dry_run:
         plan = _plan(rules, store.peek(), options)
         _demands(plan)
-        _comment(plan, options)
+        _print_notes(plan, options)
         _print(reports.dot(plan) if options.graph else reports.script(plan, options.explain))
         return 0
-    work = _claim(rules, options)
-    if work is None:
+    planned = _plan_under_lock(rules, options)
+    if planned is None:
         return 0
     gc.freeze()
     gc.enable()
     again = f"`{shlex.join(['jobmesh', 'make', *arguments])[:1000]}` again, in {os.fsdecode(started_in)}"
-    return _build(work, options, f"only a build keeps the records of its targets; run {again}")
+    return _build(planned, options, f"only a build keeps the records of its targets; run {again}")
 
 
 def _print(pieces: Iterable[bytes]) -> None:
     write_all(1, b"".join(pieces))
 
 
-def _plan(rules: Rulebook, records: Records, options: argparse.Namespace) -> Plan:
-    return Plan(Graph(rules, records, options.targets, options.force), store.new_build_id())
+def _plan(rules: RuleSet, records: Records, options: argparse.Namespace) -> BuildPlan:
+    return BuildPlan(Graph(rules, records, options.targets, options.force), store.new_build_id())
 
 
-def _demands(plan: Plan) -> dict[Rule, Demand]:
-    resources = Resources()
+def _demands(plan: BuildPlan) -> dict[Rule, Demand]:
+    capacities = Capacities()
     rules = dict.fromkeys(file.rule for file in plan.targets if not is_disabled(file))
-    return {rule: resources.demand(rule) for rule in rules if rule is not None}
+    return {rule: capacities.demand(rule) for rule in rules if rule is not None}
 
 
-def _comment(plan: Plan, options: argparse.Namespace) -> None:
+def _print_notes(plan: BuildPlan, options: argparse.Namespace) -> None:
     notes = plan.graph.notes
     for note in notes[:_MOST_NOTES]:
         say(note)
@@ -154,36 +155,36 @@ def _comment(plan: Plan, options: argparse.Namespace) -> None:
         say("nothing to do")
 
 
-def _claim(rules: Rulebook, options: argparse.Namespace) -> Work | None:
+def _plan_under_lock(rules: RuleSet, options: argparse.Namespace) -> PlannedBuild | None:
     """Plans the build, once no other is in its way. None if there is nothing to do."""
     awaited = ""
     while True:
         with store.locked() as lock:
             records, others = store.load()
             plan = _plan(rules, records, options)
-            obstacle = _obstacle(plan, others)
-            if obstacle is None:
-                demands, claims = _demands(plan), plan.claims()
-                store.confirm(lock)
+            conflict = _conflict(plan, others)
+            if conflict is None:
+                demands, pending = _demands(plan), plan.pending_targets()
+                store.check_still_locked(lock)
                 if plan.adopted:
                     store.save({**records, **plan.adopted})
                 uses = (file.path for file in plan.graph.files)
-                journal = store.Journal(plan.build, list(claims.values()), uses) if claims else None
+                journal = store.BuildJournal(plan.build, list(pending.values()), uses) if pending else None
                 break
-        other, path = obstacle
+        other, path = conflict
         if other.id != awaited:
             say(f"waiting for the build of {other.owner}, which uses {shown(path)}")
         awaited = other.id
         other.wait()
-    _comment(plan, options)
-    return None if journal is None else Work(plan, claims, demands, journal, records)
+    _print_notes(plan, options)
+    return None if journal is None else PlannedBuild(plan, pending, demands, journal, records)
 
 
-def _obstacle(plan: Plan, others: list[store.Other]) -> tuple[store.Other, str] | None:
+def _conflict(plan: BuildPlan, others: list[store.JournaledBuild]) -> tuple[store.JournaledBuild, str] | None:
     """A build that has yet to make a file of ours, or that counts on one that we would replace."""
     for other in others:
-        claimed = {claim.path for claim in other.claims}
-        path = next((file.path for file in plan.graph.files if file.path in claimed), None)
+        to_be_made = {target.path for target in other.pending}
+        path = next((file.path for file in plan.graph.files if file.path in to_be_made), None)
         if other.id in os.environ.get(ENCLOSING_BUILDS, "").split():
             if path is not None:
                 raise JobmeshError(f"{shown(path)} is also to be made by the build that runs this one")
@@ -194,13 +195,13 @@ def _obstacle(plan: Plan, others: list[store.Other]) -> tuple[store.Other, str] 
     return None
 
 
-def _build(work: Work, options: argparse.Namespace, retry_refusal: str) -> int:
+def _build(planned: PlannedBuild, options: argparse.Namespace, retry_refusal: str) -> int:
     if options.explain:
-        _print(map(reports.explanation, work.plan.targets))
+        _print(map(reports.explanation, planned.plan.targets))
     slots, limit = "", options.workers or 0
     if limit and options.only_here:
         # As with mariobros, this machine runs so many at once even if it has fewer CPUs.
-        if all(demand.cpus == 1 for demand in work.demands.values()):
+        if all(demand.cpus == 1 for demand in planned.demands.values()):
             slots, limit = str(limit), 0
         elif limit > (os.cpu_count() or 1):
             slots = str(limit)
@@ -210,24 +211,26 @@ def _build(work: Work, options: argparse.Namespace, retry_refusal: str) -> int:
     spec = JobSpec(name=name, origin="make", limit=limit, retry_refusal=retry_refusal)
     with ExitStack() as stack:
         overflow = stack.enter_context(overflow_folder()) if options.only_here else b""
-        settings = Options(not options.no_requeue, latency, bar, options.only_here, overflow)
+        settings = BuildSettings(not options.no_requeue, latency, bar, options.only_here, overflow)
         try:
             client = stack.enter_context(open_client(options, slots=slots))
-            _refuse_if_too_wide(client, work)
+            _refuse_if_too_wide(client, planned)
         except JobmeshError:
-            work.journal.close()
+            planned.journal.close()
             raise
-        return Build(client, client.open(spec), work, settings).run()
+        return Build(client, client.open(spec), planned, settings).run()
 
 
-def _refuse_if_too_wide(client: Client, work: Work) -> None:
-    wide = {Profile(cpus=demand.cpus, resources=demand.resources): rule for rule, demand in work.demands.items()}
+def _refuse_if_too_wide(client: Client, planned: PlannedBuild) -> None:
+    wide = {Profile(cpus=demand.cpus, resources=demand.resources): rule for rule, demand in planned.demands.items()}
     wide.pop(Profile(), None)
     if wide:
         client.ask("nodes", settled=_SETTLING_SECONDS)
     for profile, rule in wide.items():
         if refusal := client.ask("refusal", profile=profile):
-            names = ["cpus"] * (profile.cpus > 1) + [name for name, _ in profile.resources]
+            names = [name for name, _ in profile.resources]
+            if profile.cpus > 1:
+                names.insert(0, "cpus")
             variables = " or ".join(f"RESOURCES_{name}" for name in names)
             raise JobmeshError(
                 f"{rule.where}: [{rule.name}] cannot run: {refusal}. Lower its {variables}, or name a larger node"

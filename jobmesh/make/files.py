@@ -1,14 +1,20 @@
-"""Small things that a build does with files, and where their other versions are set aside."""
+"""File helpers of a build: names in messages, checksums, and the hidden names of files that are set aside."""
 
 import os
 import stat
 import zlib
+from contextlib import suppress
 from hashlib import blake2b
 
 from jobmesh.protocols.files.signatures import ASIDE
 
 CHECKED_BYTES = 2**16  # Up to this size a source's content counts too, beside its size and time.
 _MOST_NAME_BYTES = 200
+
+
+def shown(name: str) -> str:
+    """A file's name, for a message."""
+    return name if name.isprintable() and name else repr(name)
 
 
 def digest(data: bytes) -> bytes:
@@ -42,7 +48,7 @@ def exists(path: str) -> bool:
     return os.access(path, os.F_OK, follow_symlinks=False)
 
 
-def are_like_links(first: str, second: str) -> bool:
+def are_equal_links(first: str, second: str) -> bool:
     return os.path.islink(first) and os.path.islink(second) and os.readlink(first) == os.readlink(second)
 
 
@@ -59,7 +65,5 @@ def remove(path: str) -> None:
 
 def refresh(folder: str) -> None:
     """Opening a folder has NFS check what it has cached of it."""
-    try:
+    with suppress(OSError):
         os.close(os.open(folder or ".", os.O_RDONLY | os.O_DIRECTORY))
-    except OSError:
-        pass

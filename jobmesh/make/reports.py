@@ -5,8 +5,9 @@ import re
 from collections.abc import Iterator
 
 from jobmesh.frontend.quoting import quote
-from jobmesh.make.planning.graph import MISSING, File, shown
-from jobmesh.make.planning.plan import Plan, is_disabled, is_late, render
+from jobmesh.make.files import shown
+from jobmesh.make.planning.graph import MISSING, File
+from jobmesh.make.planning.plan import BuildPlan, is_deferred, is_disabled, render
 from jobmesh.make.planning.rules import DEFAULT_SHELL
 
 _LEAVES_ITS_SHELL_ALONE = re.compile(rb"(?!(?:cd|exit|exec|export|set|source|\.|trap|umask|unset) )[^\n;&|=]*")
@@ -16,13 +17,13 @@ def explanation(file: File) -> bytes:
     return os.fsencode(f"# {shown(file.name)}: {file.reason}\n")
 
 
-def script(plan: Plan, explain: bool) -> Iterator[bytes]:
+def script(plan: BuildPlan, explain: bool) -> Iterator[bytes]:
     """What a shell would have to be given to make the same files."""
     folders = {""}
     for file in plan.targets:
         if explain:
             yield explanation(file)
-        if is_disabled(file) or is_late(file):
+        if is_disabled(file) or is_deferred(file):
             why = "its rule is disabled" if is_disabled(file) else "its command is known once its sources are made"
             yield os.fsencode(f"# {shown(file.name)}: {why}\n")
             continue
@@ -36,7 +37,7 @@ def script(plan: Plan, explain: bool) -> Iterator[bytes]:
             yield (b"%s\n" if _LEAVES_ITS_SHELL_ALONE.fullmatch(command) else b"(\n%s\n)\n") % command
 
 
-def dot(plan: Plan) -> Iterator[bytes]:
+def dot(plan: BuildPlan) -> Iterator[bytes]:
     """Boxes are targets, filled if they are to be made. Dashed ones are groups or deleted intermediates."""
     numbers = {file: number for number, file in enumerate(plan.graph.files)}
     yield b"digraph build {\n    rankdir=LR\n"

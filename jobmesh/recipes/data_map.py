@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.files.text_files import Path, read_text, write_atomically
+from jobmesh.protocols.files.durable_writes import write_atomically
+from jobmesh.protocols.files.text_files import Path, read_text
 from jobmesh.recipes import current_step
 from jobmesh.recipes.parset import Parset
 

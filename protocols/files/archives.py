@@ -18,6 +18,7 @@ from typing import Any, BinaryIO, NamedTuple
 import msgpack
 
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.files.durable_writes import sync
 from jobmesh.protocols.files.spool import CHUNK_BYTES
 
 FORMAT_VERSION = 1
@@ -280,7 +281,7 @@ class Receiver:
                 _merge(item, b"", new, through_links)
                 if item.receipt:  # It is about to be the only copy.
                     for path in (*map(item.target, (*item.files, *item.folders)), os.path.dirname(item.destination)):
-                        _sync(path)
+                        sync(path)
             except OSError as error:
                 raise JobmeshError(f"cannot write {describe(error, error.filename2 or item.destination)}") from None
         return new
@@ -298,20 +299,6 @@ class Receiver:
                 shutil.rmtree(item.part, ignore_errors=True)
             elif os.path.lexists(item.part):
                 os.unlink(item.part)
-
-
-def _sync(path: bytes) -> None:
-    try:
-        descriptor = os.open(path, os.O_RDONLY)
-    except PermissionError:  # It came with a mode that shuts its owner out.
-        return os.sync()
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some file systems sync no folders.
-            raise
-    finally:
-        os.close(descriptor)
 
 
 def _merge(item: _Arrival, name: bytes, new: list[bytes], through_links: bool) -> None:

@@ -40,3 +40,8 @@ def describe_signal(number: int) -> str:
     """The signal that ended a task, which its result gives by Linux's number."""
     own = getattr(signal, f"SIG{_NAMES[number - 1]}", None) if 0 < number <= len(_NAMES) else None
     return f"signal {number} ({signal.strsignal(own)})" if own else f"signal {number}"
+
+
+def describe_exit(code: int) -> str:
+    """A task's exit status, or minus the signal that ended it."""
+    return f"exit status {code}" if code > 0 else describe_signal(-code)

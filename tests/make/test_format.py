@@ -8,15 +8,15 @@ import pytest
 
 from jobmesh.make.mariofile import reader
 from jobmesh.make.planning.graph import Graph
-from jobmesh.make.planning.plan import Plan, render
-from jobmesh.make.planning.resources import Resources
-from jobmesh.make.planning.rules import Rulebook
+from jobmesh.make.planning.plan import BuildPlan, render
+from jobmesh.make.planning.resources import Capacities
+from jobmesh.make.planning.rules import RuleSet
 from jobmesh.protocols.errors import JobmeshError
 from tests.support.builds import make, mariofile, reasons, refusal, tree, write
 
 
 def commands(*goals):
-    plan = Plan(Graph(Rulebook(reader.read("mario.ini")), {}, goals, ()), "build")
+    plan = BuildPlan(Graph(RuleSet(reader.read("mario.ini")), {}, goals, ()), "build")
     return {file.name: os.fsdecode(render(file)) for file in plan.targets}
 
 
@@ -74,12 +74,12 @@ def test_a_here_document_ends_at_its_indented_terminator():
 )
 def test_rule_lines(line, target, sources):
     mariofile(f"{line}\n\techo ${{SOURCES}}\n")
-    assert Rulebook(reader.read("mario.ini")).find(target).sources(target) == tuple(sources.split())
+    assert RuleSet(reader.read("mario.ini")).find(target).sources(target) == tuple(sources.split())
 
 
 def test_a_pattern_matches_whole_names_and_has_a_match_in_a_folder():
     mariofile("[empty]\n[pet]\n(cat)|dog:\n  echo ${MATCH.group(0)}\n")
-    rules = Rulebook(reader.read("mario.ini"))
+    rules = RuleSet(reader.read("mario.ini"))
     assert not any(map(rules.find, ["catalog", "hotdog", "folder/", "cat\n"]))
     assert commands("pets/cat") == {"pets/cat": "echo cat"}
 
@@ -275,13 +275,13 @@ def test_bad_options(arguments, message):
 
 def test_capacities():
     mariofile("RESOURCES_CPUS = 3\nRESOURCES_db = 4\nRESOURCES_disk = 2\nRESOURCES_none = 0\nout:\n  true\n")
-    rule = Rulebook(reader.read("mario.ini")).find("out")
+    rule = RuleSet(reader.read("mario.ini")).find("out")
     write({"client.cfg": "[DEFAULT]\nlog = x\n[resources]\ndisk = 1\n"})
     assert refusal("-n") == "mario.ini:5: [DEFAULT] needs 2 of disk, and client.cfg declares only 1"
     write({"luigi.cfg": "\ufeff[Resources]\r\nDisk: 5  # ours\r\n"})
-    assert Resources().demand(rule) == (3, (("db", 1, 1), ("disk", 2, 5)), ())
+    assert Capacities().demand(rule) == (3, (("db", 1, 1), ("disk", 2, 5)), ())
     write({"luigi.cfg": "[resources]\ndisk = 2\ncpus = 64\n"})
-    assert Resources().demand(rule) == (1, (("cpus", 3, 64), ("db", 1, 1), ("disk", 2, 2)), ())
+    assert Capacities().demand(rule) == (1, (("cpus", 3, 64), ("db", 1, 1), ("disk", 2, 2)), ())
     write({"luigi.cfg": "[resources]\ndisk = lots\n"})
     assert refusal().startswith("luigi.cfg: the capacity of disk must be a whole number")
 

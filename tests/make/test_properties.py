@@ -11,10 +11,10 @@ from mako.template import Template as MakoTemplate
 from jobmesh.make.mariofile import reader, variables
 from jobmesh.make.mariofile.templates import Template
 from jobmesh.make.planning.graph import Graph
-from jobmesh.make.planning.patterns import Index, Pattern
-from jobmesh.make.planning.plan import Plan
-from jobmesh.make.planning.resources import Resources
-from jobmesh.make.planning.rules import Rulebook
+from jobmesh.make.planning.patterns import Pattern, PatternIndex
+from jobmesh.make.planning.plan import BuildPlan
+from jobmesh.make.planning.resources import Capacities
+from jobmesh.make.planning.rules import RuleSet
 from jobmesh.protocols.errors import JobmeshError
 
 quickly = settings(derandomize=True, max_examples=100, deadline=None, database=None)
@@ -36,7 +36,7 @@ PATTERN = made_of(
 @quickly
 @given(st.lists(PATTERN, min_size=1, max_size=8), st.lists(made_of("a b . / - (", most=5), min_size=10, max_size=10))
 def test_the_index_finds_what_trying_every_pattern_would(patterns, names):
-    index = Index([Pattern(pattern, "file:1") for pattern in patterns])
+    index = PatternIndex([Pattern(pattern, "file:1") for pattern in patterns])
     for name in (*names, "a", "b", "aa", "ab", "b/a"):
         matching = [at for at, pattern in enumerate(patterns) if re.search(f"(?<![^/])(?:{pattern})$", name)]
         assert index.last_match(name) == max(matching, default=-1)
@@ -92,10 +92,10 @@ def test_any_text_gives_a_plan_or_a_message(content, configuration):
     Path("mario.ini").write_text(content, "utf-8", "surrogateescape")
     Path("luigi.cfg").write_text(configuration, "utf-8", "surrogateescape")
     with contextlib.suppress(JobmeshError):
-        rules = Rulebook(reader.read("mario.ini"))
-        plan = Plan(Graph(rules, {}, ["out"], ()), "build")
+        rules = RuleSet(reader.read("mario.ini"))
+        plan = BuildPlan(Graph(rules, {}, ["out"], ()), "build")
         assert all(file.command is not None for file in plan.targets)
     with contextlib.suppress(JobmeshError):
         Path("mario.ini").write_text("RESOURCES_a = 1\nout:\n")
-        ((name, amount, capacity),) = Resources().demand(Rulebook(reader.read("mario.ini")).find("out")).counters
+        ((name, amount, capacity),) = Capacities().demand(RuleSet(reader.read("mario.ini")).find("out")).counters
         assert (name, amount) == ("a", 1) and set(str(capacity)) == {"1"}

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from jobmesh.make.mariofile import reader
 from jobmesh.make.planning.graph import Graph
-from jobmesh.make.planning.plan import Plan
-from jobmesh.make.planning.rules import Rulebook
+from jobmesh.make.planning.plan import BuildPlan
+from jobmesh.make.planning.rules import RuleSet
 from jobmesh.make.records import store
 from tests.support.processes import jobmesh
 
@@ -36,9 +36,9 @@ def refusal(*arguments):
 
 def reasons(*goals, file="mario.ini", force=()):
     """Each target that a build would make, with the reason."""
-    rules = Rulebook(reader.read(file))
+    rules = RuleSet(reader.read(file))
     graph = Graph(rules, store.peek(), goals or [rules.default_target()], force)
-    return {target.name: target.reason for target in Plan(graph, store.new_build_id()).targets}
+    return {target.name: target.reason for target in BuildPlan(graph, store.new_build_id()).targets}
 
 
 def read(path):

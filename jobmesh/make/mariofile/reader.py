@@ -18,6 +18,7 @@ _UP_TO_COMMENT = re.compile(rf"""{EXPRESSION}|\\\S|'[^']*'|"(?:[^"\\]|\\.)*"|(?<
 _RULE_TOKEN = re.compile(rf"{EXPRESSION}|\\[^:]|\(\?[a-zA-Z-]*:|\[\^?:\]|(:)")
 _ASSIGNMENT = re.compile(r"([\w.-]+)(\s*)=(\s*)(.*)")
 _INDENTATION = re.compile(r"^[ \t\xa0]+", re.MULTILINE)
+_STRAY_INDENT = "this line is indented, but no rule or assignment is above it"
 _INCLUDE = re.compile(r"include\s+([^=:\s].*)")
 
 
@@ -87,15 +88,14 @@ def _read(path: str, site: str, chain: dict[str, str], files: dict[str, _File]) 
     if identity in files:
         return identity
     file = _File([], [])
-    name, body, at_top = TOP, list[_Statement](), True
+    name, body = TOP, list[_Statement]()  # of the section that is being read
     for statement in _statements(path, _lines(path, site)):
         first, where = statement.lines[0], f"{path}:{statement.numbers[0]}: "
-        if at_top and (include := _INCLUDE.fullmatch(first)):
+        if not body and not file.sections and (include := _INCLUDE.fullmatch(first)):
             _refuse_indented(path, statement)
             included = os.path.join(os.path.dirname(path), include[1])
             file.includes.append(_read(included, where, {**chain, identity: path}, files))
             continue
-        at_top = False
         if first.startswith("[") and ((first.endswith("]") and ": " not in first) or _colon(first) is None):
             _refuse_indented(path, statement)
             file.sections.append((name, _section(path, name, body)))
@@ -132,7 +132,7 @@ def _statements(path: str, lines: Iterable[str]) -> Iterator[_Statement]:
             statement.numbers.extend(range(number - blanks, number + 1))
             blanks = 0
         elif line[0].isspace() and not line.lstrip().startswith("#"):
-            raise JobmeshError(f"{path}:{number}: this line is indented, but no rule or assignment is above it")
+            raise JobmeshError(f"{path}:{number}: {_STRAY_INDENT}")
         elif not line.lstrip().startswith("#"):
             if statement is not None:
                 yield statement
@@ -155,7 +155,7 @@ def _continuation(statement: _Statement) -> list[tuple[str, int]]:
 
 def _refuse_indented(path: str, statement: _Statement) -> None:
     for _, number in _continuation(statement):
-        raise JobmeshError(f"{path}:{number}: this line is indented, but no rule or assignment is above it")
+        raise JobmeshError(f"{path}:{number}: {_STRAY_INDENT}")
 
 
 def _colon(line: str) -> int | None:

@@ -9,9 +9,10 @@ from typing import Any
 from jobmesh.make.mariofile.reader import EXPRESSION, Text
 from jobmesh.protocols.errors import JobmeshError
 
-Namespace = Mapping[str, Any]
-Show = Callable[[Any], str]  # turns an expression's value into text
-_Render = Callable[[dict[str, Any], Show], str]
+Namespace = Mapping[str, Any]  # the MarioFile's own variables and modules
+Values = dict[str, Any]  # those that one template is rendered with
+Show = Callable[[object], str]  # turns an expression's value into text
+_Render = Callable[[Values, Show], str]
 
 GIVEN = frozenset(("TARGET", "SOURCES", "MATCH"))  # to commands and to SHELL
 CODE = re.compile(rf"{EXPRESSION}|<%(?:(?!<%).)*?%>|^[ \t]*%[^\n]*", re.DOTALL | re.MULTILINE)
@@ -22,7 +23,7 @@ _MAKO_SYNTAX = re.compile(r"\$\{|</?%|^[^\S\n]*%", re.MULTILINE)
 _MAKO_ONLY = re.compile(r"[|#\n]|\b(?:context|capture|caller|self|local|locals|globals|pageargs|UNDEFINED)\b")
 _MAKO_COMMENT = re.compile(rf"({CODE.pattern})|^([ \t]*)##", re.DOTALL | re.MULTILINE)
 _NO_NAMES = frozenset[str]()
-_NO_BUILTINS: dict[str, Any] = {"__builtins__": {}}
+_NO_BUILTINS: Values = {"__builtins__": {}}
 
 
 class UndefinedName(JobmeshError):
@@ -31,15 +32,15 @@ class UndefinedName(JobmeshError):
         self.name = name
 
 
-def items(value: Any) -> Iterable[Any]:
+def items(value: object) -> Iterable[object]:
     return value if isinstance(value, Iterable) and not isinstance(value, str | bytes) else (value,)
 
 
-def joined(value: Any) -> str:
+def joined(value: object) -> str:
     return value if type(value) is str else " ".join(map(str, items(value)))
 
 
-def as_text(value: Any) -> str:
+def as_text(value: object) -> str:
     """Raises if no file name or command could hold it, as with half of a surrogate pair."""
     text = joined(value)
     if not text.isascii():
@@ -59,11 +60,11 @@ class Template:
             line = 0 if isinstance(error, SyntaxError) else (getattr(error, "lineno", 0) or 1) - 1
             raise JobmeshError(f"{source.where(line)}: {message}") from None
 
-    def pick(self, namespace: Namespace) -> dict[str, Any]:
+    def pick(self, namespace: Namespace) -> Values:
         """The part of the namespace that the template mentions."""
         return {name: namespace[name] for name in self.names if name in namespace}
 
-    def render(self, values: dict[str, Any], show: Show = as_text) -> str:
+    def render(self, values: Values, show: Show = as_text) -> str:
         try:
             return self._render(values, show)
         except NameError as error:
@@ -72,6 +73,7 @@ class Template:
             raise JobmeshError(f"{self.source.where()}: {type(error).__name__}: {error}") from None
 
     def _undefined(self, error: NameError) -> UndefinedName:
+        """Mako gives the name only in its message."""
         name = found[1] if (found := re.search(r"'(\w+)'", str(error))) else str(error)
         text = self.source.text
         at = next((code.start() for code in CODE.finditer(text) if name in re.findall(r"\w+", code[0])), 0)
@@ -101,14 +103,14 @@ def _compile(text: str) -> tuple[_Render, frozenset[str]]:
     first, *literals = [piece.replace("\\\n", "") for piece in pieces[::2]]
     rest = list(zip(gaps, literals, strict=True))
 
-    def render(values: dict[str, Any], show: Show) -> str:
+    def render(values: Values, show: Show) -> str:
         return first + "".join([show(evaluate(values)) + literal for evaluate, literal in rest])
 
     return render, frozenset(re.findall(r"\w+", " ".join(expressions)))
 
 
 @cache
-def _compile_expression(expression: str) -> Callable[[dict[str, Any]], Any] | None:
+def _compile_expression(expression: str) -> Callable[[Values], object] | None:
     """None if it takes Mako, be it only to say what is wrong."""
     is_look_up = _LOOK_UP.fullmatch(expression)
     if not is_look_up and _MAKO_ONLY.search(expression):

@@ -4,10 +4,9 @@ import heapq
 import os
 import sys
 from collections import ChainMap
-from typing import Any
 
 from jobmesh.make.mariofile.reader import Text
-from jobmesh.make.mariofile.templates import Namespace, Template, UndefinedName
+from jobmesh.make.mariofile.templates import Namespace, Template, UndefinedName, Values
 from jobmesh.protocols.errors import JobmeshError
 
 SHELL_TEXT = ":shell"  # SHELL as it was written, since it is rendered for each target
@@ -18,7 +17,7 @@ def render(texts: dict[str, Text], outer: Namespace) -> Namespace:
 
     A variable that lacks a name sits out the passes until that name has come.
     """
-    done: dict[str, Any] = {}
+    done: Values = {}
     namespace = ChainMap(done, outer)  # type: ignore[arg-type]
     if "SHELL" in texts:
         done["SHELL"], done[SHELL_TEXT] = texts["SHELL"].text, texts["SHELL"]
@@ -29,7 +28,7 @@ def render(texts: dict[str, Text], outer: Namespace) -> Namespace:
         turn, position, name = heapq.heappop(due)
         template = Template(texts[name])
         try:
-            new = {name: template.render(template.pick(namespace))}
+            new: Values = {name: template.render(template.pick(namespace))}
         except UndefinedName as error:
             undefined[name] = error
             waiting.setdefault(error.name, []).append((position, name))
@@ -42,23 +41,26 @@ def render(texts: dict[str, Text], outer: Namespace) -> Namespace:
         done.update(new)
         for key in new:
             for place, waiter in waiting.pop(key, ()):
-                heapq.heappush(due, (turn + (place < position), place, waiter))
+                its_turn = turn + 1 if place < position else turn  # This pass has gone by those above.
+                heapq.heappush(due, (its_turn, place, waiter))
     if undefined:
         raise _cause(undefined, texts)
     return namespace
 
 
 def _cause(undefined: dict[str, UndefinedName], texts: dict[str, Text]) -> JobmeshError:
-    chain = dict.fromkeys([name := next(iter(undefined))])
-    while (needed := undefined[name].name) in undefined:
-        if needed in chain:
-            cycle = [*list(chain)[list(chain).index(needed) :], needed]
-            return JobmeshError(f"{texts[needed].where()}: the variables form a cycle: {' -> '.join(cycle)}")
-        chain[name := needed] = None
+    name = next(iter(undefined))
+    chain: dict[str, int] = {}  # each name's position in it
+    while undefined[name].name in undefined:
+        if name in chain:
+            cycle = [*list(chain)[chain[name] :], name]
+            return JobmeshError(f"{texts[name].where()}: the variables form a cycle: {' -> '.join(cycle)}")
+        chain[name] = len(chain)
+        name = undefined[name].name
     return undefined[name]
 
 
-def _import(module: str, source: Text) -> Any:
+def _import(module: str, source: Text) -> object:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, True  # a dry run touches nothing

@@ -3,10 +3,12 @@
 import os
 import stat
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from jobmesh.make.planning.rules import Rule, Rulebook
-from jobmesh.make.records.targets import Record, Records, Version
+from jobmesh.make.files import shown
+from jobmesh.make.planning.rules import Rule, RuleSet
+from jobmesh.make.records.targets import Records, TargetRecord, Version
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.files.signatures import Signature, folder_signature, look
 
@@ -19,44 +21,28 @@ MISSING, REGULAR, FOLDER, SPECIAL = range(4)
 _UNSEEN, _OPEN, _DONE = range(3)
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class File:
     """A name in the graph. Its path is the same for all the ways in which rules spell it."""
 
-    __slots__ = (
-        "_signature",
-        "command",
-        "dependants",
-        "is_place",
-        "kind",
-        "name",
-        "newest",
-        "path",
-        "problem",
-        "reason",
-        "record",
-        "rule",
-        "shell",
-        "source_names",
-        "sources",
-        "state",
-        "version",
-    )
-
-    def __init__(self, name: str, path: str, rule: Rule | None, record: Record | None) -> None:
-        self.name, self.path, self.rule, self.record = name, path, rule, record
-        self.source_names: tuple[str, ...] = ()
-        self.sources: Sequence[File] = ()
-        self.dependants: list[File] = []
-        self.state = _UNSEEN
-        self.problem = ""  # why it could not be made
-        self.shell: tuple[bytes, ...] = ()
-        self.is_place = False  # a folder that is made only to put things in
-        # For the plan to fill in.
-        self.reason = ""  # why it is to be made
-        self.command: bytes | None = None
-        self.version: Version = None
-        self.newest = 0  # its time, or that of the newest file from which it would be made
-        self.look()
+    name: str
+    path: str
+    rule: Rule | None
+    record: TargetRecord | None
+    kind: int = MISSING
+    _signature: Signature | None = None
+    source_names: tuple[str, ...] = ()
+    sources: Sequence["File"] = ()
+    dependants: list["File"] = field(default_factory=list)
+    walk_state: int = _UNSEEN
+    problem: str = ""  # why it could not be made
+    shell: tuple[bytes, ...] = ()
+    is_mkdir: bool = False  # its rule is a lone `mkdir`, so what is in the folder does not count
+    # The plan fills in the rest.
+    reason: str = ""  # why it is to be made
+    command: bytes | None = None
+    version: Version = None
+    newest: int = 0  # its time, or that of the newest file from which it would be made
 
     def look(self) -> None:
         status = look(self.path)
@@ -86,18 +72,15 @@ class File:
 
 class _Frame(NamedTuple):
     file: File
-    rest: Iterator[File]
+    sources_left: Iterator[File]
     patterns: int  # pattern rules in the chain so far
-    # Below a file that exists nothing is known to be needed. There, each rule's shortest name since that file.
+    # Below a file that exists, sources may not be needed, so a chain of ever longer names is cut and is no error.
+    # For that, the length of each rule's last name since that file. None elsewhere.
     lengths: dict[Rule, int] | None
 
 
-def shown(name: str) -> str:
-    return name if name.isprintable() and name else repr(name)
-
-
 class Graph:
-    def __init__(self, rules: Rulebook, records: Records, goals: Sequence[str], forced: Sequence[str]) -> None:
+    def __init__(self, rules: RuleSet, records: Records, goals: Sequence[str], forced: Sequence[str]) -> None:
         self._rules, self._records = rules, records
         self._here = os.getcwd().rstrip("/") + "/"
         self._by_path: dict[str, File] = {}
@@ -108,7 +91,7 @@ class Graph:
         for goal in self.goals:
             if goal.rule is None and (goal.kind == MISSING or goal in self.forced):
                 raise JobmeshError(f"no rule makes {shown(goal.name)}{rules.near_miss(goal.name)}")
-            if goal.rule is None and goal.state == _UNSEEN:
+            if goal.rule is None and goal.walk_state == _UNSEEN:
                 self.notes.append(f"no rule makes {shown(goal.name)}, which is left as it is")
             self._walk(goal)
         self.files = self._reachable()  # each after its sources
@@ -136,19 +119,20 @@ class Graph:
             if rule is None and path != name and (rule := self._rules.find(path)):
                 name = path
             file = self._by_path[path] = File(name, path, rule, self._records.get(path))
+            file.look()
         return file
 
     def _walk(self, goal: File) -> None:
         stack: list[_Frame] = []
-        if goal.state == _UNSEEN:
+        if goal.walk_state == _UNSEEN:
             self._enter(goal, stack)
         while stack:
-            source = next(stack[-1].rest, None)
+            source = next(stack[-1].sources_left, None)
             if source is None:
                 self._leave(stack.pop().file)
-            elif source.state == _UNSEEN:
+            elif source.walk_state == _UNSEEN:
                 self._enter(source, stack)
-            elif source.state == _OPEN:
+            elif source.walk_state == _OPEN:
                 self._break_cycle(source, stack)
 
     def _enter(self, file: File, stack: list[_Frame]) -> None:
@@ -177,12 +161,12 @@ class Graph:
         file.sources = list(dict.fromkeys(map(self._file, file.source_names)))
         if not rule.is_group:
             file.shell = rule.shell(file.name, file.source_names)
-            file.is_place = rule.script(file.shell).only_makes_folders
-        file.state = _OPEN
+            file.is_mkdir = rule.script(file.shell).only_makes_folders
+        file.walk_state = _OPEN
         stack.append(_Frame(file, iter(file.sources), patterns, lengths))
 
     def _leave(self, file: File) -> None:
-        file.state = _DONE
+        file.walk_state = _DONE
         self._order.append(file)
         rule = file.rule
         lacking = next((s for s in file.sources if s.kind == MISSING and (s.rule is None or s.problem)), None)
@@ -197,7 +181,7 @@ class Graph:
         if rule.pattern.plain or (file.record is not None and lacking.record is None):
             self.notes.append(f"{shown(file.name)} could not be made again: {file.problem}")
         if file.record is None or file.is_group:
-            _take_as_given(file)
+            _treat_as_source(file)
 
     def _break_cycle(self, first: File, stack: list[_Frame]) -> None:
         """Rules that convert both ways form a cycle, which ends at the file that the user has put there."""
@@ -208,13 +192,13 @@ class Graph:
             assert first.rule is not None
             raise JobmeshError(f"{first.rule.where}: the rules form a cycle: {_chain([*cycle, first], 20)}")
         for file in given:
-            _take_as_given(file)
+            _treat_as_source(file)
         while (file := stack.pop().file) is not given[0]:
-            file.state = _UNSEEN
+            file.walk_state = _UNSEEN
         self._leave(file)
 
     def _reachable(self) -> list[File]:
-        """Leaves out what was reached only through files that were then taken as given."""
+        """Leaves out what was reached only through files that were then treated as sources."""
         goals = set(self.goals)
         reached = []
         for file in reversed(self._order):
@@ -225,12 +209,13 @@ class Graph:
         return reached[::-1]
 
 
-def _take_as_given(file: File) -> None:
+def _treat_as_source(file: File) -> None:
     file.rule, file.sources, file.problem = None, (), ""
 
 
 def _chain(chain: Sequence[File], most: int) -> str:
-    return " -> ".join([shown(file.name) for file in chain[:most]] + ["..."] * (len(chain) > most))
+    text = " -> ".join(shown(file.name) for file in chain[:most])
+    return f"{text} -> ..." if len(chain) > most else text
 
 
 def _endless(rule: Rule, chain: Sequence[File]) -> str:

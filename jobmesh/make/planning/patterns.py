@@ -41,7 +41,7 @@ class Pattern:
             ) from None
 
 
-class Index:
+class PatternIndex:
     def __init__(self, patterns: Sequence[Pattern]) -> None:
         self._patterns = patterns
         self._plain: dict[str, int] = {}
@@ -98,7 +98,7 @@ def _required_texts(pattern: Pattern) -> list[str]:
     runs: list[list[str]] = [[]]
     depth = 0
     for token in _TOKEN.finditer(pattern.text):
-        depth += (token[0] == "(") - (token[0] == ")")
+        depth += {"(": 1, ")": -1}.get(token[0], 0)
         if depth == 0 and token[0] == "|":
             return []
         if depth == 0 and (char := token["escaped"] or token["plain"]):

@@ -4,21 +4,22 @@ import os
 from collections.abc import Iterator, Sequence
 
 from jobmesh.make import files
-from jobmesh.make.planning.graph import FOLDER, MISSING, REGULAR, SPECIAL, File, Graph, shown
-from jobmesh.make.records.targets import Claim, Record, Records, Version
+from jobmesh.make.files import shown
+from jobmesh.make.planning.graph import FOLDER, MISSING, REGULAR, SPECIAL, File, Graph
+from jobmesh.make.records.targets import PendingTarget, Records, TargetRecord, Version
 from jobmesh.protocols.errors import JobmeshError
 
-_THERE = 0  # the version of a folder whose contents do not count
+_ANY_CONTENTS = 0  # the version of a folder whose contents do not count
 _UNKNOWN_COMMAND = b"?"  # differs from every digest
 
 
-class Plan:
+class BuildPlan:
     def __init__(self, graph: Graph, build: str) -> None:
         self.graph, self.build = graph, build
         self.adopted: Records = {}
         for file in graph.files:
             if file.rule is not None:
-                self._judge(file)
+                self._find_reason(file)
         for file in _through_groups(graph.goals):
             if file.kind == MISSING and file.problem:
                 raise JobmeshError(file.problem)
@@ -28,33 +29,36 @@ class Plan:
             if file.rule is not None:
                 file.reason = "it is forced"
         self._spread([file for file in graph.files if file.reason])
-        self.steps = self._steps()  # each after those that it needs
-        self.targets = [file for file in self.steps if not file.is_group]
-        for file in self.steps:
+        self.scheduled = self._schedule()  # a task for each, after those that it needs
+        self.targets = [file for file in self.scheduled if not file.is_group]
+        for file in self.scheduled:
             self.adopted.pop(file.path, None)
-            file.version = self.group_version(file) if file.is_group else _THERE if file.is_place else build
-            if not file.is_group and not is_disabled(file) and not is_late(file):
+            if file.is_group:
+                file.version = group_version(file)
+                continue
+            file.version = _ANY_CONTENTS if file.is_mkdir else build
+            if not is_disabled(file) and not is_deferred(file):
                 render(file)
 
     # What has changed.
 
-    def _judge(self, file: File) -> None:
+    def _find_reason(self, file: File) -> None:
         record = file.record
         if file.is_group:
-            file.version = self.group_version(file)
+            file.version = group_version(file)
             file.newest = max(_newest(file, file.sources), _time(file) if file.kind == REGULAR else 0)
-        elif is_disabled(file) or (file.is_place and file.kind != MISSING) or (file.problem and record is None):
+        elif is_disabled(file) or (file.is_mkdir and file.kind != MISSING) or (file.problem and record is None):
             pass
         elif record is None:
             self._adopt(file)
         else:
-            file.newest = _newest(file, file.sources) if file.kind == MISSING and not file.is_place else 0
+            file.newest = _newest(file, file.sources) if file.kind == MISSING and not file.is_mkdir else 0
             file.reason = self._change(file, record)
 
     def _adopt(self, file: File) -> None:
         """Also a missing intermediate gets a record, through which later changes of its sources are seen."""
         if file.kind == MISSING:
-            file.newest = 0 if file.is_place else _newest(file, file.sources)
+            file.newest = 0 if file.is_mkdir else _newest(file, file.sources)
         else:
             for source in file.sources:
                 if _newest(file, [source]) > _time(file):
@@ -65,36 +69,29 @@ class Plan:
                 return
         if not file.dependants and file.kind == MISSING:
             return
-        version = _THERE if file.is_place else _own_version(file) or f"before {self.build}"
+        version = _ANY_CONTENTS if file.is_mkdir else _own_version(file) or f"before {self.build}"
         command = command_digest(file) if _can_render(file) else b""
-        record = Record(command, _paths(file), self.source_versions(file), version, file.signature)
+        record = TargetRecord(command, _paths(file), source_versions(file), version, file.signature)
         file.record = self.adopted[file.path] = record
 
-    def _change(self, file: File, record: Record) -> str:
+    def _change(self, file: File, record: TargetRecord) -> str:
         if not record.finished:
             return "its last attempt did not finish"
         if file.kind == REGULAR and record.signature and file.signature != record.signature:
             size, time = file.signature or record.signature
-            if time == record.signature[1] and size < record.signature[0]:
+            recorded_size, recorded_time = record.signature
+            if time == recorded_time and size < recorded_size:
                 return "it has lost data since it was made"
         if _paths(file) != record.sources:
             return "its list of sources has changed"
-        for source, version, recorded in zip(file.sources, self.source_versions(file), record.versions, strict=True):
+        for source, version, recorded in zip(file.sources, source_versions(file), record.versions, strict=True):
             if version != recorded and not (source.kind == MISSING and (source.rule is None or source.problem)):
                 return f"{shown(source.name)} has changed"
         if record.command and _can_render(file) and command_digest(file) != record.command:
             return "its command has changed"
         return ""
 
-    def source_versions(self, file: File) -> tuple[Version, ...]:
-        return tuple([_version(source, file) for source in file.sources])
-
-    def group_version(self, group: File) -> Version:
-        """A file of the group's name counts too: its members' commands may write it on the side."""
-        own = _own_version(group) if group.kind == REGULAR else None
-        return files.digest(ascii((own, self.source_versions(group))).encode())
-
-    # What follows from it.
+    # What those changes make necessary.
 
     def _spread(self, due: list[File]) -> None:
         """All that depends on a target is made after it, and what it needs is made first if that is missing."""
@@ -102,8 +99,8 @@ class Plan:
         for file in due:
             if file.problem:
                 raise JobmeshError(file.problem)
-            for dependant in () if file.is_place or is_disabled(file) else file.dependants:
-                if not dependant.reason and not (dependant.is_place and dependant.kind != MISSING):
+            for dependant in () if file.is_mkdir or is_disabled(file) else file.dependants:
+                if not dependant.reason and not (dependant.is_mkdir and dependant.kind != MISSING):
                     dependant.reason = f"{shown(file.name)} is to be made"
                     due.append(dependant)
             for source in () if file.is_group else _through_groups(file.sources, groups):
@@ -113,8 +110,8 @@ class Plan:
                 elif is_disabled(source) and not source.reason:  # As in mariobros, that holds back its dependants.
                     source.reason = f"{shown(file.name)} needs it"
 
-    def _steps(self) -> list[File]:
-        """A group is a step only where it stands between commands."""
+    def _schedule(self) -> list[File]:
+        """A group needs a task only where it stands between commands."""
         for file in self.graph.files:
             if file.is_group:
                 file.reason = next((source.reason for source in file.sources if source.reason), "")
@@ -124,10 +121,10 @@ class Plan:
                 steps[file] = None
         return list(reversed(steps))
 
-    def claims(self) -> dict[File, Claim]:
+    def pending_targets(self) -> dict[File, PendingTarget]:
         fixed = self._made_in_place()
         return {
-            file: Claim(
+            file: PendingTarget(
                 self.build,
                 number,
                 file.path,
@@ -135,7 +132,7 @@ class Plan:
                 file.kind != MISSING,
                 _UNKNOWN_COMMAND if file.command is None else command_digest(file),
                 _paths(file),
-                self.source_versions(file),
+                source_versions(file),
             )
             for number, file in enumerate(self.targets)
         }
@@ -146,7 +143,7 @@ class Plan:
         fixed = {
             file
             for file in self.targets
-            if file.is_place
+            if file.is_mkdir
             or file.kind == SPECIAL
             or (file.kind == FOLDER and (here.startswith(_real(file.path)) or os.path.ismount(file.path)))
         }
@@ -167,7 +164,7 @@ def is_disabled(file: File) -> bool:
     return file.rule is not None and file.rule.disabled
 
 
-def is_late(file: File) -> bool:
+def is_deferred(file: File) -> bool:
     """Whether its command can be rendered only once its sources are made."""
     return _reads_files(file) and any(source.reason for source in file.sources)
 
@@ -184,6 +181,16 @@ def render(file: File) -> bytes:
 
 def command_digest(file: File) -> bytes:
     return files.digest(b"\0".join((*file.shell, render(file))))
+
+
+def source_versions(file: File) -> tuple[Version, ...]:
+    return tuple([_version(source, file) for source in file.sources])
+
+
+def group_version(group: File) -> Version:
+    """A file of the group's name counts too: its members' commands may write it on the side."""
+    own = _own_version(group) if group.kind == REGULAR else None
+    return files.digest(ascii((own, source_versions(group))).encode())
 
 
 def _reads_files(file: File) -> bool:
@@ -210,10 +217,12 @@ def _own_version(file: File) -> Version:
 def _version(source: File, dependant: File) -> Version:
     """A made file keeps the version that its build gave it, even when it is deleted, until it is changed."""
     record = source.record
-    if source.is_place:
-        return _THERE
+    if source.is_mkdir:
+        return _ANY_CONTENTS
     if source.kind == FOLDER and not source.is_group and source.holds(dependant):
-        return source.version if isinstance(source.version, str) else _THERE if record is None else record.version
+        if isinstance(source.version, str):  # the id of this build, which makes the folder
+            return source.version
+        return _ANY_CONTENTS if record is None else record.version
     if source.version is None:
         unchanged = record is not None and source.signature in (None, record.signature)
         source.version = record.version if record is not None and unchanged else _own_version(source)
@@ -229,7 +238,7 @@ def _newest(dependant: File, sources: Sequence[File]) -> int:
     times = [
         source.newest if source.kind == MISSING or source.is_group else _time(source)
         for source in sources
-        if not source.is_place and not (source.kind == FOLDER and source.holds(dependant))
+        if not source.is_mkdir and not (source.kind == FOLDER and source.holds(dependant))
     ]
     return max(times, default=0)
 

@@ -19,7 +19,7 @@ class Demand(NamedTuple):
     resources: tuple[tuple[str, int], ...] = ()
 
 
-class Resources:
+class Capacities:
     @cached_property
     def _capacities(self) -> dict[str, tuple[int, str]]:
         """Each with the file that declares it."""

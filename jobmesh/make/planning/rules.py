@@ -7,8 +7,8 @@ from functools import cached_property
 from jobmesh.make.mariofile import variables
 from jobmesh.make.mariofile.reader import TOP, RuleText, Section, Text
 from jobmesh.make.mariofile.templates import GIVEN, Namespace, Template
-from jobmesh.make.planning.patterns import Index, Pattern
-from jobmesh.make.shell.rule_script import Script, is_posix, render_words
+from jobmesh.make.planning.patterns import Pattern, PatternIndex
+from jobmesh.make.shell.rule_script import RuleScript, is_posix, render_words
 from jobmesh.protocols.errors import JobmeshError
 
 DEFAULT_SHELL = "/bin/bash"
@@ -31,7 +31,7 @@ class Rule:
         self.disabled = bool(numbers.get("disabled"))
         self.resources = {key.partition("_")[2]: n for key, n in numbers.items() if key.startswith("RESOURCES_") and n}
         self._fixed_shell: tuple[bytes, ...] | None = None
-        self._scripts: dict[tuple[bytes, ...], Script] = {}
+        self._scripts: dict[tuple[bytes, ...], RuleScript] = {}
 
     def sources(self, target: str) -> tuple[str, ...]:
         """The folder in front of the match is kept on every relative source."""
@@ -63,9 +63,11 @@ class Rule:
         self._fixed_shell = None if varies else words
         return words
 
-    def script(self, shell: tuple[bytes, ...]) -> Script:
+    def script(self, shell: tuple[bytes, ...]) -> RuleScript:
         if shell not in self._scripts:
-            self._scripts[shell] = Script(self._text.command, self._namespace, is_posix(os.fsdecode(b" ".join(shell))))
+            self._scripts[shell] = RuleScript(
+                self._text.command, self._namespace, is_posix(os.fsdecode(b" ".join(shell)))
+            )
         return self._scripts[shell]
 
     def command(self, target: str, sources: tuple[str, ...], shell: tuple[bytes, ...]) -> bytes:
@@ -83,7 +85,7 @@ def _whole_number(name: str, value: str, source: Text) -> int:
     return int(value)
 
 
-class Rulebook:
+class RuleSet:
     def __init__(self, sections: dict[str, Section]) -> None:
         shared = variables.render(sections[TOP].variables, {})
         self.rules: list[Rule] = []
@@ -93,7 +95,7 @@ class Rulebook:
             namespace = variables.render(line if name == TOP else {**line, **own}, shared)
             if text is not None:
                 self.rules.append(Rule(name, text, own, namespace))
-        self._index = Index([rule.pattern for rule in self.rules])
+        self._index = PatternIndex([rule.pattern for rule in self.rules])
 
     def find(self, name: str) -> Rule | None:
         """The last rule that matches."""
@@ -120,7 +122,8 @@ class Rulebook:
                 remarks["%"] = f" (the target at {rule.where} is a regular expression: for % write (.*))"
         return remarks
 
-    def default_target(self) -> str | None:
+    def default_target(self) -> str:
+        """Empty if there is none."""
         if self.find(TOP):
             return TOP
-        return self.rules[0].pattern.name or None if self.rules else None
+        return self.rules[0].pattern.name if self.rules else ""

@@ -1,4 +1,4 @@
-"""Puts a target's files right when its task has ended.
+"""After a task has ended: deletes or restores the backup of its target, and sets a failed attempt's file aside.
 
 It deletes only what is provably a task's own: a file that still has the signature that its node noted.
 """
@@ -7,13 +7,13 @@ import os
 from itertools import count, takewhile
 
 from jobmesh.make import files
-from jobmesh.make.planning.graph import shown
-from jobmesh.make.records.targets import Changes, Claim, Record, Records
+from jobmesh.make.files import shown
+from jobmesh.make.records.targets import Changes, PendingTarget, Records, TargetRecord
 from jobmesh.protocols.files.signatures import SUCCEEDED, signature
 
 
-class Tidier:
-    """Each of its steps may be repeated after a crash."""
+class Cleaner:
+    """Each method may be repeated after a crash."""
 
     def __init__(self, records: Records) -> None:
         self._records = records  # from before the tasks ran
@@ -25,67 +25,71 @@ class Tidier:
         return changes
 
     def remark(self) -> str:
-        """On the files that were not provably a task's own. Empty if there were none."""
-        others = f", and {len(self._kept) - 1} more likewise" if len(self._kept) > 1 else ""
-        return self._kept[0] + others if self._kept else ""
+        """Tells the user of the files that were kept, as not provably a task's own. Empty if there were none."""
+        if len(self._kept) > 1:
+            return f"{self._kept[0]}, and {len(self._kept) - 1} more likewise"
+        return "".join(self._kept)
 
-    def after_success(self, claim: Claim) -> None:
+    def after_success(self, target: PendingTarget) -> None:
         """Only once the target's new record is safe."""
-        self._clear_scrap(claim)
-        files.remove(claim.marker + SUCCEEDED)
-        if not files.exists(claim.shelf):
+        self._clear_failed_output(target)
+        files.remove(target.marker + SUCCEEDED)
+        if not files.exists(target.backup):
             return
-        if self._is_as_built(claim.shelf, claim.path) or files.are_like_links(claim.shelf, claim.path):
-            files.remove(claim.shelf)
+        if self._is_as_built(target.backup, target.path) or files.are_equal_links(target.backup, target.path):
+            files.remove(target.backup)
         else:
-            self._keep_shelf(claim)
+            self._keep_backup(target)
 
-    def after_failure(self, claim: Claim) -> list[str]:
+    def after_failure(self, target: PendingTarget) -> list[str]:
         """Puts the earlier target back, and returns what it has done."""
-        if not claim.movable:
+        if not target.movable:
             return []
-        shelved, done = files.exists(claim.shelf), []
-        if (shelved or not claim.existed) and files.exists(claim.path):
-            is_as_left = claim.is_as_left()
+        has_backup = files.exists(target.backup)
+        done = []
+        if (has_backup or not target.existed) and files.exists(target.path):
+            is_as_left = target.is_as_left()
             if is_as_left is False:
-                self._kept.append(f"{shown(claim.path)} was changed after its command had stopped, and stays")
-                if shelved:
-                    self._keep_shelf(claim)
+                self._kept.append(f"{shown(target.path)} was changed after its command had stopped, and stays")
+                if has_backup:
+                    self._keep_backup(target)
                 return []
-            self._clear_scrap(claim)
+            self._clear_failed_output(target)
             if is_as_left:
-                self._changes[claim.scrap] = Record(b"", (), (), None, signature(claim.path), built=True)
+                record = TargetRecord(b"", (), (), None, signature(target.path), built=True)
+                self._changes[target.failed_output] = record
             else:
                 self._kept.append(
-                    f"the command for {shown(claim.path)} did not finish: "
-                    f"what was in its place is kept as {shown(claim.scrap)}"
+                    f"the command for {shown(target.path)} did not finish: "
+                    f"what was in its place is kept as {shown(target.failed_output)}"
                 )
-            os.rename(claim.path, claim.scrap)
-            done.append(f"what it wrote is in {shown(claim.scrap)}")
-        if shelved:
-            os.rename(claim.shelf, claim.path)
+            os.rename(target.path, target.failed_output)
+            done.append(f"what it wrote is in {shown(target.failed_output)}")
+        if has_backup:
+            os.rename(target.backup, target.path)
             done.append("the one from before is back")
         return done
 
-    def after_restarts(self, claim: Claim) -> None:
-        for path in takewhile(files.exists, (f"{claim.interrupted}{number}" for number in count(1))):
-            self._kept.append(f"what was at {shown(claim.path)} when it started again is kept as {shown(path)}")
+    def after_restarts(self, target: PendingTarget) -> None:
+        for path in takewhile(files.exists, (f"{target.interrupted}{number}" for number in count(1))):
+            self._kept.append(f"what was at {shown(target.path)} when it started again is kept as {shown(path)}")
 
-    def _keep_shelf(self, claim: Claim) -> None:
-        self._kept.append(f"the earlier {shown(claim.path)} may be the only copy: it is kept as {shown(claim.shelf)}")
+    def _keep_backup(self, target: PendingTarget) -> None:
+        path, backup = shown(target.path), shown(target.backup)
+        self._kept.append(f"the earlier {path} may be the only copy: it is kept as {backup}")
 
-    def _clear_scrap(self, claim: Claim) -> None:
-        scrap = claim.scrap
-        if scrap in self._records:
-            self._changes[scrap] = None
-        if not files.exists(scrap):
+    def _clear_failed_output(self, target: PendingTarget) -> None:
+        failed_output = target.failed_output
+        if failed_output in self._records:
+            self._changes[failed_output] = None
+        if not files.exists(failed_output):
             return
-        if self._is_as_built(scrap, scrap):
-            files.remove(scrap)
+        if self._is_as_built(failed_output, failed_output):
+            files.remove(failed_output)
         else:
-            kept = files.aside(claim.path, f"{claim.build}-failed")
-            os.rename(scrap, kept)
-            self._kept.append(f"{shown(scrap)} may hold more than a command wrote: it is kept as {shown(kept)}")
+            kept = files.aside(target.path, f"{target.build}-failed")
+            os.rename(failed_output, kept)
+            self._kept.append(f"{shown(failed_output)} may hold more than a command wrote: it is kept as {shown(kept)}")
 
     def _is_as_built(self, path: str, recorded_as: str) -> bool:
         record = self._records.get(recorded_as)

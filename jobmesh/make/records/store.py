@@ -2,12 +2,12 @@
 
     lock, lock-*         held while a build plans, and while it hands in its records
     records              of all targets; replaced as a whole
-    builds/ID/journal    a running build's claims, and then each new record
+    builds/ID/journal    the targets that a running build is to make, and then each new record
     builds/ID/owner      held by the build itself
-    builds/ID/NUMBER     the marker of a claim, held by its running task
+    builds/ID/NUMBER     the marker of a target, held by its running task
 
 Each is held as a `Presence`, since `flock` may not reach other hosts. Whoever finds none of a build's files held
-withdraws its journal, so that no more of its tasks start, and clears up. Each file has one writer, as NFS requires.
+withdraws its journal, so that no more of its tasks start, and cleans up. Each file has one writer, as NFS requires.
 """
 
 import fcntl
@@ -26,19 +26,10 @@ import msgpack
 
 from jobmesh.frontend.notices import say
 from jobmesh.make import files
-from jobmesh.make.records.cleanup import Tidier
-from jobmesh.make.records.targets import (
-    BUILDS,
-    FINISHED,
-    FOLDER,
-    UNFINISHED,
-    Changes,
-    Claim,
-    Record,
-    Records,
-    unfinished,
-)
+from jobmesh.make.records.cleanup import Cleaner
+from jobmesh.make.records.targets import BUILDS, FOLDER, Changes, PendingTarget, Records, TargetRecord
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.files.durable_writes import write_atomically
 from jobmesh.protocols.files.presence import SILENCE_SECONDS, Presence, Watch, take_alone
 from jobmesh.protocols.files.signatures import STARTING
 
@@ -54,17 +45,17 @@ _TAKEN_FOR_DEAD = "this build was silent for so long that one on another host ha
 _watch = Watch(lambda: say(f"a build on another host has gone silent: it has {SILENCE_SECONDS:g} s to show itself"))
 
 
-class Other(NamedTuple):
-    """Another build, as its journal tells."""
+class JournaledBuild(NamedTuple):
+    """A build, running or dead, as its journal describes it."""
 
     id: str
     owner: str
     uses: Sequence[str]  # every file of its graph
-    claims: list[Claim]  # of which it has recorded no end
+    pending: list[PendingTarget]  # the targets for which it has recorded no end
     changes: Changes
 
     def wait(self) -> None:
-        while _is_at_work(self.id):
+        while _is_running(self.id):
             time.sleep(_LOOK_AGAIN_SECONDS)
 
 
@@ -94,23 +85,23 @@ def locked() -> Iterator[Presence]:
             presence.remove()
 
 
-def confirm(lock: Presence) -> None:
+def check_still_locked(lock: Presence) -> None:
     """For after long work under the lock, during which this process may have been suspended."""
     if not os.path.exists(lock.path):
         raise JobmeshError(_TAKEN_FOR_DEAD)
 
 
-def load() -> tuple[Records, list[Other]]:
-    """Under the lock. Clears up after builds that have died, and returns those that are running."""
+def load() -> tuple[Records, list[JournaledBuild]]:
+    """Under the lock. Cleans up after builds that have died, and returns those that are running."""
     records, running = _read_records(), []
     for id in sorted(os.listdir(BUILDS)):
-        other = _read_journal(id)  # One that is refused must be left as it is.
+        build = _read_journal(id)  # It raises for a damaged journal, before `_has_ended` renames that.
         if _has_ended(id):
-            _clear_up(_read_journal(id), records)
+            _clean_up(_read_journal(id), records)
         else:
-            running.append(other)
-    for other in running:
-        _apply(other.changes, records)
+            running.append(build)
+    for build in running:
+        _apply(build.changes, records)
     return records, running
 
 
@@ -118,58 +109,55 @@ def peek() -> Records:
     """What `load` would find, with nothing touched."""
     records = _read_records()
     for id in sorted(os.listdir(BUILDS)) if os.path.isdir(BUILDS) else ():
-        other = _read_journal(id)
-        _apply(other.changes, records)
-        _apply(_unrecorded(other, records), records)
+        build = _read_journal(id)
+        _apply(build.changes, records)
+        _apply(_changes_from_markers(build, records), records)
     return records
 
 
 def save(records: Records) -> None:
     """Under the lock."""
-    with open(f"{RECORDS}.new", "wb") as file:
-        file.writelines([_HEADING, _sealed(records)])
-        file.flush()
-        os.fsync(file.fileno())
-    os.replace(file.name, RECORDS)
+    write_atomically(RECORDS, _HEADING + _encode(records), draft_suffix=".new")
 
 
-class Journal:
-    def __init__(self, id: str, claims: Sequence[Claim], uses: Iterable[str]) -> None:
+class BuildJournal:
+    def __init__(self, id: str, targets: Sequence[PendingTarget], uses: Iterable[str]) -> None:
         """Under the lock."""
         self.id, self.path = id, _journal_path(id)
         self._changes: Changes = {}
         os.mkdir(f"{BUILDS}/{id}")
         self._presence = Presence(os.fsencode(f"{BUILDS}/{id}/owner"))
         self._file = open(self.path, "w+b")  # noqa: SIM115
+        rows = [target[2:] for target in targets]  # The build's id and the numbers are implied.
         owner = f"process {os.getpid()} on {os.uname().nodename}"
-        self._file.write(_HEADING + msgpack.packb(_sealed((owner, list(uses), [claim[2:] for claim in claims]))))
+        self._file.write(_HEADING + msgpack.packb(_encode((owner, list(uses), rows))))
         self._file.flush()
         os.fsync(self._file.fileno())
 
-    def confirm(self) -> None:
+    def check_still_ours(self) -> None:
         """Raises if the targets are no longer this build's to touch."""
         if self._is_withdrawn():
             raise JobmeshError(_TAKEN_FOR_DEAD)
 
     def _is_withdrawn(self) -> bool:
-        """Rather than deleted with the whole folder, as by a rule that cleans."""
+        """False if the journal was deleted with the whole folder, as by a rule that cleans."""
         return not files.exists(self.path) and any(map(files.exists, (RECORDS, f"{BUILDS}/{self.id}")))
 
-    def note(self, changes: Changes) -> None:
+    def append(self, changes: Changes) -> None:
         if not changes:
             return
         self._changes.update(changes)
-        self._file.write(msgpack.packb(_sealed(changes)))
+        self._file.write(msgpack.packb(_encode(changes)))
         self._file.flush()
 
-    def close(self, attempted: Iterable[Claim] = ()) -> None:
-        """Only once no task of the build can be running. Otherwise the next build clears up."""
-        open_claims = [claim for claim in attempted if claim.path not in self._changes]
+    def close(self, attempted: Iterable[PendingTarget] = ()) -> None:
+        """Only once no task of the build can be running. Otherwise the next build cleans up."""
+        pending = [target for target in attempted if target.path not in self._changes]
         with locked():
             self._file.close()
             self._presence.remove()
             if not self._is_withdrawn():
-                _clear_up(Other(self.id, "", (), open_claims, self._changes), _read_records())
+                _clean_up(JournaledBuild(self.id, "", (), pending, self._changes), _read_records())
 
 
 def _journal_path(id: str) -> str:
@@ -194,11 +182,11 @@ def _names_in(id: str) -> set[str]:
         return set()
 
 
-def _is_at_work(id: str) -> bool:
-    """The build, or any of its tasks."""
+def _is_running(id: str) -> bool:
+    """Whether the build or any of its tasks is running."""
     try:
         with open(_journal_path(id), "r+b") as journal:
-            if not _try_lock(journal.fileno()):  # which is how those of format 1 show themselves
+            if not _try_lock(journal.fileno()):  # A build of format 1 holds this lock while it runs.
                 return True
     except (FileNotFoundError, NotADirectoryError):
         return False
@@ -210,37 +198,35 @@ def _is_at_work(id: str) -> bool:
 
 
 def _has_ended(id: str) -> bool:
-    """A task shows itself before it looks for the journal. So either it finds that gone, or we find it."""
-    if _is_at_work(id):
+    """A task makes its marker before it looks for the journal. So it finds the journal gone, or we find the marker."""
+    if _is_running(id):
         return False
     if files.exists(journal := _journal_path(id)):
         os.rename(journal, f"{BUILDS}/{id}/{_WITHDRAWN}")
-    return not _is_at_work(id)
+    return not _is_running(id)
 
 
-def _unrecorded(other: Other, records: Records) -> Changes:
-    changes: Changes = {}
-    for claim in other.claims:
-        progress = claim.progress()
-        if progress == FINISHED:
-            changes[claim.path] = claim.record()
-        elif progress == UNFINISHED:
-            changes[claim.path] = unfinished(records.get(claim.path))
-    return changes
+def _changes_from_markers(build: JournaledBuild, records: Records) -> Changes:
+    found = {target.path: target.record_from_files(records.get(target.path)) for target in build.pending}
+    return {path: record for path, record in found.items() if record is not None}
 
 
-def _clear_up(other: Other, records: Records) -> None:
-    _apply(other.changes, records)
-    files.refresh(f"{BUILDS}/{other.id}")
-    changes, tidier = _unrecorded(other, records), Tidier(records)
-    for claim in other.claims:
-        if (record := changes.get(claim.path)) is not None:
-            tidier.after_restarts(claim)
-            tidier.after_success(claim) if record.finished else tidier.after_failure(claim)
-    _apply({**changes, **tidier.take_changes()}, records)
+def _clean_up(build: JournaledBuild, records: Records) -> None:
+    _apply(build.changes, records)
+    files.refresh(f"{BUILDS}/{build.id}")
+    changes = _changes_from_markers(build, records)
+    cleaner = Cleaner(records)
+    for target in build.pending:
+        if (record := changes.get(target.path)) is not None:
+            cleaner.after_restarts(target)
+            if record.finished:
+                cleaner.after_success(target)
+            else:
+                cleaner.after_failure(target)
+    _apply({**changes, **cleaner.take_changes()}, records)
     save(records)
-    _discard(other.id)
-    if remark := tidier.remark():
+    _discard(build.id)
+    if remark := cleaner.remark():
         say(remark)
 
 
@@ -262,13 +248,13 @@ def _apply(changes: Changes, records: Records) -> None:
             records[path] = record
 
 
-def _sealed(value: Any) -> bytes:
+def _encode(value: object) -> bytes:
     body: bytes = msgpack.packb(value, unicode_errors="surrogatepass")
     return zlib.crc32(body).to_bytes(4, "big") + body
 
 
-def _unsealed(data: object) -> Any:
-    """None if it is damaged."""
+def _decode(data: object) -> Any:
+    """None if it is damaged. Otherwise the checksum vouches for its being what `_encode` was given."""
     if not isinstance(data, bytes) or len(data) <= 4:
         return None
     body = memoryview(data)[4:]
@@ -295,12 +281,12 @@ def _read(path: str) -> bytes | None:
 
 def _read_records() -> Records:
     data = _read(RECORDS)
-    rows = {} if data is None else _unsealed(data)
+    rows = {} if data is None else _decode(data)
     if rows is None:
         raise JobmeshError(
             f"{RECORDS} is damaged. If you delete it, the targets that exist are adopted unless a source is newer"
         )
-    return {path: Record._make(row) for path, row in rows.items()}
+    return {path: TargetRecord._make(row) for path, row in rows.items()}
 
 
 def _entries(data: bytes) -> Iterator[Any]:
@@ -308,12 +294,12 @@ def _entries(data: bytes) -> Iterator[Any]:
     unpacker = msgpack.Unpacker(max_buffer_size=len(data) + 1)
     unpacker.feed(data)
     try:
-        yield from takewhile(lambda entry: entry is not None, map(_unsealed, unpacker))
+        yield from takewhile(lambda entry: entry is not None, map(_decode, unpacker))
     except (ValueError, msgpack.UnpackException):
         return
 
 
-def _read_journal(id: str) -> Other:
+def _read_journal(id: str) -> JournaledBuild:
     """A tail that a crash has torn is left out: the markers tell what it would have."""
     data = _read(_journal_path(id))
     entries = _entries(data or b"")
@@ -324,6 +310,6 @@ def _read_journal(id: str) -> Other:
             f"{_journal_path(id)} is damaged, and its build was stopped midway. "
             f"Delete the targets that it left half-written, which are among the newest, and then {BUILDS}/{id}"
         )
-    changes = {path: row and Record._make(row) for entry in entries for path, row in entry.items()}
-    claims = [Claim(id, number, *row) for number, row in enumerate(rows) if row[0] not in changes]
-    return Other(id, owner, uses, claims, changes)
+    changes = {path: row and TargetRecord._make(row) for entry in entries for path, row in entry.items()}
+    pending = [PendingTarget(id, number, *row) for number, row in enumerate(rows) if row[0] not in changes]
+    return JournaledBuild(id, owner, uses, pending, changes)

@@ -1,12 +1,12 @@
-"""What is recorded about a target, and what its files tell of its task.
+"""What is recorded about a target, and how its files show how far its task got.
 
-Before an attempt, the node moves the target to its shelf and then makes a marker, which it renames only after
-a success. So the files alone tell how far a task got, even if every process was killed. When the attempt ends,
-the node notes in the marker what it has left. Nothing else proves that a file is a task's own.
+Before an attempt, the node moves the target to its backup name and then makes a marker, which it renames only after
+a success. So the files alone tell how far a task got, even if every process was killed. When the attempt ends, the
+node notes in the marker the signature of the file that it has left. Nothing else proves that a file is a task's own.
 """
 
 import os
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jobmesh.make import files
 from jobmesh.protocols.files.presence import read_presence
@@ -16,12 +16,13 @@ FOLDER = ".jobmesh"
 BUILDS = f"{FOLDER}/builds"
 
 # Stands for a file's content, and is only ever compared: the build that made it, or its size, time and checksum.
-Version = Any
+# A group has a digest of its members', and a folder whose contents do not count has 0.
+Version = str | tuple[int, int, int] | bytes | int | None
 
 UNTOUCHED, UNFINISHED, FINISHED = range(3)
 
 
-class Record(NamedTuple):
+class TargetRecord(NamedTuple):
     command: bytes  # a digest
     sources: tuple[str, ...]
     versions: tuple[Version, ...]  # of the sources
@@ -31,12 +32,12 @@ class Record(NamedTuple):
     finished: bool = True  # False if an attempt since then did not
 
 
-Records = dict[str, Record]
-Changes = dict[str, Record | None]  # None forgets the path
-_NEVER_FINISHED = Record(b"", (), (), None, finished=False)
+Records = dict[str, TargetRecord]
+Changes = dict[str, TargetRecord | None]  # None forgets the path
+_NEVER_FINISHED = TargetRecord(b"", (), (), None, finished=False)
 
 
-class Claim(NamedTuple):
+class PendingTarget(NamedTuple):
     """A target that a build is going to make."""
 
     build: str
@@ -53,16 +54,16 @@ class Claim(NamedTuple):
         return f"{BUILDS}/{self.build}/{self.number}"
 
     @property
-    def shelf(self) -> str:
+    def backup(self) -> str:
         return files.aside(self.path, self.build)
 
     @property
-    def scrap(self) -> str:
+    def failed_output(self) -> str:
         return files.aside(self.path, "failed")
 
     @property
     def interrupted(self) -> str:
-        """With a number after it, where a node keeps what it finds after an attempt that left no note."""
+        """With a number after it, the name for a file that a new attempt finds, if the last one left no note."""
         return files.aside(self.path, f"{self.build}-attempt")
 
     def progress(self) -> int:
@@ -70,22 +71,30 @@ class Claim(NamedTuple):
             return UNFINISHED
         if not self.movable:
             return UNTOUCHED
-        shelved = files.exists(self.shelf)
-        if (shelved or not self.existed) and os.path.exists(self.path):
+        has_backup = files.exists(self.backup)
+        if (has_backup or not self.existed) and os.path.exists(self.path):
             return FINISHED
-        return UNFINISHED if shelved else UNTOUCHED
+        return UNFINISHED if has_backup else UNTOUCHED
 
-    def record(self) -> Record:
+    def record(self) -> TargetRecord:
         """After a success. An edit since then shows as any other does, by a signature that differs."""
-        noted, found = last_noted(read_presence(os.fsencode(self.marker + SUCCEEDED))[1]), None
+        _, notes = read_presence(os.fsencode(self.marker + SUCCEEDED))
+        noted, found = last_noted(notes), None
         if noted is None or not os.path.isdir(self.path):
             found = signature(self.path)
         is_proven = noted not in (None, NOTHING)
         recorded = noted if is_proven and not are_alike(noted, found) else found
-        return Record(self.command, self.sources, self.versions, self.build, recorded, is_proven)
+        return TargetRecord(self.command, self.sources, self.versions, self.build, recorded, is_proven)
+
+    def record_from_files(self, earlier: TargetRecord | None) -> TargetRecord | None:
+        """For a task whose end no build has seen. None if it has not begun."""
+        progress = self.progress()
+        if progress == UNTOUCHED:
+            return None
+        return self.record() if progress == FINISHED else unfinished(earlier)
 
     def is_as_left(self) -> bool | None:
-        """Whether the target is as an unfinished attempt left it. None if its node has not lived to tell."""
+        """Whether the target is as an unfinished attempt left it. None if its node died before it noted that."""
         has_ended, notes = read_presence(os.fsencode(self.marker))
         noted = last_noted(notes)
         if noted is not None and are_alike(noted, signature(self.path) or NOTHING):
@@ -93,5 +102,5 @@ class Claim(NamedTuple):
         return False if has_ended and noted is not None else None
 
 
-def unfinished(earlier: Record | None) -> Record:
+def unfinished(earlier: TargetRecord | None) -> TargetRecord:
     return (earlier or _NEVER_FINISHED)._replace(finished=False)

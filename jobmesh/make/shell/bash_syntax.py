@@ -9,7 +9,7 @@ class Unreadable(Exception):
     """A mistake in the script, or a corner of bash that this does not know."""
 
 
-class Kind(Enum):
+class CommandKind(Enum):
     SIMPLE = auto()
     TEST = auto()  # `[[ ]]`
     ARITHMETIC = auto()
@@ -19,33 +19,33 @@ class Kind(Enum):
 
 
 @dataclass
-class Command:
+class ShellCommand:
     start: int
     end: int = 0
-    kind: Kind = Kind.SIMPLE
+    kind: CommandKind = CommandKind.SIMPLE
     words: list[bytes] = field(default_factory=list)  # as written, without the assignments in front
     is_redirected: bool = False
-    conditions: list["Block"] = field(default_factory=list)
-    bodies: list["Block"] = field(default_factory=list)
-    substitutions: list["Block"] = field(default_factory=list)
+    conditions: list["Statements"] = field(default_factory=list)
+    bodies: list["Statements"] = field(default_factory=list)
+    substitutions: list["Statements"] = field(default_factory=list)
 
 
 @dataclass
-class Pipeline:
+class ShellPipeline:
     start: int
-    stages: list[Command]
+    stages: list[ShellCommand]
     is_negated: bool = False
     operator: bytes = b""  # `&&` or `||`, if one follows
 
 
 @dataclass
-class Statement:
-    pipelines: list[Pipeline]
+class ShellStatement:
+    pipelines: list[ShellPipeline]
     is_background: bool = False
     read_next: set[bytes] = field(default_factory=set)  # `?` and `PIPESTATUS`, if the next command expands them
 
 
-Block = list[Statement]
+Statements = list[ShellStatement]
 
 
 def _pattern(text: str) -> re.Pattern[bytes]:
@@ -73,7 +73,7 @@ _IN_PARENTHESES = _pattern(rf"""(?:[^()'"\\$`]+|\\.|{_SINGLE_QUOTED})*""")
 _IN_DOUBLE_QUOTES = _pattern(r"""(?:[^"\\$`]+|\\.)*""")
 
 
-def parse(text: bytes) -> Block:
+def parse(text: bytes) -> Statements:
     try:
         return _Parser(text).block(b"")
     except RecursionError:
@@ -84,8 +84,8 @@ class _Parser:
     def __init__(self, text: bytes, at: int = 0) -> None:
         self._text, self._at = text, at
         self._here_documents: list[re.Pattern[bytes]] = []  # the ends of those that begin on the next line
-        self._command = Command(at)  # whose words are being read
-        self._just_ended: Statement | None = None
+        self._command = ShellCommand(at)  # whose words are being read
+        self._just_ended: ShellStatement | None = None
         self._closer = b""  # of the last block
 
     # Tokens.
@@ -117,8 +117,8 @@ class _Parser:
 
     # Statements.
 
-    def block(self, *closers: bytes) -> Block:
-        statements: Block = []
+    def block(self, *closers: bytes) -> Statements:
+        statements: Statements = []
         while True:
             self._skip_lines()
             if _CLOSER.match(self._text, self._at):
@@ -131,11 +131,11 @@ class _Parser:
                 pipelines[-1].operator = operator
                 self._skip_lines()
                 pipelines.append(self._pipeline())
-            self._just_ended = Statement(pipelines, self._next(_SEPARATOR) == b"&")
+            self._just_ended = ShellStatement(pipelines, self._next(_SEPARATOR) == b"&")
             statements.append(self._just_ended)
 
-    def _pipeline(self) -> Pipeline:
-        pipeline = Pipeline(self._at, [])
+    def _pipeline(self) -> ShellPipeline:
+        pipeline = ShellPipeline(self._at, [])
         while prefix := self._next(_PREFIX):
             pipeline.is_negated |= prefix == b"!"
         pipeline.stages.append(self._stage())
@@ -144,15 +144,15 @@ class _Parser:
             pipeline.stages.append(self._stage())
         return pipeline
 
-    def _stage(self) -> Command:
+    def _stage(self) -> ShellCommand:
         outer = self._command
-        command = self._command = Command(self._at)
+        command = self._command = ShellCommand(self._at)
         if self._arithmetic():
-            command.kind = Kind.ARITHMETIC
+            command.kind = CommandKind.ARITHMETIC
         elif self._skip(b"("):
-            command.kind, command.bodies = Kind.SUBSHELL, [self.block(b")")]
+            command.kind, command.bodies = CommandKind.SUBSHELL, [self.block(b")")]
         elif keyword := self._take(_KEYWORD):
-            command.kind = Kind.COMPOUND
+            command.kind = CommandKind.COMPOUND
             self._compound(keyword, command)
         command.end = self._at
         self._words_and_redirections(command)
@@ -161,12 +161,12 @@ class _Parser:
         self._command, self._just_ended = outer, None
         return command
 
-    def _words_and_redirections(self, command: Command) -> None:
-        while command.kind is not Kind.FUNCTION:
+    def _words_and_redirections(self, command: ShellCommand) -> None:
+        while command.kind is not CommandKind.FUNCTION:
             if operator := self._next(_REDIRECTION):
                 command.is_redirected = True
                 self._redirection(operator.lstrip(b"0123456789").rpartition(b"}")[2])
-            elif command.kind is not Kind.SIMPLE:
+            elif command.kind is not CommandKind.SIMPLE:
                 return
             elif word := self._word():
                 if command.words or not _ASSIGNMENT.match(word):
@@ -185,7 +185,7 @@ class _Parser:
             tabs = rb"\t*" if operator == b"<<-" else b""
             self._here_documents.append(re.compile(rb"%s(?m:^)%s%s(?:\n|\Z)" % (not_joined, tabs, re.escape(name))))
 
-    def _compound(self, keyword: bytes, command: Command) -> None:
+    def _compound(self, keyword: bytes, command: ShellCommand) -> None:
         if keyword == b"{":
             command.bodies.append(self.block(b"}"))
         elif keyword == b"if":
@@ -198,7 +198,7 @@ class _Parser:
         elif keyword == b"case":
             self._case(command)
         elif keyword == b"[[":
-            command.kind = Kind.TEST
+            command.kind = CommandKind.TEST
             while self._take(_TEST_FILLING) and not self._take(_TEST_END):
                 self._required_word()
         elif keyword == b"function":
@@ -208,13 +208,13 @@ class _Parser:
         else:
             raise Unreadable
 
-    def _function(self, command: Command) -> None:
+    def _function(self, command: ShellCommand) -> None:
         self._skip_lines()
         body = self._stage()
         self._at = body.end
-        command.kind, command.bodies = Kind.FUNCTION, body.bodies or [[]]
+        command.kind, command.bodies = CommandKind.FUNCTION, body.bodies or [[]]
 
-    def _if(self, command: Command) -> None:
+    def _if(self, command: ShellCommand) -> None:
         while True:
             command.conditions.append(self.block(b"then"))
             command.bodies.append(self.block(b"elif", b"else", b"fi"))
@@ -223,7 +223,7 @@ class _Parser:
         if self._closer == b"else":
             command.bodies.append(self.block(b"fi"))
 
-    def _for(self, command: Command) -> None:
+    def _for(self, command: ShellCommand) -> None:
         self._take(_BLANKS)
         if not self._arithmetic():
             self._required_word()
@@ -238,7 +238,7 @@ class _Parser:
             raise Unreadable
         command.bodies.append(self.block(b"done"))
 
-    def _case(self, command: Command) -> None:
+    def _case(self, command: ShellCommand) -> None:
         self._required_word()
         self._skip_lines()
         if self._word() != b"in":

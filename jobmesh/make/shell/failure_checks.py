@@ -9,13 +9,21 @@ from collections import Counter
 from typing import NamedTuple
 
 from jobmesh.frontend.quoting import quote
-from jobmesh.make.shell.bash_syntax import Block, Command, Kind, Pipeline, Statement, Unreadable, parse
+from jobmesh.make.shell.bash_syntax import (
+    CommandKind,
+    ShellCommand,
+    ShellPipeline,
+    ShellStatement,
+    Statements,
+    Unreadable,
+    parse,
+)
 
 _MOST_SHOWN_BYTES = 200
 _MAY_HAVE_SEVERAL_COMMANDS = re.compile(rb"[;&|\n(`]")
 _QUESTION = re.compile(rb"(?:test|\[|command -v|cmp -s|[ez]?grep (?:.* )?(?:-[a-zA-Z]*q[a-zA-Z]*|--quiet))(?: |$)")
 _COUNTING = re.compile(rb"\+\+|--|(?<![=!<>])=(?!=)")  # `((n++))` has status 1 if n was 0
-_WAITS, _MINDS_ITS_JOBS = re.compile(rb"\bwait\b"), re.compile(rb"\$\{?!|\b(?:p?kill|jobs)\b")
+_WAITS, _MANAGES_ITS_JOBS = re.compile(rb"\bwait\b"), re.compile(rb"\$\{?!|\b(?:p?kill|jobs)\b")
 
 # All on the script's first line, so that bash's messages have the right numbers. A subshell cannot end the script
 # by its status, which may be dropped, so it sends a signal that harms no process that has taken over the number.
@@ -37,8 +45,8 @@ _CHECK_STAGES = b'; _jobmesh_stages %d "${PIPESTATUS[@]}"; }'
 _ONLY_STATUS = -1  # in place of a command's number: the script itself tests the pipeline
 
 
-class _Place(NamedTuple):
-    is_tested: bool = False  # The script looks at the status, so a failure is its own affair.
+class _Context(NamedTuple):
+    is_tested: bool = False  # The script looks at the status, so a failure must not end it.
     is_last: bool = True  # The status is the script's or a function's.
     is_checked: bool = False  # The status is that of a compound command, which has a check after it.
 
@@ -54,16 +62,16 @@ def strict(script: bytes) -> bytes:
 
 
 class _Checks:
-    def __init__(self, text: bytes, block: Block) -> None:
+    def __init__(self, text: bytes, block: Statements) -> None:
         self._text = text
         self._insertions: list[tuple[int, bytes]] = []
         self._shown: list[bytes] = []  # each command that has a check
         self._options = {b"errexit": True, b"pipefail": True}
-        self._functions: list[Command] = []
+        self._functions: list[ShellCommand] = []
         self._checked_calls: Counter[bytes] = Counter()
         self._may_hide_stderr = False
-        self._checks_background = bool(_WAITS.search(text)) and not _MINDS_ITS_JOBS.search(text)
-        self._block(block, _Place())
+        self._checks_background = bool(_WAITS.search(text)) and not _MANAGES_ITS_JOBS.search(text)
+        self._block(block, _Context())
         while self._functions:  # Callers are commonly defined after what they call.
             self._function(self._functions.pop())
 
@@ -71,31 +79,31 @@ class _Checks:
         if not self._insertions or self._shown == [self._text]:
             return self._text
         shown = (text.partition(b"\n")[0][:_MOST_SHOWN_BYTES] for text in self._shown)
-        pieces = [
-            _PRELUDE,
-            _KEEP_STDERR * self._may_hide_stderr,
-            b"_jobmesh_commands=(%s); " % b" ".join(map(quote, shown)),
-        ]
+        keep_stderr = _KEEP_STDERR if self._may_hide_stderr else b""
+        pieces = [_PRELUDE, keep_stderr, b"_jobmesh_commands=(%s); " % b" ".join(map(quote, shown))]
         copied = 0
         for at, insertion in sorted(self._insertions, key=lambda pair: pair[0]):
             pieces += self._text[copied:at], insertion
             copied = at
         return b"".join((*pieces, self._text[copied:]))
 
-    def _function(self, function: Command) -> None:
+    def _function(self, function: ShellCommand) -> None:
         """Checks would end the script where a caller wants a status, and cannot travel with an exported function."""
         (name,) = function.words
         mentions = len(re.findall(rb"(?<![\w$./-])%s(?![\w=./-])" % re.escape(name), self._text))
-        if mentions == 1 + self._checked_calls[name] > 1:
+        calls = self._checked_calls[name]
+        if calls and mentions == calls + 1:  # The other one is its definition.
             self._options = dict.fromkeys(self._options, True)
             for body in function.bodies:
-                self._block(body, _Place())
+                self._block(body, _Context())
 
-    def _block(self, block: Block, place: _Place) -> None:
+    def _block(self, block: Statements, context: _Context) -> None:
         for statement in block:
-            self._statement(statement, place if statement is block[-1] else _Place(place.is_tested, is_last=False))
+            self._statement(
+                statement, context if statement is block[-1] else _Context(context.is_tested, is_last=False)
+            )
 
-    def _statement(self, statement: Statement, place: _Place) -> None:
+    def _statement(self, statement: ShellStatement, context: _Context) -> None:
         pipelines = statement.pipelines
         if statement.is_background and not self._checks_background:
             return  # `$!` must be the command's own process.
@@ -104,14 +112,14 @@ class _Checks:
         for index, pipeline in enumerate(pipelines):
             is_guard = pipeline.operator == b"&&" and _is_question(pipeline)
             has_guard |= is_guard and index > last_fallback
-            is_tested = place.is_tested or bool(statement.read_next) or is_guard or index <= last_fallback
-            self._pipeline(pipeline, place._replace(is_tested=is_tested), b"PIPESTATUS" in statement.read_next)
-        if has_guard and place.is_checked and not (place.is_last or place.is_tested or statement.is_background):
+            is_tested = context.is_tested or bool(statement.read_next) or is_guard or index <= last_fallback
+            self._pipeline(pipeline, context._replace(is_tested=is_tested), b"PIPESTATUS" in statement.read_next)
+        if has_guard and context.is_checked and not (context.is_last or context.is_tested or statement.is_background):
             self._insertions.append((pipelines[-1].stages[-1].end, b"; :"))
 
-    def _pipeline(self, pipeline: Pipeline, place: _Place, reads_stages: bool) -> None:
+    def _pipeline(self, pipeline: ShellPipeline, context: _Context, reads_stages: bool) -> None:
         stages, is_question = pipeline.stages, _is_question(pipeline)
-        is_tested = place.is_tested or not self._options[b"errexit"]
+        is_tested = context.is_tested or not self._options[b"errexit"]
         check = b""
         if len(stages) > 1 and self._options[b"pipefail"] and not reads_stages and not is_question:
             check = _CHECK_STAGES % (_ONLY_STATUS if is_tested else len(self._shown))
@@ -121,36 +129,37 @@ class _Checks:
             self._shown.append(self._text[pipeline.start : stages[-1].end])
         if check:
             self._insertions.append((pipeline.start, b"{ "))
-        inside = _Place(is_tested or is_question, place.is_last, place.is_checked or bool(check))
+        inside = _Context(is_tested or is_question, context.is_last, context.is_checked or bool(check))
         for stage in stages:
             self._command(stage, inside)
         if check:
             self._insertions.append((stages[-1].end, check))
 
-    def _can_fail(self, command: Command) -> bool:
+    def _can_fail(self, command: ShellCommand) -> bool:
         """Other than by a command within it, which has its own check."""
-        if command.kind is Kind.ARITHMETIC:
+        if command.kind is CommandKind.ARITHMETIC:
             return not _COUNTING.search(self._text, command.start, command.end)
-        if command.kind in (Kind.COMPOUND, Kind.FUNCTION):
+        if command.kind in (CommandKind.COMPOUND, CommandKind.FUNCTION):
             return command.is_redirected
         return bool(command.words) or not self._text.startswith(b"<", command.start)  # `$(< file)` must stay so.
 
-    def _command(self, command: Command, place: _Place) -> None:
-        if command.kind is Kind.FUNCTION:
+    def _command(self, command: ShellCommand, context: _Context) -> None:
+        if command.kind is CommandKind.FUNCTION:
             self._functions.append(command)
             return
         name = command.words[0] if command.words else b""
-        self._checked_calls[name] += not place.is_tested
-        self._may_hide_stderr |= command.is_redirected and (command.kind is not Kind.SIMPLE or name == b"exec")
+        if not context.is_tested:
+            self._checked_calls[name] += 1
+        self._may_hide_stderr |= command.is_redirected and (command.kind is not CommandKind.SIMPLE or name == b"exec")
         options = dict(self._options)
         for block in command.substitutions:
-            self._block(block, place._replace(is_last=False))
+            self._block(block, context._replace(is_last=False))
             self._options = dict(options)
         for block in command.conditions:
-            self._block(block, _Place(is_tested=True))
+            self._block(block, _Context(is_tested=True))
         for block in command.bodies:
-            self._block(block, place)
-        if command.kind is Kind.SUBSHELL:
+            self._block(block, context)
+        if command.kind is CommandKind.SUBSHELL:
             self._options = options
         elif name == b"set":
             self._set(command.words[1:])
@@ -169,9 +178,9 @@ class _Checks:
                 return
 
 
-def _is_question(pipeline: Pipeline) -> bool:
+def _is_question(pipeline: ShellPipeline) -> bool:
     """Whether its status is an answer, so that in front of `&&` it stands for an `if`."""
     last = pipeline.stages[-1]
-    if pipeline.is_negated or last.kind in (Kind.TEST, Kind.ARITHMETIC):
+    if pipeline.is_negated or last.kind in (CommandKind.TEST, CommandKind.ARITHMETIC):
         return True
-    return last.kind is Kind.SIMPLE and bool(_QUESTION.match(b" ".join(last.words)))
+    return last.kind is CommandKind.SIMPLE and bool(_QUESTION.match(b" ".join(last.words)))

@@ -1,4 +1,4 @@
-"""Prepares a rule's command for its template: comments, here-documents, and a habit from GNU make that does harm."""
+"""Prepares a rule's command for its template: comments, here-documents, and GNU make's `$(NAME)`."""
 
 import os
 import re
@@ -32,7 +32,8 @@ def _without_troublesome_comments(text: str) -> str:
     kept, kept_to, line_end = [], 0, 0
     for mark, quoter in _with_quoters(shell_text, _COMMENT_MARK):
         if mark.start() >= line_end and _is_in_comment(quoter):
-            line_end = text.find("\n", mark.end()) % (len(text) + 1)
+            newline = text.find("\n", mark.end())
+            line_end = len(text) if newline < 0 else newline
             if mark[0] != "#" or re.search(r"\$\{|<%", text[mark.start() : line_end]):
                 kept.append(text[kept_to : mark.start()].rstrip(" \t"))
                 kept_to = line_end
@@ -51,7 +52,7 @@ def _with_quoters(shell_text: str, pattern: re.Pattern[str]) -> Iterator[tuple[r
 
 
 def _is_in_comment(quoter: quoting.Quoter) -> bool:
-    """Only there does a newline have no spelling."""
+    """Only in a comment does a quoter drop a value's newline."""
     try:
         return b"\n" not in quoter(b"a\nb")
     except JobmeshError:

@@ -11,11 +11,10 @@ import shlex
 from collections.abc import Iterator
 from functools import lru_cache
 from types import ModuleType
-from typing import Any
 
 from jobmesh.frontend import quoting
 from jobmesh.make.mariofile.reader import Text
-from jobmesh.make.mariofile.templates import CODE, GIVEN, Namespace, Template, as_text, items, joined
+from jobmesh.make.mariofile.templates import CODE, GIVEN, Namespace, Template, Values, as_text, items, joined
 from jobmesh.make.shell import preprocess
 from jobmesh.protocols.errors import JobmeshError
 
@@ -36,7 +35,7 @@ def is_posix(shell: str) -> bool:
     return bool(_POSIX_SHELLS.search(shell))
 
 
-class Script:
+class RuleScript:
     def __init__(self, command: Text, namespace: Namespace, posix: bool) -> None:
         command = preprocess.prepared(command, namespace, posix)
         text, self._template, self._posix = command.text, Template(command), posix
@@ -57,11 +56,11 @@ class Script:
             raise JobmeshError(f"{self._template.source.where()}: a command cannot hold a NUL byte")
         return os.fsencode(text.strip())
 
-    def _render_odd(self, values: dict[str, Any]) -> bytes:
+    def _render_odd(self, values: Values) -> bytes:
         masked = self._masked_values(values)
         names = _OddNames(filter(_ODD.search, (values["TARGET"], *values["SOURCES"])))
 
-        def show(value: Any) -> str:
+        def show(value: object) -> str:
             parts = list(map(str, items(value)))
             text, candidate = as_text(parts), next(masked, None)
             if "\0" in text:
@@ -78,11 +77,11 @@ class Script:
         except JobmeshError as error:
             raise JobmeshError(f"{self._template.source.where()}: {error}") from None
 
-    def _masked_values(self, values: dict[str, Any]) -> Iterator[str]:
+    def _masked_values(self, values: Values) -> Iterator[str]:
         """What each expression gives for the masked names, as far as the template gets with them."""
         shown: list[str] = []
 
-        def show(value: Any) -> str:
+        def show(value: object) -> str:
             shown.append(joined(value))
             return ""
 
@@ -92,7 +91,7 @@ class Script:
             pass  # It needs the real names, as to open a file.
         return iter(shown)
 
-    def _render_foreign(self, values: dict[str, Any]) -> str:
+    def _render_foreign(self, values: Values) -> str:
         """For an interpreter whose quoting we do not know, names may hold nothing that could leave a string."""
         if self._template.names.isdisjoint(GIVEN):
             return self._template.render(values)
@@ -103,7 +102,7 @@ class Script:
         return self._template.render(values)
 
 
-def render_words(template: Template, values: dict[str, Any]) -> tuple[bytes, ...]:
+def render_words(template: Template, values: Values) -> tuple[bytes, ...]:
     """Splits the result as a shell would, but never within a name."""
     return _words(template.render(_with_masked_names(values), joined))
 
@@ -115,7 +114,7 @@ def _words(masked: str) -> tuple[bytes, ...]:
     return tuple(os.fsencode(word.translate(_UNMASKS)) for word in shlex.split(masked))
 
 
-def _with_masked_names(values: dict[str, Any]) -> dict[str, Any]:
+def _with_masked_names(values: Values) -> Values:
     return {name: _masked(value) if name in GIVEN else value for name, value in values.items()}
 
 
@@ -123,14 +122,14 @@ class _MaskedMatch:
     def __init__(self, match: re.Match[str]) -> None:
         self._match = match
 
-    def __getitem__(self, group: int | str) -> Any:
+    def __getitem__(self, group: int | str) -> object:
         return _masked(self._match[group])
 
-    def __getattr__(self, method: str) -> Any:
+    def __getattr__(self, method: str) -> object:
         return lambda *arguments: _masked(getattr(self._match, method)(*arguments))
 
 
-def _masked(value: Any) -> Any:
+def _masked(value: object) -> object:
     if isinstance(value, re.Match):
         return _MaskedMatch(value)
     if isinstance(value, dict):
@@ -171,5 +170,10 @@ class _OddNames:
 
 def _may_read_files(text: str, variables: Namespace) -> bool:
     """Whether the template's own code may look at its sources, and so must wait until they are made."""
-    doors = {"open", "import", "__import__", *(name for name in variables if isinstance(variables[name], ModuleType))}
-    return not doors.isdisjoint(re.findall(r"\w+", _PURE_CALL.sub("", " ".join(CODE.findall(text)))))
+    ways_to_read = {
+        "open",
+        "import",
+        "__import__",
+        *(name for name in variables if isinstance(variables[name], ModuleType)),
+    }
+    return not ways_to_read.isdisjoint(re.findall(r"\w+", _PURE_CALL.sub("", " ".join(CODE.findall(text)))))

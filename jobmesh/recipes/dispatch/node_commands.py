@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from jobmesh.frontend import caller
+from jobmesh.frontend.quoting import SHELL_WORD
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.files.text_files import MAX_FILE_BYTES
 from jobmesh.protocols.messages.tasks import blank
@@ -28,10 +29,9 @@ except ImportError:
 from jobmesh.recipes.node import run_script
 run_script({files!r}, {compiled!r})
 """
-_WORD = r"""(?:[^\s;&|<>()'"\\]|\\.|'[^']*'|"(?:[^"\\]|\\.)*")+"""
 _PYTHON = r"""(?:[^\s;&|<>()'"]*/)?(?:python|pypy)[0-9.]*t?|'[^']*/python[0-9.]*'|"[^"]*/python[0-9.]*\""""
 _OPTIONS = r"(?:\s+-[WX]\s*\S+|\s+-[bBdEIOPqsSuv]+)*"
-_CALL = re.compile(rf"(?P<python>{_PYTHON})(?P<options>{_OPTIONS})[ \t]+(?!-)(?P<script>{_WORD})")
+_CALL = re.compile(rf"(?P<python>{_PYTHON})(?P<options>{_OPTIONS})[ \t]+(?!-)(?P<script>{SHELL_WORD})")
 _SHELL_SYNTAX = re.compile(r"[$`|&;<>()*?[\]{}~#!\n]|^\w+=|^(exec|time|command|echo|exit)\b")
 _PLACES = ("__jobmesh_python", "__jobmesh_launcher", "__jobmesh_imports")
 
@@ -61,7 +61,7 @@ def _launcher(script: str | None) -> bytes:
 
 def _prepare(command: str, launcher_for: Callable[[str | None], bytes]) -> NodeCommand:
     text = _with_interpreter(command.strip())
-    call = next(filter(None, (_CALL.match(text, word.start()) for word in re.finditer(_WORD, text))), None)
+    call = next(filter(None, (_CALL.match(text, word.start()) for word in re.finditer(SHELL_WORD, text))), None)
     script = _local_path(call["script"], text[: call.start()]) if call else None
     launcher = launcher_for(script) if call else b""
     if not _SHELL_SYNTAX.search(text):
@@ -75,7 +75,7 @@ def _prepare(command: str, launcher_for: Callable[[str | None], bytes]) -> NodeC
 
 def words_of(command: str) -> list[str]:
     """Roughly: without their quotes, and with no regard for the shell's operators."""
-    return [re.sub(r"""['"\\]""", "", word) for word in re.findall(_WORD, _with_interpreter(command.strip()))]
+    return [re.sub(r"""['"\\]""", "", word) for word in re.findall(SHELL_WORD, _with_interpreter(command.strip()))]
 
 
 def _split(text: str) -> list[str]:

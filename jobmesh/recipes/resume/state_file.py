@@ -14,8 +14,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.files.durable_writes import write_atomically
 from jobmesh.protocols.files.spool import write_at
-from jobmesh.protocols.files.text_files import write_atomically
 
 _TITLE = b"jobmesh pipeline state "
 _HEADER = _TITLE + b"3\n"
