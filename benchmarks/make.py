@@ -2,8 +2,10 @@
 
 import functools
 import os
+import resource
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -15,6 +17,9 @@ COPY = "cp {source} {target}"
 REDIRECT = "cat {source} > {target}"
 SCRIPT = "cat {source} | wc -c > {target}"  # needs a shell, which is bash for us and sh for GNU make
 ECHO = "echo x > {target}"
+JOBMESH = "import sys; from jobmesh.cli import main; sys.exit(main())"
+# Every template seems to hold Mako's own syntax. Text with no `$` or `%` in it is still taken as it is.
+ALWAYS_MAKO = "import re; from jobmesh.make.mariofile import templates; templates._MAKO_SYNTAX = re.compile(''); "
 
 
 def describe(folder, count, command):
@@ -105,7 +110,38 @@ def growth(counts):
     print_table("Growth", ["Targets", "Build", "Nothing to do"], rows)
 
 
+def cpu_seconds(program, folder):
+    """Of one build, with the children that it waits for."""
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    subprocess.run([sys.executable, "-c", program, "make", "-j2"], cwd=folder, stderr=subprocess.DEVNULL, check=True)
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+
+
+def templates(count):
+    """What it saves to render plain expressions without Mako."""
+
+    def write_each(folder, count, command):
+        rules = [f"[rule{n}]\nout/{n}:\n\techo {n} > ${{TARGET}}\n" for n in range(count)]
+        (folder / "mario.ini").write_text(f"DEFAULT: {' '.join(f'out/{n}' for n in range(count))}\n{''.join(rules)}")
+
+    small, large = new_project(describe, 10, COPY), new_project(write_each, count, "")
+    for folder in (small, large):
+        cpu_seconds(JOBMESH, folder)
+    cases = {
+        "One pattern, 10 targets to make": lambda program: cpu_seconds(program, new_project(describe, 10, COPY)),
+        "The same, with nothing to do": lambda program: cpu_seconds(program, small),
+        f"{count:,} rules with a command each, nothing to do": lambda program: cpu_seconds(program, large),
+    }
+    programs, rows = {"ours": JOBMESH, "mako": ALWAYS_MAKO + JOBMESH}, []
+    for case, build in cases.items():
+        seconds = in_rotation({name: functools.partial(build, text) for name, text in programs.items()}, 3 * RUNS)
+        rows.append([case, *map(spread, seconds.values()), f"{speedup(seconds, 'ours', 'mako'):.2f}x"])
+    print_table("Templates, in CPU time", ["", "jobmesh", "With Mako for every template", "Mako's cost"], rows)
+
+
 def main():
     with workplace():
         small_rules(sized(3000, 50))
         growth(sized((10_000, 100_000), (50, 500)))
+        templates(sized(500, 20))
