@@ -15,6 +15,9 @@ __all__ = [
     "RemoteError",
 ]
 
+# What a host that is reached by ssh is sent: the agent, and what the front ends' scripts import there.
+PARTS_ON_NODES = ("jobmesh/agent", "jobmesh/protocols", "jobmesh/recipes", "jobmesh/frontend/parsets")
+
 # Exports load on first use, and `typing` not at all: agents and keepers import this package too.
 TYPE_CHECKING = False
 if TYPE_CHECKING:

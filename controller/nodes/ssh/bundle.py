@@ -7,21 +7,14 @@ import threading
 from collections.abc import Iterator
 from functools import cache
 from importlib.util import find_spec
+from pathlib import PurePath
 
 import jobmesh
 
 # Workers and node scripts import these too.
-SHARED = (
-    "jobmesh/__init__.py",
-    "jobmesh/agent",
-    "jobmesh/protocols",
-    "jobmesh/recipes",
-    "jobmesh/frontend/__init__.py",
-    "jobmesh/frontend/parsets",
-    "cloudpickle",
-    "msgpack",
-)
+SHARED = (*jobmesh.PARTS_ON_NODES, "cloudpickle", "msgpack")
 # These go in a folder that only the agent has on its path, so that they hide none of the host's own.
+# tests/controller/nodes/test_ssh_bundle.py checks that nothing is missing.
 AGENT_ONLY = (
     "attr",
     "attrs",
@@ -29,12 +22,10 @@ AGENT_ONLY = (
     "incremental",
     "typing_extensions",
     "zope.interface",
-    "twisted/__init__.py",
     "twisted/_version.py",
     "twisted/_threads",
     "twisted/internet",
     "twisted/logger",
-    "twisted/protocols/__init__.py",
     "twisted/protocols/amp.py",
     "twisted/protocols/basic.py",
     "twisted/python",
@@ -51,7 +42,7 @@ class Bundle:
         self._lock = threading.Lock()
         digest = hashlib.sha256()
         for prefix, parts in (("", SHARED), ("lib/", AGENT_ONLY)):
-            for name, path in sorted(found for part in parts for found in _files(part)):
+            for name, path in sorted({found for part in parts for found in _files(part)}):
                 with open(path, "rb", buffering=0) as file:
                     source = self._sources[prefix + name] = file.read()
                 digest.update(b"%s\0%d\0" % (os.fsencode(prefix + name), len(source)))
@@ -79,7 +70,10 @@ def bundle() -> Bundle:
 
 
 def _files(part: str) -> Iterator[tuple[str, str]]:
-    """The name in the bundle and the path of each source in a module, or in a path under a package."""
+    """The name in the bundle and the path of each source in a module, or in a path under a package.
+
+    Such a path brings the `__init__.py` of each package above it.
+    """
     module, _, inside = part.partition("/")
     spec = find_spec(module)
     assert spec is not None and spec.origin is not None, f"{module} is not installed"
@@ -87,6 +81,8 @@ def _files(part: str) -> Iterator[tuple[str, str]]:
     if spec.submodule_search_locations is None:
         yield f"{name}.py", spec.origin
         return
+    for package in PurePath(inside).parents:
+        yield str(PurePath(module, package, "__init__.py")), str(PurePath(spec.origin).parent / package / "__init__.py")
     top = os.path.join(os.path.dirname(spec.origin), inside).rstrip("/")
     if top.endswith(".py"):
         yield name, top
