@@ -16,7 +16,7 @@ from statistics import median
 
 from benchmarks.support.common import ROOT, agent, in_rotation, print_table, spread, timed, workplace
 from jobmesh.controller.client import embed
-from jobmesh.protocols.messages import client_messages
+from jobmesh.protocols.messages import client_messages, requests
 from jobmesh.protocols.messages.tasks import Command, JobSpec, Profile
 
 LENGTHS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
@@ -26,7 +26,7 @@ SECONDS_PER_POINT = 4
 def run(nodes, lengths):
     """Returns the seconds from submission to the last result, and each task's own, on a mesh that is up."""
     with embed.embed(embed.Settings(embed.parse_nodes(nodes))) as client:
-        client.ask("nodes", settled=120)
+        client.ask(requests.ListNodes(settled=120))
         job, seconds, began = client.open(JobSpec()), {}, time.perf_counter()
         profile = job.define(Profile(cwd=b"/"))
         for number, length in enumerate(lengths):

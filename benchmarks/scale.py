@@ -17,6 +17,7 @@ import psutil
 from benchmarks.support.common import ROOT, print_table, shell, wait_until, workplace
 from benchmarks.support.usage import cpu_seconds
 from jobmesh.controller.client import embed
+from jobmesh.protocols.messages import requests
 from jobmesh.protocols.messages.tasks import Command, JobSpec, Profile
 
 PORT_FILE = "home/controller.lock"
@@ -54,7 +55,9 @@ def agents(client, commands, count):
     try:
         for command in commands:
             processes.append(subprocess.Popen(command, cwd=ROOT))
-        wait_until(lambda: time.sleep(0.3) or sum(n["state"] == "up" for n in client.ask("nodes")) == count, 600)
+        wait_until(
+            lambda: time.sleep(0.3) or sum(n["state"] == "up" for n in client.ask(requests.ListNodes())) == count, 600
+        )
         yield
     finally:
         for process in processes:
@@ -83,11 +86,11 @@ def measure(kind, nodes, slots, tasks, seconds):
         idle = (cpu_seconds(pid) - before) / IDLE_SECONDS
         before, began, oldest = cpu_seconds(pid), time.perf_counter(), 0.0
         job = submit(client, tasks, seconds)
-        client.ask("hold", job=job, held=False)
-        while (view := client.ask("jobs")[0])["ended"] is None:
+        client.ask(requests.HoldJob(job, held=False))
+        while (view := client.ask(requests.ListJobs())[0])["ended"] is None:
             time.sleep(1)
             asked = time.perf_counter()  # A slow answer means a stall, which every beat has waited out too.
-            ages = [node["heartbeat_age"] for node in client.ask("nodes")]
+            ages = [node["heartbeat_age"] for node in client.ask(requests.ListNodes())]
             oldest = max(oldest, *ages, time.perf_counter() - asked)
         per_task = (cpu_seconds(pid) - before - idle * (time.perf_counter() - began)) / tasks
         assert view["succeeded"] == tasks and "Lost the link" not in Path("controller.log").read_text()
@@ -110,7 +113,7 @@ def measure(kind, nodes, slots, tasks, seconds):
 def memory_per_task(tasks):
     with controller() as (pid, _, client):
         before = psutil.Process(pid).memory_info().rss
-        client.ask("hold", job=submit(client, tasks), held=False)
+        client.ask(requests.HoldJob(submit(client, tasks), held=False))
         assert json.loads(shell("jobmesh jobs --json"))[0]["waiting"] == tasks
         return (psutil.Process(pid).memory_info().rss - before) / tasks
 

@@ -184,7 +184,7 @@ class ClientSession:
         else:
             from jobmesh.controller.storage.restore import remember_finished
 
-            step = from_row(message.step) if isinstance(message, c.Submit) and is_new else None
+            step = from_row(message.edit) if isinstance(message, c.Submit) and is_new else None
             awaited = JobSpec(*step.spec).awaited_jobs if isinstance(step, c.Open) else []
             if awaited:
                 core = self.controller.core
@@ -201,7 +201,7 @@ class ClientSession:
         if number < intake.received:
             store.in_turn(lambda: self._accept(token, intake))
             return
-        step = from_row(submit.step)
+        step = from_row(submit.edit)
         job = self.controller.scheduler.jobs.get(intake.id)
         if intake.stored and (job is None or job.sealed) and not isinstance(step, c.Seal | c.Drop | c.Recount):
             self._refuse(token, intake, f"job {intake.id} takes no more tasks: it was cancelled, or left too long")
@@ -270,13 +270,13 @@ class ClientSession:
             self.follower.send([c.Answer(ask.number, value, error)])
 
         self.tell_of_pause()
-        arguments = dict(ask.arguments)
+        arguments: dict[str, Any] = dict(ask.fields)
         if isinstance(job := arguments.get("job"), str):
             if (intake := self._intake(job, ask, is_new=False)) is None:
                 return
             arguments["job"] = intake.id
         verbs = (
-            Request if hasattr(Request, ask.verb) else import_module("jobmesh.controller.api.report_requests").Reports
+            Request if hasattr(Request, ask.name) else import_module("jobmesh.controller.api.report_requests").Reports
         )
         request = verbs(self.controller, answer, self.attend)
-        self.controller.store.in_turn(lambda: request.serve(ask.verb, arguments))
+        self.controller.store.in_turn(lambda: request.serve(ask.name, arguments))

@@ -96,6 +96,7 @@ class Request:
         controller = self._controller
         expires = controller.nodes.certified_until()
         process = {"version": jobmesh.__version__, "host": os.uname().nodename, "pid": os.getpid()}
+        process["standing"] = controller.home is not None
         self._reply({**process, "time": time.time(), "expires": expires, "warnings": controller.clients.warnings()})
 
     def nodes(self, settled: Seconds = 0.0) -> None:

@@ -6,7 +6,7 @@
     job.seal()
     for event in client.events(): ...
 
-Steps are kept until the controller has stored them, and questions until it has answered. After a lost
+A job's edits are kept until the controller has stored them, and requests until it has answered. After a lost
 link both are sent again, and each job's feed is taken up where it stopped.
 """
 
@@ -15,21 +15,24 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import count
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar, cast, overload
 
-from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.errors import JobmeshError, error_from
 from jobmesh.protocols.files.spool import CHUNK_BYTES
 from jobmesh.protocols.messages import client_messages as c
+from jobmesh.protocols.messages import requests, validation
 from jobmesh.protocols.messages.agent_messages import Input, Output
-from jobmesh.protocols.messages.codec import Decoder, Message, to_row
+from jobmesh.protocols.messages.codec import Decoder, Message, Misfit, to_row
 from jobmesh.protocols.messages.tasks import OVERFLOW, STOP_GRACE_SECONDS, JobSpec, Profile, Result, TaskRow
 
 UNREAD_BYTES = 32 * 2**20  # of events; past this the mesh is held up until the program has caught up
 UNSTORED_BYTES = 8 * 2**20
-_STEP_TASKS, _STEP_BYTES = 1000, 2**20
+_EDIT_TASKS, _EDIT_BYTES = 1000, 2**20
 _TASK_OVERHEAD_BYTES = 200
 _OVERFLOW_BYTES = UNREAD_BYTES // 8  # so that only a few such files wait on the disk for a slow reader
+_Answer = TypeVar("_Answer")
 
 
 class Connection(Protocol):
@@ -54,7 +57,7 @@ class JobHandle:
         self.token = os.urandom(16).hex()
         self.id = 0  # until it is accepted
         self.followed = followed
-        self.refusal = ""
+        self.refusal: JobmeshError | None = None
         self.kept_blobs: set[int] = set()  # that are dropped as with `keep`
         self._client = client
         self._profiles: dict[Profile, int] = {}
@@ -62,7 +65,7 @@ class JobHandle:
         # Each counter is written by one side alone: the caller's threads, or the reactor's.
         self._queued_bytes = self._stored_bytes = 0
         self._unstored: deque[tuple[c.Submit, int]] = deque()
-        self._steps = self._position = 0
+        self._edits = self._position = 0
         self._decoder = Decoder()
 
     @property
@@ -77,18 +80,18 @@ class JobHandle:
         with self._client.changed:
             if profile not in self._profiles:
                 self._profiles[profile] = len(self._profiles)
-                self._step(c.Define(self._profiles[profile], profile))
+                self._edit(c.Define(self._profiles[profile], profile))
             return self._profiles[profile]
 
     def add(
         self, number: int, profile: int, payload: bytes, blobs: Sequence[int] = (), after: Sequence[int] = ()
     ) -> None:
         """Numbers must rise. `after` names earlier tasks that must succeed first."""
-        self._client.post((self, (number, profile, payload, blobs, after)))
+        self._client._post((self, (number, profile, payload, blobs, after)))
 
     def add_array(self, ranges: Sequence[tuple[int, int, int]], profile: int, payload: bytes) -> None:
         """A profile serves one array."""
-        self._step(c.AddArray(ranges, profile, payload))
+        self._edit(c.AddArray(ranges, profile, payload))
 
     def put(self, data: bytes | memoryview | Iterable[bytes]) -> int:
         """Sends a blob, and returns its number. Blocks while too much is on its way."""
@@ -98,10 +101,10 @@ class JobHandle:
             data = (bytes(view[at : at + CHUNK_BYTES]) for at in range(0, len(view), CHUNK_BYTES))
         for chunk in data:
             self._wait_for(lambda: self._queued_bytes - self._stored_bytes < UNSTORED_BYTES, len(chunk))
-            self._step(c.Put(blob, offset, chunk))
+            self._edit(c.Put(blob, offset, chunk))
             offset += len(chunk)
         if not offset:
-            self._step(c.Put(blob, 0, b""))
+            self._edit(c.Put(blob, 0, b""))
         return blob
 
     def lend(self, read: Callable[[], Iterable[bytes]]) -> int:
@@ -109,66 +112,70 @@ class JobHandle:
         if not self._client.connection.in_process:
             return self.put(read())
         blob = next(self._blob_numbers)
-        self._step(c.Lend(blob, read))
+        self._edit(c.Lend(blob, read))
         return blob
 
     def drop(self, blob: int, keep: bool = False) -> None:
         """No task that has yet to end may need it. `keep` leaves it with a standing controller, for a retry."""
         if keep or blob in self.kept_blobs:
-            self._client.ask_later("evict", {"job": self.token, "blob": blob})
+            self._client.ask_later(requests.EvictBlob(self.token, blob))
         else:
-            self._step(c.Drop(blob))
+            self._edit(c.Drop(blob))
 
-    def recount(self, step: c.Recount) -> None:
-        self._step(step)
+    def recount(self, edit: c.Recount) -> None:
+        self._edit(edit)
 
     def seal(self) -> None:
-        self._step(c.Seal())
+        self._edit(c.Seal())
 
     def wait_until_stored(self) -> int:
         """Blocks until the controller has all that was queued so far, and returns the job's id."""
         sent = threading.Event()
-        self._client.post((None, sent.set))
+        self._client.call_in_turn(sent.set)
         self._client.wait_for(sent)
         self._wait_for(lambda: not self._unstored)
         return self.id
 
     def cancel(self, tasks: Sequence[int] | None = None, grace: float = STOP_GRACE_SECONDS) -> None:
         """With no tasks, the whole job. A grace of 0 kills at once. The results come as events."""
-        self._client.ask_later("cancel", {"job": self.token, "tasks": tasks, "grace": grace})
+        self._client.ask_later(requests.CancelTasks(self.token, tasks, grace))
 
     def withdraw(self, tasks: Sequence[int]) -> Sequence[int]:
         """Blocks. Cancels those of the tasks that have never started, and returns their numbers."""
-        withdrawn: Sequence[int] = self._client.ask("withdraw", job=self.token, tasks=tasks)
-        return withdrawn
+        return self._client.ask(requests.WithdrawTasks(self.token, tasks))
 
     def write(self, task: int, offset: int, data: bytes) -> None:
         """Live stdin. It may be lost on the way: repeat it until a `Consumed` event has passed it."""
-        self._client.post((None, Input(self.id, task, offset, data)))
+        self._client.send(Input(self.id, task, offset, data))
 
-    def _step(self, step: Message) -> None:
-        self._client.post((self, step))
+    def _edit(self, edit: Message) -> None:
+        self._client._post(partial(self._submit, edit))
 
     def _wait_for(self, condition: Callable[[], bool], reserve: int = 0) -> None:
         client = self._client
         with client.changed:
             client.changed.wait_for(lambda: condition() or self.refusal or client.failure)
             self._queued_bytes += reserve
-        if self.refusal or client.failure:
-            raise JobmeshError(self.refusal or client.failure)
+        if error := self.refusal or client.failure:
+            raise _fresh(error)
 
     # On the reactor's thread.
 
-    def _submit(self, step: Message) -> c.Submit:
-        submit = c.Submit(self.token, self._steps, to_row(step))
-        self._steps += 1
-        self._unstored.append((submit, len(step.data) if isinstance(step, c.Put) else 0))
-        return submit
+    def _submit(self, edit: Message) -> None:
+        submit = c.Submit(self.token, self._edits, to_row(edit))
+        self._edits += 1
+        self._unstored.append((submit, len(edit.data) if isinstance(edit, c.Put) else 0))
+        self._client._queue(submit)
 
     def _accepted(self, accepted: c.Accepted) -> None:
         self.id = accepted.job
-        while self._unstored and self._unstored[0][0].number < accepted.steps:
+        while self._unstored and self._unstored[0][0].number < accepted.edits:
             self._stored_bytes += self._unstored.popleft()[1]
+
+
+# What waits for the reactor's thread. A task is no callback, since many go into one edit, and each must cost little.
+_AddedTask = tuple[JobHandle, TaskRow]
+_Posted = _AddedTask | Callable[[], object]
 
 
 class Client:
@@ -176,14 +183,15 @@ class Client:
 
     def __init__(self, call_from_thread: Callable[[Callable[[], object]], object]) -> None:
         self.changed = threading.Condition(threading.RLock())
-        self.failure = ""  # set once, when nothing more can be done
+        self.failure: JobmeshError | None = None  # set once, when nothing more can be done
         self._call = call_from_thread
-        self._posted: deque[tuple[JobHandle | None, Any]] = deque()
+        self._posted: deque[_Posted] = deque()
+        self._outbox: list[Message] = []
         self._flush_due = False
         self._jobs: dict[int | str, JobHandle] = {}  # by token and by id
-        self._asks: dict[int, tuple[c.Ask, Callable[[c.Answer], object] | None]] = {}
+        self._asks: dict[int, tuple[c.Ask, Callable[[c.Answer | JobmeshError], object]]] = {}
         self._ask_numbers = count()
-        self._events: queue.SimpleQueue[tuple[list[Message], int] | None] = queue.SimpleQueue()
+        self._events: queue.SimpleQueue[tuple[list[Message], int] | JobmeshError] = queue.SimpleQueue()
         self._received_bytes = self._read_bytes = 0
         self._paused = False
         self.on_notice: Callable[[str], object] | None = None  # called on the reactor's thread, in place of an event
@@ -191,37 +199,85 @@ class Client:
     def open(self, spec: JobSpec, follow: bool = True) -> JobHandle:
         job = JobHandle(self, follow)
         self._jobs[job.token] = job
-        job._step(c.Open(spec))
+        job._edit(c.Open(spec))
         if follow:
-            self.post((None, c.Follow(job.token, 0)))
+            self.send(c.Follow(job.token, 0))
         return job
 
-    def ask(self, verb: str, **arguments: Any) -> Any:
-        """Blocks for the answer. The verbs are the methods of `requests.Request`."""
-        answers: list[c.Answer] = []
+    @overload
+    def ask(self, request: requests.Request[_Answer]) -> _Answer: ...
+
+    @overload
+    def ask(self, request: str, **arguments: Any) -> Any: ...
+
+    def ask(self, request: Any, **arguments: Any) -> Any:
+        if isinstance(request, str):
+            request = _by_name(request, arguments)
+        return self._ask(request)
+
+    def _ask(self, request: requests.Request[_Answer]) -> _Answer:
+        """Blocks for the answer. Raises JobmeshError if there is none."""
+        outcomes: list[_Answer | JobmeshError] = []
         answered = threading.Event()
 
-        def take(answer: c.Answer) -> None:
-            if verb == "stop" and not answer.error:
+        def take(outcome: _Answer | JobmeshError) -> None:
+            if isinstance(request, requests.StopController) and not isinstance(outcome, JobmeshError):
                 self.on_notice = None  # That the link ends next is no news.
-            answers.append(answer)
+            outcomes.append(outcome)
             answered.set()
 
-        self.ask_later(verb, arguments, take)
+        self.ask_later(request, take)
         self.wait_for(answered)
-        if answers[0].error:
-            raise JobmeshError(answers[0].error)
-        return answers[0].value
+        if isinstance(outcomes[0], JobmeshError):
+            raise outcomes[0]
+        return outcomes[0]
 
-    def ask_later(self, verb: str, arguments: dict[str, Any], then: Callable[[c.Answer], object] | None = None) -> None:
-        """`then` is called on the reactor's thread, and must not block."""
-        ask = c.Ask(next(self._ask_numbers), verb, arguments)
-        self.post((None, (ask, then)))
+    @overload
+    def ask_later(
+        self, request: requests.Request[_Answer], then: Callable[[_Answer | JobmeshError], object] = ...
+    ) -> None: ...
+
+    @overload
+    def ask_later(self, request: str, then: dict[str, Any], old: Callable[[c.Answer], object] = ...) -> None: ...
+
+    def ask_later(self, request: Any, then: Any = lambda outcome: None, old: Any = lambda answer: None) -> None:
+        if isinstance(request, str):
+            self._ask_later(
+                _by_name(request, then),
+                lambda got: old(c.Answer(0, None, str(got)) if isinstance(got, JobmeshError) else c.Answer(0, got)),
+            )
+        else:
+            self._ask_later(request, then)
+
+    def _ask_later(
+        self, request: requests.Request[_Answer], then: Callable[[_Answer | JobmeshError], object] = lambda _: None
+    ) -> None:
+        """`then` is given the answer or the error. It is called on the reactor's thread, and must not block."""
+        ask = c.Ask(next(self._ask_numbers), request.wire_name, request.given_fields())
+
+        def answered(answer: c.Answer | JobmeshError) -> None:
+            then(_fresh(answer) if isinstance(answer, JobmeshError) else self._outcome(request, answer))
+
+        def send() -> None:
+            self._asks[ask.number] = ask, answered
+            self._queue(ask)
+
+        self._post(send)
+
+    def _outcome(self, request: requests.Request[_Answer], answer: c.Answer) -> _Answer | JobmeshError:
+        if answer.error:
+            return error_from(answer.code, answer.error)
+        try:
+            if not self.connection.in_process:
+                validation.check_value(request.wire_name, request.answer_type, answer.value)
+        except Misfit as fault:
+            return JobmeshError(f"the controller's answer is malformed: {fault}")
+        return cast(_Answer, answer.value)
 
     def wait_for(self, event: threading.Event) -> None:
         while not event.wait(0.25):
             if self.failure:
-                raise JobmeshError(self.failure)
+                raise _fresh(self.failure)
 
     def next_events(self, timeout: float | None = None) -> list[Message]:
         """Blocks for the events of the followed jobs, and for notices. For one thread only.
@@ -232,13 +288,14 @@ class Client:
             batch = self._events.get(timeout=timeout)
         except queue.Empty:
             return []
-        if batch is None:
-            self._events.put(None)
-            raise JobmeshError(self.failure)
-        self._read_bytes += batch[1]
+        if isinstance(batch, JobmeshError):
+            self._events.put(batch)
+            raise _fresh(batch)
+        events, size = batch
+        self._read_bytes += size
         if self._paused and self._received_bytes - self._read_bytes <= UNREAD_BYTES // 2:
             self._call(self._regulate)
-        return batch[0]
+        return events
 
     def events(self) -> Iterator[Message]:
         while True:
@@ -251,9 +308,9 @@ class Client:
     def close(self) -> None:
         """Blocks. An embedded controller ends, and its tasks with it."""
         closed = threading.Event()
-        self.post((None, lambda: self.connection.close(closed.set)))
+        self.call_in_turn(lambda: self.connection.close(closed.set))
         closed.wait(5.0)
-        self._call(lambda: self.fail("the client has been closed"))
+        self._call(lambda: self.fail(JobmeshError("the client has been closed")))
         self.connection.wait_until_gone()
 
     def __enter__(self) -> "Client":
@@ -262,7 +319,19 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def post(self, item: tuple[JobHandle | None, Any]) -> None:
+    def send(self, message: Message) -> None:
+        self._post(partial(self._queue, message))
+
+    def call_in_turn(self, callback: Callable[[], object]) -> None:
+        """Calls back on the reactor's thread, once all that was queued before has been sent."""
+
+        def call() -> None:
+            self._send_outbox()
+            callback()
+
+        self._post(call)
+
+    def _post(self, item: _Posted) -> None:
         self._posted.append(item)
         if not self._flush_due:
             self._flush_due = True
@@ -272,42 +341,35 @@ class Client:
 
     def _flush(self) -> None:
         self._flush_due = False
-        posted = self._posted
-        messages: list[Message] = []
-        for _ in range(len(posted)):
-            if not posted:
+        for _ in range(len(self._posted)):  # What is posted meanwhile has a flush of its own.
+            if not self._posted:
                 break
-            job, item = posted.popleft()
-            if job is not None:
-                messages.append(job._submit(self._gather(job, item) if type(item) is tuple else item))
-            elif callable(item):
-                self._send(messages)
-                messages = []
-                item()
-            elif type(item) is tuple:
-                self._asks[item[0].number] = item
-                messages.append(item[0])
+            item = self._posted.popleft()
+            if isinstance(item, tuple):
+                self._submit_tasks(*item)
             else:
-                messages.append(item)
-        self._send(messages)
+                item()
+        self._send_outbox()
 
-    def _gather(self, job: JobHandle, first: TaskRow) -> c.Add:
-        """The tasks that were added in a row."""
+    def _submit_tasks(self, job: JobHandle, first: TaskRow) -> None:
+        """Makes one edit of this task and of those that were added right after it."""
         posted, rows, size = self._posted, [first], len(first[2])
-        while (
-            posted
-            and posted[0][0] is job
-            and type(posted[0][1]) is tuple
-            and len(rows) < _STEP_TASKS
-            and size < _STEP_BYTES
-        ):
-            rows.append(posted.popleft()[1])
+        while posted and len(rows) < _EDIT_TASKS and size < _EDIT_BYTES:
+            item = posted[0]
+            if not isinstance(item, tuple) or item[0] is not job:
+                break
+            posted.popleft()
+            rows.append(item[1])
             size += len(rows[-1][2])
-        return c.Add(rows)
+        job._submit(c.Add(rows))
 
-    def _send(self, messages: list[Message]) -> None:
+    def _queue(self, message: Message) -> None:
+        self._outbox.append(message)
+
+    def _send_outbox(self) -> None:
+        messages, self._outbox = self._outbox, []
         if self.failure:
-            self.fail(self.failure)
+            self.fail(self.failure)  # which answers the requests among them
         elif messages:
             self.connection.send(messages)
 
@@ -315,7 +377,7 @@ class Client:
         """What a new link must be sent first."""
         messages: list[Message] = []
         for key, job in list(self._jobs.items()):
-            if key == job.token and job._steps and not job.refusal:
+            if key == job.token and job._edits and not job.refusal:
                 messages += [submit for submit, _ in job._unstored]
                 if job.followed:
                     messages.append(c.Follow(job.token, job._position))
@@ -332,9 +394,9 @@ class Client:
                     job._position += len(message.data)
                     events += job._decoder.decode(message.data)
             elif isinstance(message, c.Answer):
-                _, then = self._asks.pop(message.number, (None, None))
-                if then is not None:
-                    then(message)
+                if message.number in self._asks:
+                    _, answered = self._asks.pop(message.number)
+                    answered(message)
             elif isinstance(message, c.Notice) and self.on_notice:
                 self.on_notice(message.text)
             else:
@@ -350,7 +412,7 @@ class Client:
                 job._accepted(message)
                 self._jobs[job.id] = job
             else:
-                job.refusal = message.reason
+                job.refusal = error_from(message.code, message.reason)
                 events.append(message)
             self.changed.notify_all()
 
@@ -379,13 +441,22 @@ class Client:
             self._paused = False
             self.connection.pause(False)
 
-    def fail(self, reason: str) -> None:
+    def fail(self, error: JobmeshError | str) -> None:
+        error = JobmeshError(error) if isinstance(error, str) else error
         with self.changed:
-            first, self.failure = not self.failure, self.failure or reason
+            if self.failure is None:
+                self.failure = error
+                self._events.put(error)
             self.changed.notify_all()
-        if first:
-            self._events.put(None)
         asks, self._asks = self._asks, {}
-        for number, (_, then) in asks.items():
-            if then is not None:
-                then(c.Answer(number, None, self.failure))
+        for _, answered in asks.values():
+            answered(self.failure)
+
+
+def _fresh(error: JobmeshError) -> JobmeshError:
+    """A copy to raise: an exception keeps its traceback, and several threads may be told of the same failure."""
+    return type(error)(*error.args)
+
+
+def _by_name(name: str, arguments: dict[str, Any]) -> Any:
+    return type(name, (requests.Request,), {"wire_name": name, "answer_type": object})(**arguments)

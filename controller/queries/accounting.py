@@ -67,6 +67,7 @@ def _record(row: JobRow) -> View:
 
 def results(database: Database, job: int, first: int, last: int) -> list[tuple[Any, ...]]:
     """A page of the job's `Result`s, in task order."""
-    query = """SELECT task, outcome, code, node, attempt, started, seconds, cpu_seconds, peak_memory, reason
+    query = """SELECT task, outcome, code, node, attempt, coalesce(started, 0), seconds, cpu_seconds,
+        peak_memory, reason
         FROM attempts WHERE job = ? AND task BETWEEN ? AND ? AND final ORDER BY task LIMIT ?"""
     return [(*row[:-1], text(row[-1])) for row in database.sql.execute(query, [job, first, last, PAGE_RESULTS])]

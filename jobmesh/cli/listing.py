@@ -2,9 +2,8 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
-from typing import Any
 from urllib.parse import urlsplit
 
 from jobmesh.controller.client.client import Client
@@ -23,13 +22,12 @@ from jobmesh.frontend.tables import (
     size,
 )
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.messages import requests
+from jobmesh.protocols.messages.views import JobView, JobWithTasks, ListedJob, RuleUsage, TaskView
 
 RECENT_JOBS = 20
 PAGE_TASKS = 1000
-_USAGE_COLUMNS = (
-    *("name", "rule", "jobs", "succeeded", "failed", "runs", "mean_seconds", "longest_seconds", "total_seconds"),
-    *("cpu_seconds", "peak_memory", "last_job", "last_submitted"),
-)
+ALL_TASKS = 2**62
 _ATTEMPT_FIELDS = ("attempt", "node", "state", "code", "started", "seconds", "cpu_seconds", "peak_memory", "why")
 
 
@@ -52,7 +50,7 @@ def jobs(arguments: list[str]) -> int:
             from jobmesh.cli.watch import watch
 
             watch(client, RECENT_JOBS)
-        found = client.ask("jobs", finished=-1 if options.all or options.json else RECENT_JOBS)
+        found = client.ask(requests.ListJobs(finished=-1 if options.all or options.json else RECENT_JOBS))
     if options.json:
         print_json(found)
     else:
@@ -61,8 +59,8 @@ def jobs(arguments: list[str]) -> int:
     return 0
 
 
-def _job_row(job: dict[str, Any]) -> list[object]:
-    counts = [job[count] for count in ("total", "running", "succeeded", "failed")]
+def _job_row(job: ListedJob) -> list[object]:
+    counts = job["total"], job["running"], job["succeeded"], job["failed"]
     why = "; ".join(filter(None, [job["why"], remark_on_job(job, most=10)]))
     return [job["id"], shorten(job["name"], 32), job["state"], *counts, moment(job["submitted"]), why]
 
@@ -76,15 +74,15 @@ def show(arguments: list[str]) -> int:
     add_controller_option(parser)
     options = parser.parse_args(arguments)
     job, task = options.job
-    limit = 1 if task is not None else options.limit or (2**62 if options.json else PAGE_TASKS)
+    limit = 1 if task is not None else options.limit or (ALL_TASKS if options.json else PAGE_TASKS)
     with open_standing(options) as client:
         view = _fetch(client, job, task or 0, limit, options.failed)
     if task is not None and [found["task"] for found in view["tasks"]] != [task]:
-        raise JobmeshError(f"job {job} has no {'failed ' * options.failed}task {task}")
+        raise JobmeshError(f"job {job} has no {'failed task' if options.failed else 'task'} {task}")
     if options.json:
         print_json(view)
         return 0
-    counts = ", ".join(f"{view[n]} {n}" for n in ("running", "waiting", "succeeded", "failed", "cancelled") if view[n])
+    counts = spell_counts(view)
     print_lines([f"job {job} ({printable(view['name'])}): {view['state']}; {counts or 'no tasks'}"])
     headings = ("TASK", "ATTEMPT", "STATE", "NODE", "STATUS", "TIME", "COMMAND", "WHY")
     print_table(headings, (row for found in view["tasks"] for row in _task_rows(found, task is not None)))
@@ -93,15 +91,21 @@ def show(arguments: list[str]) -> int:
     return 0
 
 
-def _fetch(client: Client, job: int, first: int, limit: int, unsuccessful: bool) -> dict[str, Any]:
+def spell_counts(job: JobView) -> str:
+    states = "running", "waiting", "succeeded", "failed", "cancelled"
+    counts = job["running"], job["waiting"], job["succeeded"], job["failed"], job["cancelled"]
+    return ", ".join(f"{count} {state}" for count, state in zip(counts, states, strict=True) if count)
+
+
+def _fetch(client: Client, job: int, first: int, limit: int, unsuccessful: bool) -> JobWithTasks:
     pages = list(_pages(client, job, first, limit, unsuccessful))
     return {**pages[-1], "tasks": [task for page in pages for task in page["tasks"]]}
 
 
-def _pages(client: Client, job: int, first: int, limit: int, unsuccessful: bool) -> Iterator[dict[str, Any]]:
+def _pages(client: Client, job: int, first: int, limit: int, unsuccessful: bool) -> Iterator[JobWithTasks]:
     while True:
         wanted = min(PAGE_TASKS, limit)
-        view = client.ask("show", job=job, first=first, limit=wanted, unsuccessful=unsuccessful)
+        view = client.ask(requests.ShowJob(job, first=first, limit=wanted, unsuccessful=unsuccessful))
         yield view
         limit -= wanted
         if len(view["tasks"]) < wanted or not limit:
@@ -109,7 +113,7 @@ def _pages(client: Client, job: int, first: int, limit: int, unsuccessful: bool)
         first = view["tasks"][-1]["task"] + 1
 
 
-def _task_rows(task: dict[str, Any], whole: bool) -> Iterator[list[object]]:
+def _task_rows(task: TaskView, whole: bool) -> Iterator[list[object]]:
     command = task["command"] if whole else shorten(task["command"], 48)
     for attempt in task["attempts"]:
         seconds, why = attempt["seconds"], attempt["why"]
@@ -148,37 +152,40 @@ def history(arguments: list[str]) -> int:
         if options.attempts:
             print_csv(("job", "name", "task", "rule", "command", *_ATTEMPT_FIELDS), _attempts(client, options.name))
             return 0
-        found = client.ask("history", name=options.name)
+        found = client.ask(requests.GetUsage(name=options.name))
     if options.json:
         print_json(found)
     elif options.csv:
-        dated = ({**row, "last_submitted": _iso(row["last_submitted"])} for row in found)
-        print_csv(_USAGE_COLUMNS, ([row[column] for column in _USAGE_COLUMNS] for row in dated))
+        columns = list(RuleUsage.__annotations__)
+        print_csv(columns, (_csv_cells(row, columns, last_submitted=row["last_submitted"]) for row in found))
     else:
         headings = ("NAME", "RULE", "JOBS", "SUCCEEDED", "FAILED", "MEAN", "LONGEST", "TOTAL", "MEMORY", "LAST")
         print_table(headings, map(_usage_row, found))
     return 0
 
 
-def _usage_row(row: dict[str, Any]) -> list[object]:
+def _usage_row(row: RuleUsage) -> list[object]:
     return [
         shorten(row["name"], 32),
         shorten(row["rule"], 32) or None,
-        *(row[count] for count in ("jobs", "succeeded", "failed")),
-        *(duration(row[f"{which}_seconds"]) for which in ("mean", "longest", "total")),
+        *(row["jobs"], row["succeeded"], row["failed"]),
+        *map(duration, (row["mean_seconds"], row["longest_seconds"], row["total_seconds"])),
         size(row["peak_memory"]),
         moment(row["last_submitted"]),
     ]
 
 
 def _attempts(client: Client, name: str) -> Iterator[list[object]]:
-    for job in client.ask("jobs"):
-        for page in _pages(client, job["id"], 0, 2**62, False) if name.lower() in job["name"].lower() else ():
-            for task in page["tasks"]:
+    for job in client.ask(requests.ListJobs()):
+        if name.lower() in job["name"].lower():
+            for task in (task for page in _pages(client, job["id"], 0, ALL_TASKS, False) for task in page["tasks"]):
                 for attempt in task["attempts"]:
-                    dated = {**attempt, "started": _iso(attempt["started"])}
-                    fields = (dated[field] for field in _ATTEMPT_FIELDS)
-                    yield [job["id"], job["name"], task["task"], task["label"], task["command"], *fields]
+                    cells = _csv_cells(attempt, _ATTEMPT_FIELDS, started=attempt["started"])
+                    yield [job["id"], job["name"], task["task"], task["label"], task["command"], *cells]
+
+
+def _csv_cells(view: Mapping[str, object], columns: Sequence[str], **times: float | None) -> list[object]:
+    return [_iso(times[column]) if column in times else view[column] for column in columns]
 
 
 def _iso(wall_time: float | None) -> str | None:
@@ -195,8 +202,8 @@ def dashboard(arguments: list[str]) -> int:
     )
     add_controller_option(parser)
     with open_standing(parser.parse_args(arguments)) as client:
-        address = client.ask("dashboard")
-        if not client.connection.is_local and (host := client.ask("info")["host"]) != os.uname().nodename:
+        address = client.ask(requests.OpenDashboard())
+        if not client.connection.is_local and (host := client.ask(requests.GetInfo())["host"]) != os.uname().nodename:
             port = urlsplit(address).port
             say(f"that address is on {host}: reach it through `ssh -L {port}:127.0.0.1:{port} {host}`")
     print(address)

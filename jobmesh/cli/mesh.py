@@ -8,6 +8,7 @@ from jobmesh.frontend.arguments import Parser, add_node_options, announce_dashbo
 from jobmesh.frontend.notices import say
 from jobmesh.frontend.tables import print_lines
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.messages import requests
 from jobmesh.protocols.net.addresses import home, parse_listen
 
 
@@ -59,15 +60,15 @@ def up(arguments: list[str]) -> int:
         )
     options.controller = "home"
     with open_standing(options) as client:
-        if not started and (version := client.ask("info")["version"]) != __version__:
+        if not started and (version := client.ask(requests.GetInfo())["version"]) != __version__:
             say(f"the controller that is up is jobmesh {version}: `jobmesh down; jobmesh up` makes it {__version__}")
         elif not started:
             say("the controller is up already")
         announce_dashboard(client, options)
-        for node in client.ask("nodes", settled=3.0):
+        for node in client.ask(requests.ListNodes(settled=3.0)):
             if node["state"] == "unreachable":
                 say(f"cannot reach {node['address']}: {node['reason']}")
-        for warning in client.ask("info").get("warnings", ()):
+        for warning in client.ask(requests.GetInfo())["warnings"]:
             say(warning)
     return 0
 
@@ -81,14 +82,12 @@ def down(arguments: list[str]) -> int:
     parser.add_argument("--kill", action="store_true", help="kill the running tasks; they start again after `up`")
     options = parser.parse_args(arguments)
     if not embed.standing_runs():
-        say(
-            f"no controller runs on {home()}"
-            + "; to kill tasks that one has left, run `jobmesh up` first" * options.kill
-        )
+        advice = "; to kill tasks that one has left, run `jobmesh up` first" if options.kill else ""
+        say(f"no controller runs on {home()}{advice}")
         return 0
     with embed.connect("home", own_process=True) as client:
         client.on_notice = say
-        answer = client.ask("stop", kill=options.kill)
+        answer = client.ask(requests.StopController(kill=options.kill))
     deadline = time.monotonic() + 30
     while embed.standing_runs():
         if time.monotonic() > deadline:
@@ -96,6 +95,6 @@ def down(arguments: list[str]) -> int:
         time.sleep(0.01)
     for name in answer.get("away", ()):
         say(f"{name} cannot be told to run on, so it suspends the tasks that may move until `jobmesh up`")
-    if held := answer["held"]:
+    if held := answer.get("held"):
         say(f"{held} running task{'s go' if held > 1 else ' goes'} on; the nodes wait 24 hours for `jobmesh up`")
     return 0

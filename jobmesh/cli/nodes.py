@@ -4,6 +4,8 @@ from jobmesh.controller.client import embed
 from jobmesh.frontend.arguments import Parser, add_controller_option, add_nodes_option, open_standing
 from jobmesh.frontend.notices import say
 from jobmesh.frontend.tables import duration, print_json, print_table
+from jobmesh.protocols.messages import requests
+from jobmesh.protocols.messages.views import NodeView
 
 
 def main(arguments: list[str]) -> int:
@@ -36,19 +38,22 @@ def main(arguments: list[str]) -> int:
         parser.error("`list` takes no nodes, and `check` does" if names else f"name the nodes to {options.action}")
     with open_standing(options) as client:
         if options.action in ("drain", "resume"):
-            client.ask("drain", nodes=names, draining=options.action == "drain")
+            client.ask(requests.DrainNodes(names, draining=options.action == "drain"))
         elif options.action != "list":
-            client.ask(f"{options.action}_nodes", nodes=names)
-        found = client.ask("nodes", settled=3.0 if options.action == "add" else 0.0)
+            client.ask(requests.AddNodes(names) if options.action == "add" else requests.RemoveNodes(names))
+        found = client.ask(requests.ListNodes(settled=3.0 if options.action == "add" else 0.0))
     if options.json:
         print_json(found)
     elif options.action == "list":
-        columns = ("name", "state", "slots", "busy", "address")
-        rows = ([*(node[c] for c in columns), duration(node["heartbeat_age"]), node["reason"]] for node in found)
-        print_table([*map(str.upper, columns), "HEARD", "WHY"], rows)
+        print_table(("NAME", "STATE", "SLOTS", "BUSY", "ADDRESS", "HEARD", "WHY"), map(_row, found))
     elif options.action == "add":
         added = {spec.spelling for spec in embed.parse_nodes(names)}
         for node in found:
             if node["address"] in added and node["state"] == "unreachable":
                 say(f"added {node['address']}, but cannot reach it yet: {node['reason']}")
     return 0
+
+
+def _row(node: NodeView) -> list[object]:
+    heard = duration(node["heartbeat_age"])
+    return [node["name"], node["state"], node["slots"], node["busy"], node["address"], heard, node["reason"]]

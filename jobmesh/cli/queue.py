@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from jobmesh.cli.listing import spell_counts
 from jobmesh.controller.client.client import Client
 from jobmesh.frontend.arguments import Parser, add_controller_option, job_and_task, open_standing, whole_number
 from jobmesh.frontend.notices import say
@@ -10,6 +11,7 @@ from jobmesh.frontend.reruns import remark_on_job
 from jobmesh.frontend.streams import write_all
 from jobmesh.frontend.tables import printable
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.messages import requests
 
 MOST_FAILURES_COUNTED = 101
 
@@ -17,14 +19,14 @@ Piece = tuple[int, int, int, bytes]  # task, attempt, stream and data
 
 
 def _check_task(client: Client, job: int, task: int) -> None:
-    if [found["task"] for found in client.ask("show", job=job, first=task, limit=1)["tasks"]] != [task]:
+    if [found["task"] for found in client.ask(requests.ShowJob(job, first=task, limit=1))["tasks"]] != [task]:
         raise JobmeshError(f"job {job} has no task {task}")
 
 
 def _point_to_files(client: Client, job: int, task: int | None) -> None:
     """A batch job's output goes to files of its own."""
-    for first in client.ask("show", job=job, first=task or 0, limit=1)["tasks"]:
-        files = client.ask("task", job=job, task=first["task"])["files"]
+    for first in client.ask(requests.ShowJob(job, first=task or 0, limit=1))["tasks"]:
+        files = client.ask(requests.ShowTask(job, task=first["task"]))["files"]
         if paths := dict.fromkeys(files[descriptor] for descriptor in "12" if descriptor in files):
             say(f"the output of task {first['task']} goes to {printable(' and '.join(paths))}")
 
@@ -93,15 +95,15 @@ def wait(arguments: list[str]) -> int:
     statuses = []
     with open_standing(options) as client:
         for job in options.jobs:
-            view = client.ask("wait", job=job)
+            view = client.ask(requests.WaitForJob(job))
             if remark := remark_on_job(view):
                 say(f"job {job}: {remark}")
             unsuccessful = view["failed"] + view["cancelled"]
             status = min(unsuccessful, MOST_FAILURES_COUNTED) if view["origin"] == "run" else view["code"]
             statuses.append(status or int(view["state"] != "succeeded"))
             if statuses[-1]:
-                ends = ", ".join(f"{view[end]} {end}" for end in ("succeeded", "failed", "cancelled") if view[end])
-                say(f"job {job}: {printable(view['why']) or ends}; `jobmesh show --failed {job}` says more")
+                why = printable(view["why"]) or spell_counts(view)
+                say(f"job {job}: {why}; `jobmesh show --failed {job}` says more")
     return max(statuses)
 
 
@@ -115,19 +117,18 @@ def cancel(arguments: list[str]) -> int:
     add_controller_option(parser)
     options = parser.parse_args(arguments)
     with open_standing(options) as client:
-        chosen: dict[int, list[int | None]] = {}
+        chosen: dict[int, list[int]] = {job: [] for job, _ in options.jobs}
         for job, task in options.jobs:
-            chosen.setdefault(job, []).append(task)
             if task is not None:
                 _check_task(client, job, task)
+                chosen[job].append(task)
         # A job's tasks go in one request, or the slot of the first would go to the second.
         for job, tasks in chosen.items():
-            if not client.ask("cancel", job=job, tasks=None if None in tasks else tasks):
-                say(
-                    f"job {job} has finished already"
-                    if None in tasks
-                    else f"those tasks of job {job} have ended already"
-                )
+            if (job, None) in options.jobs:
+                if not client.ask(requests.CancelTasks(job)):
+                    say(f"job {job} has finished already")
+            elif not client.ask(requests.CancelTasks(job, tasks)):
+                say(f"those tasks of job {job} have ended already")
     return 0
 
 
@@ -142,12 +143,10 @@ def retry(arguments: list[str]) -> int:
     options = parser.parse_args(arguments)
     with open_standing(options) as client:
         for job in options.jobs:
-            count = client.ask("retry", job=job)
-            say(
-                f"job {job}: retrying {count} task{'s' * (count > 1)}"
-                if count
-                else f"job {job} has no failed task; cancelled ones are not retried"
-            )
+            if count := client.ask(requests.RetryJob(job)):
+                say(f"job {job}: retrying {count} {'tasks' if count > 1 else 'task'}")
+            else:
+                say(f"job {job} has no failed task; cancelled ones are not retried")
     return 0
 
 
@@ -162,5 +161,5 @@ def forget(arguments: list[str]) -> int:
     if options.all == bool(options.jobs):
         parser.error("name the jobs, or give --all")
     with open_standing(options) as client:
-        client.ask("forget", jobs=options.jobs or None)
+        client.ask(requests.ForgetJobs(jobs=options.jobs or None))
     return 0

@@ -2,10 +2,12 @@
 
 import sys
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from jobmesh.controller.client.client import Client
 from jobmesh.frontend.tables import duration, print_lines, shorten, table_lines
+from jobmesh.protocols.messages import requests
+from jobmesh.protocols.messages.views import JobView, Overview
 
 _BAR_CELLS = 12
 _MOST_NODES = 8
@@ -27,29 +29,31 @@ def watch(client: Client, finished: int) -> NoReturn:
 
 
 def _follow(client: Client, finished: int, draw: Callable[[list[str]], object]) -> NoReturn:
-    overview, shown = client.ask("overview", finished=finished), None
+    overview, shown = client.ask(requests.GetOverview(finished=finished)), None
     while True:
         if (lines := _picture(overview)) != shown:
-            draw(shown := lines)
-        overview = client.ask("next_overview", finished=finished)
+            draw(lines)
+            shown = lines
+        overview = client.ask(requests.NextOverview(finished=finished))
 
 
-def _picture(overview: dict[str, Any]) -> list[str]:
+def _picture(overview: Overview) -> list[str]:
     nodes = sorted(overview["nodes"], key=lambda node: node["state"] == "up")
-    busy, slots = (sum(node[count] for node in nodes if node["state"] == "up") for count in ("busy", "slots"))
+    up = [node for node in nodes if node["state"] == "up"]
+    busy, slots = sum(node["busy"] for node in up), sum(node["slots"] for node in up)
     node_rows = [[node["name"], node["state"], f"{node['busy']}/{node['slots']}", node["reason"]] for node in nodes]
     return [
         f"{overview['running_tasks']:,} tasks running, {overview['waiting_tasks']:,} waiting; "
         f"{busy} of {slots} slots in use",
         "",
         *table_lines(("NODE", "STATE", "SLOTS", "WHY"), node_rows[:_MOST_NODES]),
-        *[f"and {len(nodes) - _MOST_NODES} more"] * (len(nodes) > _MOST_NODES),
+        *([f"and {len(nodes) - _MOST_NODES} more"] if len(nodes) > _MOST_NODES else []),
         "",
         *table_lines(("JOB", "NAME", "STATE", "DONE", "FAILED", "LEFT", "WHY"), map(_job_row, overview["jobs"])),
     ]
 
 
-def _job_row(job: dict[str, Any]) -> list[object]:
+def _job_row(job: JobView) -> list[object]:
     done = job["succeeded"] + job["failed"] + job["cancelled"]
     bar = ("#" * (_BAR_CELLS * done // max(1, job["total"]))).ljust(_BAR_CELLS, ".")
     progress = f"{bar} {done}/{job['total']}{'' if job['sealed'] else '+'}"

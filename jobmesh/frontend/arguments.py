@@ -10,6 +10,7 @@ from jobmesh.controller.client import embed
 from jobmesh.controller.client.client import Client
 from jobmesh.frontend.notices import say
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.messages import requests
 from jobmesh.protocols.net.addresses import parse_port
 from jobmesh.protocols.quantities import parse_node_timeout
 
@@ -100,7 +101,7 @@ def open_client(options: argparse.Namespace, **settings: Any) -> Client:
 
 def announce_dashboard(client: Client, options: argparse.Namespace) -> None:
     if (port := getattr(options, "dashboard", None)) is not None:
-        say(f"the dashboard is at {client.ask('dashboard', port=port)}")
+        say(f"the dashboard is at {client.ask(requests.OpenDashboard(port))}")
 
 
 def _reach(options: argparse.Namespace, settings: dict[str, Any]) -> Client:

@@ -10,6 +10,7 @@ from contextlib import suppress
 from jobmesh.controller.client.client import Client, JobHandle
 from jobmesh.frontend.notices import USAGE_STATUS, say
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.messages import requests
 from jobmesh.protocols.messages.tasks import STOP_GRACE_SECONDS
 
 GIVE_UP_SECONDS = 4.5
@@ -59,7 +60,7 @@ class Interrupts:
         is_whole = hand_over()
         job = self._job.wait_until_stored()
         if self.status:
-            client.ask("cancel", job=job)
+            client.ask(requests.CancelTasks(job))
             return self.status
         lack = "" if is_whole else ", without the tasks that it had yet to be sent"
         say(f"job {job} runs on{lack}: `jobmesh logs -f {job}` follows it")

@@ -1,24 +1,24 @@
 """Says which tasks started more than once because a node was lost. Each may have left files, or done a thing twice."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from jobmesh.controller.client.client import Client, JobHandle
 from jobmesh.frontend.notices import say
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.messages import requests
+from jobmesh.protocols.messages.views import Reruns
 
 MOST_NAMED = 100
-_KINDS = ("started_again", "perhaps_started_again")  # The latter were sent to a node that never said it had begun.
 
 
 def ask_for_reruns(client: Client, job: JobHandle) -> list[Sequence[int]]:
     """The tasks that certainly did, and those that may have."""
     try:
-        view = client.ask("reruns", job=job.token)
+        view = client.ask(requests.GetReruns(job.token))
     except JobmeshError as error:
         say(f"cannot tell which tasks started more than once: {error}")
         return [(), ()]
-    return [view[kind] for kind in _KINDS]
+    return [view["started_again"], view["perhaps_started_again"]]
 
 
 def remark_on_names(certain: Sequence[str], possible: Sequence[str], most: int = MOST_NAMED) -> str:
@@ -33,9 +33,8 @@ def remark_on_tasks(certain: Iterable[int], possible: Iterable[int], most: int =
     return remark_on_names(_spans(certain), _spans(possible), most)
 
 
-def remark_on_job(view: dict[str, Any], most: int = MOST_NAMED) -> str:
-    certain, possible = (view.get(kind, ()) for kind in _KINDS)
-    return remark_on_tasks(certain, possible, most)
+def remark_on_job(view: Reruns, most: int = MOST_NAMED) -> str:
+    return remark_on_tasks(view["started_again"], view["perhaps_started_again"], most)
 
 
 def _spans(numbers: Iterable[int]) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, NamedTuple
 from jobmesh.protocols.messages.codec import Name, message
 from jobmesh.protocols.messages.tasks import JobSpec, Profile, Result, TaskRow
 
-# The steps that build a job. The journal stores them as they are, and replays them after a restart.
+# The edits that build a job. The journal stores them as they are, and replays them after a restart.
 
 
 @message(40)
@@ -80,11 +80,11 @@ class Recount(NamedTuple):
 
 @message(50)
 class Submit(NamedTuple):
-    """One step. Its token and number let the controller store it once, however often it is sent."""
+    """One edit. Its token and number let the controller store it once, however often it is sent."""
 
     token: Name
     number: int
-    step: tuple[Any, ...]  # as `codec.to_row` gives it
+    edit: tuple[Any, ...]  # as `codec.to_row` gives it
 
 
 @message(51)
@@ -97,9 +97,11 @@ class Follow(NamedTuple):
 
 @message(52)
 class Ask(NamedTuple):
+    """Carries one of `requests`."""
+
     number: int
-    verb: str
-    arguments: dict[str, Any]
+    name: str
+    fields: dict[str, object]
 
 
 # From the controller.
@@ -109,20 +111,22 @@ class Ask(NamedTuple):
 class Accepted(NamedTuple):
     token: Name
     job: int
-    steps: int  # stored so far
+    edits: int  # stored so far
 
 
 @message(61)
 class Refused(NamedTuple):
     job: int | str  # id or token
     reason: str
+    code: str = ""  # of the JobmeshError
 
 
 @message(62)
 class Answer(NamedTuple):
     number: int
-    value: Any
+    value: Any  # of the type that its request declares
     error: str = ""
+    code: str = ""  # of the JobmeshError
 
 
 @message(63)

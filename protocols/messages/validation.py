@@ -22,7 +22,7 @@ _SENDS: dict[tuple[str, str], Collection[int]] = {
     ("client", "controller"): {_INPUT, *range(50, 60)},
     ("controller", "client"): range(60, 70),
 }
-_STEPS = range(40, _LEND)
+_EDITS = range(40, _LEND)
 _NUMBERS = (int, float)
 _SCALARS: dict[Any, set[type]] = {
     bool: {bool, int},
@@ -74,7 +74,7 @@ def _read(row: Any, codes: Collection[int], allowed: str) -> Message:
         raise Misfit(f"its code, {row[0]}, is none that {allowed}")
     message = _build(cls, row[1])
     if type(message) is client_messages.Submit:
-        _read(message.step, _STEPS, "a step may have")
+        _read(message.edit, _EDITS, "an edit may have")
     return message
 
 

@@ -10,6 +10,7 @@ from jobmesh.controller.daemon import Controller
 from jobmesh.controller.nodes.connectors import Connector
 from jobmesh.controller.settings import Settings, parse_nodes
 from jobmesh.controller.standing import Standing
+from jobmesh.protocols.errors import JobmeshError
 from tests.simulation.network import Path, dial
 from tests.simulation.world import Process
 
@@ -58,14 +59,15 @@ class Site:
     def job_by_token(self, token):
         return next(job for job in self.jobs if job.handle and job.handle.token == token)
 
-    def ask(self, verb, then=lambda value: None, may_fail=False, **arguments):
-        def answered(answer):
+    def ask(self, request, then=lambda value: None, may_fail=False):
+        def answered(outcome):
             self._questions -= 1
-            assert not answer.error or (may_fail and "could not" not in answer.error), f"{verb}: {answer.error}"
-            then(answer.value)
+            is_tolerated = may_fail and "could not" not in str(outcome)
+            assert is_tolerated or not isinstance(outcome, JobmeshError), f"{request.wire_name}: {outcome}"
+            then(outcome)
 
         self._questions += 1
-        self.client.ask_later(verb, arguments, answered)
+        self.client.ask_later(request, answered)
 
     def ask_after(self, seconds, *question, **arguments):
         def ask():

@@ -2,6 +2,7 @@
 
 from jobmesh.controller.daemon import LIFT_SECONDS
 from jobmesh.protocols.messages import client_messages as c
+from jobmesh.protocols.messages import requests
 from tests.simulation.network import USUAL_DELAY
 
 SLOWEST_BYTES_A_SECOND = 16_000
@@ -202,7 +203,7 @@ def cancel(site, host, job):
                 task.cancelled_at, task.cancel_grace = site.world.now, grace
 
     numbers = None if whole else [task.number for task in tasks]
-    site.ask("cancel", confirmed, job=job.handle.token, tasks=numbers, grace=grace)
+    site.ask(requests.CancelTasks(job.handle.token, tasks=numbers, grace=grace), confirmed)
 
 
 def cancel_while_cut_off(site, host):
@@ -225,36 +226,40 @@ def withdraw(site, host, job):
             assert not task.executions or job.retry_asked, f"{task} was withdrawn after it had run"
             task.withdrawn = True
 
-    site.ask("withdraw", confirmed, job=job.handle.token, tasks=[task.number for task in tasks])
+    site.ask(requests.WithdrawTasks(job.handle.token, tasks=[task.number for task in tasks]), confirmed)
 
 
 @_as_user
 def retry(site, host, job):
     def follow(_):
         job.handle.followed = True
-        site.client.post((None, c.Follow(job.handle.token, job.handle._position)))
+        site.client.send(c.Follow(job.handle.token, job.handle._position))
 
     if site.is_standing and not job.is_awaited:
         job.retry_asked = True
-        site.ask("retry", follow, job=job.handle.token)
+        site.ask(requests.RetryJob(job.handle.token), follow)
 
 
 @_as_user
 def hold(site, host, job):
-    site.ask("hold", job=job.handle.token)
-    site.ask_after(_duration(site), "hold", job=job.handle.token, held=False)
+    site.ask(requests.HoldJob(job.handle.token))
+    site.ask_after(_duration(site), requests.HoldJob(job.handle.token, held=False))
 
 
 @_as_user
 def change_limits(site, host, job):
     job.limits_changed = True
-    site.ask("limit", job=job.handle.token, at_once=job.random.choice([0, 0, 2]), per_node=job.random.choice([0, 1, 2]))
+    site.ask(
+        requests.SetLimits(
+            job.handle.token, at_once=job.random.choice([0, 0, 2]), per_node=job.random.choice([0, 1, 2])
+        )
+    )
 
 
 @_as_user
 def drain(site, host, job):
-    site.ask("drain", may_fail=True, nodes=[host.name])
-    site.ask_after(_duration(site), "drain", may_fail=True, nodes=[host.name], draining=False)
+    site.ask(requests.DrainNodes([host.name]), may_fail=True)
+    site.ask_after(_duration(site), requests.DrainNodes([host.name], draining=False), may_fail=True)
 
 
 @_as_user
@@ -264,8 +269,8 @@ def remove_node(site, host, job):
 
     if host.joins is not site and host not in site.removed_until:
         site.removed_until[host] = float("inf")
-        site.ask("remove_nodes", may_fail=True, nodes=[site.spelling(host)])
-        site.ask_after(_duration(site), "add_nodes", added, nodes=[site.spelling(host)])
+        site.ask(requests.RemoveNodes([site.spelling(host)]), may_fail=True)
+        site.ask_after(_duration(site), requests.AddNodes([site.spelling(host)]), added)
 
 
 FAULTS = [cut, cut_at_a_byte, partition, delay, throttle, cut_client, partition_client]

@@ -145,7 +145,7 @@ class Job:
         self._add(tasks)
         self.handle.seal()
         # Only then has the client taken the steps out of its queue, and counts them as unstored.
-        self.site.client.post((None, lambda: setattr(self, "is_sealed", True)))
+        self.site.client.call_in_turn(lambda: setattr(self, "is_sealed", True))
 
     def _add(self, tasks):
         payload = pack(self.index)
