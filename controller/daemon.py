@@ -10,7 +10,7 @@ from twisted.logger import Logger
 
 from jobmesh.controller.api.client_sessions import ClientSessions
 from jobmesh.controller.core.core import ControllerCore
-from jobmesh.controller.core.model import Source
+from jobmesh.controller.core.model import Job, NodeSource
 from jobmesh.controller.nodes.agent_links import AgentLink, AgentLinks
 from jobmesh.controller.nodes.node_list import NodeList
 from jobmesh.controller.nodes.orphan_reaper import OrphanReaper
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from jobmesh.controller.storage.journal import Journal
 
 CLOSE_SECONDS = 2.0
-LIFT_SECONDS = 5.0  # A lifted lease is confirmed by the node's next beat.
+EXTEND_SECONDS = 5.0  # An extended lease is confirmed by the node's next beat.
 _log = Logger(namespace="jobmesh.controller")
 
 
@@ -51,29 +51,34 @@ class Controller:
         self.on_failure: Callable[[JobmeshError], object] = lambda error: None  # nothing more will run
         self.on_stop_request: Callable[[bool], object] | None = None
         self.clients = ClientSessions(self)
+        self._alarm, self._flusher = Alarm(reactor, self._flush), Alarm(reactor, self._flush)
         self.core = ControllerCore(
             self.store,
             self.clients.notify,
             self.identity,
+            request_flush=self._flusher.soon,
+            on_finished=self._job_finished,
             standing=home is not None,
+            open_ended=settings.open_ended,
             node_timeout=settings.node_timeout,
         )
-        self.core.open_ended |= settings.open_ended
-        self.nodes = NodeList(reactor, settings, home, self.core, self.store, self.act, self.new_link, self._give_up)
+        self.nodes = NodeList(reactor, settings, home, self.core, self.store, self.new_link, self._give_up)
         self._orphan_reaper = None if home else OrphanReaper(self.identity, settings.ssh)
-        self._agents = AgentLinks(self.core, self.store, self.act, self._orphan_reaper, settings.on_node_used)
+        self._agents = AgentLinks(self.core, self.store, reactor.seconds, self._orphan_reaper, settings.on_node_used)
         self.scheduler, self.registry = self.core.scheduler, self.core.registry
-        self.scheduler.on_finished += [self.clients.finished, self.store.finished]
         self.after_flush: list[Callable[[], object]] = []
-        self._alarm, self._flusher = Alarm(reactor, self._flush), Alarm(reactor, self._flush)
         _make_room_for(MAX_NODES if home or settings.listen else len(settings.nodes))
         if journal is not None:
             journal.start(reactor, self.act, self.clients.tell_of_journal)
 
     def act(self) -> float:
-        """Call this before the core. It returns the time, and has the core flushed at the end of the turn."""
+        """Has the store commit at the end of the turn, and returns the time."""
         self._flusher.soon()
         return self.reactor.seconds()  # type: ignore[no-any-return]
+
+    def _job_finished(self, job: Job) -> None:
+        self.clients.finished(job)
+        self.store.finished(job)
 
     def _flush(self) -> None:
         try:
@@ -83,7 +88,7 @@ class Controller:
                     self.nodes.removed.review(self.reactor.seconds())
                 self._alarm.at(self.core.wake_at)
             else:
-                self.scheduler.publish_results()
+                self.core.publish_results()
             self._agents.send_after_commit()
             self.store.commit()
             while self.after_flush:
@@ -99,7 +104,7 @@ class Controller:
     def _give_up(self, error: JobmeshError) -> None:
         self.on_failure(error)
 
-    def new_link(self, source: Source | None = None, dialling: bool = False) -> Link:
+    def new_link(self, source: NodeSource | None = None, dialling: bool = False) -> Link:
         def welcome(link: Link, role: str, greeting: Any) -> Listener:
             if self.closing:
                 raise JobmeshError("the controller is stopping")
@@ -148,11 +153,10 @@ class Controller:
                 continue
             if not (keep_work and peer.node.tasks):
                 # A standing controller may be back, so an agent that joined it goes on dialling.
-                self.registry.dismiss(peer.node, "the controller was stopped", come_back=self.home is not None)
+                self.core.dismiss(peer.node, "the controller was stopped", come_back=self.home is not None)
                 seconds = max(seconds, CLOSE_SECONDS)
-            elif peer.node.up and not self.registry.lifts.lifts_itself(peer.node):
-                self.registry.lifts.lift(peer.node, partial(left, link))
-                seconds = LIFT_SECONDS
+            elif self.core.extend_lease(peer.node, partial(left, link)):
+                seconds = EXTEND_SECONDS
             else:
                 continue
             leaving.add(link)

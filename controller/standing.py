@@ -101,14 +101,15 @@ class Standing:
         unlisted = [spec for spec in unlisted if spec.reach != "slurm"]
         connectors = [controller.nodes.add(spec) for spec in (*self._settings.nodes, *unlisted)]
         controller.nodes.added = {spec.spelling for spec in self._added}
-        controller.registry.drained = set(database.setting("drained", ()))
+        for name in database.setting("drained", ()):
+            controller.core.drain(name, True)
         for saved in saved_jobs:
             journal.take_up(saved)
         restore(controller.core, saved_nodes, saved_jobs, controller.act())
         for spec in unlisted:
             controller.nodes.remove(spec.spelling, let_finish=True)
         for saved in saved_jobs:
-            controller.clients.adopt(controller.scheduler.jobs[saved.row.id], saved.steps)
+            controller.clients.adopt(controller.core.jobs[saved.row.id], saved.steps)
         journal.save_setting("identity", identity)
         journal.save_setting("options", {**self._options, "nodes": []})
         controller.nodes.save()

@@ -48,11 +48,9 @@ class EmbeddedConnection:
             raise
 
     def pause(self, paused: bool) -> None:
-        self._follower.paused = self.controller.registry.back_pressured = paused
+        self._follower.paused = paused
+        self.controller.core.set_back_pressure(paused)
         if not paused:
-            self.controller.act()
-            for node in self.controller.scheduler.nodes:
-                self.controller.registry.confirm(node)
             self._follower.send_lazily()
 
     def close(self, closed: Callable[[], object]) -> None:

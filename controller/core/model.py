@@ -161,6 +161,22 @@ class Task:
         """Whether its attempt is suspended, and so may be replaced, once its node is past its patience."""
         return self.family.movable and not (self.node and self.node.lifted)
 
+    @property
+    def running(self) -> bool:
+        return self.state is RUNNING
+
+    @property
+    def stop_request(self) -> tuple[str, str, float] | None:
+        return self.verdict
+
+    @property
+    def shown_state(self) -> str:
+        """As users are told it."""
+        node = self.node
+        if node is not None and (node.expired or (node.lifted and not node.up)):
+            return "suspended" if self.suspendable else "unknown"
+        return "running" if self.running else "waiting"
+
 
 class Past:
     """What earlier attempts leave on a task. Most tasks have none."""
@@ -182,19 +198,27 @@ class Peer(Protocol):
     def drop(self, reason: str) -> None: ...
 
 
-class Source:
+class NodeSource:
     """One entry of the node list: a way to reach a node."""
 
-    def __init__(self, spelling: str, reach: str, name: str = "", groups: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        spelling: str,
+        reach: str,
+        name: str = "",
+        groups: Sequence[str] = (),
+        slots: Callable[[int], int] = lambda offered: offered,
+        shortfall: Callable[[Family], str] | None = None,
+    ) -> None:
         self.spelling, self.reach, self.groups = spelling, reach, groups
         self.name = name  # given to its node, in place of the agent's own
-        self.slots: Callable[[int], int] = lambda offered: offered
+        self.slots = slots  # how many to use, of those that its agent offers
         self.problem = ""
         self.greeted = False
         self.answer_due = False  # it is being dialled, and will start an agent if the last one has died
         self.departing = self.parted = False  # it is no longer listed; and its agent holds nothing of ours
         # For a source that makes nodes when there is work: why none of them could run these tasks, if so.
-        self.shortfall: Callable[[Family], str] | None = None
+        self.shortfall = shortfall
         self.status = ""  # what such a source waits for, once that is worth telling
         self.warning = ""  # on its node, which works all the same
 
@@ -202,7 +226,7 @@ class Source:
 class Node:
     """One agent process, as long as it runs or may still hold attempts."""
 
-    def __init__(self, name: str, facts: Facts, source: Source | None) -> None:
+    def __init__(self, name: str, facts: Facts, source: NodeSource | None) -> None:
         self.name, self.facts, self.source = name, facts, source
         self.slots = facts.slots
         self.first_slot = 0
@@ -247,11 +271,26 @@ class Node:
         return self.lifted_until is not None
 
     @property
+    def shown_state(self) -> str:
+        """As users are told it."""
+        if self.up and self.draining:
+            return "draining" if self.tasks else "drained"
+        if self.up:
+            return "up"
+        if self.expired:
+            return "lost"
+        return "connecting" if self.peer else "away"
+
+    def send_if_up(self, message: Message) -> None:
+        if self.up and self.peer:
+            self.peer.send(message)
+
+    @property
     def groups(self) -> set[str]:
         return {label[1:] for label in self.labels if label.startswith("@")}
 
 
-def labels_of(name: str, facts: Facts, source: Source | None) -> set[str]:
+def labels_of(name: str, facts: Facts, source: NodeSource | None) -> set[str]:
     groups = (*facts.groups, *(source.groups if source else ()))
     return node_labels(name, source.spelling if source else None, groups)
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from math import nextafter
 
 from jobmesh.controller.core.lifted_leases import Lifts
-from jobmesh.controller.core.model import ASSIGNED, NEVER, RUNNING, Job, Node, Peer, Source, Task, labels_of
+from jobmesh.controller.core.model import ASSIGNED, NEVER, RUNNING, Job, Node, NodeSource, Peer, Task, labels_of
 from jobmesh.controller.core.scheduler import Scheduler
 from jobmesh.controller.settings import MAX_NODES
 from jobmesh.protocols.errors import JobmeshError
@@ -23,11 +23,14 @@ TICK_SECONDS = 1.0
 
 
 class NodeRegistry:
-    def __init__(self, scheduler: Scheduler, identity: str, standing: bool, node_timeout: float | None) -> None:
+    def __init__(
+        self, scheduler: Scheduler, identity: str, standing: bool, open_ended: bool, node_timeout: float | None
+    ) -> None:
         self._scheduler, self._recorder = scheduler, scheduler.recorder
         self._identity, self._standing, self._node_timeout = identity, standing, node_timeout
+        self.open_ended = open_ended  # nodes other than the listed ones may yet come
         self.lifts = Lifts(self._recorder, standing)
-        self.sources: dict[str, Source] = {}
+        self.sources: dict[str, NodeSource] = {}
         self.by_boot: dict[str, Node] = {}
         self.by_name: dict[str, Node] = {}
         self.drained: set[str] = set()
@@ -43,7 +46,7 @@ class NodeRegistry:
 
     # Links.
 
-    def greeted(self, peer: Peer, facts: m.Facts, source: Source | None, now: float) -> Node:
+    def greeted(self, peer: Peer, facts: m.Facts, source: NodeSource | None, now: float) -> Node:
         """Raises JobmeshError to refuse the agent."""
         name = source.name if source and source.name else facts.name
         node = self.by_boot.get(facts.boot)
@@ -155,9 +158,9 @@ class NodeRegistry:
         self._review(node)
 
     def dismiss(self, node: Node, reason: str, come_back: bool = False) -> None:
-        if node.peer is not None and not node.dismissal:
-            node.dismissal, node.draining = reason, True
-            node.peer.send(m.Dismiss(reason, come_back))
+        assert node.peer is not None
+        node.dismissal, node.draining = reason, True
+        node.peer.send(m.Dismiss(reason, come_back))
 
     def remove(self, node: Node) -> None:
         """The user's word ends a lifted lease, and the wait for a node that joined. It is for the caller to tell it."""
@@ -168,12 +171,37 @@ class NodeRegistry:
             node.removed = True
             self._review(node)
 
-    def unreachable(self, source: Source, reason: str) -> None:
+    def add_source(self, source: NodeSource) -> None:
+        self.sources[source.spelling] = source
+        self._scheduler.version += 1
+        if source.departing:
+            source.departing = False
+            for node in self._scheduler.nodes:
+                if node.source is source and not node.dismissal:
+                    self.drain(node.name, False)
+
+    def remove_source(self, source: NodeSource) -> None:
+        del self.sources[source.spelling]
+        source.departing, source.parted = True, False
+        self._scheduler.version += 1
+
+    def source_changed(self, source: NodeSource, status: str) -> None:
+        source.status = status
+        self._scheduler.version += 1
+
+    def unreachable(self, source: NodeSource, reason: str) -> bool:
+        others_failed = all(
+            other.problem and not other.greeted for other in self.sources.values() if other is not source
+        )
+        if others_failed and not (source.greeted or source.departing or self.open_ended):
+            source.problem = reason
+            return True
         if reason != source.problem and not (source.greeted and source.problem) and not source.departing:
             self._scheduler.notify(None, f"cannot reach {source.spelling}: {reason}")
         if reason != source.problem:
             source.problem = reason
             self._scheduler.version += 1
+        return False
 
     def _take_down(self, node: Node) -> None:
         node.up = False

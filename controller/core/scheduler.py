@@ -49,7 +49,7 @@ _BLOB_NUMBER_BYTES = 9  # at most, in a message
 
 
 class Scheduler:
-    def __init__(self, recorder: Recorder, notify: Notify) -> None:
+    def __init__(self, recorder: Recorder, notify: Notify, on_finished: Callable[[Job], object]) -> None:
         self.recorder, self.notify = recorder, notify
         self.jobs: dict[int, Job] = {}  # those that have not finished
         self.nodes: dict[Node, None] = {}
@@ -57,7 +57,7 @@ class Scheduler:
         self.placer = Placer(self.queue, self.nodes.keys(), self._assign)
         self.version = 0  # rises when the answer to "could any node run this?" may have changed
         self.pause = ""  # why nothing that is decided can leave the controller, while that is so
-        self.on_finished: list[Callable[[Job], None]] = []
+        self._on_finished = on_finished
         self.on_changed: Callable[[Job, Sequence[Result]], None] = lambda job, results: None
         self._untold: dict[Job, set[str]] = {}  # benchings
         self._changed: dict[Job, None] = {}
@@ -467,8 +467,7 @@ class Scheduler:
             node.known.difference_update(job.families.values())
         if job.cancelled or job.failed:
             self.queue.refile(job)
-        for callback in self.on_finished:
-            callback(job)
+        self._on_finished(job)
 
     def release(self, job: Job, blob: int | None) -> None:
         """Has the nodes delete their copies of the blob, or with none all that they keep for the job."""

@@ -1,7 +1,7 @@
 """Why things wait, in words."""
 
 from jobmesh.controller.core.fit import could_run, is_benched, misfit
-from jobmesh.controller.core.model import ASSIGNED, RUNNING, WAITING, Family, Job, Node, Source, Task
+from jobmesh.controller.core.model import ASSIGNED, RUNNING, WAITING, Family, Job, Node, NodeSource, Task
 from jobmesh.controller.core.node_registry import NodeRegistry
 from jobmesh.controller.core.scheduler import Scheduler
 
@@ -9,9 +9,7 @@ _FOR_A_SLOT = "waiting for a free slot"
 
 
 def node_state(node: Node) -> str:
-    if node.up:
-        return "up" if not node.draining else "draining" if node.tasks else "drained"
-    return "lost" if node.expired else "connecting" if node.peer else "away"
+    return node.shown_state
 
 
 def certificate_warning(node: Node) -> str:
@@ -45,7 +43,7 @@ def obstacle(scheduler: Scheduler, registry: NodeRegistry, family: Family) -> st
     return f"no node that could run it is available ({'; '.join(causes + absent)})"
 
 
-def _absence(source: Source, family: Family) -> str:
+def _absence(source: NodeSource, family: Family) -> str:
     if source.shortfall is None:
         return source.problem or "connecting"
     return source.shortfall(family) or source.problem or source.status or "a node is being asked for"
@@ -78,10 +76,20 @@ def why_queued(scheduler: Scheduler, registry: NodeRegistry, family: Family) -> 
 
 
 def task_state(task: Task) -> str:
-    node = task.node
-    if node is not None and (node.expired or (node.lifted and not node.up)):
-        return "suspended" if task.suspendable else "unknown"
-    return "running" if task.state is RUNNING else "waiting"
+    return task.shown_state
+
+
+def cause_of_wait(scheduler: Scheduler, registry: NodeRegistry, job: Job, has_queued_tasks: bool) -> str:
+    families = job.families.values()
+    causes = {
+        "journal": scheduler.pause,
+        "hold": job.held,
+        "conditions": job.awaits or any(family.array_held for family in families),
+        "nodes": has_queued_tasks and any(obstacle(scheduler, registry, family) for family in families),
+        "limit": 0 < job.spec.limit <= job.active,
+        "counters": any(map(scheduler.placer.scarce_counter, families)),
+    }
+    return next((name for name in causes if causes[name]), "")
 
 
 def why(scheduler: Scheduler, registry: NodeRegistry, task: Task) -> str:

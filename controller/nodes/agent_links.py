@@ -6,7 +6,7 @@ from collections.abc import Callable
 from twisted.logger import Logger
 
 from jobmesh.controller.core.core import ControllerCore
-from jobmesh.controller.core.model import Node, Source
+from jobmesh.controller.core.model import Node, NodeSource
 from jobmesh.controller.core.wait_reasons import certificate_warning
 from jobmesh.controller.nodes import outdated_agents
 from jobmesh.controller.nodes.node_permissions import NodePermissions
@@ -27,11 +27,11 @@ class AgentLinks:
         self,
         core: ControllerCore,
         store: Store,
-        act: Callable[[], float],
+        now: Callable[[], float],
         orphan_reaper: OrphanReaper | None,
         on_node_used: Callable[[str, str], object] | None,
     ) -> None:
-        self.core, self.store, self.act = core, store, act
+        self.core, self.store, self.now = core, store, now
         self.orphan_reaper, self.on_node_used = orphan_reaper, on_node_used
         self.unsent: dict[AgentLink, None] = {}
 
@@ -50,21 +50,21 @@ class AgentLinks:
 
 
 class AgentLink:
-    def __init__(self, links: AgentLinks, link: Link, facts: Facts, source: Source | None) -> None:
-        self._links, self._link, self._registry = links, link, links.core.registry
+    def __init__(self, links: AgentLinks, link: Link, facts: Facts, source: NodeSource | None) -> None:
+        self._links, self._link, self._core = links, link, links.core
         self._messages: list[Message] = []
         self._is_outdated = link.version < PROTOCOL_VERSION
         if self._is_outdated:
-            outdated_agents.check_greeting(self._registry, facts)
-        self.node: Node = self._registry.greeted(self, facts, source, links.act())
-        self.node.draining |= self._is_outdated
+            outdated_agents.check_greeting(self._core, facts)
+        self.node: Node = self._core.greeted(self, facts, source, links.now())
+        if self._is_outdated:
+            outdated_agents.wind_down(self._core, self.node)
         self._permissions = NodePermissions(self.node)
         link.last_word = facts.last_word
-        self.node.clock_offset = facts.clock - time.time()
-        if link.certified_until is not None and link.certified_until != self.node.certified_until:
-            self.node.certified_until = link.certified_until
-            if warning := certificate_warning(self.node):
-                links.core.scheduler.notify(None, warning)
+        has_new_certificate = link.certified_until not in (None, self.node.certified_until)
+        self._core.describe_link(self.node, facts.clock - time.time(), link.certified_until)
+        if has_new_certificate and (warning := certificate_warning(self.node)):
+            self._core.announce(warning)
         if source is None:
             link.silence_limit = 6  # The agent gives up first, and dials again.
         _log.info("Linked to {name}", name=self.node.name)
@@ -92,7 +92,7 @@ class AgentLink:
 
     def take(self) -> tuple[Link, list[Message]]:
         if self.node.peer is self:
-            self._registry.confirm(self.node)
+            self._core.confirm(self.node)
         messages, self._messages = self._messages, []
         return self._link, messages
 
@@ -104,25 +104,24 @@ class AgentLink:
 
     def received(self, messages: list[Message]) -> None:
         links, node = self._links, self.node
-        now = links.act()
+        now = links.now()
         for message in messages:
             if node.peer is not self:
                 return
             if not self._permissions.allows(message):
                 continue
             if type(message) is not Fetch:
-                self._registry.received(node, message, now)
-            elif message.job in links.core.scheduler.jobs:
+                self._core.received(node, message, now)
+            elif message.job in self._core.jobs:
                 self._link.send_lazily(links.store.blob(*message))
 
     def pulse(self) -> None:
         if self.node.peer is self:
-            self._registry.heard_from(self.node, self._link.heard_at)
+            self._core.heard_from(self.node, self._link.heard_at)
             if self._is_outdated:
-                self._links.act()
-                outdated_agents.wind_down(self._registry, self.node)
+                outdated_agents.wind_down(self._core, self.node)
 
     def lost(self, link: Link) -> None:
         _log.info("Lost the link to {name}: {reason}", name=self.node.name, reason=link.reason)
         if self.node.peer is self:
-            self._registry.unlinked(self.node, link.reason, link.heard_last_word, self._links.act())
+            self._core.unlinked(self.node, link.reason, link.heard_last_word, self._links.now())

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
 from jobmesh.controller.core.core import ControllerCore
-from jobmesh.controller.core.model import Source
+from jobmesh.controller.core.model import Family, NodeSource
 from jobmesh.controller.nodes.local_agent import Child, start_agent, start_child
 from jobmesh.controller.settings import LOCAL_NAME, NodeSpec, Settings, count_slots
 from jobmesh.protocols.errors import JobmeshError
@@ -27,10 +27,9 @@ class ConnectorContext(Protocol):
     settings: Settings
     home: str | None  # of a standing controller
     core: ControllerCore
-    act: Callable[[], float]
-    new_link: Callable[[Source, bool], Link]  # given the source, and whether this side dials
+    new_link: Callable[[NodeSource, bool], Link]  # given the source, and whether this side dials
 
-    def unreachable(self, source: Source, reason: str) -> None: ...
+    def unreachable(self, source: NodeSource, reason: str) -> None: ...
 
     def dialler(self) -> "Dialler": ...
 
@@ -39,12 +38,18 @@ class Connector:
     most_backoff = MAX_BACKOFF_SECONDS
     owns_agent = True  # so that the agent has as many slots as the user asks for
 
-    def __init__(self, context: ConnectorContext, spec: NodeSpec) -> None:
+    def __init__(
+        self,
+        context: ConnectorContext,
+        spec: NodeSpec,
+        name: str = "",
+        shortfall: Callable[[Family], str] | None = None,
+    ) -> None:
         """Raises JobmeshError if the node can never be reached."""
         self.context, self.spec = context, spec
-        self.source = Source(spec.spelling, spec.reach, groups=spec.groups)
-        self.source.slots = self._count_slots
-        self.source.answer_due = self._restarts_agent = spec.reach in ("local", "ssh")
+        self.source = NodeSource(spec.spelling, spec.reach, name, spec.groups, self._count_slots, shortfall)
+        self._restarts_agent = spec.reach in ("local", "ssh")
+        context.core.expect_answer(self.source, self._restarts_agent)
         self._backoff = Backoff(context.reactor, self.start, self.most_backoff)
 
     def connect(self, link: Link) -> None:
@@ -65,7 +70,7 @@ class Connector:
 
     def stop(self) -> None:
         self._backoff.stop()
-        self.source.answer_due = False
+        self.context.core.expect_answer(self.source, False)
 
     @property
     def is_stopped(self) -> bool:
@@ -75,9 +80,9 @@ class Connector:
         if not self._backoff.stopped:
             self._backoff.retry(link.listener is not None)
             if link.listener is not None:  # A link that the far side has closed may mean a killed agent.
-                self.source.answer_due = self._restarts_agent and not link.dropped
+                self.context.core.expect_answer(self.source, self._restarts_agent and not link.dropped)
             elif link.reason:
-                self.source.answer_due = False
+                self.context.core.expect_answer(self.source, False)
                 self.context.unreachable(self.source, link.reason)
 
     def _count_slots(self, offered: int) -> int:
@@ -89,8 +94,7 @@ class ChildConnector(Connector):
     """An agent on this machine that dies with the controller."""
 
     def __init__(self, context: ConnectorContext, spec: NodeSpec, started: Child | None) -> None:
-        super().__init__(context, spec)
-        self.source.name = spec.spelling.partition("://")[2] or LOCAL_NAME
+        super().__init__(context, spec, spec.spelling.partition("://")[2] or LOCAL_NAME)
         self._started = started
         self._processes: list[subprocess.Popen[bytes]] = []
 
@@ -112,8 +116,7 @@ class DetachedConnector(Connector):
     """An agent on this machine that outlives a standing controller."""
 
     def __init__(self, context: ConnectorContext, spec: NodeSpec, folder: str) -> None:
-        super().__init__(context, spec)
-        self.source.name = LOCAL_NAME
+        super().__init__(context, spec, LOCAL_NAME)
         self._folder = folder
         self._process: subprocess.Popen[bytes] | None = None
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from jobmesh.controller.core.core import ControllerCore
-from jobmesh.controller.core.model import Source
+from jobmesh.controller.core.model import NodeSource
 from jobmesh.controller.nodes import removed_nodes
 from jobmesh.controller.nodes.connectors import (
     AgentConnector,
@@ -56,13 +56,12 @@ class NodeList:
         home: str | None,
         core: ControllerCore,
         store: Store,
-        act: Callable[[], float],
-        new_link: Callable[[Source, bool], Link],
+        new_link: Callable[[NodeSource, bool], Link],
         give_up: Callable[[JobmeshError], object],
     ) -> None:
         self.reactor, self.settings, self.home, self.core = reactor, settings, home, core
-        self.act, self.new_link = act, new_link
-        self._store, self._give_up, self._registry = store, give_up, core.registry
+        self.new_link = new_link
+        self._store, self._give_up = store, give_up
         self.connectors: dict[str, Connector] = {}
         self.added: set[str] = set()  # by `jobmesh nodes add`, and so kept whatever -S says next time
         self.removed = removed_nodes.RemovedNodes(core)
@@ -73,7 +72,7 @@ class NodeList:
 
     def add_nodes(self, specs: Sequence[NodeSpec]) -> None:
         for spec in specs:
-            node = self._registry.by_name.get(spec.spelling)
+            node = self.core.nodes_by_name.get(spec.spelling)
             is_new_login = spec.reach == "ssh" and spec.spelling not in self.connectors
             if is_new_login and node and node.up and (node.source is None or node.source.spelling in self.connectors):
                 raise JobmeshError(f"{node.name} is in the mesh already; `jobmesh nodes resume` undoes a drain")
@@ -86,27 +85,25 @@ class NodeList:
     def remove_nodes(self, labels: Sequence[str]) -> None:
         """Their tasks move at once."""
         for name in [label if label in self.connectors else self._node_name(label) for label in labels]:
-            node = self._registry.by_name.get(name)
+            node = self.core.nodes_by_name.get(name)
             spelling = node.source.spelling if node and node.source else name
-            if node is not None:
-                self._registry.remove(node)
+            self.core.remove_node(name)
             if spelling in self.connectors:
                 self.remove(spelling)
             elif node is not None:
-                self._registry.dismiss(node, removed_nodes.REASON)
-            self._registry.drained.discard(name)
+                self.core.dismiss(node, removed_nodes.REASON)
         self.save()
 
     def drain_nodes(self, labels: Sequence[str], draining: bool) -> None:
         for name in [self._node_name(label) for label in labels]:
-            self._registry.drain(name, draining)
+            self.core.drain(name, draining)
         self.save()
 
     def set_slots(self, rule: str) -> None:
         """Changes `Settings.slots`. Running tasks go on."""
         count_slots(rule, 1)
         self.settings = self.settings._replace(slots=rule)
-        self._registry.recount_slots()
+        self.core.recount_slots()
 
     def certified_until(self) -> float | None:
         """When the controller's certificate expires, if it uses one."""
@@ -115,10 +112,10 @@ class NodeList:
         return None
 
     def _node_name(self, label: str) -> str:
-        for node in self._registry.by_name.values():
+        for node in self.core.nodes_by_name.values():
             if label in node.labels and not label.startswith("@"):
                 return node.name
-        if label not in self._registry.drained:
+        if label not in self.core.drained:
             raise NotFound(f"there is no node {label}; `jobmesh nodes` lists them")
         return label
 
@@ -130,32 +127,28 @@ class NodeList:
 
     def _list(self, connector: Connector) -> Connector:
         self.connectors[connector.spec.spelling] = connector
-        self._registry.sources[connector.spec.spelling] = connector.source
-        self.core.scheduler.version += 1
+        self.core.add_source(connector.source)
         return connector
 
     def start(self, spec: NodeSpec) -> None:
         if connector := self.removed.recall(spec.spelling):
             self._list(connector)
-            for node in self.core.scheduler.nodes:
-                if node.source is connector.source and not node.dismissal:
-                    self._registry.drain(node.name, False)
         elif spec.spelling not in self.connectors:
             self.add(spec).start()
 
     def remove(self, spelling: str, let_finish: bool = False) -> None:
         connector = self.connectors.pop(spelling)
-        source = self._registry.sources.pop(spelling)
+        source = connector.source
+        self.core.remove_source(source)
         self.removed.add(connector, let_finish, self.reactor.seconds())
-        is_known = source.greeted or any(node.source is source for node in self.core.scheduler.nodes)
+        is_known = source.greeted or any(node.source is source for node in self.core.nodes)
         if source.shortfall is not None or not (is_known or let_finish):
             connector.stop()  # Dialling would only make new nodes.
-        self.core.scheduler.version += 1
 
     def save(self) -> None:
         entries = [(connector.spec.text, spelling in self.added) for spelling, connector in self.connectors.items()]
         self._store.save_setting("nodes", entries)
-        self._store.save_setting("drained", sorted(self._registry.drained))
+        self._store.save_setting("drained", sorted(self.core.drained))
 
     def stop(self) -> None:
         for connector in (*self.connectors.values(), *self.removed.connectors.values()):
@@ -163,15 +156,9 @@ class NodeList:
 
     # What connectors ask for.
 
-    def unreachable(self, source: Source, reason: str) -> None:
-        self.act()
-        sources = self._registry.sources.values()
-        others_failed = all(other.problem and not other.greeted for other in sources if other is not source)
-        if others_failed and not (source.greeted or source.departing or self.core.open_ended):
-            source.problem = reason
-            self._give_up(NoNodeReached({other.spelling: other.problem for other in sources}))
-        else:
-            self._registry.unreachable(source, reason)
+    def unreachable(self, source: NodeSource, reason: str) -> None:
+        if self.core.unreachable(source, reason):
+            self._give_up(NoNodeReached({other.spelling: other.problem for other in self.core.sources.values()}))
 
     def credentials(self) -> "Credentials":
         from jobmesh.protocols.net.credentials import load

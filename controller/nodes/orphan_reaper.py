@@ -11,7 +11,7 @@ import os
 import subprocess
 from collections.abc import Sequence
 
-from jobmesh.controller.core.model import Source
+from jobmesh.controller.core.model import NodeSource
 from jobmesh.protocols.messages.agent_messages import MOST_PATIENCE_SECONDS, has_orphan_reaper
 from jobmesh.protocols.system.startup import module_command
 
@@ -23,10 +23,10 @@ class OrphanReaper:
 
     def __init__(self, identity: str, ssh: str) -> None:
         self._arguments = [identity, ssh, MOST_PATIENCE_SECONDS]
-        self._sources: set[Source] = set()
+        self._sources: set[NodeSource] = set()
         self._process: subprocess.Popen[bytes] | None = None
 
-    def note(self, source: Source) -> None:
+    def note(self, source: NodeSource) -> None:
         """The node is about to be sent tasks that must not run twice."""
         if source in self._sources or not has_orphan_reaper(source.reach):
             return

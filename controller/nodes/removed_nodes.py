@@ -15,7 +15,6 @@ class RemovedNodes:
 
     def add(self, connector: Connector, let_finish: bool, now: float) -> None:
         """With `let_finish`, its running tasks do so first."""
-        connector.source.departing, connector.source.parted = True, False
         self.connectors[connector.spec.spelling] = connector
         self._terms[connector] = let_finish, now + GIVE_UP_SECONDS
 
@@ -25,15 +24,14 @@ class RemovedNodes:
         if connector is None or connector.is_stopped:
             return None
         del self.connectors[spelling], self._terms[connector]
-        connector.source.departing = False
         return connector
 
     def review(self, now: float) -> None:
         for connector, (let_finish, give_up_at) in list(self._terms.items()):
-            nodes = [node for node in self._core.scheduler.nodes if node.source is connector.source]
+            nodes = [node for node in self._core.nodes if node.source is connector.source]
             for node in nodes:
                 if node.up and not (let_finish and node.tasks):
-                    self._core.registry.dismiss(node, REASON)
+                    self._core.dismiss(node, REASON)
             held = any(node.tasks or node.peer for node in nodes)
             if not held and (connector.source.parted or now >= give_up_at):
                 connector.stop()

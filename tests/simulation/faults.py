@@ -1,6 +1,6 @@
 """What goes wrong, and what users do meanwhile. Each fault takes a site and one of its hosts, and heals by itself."""
 
-from jobmesh.controller.daemon import LIFT_SECONDS
+from jobmesh.controller.daemon import EXTEND_SECONDS
 from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages import requests
 from tests.simulation.network import USUAL_DELAY
@@ -144,7 +144,7 @@ def crash_controller(site, host):
 def stop_controller(site, host):
     if site.is_standing and site.listener() and not site.process.stalled:
         site.process.call(site.stop)
-        _restart_later(site, host, site.stops, LIFT_SECONDS + 1 + _duration(site))
+        _restart_later(site, host, site.stops, EXTEND_SECONDS + 1 + _duration(site))
 
 
 def _restart_later(site, host, absences, seconds):

@@ -1,7 +1,7 @@
 """The controller's core alone. A test speaks for its nodes, and sets its clock."""
 
 from jobmesh.controller.core.core import ControllerCore
-from jobmesh.controller.core.model import Source
+from jobmesh.controller.core.model import NodeSource
 from jobmesh.controller.storage.store import Transient
 from jobmesh.protocols.messages import agent_messages as m
 from jobmesh.protocols.messages import client_messages as c
@@ -82,14 +82,28 @@ class Mesh:
         self.jobs, self.notices = [], []
         self.order = []  # the job of each task that was assigned
         self.recorder = Recorder(self)
-        self.core = ControllerCore(self.recorder, self._notify, "c", standing=standing, node_timeout=node_timeout)
+        self.finished = []
+        self.flush_requested = False
+        self.core = ControllerCore(
+            self.recorder,
+            self._notify,
+            "c",
+            request_flush=self._request_flush,
+            on_finished=self.finished.append,
+            standing=standing,
+            node_timeout=node_timeout,
+        )
         self.scheduler, self.registry = self.core.scheduler, self.core.registry
         self._validating = validating
 
     def _notify(self, job, text, cause=""):
         self.notices.append(text)
 
+    def _request_flush(self):
+        self.flush_requested = True
+
     def flush(self):
+        self.flush_requested = False
         self.core.flush(self.now)
         if self._validating:
             self.core.validate()
@@ -111,8 +125,8 @@ class Mesh:
     # Nodes.
 
     def list_source(self, host, reach="agent", **more):
-        source = self.registry.sources[f"{reach}://{host}"] = Source(f"{reach}://{host}", reach, **more)
-        self.scheduler.version += 1
+        source = NodeSource(f"{reach}://{host}", reach, **more)
+        self.core.add_source(source)
         return source
 
     def greet(self, name="a", slots=2, source=None, boot=None, **facts):

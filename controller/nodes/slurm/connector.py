@@ -50,7 +50,7 @@ class Allocation:
 
 class SlurmConnector(Connector):
     def __init__(self, context: ConnectorContext, spec: NodeSpec) -> None:
-        super().__init__(context, spec)
+        super().__init__(context, spec, shortfall=self._shortfall)
         self._request = request = parse_request(spec.spelling)
         require_commands()
         tag = hashlib.sha256(os.fsencode(f"{context.settings.identity} {spec.spelling}")).hexdigest()[:16]
@@ -71,15 +71,12 @@ class SlurmConnector(Connector):
         # What an allocation is like: as it was asked for, with the benefit of any doubt, until one has been seen.
         self._sample = self._imagine_node()
         self._longest = 0.0  # that one has had left when it joined
-        self.source.shortfall = self._shortfall
 
     def _imagine_node(self) -> Node:
         request = self._request
         gpus = [("gpus", MAX_SLOTS if request.gpus is None else request.gpus)]
         slots = self.source.slots(request.cpus) if request.cpus else self.spec.slots or MAX_SLOTS
-        node = Node(self.spec.spelling, Facts("", "", slots, 2**62, gpus, python_tag()), self.source)
-        node.labels |= {f"@{group}" for group in self.spec.groups}
-        return node
+        return Node(self.spec.spelling, Facts("", "", slots, 2**62, gpus, python_tag()), self.source)
 
     def start(self) -> None:
         self._thread.start()
@@ -122,21 +119,16 @@ class SlurmConnector(Connector):
         """How many allocations the ready tasks would fill."""
         sample, demand = self._sample, 0.0
         slots = sample.slots if sample.facts.boot or self._request.cpus else self.source.slots(1)
-        for shape in self.context.core.scheduler.queue.shapes.values():
-            for line in shape.lines:
-                family, job = line.family, line.family.job
-                if job.held or job.awaits or line.head() is None or self._shortfall(family):
-                    continue
-                count = len(line.tasks) + (len(family.unexpanded) if line.main and not family.array_held else 0)
-                if job.spec.limit and not line.displaced:
-                    count = min(count, job.spec.limit - job.active)
-                profile = family.profile
-                shares = [profile.cpus / slots, profile.memory / sample.facts.memory, float(line.alone)]
-                shares += [amount / sample.resources[name] for name, amount in profile.resources if amount]
-                shares += [1 / job.spec.limit_per_node] if job.spec.limit_per_node else []
-                demand += count * min(1.0, max(shares))
-                if demand >= self._request.nodes:
-                    return demand
+        for family, count, needs_whole_node in self.context.core.startable_tasks():
+            if self._shortfall(family):
+                continue
+            profile, limit_per_node = family.profile, family.job.spec.limit_per_node
+            shares = [profile.cpus / slots, profile.memory / sample.facts.memory, float(needs_whole_node)]
+            shares += [amount / sample.resources[name] for name, amount in profile.resources if amount]
+            shares += [1 / limit_per_node] if limit_per_node else []
+            demand += count * min(1.0, max(shares))
+            if demand >= self._request.nodes:
+                break
         return demand
 
     def _tick(self) -> None:
@@ -156,7 +148,7 @@ class SlurmConnector(Connector):
             if (coming < demand) if node is None else _has_work(node):
                 allocation.needed = now
             # One that has only just joined has yet to take its share of the demand.
-            coming += node is None or node.engaging or (node.up and node in self.context.core.scheduler.placer.freed)
+            coming += node is None or node.engaging or self.context.core.awaits_placement(node)
             too_short = node is not None and not node.tasks and demand and self._is_too_short(node, now)
             if too_short or now - allocation.needed > max(self._request.idle, 1.0):
                 self._give_back(id, allocation)
@@ -173,13 +165,13 @@ class SlurmConnector(Connector):
     def _is_too_short(self, node: Node, now: float) -> bool:
         """Whether tasks wait that a new allocation could run, and this one has too little time left for."""
         return any(
-            now + shape.profile.timeout > node.ends_at and not self._shortfall(shape.first.family)
-            for shape in self.context.core.scheduler.queue.shapes.values()
-            if shape.profile.timeout is not None
+            now + family.profile.timeout > node.ends_at and not self._shortfall(family)
+            for family in self.context.core.foremost_families()
+            if family.profile.timeout is not None
         )
 
     def _match_nodes(self, now: float) -> None:
-        for node in self.context.core.scheduler.nodes:
+        for node in self.context.core.nodes:
             allocation = self._allocations.get(_job_id(node)) if node.source is self.source else None
             if allocation is None or allocation.node is node:
                 continue
@@ -189,19 +181,15 @@ class SlurmConnector(Connector):
                 self._longest = max(self._longest, node.ends_at - now - 1)
 
     def _learn(self, node: Node) -> None:
-        labels = self._sample.labels
-        self._sample = Node(self.spec.spelling, node.facts, self.source)
-        self._sample.slots, self._sample.labels = node.slots, labels
+        self._sample = Node(self.spec.spelling, node.facts._replace(slots=node.slots, groups=()), self.source)
         self._retry_seconds = 0.0
-        self._say("")
-        self.context.core.scheduler.version += 1
-        self.context.act()
+        self.context.core.source_changed(self.source, "")
 
     def _give_back(self, id: str, allocation: Allocation) -> None:
         node = allocation.node
-        allocation.given_back, self._changed = True, self.context.act()
+        allocation.given_back, self._changed = True, self.context.reactor.seconds()
         if node is not None and node.up:
-            self.context.core.registry.dismiss(node, "its allocation was given back")
+            self.context.core.dismiss(node, "its allocation was given back")
         else:
             self._ask(lambda: self._slurm.cancel(id), lambda _: None, alone=False)
 
@@ -251,9 +239,7 @@ class SlurmConnector(Connector):
             node = allocation.node
             if node is not None and node.peer is None and now >= node.ends_at and not allocation.given_back:
                 allocation.given_back = True
-                self.context.core.scheduler.notify(
-                    None, f"Slurm's job {id}, which was {node.name}, has used up its time"
-                )
+                self.context.core.announce(f"Slurm's job {id}, which was {node.name}, has used up its time")
 
     def _submit(self, count: int) -> None:
         for _ in range(count):
@@ -277,7 +263,7 @@ class SlurmConnector(Connector):
 
     def _surveyed(self, found: tuple[dict[str, Listed], dict[str, str | None]]) -> None:
         jobs, logs = found
-        self._polled = now = self.context.act()
+        self._polled = now = self.context.reactor.seconds()
         self._in_doubt = False
         for id, listed in jobs.items():
             if listed.state not in (*_ENDED, _ENDING) and id not in self._allocations:
@@ -290,10 +276,9 @@ class SlurmConnector(Connector):
                 why = "it left no log: the compute nodes must see JOBMESH_HOME" if log is None else log
                 if "CANCELLED AT" not in why:
                     self._failed(f"Slurm's job {id} ended ({state}) before its agent had joined: {why}")
-        for node in self.context.core.scheduler.nodes:
-            if node.source is self.source and _job_id(node) not in self._allocations and not node.superseded:
-                node.superseded = True  # It will never be back, so it is forgotten once its patience has ended.
-                self.context.core.scheduler.recorder.node_changed(node)
+        for node in self.context.core.nodes:
+            if node.source is self.source and _job_id(node) not in self._allocations:
+                self.context.core.retire(node)
         hopeless = [
             id for id, a in self._allocations.items() if id in jobs and jobs[id].is_hopeless and not a.given_back
         ]
@@ -313,8 +298,7 @@ class SlurmConnector(Connector):
 
     def _say(self, status: str) -> None:
         if status != self.source.status:
-            self.source.status = status
-            self.context.core.scheduler.version += 1
+            self.context.core.source_changed(self.source, status)
 
     def _failed(self, reason: str) -> None:
         now = self.context.reactor.seconds()
@@ -325,7 +309,7 @@ class SlurmConnector(Connector):
         if any(not allocation.given_back for allocation in self._allocations.values()):
             # As at a limit on the user's jobs: those that Slurm has taken will do the work.
             if reason != self._told:
-                self.context.core.scheduler.notify(None, f"{self.spec.spelling}: {reason}")
+                self.context.core.announce(f"{self.spec.spelling}: {reason}")
             self._told = reason
         else:
             self.context.unreachable(self.source, reason)

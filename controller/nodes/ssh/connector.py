@@ -203,9 +203,8 @@ class SshConnector(Connector):
     most_backoff = 2.0
 
     def __init__(self, context: ConnectorContext, spec: NodeSpec) -> None:
-        super().__init__(context, spec)
         self._command = SshCommand(spec.spelling, context.settings.ssh)
-        self.source.name = _node_name(context, self._command.destination)
+        super().__init__(context, spec, _node_name(context, self._command.destination))
         self._key = hashlib.sha256(os.fsencode(f"{context.settings.identity} {spec.spelling}")).hexdigest()[:32]
         self._login: Login | None = None
         self._login_seconds: float = LOGIN_SECONDS
@@ -236,11 +235,11 @@ class SshConnector(Connector):
 
     def _warn_of_logout(self) -> None:
         if not self.source.warning:
-            self.source.warning = (
+            warning = (
                 f"the tasks on {self.source.name} will be killed if its ssh connection ends: there {logind.CAUSE}. "
                 "To be safe from that, run an agent there as a systemd unit"
             )
-            self.context.core.scheduler.notify(None, self.source.warning)
+            self.context.core.warn(self.source, warning)
 
     def _take_note(self, link: Link) -> None:
         """Redials briskly while that can save the node's work. Many failed logins get an address banned."""
@@ -276,5 +275,5 @@ class SshConnector(Connector):
 def _node_name(context: ConnectorContext, destination: str) -> str:
     """The host as the user knows it, with a number if it is listed in more than one way."""
     host = destination.rpartition("@")[2]
-    taken = {LOCAL_NAME, *(source.name for source in context.core.registry.sources.values())}
+    taken = {LOCAL_NAME, *(source.name for source in context.core.sources.values())}
     return next(name for n in count(1) if (name := f"{host}-{n}" if n > 1 else host) not in taken)

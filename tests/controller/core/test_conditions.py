@@ -15,7 +15,7 @@ class Queue:
     """It has no nodes: a test says how each task ends."""
 
     def __init__(self):
-        self.scheduler = Scheduler(self, lambda job, text: None)
+        self.scheduler = Scheduler(self, self._ignore, self._ignore)
         self.conditions = Conditions(self.scheduler)
         self.last_id = 0
 

@@ -46,7 +46,7 @@ def test_an_agent_that_dials_again_keeps_its_name_and_tasks_and_loses_its_old_li
 
 def test_a_node_that_greets_again_is_taken_at_its_new_word():
     mesh, node, _, _ = running_task()
-    mesh.registry.dismiss(node, "enough")
+    mesh.core.dismiss(node, "enough")
     mesh.greet(groups=["new"], resources=(("gpus", 1),))
     assert not node.up and (node.labels, node.resources, node.dismissal) == ({"a", "@new"}, {"gpus": 1}, "")
 
@@ -377,11 +377,11 @@ def test_a_dismissed_agent_blames_no_task_and_gives_back_those_that_it_had_not_s
     node = mesh.join()
     job, peer = mesh.submit(tasks=2, requeue=False), node.peer
     for _ in range(2):
-        mesh.registry.dismiss(node, "enough")
+        mesh.core.dismiss(node, "enough")
     assert peer.take(m.Dismiss) == [m.Dismiss("enough", False)] and node.draining
     mesh.tell(node, m.Leaving([(job.id, 0), (99, 0)]))
     node.dismissal = ""
-    mesh.registry.dismiss(node, "again")
+    mesh.core.dismiss(node, "again")
     assert [(result.task, result.outcome) for result in mesh.results(job)] == [(0, LOST)]
     assert job.tasks[1].attempt == 0 and mesh.recorder.charges == [NO_CHARGE] and peer.dropped
     assert mesh.notices[0] == "lost a: enough; 1 of its tasks had started"

@@ -257,8 +257,7 @@ def test_a_node_that_is_not_reconciled_is_sent_no_order():
 
 
 def test_a_hold_and_a_first_start_are_recorded_at_once_and_the_end_is_announced():
-    mesh, finished = Mesh(), []
-    mesh.scheduler.on_finished.append(finished.append)
+    mesh = Mesh()
     job = mesh.submit()
     node = mesh.join()
     assert mesh.recorder.changed_jobs[-1] == (job.id, False, EPOCH)
@@ -266,7 +265,7 @@ def test_a_hold_and_a_first_start_are_recorded_at_once_and_the_end_is_announced(
     mesh.flush()
     assert mesh.recorder.changed_jobs[-1] == (job.id, True, EPOCH)
     mesh.drain(node)
-    assert finished == [job]
+    assert mesh.finished == [job]
 
 
 def test_a_job_starts_in_the_turn_that_meets_its_condition():
