@@ -1,4 +1,4 @@
-"""Durations and amounts of memory as people type them."""
+"""Whole numbers, durations and amounts of memory as people type them."""
 
 import re
 
@@ -7,6 +7,14 @@ from jobmesh.protocols.errors import JobmeshError
 LEAST_NODE_TIMEOUT_SECONDS = 2.0
 _UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _PART = r"([0-9]{1,12}(?:\.[0-9]*)?|\.[0-9]+)"
+
+
+def parse_integer(text: str, complaint: str, least: int = 0, most: int = 10**18 - 1, signs: str = "") -> int:
+    """ASCII digits, perhaps after one of the `signs`. `int` alone would take `1_0` and other scripts' digits."""
+    match = re.fullmatch(r"([-+]?)[0-9]{1,18}", text)
+    if not (match and match[1] in signs and least <= int(text) <= most):
+        raise JobmeshError(complaint)
+    return int(text)
 
 
 def parse_duration(text: str) -> float:

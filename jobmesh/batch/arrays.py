@@ -60,7 +60,8 @@ def _extend(done: list[range], group: list[range]) -> None:
         pieces = (range(number, number + 1) for number in sorted(set().union(*group)))
     for numbers in pieces:
         steps = {part.step for part in (*done[-1:], numbers) if len(part) > 1}
-        if done and steps <= {gap := numbers.start - done[-1][-1]}:
+        gap = numbers.start - done[-1][-1] if done else 0
+        if gap and steps <= {gap}:  # The two make one progression.
             done[-1] = range(done[-1].start, numbers[-1] + 1, gap)
         else:
             done.append(numbers)
@@ -90,7 +91,7 @@ def spelled(ranges: Iterable[range]) -> str:
     def spell(numbers: range) -> str:
         if len(numbers) == 1 or (len(numbers) == 2 and numbers.step > 1):
             return ",".join(map(str, numbers))
-        return f"{numbers[0]}-{numbers[-1]}" + f":{numbers.step}" * (numbers.step > 1)
+        return f"{numbers[0]}-{numbers[-1]}" + (f":{numbers.step}" if numbers.step > 1 else "")
 
     return ",".join(map(spell, ranges))
 

@@ -29,7 +29,7 @@ def parse_conditions(options: SlurmOptions) -> tuple[list[Condition], bool]:
 def check_conditions(
     client: Client, conditions: list[Condition], array: Array | None, tell: Callable[[str], object]
 ) -> list[Condition]:
-    """Refuses what names no job or task. As in Slurm, what has no counterpart waits for the whole of the other job."""
+    """Refuses what names no job or task. As in Slurm, aftercorr without counterparts waits for the whole job."""
     named: Selection = dict.fromkeys(condition.job for condition in conditions if condition.kind in _KINDS.values())
     known = {job["id"]: details for job, details in fetch_jobs(client, named)} if named else {}
     if unknown := named.keys() - known.keys():

@@ -1,7 +1,6 @@
 """`jobmesh exec`, which is srun."""
 
 import os
-import select
 import shlex
 import signal
 import stat
@@ -18,7 +17,7 @@ from jobmesh.controller.client.client import Client, JobHandle
 from jobmesh.frontend.follower import JobFollower
 from jobmesh.frontend.interrupts import Interrupts
 from jobmesh.frontend.notices import say
-from jobmesh.frontend.streams import write_all
+from jobmesh.frontend.streams import read_block, write_all
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.agent_messages import Consumed, Output
@@ -49,6 +48,7 @@ class StdinForwarder:
         self.failure = ""
 
     def acknowledge(self, consumed: int = 0) -> None:
+        """`consumed` is negative once the end has been passed on. With no progress, the piece is repeated now."""
         with self._changed:
             self._consumed = consumed if consumed < 0 else max(self._consumed, consumed)
             self._changed.notify()
@@ -57,13 +57,10 @@ class StdinForwarder:
         offset = 0
         while self._consumed >= 0:
             try:
-                data = os.read(0, INPUT_BYTES)
-            except BlockingIOError:
-                select.select([0], [], [])
-                continue
-            except OSError as error:
+                data = read_block(0, "stdin", INPUT_BYTES)
+            except JobmeshError as error:
                 if not os.isatty(0):  # A terminal cannot be read from the background, which is no fault.
-                    self.failure = f"cannot read stdin: {error.strerror}"
+                    self.failure = str(error)
                     self._job.cancel()
                     return
                 data = b""
@@ -103,11 +100,12 @@ def _has_input() -> bool:
 def _job_command(builder: JobBuilder, options: SlurmOptions, command: list[str]) -> JobCommand:
     if builder.resources.tasks == 1 and options.keys().isdisjoint({"label", "pty"}) and not builder.warning:
         builder.as_one_step()
-        return JobCommand(
-            command, shlex.join(command), step_variables(0, 1, 0, filled_on_node("NODE")), has_steps=False
-        )
+        variables = step_variables(0, 1, 0, filled_on_node("NODE"))
+        return JobCommand(command, shlex.join(command), variables, has_steps=False)
     builder.redirects = []
-    passed = [f"--{name}" + (options[name] and f"={options[name]}") for name in _FOR_THE_STEP if name in options]
+    passed = [
+        f"--{name}={options[name]}" if options[name] else f"--{name}" for name in _FOR_THE_STEP if name in options
+    ]
     line = [filled_on_node(STEP_BLOB), f"--ntasks={builder.resources.tasks}", *passed, "--", *command]
     return JobCommand(line, shlex.join(command), terminal.size_variables() if "pty" in options else {})
 

@@ -35,7 +35,9 @@ def fields(
 
 
 def _spell(value: str | Number, width: int) -> str:
-    return value if isinstance(value, str) else f"{value:0{width}}" if isinstance(value, int) else value(width)
+    if isinstance(value, int):
+        return f"{value:0{width}}"
+    return value if isinstance(value, str) else value(width)
 
 
 def expand(pattern: str, fields: Fields) -> str:

@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from jobmesh.batch import file_patterns, option_values, ulimits
-from jobmesh.batch.arrays import INDEX_DIGITS, parse_array, spelled
+from jobmesh.batch.arrays import parse_array, spelled
 from jobmesh.batch.dependencies import check_conditions, parse_conditions
-from jobmesh.batch.job_environment import filled_on_node, job_variables, passed_on
+from jobmesh.batch.job_environment import filled_on_node, job_variables, own_id, passed_on
 from jobmesh.batch.option_values import read
 from jobmesh.batch.options import SlurmOptions, SlurmSyntax
 from jobmesh.batch.records import SETTLING_SECONDS
@@ -40,7 +40,7 @@ class JobCommand(NamedTuple):
 
 
 class JobBuilder:
-    """All that can be checked without a controller is checked when it is made."""
+    """Making one checks all that needs no controller. `fit` checks the rest, and `send` submits the job."""
 
     def __init__(self, options: SlurmOptions, syntax: SlurmSyntax, default_name: str) -> None:
         self.options = options
@@ -81,21 +81,15 @@ class JobBuilder:
     def fit(self, client: Client) -> Profile:
         """Settles where the job may run, or refuses it. Says which options had no effect."""
         options, resources = self.options, self.resources
-        demanding = (
-            resources.cpus > 1
-            or resources.gpus
-            or resources.megabytes
-            or resources.others
-            or _LIMITING & options.keys()
-        )
-        nodes = client.ask("nodes", settled=SETTLING_SECONDS if demanding else 0.0)
+        is_large = resources.cpus > 1 or resources.gpus or resources.megabytes or resources.others
+        nodes = client.ask("nodes", settled=SETTLING_SECONDS if is_large or _LIMITING & options.keys() else 0.0)
         self.conditions = check_conditions(client, self.conditions, self.array, self.tell)
         starts_here_now = all(node["address"] == ":" for node in nodes) and not (self.conditions or "hold" in options)
         if nodes and client.connection.is_local and starts_here_now:
             directory = os.path.expanduser(self.directory)
             if not os.path.isdir(directory):
                 raise JobmeshError(f"the job cannot start in {os.fsdecode(directory)}: there is no such directory")
-        selected, excluded = self._select(nodes)
+        selected, excluded = self._select_nodes(nodes)
         resources = self.resources
         counted = {**resources.others, **({"gpus": resources.gpus} if resources.gpus else {})}
         profile = Profile(
@@ -168,12 +162,8 @@ class JobBuilder:
             any_condition=self.any_condition,
             details=self._details(title, command.has_steps).pack(),
         )
-        variables = {
-            **self._passed_on,
-            **job_variables(self),
-            INSIDE_JOB: filled_on_node(STEP_BLOB),
-            **command.variables,
-        }
+        variables = self._passed_on | job_variables(self.options, self.resources, self.array, self.name, self.partition)
+        variables |= {INSIDE_JOB: filled_on_node(STEP_BLOB), **command.variables}
         job = client.open(spec, follow=script is None)
         blobs = tuple(job.put(data) for data in (step_program(), script) if data is not None)
         env = tuple((os.fsencode(name), os.fsencode(value)) for name, value in variables.items())
@@ -201,7 +191,7 @@ class JobBuilder:
                 raise JobmeshError(f"the job asks for {wanted[name]} of {name}, and there are {owned[name]} in all")
         return tuple((name, amount, owned[name]) for name, amount in wanted.items() if amount and name in owned)
 
-    def _select(self, nodes: Sequence[dict[str, Any]]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    def _select_nodes(self, nodes: Sequence[dict[str, Any]]) -> tuple[tuple[str, ...], tuple[str, ...]]:
         """The nodes or groups to run on, and those to avoid. A job that wants a whole node is given the largest."""
         names = {(node["host"] or "").partition(".")[0]: node["name"] for node in nodes}
         names |= {node["name"]: node["name"] for node in nodes}
@@ -218,15 +208,15 @@ class JobBuilder:
             nodes = [node for node in nodes if set(groups) & set(node["groups"])]
             if wanted and wanted[0] not in [node["name"] for node in nodes]:
                 raise JobmeshError(f"the node {wanted[0]} is not in the partition {self.partition}")
-        able = [
+        candidates = [
             node
             for node in nodes
             if node["name"] not in excluded
-            and node["name"] in (wanted or [node["name"]])
+            and (not wanted or node["name"] in wanted)
             and node["slots"]
             and node["resources"].get("gpus", 0) >= self.resources.gpus
         ]
-        largest = max(able, key=lambda node: (node["slots"], node["memory"]), default=None)
+        largest = max(candidates, key=lambda node: (node["slots"], node["memory"]), default=None)
         if self.options.get("exclusive") == "" and largest:
             gpus = max(self.resources.gpus, largest["resources"].get("gpus", 0))
             self.resources = self.resources._replace(cpus=max(self.resources.cpus, largest["slots"]), gpus=gpus)
@@ -236,16 +226,10 @@ class JobBuilder:
             self.resources = self.resources._replace(megabytes=largest["memory"] >> 20)
         return wanted or tuple(f"@{name}" for name in groups), excluded
 
-    def own_id(self, width: int = 0) -> str:
-        if not self.array:
-            return filled_on_node("JOB_ID", width)
-        return filled_on_node("JOB_ID", max(0, width - INDEX_DIGITS)) + filled_on_node("TASK_ID", INDEX_DIGITS)
-
     def _file_fields(self, step: str | int) -> file_patterns.Fields:
         index = partial(filled_on_node, "TASK_ID") if self.array else None
-        return file_patterns.fields(
-            self.own_id, partial(filled_on_node, "JOB_ID"), index, step, filled_on_node("NODE"), user_name(), self.name
-        )
+        job, array = partial(own_id, self.array), partial(filled_on_node, "JOB_ID")
+        return file_patterns.fields(job, array, index, step, filled_on_node("NODE"), user_name(), self.name)
 
     def _details(self, command: str, has_steps: bool) -> SlurmDetails:
         resources, options = self.resources, self.options

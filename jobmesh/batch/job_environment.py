@@ -3,19 +3,17 @@
 import codecs
 import os
 import re
-from typing import TYPE_CHECKING
 
 from jobmesh.batch import option_values
+from jobmesh.batch.arrays import INDEX_DIGITS, Array
 from jobmesh.batch.option_values import read
 from jobmesh.batch.options import SlurmOptions
+from jobmesh.batch.resources import Resources
 from jobmesh.batch.step_environment import CLUSTER, INSIDE_JOB, exported, user_name
 from jobmesh.frontend import caller
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.tasks import MAX_COMMAND_BYTES, blank
 from jobmesh.protocols.system.gpus import GPU_VARIABLES, RESTRICTING_VARIABLES
-
-if TYPE_CHECKING:
-    from jobmesh.batch.job_builder import JobBuilder
 
 # What an enclosing job, ours or Slurm's, has said about itself is not true of a job that it submits.
 _OF_ENCLOSING_JOB = re.compile(
@@ -55,27 +53,35 @@ def parse_export_file(data: bytes, name: str) -> dict[str, str]:
     variables = {}
     for number, entry in enumerate(map(os.fsdecode, entries), 1):
         if match := re.fullmatch(r"\s*([^\s=#][^\s=]*)=(.*)", entry, re.DOTALL):
-            variables[match[1]] = match[2] if unit == "entry" else _bare(match[2].strip())
+            variables[match[1]] = match[2] if unit == "entry" else _unquoted(match[2].strip())
         elif entry.strip()[:1] not in ("", "#"):
             raise JobmeshError(f"{name}, {unit} {number}: write NAME=VALUE, not {entry[:80]!r}")
     return variables
 
 
-def _bare(value: str) -> str:
+def _unquoted(value: str) -> str:
     """Without the quotes or the comment that people put on a line."""
     quoted = re.fullmatch(r"""(["'])((?:(?!\1).)*)\1\s*(?:#.*)?""", value)
     return quoted[2] if quoted else re.split(r"\s#", value)[0].rstrip()
 
 
-def job_variables(builder: "JobBuilder") -> dict[str, str]:
-    options, resources = builder.options, builder.resources
+def own_id(array: Array | None, width: int = 0) -> str:
+    """SLURM_JOB_ID, which differs for each task of an array."""
+    if not array:
+        return filled_on_node("JOB_ID", width)
+    return filled_on_node("JOB_ID", max(0, width - INDEX_DIGITS)) + filled_on_node("TASK_ID", INDEX_DIGITS)
+
+
+def job_variables(
+    options: SlurmOptions, resources: Resources, array: Array | None, name: str, partition: str
+) -> dict[str, str]:
     counts_tasks = not options.keys().isdisjoint({"ntasks", "ntasks-per-node", "ntasks-per-gpu"})
-    said: dict[str, object] = {
-        "JOB_ID JOBID": builder.own_id(),
-        "JOB_NAME": builder.name,
+    values: dict[str, object] = {  # by one or more names, less SLURM_
+        "JOB_ID JOBID": own_id(array),
+        "JOB_NAME": name,
         "JOB_NODELIST NODELIST": filled_on_node("NODE"),
         "JOB_NUM_NODES NNODES": 1,
-        "JOB_PARTITION": builder.partition,
+        "JOB_PARTITION": partition,
         "JOB_USER": user_name(),
         "JOB_UID": os.getuid(),
         "JOB_GID": os.getgid(),
@@ -95,10 +101,10 @@ def job_variables(builder: "JobBuilder") -> dict[str, str]:
         "GPUS_ON_NODE": resources.gpus or None,
         "OVERCOMMIT": 1 if "overcommit" in options else None,
     }
-    for name in ("cpus-per-task", "cpus-per-gpu", "ntasks-per-node", "gpus", "gpus-per-node", "gpus-per-task"):
-        said[name.upper().replace("-", "_")] = options.get(name)
-    if array := builder.array:
-        said |= {
+    for option in ("cpus-per-task", "cpus-per-gpu", "ntasks-per-node", "gpus", "gpus-per-node", "gpus-per-task"):
+        values[option.upper().replace("-", "_")] = options.get(option)
+    if array:
+        values |= {
             "ARRAY_JOB_ID": filled_on_node("JOB_ID"),
             "ARRAY_TASK_ID": filled_on_node("TASK_ID"),
             "ARRAY_TASK_COUNT": sum(map(len, array.ranges)),
@@ -106,7 +112,7 @@ def job_variables(builder: "JobBuilder") -> dict[str, str]:
             "ARRAY_TASK_MAX": array.ranges[-1][-1],
             "ARRAY_TASK_STEP": array.step,
         }
-    found = {f"SLURM_{n}": str(value) for names, value in said.items() if value is not None for n in names.split()}
+    found = {f"SLURM_{n}": str(value) for names, value in values.items() if value is not None for n in names.split()}
     if not resources.gpus:
         found |= dict.fromkeys(GPU_VARIABLES, "")
     return {**found, "SLURMD_NODENAME": filled_on_node("NODE")}

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from jobmesh.batch.options import SlurmOptions
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.quantities import parse_integer
 from jobmesh.protocols.slurm_values import NUMBER
 from jobmesh.protocols.slurm_values import hosts as hosts
 from jobmesh.protocols.slurm_values import matched as matched
@@ -15,21 +16,21 @@ _T = TypeVar("_T")
 
 
 def read(options: SlurmOptions, name: str, parse: Callable[[str], _T], default: _T) -> _T:
-    """`parse` raises ValueError with the form that it expects."""
+    """For a bad value, `parse` raises an error that says which form it expects."""
     if name not in options:
         return default
     try:
         return parse(options[name].strip())
-    except ValueError as error:
+    except (ValueError, JobmeshError) as error:
         raise JobmeshError(f"--{name}={options[name][:80]}: {error}") from None
 
 
 def count(text: str) -> int:
-    return int(matched("0*[1-9][0-9]{0,8}", text, "write a whole number above zero")[0])
+    return parse_integer(text, "write a whole number above zero", 1, 999_999_999)
 
 
 def integer(text: str) -> int:
-    return int(matched("[-+]?[0-9]{1,10}", text, "write a whole number")[0])
+    return parse_integer(text, "write a whole number", -9_999_999_999, 9_999_999_999, signs="+-")
 
 
 def megabytes(text: str) -> int:

@@ -5,7 +5,9 @@ In the tables, `name,x` has the short form -x, a final `=` takes a value, and `?
 
 import re
 from collections.abc import Iterable, Mapping
+from functools import partial
 
+from jobmesh.frontend.option_scanner import KnownOption, scan_options
 from jobmesh.protocols.errors import JobmeshError
 
 SlurmOptions = dict[str, str]  # by long name; a flag's value is empty
@@ -58,52 +60,35 @@ class SlurmSyntax:
     def __init__(self, working: str, site: str, refused: str) -> None:
         entries = _entries(f"{working} {site} {refused}")
         self._takes = {name: takes for name, _, takes in entries}
-        self._short = {letter: name for name, letter, _ in entries if letter}
-        self._long = {name: name for name in self._takes} | {o: n for o, n in _OLD_NAMES.items() if n in self._takes}
+        self._short = {f"-{letter}": name for name, letter, _ in entries if letter}
+        spellings = {name: name for name in self._takes} | _OLD_NAMES
+        self._long = {f"--{spelling}": name for spelling, name in spellings.items() if name in self._takes}
         self._refused = {name for name, _, _ in _entries(refused)}
         self.site = {name for name, _, _ in _entries(site)}
 
     def parse(self, words: Iterable[str]) -> tuple[SlurmOptions, list[str]]:
         """The options, and the words from the first that is not one."""
         options: SlurmOptions = {}
-        rest = iter(words)
-        for word in rest:
-            if word == "--":
-                break
-            if word == "-" or not word.startswith("-"):
-                return options, [word, *rest]
-            for name, value in self._split(word):
-                if value is None and self._takes[name] == "=" and (value := next(rest, None)) is None:
-                    raise JobmeshError(f"--{name} needs a value")
-                if name in self._refused:
-                    raise JobmeshError(f"--{name} is not supported")
-                options = overlaid(options, {name: value or ""})
-        return options, list(rest)
 
-    def _split(self, word: str) -> list[tuple[str, str | None]]:
-        if word.startswith("--"):
-            typed, equals, value = word[2:].partition("=")
-            name = self._complete(typed)
-            if equals and not self._takes[name]:
-                raise JobmeshError(f"--{name} takes no value")
-            return [(name, value if equals else None)]
-        found: list[tuple[str, str | None]] = []
-        for at, letter in enumerate(word[1:], 2):
-            if letter not in self._short:
-                raise JobmeshError(f"there is no option -{letter}")
-            if self._takes[self._short[letter]]:
-                return [*found, (self._short[letter], word[at:] or None)]
-            found.append((self._short[letter], None))
-        return found
+        def find(typed: str) -> KnownOption:
+            name = self._short.get(typed) or self._complete(typed)
+            return KnownOption(f"--{name}", self._takes[name], partial(self._apply, options, name))
+
+        return options, scan_options(words, find)
+
+    def _apply(self, options: SlurmOptions, name: str, value: str) -> None:
+        if name in self._refused:
+            raise JobmeshError(f"--{name} is not supported")
+        _set(options, name, value)
 
     def _complete(self, typed: str) -> str:
         if typed in self._long:
             return self._long[typed]
-        names = sorted({name for known, name in self._long.items() if typed and known.startswith(typed)})
+        names = sorted({name for known, name in self._long.items() if typed != "--" and known.startswith(typed)})
         if len(names) > 1:
-            raise JobmeshError(f"--{typed} could be any of --{', --'.join(names)}")
+            raise JobmeshError(f"{typed} could be any of --{', --'.join(names)}")
         if not names:
-            raise JobmeshError(f"there is no option --{typed[:80]}")
+            raise JobmeshError(f"there is no option {typed[:82]}")
         return names[0]
 
 
@@ -116,9 +101,13 @@ def overlaid(*sources: SlurmOptions) -> SlurmOptions:
     options: SlurmOptions = {}
     for source in sources:
         for name, value in source.items():
-            options.pop(_OPPOSITES.get(name, ""), None)
-            options[name] = value
+            _set(options, name, value)
     return options
+
+
+def _set(options: SlurmOptions, name: str, value: str) -> None:
+    options.pop(_OPPOSITES.get(name, ""), None)
+    options[name] = value
 
 
 def srun_variables(environment: Mapping[str, str]) -> SlurmOptions:

@@ -69,25 +69,25 @@ class SlurmRow(NamedTuple):
     result: Result = Result(0, "")
 
     @property
-    def is_one(self) -> bool:
+    def is_one_task(self) -> bool:
         return len(self.indices) == 1 and len(self.indices[0]) == 1
 
     @property
     def spelled_indices(self) -> str:
         limit = self.job["limit"]
-        return spelled(self.indices) + (f"%{limit}" if limit and not self.is_one else "")
+        return spelled(self.indices) + (f"%{limit}" if limit and not self.is_one_task else "")
 
     @property
     def id(self) -> str:
         if not self.details.is_array:
             return str(self.job["id"])
-        return f"{self.job['id']}_" + (self.spelled_indices if self.is_one else f"[{self.spelled_indices}]")
+        return f"{self.job['id']}_" + (self.spelled_indices if self.is_one_task else f"[{self.spelled_indices}]")
 
     @property
     def own_id(self) -> int:
         """As the task sees it in SLURM_JOB_ID."""
         id: int = self.job["id"]
-        return id * INDEX_BOUND + self.indices[0][0] if self.details.is_array and self.is_one else id
+        return id * INDEX_BOUND + self.indices[0][0] if self.details.is_array and self.is_one_task else id
 
     @property
     def ended(self) -> float:
@@ -96,9 +96,9 @@ class SlurmRow(NamedTuple):
         return self.started + self.seconds if self.started else self.job["ended"] or self.job["submitted"]
 
     @property
-    def due(self) -> float:
+    def deadline(self) -> float:
         """When its time limit ends, or 0."""
-        return self.started and self.details.minutes and self.started + 60 * self.details.minutes
+        return self.started + 60 * self.details.minutes if self.started and self.details.minutes else 0.0
 
     @property
     def step(self) -> str:
@@ -152,16 +152,13 @@ def fetch_jobs(
 ) -> list[tuple[dict[str, Any], SlurmDetails]]:
     """With no selection, those that have not finished and those that have since then."""
     jobs = client.ask("records", jobs=list(selection) or None, since=since)
-    other = SlurmDetails(user=user_name())
-    return [
-        (
-            job,
-            SlurmDetails.unpack(job["details"])
-            if job["origin"] in ORIGINS
-            else other._replace(is_array=job["total"] > 1),
-        )
-        for job in jobs
-    ]
+    return [(job, _details(job)) for job in jobs]
+
+
+def _details(job: dict[str, Any]) -> SlurmDetails:
+    if job["origin"] in ORIGINS:
+        return SlurmDetails.unpack(job["details"])
+    return SlurmDetails(user=user_name(), is_array=job["total"] > 1)
 
 
 def rows(
@@ -187,13 +184,9 @@ def rows(
             yield SlurmRow(job, details, dropped, "CANCELLED", _cancel_reason(job["why"]))
     if waiting:
         reason = _CAUSES.get(job["cause"], "Resources")
-        yield SlurmRow(
-            job,
-            details,
-            waiting,
-            "PENDING",
-            "BeginTime" if reason == "Dependency" and not details.dependency else reason,
-        )
+        if reason == "Dependency" and not details.dependency:
+            reason = "BeginTime"
+        yield SlurmRow(job, details, waiting, "PENDING", reason)
     for number, state, node, started, _ in sorted(running.values()):
         state = _LIVE_STATES.get(state, "RUNNING")
         yield SlurmRow(job, details, [range(number, number + 1)], state, "None", node, started, time.time() - started)
@@ -204,12 +197,10 @@ def _cancel_reason(why: str) -> str:
 
 
 def _ended(job: dict[str, Any], details: SlurmDetails, result: Result) -> SlurmRow:
-    state, reason = (
-        ("COMPLETED", "None") if result.succeeded else _ENDS.get(result.outcome, ("FAILED", "NonZeroExitCode"))
-    )
-    if result.outcome == tasks.CANCELLED:
+    state, reason = _ENDS.get(result.outcome, ("FAILED", "NonZeroExitCode"))
+    if result.succeeded:
+        state, reason = "COMPLETED", "None"
+    elif result.outcome == tasks.CANCELLED:
         reason = _cancel_reason(result.reason)
-    indices = [range(result.task, result.task + 1)]
-    return SlurmRow(
-        job, details, indices, state, reason, result.node, result.started or 0.0, result.seconds or 0.0, result
-    )
+    indices, started = [range(result.task, result.task + 1)], result.started or 0.0
+    return SlurmRow(job, details, indices, state, reason, result.node, started, result.seconds or 0.0, result)

@@ -54,7 +54,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _script(options: SlurmOptions, words: list[str]) -> tuple[BatchScript, str]:
-    """And the job's default name."""
+    """The script, and the job's default name."""
     if "wrap" in options:
         if words:
             raise JobmeshError(f"--wrap takes no script or arguments, and {words[0]!r} is one: quote the command")
@@ -79,14 +79,14 @@ def _variables(script: BatchScript) -> dict[str, str]:
 def _wait(client: Client, handle: JobHandle, builder: JobBuilder) -> int:
     """Inside a task, the job is stopped with that task."""
     client.on_notice = builder.tell
-    job, waiter = handle.id, caller.attempt()
-    interrupts = Interrupts(handle) if waiter else None
-    if waiter:  # It may be queued behind the very task that waits for it.
+    job, in_task = handle.id, caller.attempt() is not None
+    interrupts = Interrupts(handle) if in_task else None
+    if in_task:  # The job may be queued behind the very task that waits for it.
         threading.Timer(QUEUED_NOTICE_SECONDS, builder.tell_if_queued, [client, job]).start()
     try:
         view = client.ask("wait", job=job)
     except JobmeshError:
-        if waiter and not client.failure:
+        if in_task and not client.failure:
             client.ask("cancel", job=job)
         raise
     if interrupts and interrupts.status:

@@ -1,4 +1,4 @@
-"""Dates and times, as Slurm's commands read and print them. Faults are ValueErrors."""
+"""Dates and times, as Slurm's commands read and print them. Bad text raises ValueError."""
 
 import os
 import re
@@ -34,7 +34,8 @@ def _parse(text: str) -> tuple[datetime, bool]:
     hour, minute, second = (int(field or 0) for field in clock)
     if half and hour > 12:
         raise ValueError(f"there is no hour {hour} {half}")
-    hour = hour % 12 + 12 * (half == "pm") if half else hour
+    if half:
+        hour = hour % 12 + (12 if half == "pm" else 0)
     on = _date(day or "today")
     return datetime(on.year, on.month, on.day, hour, minute, second), bool(day)
 
@@ -42,7 +43,7 @@ def _parse(text: str) -> tuple[datetime, bool]:
 def _date(text: str) -> date:
     """Other than in an ISO date, Slurm has the month first."""
     if text in ("today", "tomorrow"):
-        return date.today() + timedelta(text == "tomorrow")
+        return date.today() + timedelta(days=1 if text == "tomorrow" else 0)
     if "-" in text:
         return date.fromisoformat(text)
     month, day, *year = map(int, re.findall(r"\d\d?", text))
@@ -55,7 +56,7 @@ def format_duration(seconds: float, padded: bool = False) -> str:
     hours, minute = divmod(minutes, 60)
     days, hour = divmod(hours, 24)
     if days or padded:
-        return f"{days}-" * bool(days) + f"{hour:02}:{minute:02}:{second:02}"
+        return (f"{days}-" if days else "") + f"{hour:02}:{minute:02}:{second:02}"
     return f"{hour}:{minute:02}:{second:02}" if hour else f"{minute}:{second:02}"
 
 

@@ -12,7 +12,7 @@ from jobmesh.protocols.files.spool import CHUNK_BYTES, Spool, spool_failure
 from jobmesh.protocols.messages.agent_messages import Output
 from jobmesh.protocols.messages.tasks import OVERFLOW, STDOUT
 
-MOST_FILES_SHELVED = 32
+MOST_FILES_SET_ASIDE = 32
 _KEY_BYTES = 8192
 
 Pieces = Iterator[tuple[int, bytes]]  # stream and data
@@ -60,13 +60,13 @@ class Grouper:
         self._running: dict[int, dict[int, Spool]] = {}
         self._overflows: dict[int, int | None] = {}  # the open file in which stdout goes on, unless it never came
         # Tasks that wait for their turn share one spool, however many they are.
-        self._shelf = Spool()
-        self._shelved: dict[int, list[tuple[int, int, int]]] = {}  # stream, start and end
+        self._ended_spool = Spool()
+        self._set_aside: dict[int, list[tuple[int, int, int]]] = {}  # stream, start and end
 
     def add(self, output: Output) -> None:
         streams = self._running.setdefault(output.task, {})
         if output.stream != OVERFLOW:
-            keep(streams.get(output.stream) or streams.setdefault(output.stream, Spool()), output.data)
+            append_to_spool(streams.get(output.stream) or streams.setdefault(output.stream, Spool()), output.data)
             return
         inbox = _inboxes.get(os.path.dirname(output.data))
         self._overflows[output.task] = inbox.take(output.data) if inbox else None
@@ -74,25 +74,25 @@ class Grouper:
     def void(self, task: int) -> None:
         for spool in self._running.pop(task, {}).values():
             spool.close()
-        self._shelved.pop(task, None)
+        self._set_aside.pop(task, None)
         if isinstance(file := self._overflows.pop(task, None), int):
             os.close(file)
 
     def has(self, task: int) -> bool:
-        return task in self._running or task in self._shelved
+        return task in self._running or task in self._set_aside
 
     def overflow_size(self, task: int) -> int:
         file = self._overflows.get(task)
         return os.fstat(file).st_size if isinstance(file, int) else 0
 
-    def shelve(self, task: int) -> None:
+    def set_aside(self, task: int) -> None:
         """For a task that has ended, and will be taken later."""
-        if task in self._running and not (task in self._overflows and len(self._overflows) <= MOST_FILES_SHELVED):
+        if task in self._running and not (task in self._overflows and len(self._overflows) <= MOST_FILES_SET_ASIDE):
             extents = []
             for stream, data in self.take(task):
-                extents.append((stream, self._shelf.end, self._shelf.end + len(data)))
-                keep(self._shelf, data)
-            self._shelved[task] = extents
+                extents.append((stream, self._ended_spool.end, self._ended_spool.end + len(data)))
+                append_to_spool(self._ended_spool, data)
+            self._set_aside[task] = extents
 
     def take(self, task: int, copy: Callable[[int], int] | None = None) -> Pieces:
         """All of stdout, then all of stderr. `copy` is offered any file of stdout, and says how much it took."""
@@ -101,11 +101,11 @@ class Grouper:
             spool.close()
             if stream == STDOUT and task in self._overflows:
                 yield from _rest_of_stdout(task, self._overflows.pop(task), copy)
-        if task in self._shelved:
-            for stream, start, end in self._shelved.pop(task):
-                yield stream, self._shelf.read(start, min(CHUNK_BYTES, end - start))
-            if not self._shelved:
-                self._shelf.close()
+        if task in self._set_aside:
+            for stream, start, end in self._set_aside.pop(task):
+                yield stream, self._ended_spool.read(start, min(CHUNK_BYTES, end - start))
+            if not self._set_aside:
+                self._ended_spool.close()
 
 
 def _rest_of_stdout(task: int, file: int | None, copy: Callable[[int], int] | None) -> Pieces:
@@ -120,7 +120,7 @@ def _rest_of_stdout(task: int, file: int | None, copy: Callable[[int], int] | No
         os.close(file)
 
 
-def keep(spool: Spool, data: bytes) -> None:
+def append_to_spool(spool: Spool, data: bytes) -> None:
     try:
         spool.append(data)
     except OSError as error:

@@ -1,9 +1,20 @@
-"""The command's own stdout and stderr, as bytes."""
+"""Reads and writes the command's own streams, as bytes."""
 
 import os
 import select
 
 from jobmesh.protocols.errors import JobmeshError
+
+
+def read_block(descriptor: int, name: str, size: int) -> bytes:
+    """Whatever has arrived, so that a slow writer's lines are not kept waiting."""
+    while True:
+        try:
+            return os.read(descriptor, size)
+        except BlockingIOError:  # Another program that shares it has made it non-blocking.
+            select.select([descriptor], [], [])
+        except OSError as error:
+            raise JobmeshError(f"cannot read {name}: {error.strerror}") from None
 
 
 def write_all(descriptor: int, data: bytes) -> None:
@@ -12,7 +23,7 @@ def write_all(descriptor: int, data: bytes) -> None:
     while view:
         try:
             view = view[os.write(descriptor, view) :]
-        except BlockingIOError:  # Another program that shares it has made it non-blocking.
+        except BlockingIOError:
             select.select([], [descriptor], [])
         except BrokenPipeError:
             raise

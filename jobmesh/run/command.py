@@ -28,7 +28,7 @@ from jobmesh.run.output.printer import OutputWriter, tagged
 from jobmesh.run.output.reporter import TaskReporter, results_store, tagger
 from jobmesh.run.task_files import TaskFiles
 from jobmesh.run.task_sender import TaskSender
-from jobmesh.run.tasks import RunTask, TaskMaker, on_every_node, shown, shuffled
+from jobmesh.run.tasks import RunTask, TaskMaker, on_every_node, shuffled, with_slot
 
 if TYPE_CHECKING:
     from jobmesh.run.earlier_runs import RunRecord
@@ -49,7 +49,7 @@ def main(arguments: list[str]) -> int:
     if options.dry_run:
         run.read_log()
         return run.print_commands()
-    settings = {"slots": "" if options.onall or options.nonall else options.jobs, "ssh": options.ssh}
+    settings = {"slots": "" if options.every_node else options.jobs, "ssh": options.ssh}
     if not (options.joblog or options.results):
         return _connect_and_run(run, options, settings)
     from jobmesh.run.earlier_runs import RunRecord
@@ -78,7 +78,6 @@ class Run:
         self._maker = TaskMaker(options)
         self._files = TaskFiles(options, self._maker)
         self._profile = self._files.adjust(task_profile.profile(options, self.groups))
-        self._every_node = options.onall or options.nonall
         self._needs_client = bool(options.halt or options.returns)
         self._unreached = 0
         self._skipped = 0  # as done already
@@ -99,7 +98,7 @@ class Run:
         if self._past and options.resume == "logged":
             return self._past.failed_tasks()
         values = maker.values(slots)
-        if count and maker.rows and not self._every_node:
+        if count and maker.rows and not self._options.every_node:
             self._read_ahead = ReadAhead(values)
             values = iter(self._read_ahead)
         tasks = maker.tasks(values, slots)
@@ -120,7 +119,7 @@ class Run:
             yield task
 
     def _slots(self, client: Client) -> int:
-        if self._every_node:
+        if self._options.every_node:
             return 1
         if is_standing(self._options) and self._options.jobs:
             return nodes.guess_slots(self._options)
@@ -135,14 +134,15 @@ class Run:
 
     def print_commands(self) -> int:
         options, writer = self._options, OutputWriter()
-        slots, tag = 1 if self._every_node else nodes.guess_slots(options), tagger(options, self._maker)
+        slots = 1 if options.every_node else nodes.guess_slots(options)
+        tag = tagger(options, self._maker)
         tasks = self._tasks(lambda: slots, count=False)
-        if self._every_node:
+        if self._options.every_node:
             tasks = on_every_node(tasks, nodes.spellings(options))
         try:
             for task in tasks:
                 slot = b"%d" % ((task.seq - 1) % slots + 1)
-                line = [(STDOUT, shown(task.line, slot) + b"\n")]
+                line = [(STDOUT, with_slot(task.line, slot) + b"\n")]
                 if options.verbose:
                     writer.write(STDERR, line[0][1])
                 for _, data in tagged(line, tag(task, slot)) if tag else line:
@@ -156,7 +156,9 @@ class Run:
     def _limits(self, rule: str) -> tuple[int, int]:
         """On the job's tasks at once, and on each node. Our own controller takes -j as the nodes' slots instead."""
         given = count_slots(rule, nodes.local_cpus()) if rule else 0
-        return (given, 1) if self._every_node else (0, given if is_standing(self._options) else 0)
+        if self._options.every_node:
+            return given, 1
+        return 0, given if is_standing(self._options) else 0
 
     def _change_slots(self, client: Client, job: JobHandle, rule: str) -> None:
         at_once, per_node = self._limits(rule)
@@ -186,7 +188,8 @@ class Run:
             job.cancel()
             raise
         sender = TaskSender(job, self._profile, self._files)
-        sender.renumber, sender.local = self._every_node or self._maker.shuffles_tasks, nodes.is_local(options)
+        sender.renumber = options.every_node or self._maker.shuffles_tasks
+        sender.local = nodes.is_local(options)
         return job, sender
 
     def detach(self, client: Client) -> int:
@@ -215,7 +218,7 @@ class Run:
         shows_progress, rule = options.bar or options.progress, options.halt
         needs_total = rule is not None and rule.percent
         tasks = self._tasks(lambda: self._slots(client), count=shows_progress or needs_total)
-        if self._every_node:
+        if self._options.every_node:
             tasks = on_every_node(tasks, self._reachable(client))
         total = 0
         if needs_total:
@@ -271,7 +274,7 @@ class Run:
         if halt and (halt.reached or not finished.cancelled):
             return halt.status() or self._unreached
         failed_tasks = finished.failed + finished.cancelled + follower.failed_here
-        failures = len({*follower.failed_on.values()}) if self._every_node else failed_tasks
+        failures = len({*follower.failed_on.values()}) if self._options.every_node else failed_tasks
         return min(failures + self._unreached, MOST_FAILURES_COUNTED)
 
 

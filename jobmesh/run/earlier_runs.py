@@ -10,7 +10,7 @@ import os
 import threading
 import time
 from contextlib import suppress
-from typing import Any
+from typing import TypedDict, cast
 
 from jobmesh.controller.client import embed
 from jobmesh.frontend.notices import say
@@ -28,7 +28,25 @@ MISSED_HEARTBEATS = 4  # after which a run counts as dead, where its lock cannot
 CLOCK_SKEW_SECONDS = 600.0  # that another host's clock may be behind
 KEPT_SECONDS = 30 * 24 * 3600.0
 
-Facts = dict[str, Any]
+
+class Facts(TypedDict, total=False):
+    """Each line of a record has some of these."""
+
+    format: int
+    host: str
+    pid: int
+    started: float
+    log: str
+    results: str
+    words: str
+    directory: str
+    ssh: str
+    node_timeout: float | None
+    no_requeue: bool
+    locked: bool
+    nodes: dict[str, str]  # how each is reached, by its spelling
+    controller: str
+    job: int
 
 
 class RunRecord:
@@ -100,7 +118,7 @@ class RunRecord:
             _complain(error)
 
     def wait_for_others(self) -> None:
-        """Those that have the same log or results. For a run that is not resumed it only clears old records away."""
+        """A resumed run waits for those with the same log or results. Every run removes very old records."""
         for path in self._others():
             with suppress(FileNotFoundError):  # That run has ended in order.
                 if time.time() - os.stat(path).st_mtime > KEPT_SECONDS and not _is_locked(path):
@@ -114,7 +132,7 @@ class RunRecord:
         return []
 
     def _shares(self, other: Facts, kinds: tuple[str, ...] = ("log", "results")) -> bool:
-        return any(self._facts[kind] and self._facts[kind] == other.get(kind) for kind in kinds)
+        return any(self._facts.get(kind) and self._facts.get(kind) == other.get(kind) for kind in kinds)
 
     def _wait_for(self, path: str, facts: Facts) -> None:
         if facts["format"] > FORMAT_VERSION:
@@ -154,7 +172,7 @@ def _read(path: str) -> Facts:
     facts: Facts = {"nodes": {}}
     with open(path, "rb") as file, suppress(ValueError, TypeError):  # A crash may have cut the last line short.
         for line in file:
-            more = dict(json.loads(line))
+            more = cast(Facts, dict(json.loads(line)))
             facts["nodes"].update(more.pop("nodes", {}))
             facts.update(more)
     return facts
@@ -215,9 +233,10 @@ def _wait_for_nodes(path: str, facts: Facts) -> None:
     end = max(lease_end, moment(HOLD_SECONDS)) if is_held else lease_end
     if end <= time.monotonic():
         return
+    advice = f". If you know that they have, delete {path}" if is_held else ""
     say(
         f"waiting for the earlier run's tasks on {', '.join(facts['nodes'])} to end: until that is confirmed, "
-        f"or for {duration(end - time.monotonic())}" + f". If you know that they have, delete {path}" * is_held
+        f"or for {duration(end - time.monotonic())}{advice}"
     )
     while dialled and (left := end - time.monotonic()) > 0 and os.path.exists(path):
         name, seconds = os.path.basename(path), min(left, 60.0)

@@ -1,4 +1,4 @@
-"""Follows a job's events to its end."""
+"""What `jobmesh run` does at each of its job's events."""
 
 import math
 import time
@@ -16,7 +16,7 @@ from jobmesh.run.output.direct_pipes import DirectPipes
 from jobmesh.run.output.printer import OutputWriter, readable
 from jobmesh.run.output.reporter import TaskReporter
 from jobmesh.run.task_sender import TaskSender
-from jobmesh.run.tasks import RunTask, shown
+from jobmesh.run.tasks import RunTask, with_slot
 
 if TYPE_CHECKING:
     from jobmesh.run.output.progress import RunProgress
@@ -46,8 +46,8 @@ class RunFollower(JobFollower):
         self.median: MedianLimit | None = None
         self.slots_file: SlotsFile | None = None
         self.pipes: DirectPipes | None = None
-        self.failed_on: dict[int, str] = {}  # by task, for those that had a node of their own
-        self.restarted: dict[int, int] = {}  # the number that the user knows each by
+        self.failed_on: dict[int, str] = {}  # by task, the node of each that was tied to one
+        self.restarted: dict[int, int] = {}  # by task, the number that the user knows it by
         self.failed_here = 0  # tasks that the controller counts as successes, and whose files could not be kept
         self._sender, self._reporter, self._writer = sender, reporter, writer
         self._retryable: dict[int, _Failure] = {}  # for `jobmesh retry`
@@ -142,8 +142,10 @@ class RunFollower(JobFollower):
             self.pipes.ended(result.task)
         if self.median:
             self.median.ended(result.task, result.seconds if result.succeeded else None)
-        ran_well, result = result.succeeded, self._reporter.collect(result)
-        self.failed_here += ran_well and not result.succeeded
+        ran_well = result.succeeded
+        result = self._reporter.collect(result)
+        if ran_well and not result.succeeded:
+            self.failed_here += 1
         if task.nodes and not result.succeeded:
             self.failed_on[result.task] = task.nodes[0]
         self._sender.ended(result.task, may_be_retried)
@@ -176,9 +178,9 @@ class RunFollower(JobFollower):
         if halt.rule.now:
             self.job.cancel()
         else:
-            # What cannot be withdrawn has started, and keeps its right to be tried again.
+            # Tasks that have started cannot be withdrawn, and keep their retries.
             unstarted = {"job": self.job.token, "tasks": list(self._sender.tasks)}
             self.client.ask_later("withdraw", unstarted, lambda answer: self._release_job())
         how = "succeeded" if result.succeeded else "failed"
         then = "stopping" if halt.rule.now else "starting no more tasks"
-        self._writer.say(f"{then}, since task {seq} {how}: {readable(shown(line, b'{%}'))}")
+        self._writer.say(f"{then}, since task {seq} {how}: {readable(with_slot(line, b'{%}'))}")

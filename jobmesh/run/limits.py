@@ -32,8 +32,10 @@ class HaltCounter:
         """Counts the result, and returns whether it is the one that stops the run."""
         if self.reached:
             return False
-        self._failed += not result.succeeded
-        self._seen += self.rule.kind in ("done", "success" if result.succeeded else "fail")
+        if not result.succeeded:
+            self._failed += 1
+        if self.rule.kind in ("done", "success" if result.succeeded else "fail"):
+            self._seen += 1
         if self._seen < self.count:
             return False
         if self.rule.kind == "success":
@@ -48,7 +50,8 @@ class HaltCounter:
     def uncount_failure(self) -> None:
         """A task that was counted as failed runs again."""
         self._failed -= 1
-        self._seen -= self.rule.kind != "success"
+        if self.rule.kind != "success":
+            self._seen -= 1
 
     def status(self) -> int:
         if self._status is not None:
@@ -88,9 +91,9 @@ class MedianLimit:
         return max(0.0, next(iter(self._running.values()), math.inf) + self.seconds - now)
 
     def take_overdue(self, now: float) -> list[int]:
-        """By the clock here, which also counts time in which they were held up, so their nodes have the last word.
+        """The tasks that look overdue from here. This clock counts time spent suspended too, so their nodes decide.
 
-        They are overdue again after as long, in case the order is lost with a link.
+        Each is given again after as long, in case the request to stop it is lost with a link.
         """
         overdue = []
         while not self.time_left(now):
@@ -113,7 +116,7 @@ class SlotsFile:
             rule = slots("", self._path)
         except JobmeshError as error:
             is_new, self._complaint = str(error) != self._complaint, str(error)
-            return f"{error}; going on as before" * is_new
+            return f"{error}; going on as before" if is_new else ""
         if rule and rule != self._rule:
             self._rule = rule
             self._apply(rule)

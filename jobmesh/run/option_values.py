@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from jobmesh.controller.client.embed import count_slots
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.quantities import parse_duration
+from jobmesh.protocols.quantities import parse_duration, parse_integer
 
 _ESCAPES = {b"n": b"\n", b"t": b"\t", b"r": b"\r", b"\\": b"\\"}
 _LEGACY_HALTS = {"0": "never", "1": "soon,fail=1", "2": "now,fail=1", "-1": "soon,success=1", "-2": "now,success=1"}
@@ -57,9 +57,7 @@ def resource(text: str) -> tuple[str, int]:
 
 
 def priority(text: str) -> int:
-    if not re.fullmatch(r"[-+]?[0-9]{1,9}", text):
-        raise JobmeshError(f"{text!r} is not a whole number")
-    return int(text)
+    return parse_integer(text, f"{text!r} is not a whole number", -999_999_999, 999_999_999, signs="+-")
 
 
 def niceness(text: str) -> int:
@@ -107,7 +105,7 @@ def slots(text: str, path: str) -> str:
         count_slots(text, 1)
     except (JobmeshError, OSError) as error:
         cause = error.strerror if isinstance(error, OSError) else error
-        raise JobmeshError(f"-j{' ' * bool(path)}{path}: {cause}") from None
+        raise JobmeshError(f"-j {path}: {cause}" if path else f"-j: {cause}") from None
     return text
 
 

@@ -1,16 +1,14 @@
-"""The options, read as Perl's Getopt::Long reads GNU parallel's.
-
-argparse will not do: it takes a value such as `-1` or `--` for an option, and options end at the first word
-that is none.
-"""
+"""The options of `jobmesh run`, read as Perl's Getopt::Long reads GNU parallel's."""
 
 import argparse
 import os
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import takewhile
 from typing import NamedTuple
 
+from jobmesh.frontend.option_scanner import KnownOption, scan_options
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.net.addresses import parse_port
 from jobmesh.protocols.quantities import parse_duration, parse_memory, parse_node_timeout
@@ -76,6 +74,10 @@ class RunOptions(argparse.Namespace):
     detach = no_requeue = False
     node_timeout: float | None = None
     dashboard: int | None = None
+
+    @property
+    def every_node(self) -> bool:
+        return self.onall or self.nonall
 
     @property
     def templates(self) -> bytes:
@@ -246,28 +248,19 @@ def _read_configured(options: RunOptions, origin: str, text: str) -> None:
 
 def _read(options: RunOptions, arguments: Sequence[str]) -> list[str]:
     """Returns the words that follow the options."""
-    rest = list(reversed(arguments))
-    while rest and rest[-1].startswith("-") and rest[-1] != "-":
-        word = rest.pop()
-        if word == "--":
-            break
-        if word.startswith("--"):
-            name, equals, value = word.partition("=")
-            option = _find(name)
-            if equals and not option.argument:
-                raise JobmeshError(f"{name} takes no value")
-            _apply(options, option, name, [value] if equals else rest)
-            continue
-        for at, letter in enumerate(word[1:], 2):
-            option = _find(f"-{letter}")
-            _apply(options, option, f"-{letter}", [word[at:]] if word[at:] else rest)
-            if option.argument:
-                break
-    return rest[::-1]
+
+    def find(typed: str) -> KnownOption:
+        option = _find(typed)
+        apply = partial(_apply, options, option, typed)
+        return KnownOption(typed, "=" if option.argument else "", apply, f": {option.argument}")
+
+    return scan_options(arguments, find)
 
 
 def _find(typed: str) -> Option:
-    name = typed[1:] if len(typed) == 2 else typed[2:] if len(typed) == 3 else typed[2:].lower()
+    name = typed[1:] if len(typed) == 2 else typed[2:]
+    if len(name) > 1:  # Only the case of a single letter matters.
+        name = name.lower()
     names = [name] if name in _BY_NAME else [known for known in _BY_NAME if len(typed) > 3 and known.startswith(name)]
     found = {_BY_NAME[known] for known in names}
     if len(found) > 1:
@@ -279,16 +272,12 @@ def _find(typed: str) -> Option:
     return option
 
 
-def _apply(options: RunOptions, option: Option, typed: str, rest: list[str]) -> None:
-    value = option.constant
-    if option.argument:
-        if not rest:
-            raise JobmeshError(f"{typed} needs a value: {option.argument}")
-        try:
-            value = option.read(rest.pop())
-        except JobmeshError as error:
-            raise JobmeshError(f"{typed}: {error}") from None
-    if getattr(RunOptions, option.field, None) == ():
+def _apply(options: RunOptions, option: Option, typed: str, text: str) -> None:
+    try:
+        value = option.read(text) if option.argument else option.constant
+    except JobmeshError as error:
+        raise JobmeshError(f"{typed}: {error}") from None
+    if getattr(RunOptions, option.field, None) == ():  # The option may be repeated.
         value = [*getattr(options, option.field), value]
     setattr(options, option.field, value)
 
@@ -304,7 +293,6 @@ def _check(options: RunOptions) -> None:
         raise JobmeshError("--block: without --pipepart, a block holds from 1 byte to 2G")
     if options.pipepart and (options.max_args or options.max_replace_args or options.max_lines):
         raise JobmeshError("--pipepart cannot count records, as -n, -N and -L ask: use --pipe")
-    every_node = "--onall" if options.onall else "--nonall" if options.nonall else ""
     conflicts: dict[str, dict[str, object]] = {
         "--detach": {
             "--halt": options.halt,
@@ -314,7 +302,7 @@ def _check(options: RunOptions) -> None:
             "--timeout with a percentage": options.timeout.times_median,
             "--return": options.returns,
             "--verbose": options.verbose,
-            "--onall or --nonall": every_node,
+            "--onall or --nonall": options.every_node,
         },
         "--pipe": {
             "--csv": options.csv,
@@ -325,9 +313,10 @@ def _check(options: RunOptions) -> None:
         },
         "--onall or --nonall": {"--resume": options.resume, "--pipe": options.pipe, "--hostgroups": options.hostgroups},
     }
-    for given, (name, others) in zip((options.detach, options.pipe, every_node), conflicts.items(), strict=True):
+    is_given = {"--detach": options.detach, "--pipe": options.pipe, "--onall or --nonall": options.every_node}
+    for name, others in conflicts.items():
         for other, also_given in others.items():
-            if given and also_given:
+            if is_given[name] and also_given:
                 raise JobmeshError(f"{name} cannot be used with {other}")
 
 

@@ -14,7 +14,7 @@ from jobmesh.run.input.sources import MAX_LINE_BYTES
 from jobmesh.run.output.joblog import COLUMNS
 from jobmesh.run.output.printer import readable
 from jobmesh.run.replacement_strings import ANY_SLOT, CommandTemplate
-from jobmesh.run.tasks import RunTask, shown
+from jobmesh.run.tasks import RunTask, with_slot
 
 _PAGE = 1024
 _ROW = re.compile(
@@ -117,7 +117,7 @@ class PastLog:
         if len(around_slots) > 1 and re.fullmatch(rb"\d+".join(map(re.escape, around_slots)), logged.command):
             return
         if not _only_command_differs(task, logged.command, command):
-            now = readable(shown(task.line, b"{%}"))
+            now = readable(with_slot(task.line, b"{%}"))
             self._refuse(f"task {task.seq} was `{readable(logged.command)}`, and is now `{now}`")
         self.other_commands += 1
 

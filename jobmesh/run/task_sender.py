@@ -1,4 +1,4 @@
-"""Hands tasks to the job no faster than they start, so that endless input takes bounded memory."""
+"""Sends tasks to the job no faster than they start, so that endless input takes bounded memory."""
 
 import os
 import threading
@@ -28,11 +28,11 @@ _TELL_SLOT = b"printf " + SLOT + b" >&3; exec 3>&-; "
 
 
 class TaskSender:
-    """`run` has a thread of its own, and the rest is for the thread that watches the job."""
+    """`run` has a thread of its own. The other methods are for the thread that follows the job."""
 
     def __init__(self, job: JobHandle, profile: Profile, files: TaskFiles) -> None:
         self.tasks: dict[int, RunTask] = {}  # by number, until they are printed
-        self.order: deque[int] | None = None  # set it to have the numbers noted
+        self.order: deque[int] | None = None  # if it is set, each number is appended as its task is added
         self.sent: dict[int, int] = {}  # bytes of stdin and files
         self.added = 0
         self.error = ""
@@ -91,7 +91,8 @@ class TaskSender:
         """
         if is_stream:
             with self._adding:
-                is_whole, self._closed, self._sealed = self._sealed, True, True
+                is_whole = self._sealed
+                self._closed = self._sealed = True
             return is_whole
         self.watched = False
         self._room.set()
@@ -106,7 +107,8 @@ class TaskSender:
         if task.stdin is not None:
             block = task.stdin
             stdin = self._offer(number, block) if isinstance(block, bytes) else self._offer_part(number, block)
-            command, blobs = command._replace(stdin=stdin), (stdin,) if isinstance(stdin, int) else ()
+            command = command._replace(stdin=stdin)
+            blobs = (stdin,) if isinstance(stdin, int) else ()
         if number != task.seq:
             command = command._replace(env=((b"PARALLEL_SEQ", b"%d" % task.seq),))
         if self.stager is not None:
@@ -153,7 +155,7 @@ class TaskSender:
             self.order.append(number)
 
     def _has_room(self) -> bool:
-        """Only once there is plenty, since a few large batches cost less than many small ones."""
+        """True only once there is plenty of room, since a few large batches cost less than many small ones."""
         return self._weight_added - self._weight_gone <= WINDOW_BYTES * 0.75 and len(self.tasks) <= MOST_UNPRINTED
 
     def _wait_for_room(self) -> None:

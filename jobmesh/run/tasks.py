@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from jobmesh.frontend.notices import say
 from jobmesh.frontend.quoting import is_outside_quotes, quoters
+from jobmesh.frontend.streams import read_block
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.run.input.columns import is_table
 from jobmesh.run.input.rows import ValueRows, Values, named_files, open_sources
 from jobmesh.run.input.several_values import gather_rows
-from jobmesh.run.input.sources import file_source, is_stream, read_block
+from jobmesh.run.input.sources import file_source, is_stream
 from jobmesh.run.options import RunOptions
 from jobmesh.run.replacement_strings import ANY_SLOT, CommandTemplate, TemplateSyntax, TextTemplate, Totals
 
@@ -32,11 +33,13 @@ class RunTask(NamedTuple):
 
     @property
     def stdin_size(self) -> int:
-        return 0 if self.stdin is None else len(self.stdin) if isinstance(self.stdin, bytes) else self.stdin.size
+        if self.stdin is None:
+            return 0
+        return len(self.stdin) if isinstance(self.stdin, bytes) else self.stdin.size
 
 
 class TaskMaker:
-    """Opens the sources and reads their header at once."""
+    """Makes the tasks as they are asked for. The sources are opened, and their header is read, at once."""
 
     def __init__(self, options: RunOptions) -> None:
         self._options = options
@@ -98,7 +101,7 @@ class TaskMaker:
         return TextTemplate(os.fsencode(text), self.syntax)
 
     def values(self, slots: Callable[[], int]) -> Iterator[Values]:
-        """Of each task."""
+        """The values of each task. `slots` gives the number of tasks that can run at once."""
         if self.rows is None:
             return iter([()])
         rows = shuffled(self.rows) if self._options.shuffle and not self.shuffles_tasks else self.rows
@@ -176,5 +179,5 @@ def on_every_node(tasks: Iterator[RunTask], nodes: Sequence[str]) -> Iterator[Ru
         yield from (task._replace(nodes=(node,)) for task in listed)
 
 
-def shown(line: bytes, slot: bytes) -> bytes:
+def with_slot(line: bytes, slot: bytes) -> bytes:
     return ANY_SLOT.sub(lambda found: slot.zfill(int(found[1])), line) if 0 in line else line

@@ -1,11 +1,12 @@
-"""What squeue, sacct and sinfo share: their options, and their formats of columns and times."""
+"""What the shims share: the options that choose a controller and jobs, and the formats of columns."""
 
 import argparse
 import os
 import re
 import sys
+import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Generic, TypeVar
 
 from jobmesh.batch.step_environment import user_name
 from jobmesh.batch.stored_details import SlurmDetails
@@ -17,25 +18,28 @@ from jobmesh.frontend.notices import say
 from jobmesh.protocols.errors import JobmeshError
 
 _CONTROL_CHARACTERS = dict.fromkeys([*range(32), *range(127, 160)], "?")
+_Row = TypeVar("_Row")
 
 
-class Field(NamedTuple):
-    letter: str  # after % in --format; empty if it has only a name
-    name: str  # in --Format
-    heading: str
-    value: Callable[[Any], object]
+class Specifier(Generic[_Row]):
+    """One thing that a format can show of a row. `letter` is for --format, and may be empty. `name` is for --Format."""
+
+    def __init__(self, letter: str, name: str, heading: str, value: Callable[[_Row], str | float]) -> None:
+        self.letter, self.name, self.heading, self.value = letter, name, heading, value
 
 
-class Column(NamedTuple):
-    field: Field
-    width: int  # 0 for as wide as the value
-    to_the_right: bool
-    suffix: str
+class Column(Generic[_Row]):
+    def __init__(self, field: Specifier[_Row], width: int, to_the_right: bool, suffix: str) -> None:
+        """A width of 0 is for as wide as the value."""
+        self.field, self.width, self.to_the_right, self.suffix = field, width, to_the_right, suffix
 
     def cell(self, text: str) -> str:
         if self.width:
             text = text[: self.width].rjust(self.width) if self.to_the_right else text[: self.width].ljust(self.width)
         return text + self.suffix
+
+
+_Layout = tuple[str, list[Column[_Row]]]  # the text before the first column, and the columns
 
 
 def parser_for(command: str, description: str, examples: str) -> Parser:
@@ -80,8 +84,8 @@ def passes_filters(options: argparse.Namespace, job: dict[str, Any], details: Sl
     return all(not text or {text, *text.split(",")} & set(known[name]) for name, text in asked.items())
 
 
-def parse_format(text: str, fields: Sequence[Field]) -> tuple[str, list[Column]]:
-    """From `%.8i %j`: the text before the first column, and the columns."""
+def parse_format(text: str, fields: Sequence[Specifier[_Row]]) -> _Layout[_Row]:
+    """From `%.8i %j`."""
     if text == "%all":
         return "", [Column(field, 0, False, "|") for field in fields]
     by_letter = {field.letter: field for field in fields if field.letter}
@@ -93,7 +97,7 @@ def parse_format(text: str, fields: Sequence[Field]) -> tuple[str, list[Column]]
     return text.partition("%")[0], columns
 
 
-def _parse_long_format(text: str, fields: Sequence[Field]) -> tuple[str, list[Column]]:
+def _parse_long_format(text: str, fields: Sequence[Specifier[_Row]]) -> _Layout[_Row]:
     """From `jobid:8,name:.20|`."""
     by_name = {field.name: field for field in fields}
     columns = []
@@ -104,15 +108,17 @@ def _parse_long_format(text: str, fields: Sequence[Field]) -> tuple[str, list[Co
     return "", columns
 
 
-def parse_layout(options: argparse.Namespace, preset: str, fields: Sequence[Field]) -> tuple[str, list[Column]]:
+def parse_layout(options: argparse.Namespace, preset: str, fields: Sequence[Specifier[_Row]]) -> _Layout[_Row]:
     if options.long_format:
         return _parse_long_format(options.long_format, fields)
     return parse_format(options.format or preset, fields)
 
 
-def print_rows(layout: tuple[str, list[Column]], rows: Iterable[Any], header: bool) -> None:
+def print_rows(layout: _Layout[_Row], rows: Iterable[_Row], options: argparse.Namespace) -> None:
     prefix, columns = layout
-    if header:
+    if not options.noheader:
+        if options.long:
+            put(time.strftime("%a %b %d %H:%M:%S %Y"))
         put(prefix + "".join(column.cell(column.field.heading) for column in columns))
     for row in rows:
         put(prefix + "".join(column.cell(plain(column.field.value(row))) for column in columns))

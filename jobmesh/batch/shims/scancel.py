@@ -42,7 +42,8 @@ def main(arguments: list[str]) -> int:
             chosen = [row for row in rows if row.state in states]
             whole = only is None and len(chosen) == len(rows)
             if signal and not kills:
-                below = "*" if options.full else STEP_NAME if details.has_steps and not options.batch else ""
+                steps = STEP_NAME if details.has_steps and not options.batch else ""
+                below = "*" if options.full else steps
                 running = [row.indices[0][0] for row in chosen if row.node]
                 client.ask("signal", job=job["id"], name=signal, tasks=running, below=below)
             elif chosen:

@@ -76,7 +76,7 @@ def _jobs(client: Client, names: list[str]) -> Iterator[list[str]]:
     for job, details in jobs:
         for row in records.rows(client, job, details, selection.get(job["id"]), ended=bool(selection)):
             array = f" ArrayJobId={job['id']} ArrayTaskId={row.spelled_indices}" if details.is_array else ""
-            start, end = format_time(row.started, "Unknown"), format_time(row.ended or row.due, "Unknown")
+            start, end = format_time(row.started, "Unknown"), format_time(row.ended or row.deadline, "Unknown")
             run_time = format_duration(row.seconds, padded=True)
             yield [
                 f"JobId={row.own_id}{array} JobName={job['name']}",
@@ -96,7 +96,7 @@ def _jobs(client: Client, names: list[str]) -> Iterator[list[str]]:
 
 def _files(row: SlurmRow) -> list[str]:
     details, job = row.details, row.job
-    index = row.indices[0][0] if details.is_array and row.is_one else None
+    index = row.indices[0][0] if details.is_array and row.is_one_task else None
     fields = file_patterns.fields(row.own_id, job["id"], index, "batch", row.node or "%N", details.user, job["name"])
     named = file_patterns.redirects(dict(zip(("input", "output", "error"), details.files, strict=True)), fields)
     paths = {number: os.path.join(details.workdir, path) for number, path, _ in named}

@@ -1,14 +1,13 @@
 """The sinfo shim. The partition `all` holds every node, and each group of nodes is another."""
 
 import os
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from jobmesh.batch import option_values
 from jobmesh.batch.records import SETTLING_SECONDS
 from jobmesh.batch.shims import columns
-from jobmesh.batch.shims.columns import Field
+from jobmesh.batch.shims.columns import Specifier
 from jobmesh.batch.stored_details import DEFAULT_PARTITION
 from jobmesh.controller.client.client import Client
 
@@ -27,7 +26,9 @@ class SinfoLine(NamedTuple):
 
 def node_state(node: Node) -> str:
     if node["state"] in ("up", "benched"):
-        return "idle" if not node["busy"] else "mixed" if node["busy"] < node["slots"] else "allocated"
+        if not node["busy"]:
+            return "idle"
+        return "mixed" if node["busy"] < node["slots"] else "allocated"
     return node["state"] if node["state"] in ("drained", "draining") else "down"
 
 
@@ -47,35 +48,39 @@ def _node_counts(line: SinfoLine) -> str:
     return _usage_counts(line, lambda node: bool(node["busy"]), lambda node: 1)
 
 
+def _marked(partition: str) -> str:
+    return f"{partition}*" if partition == DEFAULT_PARTITION else partition
+
+
 def gres(node: Node) -> str:
     resources = node["resources"].items()
     return ",".join(f"{'gpu' if name == 'gpus' else name}:{n}" for name, n in resources if n) or "(null)"
 
 
 # Nodes share a line if they agree in all of these that are shown.
-_GROUPING_FIELDS = [
-    Field("P", "partition", "PARTITION", lambda line: line.partition + "*" * (line.partition == DEFAULT_PARTITION)),
-    Field("R", "partitionname", "PARTITION", lambda line: line.partition),
-    Field("a", "available", "AVAIL", lambda line: "up"),
-    Field("l", "time", "TIMELIMIT", lambda line: "infinite"),
-    Field("t", "statecompact", "STATE", lambda line: _short_state(line.nodes[0])),
-    Field("T", "statelong", "STATE", lambda line: node_state(line.nodes[0])),
-    Field("n", "nodehost", "HOSTNAMES", lambda line: line.nodes[0]["host"] or line.nodes[0]["name"]),
-    Field("c", "cpus", "CPUS", lambda line: line.nodes[0]["slots"]),
-    Field("m", "memory", "MEMORY", lambda line: line.nodes[0]["memory"] >> 20),
-    Field("G", "gres", "GRES", lambda line: gres(line.nodes[0])),
-    Field("f", "features", "AVAIL_FEATURES", lambda line: "(null)"),
-    Field("E", "reason", "REASON", lambda line: line.nodes[0]["reason"] or "none"),
+_GROUPING_FIELDS: list[Specifier[SinfoLine]] = [
+    Specifier("P", "partition", "PARTITION", lambda line: _marked(line.partition)),
+    Specifier("R", "partitionname", "PARTITION", lambda line: line.partition),
+    Specifier("a", "available", "AVAIL", lambda line: "up"),
+    Specifier("l", "time", "TIMELIMIT", lambda line: "infinite"),
+    Specifier("t", "statecompact", "STATE", lambda line: _short_state(line.nodes[0])),
+    Specifier("T", "statelong", "STATE", lambda line: node_state(line.nodes[0])),
+    Specifier("n", "nodehost", "HOSTNAMES", lambda line: line.nodes[0]["host"] or line.nodes[0]["name"]),
+    Specifier("c", "cpus", "CPUS", lambda line: line.nodes[0]["slots"]),
+    Specifier("m", "memory", "MEMORY", lambda line: line.nodes[0]["memory"] >> 20),
+    Specifier("G", "gres", "GRES", lambda line: gres(line.nodes[0])),
+    Specifier("f", "features", "AVAIL_FEATURES", lambda line: "(null)"),
+    Specifier("E", "reason", "REASON", lambda line: line.nodes[0]["reason"] or "none"),
 ]
-FIELDS = [
+FIELDS: list[Specifier[SinfoLine]] = [
     *_GROUPING_FIELDS,
-    Field("D", "nodes", "NODES", lambda line: len(line.nodes)),
-    Field("N", "nodelist", "NODELIST", lambda line: ",".join(node["name"] for node in line.nodes)),
-    Field(
+    Specifier("D", "nodes", "NODES", lambda line: len(line.nodes)),
+    Specifier("N", "nodelist", "NODELIST", lambda line: ",".join(node["name"] for node in line.nodes)),
+    Specifier(
         "C", "cpusstate", "CPUS(A/I/O/T)", lambda line: _usage_counts(line, lambda n: n["busy"], lambda n: n["slots"])
     ),
-    Field("F", "nodeaiot", "NODES(A/I/O/T)", _node_counts),
-    Field("A", "nodeai", "NODES(A/I)", lambda line: _node_counts(line).rsplit("/", 2)[0]),
+    Specifier("F", "nodeaiot", "NODES(A/I/O/T)", _node_counts),
+    Specifier("A", "nodeai", "NODES(A/I)", lambda line: _node_counts(line).rsplit("/", 2)[0]),
 ]
 
 
@@ -103,7 +108,8 @@ def main(arguments: list[str]) -> int:
     options = parser.parse_args(arguments)
     with columns.connect(options) as client:
         nodes = fetch_nodes(client)
-    preset = LONG if options.long else BY_NODE if options.Node else SUMMARY if options.summarize else DEFAULT
+    presets = [(LONG, options.long), (BY_NODE, options.Node), (SUMMARY, options.summarize)]
+    preset = next((text for text, is_asked in presets if is_asked), DEFAULT)
     preset = preset.format(width=max([9, *(len(node["name"]) for node in nodes)]))
     layout = columns.parse_layout(options, os.environ.get("SINFO_FORMAT") or preset, FIELDS)
     named = set(option_values.read(columns.given(options), "nodes", option_values.hosts, list[str]()))
@@ -118,9 +124,8 @@ def main(arguments: list[str]) -> int:
             )
             if all(not text or names & set(text.split(",")) for text, names in asked):
                 key = (options.Node and node["name"], *(value(SinfoLine(partition, [node])) for value in shared_values))
-                if node not in (line := lines.setdefault(key, SinfoLine(partition, []))).nodes:
+                line = lines.setdefault(key, SinfoLine(partition, []))
+                if node not in line.nodes:
                     line.nodes.append(node)
-    if options.long and not options.noheader:
-        columns.put(time.strftime("%a %b %d %H:%M:%S %Y"))
-    columns.print_rows(layout, lines.values(), header=not options.noheader)
+    columns.print_rows(layout, lines.values(), options)
     return 0

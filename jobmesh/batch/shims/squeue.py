@@ -5,12 +5,11 @@ import sys
 import time
 from collections.abc import Callable, Iterable
 from math import inf
-from typing import Any
 
 from jobmesh.batch import option_values, records
 from jobmesh.batch.records import STATES, UNFINISHED, SlurmRow
 from jobmesh.batch.shims import columns
-from jobmesh.batch.shims.columns import Field
+from jobmesh.batch.shims.columns import Specifier
 from jobmesh.batch.step_environment import CLUSTER
 from jobmesh.batch.times import format_duration, format_time
 
@@ -25,51 +24,57 @@ def _limit(row: SlurmRow, spent: float = 0.0) -> str:
     return format_duration(60 * row.details.minutes - spent) if row.details.minutes else "UNLIMITED"
 
 
-FIELDS = [
-    Field("i", "jobarrayid", "JOBID", lambda row: row.id),
-    Field("A", "jobid", "JOBID", lambda row: row.own_id),
-    Field("F", "arrayjobid", "ARRAY_JOB_ID", lambda row: row.job["id"]),
-    Field("K", "arraytaskid", "ARRAY_TASK_ID", lambda row: row.spelled_indices if row.details.is_array else "N/A"),
-    Field("j", "name", "NAME", lambda row: row.job["name"]),
-    Field("T", "state", "STATE", lambda row: row.state),
-    Field("t", "statecompact", "ST", lambda row: STATES[row.state]),
-    Field("r", "reason", "REASON", lambda row: row.reason),
-    Field(
+FIELDS: list[Specifier[SlurmRow]] = [
+    Specifier("i", "jobarrayid", "JOBID", lambda row: row.id),
+    Specifier("A", "jobid", "JOBID", lambda row: row.own_id),
+    Specifier("F", "arrayjobid", "ARRAY_JOB_ID", lambda row: row.job["id"]),
+    Specifier("K", "arraytaskid", "ARRAY_TASK_ID", lambda row: row.spelled_indices if row.details.is_array else "N/A"),
+    Specifier("j", "name", "NAME", lambda row: row.job["name"]),
+    Specifier("T", "state", "STATE", lambda row: row.state),
+    Specifier("t", "statecompact", "ST", lambda row: STATES[row.state]),
+    Specifier("r", "reason", "REASON", lambda row: row.reason),
+    Specifier(
         "R", "reasonlist", "NODELIST(REASON)", lambda r: r.node if r.node and r.reason == "None" else f"({r.reason})"
     ),
-    Field("N", "nodelist", "NODELIST", lambda row: row.node),
-    Field("Y", "schednodes", "SCHEDNODES", lambda row: NULL),
-    Field("f", "feature", "FEATURES", lambda row: NULL),
-    Field("B", "batchhost", "EXEC_HOST", lambda row: row.node or "n/a"),
-    Field("D", "numnodes", "NODES", lambda row: 1),
-    Field("C", "numcpus", "CPUS", lambda row: row.details.cpus),
-    Field("c", "mincpus", "MIN_CPUS", lambda row: row.details.cpus),
-    Field("m", "minmemory", "MIN_MEMORY", lambda row: columns.size(row.details.megabytes)),
-    Field("b", "tres-per-node", "TRES_PER_NODE", lambda r: f"gres:gpu:{r.details.gpus}" if r.details.gpus else "N/A"),
-    Field("l", "timelimit", "TIME_LIMIT", _limit),
-    Field("L", "timeleft", "TIME_LEFT", lambda row: _limit(row, row.seconds)),
-    Field("M", "timeused", "TIME", lambda row: format_duration(row.seconds)),
-    Field("V", "submittime", "SUBMIT_TIME", lambda row: format_time(row.job["submitted"], "N/A")),
-    Field("S", "starttime", "START_TIME", lambda row: format_time(row.started, "N/A")),
-    Field("e", "endtime", "END_TIME", lambda row: format_time(row.ended or row.due, "NONE" if row.started else "N/A")),
-    Field("P", "partition", "PARTITION", lambda row: row.details.partition),
-    Field("u", "username", "USER", lambda row: row.details.user),
-    Field("Z", "workdir", "WORK_DIR", lambda row: row.details.workdir),
-    Field("o", "command", "COMMAND", lambda row: row.details.command or NULL),
-    Field("E", "dependency", "DEPENDENCY", lambda row: row.details.dependency or NULL),
-    Field("k", "comment", "COMMENT", lambda row: row.details.comment or NULL),
-    Field("a", "account", "ACCOUNT", lambda row: row.details.account or NULL),
-    Field("q", "qos", "QOS", lambda row: row.details.qos or NULL),
-    Field("w", "wckey", "WCKEY", lambda row: row.details.wckey or NULL),
-    Field("Q", "prioritylong", "PRIORITY", lambda row: row.details.priority),
-    Field("y", "nice", "NICE", lambda row: -row.details.priority),
-    Field("", "numtasks", "TASKS", lambda row: row.details.tasks),
-    Field("", "exit_code", "EXIT_CODE", lambda row: row.result.code << 8 if row.result.code > 0 else -row.result.code),
-    Field("", "cluster", "CLUSTER", lambda row: CLUSTER),
+    Specifier("N", "nodelist", "NODELIST", lambda row: row.node),
+    Specifier("Y", "schednodes", "SCHEDNODES", lambda row: NULL),
+    Specifier("f", "feature", "FEATURES", lambda row: NULL),
+    Specifier("B", "batchhost", "EXEC_HOST", lambda row: row.node or "n/a"),
+    Specifier("D", "numnodes", "NODES", lambda row: 1),
+    Specifier("C", "numcpus", "CPUS", lambda row: row.details.cpus),
+    Specifier("c", "mincpus", "MIN_CPUS", lambda row: row.details.cpus),
+    Specifier("m", "minmemory", "MIN_MEMORY", lambda row: columns.size(row.details.megabytes)),
+    Specifier(
+        "b", "tres-per-node", "TRES_PER_NODE", lambda r: f"gres:gpu:{r.details.gpus}" if r.details.gpus else "N/A"
+    ),
+    Specifier("l", "timelimit", "TIME_LIMIT", _limit),
+    Specifier("L", "timeleft", "TIME_LEFT", lambda row: _limit(row, row.seconds)),
+    Specifier("M", "timeused", "TIME", lambda row: format_duration(row.seconds)),
+    Specifier("V", "submittime", "SUBMIT_TIME", lambda row: format_time(row.job["submitted"], "N/A")),
+    Specifier("S", "starttime", "START_TIME", lambda row: format_time(row.started, "N/A")),
+    Specifier(
+        "e", "endtime", "END_TIME", lambda row: format_time(row.ended or row.deadline, "NONE" if row.started else "N/A")
+    ),
+    Specifier("P", "partition", "PARTITION", lambda row: row.details.partition),
+    Specifier("u", "username", "USER", lambda row: row.details.user),
+    Specifier("Z", "workdir", "WORK_DIR", lambda row: row.details.workdir),
+    Specifier("o", "command", "COMMAND", lambda row: row.details.command or NULL),
+    Specifier("E", "dependency", "DEPENDENCY", lambda row: row.details.dependency or NULL),
+    Specifier("k", "comment", "COMMENT", lambda row: row.details.comment or NULL),
+    Specifier("a", "account", "ACCOUNT", lambda row: row.details.account or NULL),
+    Specifier("q", "qos", "QOS", lambda row: row.details.qos or NULL),
+    Specifier("w", "wckey", "WCKEY", lambda row: row.details.wckey or NULL),
+    Specifier("Q", "prioritylong", "PRIORITY", lambda row: row.details.priority),
+    Specifier("y", "nice", "NICE", lambda row: -row.details.priority),
+    Specifier("", "numtasks", "TASKS", lambda row: row.details.tasks),
+    Specifier(
+        "", "exit_code", "EXIT_CODE", lambda row: row.result.code << 8 if row.result.code > 0 else -row.result.code
+    ),
+    Specifier("", "cluster", "CLUSTER", lambda row: CLUSTER),
 ]
 
-
-_SORT_KEYS: dict[str, Callable[[SlurmRow], Any]] = {
+_SortKey = Callable[[SlurmRow], str | float | tuple[int, int]]
+_SORT_KEYS: dict[str, _SortKey] = {
     "i": lambda row: (row.job["id"], row.indices[0].start),
     "M": lambda row: row.seconds,
     "m": lambda row: row.details.megabytes,
@@ -79,8 +84,11 @@ _SORT_KEYS: dict[str, Callable[[SlurmRow], Any]] = {
 }
 
 
-def _sort_key(letter: str) -> Callable[[SlurmRow], Any]:
-    return _SORT_KEYS.get(letter) or columns.parse_format(f"%{letter}", FIELDS)[1][0].field.value
+def _sort_key(letter: str) -> _SortKey:
+    if letter in _SORT_KEYS:
+        return _SORT_KEYS[letter]
+    _, named = columns.parse_format(f"%{letter}", FIELDS)
+    return named[0].field.value
 
 
 def main(arguments: list[str]) -> int:
@@ -99,10 +107,11 @@ def main(arguments: list[str]) -> int:
     columns.add_job_filters(parser, ["-n", "--name"], "-p")
     words = iter(arguments)  # argparse would take the -M of `-S -M` for an option.
     options = parser.parse_args([f"--sort={next(words, '')}" if word in ("-S", "--sort") else word for word in words])
-    preset = START if options.start else LONG if options.long else os.environ.get("SQUEUE_FORMAT") or DEFAULT
-    layout = columns.parse_layout(options, preset, FIELDS)
+    preset = LONG if options.long else os.environ.get("SQUEUE_FORMAT") or DEFAULT
+    layout = columns.parse_layout(options, START if options.start else preset, FIELDS)
     order = [(word[:1] == "-", _sort_key(word.lstrip("+-"))) for word in (options.sort or "").split(",") if word]
-    states = records.parse_states(options.states) if options.states else {"PENDING"} if options.start else UNFINISHED
+    usual_states = {"PENDING"} if options.start else UNFINISHED
+    states = records.parse_states(options.states) if options.states else usual_states
     nodes = set(option_values.read(columns.given(options), "nodelist", option_values.hosts, list[str]()))
     selection, ended = records.parse_selection(options.jobs), not states <= UNFINISHED
     with columns.connect(options) as client:
@@ -121,7 +130,5 @@ def main(arguments: list[str]) -> int:
             rows = sorted(rows, key=key, reverse=descending)
         if options.array:
             rows = (one for row in rows for one in row.one_by_one())
-        if options.long and not options.noheader:
-            columns.put(time.strftime("%a %b %d %H:%M:%S %Y"))
-        columns.print_rows(layout, rows, header=not options.noheader)
+        columns.print_rows(layout, rows, options)
     return 0

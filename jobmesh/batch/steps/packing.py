@@ -3,22 +3,13 @@
 import os
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-# Each needs only those before it.
-_OWN = (
-    "options",
-    "usage",
-    "option_values",
-    "ulimits",
-    "step_environment",
-    "file_patterns",
-    "resources",
-    "steps/allocation",
-    "steps/processes",
-    "steps/terminal",
-    "steps/srun",
-)
-_PROTOCOLS = ("errors", "system/gpus", "system/signals", "slurm_values")
-_MODULES = (*(f"protocols/{name}" for name in _PROTOCOLS), "frontend/lines", *(f"batch/{name}" for name in _OWN))
+# Each imports only those before it, and the last has `main`.
+_MODULES = """
+    protocols/errors protocols/quantities protocols/slurm_values protocols/system/gpus protocols/system/signals
+    frontend/lines frontend/notices frontend/option_scanner
+    batch/options batch/usage batch/option_values batch/ulimits batch/step_environment batch/file_patterns
+    batch/resources batch/steps/allocation batch/steps/processes batch/steps/terminal batch/steps/srun
+"""
 # To the shell the second line is a command, and to Python a string. Compiling takes a third of the time, so the
 # first call on a node keeps the code, in the job's own folder.
 _PROGRAM = """#!/bin/sh
@@ -45,7 +36,7 @@ module.main()
 
 def step_program() -> bytes:
     sources = {"jobmesh": b"", "jobmesh.batch": b"", "jobmesh.batch.steps": b""}
-    for path in _MODULES:
+    for path in _MODULES.split():
         with open(f"{_PACKAGE}/{path}.py", "rb") as file:
             sources["jobmesh." + path.replace("/", ".")] = file.read()
     return _PROGRAM.format(sources=sources).encode()

@@ -6,12 +6,16 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 from jobmesh.frontend.lines import LineSplitter
+from jobmesh.frontend.notices import say
 
+_say = partial(say, program="srun")
 _MOST_PIPED_BYTES = 2**20
+_GRACE_SECONDS = 30  # between TERM and KILL, at the time limit
 _KEEPER = b"jobmesh-keeper\n"
-_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 _PASSED_ON = {
     *(signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGALRM),
     *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGURG, signal.SIGXCPU),
@@ -52,7 +56,7 @@ class StepProcesses:
                 file_actions=[(os.POSIX_SPAWN_DUP2, ours, theirs) for theirs, ours in descriptors.items()],
                 setpgroup=0,
                 setsigmask=(),
-                setsigdef=_IGNORED_BY_PYTHON,
+                setsigdef=IGNORED_BY_PYTHON,
             )
             self._running[pid] = rank
         except OSError as error:
@@ -71,7 +75,7 @@ class StepProcesses:
             elif time.monotonic() >= deadline:
                 _say("the step has reached its time limit")
                 self._signal(signal.SIGTERM if seconds else signal.SIGKILL)
-                deadline, seconds = time.monotonic() + 30, 0
+                deadline, seconds = time.monotonic() + _GRACE_SECONDS, 0
             got = signal.sigtimedwait({signal.SIGCHLD, *_PASSED_ON}, max(0, min(deadline - time.monotonic(), 3600)))
             if got and got.si_signo in _PASSED_ON and not _is_keeper(got.si_pid):
                 self._signal(got.si_signo)
@@ -90,16 +94,15 @@ class StepProcesses:
             if rank is not None:
                 self._statuses.append(code if code >= 0 else 128 - code)
                 if code:
-                    _say(
-                        f"task {rank}: " + (f"exited with status {code}" if code > 0 else f"{signal.strsignal(-code)}")
-                    )
+                    how = f"exited with status {code}" if code > 0 else signal.strsignal(-code)
+                    _say(f"task {rank}: {how}")
 
     def _signal(self, number: int) -> None:
         for pid in self._running:
             os.killpg(pid, number)
 
     def _open(self, number: int, path: str, append: bool) -> int:
-        """Each copy reads its input from the start. A file for output is emptied once."""
+        """Each process reads its input from the start. A file for output is emptied once."""
         if number == 0:
             return os.open(path, os.O_RDONLY)
         if path not in self._files:
@@ -112,7 +115,8 @@ class StepProcesses:
         at_line_start = True
         try:
             for piece in self._whole_lines(source, complete_last=bool(prefix)):
-                labelled = prefix * at_line_start + piece[:-1].replace(b"\n", b"\n" + prefix) + piece[-1:]
+                labelled = prefix if at_line_start else b""
+                labelled += piece[:-1].replace(b"\n", b"\n" + prefix) + piece[-1:]
                 at_line_start = piece.endswith(b"\n")
                 with self._writing:
                     while labelled:
@@ -164,16 +168,9 @@ def _start_thread(work: Callable[..., None], *arguments: object) -> threading.Th
 
 
 def _is_keeper(pid: int) -> bool:
-    """The keeper signals the copies itself, and they should not get a signal twice."""
+    """The keeper signals the processes itself, and they should not get a signal twice."""
     try:
         with open(f"/proc/{pid}/comm", "rb") as name:
             return name.read() == _KEEPER
     except OSError:
         return False
-
-
-def _say(text: str) -> None:
-    try:
-        os.write(2, os.fsencode(f"srun: {text}\n"))
-    except OSError:
-        pass

@@ -24,8 +24,9 @@ from jobmesh.batch.step_environment import (
 )
 from jobmesh.batch.steps import terminal
 from jobmesh.batch.steps.allocation import JobAllocation
-from jobmesh.batch.steps.processes import StepProcesses, report_failure_to_start
+from jobmesh.batch.steps.processes import IGNORED_BY_PYTHON, StepProcesses, report_failure_to_start
 from jobmesh.batch.usage import parse_command
+from jobmesh.frontend.notices import say
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.system.gpus import RESTRICTING_VARIABLES, gpu_variable
 from jobmesh.protocols.system.signals import linux_number
@@ -112,7 +113,7 @@ def _file_fields(step: int, name: str) -> file_patterns.Fields:
     return file_patterns.fields(job, array, index, step, env["JOBMESH_NODE"], env.get("SLURM_JOB_USER", ""), name)
 
 
-def _become_with_warning(seconds: int, number: int, for_itself: bool, command: list[str]) -> None:
+def _exec_with_warning(seconds: int, number: int, for_itself: bool, command: list[str]) -> None:
     """Becomes the command, and leaves a process that signals it, or the job's steps, after so long."""
     command_pid = os.getpid()
     if not (child := os.fork()):
@@ -123,12 +124,12 @@ def _become_with_warning(seconds: int, number: int, for_itself: bool, command: l
                 os.kill(pid, number)
         os._exit(0)
     os.waitpid(child, 0)
-    _become(command)
+    _exec(command)
 
 
-def _become(command: list[str]) -> NoReturn:
-    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(ignored_by_python, signal.SIG_DFL)
+def _exec(command: list[str]) -> NoReturn:
+    for number in IGNORED_BY_PYTHON:
+        signal.signal(number, signal.SIG_DFL)
     try:
         os.execvp(command[0], command)
     except OSError as error:
@@ -141,11 +142,11 @@ def main() -> None:
     try:
         if arguments[:1] == [WITH_WARNING]:
             seconds, name, for_itself = arguments[1:4]
-            _become_with_warning(int(seconds), linux_number(name), for_itself == "1", arguments[4:])
+            _exec_with_warning(int(seconds), linux_number(name), for_itself == "1", arguments[4:])
         if arguments[:1] == [_IN_TERMINAL]:
-            status = terminal.run_in_terminal(lambda: _become(arguments[1:]))
+            status = terminal.run_in_terminal(lambda: _exec(arguments[1:]))
         else:
             status = run_step(arguments)
     except (JobmeshError, OSError) as error:
-        os.write(2, os.fsencode(f"srun: {error}\n"))
+        say(str(error), program="srun")
     os._exit(status)

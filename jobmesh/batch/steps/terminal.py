@@ -15,7 +15,7 @@ from typing import NoReturn
 from jobmesh.batch.step_environment import TERMINAL_SIZE
 
 _READ_BYTES = 2**16
-_LOOK_SECONDS = 0.1
+_POLL_SECONDS = 0.1
 _END_OF_INPUT = b"\x04"
 
 
@@ -35,17 +35,17 @@ def raw_keys() -> Iterator[None]:
             termios.tcsetattr(0, termios.TCSADRAIN, before)
 
 
-def run_in_terminal(become_command: Callable[[], NoReturn]) -> int:
+def run_in_terminal(exec_command: Callable[[], NoReturn]) -> int:
     """Returns the status as soon as the command has ended, whatever it leaves behind on the terminal."""
     pid, terminal = pty.fork()
     if not pid:
         fcntl.ioctl(0, termios.TIOCSWINSZ, struct.pack("4H", *(int(os.environ[name]) for name in TERMINAL_SIZE), 0, 0))
-        become_command()
-    threading.Thread(target=_type, args=[terminal], daemon=True).start()
+        exec_command()
+    threading.Thread(target=_forward_keys, args=[terminal], daemon=True).start()
     with suppress(OSError), open(1, "wb") as output:  # Reading fails once no process has the terminal open.
         while True:
             has_ended = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-            if select.select([terminal], [], [], _LOOK_SECONDS)[0]:
+            if select.select([terminal], [], [], _POLL_SECONDS)[0]:
                 output.write(os.read(terminal, _READ_BYTES))
                 output.flush()
             elif has_ended:
@@ -54,7 +54,7 @@ def run_in_terminal(become_command: Callable[[], NoReturn]) -> int:
     return code if code >= 0 else 128 - code
 
 
-def _type(terminal: int) -> None:
+def _forward_keys(terminal: int) -> None:
     with suppress(OSError):
         while keys := os.read(0, _READ_BYTES):
             os.write(terminal, keys)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from jobmesh.frontend.notices import counted
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.run.input.sources import Entry, ValueSource
 from jobmesh.run.options import RunOptions
@@ -41,9 +42,9 @@ def cut_into_columns(sources: list[ValueSource], options: RunOptions) -> list[st
     for source, sample in zip(sources, samples, strict=True):
         layout = sample.layout(wanted, options.header is not None)
         source.entries = _joined(_csv_rows(source.name, sample, layout), options)
-        if count := layout.title_rows:
+        if layout.title_rows:
             header = f"the header on line {layout.first_line + 1} of {source.name}"
-            remarks.append(f"skipped {count} row{'s' * (count > 1)} above {header}")
+            remarks.append(f"skipped {counted(layout.title_rows, 'row')} above {header}")
     return remarks
 
 

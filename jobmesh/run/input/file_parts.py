@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
+from jobmesh.frontend.streams import read_block
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.files.spool import CHUNK_BYTES
 from jobmesh.run.input.pipe_blocks import PipeBlocks
-from jobmesh.run.input.sources import read_block
 from jobmesh.run.options import RunOptions
 
 PARTS_PER_SLOT = 10  # without --block

@@ -17,8 +17,9 @@ class PipeBlocks:
     def __init__(self, read: Callable[[int], bytes], options: RunOptions) -> None:
         """`read` gives up to so many bytes, and none at the end."""
         self._read, self._block, self._header = read, options.block or USUAL_BLOCK_BYTES, options.header
-        end = options.recend if options.recend is not None else b"" if options.recstart else b"\n"
-        self.boundary, self.cut = end + (options.recstart or b""), len(end)  # records meet so far into it
+        usual_end = b"" if options.recstart else b"\n"
+        end = usual_end if options.recend is None else options.recend
+        self.boundary, self.cut = end + (options.recstart or b""), len(end)  # One record ends `cut` bytes into it.
         self._multiple = options.max_lines or 1
         self._records = (options.max_replace_args or options.max_args or 0) * self._multiple
         self._skip_first_line = options.skip_first_line
@@ -33,7 +34,7 @@ class PipeBlocks:
             yield self._take(header, length)
 
     def take_header(self) -> tuple[int, bytes]:
-        """Returns where it starts, too."""
+        """Where the header starts, and the header."""
         skipped = self._take(b"", self._counted(1, b"\n")) if self._skip_first_line else b""
         return len(skipped), self._take(b"", self._header_length())
 
@@ -71,10 +72,12 @@ class PipeBlocks:
     def _counted(self, records: int, separator: bytes = b"") -> int:
         """The length of so many records, or of all that are left."""
         boundary, cut = (separator, len(separator)) if separator else (self.boundary, self.cut)
-        buffer, end, start = self._buffer, 0, int(not cut)
+        buffer, end = self._buffer, 0
+        start = 0 if cut else 1  # What starts the first record is no boundary.
         while records:
             if (at := buffer.find(boundary, start)) >= 0:
-                end, start, records = at + cut, at + len(boundary), records - 1
+                end, start = at + cut, at + len(boundary)
+                records -= 1
                 continue
             start = max(start, len(buffer) - len(boundary) + 1)
             if not self._more():

@@ -1,13 +1,13 @@
 """Input that is needed again, or later, and may be too much for memory."""
 
 import marshal
-import os
 import threading
 from collections.abc import Iterator
 from typing import Generic, TypeVar
 
+from jobmesh.frontend.grouped_output import append_to_spool
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.files.spool import Spool, spool_failure
+from jobmesh.protocols.files.spool import Spool
 
 _T = TypeVar("_T")
 _BATCH = 1000
@@ -29,10 +29,7 @@ class SpooledList(Generic[_T]):
         self._newest.append(item)
         if len(self._newest) == _BATCH:
             data = marshal.dumps(self._newest)
-            try:
-                self._spool.append(data)
-            except OSError as error:
-                raise JobmeshError(spool_failure(error, os.uname().nodename)) from None
+            append_to_spool(self._spool, data)
             self._extents.append((self._spool.end - len(data), len(data)))
             self._newest = []
 
@@ -61,7 +58,7 @@ class ReadAhead(Generic[_T]):
         threading.Thread(target=self._drain, args=[items], daemon=True).start()
 
     def __len__(self) -> int:
-        """So far."""
+        """How many have been read so far."""
         return len(self._read)
 
     def total(self) -> int:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, zip_longest
 
+from jobmesh.frontend.notices import counted
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.run.input.columns import BETWEEN_COLUMNS, cut_into_columns, is_table
 from jobmesh.run.input.read_ahead import SpooledList
@@ -14,7 +15,7 @@ Values = tuple[bytes, ...]
 
 
 def open_sources(options: RunOptions) -> tuple[Sequence[bytes], list[ValueSource]]:
-    """Returns the command's words too. With no source named, there is none."""
+    """The command's words, and the sources that the command line names."""
     words, delimiter, table = options.words, options.delimiter, is_table(options)
     starts = [at for at, word in enumerate(words) if word in SEPARATORS]
     files = [*options.arg_files]
@@ -129,9 +130,9 @@ class ValueRows:
         """What to tell the user once the input has been read."""
         if not self.blank_lines:
             return "; ".join(self._titles)
-        text = f"skipped {self.blank_lines} blank line{'s' * (self.blank_lines != 1)}"
-        pairs = self.unpaired_lines
-        text += f", and {pairs} pair{'s' * (pairs != 1)} that lacked a value" if pairs else ""
+        text = f"skipped {counted(self.blank_lines, 'blank line')}"
+        if self.unpaired_lines:
+            text += f", and {counted(self.unpaired_lines, 'pair')} that lacked a value"
         return "; ".join([*self._titles, text])
 
 

@@ -17,7 +17,7 @@ def gather_rows(
     """`slots` gives the number of tasks that can run at once."""
     counts = [n for n in (options.max_replace_args, options.max_args, options.max_lines) if n is not None]
     fills = options.multiple or options.context
-    most = counts[0] if counts else None if fills else 1
+    most = next(iter(counts), None if fills else 1)
     if most == 0:
         return (() for _ in rows)
     return iter(rows) if most == 1 else _gathered(rows, most, command, slots if fills else None)

@@ -7,6 +7,7 @@ import stat
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
+from jobmesh.frontend.streams import read_block
 from jobmesh.protocols.errors import JobmeshError
 
 MAX_LINE_BYTES = 16 * 2**20
@@ -52,19 +53,6 @@ def word_source(words: Sequence[bytes], delimiter: bytes | None, paired: bool) -
     return ValueSource(":::", entries(), paired)
 
 
-def read_block(descriptor: int, name: str, size: int) -> bytes:
-    """Whatever has arrived, so that a slow writer's lines are not kept waiting."""
-    while True:
-        try:
-            return os.read(descriptor, size)
-        except BlockingIOError:  # Another program that shares it has made it non-blocking.
-            import select
-
-            select.select([descriptor], [], [])
-        except OSError as error:
-            raise JobmeshError(f"cannot read {name}: {error.strerror}") from None
-
-
 def _with_line_feeds(blocks: Iterator[bytes]) -> Iterator[bytes]:
     """If the first line ends in a carriage return alone, as spreadsheets on a Mac may save it, so may all."""
     ends_in_return, held = None, b""
@@ -93,7 +81,10 @@ def _entries(blocks: Iterable[bytes], name: str, delimiter: bytes | None) -> Ite
                 raise JobmeshError(
                     f"line {number} of {name} holds a NUL byte, which no argument can; if NULs end the values, add -0"
                 )
-            yield line if delimiter else line.rstrip(b"\r") if line.strip() else None
+            if delimiter:
+                yield line
+            else:
+                yield line.rstrip(b"\r") if line.strip() else None
 
 
 def _split(blocks: Iterable[bytes], name: str, separator: bytes) -> Iterator[list[bytes]]:

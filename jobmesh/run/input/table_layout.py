@@ -67,7 +67,10 @@ class TableSample:
             self.is_guess = False
         elif skip_first:
             second = next(islice(self._rows(self._separators[0]), 1, None), None)
-            self._start = second.line if second else first[0] + 1 if first else 0
+            if second:
+                self._start = second.line
+            elif first:
+                self._start = first[0] + 1
 
     def entries(self, layout: TableLayout) -> Iterator[Entry]:
         return chain(self._lines[layout.first_line :], self._entries)

@@ -17,7 +17,7 @@ _NAME_BYTES, _HEADER_BYTES = 16, 8
 class _Stdout:
     def __init__(self, first: Output) -> None:
         self.first = first
-        self.shown = 0  # by either way
+        self.shown = 0  # bytes, from events and from the pipe
         self.pipe: int | None = None
         self.start: int | None = None  # where the pipe's part begins
 
@@ -64,7 +64,7 @@ class DirectPipes:
             self.pending.add(output.task)
 
     def read_on(self) -> None:
-        """A little of each, so that no task keeps the others waiting."""
+        """Shows a little from each pipe, so that no task keeps the others waiting."""
         self.pending = {task for task in self.pending if self._show_some(self._tasks[task])}
 
     def ended(self, task: int) -> None:

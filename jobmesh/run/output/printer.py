@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable, Iterable
 
-from jobmesh.frontend.grouped_output import Grouper, Pieces, keep
+from jobmesh.frontend.grouped_output import Grouper, Pieces, append_to_spool
 from jobmesh.frontend.lines import end_of_lines
 from jobmesh.frontend.notices import say
 from jobmesh.frontend.streams import write_all
@@ -97,7 +97,7 @@ class Printer:
             self._show(output.task, output.stream, output.data)
 
     def catch_up(self, task: int) -> None:
-        """Shows what a running task wrote before it might."""
+        """Shows what a running task wrote before it was its turn."""
         if self._grouping != "task" and self.grouper.has(task):
             for stream, data in self.grouper.take(task):
                 self._show(task, stream, data)
@@ -112,7 +112,7 @@ class Printer:
             earlier = begun.pop(stream, None)
             self._write(task, _pieces(stream, earlier, data[:end]))
         if end < len(data):
-            keep(begun.get(stream) or begun.setdefault(stream, Spool()), data[end:])
+            append_to_spool(begun.get(stream) or begun.setdefault(stream, Spool()), data[end:])
 
     def _write(self, task: int, pieces: Iterable[tuple[int, bytes]]) -> None:
         for stream, data in tagged(pieces, self._tag(task)) if self._tag else pieces:

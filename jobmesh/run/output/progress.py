@@ -27,18 +27,18 @@ class RunProgress:
     def ended(self, result: Result) -> None:
         self.stopped(result.task)
         if result.outcome != CANCELLED:
-            self.bar.done += 1
-            self.bar.failed += not result.succeeded
-            self._done[result.node] += 1
-            self._failed[result.node] += not result.succeeded
-            self._seconds[result.node] = self._seconds.get(result.node, 0.0) + result.seconds
+            self._count(result, 1)
 
     def reopened(self, failure: Result) -> None:
-        self.bar.done -= 1
-        self.bar.failed -= 1
-        self._done[failure.node] -= 1
-        self._failed[failure.node] -= 1
-        self._seconds[failure.node] -= failure.seconds
+        self._count(failure, -1)
+
+    def _count(self, result: Result, change: int) -> None:
+        self.bar.done += change
+        self._done[result.node] += change
+        self._seconds[result.node] = self._seconds.get(result.node, 0.0) + change * result.seconds
+        if not result.succeeded:
+            self.bar.failed += change
+            self._failed[result.node] += change
 
     def update(self, last: bool) -> None:
         self.bar.total = max(self._total(), self.bar.done)

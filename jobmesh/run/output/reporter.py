@@ -14,7 +14,7 @@ from jobmesh.run.options import RunOptions
 from jobmesh.run.output.joblog import JobLog, JobLogRow, status_and_signal
 from jobmesh.run.output.printer import OutputWriter, Printer
 from jobmesh.run.task_sender import TaskSender
-from jobmesh.run.tasks import RunTask, TaskMaker, shown
+from jobmesh.run.tasks import RunTask, TaskMaker, with_slot
 
 if TYPE_CHECKING:
     from jobmesh.run.output.results import ResultFiles, ResultTable
@@ -26,7 +26,7 @@ def tagger(options: RunOptions, maker: TaskMaker) -> Tagger | None:
     if options.tagstring is not None:
         template = maker.template(options.tagstring)
         return lambda task, slot: template.fill(task.values, task.seq, slot)
-    if options.tag and (options.onall or options.nonall):
+    if options.tag and options.every_node:
         return lambda task, slot: os.fsencode(host(task.nodes[0]))
     return (lambda task, slot: b" ".join(task.values)) if options.tag else None
 
@@ -38,7 +38,7 @@ def results_store(options: RunOptions, maker: TaskMaker, writer: OutputWriter) -
 
     if is_table(options.results):
         return ResultTable(options.results, maker, writer, bool(options.resume))
-    return ResultFiles(options.results, maker, options.onall or options.nonall)
+    return ResultFiles(options.results, maker, options.every_node)
 
 
 class TaskReporter:
@@ -56,14 +56,14 @@ class TaskReporter:
         self._recording = bool(self._log or self._results)
         grouping = "task" if self._results else options.grouping
         self._printer = Printer(writer, grouping, tag and (lambda n: tag(sender.tasks[n], self._slots.get(n, b""))))
-        # Who gives -j1 to a standing controller need not know how many nodes it has.
-        implied = options.onall or options.nonall or (is_standing(options) and is_one_per_node(options))
+        # -j1 keeps the order on a standing controller too, since the user may not know that it has several nodes.
+        implied = options.every_node or (is_standing(options) and is_one_per_node(options))
         in_order = options.keep_order or (implied and grouping == "task")
         # On one slot, the end of a task's long output may still be on its way when the next task's arrives.
         self._serial = one_slot or is_serial(options)
         in_order = (in_order and grouping != "none") or self._serial
         self._order = sender.order = deque[int]() if in_order else None
-        self._waiting: dict[int, Result] = {}  # for their turn
+        self._waiting: dict[int, Result] = {}  # tasks that have ended, until it is their turn to be shown
         self._slots: dict[int, bytes] = {}
         self._received: dict[int, int] = {}
         self._verbose = options.verbose
@@ -85,12 +85,12 @@ class TaskReporter:
         is_due &= not (self._serial and self._order and self._order[0] != task)
         if self._announced.get(task) is False and (is_due or has_ended):
             self._announced[task] = True
-            self._writer.write(STDERR, shown(self._sender.tasks[task].line, self._slots.get(task, b"0")) + b"\n")
+            self._writer.write(STDERR, with_slot(self._sender.tasks[task].line, self._slots.get(task, b"0")) + b"\n")
 
     def output(self, output: Output) -> None:
         task = output.task
         if output.stream == NOTES:
-            # It goes into the names of files, and into the log's commands.
+            # The slot must be a number: it goes into the names of files, and into the log's commands.
             self._slots[task] = output.data if output.data.isdigit() and len(output.data) < 20 else b"0"
             self._announce(task)
             if self._may_show(task):
@@ -110,8 +110,7 @@ class TaskReporter:
         if self._verbose:
             self._announced.setdefault(task, False)
             self._announce(task, has_ended=True)
-        for noted in (self._slots, self._received, self._announced):
-            noted.pop(task, None)
+        self._forget_attempt(task)
         if self._stager:
             self._stager.restarted(task)
         if self._printer.void(task):
@@ -127,8 +126,11 @@ class TaskReporter:
             self._printer.void(number)
         elif self._order is not None:
             insort(self._order, number, lo=min(1, len(self._order)))
+        self._forget_attempt(number)
+
+    def _forget_attempt(self, task: int) -> None:
         for noted in (self._slots, self._received, self._announced):
-            noted.pop(number, None)
+            noted.pop(task, None)
 
     def collect(self, result: Result) -> Result:
         """Puts the files that came back in place. If that fails, so has the task."""
@@ -148,7 +150,7 @@ class TaskReporter:
             self._deliver(result)
         elif order[0] != result.task:
             self._waiting[result.task] = result
-            self._printer.grouper.shelve(result.task)
+            self._printer.grouper.set_aside(result.task)
         else:
             order.popleft()
             self._deliver(result)
@@ -170,7 +172,8 @@ class TaskReporter:
             self._record(task, result)
         self._printer.finish(number)
         if result.reason and result.outcome != CANCELLED:
-            self._writer.say(f"task {task.seq}{' on ' * bool(result.node)}{result.node}: {result.reason}")
+            where = f" on {result.node}" if result.node else ""
+            self._writer.say(f"task {task.seq}{where}: {result.reason}")
         del self._sender.tasks[number]
         for noted in (self._slots, self._received, self._announced, self._sender.sent):
             if noted:
@@ -186,7 +189,7 @@ class TaskReporter:
             self._sender.sent.get(number, 0),
             self._received.get(number, 0),
             *status_and_signal(result),
-            shown(task.line, slot),
+            with_slot(task.line, slot),
         )
         if self._results is not None:
             self._results.add(task, slot, record, self._printer.grouper.take(number))
