@@ -1,67 +1,76 @@
-"""AMP boxes on the wire, and the stream of messages that `Batch` boxes carry.
-
-AMP's own parser costs ten times as much a box, and lets a box grow without end. So a link cuts its input into
-boxes here, and hands AMP only whole ones, and none of the kinds that come all the time.
-"""
+"""The AMP commands of a link, and the stream of messages that its `Batch` boxes carry."""
 
 import struct
-from collections.abc import Iterator
-from typing import Any
+from typing import ClassVar
 
+from twisted.protocols import amp
+
+from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.codec import MAX_MESSAGE_BYTES, Misfit, unpack_untrusted
 
-MAX_VALUE_BYTES = 2**16 - 1
-HEADS = {name: b"\0\x08_command\0\x05%s\0\x04data" % name for name in (b"Batch", b"Pulse", b"Probe", b"Taken")}
-BATCH, PULSE, PROBE, TAKEN = _HEADS = tuple(HEADS.values())
-_HEAD_BYTES = len(BATCH)
-_MAX_KEYS, _MAX_KEY_BYTES = 8, 255
 _SHORT, _LONG = struct.Struct("!H"), struct.Struct("!I")
 
 
-def box(head: bytes, data: bytes | memoryview) -> tuple[bytes | memoryview, ...]:
-    """In pieces, the bytes that AMP's `callRemote` would write."""
-    return head, _SHORT.pack(len(data)), data, b"\0\0"
+class Hello(amp.Command):
+    response: ClassVar = [
+        (b"role", amp.Unicode()),
+        (b"greeting", amp.String()),
+        (b"newest", amp.Integer(optional=True)),
+        (b"more", amp.String(optional=True)),  # the fields of an agent's greeting that the first version lacks
+    ]
+    arguments: ClassVar = [(b"version", amp.Integer()), *response]
+    errors: ClassVar = {JobmeshError: b"REFUSED"}
+
+
+class _DataCommand(amp.Command):
+    """These come all the time, so a link writes and takes their boxes itself, without AMP's Deferreds."""
+
+    arguments: ClassVar = [(b"data", amp.String())]
+    requiresAnswer = False
+
+
+class Batch(_DataCommand):
+    """The next piece of the sender's stream of messages."""
+
+
+class Credit(amp.Command):
+    """Lets the peer send this much more of its stream."""
+
+    arguments: ClassVar = [(b"size", amp.Integer())]
+    requiresAnswer = False
+
+
+class Pulse(_DataCommand):
+    """A heartbeat. It may carry one small message, ahead of the stream."""
+
+
+class Probe(_DataCommand):
+    """Asks for a `Taken` at once, which tells the sender how long its stream takes to arrive."""
+
+
+class Taken(_DataCommand):
+    """Answers the oldest `Probe`."""
+
+
+class Refuse(amp.Command):
+    """Says why the link is about to be dropped. To send the same again would be of no use."""
+
+    arguments: ClassVar = [(b"reason", amp.Unicode())]
+    requiresAnswer = False
+
+
+COMMANDS = {command.commandName: command for command in (Hello, Batch, Credit, Pulse, Probe, Taken, Refuse)}
+BATCH, PULSE, PROBE, TAKEN = DATA_COMMANDS = b"Batch", b"Pulse", b"Probe", b"Taken"
+
+
+def data_box(name: bytes, data: bytes | memoryview = b"") -> tuple[bytes | memoryview, ...]:
+    """In pieces, the bytes that AMP's `callRemote` would write for one of the `DATA_COMMANDS`."""
+    return b"\0\x08_command\0\x05", name, b"\0\x04data", _SHORT.pack(len(data)), data, b"\0\0"
 
 
 def with_length(packed: bytes) -> tuple[bytes, bytes]:
     """A message as the stream holds it."""
     return _LONG.pack(len(packed)), packed
-
-
-class BoxReader:
-    def __init__(self) -> None:
-        self._unfinished = b""
-
-    def feed(self, data: bytes) -> Iterator[tuple[bytes, memoryview]]:
-        """Yields one of the `HEADS` with its data, or nothing with any other whole box. Raises Misfit."""
-        data, at = self._unfinished + data, 0
-        view, size = memoryview(data), len(data)
-        while at < size:
-            head, start = data[at : at + _HEAD_BYTES], at + _HEAD_BYTES + 2
-            end = start + int.from_bytes(data[start - 2 : start], "big")
-            if head in _HEADS and data[end : end + 2] == b"\0\0":
-                yield head, view[start:end]
-                at = end + 2
-            elif end := _end_of_box(data, at):
-                yield b"", view[at:end]
-                at = end
-            else:
-                break
-        self._unfinished = data[at:]
-
-
-def _end_of_box(data: bytes, at: int) -> int:
-    """0 if it has not all come."""
-    for index in range(2 * _MAX_KEYS + 1):
-        if at + 2 > len(data):
-            return 0
-        (length,), is_key = _SHORT.unpack_from(data, at), index % 2 == 0
-        if is_key and length > _MAX_KEY_BYTES:
-            raise Misfit("it is no AMP box")
-        at += 2 + length
-        if is_key and not length:
-            return at
-    raise Misfit("it is an oversized AMP box")
 
 
 class StreamReader:
@@ -70,9 +79,10 @@ class StreamReader:
     def __init__(self) -> None:
         self._buffer = bytearray()
 
-    def feed(self, data: bytes | memoryview) -> list[Any]:
+    def feed(self, data: bytes | memoryview) -> list[object]:
         """Returns the messages that are now whole, unpacked. Raises Misfit."""
-        buffer, rows, at = self._buffer, [], 0
+        buffer, at = self._buffer, 0
+        rows = []
         buffer += data
         while at + 4 <= len(buffer):
             (length,) = _LONG.unpack_from(buffer, at)

@@ -7,7 +7,7 @@ way, so that `Pulse`s never queue behind much, however slow the link is.
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, Protocol
+from typing import Any, Protocol
 
 from twisted.internet.interfaces import IDelayedCall
 from twisted.logger import Logger
@@ -18,18 +18,8 @@ from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import validation
 from jobmesh.protocols.messages.codec import Encoder, Message, Misfit, pack, unpack_untrusted
 from jobmesh.protocols.messages.first_version import FACTS_FIELDS, downgraded
-from jobmesh.protocols.net.boxes import (
-    BATCH,
-    HEADS,
-    MAX_VALUE_BYTES,
-    PROBE,
-    PULSE,
-    TAKEN,
-    BoxReader,
-    StreamReader,
-    box,
-    with_length,
-)
+from jobmesh.protocols.net import boxes
+from jobmesh.protocols.net.boxes import BATCH, DATA_COMMANDS, PROBE, PULSE, TAKEN, data_box
 from jobmesh.protocols.net.reactors import Reactor
 from jobmesh.protocols.net.send_window import LEAST_BYTES, Window
 
@@ -39,62 +29,11 @@ PULSE_SECONDS = 1.0
 SILENT_PULSES = 4  # that the dialling side lets pass before it tries a new link
 HELLO_PULSES = 10
 CREDIT_BYTES = 2**21
+MAX_BOX_BYTES = 2**20  # AMP would let one grow without end.
 _FEW_PIECES = 16
 _REASON_LENGTH = 1000
 _HELLO_TAG = b"1"  # AMP numbers its questions, and this is the only one
 _log = Logger()
-
-
-class Hello(amp.Command):
-    response: ClassVar = [
-        (b"role", amp.Unicode()),
-        (b"greeting", amp.String()),
-        (b"newest", amp.Integer(optional=True)),
-        (b"more", amp.String(optional=True)),  # the fields of an agent's greeting that the first version lacks
-    ]
-    arguments: ClassVar = [(b"version", amp.Integer()), *response]
-    errors: ClassVar = {JobmeshError: b"REFUSED"}
-
-
-class Batch(amp.Command):
-    arguments: ClassVar = [(b"data", amp.String())]
-    requiresAnswer = False
-
-
-class Credit(amp.Command):
-    """Lets the peer send this much more of its stream."""
-
-    arguments: ClassVar = [(b"size", amp.Integer())]
-    requiresAnswer = False
-
-
-class Pulse(amp.Command):
-    """A heartbeat. It may carry one small message, ahead of the stream."""
-
-    arguments: ClassVar = [(b"data", amp.String())]
-    requiresAnswer = False
-
-
-class Probe(amp.Command):
-    """Asks for a `Taken` at once, which tells the sender how long its stream takes to arrive."""
-
-    arguments: ClassVar = [(b"data", amp.String())]
-    requiresAnswer = False
-
-
-class Taken(amp.Command):
-    arguments: ClassVar = [(b"data", amp.String())]
-    requiresAnswer = False
-
-
-class Refuse(amp.Command):
-    """Says why the link is about to be dropped. To send the same again would be of no use."""
-
-    arguments: ClassVar = [(b"reason", amp.Unicode())]
-    requiresAnswer = False
-
-
-_COMMANDS = {command.commandName: command for command in (Hello, Batch, Credit, Pulse, Probe, Taken, Refuse)}
 
 
 class Listener(Protocol):
@@ -132,7 +71,8 @@ class Link(amp.AMP):
         self.listener: Listener | None = None
         self._reactor, self._role, self._greeting, self._welcome = reactor, role, greeting, welcome
         self._dialling = self._awaits_answer = dialling
-        self._encode, self._boxes, self._stream = Encoder().encode, BoxReader(), StreamReader()
+        self._encode, self._stream = Encoder().encode, boxes.StreamReader()
+        self._bytes_since_box = 0
         self._taken: list[Message] = []
         self._unsent: deque[memoryview] = deque()
         self._sources: deque[Iterator[Message]] = deque()
@@ -158,7 +98,7 @@ class Link(amp.AMP):
 
     def send_ahead(self, item: Message | None) -> None:
         if self.open:
-            self._wire.write(b"".join(box(PULSE, b"" if item is None else self._encode(item))))
+            self._wire.write(b"".join(data_box(PULSE, b"" if item is None else self._encode(item))))
 
     def pause(self, paused: bool) -> None:
         """Stops the peer's stream within its credit. Heartbeats go on."""
@@ -183,28 +123,28 @@ class Link(amp.AMP):
     def _enqueue(self, messages: list[Message]) -> None:
         if self.version == 1:
             messages = list(map(downgraded, messages))
-        pieces = [piece for item in messages for piece in with_length(self._encode(item))]
-        if sum(map(len, pieces)) > MAX_VALUE_BYTES and len(pieces) <= _FEW_PIECES:
+        pieces = [piece for item in messages for piece in boxes.with_length(self._encode(item))]
+        if sum(map(len, pieces)) > amp.MAX_VALUE_LENGTH and len(pieces) <= _FEW_PIECES:
             self._unsent += map(memoryview, pieces)  # A box more costs less than a copy of bulk data.
         else:
             self._unsent.append(memoryview(b"".join(pieces)))
 
     def _pump(self) -> None:
-        boxes: list[bytes | memoryview] = []
+        pieces: list[bytes | memoryview] = []
         window = self._window
         while self._credit > 0 and self.open and (self._unsent or self._draw()):
-            room = window.room if window else MAX_VALUE_BYTES
-            data = self._take_unsent(min(MAX_VALUE_BYTES, max(LEAST_BYTES, room))) if room > 0 else b""
+            room = window.room if window else amp.MAX_VALUE_LENGTH
+            data = self._take_unsent(min(amp.MAX_VALUE_LENGTH, max(LEAST_BYTES, room))) if room > 0 else b""
             if data:
                 self._credit -= len(data)
-                boxes += box(BATCH, data)
+                pieces += data_box(BATCH, data)
             if window and window.sent(len(data)):
                 window.probed(self._reactor.seconds())
-                boxes += box(PROBE, b"")
+                pieces += data_box(PROBE)
             if not data:
                 break
-        if boxes:
-            self._wire.write(b"".join(boxes))
+        if pieces:
+            self._wire.write(b"".join(pieces))
         if self._closing and not self._unsent and self.open:
             self._wire.loseConnection()
 
@@ -227,7 +167,7 @@ class Link(amp.AMP):
     def _grant(self) -> None:
         if self._owed >= CREDIT_BYTES // 4 and not self._paused and self.open:
             size, self._owed = self._owed, 0
-            self.callRemote(Credit, size=size)  # type: ignore[no-untyped-call]
+            self.callRemote(boxes.Credit, size=size)  # type: ignore[no-untyped-call]
 
     def _tick(self) -> None:
         # Counting pulses, not seconds, keeps a stall of this process from passing for the peer's silence.
@@ -250,7 +190,7 @@ class Link(amp.AMP):
     def connectionMade(self) -> None:
         self._timer = self._reactor.callLater(PULSE_SECONDS, self._tick)
         if self._dialling:
-            hello = self.callRemote(Hello, version=OLDEST_VERSION, **self._introduction())  # type: ignore[no-untyped-call]
+            hello = self.callRemote(boxes.Hello, version=OLDEST_VERSION, **self._introduction())  # type: ignore[no-untyped-call]
             hello.addCallback(lambda answer: self._meet(**answer)).addErrback(self._refused)
 
     def _introduction(self) -> dict[str, object]:
@@ -259,7 +199,7 @@ class Link(amp.AMP):
             greeting, more = greeting[:FACTS_FIELDS], pack(greeting[FACTS_FIELDS:])
         return {"role": self._role, "greeting": pack(greeting), "newest": PROTOCOL_VERSION, "more": more}
 
-    @Hello.responder
+    @boxes.Hello.responder
     def _hello(
         self, version: int, role: str, greeting: bytes, newest: int | None, more: bytes | None
     ) -> dict[str, object]:
@@ -294,30 +234,16 @@ class Link(amp.AMP):
     def _refused(self, failure: Failure) -> None:
         self.drop(failure.getErrorMessage())
 
-    @Credit.responder
-    def _credited(self, size: int) -> dict[str, object]:
-        self._credit += size
-        self._pump()
-        return {}
-
-    @Refuse.responder
-    def _was_refused(self, reason: str) -> dict[str, object]:
-        self.refused = True
-        self.drop(f"it refused a message from this side: {reason}")
-        return {}
-
     def dataReceived(self, data: bytes) -> None:
+        if self.dropped:
+            return
         if self.listener and not self._closing:
             self.silent_pulses, self.heard_at = 0, self._reactor.seconds()
+        self._bytes_since_box += len(data)
         try:
-            for head, content in self._boxes.feed(data):
-                if self.dropped:
-                    return
-                if head:
-                    self._take(head, content)
-                else:
-                    self._deliver()
-                    super().dataReceived(bytes(content))  # type: ignore[no-untyped-call]
+            super().dataReceived(data)  # type: ignore[no-untyped-call]
+            if self._bytes_since_box > MAX_BOX_BYTES:
+                raise Misfit("it is an oversized AMP box")
             self._deliver()
             self._grant()
         except (Misfit, JobmeshError) as fault:
@@ -326,25 +252,28 @@ class Link(amp.AMP):
             _log.failure("Dropping a link over a message that could not be handled")
             self._refuse(f"it could not be handled ({error!r})")
 
+    def lengthLimitExceeded(self, length: int) -> None:
+        raise Misfit("it is no AMP box")
+
     def _refuse(self, reason: str) -> None:
         if self.open:
             reason = reason[:_REASON_LENGTH].encode(errors="replace").decode()
             _log.warn("Refused a message, and dropped its link: {reason}", reason=reason)
-            self.callRemote(Refuse, reason=reason)  # type: ignore[no-untyped-call]
+            self.callRemote(boxes.Refuse, reason=reason)  # type: ignore[no-untyped-call]
             self.refused = True
             self.drop(f"a message from it was refused: {reason}")
 
-    def _take(self, head: bytes, data: bytes | memoryview) -> None:
+    def _take(self, name: bytes, data: bytes) -> None:
         if self.listener is None:
             raise Misfit("it came before Hello")
-        if head == BATCH:
+        if name == BATCH:
             self._owed += len(data)
-            if self._owed > CREDIT_BYTES + MAX_VALUE_BYTES:
+            if self._owed > CREDIT_BYTES + amp.MAX_VALUE_LENGTH:
                 raise Misfit("it is past the sender's credit")
             self._taken += map(self._read, self._stream.feed(data))
-        elif head == PROBE:
-            self._wire.write(b"".join(box(TAKEN, b"")))
-        elif head == TAKEN:
+        elif name == PROBE:
+            self._wire.write(b"".join(data_box(TAKEN)))
+        elif name == TAKEN:
             if not (self._window and self._window.awaits_answer):
                 raise Misfit("it answers a probe that was not sent")
             self._window.answered(self._reactor.seconds(), has_more=bool(self._unsent) and self._credit > 0)
@@ -359,26 +288,45 @@ class Link(amp.AMP):
 
     def ampBoxReceived(self, box: amp.AmpBox) -> None:
         """AMP would answer a faulty box with a traceback in the log, and no reason for the peer."""
+        self._bytes_since_box = 0
         name = box.get(amp.COMMAND)
+        if name in DATA_COMMANDS and len(box) == 2 and b"data" in box:
+            return self._take(name, box[b"data"])
+        self._deliver()
+        if self.dropped:
+            return
         if len(box.keys() & {amp.COMMAND, amp.ANSWER, amp.ERROR}) > 1:
             raise Misfit("it is an AMP box of two kinds at once")
         if name is None:
-            if not (self._awaits_answer and _HELLO_TAG in (box.get(amp.ANSWER), box.get(amp.ERROR))):
-                raise Misfit("it is an AMP box that asks nothing, and answers nothing that was asked")
-            if amp.ERROR in box and not {amp.ERROR_CODE, amp.ERROR_DESCRIPTION} <= box.keys():
-                raise Misfit("it is an AMP error without its code and description")
-            self._awaits_answer = False
-        elif name not in _COMMANDS:
-            raise Misfit(f"there is no command {name!r}")
+            self._take_answer(box)
         else:
-            try:
-                _COMMANDS[name].parseArguments(box, self)  # type: ignore[no-untyped-call]
-            except (KeyError, ValueError) as error:
-                raise Misfit(f"{name.decode()} has a missing or bad argument ({error})") from None
-            if name == b"Hello" and (self._dialling or amp.ASK not in box):
-                raise Misfit("Hello is for the side that dialled, and asks for an answer")
-        if name in HEADS:  # with its keys in another order than ours
-            self._take(HEADS[name], box[b"data"])
+            self._take_command(name, box)
+
+    def _take_answer(self, box: amp.AmpBox) -> None:
+        if not (self._awaits_answer and _HELLO_TAG in (box.get(amp.ANSWER), box.get(amp.ERROR))):
+            raise Misfit("it is an AMP box that asks nothing, and answers nothing that was asked")
+        if amp.ERROR in box and not {amp.ERROR_CODE, amp.ERROR_DESCRIPTION} <= box.keys():
+            raise Misfit("it is an AMP error without its code and description")
+        self._awaits_answer = False
+        super().ampBoxReceived(box)  # type: ignore[no-untyped-call]
+
+    def _take_command(self, name: bytes, box: amp.AmpBox) -> None:
+        if name not in boxes.COMMANDS:
+            raise Misfit(f"there is no command {name!r}")
+        try:
+            arguments = boxes.COMMANDS[name].parseArguments(box, self)  # type: ignore[no-untyped-call]
+        except (KeyError, ValueError) as error:
+            raise Misfit(f"{name.decode()} has a missing or bad argument ({error})") from None
+        if name in DATA_COMMANDS:
+            self._take(name, **arguments)
+        elif name == b"Credit":
+            self._credit += arguments["size"]
+            self._pump()
+        elif name == b"Refuse":
+            self.refused = True
+            self.drop(f"it refused a message from this side: {arguments['reason']}")
+        elif self._dialling or amp.ASK not in box:
+            raise Misfit("Hello is for the side that dialled, and asks for an answer")
         else:
             super().ampBoxReceived(box)  # type: ignore[no-untyped-call]
 

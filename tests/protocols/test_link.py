@@ -16,8 +16,8 @@ from jobmesh.protocols.files.spool import MEMORY_BYTES, Spool
 from jobmesh.protocols.messages.agent_messages import Beat, Facts, Output, Prepare, Report, Signal
 from jobmesh.protocols.messages.codec import Decoder, Encoder, pack, to_row, unpack
 from jobmesh.protocols.messages.tasks import Profile
-from jobmesh.protocols.net.boxes import with_length
-from jobmesh.protocols.net.link import CREDIT_BYTES, Batch, Credit, Link, Pulse
+from jobmesh.protocols.net.boxes import Batch, Credit, Pulse, with_length
+from jobmesh.protocols.net.link import CREDIT_BYTES, Link
 from tests.support.programs import run_program
 
 FACTS = Facts("a", "boot", 1)
@@ -141,7 +141,7 @@ def message(row):
     ("data", "reason"),
     [
         (b"GET / HTTP/1.1", "it is no AMP box"),
-        ({b"key %d" % number: b"x" for number in range(50)}, "oversized AMP box"),
+        (amp.AmpBox({b"key %d" % number: bytes(60_000) for number in range(20)}).serialize()[:-2], "oversized AMP box"),
         ({}, "asks nothing"),
         ({b"_command": b"Credit", b"size": b"1", b"_answer": b"9"}, "two kinds at once"),
         ({b"_answer": b"1"}, "answers nothing that was asked"),
