@@ -33,7 +33,9 @@ def options_of(name: str, field: Field) -> Sequence[str]:
 
 
 def _add_field(group: "argparse._ArgumentGroup", name: str, field: Field) -> None:
-    note = "required" if field.required else f"default: {field.default}" if hasattr(field, "default") else ""
+    note = "required" if field.required else ""
+    if hasattr(field, "default"):
+        note = f"default: {field.default}"
     shape: dict[str, object] = {"metavar": name.upper()}
     if isinstance(field, Flag):
         shape, note = {"action": "store_const", "const": True}, ""

@@ -37,7 +37,7 @@ class _TooLong(configparser.InterpolationError):
 class _Interpolation(configparser.BasicInterpolation):
     """The standard one fills a name in anew at each use, so ten short lines can cost it hours and all memory."""
 
-    def before_read(self, parser: Any, section: str, option: str, value: str) -> str:
+    def before_read(self, parser: object, section: str, option: str, value: str) -> str:
         return unquote(value)
 
     def before_get(self, parser: Any, section: str, option: str, value: str, defaults: Mapping[str, str]) -> str:
@@ -80,14 +80,14 @@ class Config(WatchedConfig):
         for path in paths:
             self._place = path
             try:
-                self.read_file(self._tracking(path), path)
+                self.read_file(self._read_lines(path), path)
             except configparser.MissingSectionHeaderError:
                 raise JobmeshError(f"{self._place}: a [section] must come before this line") from None
             except ValueError as error:
                 raise JobmeshError(f"{self._place}: {error}") from None
 
-    def _tracking(self, path: str) -> Iterator[str]:
-        """The file's lines, for ConfigParser. After each, it looks at what that has made of it."""
+    def _read_lines(self, path: str) -> Iterator[str]:
+        """Yields the file's lines to ConfigParser, and notes the place of each key that it has then read."""
         section = ""
         for number, line in enumerate(read_text(path).split("\n"), 1):
             self._place = f"{path}:{number}"
@@ -169,6 +169,6 @@ def fill_from(inputs: Ingredients, config: Config, section: str) -> None:
     for key in config.written_keys(section):
         name = input_named(inputs, key)
         shared = section == config.default_section or key == "recipe" or key in config.defaults()
-        if (not inputs.is_set(name)) if name else not shared:
+        if (name and not inputs.is_set(name)) or (not name and not shared):
             keys.append(key)
     fill(inputs, config.settings(section, keys))

@@ -15,6 +15,7 @@ from jobmesh.recipes import current_step
 from jobmesh.recipes.parset import Parset
 
 _MARKS = re.compile(r"""'[^'\\\n]*(?:\\.[^'\\\n]*)*'?|"[^"\\\n]*(?:\\.[^"\\\n]*)*"?|#.*|[][(){},]""")
+_DEPTH_CHANGES = {"[": 1, "(": 1, "{": 1, "]": -1, ")": -1, "}": -1}
 _BLANK = re.compile(r"\s*")
 _log = logging.getLogger("jobmesh.recipes")
 
@@ -53,8 +54,7 @@ class DataMap(list[DataProduct]):
         else:
             parset = Parset(path, text, unique=True)
             products = [DataProduct(host, file) for host in parset for file in parset.names(host)]
-        if footprint := current_step.footprint():
-            footprint.note_products(products)
+        current_step.recorder().note_data_map(places_in(products))
         return cls(products)
 
     def save(self, path: Path) -> None:
@@ -89,18 +89,21 @@ def _product(entry: Any) -> DataProduct:
 
 def _entries(text: str, path: Path) -> Iterator[tuple[int, str]]:
     """The line and text of each entry. Parsing the list as a whole would take a hundred times its size in memory."""
-    depth, start, line, counted = 0, 0, 1, 0
+    depth, start = 0, 0  # `start` is where the current entry begins.
+    line, counted = 1, 0  # the line at the offset `counted`
     for mark in _MARKS.finditer(text):
         sign = mark[0]
-        depth += (sign in "[({") - (sign in "])}")
+        depth += _DEPTH_CHANGES.get(sign, 0)
         if sign[0] == "#" and depth <= 1 and _BLANK.fullmatch(text, start, mark.start()):
             start = mark.end()
         elif (depth, sign) == (1, "[") and not counted:
-            line, start, counted = text.count("\n", 0, mark.end()) + 1, mark.end(), mark.end()
+            start = counted = mark.end()
+            line += text.count("\n", 0, start)
         elif (depth == 1 and sign == ",") or (depth == 0 and sign in "])}"):
             entry = text[start : mark.start()].lstrip()
             begin = mark.start() - len(entry)
-            line, start, counted = line + text.count("\n", counted, begin), mark.end(), begin
+            line += text.count("\n", counted, begin)
+            start, counted = mark.end(), begin
             if entry:
                 yield line, entry
             if depth == 0:
@@ -112,7 +115,7 @@ def _entries(text: str, path: Path) -> Iterator[tuple[int, str]]:
 
 
 def _read_list(text: str, path: Path) -> list[DataProduct]:
-    products, unsaid, all_pairs = [], [], True
+    products, without_skip, all_pairs = [], [], True
     for line, source in _entries(text, path):
         try:
             entry = _literal(source)
@@ -122,13 +125,13 @@ def _read_list(text: str, path: Path) -> list[DataProduct]:
         is_pair = not isinstance(entry, Mapping) and len(entry) == 2
         all_pairs &= is_pair
         if is_pair or (isinstance(entry, Mapping) and "skip" not in entry):
-            unsaid.append((line, product))
+            without_skip.append((line, product))
     # A list of bare pairs dates from before entries could be skipped. In any other, LOFAR skips by default.
-    if unsaid and not all_pairs:
-        for _, product in unsaid:
+    if without_skip and not all_pairs:
+        for _, product in without_skip:
             product.skip = True
-        line, product = unsaid[0]
-        others = f", and so are {len(unsaid) - 1} more" * (len(unsaid) > 1)
+        line, product = without_skip[0]
+        others = f", and so are {len(without_skip) - 1} more" if len(without_skip) > 1 else ""
         _log.warning("%s:%d: %s is skipped, as its entry does not say skip: False%s", path, line, product.file, others)
     return products
 
@@ -140,9 +143,20 @@ def _literal(source: str) -> Any:
         raise ValueError("an entry may hold only text in quotes, lists, True and False, with commas between") from None
 
 
+def places_in(value: object) -> Iterator[tuple[str, str]]:
+    """The host and name of each wanted file of the data maps in a value. They may be pairs already."""
+    if isinstance(value, DataProduct):
+        yield from ((value.host, file) for file in value.wanted_files())
+    elif isinstance(value, tuple) and len(value) == 2 and all(isinstance(item, str) for item in value):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from places_in(item)
+
+
 def load_data_map(path: Path) -> list[tuple[str, str]]:
     """The host and name of each file that is not skipped."""
-    return [(product.host, file) for product in DataMap.load(path) for file in product.wanted_files()]
+    return list(places_in(DataMap.load(path)))
 
 
 def store_data_map(path: Path, entries: Iterable[Any]) -> None:

@@ -22,6 +22,7 @@ class Field:
     """Override `coerce` and `is_valid`. Either may raise ValueError to say what is wrong."""
 
     expected = ""  # completes "it must be ..."
+    _value_type: type = object
 
     def __init__(self, *opts: str, help: str = "", default: Any = _NO_DEFAULT, optional: bool = False) -> None:
         self.opts, self.help, self.optional = opts, help, optional
@@ -36,7 +37,7 @@ class Field:
         return value
 
     def is_valid(self, value: Any) -> bool:
-        return True
+        return isinstance(value, self._value_type)
 
     def check(self, value: Any) -> Any:
         """Returns the value converted, or raises ValueError."""
@@ -58,16 +59,15 @@ class Field:
 
 class StringField(Field):
     expected = "text"
+    _value_type = str
 
     def coerce(self, value: Any) -> Any:
         return os.fspath(value) if isinstance(value, os.PathLike) else value
 
-    def is_valid(self, value: Any) -> bool:
-        return isinstance(value, str)
-
 
 class IntField(Field):
     expected = "a whole number"
+    _value_type = int
 
     def coerce(self, value: Any) -> Any:
         try:
@@ -75,27 +75,22 @@ class IntField(Field):
         except (ValueError, TypeError, OverflowError):
             raise ValueError("it must be a whole number") from None
 
-    def is_valid(self, value: Any) -> bool:
-        return isinstance(value, int)
-
 
 class FloatField(Field):
+    _value_type = float
+
     def coerce(self, value: Any) -> Any:
         try:
             return float(value)
         except (ValueError, TypeError, OverflowError):
             raise ValueError("it must be a number, such as 1.5") from None
 
-    def is_valid(self, value: Any) -> bool:
-        return isinstance(value, float)
-
 
 class BoolField(Field):
+    _value_type = bool
+
     def coerce(self, value: Any) -> Any:
         return parse_bool(str(value))
-
-    def is_valid(self, value: Any) -> bool:
-        return isinstance(value, bool)
 
 
 class Flag(BoolField):
@@ -121,15 +116,13 @@ class ListField(Field):
 
 class DictField(Field):
     expected = "a dictionary, such as {'name': 1}"
+    _value_type = dict
 
     def coerce(self, value: Any) -> Any:
         try:
             return ast.literal_eval(value.strip()) if isinstance(value, str) else value
         except (ValueError, SyntaxError, MemoryError, RecursionError):
             return value
-
-    def is_valid(self, value: Any) -> bool:
-        return isinstance(value, dict)
 
 
 class _PathField(StringField):

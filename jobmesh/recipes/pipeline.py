@@ -11,11 +11,12 @@ from typing import Any
 
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.recipes import current_step
+from jobmesh.recipes.data_map import places_in
 from jobmesh.recipes.ingredient import FileField, FileList, Flag, IngredientError, ListField
 from jobmesh.recipes.parset import Parset
 from jobmesh.recipes.recipe import STANDARD_INPUTS, BaseRecipe
-from jobmesh.recipes.resume.dependencies import Footprint, products_in, shown
-from jobmesh.recipes.resume.state import State, digest, paths_in
+from jobmesh.recipes.resume.dependencies import StepDependencies, shown
+from jobmesh.recipes.resume.state import PipelineState, StepCall, digest, paths_in
 
 # These differ from run to run, or count through the values that they supply.
 _INCIDENTAL = ("start_time", "config", "task_files", "runtime_directory", "dry_run")
@@ -46,7 +47,7 @@ class Pipeline(BaseRecipe):
     def go(self) -> int | None:
         super().go()
         folder = os.path.expanduser(self.config.value("layout", "job_directory"))
-        self._state = State(
+        self._state = PipelineState(
             os.path.join(folder, self._state_folder), self.inputs["restart"], read_only=self.inputs["dry_run"]
         )
         try:
@@ -60,52 +61,55 @@ class Pipeline(BaseRecipe):
         """Runs a task of the task files, or a recipe, unless an earlier run has. Returns its outputs."""
         name = task if isinstance(task, str) else task.__name__
         recipe = self._prepare(name, task, overrides.pop("datafiles", datafiles), overrides)
-        values = {key: value for key, value in recipe.inputs.items() if not _is_standard(recipe, key, _INCIDENTAL)}
+        incidental = set(filter(recipe._is_standard, _INCIDENTAL))
+        values = {key: value for key, value in recipe.inputs.items() if key not in incidental}
+        call, state = self._describe(name, recipe, values), self._state
+        dependencies = StepDependencies(recipe)
+        reason = state.why_run(call)
+        # A pipeline whose inputs are what they were finds out by itself which of its steps to run.
+        if isinstance(recipe, Pipeline) and reason is not None and not state.was_begun(call):
+            recipe.inputs["restart"] = True
+        if reason is None and not (reason := self._change(dependencies)):
+            self.logger.info("%s is done already", name)
+            dependencies.pass_on(state.next_step.used, state.next_step.files_read)
+            return state.skip()
+        self.logger.info("running %s%s", name, reason and f" again: {reason}")
+        state.begin(call, resumable=isinstance(recipe, Pipeline))
+        recipe._step = digest((os.uname().nodename, state.path, state.done))[:24]
+        dependencies.note_data_map(places_in(values))
+        try:
+            with current_step.recording(dependencies):
+                _run_step(name, recipe)
+        except (PipelineRecipeFailed, KeyboardInterrupt):
+            with contextlib.suppress(JobmeshError):  # The step's own failure says more.
+                state.fail(call, dependencies.close(state.working_data()))
+            raise
+        outputs = dict(recipe.outputs)
+        step = state.finish(call, outputs, dependencies.close(state.working_data()))
+        dependencies.pass_on(step.used, step.files_read)
+        return {**dict.fromkeys(recipe.outputs.missing()), **outputs}  # Only a dry run leaves any missing.
+
+    def _describe(self, name: str, recipe: BaseRecipe, values: dict[str, Any]) -> StepCall:
         try:
             inputs = {key: digest(value) for key, value in values.items()} | {"recipe": recipe.name}
         except Exception as error:
             raise IngredientError(f"{name}: its inputs must be values that can be pickled: {error}") from None
         # A directory counts only where it is declared as data: any other may be a place that steps write to.
-        fields, state = recipe.inputs.fields, self._state
-        data = [
-            value for key, value in values.items() if key == "args" or isinstance(fields[key], FileField | FileList)
-        ]
+        fields = recipe.inputs.fields
+        data = [values[key] for key in values if key == "args" or isinstance(fields[key], FileField | FileList)]
         declared = set(paths_in(data))
-        files = {path: state.stamp(path) for path in paths_in(values) if path in declared or not os.path.isdir(path)}
-        footprint = Footprint(recipe)
-        reason = state.why_run(name, inputs, files)
-        # A pipeline whose inputs are what they were finds out by itself which of its steps to run.
-        if isinstance(recipe, Pipeline) and reason is not None and not state.was_begun(name, inputs):
-            recipe.inputs["restart"] = True
-        if reason is None and not (reason := self._change(footprint)):
-            self.logger.info("%s is done already", name)
-            footprint.pass_on(state.next_step.used, state.next_step.files_read)
-            return state.skip()
-        self.logger.info("running %s%s", name, reason and f" again: {reason}")
-        state.begin(name, inputs, resumable=isinstance(recipe, Pipeline))
-        recipe._step = digest((os.uname().nodename, state.path, state.done))[:24]
-        footprint.note_products(products_in(values))
-        try:
-            with current_step.recording(footprint):
-                _run_step(name, recipe)
-        except (PipelineRecipeFailed, KeyboardInterrupt):
-            with contextlib.suppress(JobmeshError):  # The step's own failure says more.
-                state.fail(name, inputs, footprint.close(state.working_data()).changed)
-            raise
-        outputs = dict(recipe.outputs)
-        step = state.finish(name, inputs, files, declared, outputs, footprint.close(state.working_data()))
-        footprint.pass_on(step.used, step.files_read)
-        return {**dict.fromkeys(recipe.outputs.missing()), **outputs}  # Only a dry run leaves any missing.
+        paths = [path for path in paths_in(values) if path in declared or not os.path.isdir(path)]
+        return StepCall(name, inputs, {path: self._state.stamp(path) for path in paths}, declared)
 
-    def _change(self, footprint: Footprint) -> str:
+    def _change(self, dependencies: StepDependencies) -> str:
         """What the next step used, besides its inputs, that is no longer as it was. Empty if there is nothing."""
-        reason, excused = footprint.change(self._state.next_step.used, self._state.in_doubt())
+        reason, excused = dependencies.change(self._state.next_step.used, self._state.in_doubt())
         if excused:
             self.logger.warning(
                 "%s has changed, which is put down to the step that was killed: if it was you, pass --restart",
                 shown(next(iter(excused))),
             )
-            self._state.accept(excused)
+            self._state.accept(excused.items())
         return reason
 
     def _prepare(
@@ -119,13 +123,13 @@ class Pipeline(BaseRecipe):
             overrides = {"args": datafiles, **overrides}
         if self.inputs["dry_run"]:  # A task file's `dry_run = False` must not undo -n.
             overrides = {**overrides, "dry_run": True}
-        inherited = [key for key in STANDARD_INPUTS if key != "args" and key in self.inputs]
+        inherited = [
+            key for key in STANDARD_INPUTS if key != "args" and key in self.inputs and recipe._is_standard(key)
+        ]
         try:
             for key, value in overrides.items():
                 recipe.inputs.assign(key, value, "run_task")
-            recipe._complete_inputs(
-                name, [(key, self.inputs[key]) for key in inherited if _is_standard(recipe, key, inherited)]
-            )
+            recipe._complete_inputs(name, [(key, self.inputs[key]) for key in inherited])
         except IngredientError as error:
             raise IngredientError(f"{name}: {error}") from None
         if isinstance(recipe, Pipeline):
@@ -152,10 +156,6 @@ def _run_step(name: str, recipe: BaseRecipe) -> None:
         raise PipelineRecipeFailed(f"{name} failed: {type(error).__name__}: {error}") from error
     if status:
         raise PipelineRecipeFailed(f"{name} failed with status {status}")
-
-
-def _is_standard(recipe: BaseRecipe, key: str, among: Iterable[str]) -> bool:
-    return key in among and recipe.inputs.fields[key] is STANDARD_INPUTS[key]
 
 
 def _load_recipe(path: str, name: str) -> type[BaseRecipe]:

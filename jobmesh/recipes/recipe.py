@@ -17,8 +17,9 @@ from jobmesh.recipes import ingredient as fields
 from jobmesh.recipes.command_line import PipelineQuit
 from jobmesh.recipes.config import FRAMEWORK_SECTIONS, Config, fill, fill_from, find_config
 from jobmesh.recipes.dispatch.hosts import Hosts, MeshOptions
+from jobmesh.recipes.dispatch.runner import run_jobs
 from jobmesh.recipes.ingredient import IngredientError, Ingredients
-from jobmesh.recipes.jobs import ComputeJob, NoResult, pretend, run_jobs
+from jobmesh.recipes.jobs import ComputeJob, NoResult, pretend
 from jobmesh.recipes.parset import Parset
 
 BAD_INPUT_STATUS = 2
@@ -56,7 +57,7 @@ class BaseRecipe:
     # Where its code came from, and when: the file may be edited while a pipeline runs.
     _module_file, _loaded_at = "", 0.0
 
-    def __init_subclass__(cls, **options: Any) -> None:
+    def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
         file = getattr(sys.modules.get(cls.__module__), "__file__", None)
         cls._module_file, cls._loaded_at = os.path.abspath(file) if file else "", time.time()
@@ -78,10 +79,14 @@ class BaseRecipe:
 
     def go(self) -> int | None:
         """Override it, call this one first, and return 0 for success."""
+        self._prepared_hosts()
+        return 0
+
+    def _prepared_hosts(self) -> Hosts:
+        """For a recipe that is called without `main`, this reads the configuration first."""
         if self._hosts is None:
             self._configure(find_config(self.__file__))
-            self._use(Hosts(MeshOptions(), self.logger.warning))
-        return 0
+        return self._hosts or self._use(Hosts(MeshOptions(), self.logger.warning))
 
     def main(self, arguments: Sequence[str] | None = None) -> int:
         """Runs the recipe as a program, and returns its exit status."""
@@ -140,10 +145,13 @@ class BaseRecipe:
         self._tasks = Config(inputs.get("task_files") or (), config.defaults())
         self._complete_inputs(self._own_task())
 
+    def _is_standard(self, name: str) -> bool:
+        """False if the recipe has declared an input of its own under that name."""
+        return self.inputs.fields[name] is STANDARD_INPUTS[name]
+
     def _given(self, name: str) -> bool:
         """Whether a standard input has a value. A recipe may declare its own `config`, for another purpose."""
-        is_standard = self.inputs.fields[name] is STANDARD_INPUTS[name]
-        return bool(self.inputs.is_set(name) and self.inputs[name] and (is_standard or name != "config"))
+        return bool(self.inputs.is_set(name) and self.inputs[name] and (self._is_standard(name) or name != "config"))
 
     def _own_task(self) -> str:
         """The section of the task files that is about this recipe, when it runs by itself."""
@@ -164,19 +172,20 @@ class BaseRecipe:
             if section.lower() not in FRAMEWORK_SECTIONS:
                 fill_from(inputs, self.config, section)
         fill_from(inputs, self.config, "DEFAULT")
-        unset = [name for name, field in STANDARD_INPUTS.items() if inputs.fields[name] is field]
-        fill(inputs, self.config.settings("DEFAULT", unset))
+        fill(inputs, self.config.settings("DEFAULT", filter(self._is_standard, STANDARD_INPUTS)))
         if missing := inputs.missing():
             names = [f"{name} ({command_line.options_of(name, inputs.fields[name])[-1]})" for name in missing]
-            raise IngredientError(f"no value was given for the input{'s' * (len(names) > 1)} {', '.join(names)}")
+            noun = "inputs" if len(names) > 1 else "input"
+            raise IngredientError(f"no value was given for the {noun} {', '.join(names)}")
         dict(inputs)  # Reading a default checks it.
 
-    def _use(self, hosts: Hosts) -> None:
+    def _use(self, hosts: Hosts) -> Hosts:
         self._hosts = hosts
         _, method, place = self.config.setting("remote", "method") or ("", "ssh", "")
         if method.lower() not in ("ssh", "local"):
             raise JobmeshError(f"{place}: the method must be ssh or local; for other nodes use -S, as in -S slurm://")
         hosts.all_local = method.lower() == "local"
+        return hosts
 
     def _run(self) -> int:
         """Calls `go`, and checks its outputs."""
@@ -199,8 +208,10 @@ class BaseRecipe:
             for name, value in self.outputs.items() if status == 0 else ():
                 self.logger.info("output %s = %.1000r", name, value)
             return status
-        except (JobmeshError, configparser.Error) as error:
-            self.logger.error("%s%s", "the configuration: " * isinstance(error, configparser.Error), error)
+        except JobmeshError as error:
+            self.logger.error("%s", error)
+        except configparser.Error as error:
+            self.logger.error("the configuration: %s", error)
         except Exception:
             self.logger.exception("%s failed", self.name)
         self.outputs = Ingredients(self.outputs.fields, "output")
@@ -210,22 +221,23 @@ class BaseRecipe:
 class RemoteCommandRecipeMixIn:
     """Lets a recipe send jobs to hosts."""
 
-    def _schedule_jobs(self: Any, jobs: Iterable[ComputeJob], max_per_node: int | None = None) -> dict[int, ComputeJob]:
+    def _schedule_jobs(self, jobs: Iterable[ComputeJob], max_per_node: int | None = None) -> dict[int, ComputeJob]:
         """Blocks until all have ended. A job that fails sets `error`, and the others go on."""
-        BaseRecipe.go(self)
+        assert isinstance(self, BaseRecipe)
+        hosts = self._prepared_hosts()
         jobs = list(jobs)
         limit: object = max_per_node or 0
         name = "max_per_node"
         if not limit and (setting := self.config.setting("remote", name)):
-            limit, name = setting[1], f"{setting[2]}: {name}"
+            _, limit, place = setting
+            name = f"{place}: {name}"
         if not str(limit).isdecimal():
             raise JobmeshError(f"{name} must be a whole number, not {limit!r}")
         if self.inputs["dry_run"]:
             pretend(jobs, self.logger)
         else:
-            run_jobs(
-                jobs, self._hosts, self.logger, int(str(limit)), self._step and f"{self._step}-{next(self._calls)}"
-            )
+            call_id = self._step and f"{self._step}-{next(self._calls)}"
+            run_jobs(jobs, hosts, self.logger, int(str(limit)), call_id)
         if any(job.results["returncode"] for job in jobs):
             self.error.set()
         return dict(enumerate(jobs))

@@ -5,8 +5,8 @@ from __future__ import annotations
 import logging
 import os
 import signal
-import subprocess
 import threading
+from subprocess import DEVNULL, PIPE, CalledProcessError, Popen
 
 TYPE_CHECKING = False  # as node scripts import this
 if TYPE_CHECKING:
@@ -26,16 +26,14 @@ def catch_segfaults(
     logger: logging.Logger,
     max: int = 1,
     cleanup: Callable[[], object] = lambda: None,
-) -> subprocess.Popen[bytes]:
+) -> Popen[bytes]:
     """Runs `cmd` and logs its output. After a segmentation fault it calls `cleanup`, and reruns it up to `max` times.
 
     Raises CalledProcessError unless the last run succeeds.
     """
     name, crashes = os.path.basename(cmd[0]), 0
     while True:
-        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        process: subprocess.Popen[bytes] = subprocess.Popen(cmd, cwd=cwd, env=env, **pipes)  # type: ignore[call-overload]
-        with process:
+        with Popen(cmd, cwd=cwd, env=env, stdin=DEVNULL, stdout=PIPE, stderr=PIPE) as process:
             errors = threading.Thread(target=_log_lines, args=[process.stderr, name, logger.warning], daemon=True)
             errors.start()
             _log_lines(process.stdout, name, logger.info)
@@ -47,7 +45,7 @@ def catch_segfaults(
             logger.warning("%s crashed with a segmentation fault, in run %d of at most %d", name, crashes, max + 1)
             cleanup()
         if process.returncode not in _SEGFAULT or crashes > max:
-            raise subprocess.CalledProcessError(process.returncode, cmd[0])
+            raise CalledProcessError(process.returncode, cmd[0])
 
 
 def _log_lines(pipe: IO[bytes] | None, name: str, log: Callable[..., None]) -> None:

@@ -3,8 +3,10 @@
 import contextlib
 import logging
 import os
+import sys
 import tempfile
 from collections.abc import Mapping
+from logging.handlers import BufferingHandler
 from typing import Any, NamedTuple
 
 from jobmesh.protocols.files.text_files import Path
@@ -36,15 +38,6 @@ class _LocalHosts(Hosts):
         return self._folders.get(host or "")
 
 
-class _Collector(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__()
-        self.records: list[logging.LogRecord] = []
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.records.append(record)
-
-
 def run_recipe(
     recipe: type[BaseRecipe] | BaseRecipe,
     inputs: Mapping[str, Any] | None = None,
@@ -57,7 +50,7 @@ def run_recipe(
     state is thrown away, unless `inputs` or that file names a `runtime_directory`.
     """
     instance = recipe() if isinstance(recipe, type) else recipe
-    logger, collector = instance.logger, _Collector()
+    logger, collector = instance.logger, BufferingHandler(capacity=sys.maxsize)
     with contextlib.ExitStack() as stack:
         instance.inputs.update(inputs or {})
         instance._configure([], stack.enter_context(tempfile.TemporaryDirectory(prefix="jobmesh-")))
@@ -66,4 +59,4 @@ def run_recipe(
         logger.setLevel(logging.DEBUG)
         logger.addHandler(collector)
         instance._hosts = stack.enter_context(contextlib.closing(_LocalHosts(hosts or {}, logger)))
-        return Outcome(instance._run(), dict(instance.outputs), collector.records)
+        return Outcome(instance._run(), dict(instance.outputs), list(collector.buffer))

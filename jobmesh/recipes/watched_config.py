@@ -12,14 +12,16 @@ class WatchedConfig(configparser.ConfigParser):
     """The other ways to read, such as `getint` and `config[section][key]`, go through these."""
 
     def __init__(self, **options: Any) -> None:
-        self._replaced: dict[tuple[str, str], str | None] = {}  # by steps, which a rerun may skip
+        self._replaced: dict[tuple[str, str], str | None] = {}  # the values that steps have set anew, as they were
         super().__init__(**options)
 
     def as_written(self, section: str | None, key: str | None) -> dict[tuple[str, str], str]:
         """The values by section and key, the same in each run. None stands for all sections, or all keys."""
         values: dict[tuple[str, str], str | None] = {}
         for name in (name for name in self if section in (None, name)):
-            values.update({(name, each): self._lasting(name, each) for each in self[name] if key in (None, each)})
+            values.update(
+                {(name, each): self._without_start_time(name, each) for each in self[name] if key in (None, each)}
+            )
         for (name, each), value in self._replaced.items():
             if section in (None, name) and key in (None, each):
                 values[name, each] = value
@@ -29,15 +31,14 @@ class WatchedConfig(configparser.ConfigParser):
             if value is not None and place[0] not in _WITHOUT_EFFECT_ON_RESULTS
         }
 
-    def _lasting(self, section: str, key: str) -> str | None:
+    def _without_start_time(self, section: str, key: str) -> str | None:
         try:
             return super().get(section, key, vars={"start_time": ""}, fallback=None)
         except configparser.InterpolationError:
             return super().get(section, key, raw=True)
 
     def _note(self, section: str | None, key: str | None = None) -> None:
-        if footprint := current_step.footprint():
-            footprint.note_setting(self, section, key and self.optionxform(key))
+        current_step.recorder().note_setting(self, section, key and self.optionxform(key))
 
     def get(self, section: str, option: str, **options: Any) -> Any:  # type: ignore[override]
         self._note(section, option)
@@ -73,6 +74,6 @@ class WatchedConfig(configparser.ConfigParser):
         super().write(*arguments, **options)
 
     def set(self, section: str, option: str, value: str | None = None) -> None:
-        if current_step.footprint():
-            self._replaced.setdefault((section, self.optionxform(option)), self._lasting(section, option))
+        if current_step.recorder() is not current_step.NOT_RECORDING:
+            self._replaced.setdefault((section, self.optionxform(option)), self._without_start_time(section, option))
         super().set(section, option, value)

@@ -3,14 +3,16 @@
 import logging
 import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
-from jobmesh.frontend.parsets import value_syntax
+from jobmesh.frontend.parsets.value_syntax import QUOTED, Items, parse_bool, parse_list, unquote
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.files.text_files import Path, read_text
 
-_MARKS = re.compile(rf"""{value_syntax.QUOTED}|["'#=]""")
-_REQUIRED: Any = object()
+_MARKS = re.compile(rf"""{QUOTED}|["'#=]""")
+_REQUIRED = object()
+_T = TypeVar("_T")
+_List = list[Any]  # nested as the user's file has it
 _log = logging.getLogger("jobmesh.recipes")
 
 
@@ -68,7 +70,7 @@ def _bool(text: str) -> bool:
     """In a parset, the first letter decides."""
     if not text:
         raise ValueError("it is empty")
-    return value_syntax.parse_bool(text if text.lower() in ("on", "off") else text[0])
+    return parse_bool(text if text.lower() in ("on", "off") else text[0])
 
 
 class Parset(Mapping[str, str]):
@@ -110,49 +112,47 @@ class Parset(Mapping[str, str]):
         }
         return subset
 
-    def _read(self, key: str, default: Any, kind: str, convert: Callable[[str], Any]) -> Any:
+    def _read(self, key: str, default: object, kind: str, convert: Callable[[str], _T]) -> _T:
         if key not in self._entries:
             if default is _REQUIRED:
                 raise MissingKey(f"{self.path} has no key {key}")
-            return default
+            return cast(_T, default)  # The caller answers for its own default.
         try:
             return convert(self._entries[key].text)
         except ValueError as error:
             raise JobmeshError(f"{self.where(key)}: {key} is not {kind}: {error}") from None
 
-    def _read_list(self, key: str, default: Any, expand: bool, kind: str, convert: Callable[[str], Any]) -> list[Any]:
-        def each(items: list[Any]) -> list[Any]:
+    def _read_one(self, key: str, default: object, kind: str, convert: Callable[[str], _T]) -> _T:
+        return self._read(key, default, kind, lambda text: convert(unquote(text)))
+
+    def _read_list(self, key: str, default: object, expand: bool, kind: str, convert: Callable[[str], object]) -> _List:
+        def each(items: Items) -> _List:
             return [each(item) if isinstance(item, list) else convert(item) for item in items]
 
-        found: list[Any] = self._read(key, default, kind, lambda text: each(value_syntax.parse_list(text, expand)))
-        return found
+        return self._read(key, default, kind, lambda text: each(parse_list(text, expand)))
 
-    def getString(self, key: str, default: Any = _REQUIRED) -> str:
-        text: str = self._read(key, default, "text", value_syntax.unquote)
-        return text
+    def getString(self, key: str, default: object = _REQUIRED) -> str:
+        return self._read_one(key, default, "text", str)
 
-    def getInt(self, key: str, default: Any = _REQUIRED) -> int:
-        number: int = self._read(key, default, "a whole number", lambda text: int(value_syntax.unquote(text)))
-        return number
+    def getInt(self, key: str, default: object = _REQUIRED) -> int:
+        return self._read_one(key, default, "a whole number", int)
 
-    def getFloat(self, key: str, default: Any = _REQUIRED) -> float:
-        number: float = self._read(key, default, "a number", lambda text: float(value_syntax.unquote(text)))
-        return number
+    def getFloat(self, key: str, default: object = _REQUIRED) -> float:
+        return self._read_one(key, default, "a number", float)
 
-    def getBool(self, key: str, default: Any = _REQUIRED) -> bool:
-        truth: bool = self._read(key, default, "a boolean", lambda text: _bool(value_syntax.unquote(text)))
-        return truth
+    def getBool(self, key: str, default: object = _REQUIRED) -> bool:
+        return self._read_one(key, default, "a boolean", _bool)
 
-    def getStringVector(self, key: str, default: Any = _REQUIRED, expandable: bool = False) -> list[Any]:
+    def getStringVector(self, key: str, default: object = _REQUIRED, expandable: bool = False) -> _List:
         return self._read_list(key, default, expandable, "a list", str)
 
-    def getIntVector(self, key: str, default: Any = _REQUIRED, expandable: bool = False) -> list[Any]:
+    def getIntVector(self, key: str, default: object = _REQUIRED, expandable: bool = False) -> _List:
         return self._read_list(key, default, expandable, "a list of whole numbers", int)
 
-    def getFloatVector(self, key: str, default: Any = _REQUIRED, expandable: bool = False) -> list[Any]:
+    def getFloatVector(self, key: str, default: object = _REQUIRED, expandable: bool = False) -> _List:
         return self._read_list(key, default, expandable, "a list of numbers", float)
 
-    def getBoolVector(self, key: str, default: Any = _REQUIRED, expandable: bool = False) -> list[Any]:
+    def getBoolVector(self, key: str, default: object = _REQUIRED, expandable: bool = False) -> _List:
         return self._read_list(key, default, expandable, "a list of booleans", _bool)
 
     getDouble, getDoubleVector = getFloat, getFloatVector
@@ -162,7 +162,7 @@ class Parset(Mapping[str, str]):
         text = self._entries[key].text
         items = self.getStringVector(key, expandable=expandable)
         # Otherwise a stray line would pass as part of a name, since it continues the value above.
-        bare = re.sub(value_syntax.QUOTED, "", text)
+        bare = re.sub(QUOTED, "", text)
         if (bare.startswith("[") and not bare.endswith("]")) or (bare[:1] != "[" and re.search(r"[][,\s]", bare)):
             raise JobmeshError(f"{self.where(key)}: write {key} as [one, two], not as {text[:80]!r}")
         if not all(isinstance(item, str) for item in items):

@@ -5,9 +5,10 @@ import copy
 import itertools
 import math
 import re
-from typing import Any
 
 from jobmesh.protocols.files.text_files import MAX_FILE_BYTES
+
+Items = list["str | Items"]
 
 MAX_DEPTH = 32
 MAX_RANGED_LENGTH = 4096  # of an item with a range in it, which is a name or a path
@@ -39,7 +40,7 @@ def parse_bool(text: str) -> bool:
         raise ValueError("write true or false, yes or no, on or off, 1 or 0") from None
 
 
-def parse_list(text: str, expand: bool = False) -> list[Any]:
+def parse_list(text: str, expand: bool = False) -> Items:
     """Text without brackets is a list of itself, and is never expanded."""
     if (pieces := _inside(text, "[", ",")) is not None:
         return _Expansion(expand).items(pieces, 1)
@@ -94,10 +95,10 @@ class _Expansion:
         if self._size > MAX_FILE_BYTES:
             raise ValueError("it expands past the limit of 16 MiB")
 
-    def items(self, pieces: list[str], depth: int) -> list[Any]:
+    def items(self, pieces: list[str], depth: int) -> Items:
         return [item for piece in pieces for item in self._item(piece, depth)]
 
-    def _item(self, text: str, depth: int) -> list[Any]:
+    def _item(self, text: str, depth: int) -> Items:
         if depth > MAX_DEPTH:
             raise ValueError(_TOO_DEEP)
         if (pieces := _inside(text, "[", ",")) is not None:
@@ -110,7 +111,7 @@ class _Expansion:
         self._grow(len(text) + 1)
         return [unquote(text)]
 
-    def _repeat(self, count: int, text: str, depth: int) -> list[Any]:
+    def _repeat(self, count: int, text: str, depth: int) -> Items:
         before, group = self._size, _inside(text, "(", ",;")
         items = self._item(text, depth) if group is None else self.items(group, depth)
         self._grow(max(1, self._size - before) * max(0, count - 1))
@@ -118,7 +119,7 @@ class _Expansion:
             return [item for _ in range(count) for item in copy.deepcopy(items)]
         return items * count
 
-    def _ranges(self, text: str) -> list[str]:
+    def _ranges(self, text: str) -> Items:
         ranges: list[tuple[str, int, int, int]] = []  # the text before it, its first and last number, its width
         done = 0
         for start in _RANGE_START.finditer(text):

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from jobmesh.cluster import Cluster, NodeInfo
 
 _THIS_MACHINE = ":"
-_UNNAMED = ("connecting", "unreachable")
+_NOT_REACHED = ("connecting", "unreachable")
 
 
 class MeshOptions(NamedTuple):
@@ -30,11 +30,14 @@ class MeshOptions(NamedTuple):
     dashboard: int | None = None  # its port
 
 
-class Place(NamedTuple):
+class Destination(NamedTuple):
     cluster: "Cluster"
     node: str | None  # None for any
     slots: int  # the most that one job can have there; 0 if that is not known
     workdir: str | None
+
+
+_Located = tuple[str | None, Destination | str]  # a host, with its destination or the reason why it has none
 
 
 class Hosts:
@@ -42,8 +45,8 @@ class Hosts:
         self.options, self._warn = options, warn
         self.all_local = False
         self._standing = bool(options.controller or (os.environ.get("JOBMESH_CONTROLLER") and not options.nodes))
-        self._named: Cluster | None = None
-        self._own: Cluster | None = None
+        self._named: Cluster | None = None  # the nodes of -S, or a standing controller
+        self._direct: Cluster | None = None  # this machine, and the hosts reached by ssh
         self._added: set[str] = set()
         parse_nodes(options.nodes)
         if self._standing and (options.nodes or options.node_timeout):
@@ -59,11 +62,11 @@ class Hosts:
     def workdir(self, host: str | None) -> str | None:
         return self.options.workdir
 
-    def locate(self, hosts: Collection[str | None]) -> Iterator[tuple[str | None, "Place | str"]]:
-        """Gives each host its place, or the reason why it has none, as soon as that is known."""
+    def locate(self, hosts: Collection[str | None]) -> Iterator[_Located]:
+        """Yields each host as soon as its destination is known."""
         pending = dict.fromkeys(hosts)
         if self._standing or self.options.nodes:
-            yield from self._among_named(pending)
+            yield from self._find_among_named(pending)
         if pending:
             yield from self._reach(list(pending))
 
@@ -83,26 +86,26 @@ class Hosts:
 
     def _shared_options(self) -> dict[str, Any]:
         """One port can show only one cluster, which is the first."""
-        port = None if self._named or self._own else self.options.dashboard
+        port = None if self._named or self._direct else self.options.dashboard
         dashboard = False if port is None else port
         return {"setup": self.options.setup, "dashboard": dashboard}
 
-    def _among_named(self, pending: dict[str | None, None]) -> Iterator[tuple[str | None, "Place | str"]]:
+    def _find_among_named(self, pending: dict[str | None, None]) -> Iterator[_Located]:
         """Takes out of `pending` the hosts that it finds."""
         cluster = self._named_cluster()
         if None in pending:
             del pending[None]
-            yield None, Place(cluster, None, 0, self.workdir(None))
+            yield None, Destination(cluster, None, 0, self.workdir(None))
         while pending:
             nodes = cluster.nodes()
-            named = _by_label([node for node in nodes if node.state not in _UNNAMED])
+            named = _by_label([node for node in nodes if node.state not in _NOT_REACHED])
             if not self._standing and _THIS_MACHINE in named:
                 named.setdefault("localhost", named[_THIS_MACHINE])
             for host in [host for host in pending if host and (host in named or host.lower() in named)]:
                 node = named.get(host) or named[host.lower()]
                 del pending[host]
-                yield host, Place(cluster, node.name, node.slots, self.workdir(host))
-            for node in [node for node in nodes if node.state == "unreachable" and not _is_nameless(node)]:
+                yield host, Destination(cluster, node.name, node.slots, self.workdir(host))
+            for node in [node for node in nodes if node.state == "unreachable" and not _has_unknown_name(node)]:
                 for host in [host for host in pending if host in (node.name, node.address)]:
                     del pending[host]
                     yield host, _unreachable(host, node.reason)
@@ -110,13 +113,13 @@ class Hosts:
                 yield from self._reach(here)
                 for reached in here:
                     del pending[reached]
-            silent = [node.address for node in nodes if node.state in _UNNAMED and _is_nameless(node)]
+            silent = [node.address for node in nodes if node.state in _NOT_REACHED and _has_unknown_name(node)]
             if self._standing or not silent or not pending:
                 return
             self._warn("%s may be %s, so its jobs wait until that answers", next(iter(pending)), " or ".join(silent))
-            _await_one(cluster, silent)
+            _wait_for_any(cluster, silent)
 
-    def _reach(self, hosts: list[str | None]) -> Iterator[tuple[str | None, "Place | str"]]:
+    def _reach(self, hosts: list[str | None]) -> Iterator[_Located]:
         spellings: dict[str | None, str] = {}
         for host in hosts:
             if re.fullmatch(r"[\w.@:%+-]+", host or ":"):
@@ -124,20 +127,20 @@ class Hosts:
             else:
                 yield host, f"{host!r} is neither a node nor a host's name"
         new = [spelling for spelling in dict.fromkeys(spellings.values()) if spelling not in self._added]
-        if self._own is None:
+        if self._direct is None:
             if not new:
                 return
-            self._own = self._embed(new)
+            self._direct = self._embed(new)
         elif new:
-            self._own.add_nodes(new)
+            self._direct.add_nodes(new)
         self._added.update(new)
         while spellings:
             try:
-                nodes = {node.address: node for node in self._own.nodes()}
+                nodes = {node.address: node for node in self._direct.nodes()}
             except JobmeshError as error:
                 # A cluster ends if it reaches none of its nodes. Later jobs get a new one.
-                self._own.shutdown()
-                self._own, self._added = None, set()
+                self._direct.shutdown()
+                self._direct, self._added = None, set()
                 reasons = dict(line.strip().partition(": ")[::2] for line in str(error).splitlines())
                 for host, spelling in spellings.items():
                     yield host, _unreachable(host, reasons.get(spelling, str(error)))
@@ -149,10 +152,11 @@ class Hosts:
                 if node.state == "unreachable":
                     yield host, _unreachable(host, node.reason)
                 else:
-                    yield host, Place(self._own, host and node.name, node.slots, self.workdir(host))
+                    yield host, Destination(self._direct, host and node.name, node.slots, self.workdir(host))
 
     def close(self) -> None:
-        clusters, self._named, self._own, self._added = (self._named, self._own), None, None, set()
+        clusters = self._named, self._direct
+        self._named, self._direct, self._added = None, None, set()
         for cluster in filter(None, clusters):
             cluster.shutdown()
 
@@ -166,12 +170,12 @@ def _by_label(nodes: list["NodeInfo"]) -> dict[str, "NodeInfo"]:
     return labels | {node.name: node for node in nodes}
 
 
-def _is_nameless(node: "NodeInfo") -> bool:
+def _has_unknown_name(node: "NodeInfo") -> bool:
     """Only an agent that we dial has a name that its address does not tell."""
     return node.address.startswith("agent://")
 
 
-def _await_one(cluster: "Cluster", addresses: list[str]) -> None:
+def _wait_for_any(cluster: "Cluster", addresses: list[str]) -> None:
     """A command for a node waits until that node is up, and says why meanwhile."""
     with cluster.group(name="wait for nodes") as group:
         probes: list[Any] = [group.spawn(["true"], node=address, cwd="~") for address in addresses]

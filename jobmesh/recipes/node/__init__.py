@@ -1,4 +1,7 @@
-"""The node's side of a recipe. Its imports are paid for by every job, so most wait until they are needed."""
+"""The node's side of a recipe: `NodeTask`, and starting its script.
+
+Its imports are paid for by every job, so most wait until they are needed.
+"""
 
 import gc
 import marshal
@@ -45,16 +48,16 @@ class NodeTask:
     def run_with_stored_arguments(self) -> int:
         global _level
         try:
-            _level, announce, claim, packed = messages.read_request()
+            _level, sends_host, lock_name, packed = messages.read_request()
         except ValueError as error:
             print(f"{sys.argv[0]}: {error}", file=sys.stderr)
             return 2
-        if announce:
+        if sends_host:
             messages.send(messages.HOST, self._host)
         if "logging" in sys.modules:
             _forward_records()
-        if claim:
-            self._claim(claim)
+        if lock_name:
+            self._wait_for_lock(lock_name)
         try:
             arguments = messages.unpack(packed)
         except Exception as error:
@@ -69,16 +72,16 @@ class NodeTask:
             own_frames = error.__traceback__ and error.__traceback__.tb_next
             self.logger.error("%s failed", type(self).__name__, exc_info=error.with_traceback(own_frames))
             return 1
-        return self._hand_in(status)
+        return self._send_outputs(status)
 
-    def _claim(self, claim: str) -> None:
-        """A killed pipeline's job lives until its agent loses patience, and must not meet its successor."""
+    def _wait_for_lock(self, lock_name: str) -> None:
+        """A killed pipeline's job lives until its agent's patience ends, and the rerun's job must not overlap it."""
         import _socket
         import errno
         import time
 
         # An abstract address: it is no file to clean up, and is free the moment its holder dies.
-        address = os.fsencode(f"\0jobmesh-{claim}-{self._host}")[:100]
+        address = os.fsencode(f"\0jobmesh-{lock_name}-{self._host}")[:100]
         holder, told = _socket.socket(_socket.AF_UNIX), False
         while True:
             try:
@@ -100,7 +103,7 @@ class NodeTask:
         self.logger.error("run() must give 0 for success, but gave %.200r", returned)
         return 1
 
-    def _hand_in(self, status: int) -> int:
+    def _send_outputs(self, status: int) -> int:
         try:
             outputs = messages.pack(dict(self.outputs))
         except Exception as error:
@@ -133,7 +136,7 @@ def run_script(files: dict[str, bytes], compiled: dict[tuple[str, str, int], byt
     launcher, _, script, *arguments = sys.argv
     folder = os.path.dirname(os.path.realpath(script))
     if not _is_same(files, folder):
-        folder = _stage(files, f"{launcher}.d")
+        folder = _write_copy(files, f"{launcher}.d")
         script = os.path.join(folder, next(iter(files)))
     sys.argv[:], sys.path[0] = [script, *arguments], folder
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
@@ -163,7 +166,7 @@ def _compile(script: str, name: str) -> "CodeType":
         sys.exit(f"cannot read the node script {script}, on this host or on the recipe's: {error.strerror}")
 
 
-def _stage(files: dict[str, bytes], folder: str) -> str:
+def _write_copy(files: dict[str, bytes], folder: str) -> str:
     """Jobs that start together each make a copy, and the first to finish puts it in place."""
     if not os.path.isdir(folder):
         draft = f"{folder}.{os.getpid()}"

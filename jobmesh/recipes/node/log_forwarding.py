@@ -28,9 +28,9 @@ def forward(level: int) -> None:
         root.setLevel(level)
 
 
-def send_between_records(*note: object) -> None:
+def send_between_records(*message: object) -> None:
     _forwarder.acquire()
     try:
-        messages.send(*note)
+        messages.send(*message)
     finally:
         _forwarder.release()

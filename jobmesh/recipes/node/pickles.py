@@ -19,11 +19,11 @@ class _Bounded(io.BytesIO):
         return super().write(data)
 
 
-def _dump(value: object, base: Any) -> tuple[bytes, set[str]]:
+def _dump(value: object, base: type[pickle.Pickler]) -> tuple[bytes, set[str]]:
     """Also returns the modules that it draws on."""
     modules: set[str] = set()
 
-    class Pickler(base):  # type: ignore[misc]
+    class Pickler(base):  # type: ignore[misc, valid-type]
         def reducer_override(self, item: object) -> object:
             if isinstance(item, type | FunctionType | ModuleType):
                 modules.add(item.__name__ if isinstance(item, ModuleType) else item.__module__)

@@ -4,22 +4,29 @@ import hashlib
 import os
 import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from jobmesh.recipes.node import NodeTask
 
-_MOST_READ_BYTES = 2**16
+
+def _digest(entries: object) -> str:
+    return hashlib.sha256(ascii(entries).encode()).hexdigest()
 
 
-def stamp(path: str) -> str:
-    """Empty if there is nothing to watch. A small file counts by its contents, and all else by size and time."""
+def stamp(
+    path: str, most_read: int = 2**16, digest: Callable[[object], str] = _digest, special: str = "", left_out: str = ""
+) -> str:
+    """Empty if nothing is there. A file of up to `most_read` bytes counts by its contents, all else by size and time.
+
+    `special` is the stamp of a device or a pipe, and `left_out` the real path of a folder that does not count.
+    """
     try:
         status = os.stat(path)
         if stat.S_ISDIR(status.st_mode):
-            return hashlib.sha256(ascii(sorted(listing(path))).encode()).hexdigest()
+            return digest(sorted(_listing(path, left_out)))
         if not stat.S_ISREG(status.st_mode):
-            return ""
-        if status.st_size > _MOST_READ_BYTES:
+            return special
+        if status.st_size > most_read:
             return f"{status.st_size} {status.st_mtime_ns}"
         with open(path, "rb") as file:
             return hashlib.sha256(file.read()).hexdigest()
@@ -27,8 +34,8 @@ def stamp(path: str) -> str:
         return ""
 
 
-def listing(folder: str, left_out: str = "") -> Iterator[tuple[str, int, int]]:
-    """Each file's path, size and time, but for those in the folder whose real path is `left_out`."""
+def _listing(folder: str, left_out: str) -> Iterator[tuple[str, int, int]]:
+    """Each file's path, size and time."""
     for parent, folders, names in os.walk(folder):
         if left_out:
             folders[:] = [name for name in folders if os.path.realpath(os.path.join(parent, name)) != left_out]

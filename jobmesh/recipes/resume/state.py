@@ -7,28 +7,37 @@ it wrote on other hosts.
 import hashlib
 import os
 import pickle
-import stat
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.files.presence import Presence, Watch, take_alone
 from jobmesh.protocols.files.text_files import MAX_FILE_BYTES
-from jobmesh.recipes.resume.data_stamps import listing
+from jobmesh.recipes.resume import data_stamps
 from jobmesh.recipes.resume.state_file import StateFile
 
 _EXISTS = "exists"  # the stamp of a file that a step made
 
-Key = tuple[Any, ...]  # of something in a step's `Footprint`
-Changed = dict[Any, tuple[str, str]]  # the stamps before and after a step, by path or key
+# What a step depends on besides its inputs. PipelineState files hold these tuples.
+SettingKind = Literal["setting", "task setting"]
+Key = (
+    tuple[Literal["code"], str, str]  # the file, and the recipe's name in it
+    | tuple[Literal["script"], str]  # the path
+    | tuple[SettingKind, str | None, str | None]  # the section and the key, each None for all
+    | tuple[Literal["data"], str, str]  # the host, which is empty for this machine, and the path
+)
+Change = tuple[str, str]  # the stamps before and after a step
+_Changes = dict[str | Key, Change]  # by path or key
+_Entry = tuple[int, tuple[object, ...], _Changes]  # in the file: a step's position, its record, and what it changed
+_Name = TypeVar("_Name")
 
 
-class Step(NamedTuple):
+class StepRecord(NamedTuple):
     name: str
     inputs: dict[str, str]  # a digest of each
     files: dict[str, str]  # a stamp of each file that it names on this machine
     outputs: bytes  # empty until it has succeeded
-    used: dict[Key, str]  # the stamps of its footprint
+    used: dict[Key, str]  # the stamps of its other dependencies
     altered: set[Key]  # the data among them that it has changed in place
     has_ended: bool  # False if its run may have been killed
 
@@ -37,16 +46,23 @@ class Step(NamedTuple):
         return [path for path, stamp in self.files.items() if stamp != _EXISTS]
 
 
+class StepCall(NamedTuple):
+    """A step as this run asks for it. The fields are those of `StepRecord`."""
+
+    name: str
+    inputs: dict[str, str]
+    files: dict[str, str]  # as they are before it runs
+    declared: set[str]  # the files that are declared as data, and so are never its products
+
+    def unfinished(self, has_ended: bool) -> StepRecord:
+        return StepRecord(self.name, self.inputs, {}, b"", {}, set(), has_ended)
+
+
 class Usage(NamedTuple):
-    """What a step's `Footprint` says at its end."""
+    """A step's dependencies at its end."""
 
     used: dict[Key, str]
-    altered: set[Key]
-    changed: Changed
-
-
-def _unfinished(name: str, inputs: dict[str, str], has_ended: bool) -> Step:
-    return Step(name, inputs, {}, b"", {}, set(), has_ended)
+    changed: dict[Key, Change]
 
 
 def _pickle(value: object) -> bytes:
@@ -91,13 +107,14 @@ def paths_in(value: object) -> Iterator[str]:
             yield from paths_in(item)
 
 
-class State:
+class PipelineState:
     def __init__(self, folder: str, afresh: bool = False, read_only: bool = False) -> None:
         self._folder, self._read_only = os.path.realpath(folder), read_only
         self.path = os.path.join(self._folder, "statefile")
         self._lock = None if read_only else self._take_lock()
         self.done = 0  # steps that this run has passed
-        self._file, self._steps = StateFile(self.path), list[Step]()
+        self._file = StateFile[_Entry](self.path)
+        self._steps: list[StepRecord] = []
         try:
             for entry in () if afresh else self._file.read():
                 self._apply(*entry)
@@ -120,21 +137,23 @@ class State:
             self._lock.remove()
             self._lock = None
 
-    def _apply(self, place: int, row: tuple[Any, ...], changed: Changed) -> None:
-        del self._steps[place:]
-        self.accept(changed)
-        self._steps.append(Step._make(row if len(row) == len(Step._fields) else (*row, {}, set(), True)))
+    def _apply(self, position: int, row: tuple[object, ...], changed: _Changes) -> None:
+        del self._steps[position:]
+        self.accept(changed.items())
+        if len(row) < len(StepRecord._fields):  # Format 2 has only the first four.
+            row = (*row, {}, set(), True)
+        self._steps.append(StepRecord._make(row))
 
-    def accept(self, changed: Changed) -> None:
+    def accept(self, changed: Iterable[tuple[str | Key, Change]]) -> None:
         """What a step has itself changed or deleted is no reason to run an earlier one again."""
-        for path, (before, after) in changed.items():
-            for earlier in [stamps for step in self._steps for stamps in (step.files, step.used) if path in stamps]:
-                if not after:
-                    del earlier[path]
-                elif earlier[path] == before:
-                    earlier[path] = after
+        for name, change in changed:
+            for step in self._steps:
+                if isinstance(name, str):
+                    _restamp(step.files, name, *change)
+                else:
+                    _restamp(step.used, name, *change)
 
-    def _record(self, step: Step, changed: Changed, save: bool = True) -> None:
+    def _record(self, step: StepRecord, changed: _Changes, save: bool = True) -> None:
         entry = self.done, tuple(step), changed
         self._apply(*entry)
         if self._read_only or not save:
@@ -142,36 +161,25 @@ class State:
         if self._file.can_append():
             self._file.append(entry)
         else:
-            self._file.replace((place, tuple(step), {}) for place, step in enumerate(self._steps))
+            self._file.replace((position, tuple(step), {}) for position, step in enumerate(self._steps))
 
     def stamp(self, path: str) -> str:
         """Small files count by their contents; large ones, and those in a directory, by size and time."""
-        try:
-            status = os.stat(path)
-            if stat.S_ISDIR(status.st_mode):
-                return digest(sorted(listing(path, self._folder)))
-            if not stat.S_ISREG(status.st_mode):
-                return _EXISTS
-            if status.st_size > MAX_FILE_BYTES:
-                return f"{status.st_size} {status.st_mtime_ns}"
-            with open(path, "rb") as file:
-                return hashlib.sha256(file.read()).hexdigest()
-        except OSError:
-            return ""
+        return data_stamps.stamp(path, MAX_FILE_BYTES, digest, _EXISTS, left_out=self._folder)
 
-    def why_run(self, name: str, inputs: dict[str, str], files: dict[str, str]) -> str | None:
+    def why_run(self, call: StepCall) -> str | None:
         """None if the next step is done already, and empty if it has never been."""
         if self.done >= len(self._steps) or not self._steps[self.done].outputs:
             return ""
-        step = self._steps[self.done]
-        if step.name != name:
+        step, inputs = self.next_step, call.inputs
+        if step.name != call.name:
             return f"the last run had {step.name} here"
         if changed := [key for key in {**step.inputs, **inputs} if step.inputs.get(key) != inputs.get(key)]:
             return f"its input {changed[0]} has changed"
         for path, stamp in step.files.items():
             if not os.path.exists(path):
                 return f"{path} is gone"
-            if stamp != _EXISTS and stamp != (files.get(path) or self.stamp(path)):
+            if stamp != _EXISTS and stamp != (call.files.get(path) or self.stamp(path)):
                 return f"{path} has changed"
         return None
 
@@ -185,12 +193,13 @@ class State:
         self.done += 1
         return outputs
 
-    def was_begun(self, name: str, inputs: dict[str, str]) -> bool:
+    def was_begun(self, call: StepCall) -> bool:
         """Whether the last run stopped in the middle of this very step."""
-        return [(step.name, step.inputs, step.outputs) for step in self._steps[self.done :]] == [(name, inputs, b"")]
+        rest = [(step.name, step.inputs, step.outputs) for step in self._steps[self.done :]]
+        return rest == [(call.name, call.inputs, b"")]
 
     @property
-    def next_step(self) -> Step:
+    def next_step(self) -> StepRecord:
         return self._steps[self.done]
 
     def working_data(self) -> dict[Key, str]:
@@ -201,34 +210,36 @@ class State:
         """The working data, if the last run was killed in a step that may have been changing it."""
         return set() if self._steps[-1].has_ended else {key for step in self._steps for key in step.altered}
 
-    def begin(self, name: str, inputs: dict[str, str], resumable: bool) -> None:
+    def begin(self, call: StepCall, resumable: bool) -> None:
         """From now on, what the next step and the later ones once wrote may be half overwritten."""
         nothing_to_forget = 0 < self.done == len(self._steps) and not self.working_data()
-        self._record(_unfinished(name, inputs, has_ended=False), {}, save=resumable or not nothing_to_forget)
+        self._record(call.unfinished(has_ended=False), {}, save=resumable or not nothing_to_forget)
 
-    def fail(self, name: str, inputs: dict[str, str], changed: Changed) -> None:
-        self._record(_unfinished(name, inputs, has_ended=True), changed)
+    def fail(self, call: StepCall, usage: Usage) -> None:
+        self._record(call.unfinished(has_ended=True), dict(usage.changed.items()))
 
-    def finish(
-        self,
-        name: str,
-        inputs: dict[str, str],
-        before: dict[str, str],
-        declared: Collection[str],
-        outputs: Any,
-        usage: Usage,
-    ) -> Step:
-        """`before` stamps the files that its inputs named as it began. Those `declared` as files are never products."""
-        after = {path: self.stamp(path) for path in before}
+    def finish(self, call: StepCall, outputs: dict[str, Any], usage: Usage) -> StepRecord:
         files = {path: _EXISTS for path in paths_in(outputs) if os.path.exists(path)}
-        for path, stamp in after.items():
-            if stamp:
-                files[path] = stamp if stamp == before[path] or path in declared else _EXISTS
+        changed: _Changes = dict(usage.changed.items())
+        for path, before in call.files.items():
+            after = self.stamp(path)
+            if after:
+                files[path] = after if after == before or path in call.declared else _EXISTS
+            if after != before:
+                changed[path] = before, after
         try:
-            step = Step(name, inputs, files, _pickle(outputs), usage.used, usage.altered, has_ended=True)
+            pickled = _pickle(outputs)
         except Exception as error:
-            raise JobmeshError(f"the outputs of {name} cannot be saved: {error}") from None
-        changed = {path: (before[path], stamp) for path, stamp in after.items() if stamp != before[path]}
-        self._record(step, usage.changed | changed)
+            raise JobmeshError(f"the outputs of {call.name} cannot be saved: {error}") from None
+        altered = {key for key in usage.used if key in usage.changed}
+        step = StepRecord(call.name, call.inputs, files, pickled, usage.used, altered, has_ended=True)
+        self._record(step, changed)
         self.done += 1
         return step
+
+
+def _restamp(stamps: dict[_Name, str], name: _Name, before: str, after: str) -> None:
+    if not after:
+        stamps.pop(name, None)
+    elif stamps.get(name) == before:
+        stamps[name] = after

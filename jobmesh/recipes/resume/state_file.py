@@ -1,7 +1,7 @@
 """The file that holds a pipeline's state: a list of entries, to which one is added at the cost of that one alone.
 
-After a line with the version comes a seal, which is the length and the checksum of the entries that count. An entry
-is synced before the seal takes it in. So what a crash leaves past the seal is ignored, and any other loss is noticed.
+After a line with the version come the length and the checksum of the entries that count. An entry is synced before
+those two are updated. So what a crash leaves past that length is ignored, and any other loss is noticed.
 """
 
 import contextlib
@@ -11,7 +11,7 @@ import os
 import pickle
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Generic, TypeVar
 
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.files.durable_writes import write_atomically
@@ -19,13 +19,13 @@ from jobmesh.protocols.files.spool import write_at
 
 _TITLE = b"jobmesh pipeline state "
 _HEADER = _TITLE + b"3\n"
-_READABLE = (_TITLE + b"2\n", _HEADER)  # A step of format 2 has only the first four fields.
+_READABLE = (_TITLE + b"2\n", _HEADER)
 _LENGTH_BYTES, _CHECKSUM_BYTES = 8, 32
 _BODY_OFFSET = len(_HEADER) + _LENGTH_BYTES + _CHECKSUM_BYTES
-Entry = tuple[int, tuple[Any, ...], dict[Any, tuple[str, str]]]  # a step's place, the step, and the stamps it changed
+Entry = TypeVar("Entry")
 
 
-class StateFile:
+class StateFile(Generic[Entry]):
     def __init__(self, path: str) -> None:
         self._path = path
         self._length, self._checksum = 0, hashlib.sha256()  # of what this object has written
@@ -52,7 +52,7 @@ class StateFile:
     def replace(self, entries: Iterable[Entry]) -> None:
         body = b"".join(pickle.dumps(entry, 5) for entry in entries)
         self._length, checksum = 0, hashlib.sha256(body)
-        write_atomically(self._path, _HEADER + _seal(len(body), checksum.digest()) + body)
+        write_atomically(self._path, _HEADER + _length_and_checksum(len(body), checksum.digest()) + body)
         self._length, self._checksum = len(body), checksum
 
     def can_append(self) -> bool:
@@ -65,10 +65,10 @@ class StateFile:
         data = pickle.dumps(entry, 5)
         length, self._length = self._length, 0  # in case this fails
         self._checksum.update(data)
-        seal = _seal(length + len(data), self._checksum.digest())
+        summary = _length_and_checksum(length + len(data), self._checksum.digest())
         try:
             with open(self._path, "r+b", buffering=0) as file:
-                for piece, offset in ((data, _BODY_OFFSET + length), (seal, len(_HEADER))):
+                for piece, offset in ((data, _BODY_OFFSET + length), (summary, len(_HEADER))):
                     write_at(file.fileno(), piece, offset)
                     os.fsync(file.fileno())
         except OSError as error:
@@ -76,6 +76,6 @@ class StateFile:
         self._length = length + len(data)
 
 
-def _seal(length: int, checksum: bytes) -> bytes:
-    """It lies in the first sector, which a disk writes whole or not at all."""
+def _length_and_checksum(length: int, checksum: bytes) -> bytes:
+    """They lie in the first sector, which a disk writes whole or not at all."""
     return length.to_bytes(_LENGTH_BYTES, "big") + checksum

@@ -1,0 +1,193 @@
+"""Runs a recipe's jobs, logs what they say, and fills in their results."""
+
+import contextlib
+import io
+import logging
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent import futures
+from typing import TYPE_CHECKING, Any
+
+from jobmesh.frontend.lines import LineSplitter
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.messages.tasks import CANCELLED, NOTES, STDERR, STDOUT
+from jobmesh.protocols.system.signals import describe_exit
+from jobmesh.recipes import current_step
+from jobmesh.recipes.dispatch import node_commands
+from jobmesh.recipes.dispatch.hosts import Destination, Hosts
+from jobmesh.recipes.jobs import NOT_RUN, ComputeJob
+from jobmesh.recipes.node import messages
+
+if TYPE_CHECKING:
+    from jobmesh.cluster import Cluster, Process, ProcessResult
+    from jobmesh.cluster.executor import MeshExecutor
+
+UNREACHABLE = 255
+LINE_BYTES = 2**16
+_LEVELS = {STDOUT: logging.INFO, STDERR: logging.WARNING}
+
+
+def _memory_problem(memory: object) -> str:
+    from jobmesh.frontend.futures.options import Options
+
+    try:
+        Options().changed(None, memory=memory)
+    except (ValueError, TypeError) as error:
+        return str(error)
+    return ""
+
+
+class _JobListener:
+    """Logs what one job says, as it says it, and fills in its results."""
+
+    def __init__(self, number: int, job: ComputeJob, logger: logging.Logger, call_id: str) -> None:
+        self.number, self.job, self._logger = number, job, logger
+        job.results, job.node = {"returncode": NOT_RUN}, ""
+        self.request = self._checked_request(call_id and f"{call_id}-{number}")
+        self._begin_attempt()
+
+    def _checked_request(self, lock_name: str) -> bytes:
+        job, problem = self.job, ""
+        if job.host is not None and not (isinstance(job.host, str) and re.fullmatch(r"[^\s,@-][^\s,]*", job.host)):
+            problem = f"its host must be a name or None, not {job.host!r}"
+        elif not isinstance(job.command, str) or not job.command.strip() or "\0" in job.command:
+            problem = f"its command must be text, not {job.command!r}"
+        elif isinstance(job.arguments, str | bytes | Mapping) or not isinstance(job.arguments, Iterable):
+            problem = "its arguments must be a list"
+        elif bad := [name for name, n in job.resources.items() if name != "memory" and not str(n).isdecimal()]:
+            problem = f"its resource {bad[0]} must be a whole number"
+        elif not (problem := _memory_problem(job.resources.get("memory"))):
+            try:
+                return messages.request(
+                    list(job.arguments), self._logger.getEffectiveLevel(), job.host is None, lock_name
+                )
+            except Exception as error:
+                problem = f"its arguments cannot be pickled: {error}"
+        raise JobmeshError(f"job {self.number}: {problem}")
+
+    def _begin_attempt(self) -> None:
+        self._host = self.job.host or f"job {self.number}"
+        self._reader: messages.MessageReader | None = messages.MessageReader()
+        self._lines = {stream: LineSplitter(LINE_BYTES) for stream in _LEVELS}
+        self._status, self._outputs = 0, messages.pack({})
+
+    def log(self, level: int, text: str) -> None:
+        self._logger.log(level, "[%s] %s", self._host, text, extra={"host": self._host})
+
+    def on_output(self, stream: int, data: bytes) -> None:
+        if stream == NOTES:
+            self._read_messages(data)
+        elif stream in _LEVELS:
+            self._log_lines(stream, self._lines[stream].feed(data))
+        else:
+            self.log(logging.WARNING, f"job {self.number} starts again: {data.decode(errors='replace')}")
+            self._begin_attempt()
+
+    def _log_lines(self, stream: int, lines: bytes) -> None:
+        for line in io.BytesIO(lines):
+            self.log(_LEVELS[stream], line.decode(errors="replace").rstrip())
+
+    def _read_messages(self, data: bytes) -> None:
+        try:
+            found = self._reader.feed(data) if self._reader else []
+        except (ValueError, EOFError, TypeError):
+            self._reader, self._status, found = None, 1, []
+            self.log(logging.ERROR, f"job {self.number} wrote to descriptor 3, which is for its outputs and its log")
+        for kind, *fields in found:
+            if kind == messages.HOST:
+                (self._host,) = fields
+            elif kind == messages.OUTPUTS:
+                self._status, self._outputs = fields
+            elif self._logger.isEnabledFor((record := logging.makeLogRecord(*fields)).levelno):
+                vars(record).update(name=self._logger.name, host=self._host, msg=f"[{self._host}] {record.msg}")
+                self._logger.handle(record)
+
+    def on_ended(self, result: "ProcessResult") -> None:
+        self.job.node = result.node
+        self._host = self.job.host or result.node or self._host
+        for stream, splitter in self._lines.items():
+            self._log_lines(stream, splitter.flush())
+        # A script that forgets to exit with what `run` returned has failed all the same.
+        code, reason = result.returncode or self._status, result.reason
+        try:
+            self.job.results.update(messages.unpack(self._outputs))
+        except Exception as error:
+            code, reason = code or 1, f"its outputs cannot be loaded: {type(error).__name__}: {error}"
+        self.finish(code, reason, result.seconds, quietly=result.outcome == CANCELLED)
+
+    def finish(self, code: int, reason: str = "", seconds: float = 0.0, quietly: bool = False) -> None:
+        self.job.results.update(returncode=code, job_duration=seconds)
+        if code and not quietly:
+            self.log(logging.ERROR, f"job {self.number} failed: {reason or describe_exit(code)}")
+
+
+class _JobGroup:
+    """The jobs of one `_schedule_jobs` that go to one cluster."""
+
+    def __init__(self, group: "Cluster") -> None:
+        self._group = group
+        self._blobs: dict[bytes, int] = {}  # by the launcher that each holds
+
+    def start(
+        self, listener: _JobListener, command: node_commands.NodeCommand, destination: Destination, requeue: bool
+    ) -> "Process":
+        from jobmesh.cluster import Template
+
+        job, resources, env = listener.job, dict(listener.job.resources), None
+        if (blob := self._blobs.get(command.launcher)) is None:
+            blob = self._blobs[command.launcher] = self._group.share(command.launcher)
+        view: MeshExecutor = self._group
+        if resources:
+            cores, memory = int(resources.pop("cores", 0)), resources.pop("memory", None)
+            env = {"OMP_NUM_THREADS": str(cores)} if cores else None
+            counts = {name: int(count) for name, count in resources.items()}
+            view = view.options(cpus=min(cores, destination.slots or cores) or 1, memory=memory, resources=counts)
+        words = [*command.line(blob), b"%d" % listener.number, b"jobmesh", b"%d" % messages.DESCRIPTOR]
+        request, listener.request = listener.request, b""
+        return view.spawn(
+            Template(words, (blob,)),
+            stdin=request,
+            listener=listener.on_output,
+            node=destination.node,
+            cwd=destination.workdir,
+            env=env,
+            requeue=requeue and job.requeue,
+        )
+
+
+def run_jobs(jobs: Sequence[ComputeJob], hosts: Hosts, logger: logging.Logger, max_per_node: int, call_id: str) -> None:
+    """Returns when all have ended. An exception, such as Ctrl-C, stops them first, and keeps finished results.
+
+    `call_id` is the same in each run of a pipeline, or empty. A job waits while its node still runs the job that had
+    the same id and number.
+    """
+    by_host: dict[str | None, list[_JobListener]] = {}
+    for listener in [_JobListener(number, job, logger, call_id) for number, job in enumerate(jobs)]:
+        by_host.setdefault(listener.job.host, []).append(listener)
+    commands = node_commands.prepare({job.command for job in jobs})
+    current_step.recorder().note_jobs(jobs, {text: command.script for text, command in commands.items()})
+    running: dict[Any, _JobListener] = {}
+    job_groups: dict[Cluster, _JobGroup] = {}
+    try:
+        with contextlib.ExitStack() as stack:
+            try:
+                for host, destination in hosts.locate(by_host):
+                    for listener in by_host[host]:
+                        if isinstance(destination, str):
+                            listener.finish(UNREACHABLE, destination)
+                            continue
+                        if destination.cluster not in job_groups:
+                            group = destination.cluster.group(name=logger.name, limit_per_node=max_per_node)
+                            job_groups[destination.cluster] = _JobGroup(stack.enter_context(group))
+                        job_group, command = job_groups[destination.cluster], commands[listener.job.command]
+                        running[job_group.start(listener, command, destination, hosts.options.requeue)] = listener
+                for done in futures.as_completed(list(running)):
+                    running.pop(done).on_ended(done.result())
+            except Exception:
+                for process in running:
+                    process.terminate()
+                raise
+    finally:
+        for process, listener in running.items():
+            if process.done() and not process.cancelled() and not process.exception():
+                listener.on_ended(process.result())
