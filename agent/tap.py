@@ -25,6 +25,7 @@ from jobmesh.protocols.net.addresses import (
 )
 from jobmesh.protocols.net.link import Link
 from jobmesh.protocols.net.sockets import Acceptor, Backoff
+from jobmesh.protocols.quantities import parse_integer
 from jobmesh.protocols.system import logind
 from jobmesh.protocols.system.startup import restore_locale
 from jobmesh.protocols.system.twistd import PluginOptions, host_reactor, refuse
@@ -59,9 +60,7 @@ class Options(PluginOptions):
 
 
 def _count(text: str, option: str, least: int) -> int:
-    if not (text.isascii() and text.isdigit() and len(text) < 19 and int(text) >= least):
-        raise JobmeshError(f"{option} needs a whole number of at least {least}, not {text!r}")
-    return int(text)
+    return parse_integer(text, f"{option} needs a whole number of at least {least}, not {text!r}", least)
 
 
 class AgentService(Service):

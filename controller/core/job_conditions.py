@@ -13,13 +13,12 @@ from jobmesh.controller.core.model import NEVER, Job
 from jobmesh.controller.core.ready_queue import bear
 from jobmesh.controller.core.scheduler import Scheduler
 from jobmesh.controller.core.task_numbers import Numbers
-from jobmesh.protocols.messages.tasks import CANCELLED, Condition, Result
+from jobmesh.protocols.messages.tasks import CANCELLED, NEVER_HOLDS, Condition, Result
 
 # Finished jobs are remembered for submissions that are on their way. Older ones are read from the journal with them.
 REMEMBERED_SECONDS = 60.0
 REMEMBERED_JOBS = 1000  # however old
 MOST_DESCRIBED = 4
-_NEVER_HOLDS = "its dependency can never hold"
 _VERBS = {"succeeded": "succeed", "failed": "fail", "ended": "end", "started": "start", "each": "succeed"}
 KINDS = (*_VERBS, "namesakes", "time")
 
@@ -164,7 +163,7 @@ class Conditions:
 
     def _doom(self, wait: _Wait) -> None:
         cause = f"it waited for {_describe(wait.condition)}" if wait.other else f"there is no job {wait.condition.job}"
-        self._scheduler.cancel(wait.job, None, 0.0, f"{_NEVER_HOLDS}: {cause}")
+        self._scheduler.cancel(wait.job, None, 0.0, f"{NEVER_HOLDS}: {cause}")
 
     def _holds(self, wait: _Wait) -> bool | None:
         """None while it is too early to tell."""
@@ -225,12 +224,12 @@ class Conditions:
             if family is None:
                 continue
             if failed := next((other for other in others if _was_unsuccessful(other, number)), None):
-                reason = f"{_NEVER_HOLDS}: task {failed.id}_{number} did not succeed"
+                reason = f"{NEVER_HOLDS}: task {failed.id}_{number} did not succeed"
                 scheduler.stop([bear(family, number)], (CANCELLED, reason, 0.0))
             elif all(_has_ended(other, number) for other in others):
                 scheduler.queue.push(bear(family, number))
         if job.cancelled > cancelled_before and job.cancelled == job.total:
-            job.reason = job.reason or f"{_NEVER_HOLDS}: none of the tasks that it waited for succeeded"
+            job.reason = job.reason or f"{NEVER_HOLDS}: none of the tasks that it waited for succeeded"
         if all_ended:
             del self._pairs[job]
             for family in job.families.values():

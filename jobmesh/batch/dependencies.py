@@ -10,6 +10,7 @@ from jobmesh.batch.records import Selection, fetch_jobs
 from jobmesh.batch.times import parse_future_time
 from jobmesh.controller.client.client import Client
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.messages import requests
 from jobmesh.protocols.messages.tasks import Condition
 
 _KINDS = {"after": "started", "afterany": "ended", "afterok": "succeeded", "afternotok": "failed", "aftercorr": "each"}
@@ -39,7 +40,7 @@ def check_conditions(
     for condition in conditions:
         kind, job, task, _ = condition
         if task is not None and not any(task in numbers for numbers in indices.get(job, ())):
-            found = client.ask("show", job=job, first=task, limit=1)["tasks"]
+            found = client.ask(requests.ShowJob(job, first=task, limit=1))["tasks"]
             if [view["task"] for view in found] != [task]:
                 raise JobmeshError(f"job {job} has no task {task}")
         if kind == "each" and not (array and covers(indices.get(job, []), array.ranges)):

@@ -20,6 +20,7 @@ from jobmesh.frontend.notices import say
 from jobmesh.frontend.streams import read_block, write_all
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import client_messages as c
+from jobmesh.protocols.messages import requests
 from jobmesh.protocols.messages.agent_messages import Consumed, Output
 from jobmesh.protocols.messages.tasks import BROKEN, EXITED, Result
 
@@ -134,7 +135,7 @@ class CommandFollower(JobFollower):
                 say(str(error))
             self.interrupts.stop_for(error)
             if self.job.id and not self.client.failure:
-                self.client.ask("cancel", job=self.job.id)
+                self.client.ask(requests.CancelTasks(self.job.id))
         return self.interrupts.status or self._conclude()
 
     def _conclude(self) -> int:

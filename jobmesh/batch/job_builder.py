@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jobmesh.batch import file_patterns, option_values, ulimits
 from jobmesh.batch.arrays import parse_array, spelled
@@ -24,7 +24,9 @@ from jobmesh.frontend import caller
 from jobmesh.frontend.node_groups import has_groups
 from jobmesh.frontend.notices import say
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.messages import requests
 from jobmesh.protocols.messages.tasks import Command, JobSpec, Profile
+from jobmesh.protocols.messages.views import NodeView
 
 TIME_LIMIT_GRACE_SECONDS = 30.0
 QUEUED_NOTICE_SECONDS = 1.0  # after which the user is told that the job waits
@@ -82,7 +84,9 @@ class JobBuilder:
         """Settles where the job may run, or refuses it. Says which options had no effect."""
         options, resources = self.options, self.resources
         is_large = resources.cpus > 1 or resources.gpus or resources.megabytes or resources.others
-        nodes = client.ask("nodes", settled=SETTLING_SECONDS if is_large or _LIMITING & options.keys() else 0.0)
+        nodes = client.ask(
+            requests.ListNodes(settled=SETTLING_SECONDS if is_large or _LIMITING & options.keys() else 0.0)
+        )
         self.conditions = check_conditions(client, self.conditions, self.array, self.tell)
         starts_here_now = all(node["address"] == ":" for node in nodes) and not (self.conditions or "hold" in options)
         if nodes and client.connection.is_local and starts_here_now:
@@ -111,7 +115,7 @@ class JobBuilder:
             sweep=True,
             programs=((b"srun", STEP_BLOB),),
         )
-        if refusal := client.ask("refusal", profile=profile):
+        if refusal := client.ask(requests.ExplainMisfit(profile)):
             raise JobmeshError(f"the job could never start: {refusal}")
         if self.without_effect:
             self.tell("these options have no effect here: --" + ", --".join(self.without_effect))
@@ -123,7 +127,7 @@ class JobBuilder:
 
     def tell_if_queued(self, client: Client, job: int) -> None:
         with suppress(JobmeshError):  # Whoever waits for the job hears of that too.
-            if (view := client.ask("show", job=job, limit=0))["waiting"] and not view["running"]:
+            if (view := client.ask(requests.ShowJob(job, limit=0)))["waiting"] and not view["running"]:
                 self.tell(f"job {job} is queued: {view['why']}")
 
     def describe(self) -> str:
@@ -191,7 +195,7 @@ class JobBuilder:
                 raise JobmeshError(f"the job asks for {wanted[name]} of {name}, and there are {owned[name]} in all")
         return tuple((name, amount, owned[name]) for name, amount in wanted.items() if amount and name in owned)
 
-    def _select_nodes(self, nodes: Sequence[dict[str, Any]]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    def _select_nodes(self, nodes: Sequence[NodeView]) -> tuple[tuple[str, ...], tuple[str, ...]]:
         """The nodes or groups to run on, and those to avoid. A job that wants a whole node is given the largest."""
         names = {(node["host"] or "").partition(".")[0]: node["name"] for node in nodes}
         names |= {node["name"]: node["name"] for node in nodes}

@@ -4,7 +4,7 @@ import re
 import time
 from bisect import bisect
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jobmesh.batch.arrays import INDEX_BOUND, common, merged, parse_id, spelled
 from jobmesh.batch.step_environment import user_name
@@ -12,8 +12,9 @@ from jobmesh.batch.stored_details import ORIGINS, SlurmDetails
 from jobmesh.batch.times import format_duration
 from jobmesh.controller.client.client import Client
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.messages import tasks
+from jobmesh.protocols.messages import requests, tasks
 from jobmesh.protocols.messages.tasks import Result
+from jobmesh.protocols.messages.views import JobRecord
 
 SETTLING_SECONDS = 3.0  # for nodes that are still being reached
 STATES = {
@@ -58,7 +59,7 @@ Selection = dict[int, list[range] | None]  # jobs, each with some of its tasks o
 
 
 class SlurmRow(NamedTuple):
-    job: dict[str, Any]
+    job: JobRecord
     details: SlurmDetails
     indices: Sequence[range]
     state: str
@@ -142,27 +143,27 @@ def parse_states(text: str) -> set[str]:
 
 
 def all_results(client: Client, job: int, first: int = 0, last: int = 2**62) -> Iterator[Result]:
-    while first <= last and (page := client.ask("results", job=job, first=first, last=last)):
+    while first <= last and (page := client.ask(requests.GetResults(job, first=first, last=last))):
         yield from (Result(*row) for row in page)
         first = page[-1][0] + 1
 
 
 def fetch_jobs(
     client: Client, selection: Selection, since: float | None = None
-) -> list[tuple[dict[str, Any], SlurmDetails]]:
+) -> list[tuple[JobRecord, SlurmDetails]]:
     """With no selection, those that have not finished and those that have since then."""
-    jobs = client.ask("records", jobs=list(selection) or None, since=since)
+    jobs = client.ask(requests.GetRecords(jobs=list(selection) or None, since=since))
     return [(job, _details(job)) for job in jobs]
 
 
-def _details(job: dict[str, Any]) -> SlurmDetails:
+def _details(job: JobRecord) -> SlurmDetails:
     if job["origin"] in ORIGINS:
         return SlurmDetails.unpack(job["details"])
     return SlurmDetails(user=user_name(), is_array=job["total"] > 1)
 
 
 def rows(
-    client: Client, job: dict[str, Any], details: SlurmDetails, only: list[range] | None, ended: bool
+    client: Client, job: JobRecord, details: SlurmDetails, only: list[range] | None, ended: bool
 ) -> Iterator[SlurmRow]:
     """The job's tasks, or `only` some. Those that have `ended` are fetched as they are needed."""
 
@@ -193,10 +194,10 @@ def rows(
 
 
 def _cancel_reason(why: str) -> str:
-    return "DependencyNeverSatisfied" if why.startswith("its dependency") else "None"
+    return "DependencyNeverSatisfied" if why.startswith(tasks.NEVER_HOLDS) else "None"
 
 
-def _ended(job: dict[str, Any], details: SlurmDetails, result: Result) -> SlurmRow:
+def _ended(job: JobRecord, details: SlurmDetails, result: Result) -> SlurmRow:
     state, reason = _ENDS.get(result.outcome, ("FAILED", "NonZeroExitCode"))
     if result.succeeded:
         state, reason = "COMPLETED", "None"

@@ -19,6 +19,7 @@ from jobmesh.frontend.interrupts import Interrupts
 from jobmesh.frontend.notices import say
 from jobmesh.frontend.reruns import remark_on_job
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.messages import requests
 from jobmesh.protocols.messages.tasks import EXITED
 
 MOST_REASONS_SHOWN = 5
@@ -48,7 +49,7 @@ def main(arguments: list[str]) -> int:
             print(job if "parsable" in options else f"Submitted batch job {job}", flush=True)
         if "wait" in options:
             return _wait(client, handle, builder)
-        for text in client.ask("notices", job=job):
+        for text in client.ask(requests.GetNotices(job)):
             builder.tell(text)
     return 0
 
@@ -84,10 +85,10 @@ def _wait(client: Client, handle: JobHandle, builder: JobBuilder) -> int:
     if in_task:  # The job may be queued behind the very task that waits for it.
         threading.Timer(QUEUED_NOTICE_SECONDS, builder.tell_if_queued, [client, job]).start()
     try:
-        view = client.ask("wait", job=job)
+        view = client.ask(requests.WaitForJob(job))
     except JobmeshError:
         if in_task and not client.failure:
-            client.ask("cancel", job=job)
+            client.ask(requests.CancelTasks(job))
         raise
     if interrupts and interrupts.status:
         return interrupts.status

@@ -1,10 +1,10 @@
-"""Options that several commands share, under the same names."""
+"""Options that several commands share, and the client that those options ask for."""
 
 import argparse
 import os
 import re
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from typing import NoReturn, TypeVar
 
 from jobmesh.controller.client import embed
 from jobmesh.controller.client.client import Client
@@ -12,19 +12,22 @@ from jobmesh.frontend.notices import say
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import requests
 from jobmesh.protocols.net.addresses import parse_port
-from jobmesh.protocols.quantities import parse_node_timeout
+from jobmesh.protocols.quantities import parse_integer, parse_node_timeout
 
 _T = TypeVar("_T")
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, command: str, description: str, examples: str = "", **options: Any) -> None:
+    def __init__(
+        self, command: str, description: str, examples: str = "", add_help: bool = True, conflict_handler: str = "error"
+    ) -> None:
         super().__init__(
             prog=f"jobmesh {command}",
             description=description,
             epilog=examples and "examples:\n" + "\n".join(f"  {line}" for line in examples.splitlines()),
             formatter_class=lambda prog: argparse.RawDescriptionHelpFormatter(prog, width=100),
-            **options,
+            add_help=add_help,
+            conflict_handler=conflict_handler,
         )
 
     def error(self, message: str) -> NoReturn:
@@ -45,9 +48,7 @@ def checked(parse: Callable[[str], _T]) -> Callable[[str], _T]:
 
 @checked
 def whole_number(text: str) -> int:
-    if not re.fullmatch(r"[0-9]{1,18}", text.strip()):
-        raise JobmeshError(f"{text!r} is not a whole number")
-    return int(text)
+    return parse_integer(text.strip(), f"{text!r} is not a whole number")
 
 
 def add_controller_option(parser: argparse.ArgumentParser) -> None:
@@ -88,9 +89,9 @@ def is_standing(options: argparse.Namespace) -> bool:
     )
 
 
-def open_client(options: argparse.Namespace, **settings: Any) -> Client:
+def open_client(options: argparse.Namespace, settings: embed.Settings) -> Client:
     """For a command that has the node options and `--controller`. `settings` are for an embedded controller."""
-    client = _reach(options, settings)
+    client = _connect(options, settings)
     try:
         announce_dashboard(client, options)
     except BaseException:
@@ -104,20 +105,20 @@ def announce_dashboard(client: Client, options: argparse.Namespace) -> None:
         say(f"the dashboard is at {client.ask(requests.OpenDashboard(port))}")
 
 
-def _reach(options: argparse.Namespace, settings: dict[str, Any]) -> Client:
+def _connect(options: argparse.Namespace, settings: embed.Settings) -> Client:
     if not is_standing(options):
-        nodes = embed.parse_nodes(options.nodes or ":")
-        settings["dashboard"] = getattr(options, "dashboard", None)
-        return embed.embed(embed.Settings(nodes, node_timeout=options.node_timeout, **settings), own_process=True)
+        nodes, dashboard = embed.parse_nodes(options.nodes or ":"), getattr(options, "dashboard", None)
+        settings = settings._replace(nodes=nodes, node_timeout=options.node_timeout, dashboard=dashboard)
+        return embed.embed(settings, own_process=True)
     if options.nodes or options.node_timeout:
         option = "-S" if options.nodes else "--node-timeout"
         raise JobmeshError(f"a standing controller has its own nodes: give {option} to `jobmesh up`")
     return embed.connect(options.controller, start=getattr(options, "detach", False), own_process=True)
 
 
-def open_standing(options: argparse.Namespace) -> Client:
-    """For a command that only asks questions. Notices go to stderr."""
-    client = embed.connect(options.controller, own_process=True)
+def open_standing(options: argparse.Namespace, start: bool = False) -> Client:
+    """For a command that only asks questions. Notices go to stderr. `start` starts the controller if need be."""
+    client = embed.connect(options.controller, start=start, own_process=True)
     client.on_notice = say
     return client
 

@@ -1,12 +1,12 @@
 """The groups of a standing controller's nodes, as `submit -p` and `run -S @GROUP` name them."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
 
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.messages.views import NodeView
 
 
-def has_groups(nodes: Iterable[Mapping[str, Any]], wanted: Iterable[str], advice: str = "") -> bool:
+def has_groups(nodes: Iterable[NodeView], wanted: Iterable[str], advice: str = "") -> bool:
     """False for a mesh without any. One that has groups refuses an unknown one, which is most likely a slip."""
     known = {group for node in nodes for group in node["groups"]}
     if known and (unknown := set(wanted) - known):

@@ -235,8 +235,10 @@ class _Reader:
     def _bracketed(self, brackets: bytes, depth: int, style: _Style) -> None:
         opening, closing = brackets[:1], brackets[1:]
         while depth and (token := self._next(_EXPANSION + rb"""|['"]|\%s|\%s""" % (opening, closing))):
-            if token in (opening, closing):
-                depth += -1 if token == closing else token != b"{"  # The shell does not pair bare braces.
+            if token == closing:
+                depth -= 1
+            elif token == opening:
+                depth += 0 if token == b"{" else 1  # The shell does not pair bare braces.
             elif token == b"'":
                 self._note(self._take(rb"[^']*'?"), _BRACES.plain if opening == b"{" else style.plain)
             elif token == b'"':
@@ -246,9 +248,9 @@ class _Reader:
 
     def _here_document(self, operator: bytes) -> None:
         indented = operator.startswith(b"<<-")
-        word = operator[2 + indented :].lstrip()
+        word = operator.removeprefix(b"<<").removeprefix(b"-").lstrip()
         delimiter = re.sub(rb"""\\(.)|'([^']*)'|"([^"]*)\"""", rb"\1\2\3", word)
-        end = re.compile(rb"^%s%s$" % (rb"\t*" * indented, re.escape(delimiter)), re.MULTILINE)
+        end = re.compile(rb"^%s%s$" % (rb"\t*" if indented else b"", re.escape(delimiter)), re.MULTILINE)
         match = end.search(self._text, self._at)
         body = self._text[self._at : match.start() if match else None]
         self._at += len(body) + len(match[0] if match else b"")

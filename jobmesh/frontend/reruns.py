@@ -51,4 +51,4 @@ def _spans(numbers: Iterable[int]) -> list[str]:
 
 
 def _listed(names: Sequence[str], most: int) -> str:
-    return ", ".join(names[:most]) + " and more" * (len(names) > most)
+    return ", ".join(names[:most]) + (" and more" if len(names) > most else "")

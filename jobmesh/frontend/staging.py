@@ -23,7 +23,7 @@ _Source = tuple[bytes, bytes]  # a real path and its version
 
 
 class Staged:
-    """One task, until it ends."""
+    """The files of one task, until it ends."""
 
     __slots__ = ("blobs", "destinations", "failure", "receiver", "returned", "sent", "sources")
 
@@ -66,7 +66,7 @@ class Stager:
         self._spent: list[int] = []
         self._for_retries = for_retries
         self._failed: dict[int, Staged] = {}
-        self._kept: set[int] = set()  # the blobs that those need
+        self._kept: set[int] = set()  # the blobs that the failed tasks need
         self._users: Counter[_Source] = Counter()
         self._base = tuple(self._offer(*_ends(path), Staged())._replace(base=True) for path in base)
 
@@ -180,7 +180,8 @@ class Stager:
                 self._users[source] -= 1
                 if not self._users[source]:
                     del self._users[source]
-                    self._spent += [self._blobs.pop(source)] if source in self._blobs else []
+                    if source in self._blobs:
+                        self._spent.append(self._blobs.pop(source))
             if len(self._spent) >= _DROPPED_TOGETHER or staged.sent > INLINE_BYTES:
                 while self._spent:
                     blob = self._spent.pop()

@@ -1,4 +1,4 @@
-"""Tables for people, and JSON for scripts."""
+"""Formats for what commands print: tables, CSV, JSON, durations and sizes."""
 
 import json
 import sys

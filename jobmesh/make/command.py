@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 
 from jobmesh.controller.client.client import Client
+from jobmesh.controller.client.embed import Settings
 from jobmesh.frontend import caller
 from jobmesh.frontend.arguments import (
     Parser,
@@ -213,7 +214,7 @@ def _build(planned: PlannedBuild, options: argparse.Namespace, retry_refusal: st
         overflow = stack.enter_context(overflow_folder()) if options.only_here else b""
         settings = BuildSettings(not options.no_requeue, latency, bar, options.only_here, overflow)
         try:
-            client = stack.enter_context(open_client(options, slots=slots))
+            client = stack.enter_context(open_client(options, Settings(slots=slots)))
             _refuse_if_too_wide(client, planned)
         except JobmeshError:
             planned.journal.close()

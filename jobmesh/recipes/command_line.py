@@ -63,7 +63,8 @@ def parse(
     """Assigns the inputs that were given. Returns where jobs are to run, and the level of the log."""
     script = os.path.basename(sys.argv[0])
     about, examples = inspect.cleandoc(description or ""), _examples(script, inputs)
-    parser = Parser("", about, examples, conflict_handler="resolve", usage="%(prog)s [options] [ARGS ...]")
+    parser = Parser("", about, examples, conflict_handler="resolve")
+    parser.usage = "%(prog)s [options] [ARGS ...]"
     parser.prog = script
     parser.add_argument("--version", action="version", version=f"jobmesh {__version__}", help="show jobmesh's version")
     own, common = parser.add_argument_group("inputs"), parser.add_argument_group("inputs of every recipe")

@@ -2,19 +2,20 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING
 
 from jobmesh.controller.client.client import Client, JobHandle
-from jobmesh.controller.client.embed import count_slots
+from jobmesh.controller.client.embed import Settings, count_slots
 from jobmesh.frontend.arguments import is_standing, open_client
 from jobmesh.frontend.grouped_output import overflow_folder
 from jobmesh.frontend.interrupts import Interrupts
 from jobmesh.frontend.notices import USAGE_STATUS, say
 from jobmesh.frontend.reruns import ask_for_reruns, remark_on_tasks
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.messages import requests
 from jobmesh.protocols.messages.tasks import STDERR, STDOUT, JobSpec
 from jobmesh.run import nodes, task_profile
 from jobmesh.run.events import RunFollower
@@ -49,7 +50,7 @@ def main(arguments: list[str]) -> int:
     if options.dry_run:
         run.read_log()
         return run.print_commands()
-    settings = {"slots": "" if options.every_node else options.jobs, "ssh": options.ssh}
+    settings = Settings(slots="" if options.every_node else options.jobs, ssh=options.ssh)
     if not (options.joblog or options.results):
         return _connect_and_run(run, options, settings)
     from jobmesh.run.earlier_runs import RunRecord
@@ -57,11 +58,11 @@ def main(arguments: list[str]) -> int:
     with RunRecord(options) as run.record:
         run.record.wait_for_others()
         run.read_log()
-        return _connect_and_run(run, options, {**settings, **run.record.settings()})
+        return _connect_and_run(run, options, run.record.added_to(settings))
 
 
-def _connect_and_run(run: "Run", options: RunOptions, settings: Mapping[str, object]) -> int:
-    with open_client(options, **settings) as client:
+def _connect_and_run(run: "Run", options: RunOptions, settings: Settings) -> int:
+    with open_client(options, settings) as client:
         nodes.check_groups(client, run.groups, SPREAD_WAIT_SECONDS)
         if options.detach:
             return run.detach(client)
@@ -163,9 +164,9 @@ class Run:
     def _change_slots(self, client: Client, job: JobHandle, rule: str) -> None:
         at_once, per_node = self._limits(rule)
         if per_node:
-            client.ask_later("limit", {"job": job.token, "at_once": at_once, "per_node": per_node})
+            client.ask_later(requests.SetLimits(job.token, at_once=at_once, per_node=per_node))
         else:
-            client.ask_later("slots", {"rule": rule})
+            client.ask_later(requests.SetSlots(rule))
 
     def _open(self, client: Client, halt: HaltCounter | None) -> tuple[JobHandle, TaskSender]:
         options = self._options
@@ -197,7 +198,7 @@ class Run:
         sender.watched = False
         sender.run(self._tasks(lambda: self._slots(client), count=False))
         id = job.wait_until_stored()
-        why = client.ask("notices", job=id)
+        why = client.ask(requests.GetNotices(id))
         print(id)
         for text in filter(None, [*why, *self._remarks(), sender.error]):
             say(text)

@@ -16,6 +16,7 @@ from jobmesh.controller.client import embed
 from jobmesh.frontend.notices import say
 from jobmesh.frontend.tables import duration
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.messages import requests
 from jobmesh.protocols.messages.agent_messages import HOLD_SECONDS, has_orphan_reaper, patience_for
 from jobmesh.protocols.net.addresses import home, make_home
 from jobmesh.run.nodes import is_local
@@ -95,9 +96,9 @@ class RunRecord:
         if not self.has_tasks:
             _remove(self._path)
 
-    def settings(self) -> dict[str, object]:
-        """For the run's own controller."""
-        return {"identity": self._identity, "held_open": self._descriptors, "on_node_used": self._note_node}
+    def added_to(self, settings: embed.Settings) -> embed.Settings:
+        """Has the run's own controller hold the record's lock, and note the nodes that it uses."""
+        return settings._replace(identity=self._identity, held_open=self._descriptors, on_node_used=self._note_node)
 
     def _note_node(self, spelling: str, reach: str) -> None:
         if spelling not in self._nodes:
@@ -208,9 +209,9 @@ def _wait_for_job(path: str, facts: Facts) -> None:
     try:
         with embed.connect(facts["controller"], own_process=True) as client:
             client.on_notice = say
-            if job in [view["id"] for view in client.ask("jobs", finished=0)]:
+            if job in [view["id"] for view in client.ask(requests.ListJobs(finished=0))]:
                 say(f"waiting for the earlier run's job {job}, which runs on; `jobmesh cancel {job}` ends it")
-                client.ask("wait", job=job)
+                client.ask(requests.WaitForJob(job))
     except JobmeshError as error:
         raise JobmeshError(
             f"the earlier run's job {job} may still be running: {error}. If you know that it is not, delete {path}"

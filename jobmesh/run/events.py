@@ -9,6 +9,7 @@ from jobmesh.frontend.follower import JobFollower
 from jobmesh.frontend.interrupts import HANG_UP_STATUS, Interrupts
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import client_messages as c
+from jobmesh.protocols.messages import requests
 from jobmesh.protocols.messages.agent_messages import JobOutput, Output
 from jobmesh.protocols.messages.tasks import CANCELLED, STDERR, Result
 from jobmesh.run.limits import HaltCounter, MedianLimit, SlotsFile
@@ -91,7 +92,7 @@ class RunFollower(JobFollower):
         # Events that wait unread may hold the end of a task that looks overdue.
         if self.median and was_idle and (overdue := self.median.take_overdue(time.monotonic())):
             limit = round(self.median.seconds, 2)
-            self.client.ask_later("interrupt", {"job": self.job.token, "tasks": overdue, "after": limit})
+            self.client.ask_later(requests.TimeOutTasks(self.job.token, tasks=overdue, after=limit))
         if self.slots_file and (complaint := self.slots_file.reread()):
             self._writer.say(complaint)
         if self.progress:
@@ -169,7 +170,7 @@ class RunFollower(JobFollower):
             self.halt.uncount_failure()
 
     def _release_job(self) -> None:
-        self.client.ask_later("hold", {"job": self.job.token, "held": False})
+        self.client.ask_later(requests.HoldJob(self.job.token, held=False))
 
     def _stop_early(self, halt: HaltCounter, seq: int, line: bytes, result: Result) -> None:
         """The controller holds the job at that result, so nothing has started in the meantime."""
@@ -179,8 +180,8 @@ class RunFollower(JobFollower):
             self.job.cancel()
         else:
             # Tasks that have started cannot be withdrawn, and keep their retries.
-            unstarted = {"job": self.job.token, "tasks": list(self._sender.tasks)}
-            self.client.ask_later("withdraw", unstarted, lambda answer: self._release_job())
+            unstarted = requests.WithdrawTasks(self.job.token, list(self._sender.tasks))
+            self.client.ask_later(unstarted, lambda answer: self._release_job())
         how = "succeeded" if result.succeeded else "failed"
         then = "stopping" if halt.rule.now else "starting no more tasks"
         self._writer.say(f"{then}, since task {seq} {how}: {readable(with_slot(line, b'{%}'))}")

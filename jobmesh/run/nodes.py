@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Iterator
-from typing import Any
 
 from jobmesh.controller.client.client import Client
 from jobmesh.controller.client.embed import count_slots, parse_nodes
 from jobmesh.frontend.arguments import is_standing
 from jobmesh.frontend.node_groups import has_groups
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.messages import requests
+from jobmesh.protocols.messages.views import NodeView
 from jobmesh.run.input.sources import file_source
 from jobmesh.run.options import RunOptions
 
@@ -95,19 +96,19 @@ def guess_slots(options: RunOptions) -> int:
     return sum(spec.slots or each for spec in parse_nodes(options.nodes)) or each
 
 
-def settled_nodes(client: Client, groups: tuple[str, ...], seconds: float) -> Iterator[dict[str, Any]]:
+def settled_nodes(client: Client, groups: tuple[str, ...], seconds: float) -> Iterator[NodeView]:
     """Waits for so long at most until each has been reached, or has failed."""
-    for view in client.ask("nodes", settled=seconds):
+    for view in client.ask(requests.ListNodes(settled=seconds)):
         if not groups or any(f"@{group}" in groups for group in view["groups"]):
             yield view
 
 
 def check_groups(client: Client, groups: tuple[str, ...], seconds: float) -> None:
     if groups:
-        has_groups(client.ask("nodes", settled=seconds), [group.removeprefix("@") for group in groups])
+        has_groups(client.ask(requests.ListNodes(settled=seconds)), [group.removeprefix("@") for group in groups])
 
 
-def is_usable(view: dict[str, Any]) -> bool:
+def is_usable(view: NodeView) -> bool:
     """False for a node that was never reached, or that joined and has gone. Any other is being dialled."""
     return bool(view["slots"]) and (view["address"], view["state"]) != ("joined", "lost")
 

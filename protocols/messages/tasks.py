@@ -32,6 +32,8 @@ UNFIT = "unfit"  # the node failed the job's set-up
 RAISED = "raised"  # a call's function did; the controller stores it as EXITED, with this as the `cause`
 LOST = "lost"  # with its node
 SKIPPED = "skipped"  # something that it depends on failed
+# Begins the reason of what a job's conditions have cancelled. Stored results have no other mark, so it cannot change.
+NEVER_HOLDS = "its dependency can never hold"
 
 Environment = tuple[tuple[bytes, bytes], ...]
 FileRanges = tuple[str, tuple[tuple[int, int], ...]]  # a path, and the start and end of each piece of that file

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.quantities import parse_integer
 
 AGENT_PORT = 7811
 CONTROLLER_PORT = 7810
@@ -73,9 +74,7 @@ def parse_port(text: str) -> int:
 
 
 def _port(port: str, text: str) -> int:
-    if not (port.isascii() and port.isdigit() and len(port) <= 5 and int(port) < 65536):
-        raise JobmeshError(f"{text!r} has no valid port: it must be a number below 65536")
-    return int(port)
+    return parse_integer(port, f"{text!r} has no valid port: it must be a number below 65536", most=65535)
 
 
 def at_unix_socket(path: str, use: Callable[[str], _T]) -> _T:

@@ -6,16 +6,14 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from jobmesh.batch.step_environment import user_name
 from jobmesh.batch.stored_details import SlurmDetails
 from jobmesh.batch.usage import SLURM_VERSION
-from jobmesh.controller.client import embed
-from jobmesh.controller.client.client import Client
 from jobmesh.frontend.arguments import Parser, add_controller_option
-from jobmesh.frontend.notices import say
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.messages.views import JobRecord
 
 _CONTROL_CHARACTERS = dict.fromkeys([*range(32), *range(127, 160)], "?")
 _Row = TypeVar("_Row")
@@ -53,12 +51,6 @@ def parser_for(command: str, description: str, examples: str) -> Parser:
     return parser
 
 
-def connect(options: argparse.Namespace) -> Client:
-    client = embed.connect(options.controller, start=True, own_process=True)
-    client.on_notice = say
-    return client
-
-
 def given(options: argparse.Namespace) -> dict[str, str]:
     """For `values.read`."""
     return {name: value for name, value in vars(options).items() if isinstance(value, str)}
@@ -72,7 +64,7 @@ def add_job_filters(parser: Parser, name_flags: Sequence[str], partition_flag: s
     parser.add_argument("--me", dest="user", action="store_const", const=user_name(), help="only your own jobs")
 
 
-def passes_filters(options: argparse.Namespace, job: dict[str, Any], details: SlurmDetails) -> bool:
+def passes_filters(options: argparse.Namespace, job: JobRecord, details: SlurmDetails) -> bool:
     own_number = str(os.getuid()) if details.user == user_name() else details.user
     known = {
         "name": [job["name"]],

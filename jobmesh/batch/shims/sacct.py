@@ -9,6 +9,7 @@ from jobmesh.batch.records import SlurmRow
 from jobmesh.batch.shims import columns
 from jobmesh.batch.shims.sacct_fields import FIELDS, STEP_ONLY, STEP_VALUES, UNITS, MemorySize, SacctField, parse_fields
 from jobmesh.batch.times import parse_time
+from jobmesh.frontend.arguments import open_standing
 
 DEFAULT = "JobID,JobName,Partition,Account,AllocCPUS,State,ExitCode"
 BRIEF = "JobID,State,ExitCode"
@@ -84,7 +85,7 @@ def main(arguments: list[str]) -> int:
             return _aligned(cells, fields)
         return str(options.delimiter).join(cells if options.parsable2 else [*cells, ""])
 
-    with columns.connect(options) as client:
+    with open_standing(options, start=True) as client:
         rows = (
             row
             for job, details in records.fetch_jobs(client, selection, since)

@@ -5,7 +5,9 @@ from jobmesh.batch.records import SlurmRow
 from jobmesh.batch.shims import columns
 from jobmesh.batch.step_environment import STEP_NAME
 from jobmesh.controller.client.client import Client
+from jobmesh.frontend.arguments import open_standing
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.messages import requests
 from jobmesh.protocols.messages.tasks import STOP_GRACE_SECONDS
 from jobmesh.protocols.system.signals import parse_signal
 
@@ -32,7 +34,7 @@ def main(arguments: list[str]) -> int:
     signal = option_values.read(columns.given(options), "signal", parse_signal, "")
     states = records.parse_states(options.state or "all")
     kills = signal == "KILL" and not options.batch
-    with columns.connect(options) as client:
+    with open_standing(options, start=True) as client:
         # Latest first, so that no job starts because the one that it waits for has been cancelled.
         for job, details in reversed(records.fetch_jobs(client, selection)):
             only = selection.get(job["id"])
@@ -45,10 +47,10 @@ def main(arguments: list[str]) -> int:
                 steps = STEP_NAME if details.has_steps and not options.batch else ""
                 below = "*" if options.full else steps
                 running = [row.indices[0][0] for row in chosen if row.node]
-                client.ask("signal", job=job["id"], name=signal, tasks=running, below=below)
+                client.ask(requests.SignalTasks(job["id"], name=signal, tasks=running, below=below))
             elif chosen:
                 tasks = None if whole else _drop_long_runs(client, job["id"], chosen, only)
-                client.ask("cancel", job=job["id"], tasks=tasks, grace=0 if kills else STOP_GRACE_SECONDS)
+                client.ask(requests.CancelTasks(job["id"], tasks, grace=0 if kills else STOP_GRACE_SECONDS))
     return 0
 
 
@@ -57,7 +59,7 @@ def _drop_long_runs(client: Client, job: int, rows: list[SlurmRow], only: list[r
     rest: list[int] = []
     for numbers in (numbers for row in rows for numbers in row.indices):
         if len(numbers) > LONG_RUN and all(asked.step == 1 for asked in only or ()):
-            client.ask("drop_waiting", job=job, first=numbers[0], last=numbers[-1])
+            client.ask(requests.CancelWaiting(job, first=numbers[0], last=numbers[-1]))
         else:
             rest += numbers
     return rest

@@ -13,8 +13,9 @@ from jobmesh.batch.stored_details import DEFAULT_PARTITION
 from jobmesh.batch.times import format_duration, format_time
 from jobmesh.batch.usage import SLURM_VERSION
 from jobmesh.controller.client.client import Client
-from jobmesh.frontend.arguments import Parser, add_controller_option
+from jobmesh.frontend.arguments import Parser, add_controller_option, open_standing
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.messages import requests
 
 USES = "hold JOBS, release JOBS, and show job, node, partition, config or hostnames"
 CONFIG = {"ClusterName": CLUSTER, "MaxArraySize": INDEX_BOUND, "SLURM_VERSION": SLURM_VERSION.split()[1]}
@@ -44,7 +45,7 @@ def main(arguments: list[str]) -> int:
     elif what == "config":
         columns.put("\n".join(f"{name:23} = {value}" for name, value in CONFIG.items()))
     elif what in _SHOWN:
-        with columns.connect(options) as client:
+        with open_standing(options, start=True) as client:
             for lines in _SHOWN[what](client, names):
                 shown = map(columns.plain, lines)
                 columns.put(" ".join(shown) if options.oneliner else "\n   ".join(shown) + "\n")
@@ -57,9 +58,9 @@ def _hold(options: argparse.Namespace, jobs: list[str], held: bool) -> int:
     selection = records.parse_selection(jobs)
     if any(selection.values()):
         raise JobmeshError("an array is held and released as a whole: name it without a task")
-    with columns.connect(options) as client:
+    with open_standing(options, start=True) as client:
         for job in selection:
-            if not client.ask("hold", job=job, held=held):
+            if not client.ask(requests.HoldJob(job, held=held)):
                 raise JobmeshError(f"job {job} has finished already")
     return 0
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jobmesh.batch import option_values
 from jobmesh.batch.records import SETTLING_SECONDS
@@ -10,8 +10,10 @@ from jobmesh.batch.shims import columns
 from jobmesh.batch.shims.columns import Specifier
 from jobmesh.batch.stored_details import DEFAULT_PARTITION
 from jobmesh.controller.client.client import Client
+from jobmesh.frontend.arguments import open_standing
+from jobmesh.protocols.messages import requests
+from jobmesh.protocols.messages.views import NodeView
 
-Node = dict[str, Any]
 DEFAULT = "%9P %.5a %.10l %.6D %.6t %N"
 BY_NODE = "%{width}N %.6D %.9P %6t"
 SUMMARY = "%9P %.5a %.10l %.16F %N"
@@ -21,10 +23,10 @@ _SHORT_STATES = {"mixed": "mix", "allocated": "alloc", "drained": "drain", "drai
 
 class SinfoLine(NamedTuple):
     partition: str
-    nodes: list[Node]
+    nodes: list[NodeView]
 
 
-def node_state(node: Node) -> str:
+def node_state(node: NodeView) -> str:
     if node["state"] in ("up", "benched"):
         if not node["busy"]:
             return "idle"
@@ -32,11 +34,11 @@ def node_state(node: Node) -> str:
     return node["state"] if node["state"] in ("drained", "draining") else "down"
 
 
-def _short_state(node: Node) -> str:
+def _short_state(node: NodeView) -> str:
     return _SHORT_STATES.get(node_state(node), node_state(node))
 
 
-def _usage_counts(line: SinfoLine, busy: Callable[[Node], int], all_of: Callable[[Node], int]) -> str:
+def _usage_counts(line: SinfoLine, busy: Callable[[NodeView], int], all_of: Callable[[NodeView], int]) -> str:
     """Allocated, idle, other and total."""
     usable = [node for node in line.nodes if node_state(node) in ("idle", "mixed", "allocated")]
     used, total = sum(map(busy, usable)), sum(map(all_of, line.nodes))
@@ -52,7 +54,7 @@ def _marked(partition: str) -> str:
     return f"{partition}*" if partition == DEFAULT_PARTITION else partition
 
 
-def gres(node: Node) -> str:
+def gres(node: NodeView) -> str:
     resources = node["resources"].items()
     return ",".join(f"{'gpu' if name == 'gpus' else name}:{n}" for name, n in resources if n) or "(null)"
 
@@ -84,11 +86,11 @@ FIELDS: list[Specifier[SinfoLine]] = [
 ]
 
 
-def fetch_nodes(client: Client) -> list[Node]:
-    return sorted(client.ask("nodes", settled=SETTLING_SECONDS), key=lambda node: node["name"])
+def fetch_nodes(client: Client) -> list[NodeView]:
+    return sorted(client.ask(requests.ListNodes(settled=SETTLING_SECONDS)), key=lambda node: node["name"])
 
 
-def partitions(nodes: list[Node]) -> dict[str, list[Node]]:
+def partitions(nodes: list[NodeView]) -> dict[str, list[NodeView]]:
     groups = sorted({name for node in nodes for name in node["groups"]} - {DEFAULT_PARTITION})
     return {DEFAULT_PARTITION: nodes} | {name: [node for node in nodes if name in node["groups"]] for name in groups}
 
@@ -106,7 +108,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("-t", "--states", help="only nodes in these states")
     parser.add_argument("-a", "--all", "-e", "--exact", "--noconvert", action="store_true", help="has no effect")
     options = parser.parse_args(arguments)
-    with columns.connect(options) as client:
+    with open_standing(options, start=True) as client:
         nodes = fetch_nodes(client)
     presets = [(LONG, options.long), (BY_NODE, options.Node), (SUMMARY, options.summarize)]
     preset = next((text for text, is_asked in presets if is_asked), DEFAULT)

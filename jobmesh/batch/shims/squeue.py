@@ -12,6 +12,7 @@ from jobmesh.batch.shims import columns
 from jobmesh.batch.shims.columns import Specifier
 from jobmesh.batch.step_environment import CLUSTER
 from jobmesh.batch.times import format_duration, format_time
+from jobmesh.frontend.arguments import open_standing
 
 RECENT_SECONDS = 300  # for which a job that has ended is still listed, when its state is asked for
 DEFAULT = "%.18i %.9P %.8j %.8u %.2t %.10M %.6D %R"
@@ -114,7 +115,7 @@ def main(arguments: list[str]) -> int:
     states = records.parse_states(options.states) if options.states else usual_states
     nodes = set(option_values.read(columns.given(options), "nodelist", option_values.hosts, list[str]()))
     selection, ended = records.parse_selection(options.jobs), not states <= UNFINISHED
-    with columns.connect(options) as client:
+    with open_standing(options, start=True) as client:
         jobs = records.fetch_jobs(client, selection, time.time() - RECENT_SECONDS if ended else None)
         if len(selection) == 1 and not jobs:
             print("slurm_load_jobs error: Invalid job id specified", file=sys.stderr)  # Programs look for these words.
