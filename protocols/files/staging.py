@@ -1,7 +1,7 @@
 """What a command says about its files, and how a node tells whether it sees the caller's own."""
 
 import os
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 # Whose file a path on the node names.
 NODES, CALLERS, PERHAPS_CALLERS = range(3)
@@ -37,16 +37,16 @@ class Transfer(NamedTuple):
     """A file or folder. All but the first two fields are for inputs."""
 
     path: bytes  # on the node, from the task's directory
-    anchor: tuple[Any, ...]  # of the caller's path
-    blob: int = 0  # a parcel
-    version: bytes = b""  # its `parcels.survey` when the task was submitted
+    anchor: Anchor  # of the caller's path
+    blob: int = 0  # an archive
+    version: bytes = b""  # its `archives.survey` when the task was submitted
     large: bool = False  # fetched only by a node that turns out to need it
     base: bool = False  # kept for the whole job
 
 
 class Staging(NamedTuple):
-    inputs: tuple[tuple[Any, ...], ...]
-    outputs: tuple[tuple[Any, ...], ...]
+    inputs: tuple[Transfer, ...]
+    outputs: tuple[Transfer, ...]
     kernel: bytes
     origin: bytes  # the caller's directory
     cleanup: bool = False
@@ -56,10 +56,10 @@ class Staging(NamedTuple):
 
 
 def resolve(real_folder: bytes, path: bytes) -> bytes:
-    """`os.path.realpath` of a path from a folder, without looking at each of that folder's own steps again."""
+    """`os.path.realpath` of a path from a folder, without looking at each of that folder's own components again."""
     resolved = real_folder.rstrip(b"/")
-    for step in path.split(b"/"):
-        resolved += b"/" + step
-        if step in (b"", b".", b"..") or os.path.islink(resolved):
+    for component in path.split(b"/"):
+        resolved += b"/" + component
+        if component in (b"", b".", b"..") or os.path.islink(resolved):
             return os.path.realpath(os.path.join(real_folder, path))
     return resolved

@@ -1,7 +1,7 @@
 """What a controller and an agent say to each other. docs/protocols.md describes the conversation."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 from jobmesh.protocols.messages.census import Census
 from jobmesh.protocols.messages.codec import Name, Seconds, message
@@ -45,11 +45,11 @@ class Facts(NamedTuple):
     last_word: bytes = b""  # written raw on this link once a killed agent's tasks are dead
     version: str = ""  # of jobmesh
     clock: Seconds = 0.0  # the wall-clock time at which it greeted
-    census: Annotated[tuple[Any, ...], Census] | None = None
+    census: Census | None = None
 
     def shows_death_of(self, earlier: "Facts") -> bool:
         """Whether no process of that agent, and none of its tasks, was left when this one started."""
-        return bool(self.census and earlier.census and Census(*self.census).shows_death_of(Census(*earlier.census)))
+        return bool(self.census and earlier.census and self.census.shows_death_of(Census(*earlier.census)))
 
 
 # From the controller.
@@ -86,7 +86,7 @@ class Echo(NamedTuple):
 class Prepare(NamedTuple):
     job: int
     number: int
-    profile: Annotated[tuple[Any, ...], Profile]
+    profile: Profile
 
 
 @message(5)

@@ -1,9 +1,9 @@
 """What a client and a controller say to each other."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from jobmesh.protocols.messages.codec import Name, message
+from jobmesh.protocols.messages.codec import Hint, Name, Row, message
 from jobmesh.protocols.messages.tasks import JobSpec, Profile, Result, TaskRow
 
 # The edits that build a job. The journal stores them as they are, and replays them after a restart.
@@ -11,13 +11,13 @@ from jobmesh.protocols.messages.tasks import JobSpec, Profile, Result, TaskRow
 
 @message(40)
 class Open(NamedTuple):
-    spec: Annotated[tuple[Any, ...], JobSpec]
+    spec: JobSpec
 
 
 @message(41)
 class Define(NamedTuple):
     number: int
-    profile: Annotated[tuple[Any, ...], Profile]
+    profile: Profile
 
 
 @message(42)
@@ -84,7 +84,7 @@ class Submit(NamedTuple):
 
     token: Name
     number: int
-    edit: tuple[Any, ...]  # as `codec.to_row` gives it
+    edit: Row
 
 
 @message(51)
@@ -118,7 +118,7 @@ class Accepted(NamedTuple):
 class Refused(NamedTuple):
     job: int | str  # id or token
     reason: str
-    code: str = ""  # of the JobmeshError
+    code: Hint = ""  # of the JobmeshError
 
 
 @message(62)
@@ -126,7 +126,7 @@ class Answer(NamedTuple):
     number: int
     value: Any  # of the type that its request declares
     error: str = ""
-    code: str = ""  # of the JobmeshError
+    code: Hint = ""  # of the JobmeshError
 
 
 @message(63)

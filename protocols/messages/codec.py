@@ -1,22 +1,28 @@
 """Messages are named tuples. On the wire and on disk each is a msgpack pair: its code, and its fields."""
 
-from collections.abc import Callable
-from typing import Annotated, Any, TypeVar
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Annotated, Any, TypeVar, get_args, get_origin
 
 import msgpack
 
 MAX_MESSAGE_BYTES = 128 * 2**20
-# Senders end a batch here, which keeps every message below that.
+# A sender puts no more than this in one message, which keeps it below that limit.
 BATCH_BYTES = 16 * 2**20
 BATCH_RESULTS = 1024
 _SHORT_ARRAY = 4096
 
 Message = tuple[Any, ...]
+Row = tuple[int, Message]  # a message's code and fields
 Name = Annotated[str, "printable, and at most 255 characters"]
 Seconds = Annotated[float, "a time that something can have taken"]
+Hint = Annotated[str, "left off for a peer that does not know it"]
+Annotation = Any  # a class or a form of `typing`
+Unchecked = Any  # what msgpack has unpacked: `validation` or a stored format vouches for its type
 _Class = TypeVar("_Class", bound=type)
-_classes: dict[int, Callable[..., Message]] = {}
-_codes: dict[type, int] = {}
+_Record = TypeVar("_Record", bound=Message)
+classes: dict[int, type[Message]] = {}  # by code
+codes: dict[type, int] = {}
 
 
 class Misfit(ValueError):
@@ -24,28 +30,61 @@ class Misfit(ValueError):
 
 
 def message(code: int) -> Callable[[_Class], _Class]:
-    """Gives a message its code. Journals hold these codes, so one is never reused."""
+    """Gives a code to a message, or from 100 to a record inside messages. Journals hold codes, so none is reused."""
 
     def register(cls: _Class) -> _Class:
-        assert code not in _classes
-        _classes[code] = cls
-        _codes[cls] = code
+        assert code not in classes
+        classes[code], codes[cls] = cls, code
         return cls
 
     return register
 
 
-def class_of(code: int) -> Callable[..., Message] | None:
-    return _classes.get(code)
+def to_row(item: Message) -> Row:
+    return codes[type(item)], item
 
 
-def to_row(item: Message) -> tuple[int, Message]:
-    return _codes[type(item)], item
-
-
-def from_row(row: Any) -> Message:
+def from_row(row: Row) -> Message:
     code, fields = row
-    return _classes[code](*fields)
+    return build(classes[code], fields)
+
+
+def build(cls: type[_Record], fields: Sequence[object]) -> _Record:
+    """Makes a named tuple of unpacked fields, and likewise the named tuples that its annotations name in them."""
+    make: Callable[..., _Record] = cls
+    if inner := _inner_builders(cls):
+        fields = list(fields)
+        for index, build_inner in inner:
+            if index < len(fields) and fields[index] is not None:
+                fields[index] = build_inner(fields[index])
+    try:
+        return make(*fields)
+    except TypeError:
+        # A later version may have added fields. One that is None asks for nothing.
+        known = len(cls.__annotations__)
+        if len(fields) <= known:
+            raise
+        if any(value is not None for value in fields[known:]):
+            raise Misfit(f"a {cls.__name__} has fields that only a later jobmesh knows: upgrade this one") from None
+        return make(*fields[:known])
+
+
+@cache
+def _inner_builders(cls: type) -> list[tuple[int, Callable[[Unchecked], object]]]:
+    builders = enumerate(map(builder_for, cls.__annotations__.values()))
+    return [(index, builder) for index, builder in builders if builder]
+
+
+def builder_for(annotation: Annotation) -> Callable[[Unchecked], object] | None:
+    """For a named tuple, an optional one or a sequence of them. None for any other annotation."""
+    if hasattr(annotation, "_fields"):
+        return partial(build, annotation)
+    origin: object = get_origin(annotation)
+    arguments = get_args(annotation)
+    first = builder_for(arguments[0]) if arguments else None
+    if first and origin in (tuple, Sequence):
+        return lambda items: tuple(map(first, items))
+    return first
 
 
 class Encoder:
@@ -55,7 +94,7 @@ class Encoder:
         self._pack = msgpack.Packer(unicode_errors="surrogateescape").pack
 
     def encode(self, item: Message) -> bytes:
-        return self._pack((_codes[type(item)], item))
+        return self._pack((codes[type(item)], item))
 
 
 class Decoder:
@@ -74,7 +113,7 @@ class Decoder:
         """Raises ValueError if the stream holds anything but messages."""
         try:
             self._unpacker.feed(data)
-            return [_classes[code](*fields) for code, fields in self._unpacker]
+            return [build(classes[code], fields) for code, fields in self._unpacker]
         except (msgpack.UnpackException, KeyError, TypeError, ValueError) as error:
             raise ValueError(f"malformed message ({type(error).__name__}: {error})") from None
 
@@ -83,20 +122,20 @@ def pack(value: object) -> bytes:
     return msgpack.packb(value, unicode_errors="surrogateescape")
 
 
-def unpack(data: bytes | memoryview) -> Any:
+def unpack(data: bytes | memoryview) -> Unchecked:
     return msgpack.unpackb(data, use_list=False, unicode_errors="surrogateescape")
 
 
-def unpack_untrusted(data: bytes | memoryview) -> Any:
+def unpack_untrusted(data: bytes | memoryview) -> Unchecked:
     """Raises Misfit."""
     try:
         try:
             return msgpack.unpackb(data, use_list=False, unicode_errors="surrogateescape", max_array_len=_SHORT_ARRAY)
         except ValueError:
             # msgpack makes each array as long as it claims to be, so nested lies could fill the memory.
-            scout = msgpack.Unpacker(max_buffer_size=len(data), read_size=len(data))
-            scout.feed(data)
-            scout.skip()
+            skipper = msgpack.Unpacker(max_buffer_size=len(data), read_size=len(data))
+            skipper.feed(data)
+            skipper.skip()
             return unpack(data)
     except (msgpack.UnpackException, ValueError, TypeError, OverflowError) as error:
         raise Misfit(f"it is no msgpack ({str(error) or type(error).__name__})") from None

@@ -12,7 +12,7 @@ _PROFILE_FIELDS = Profile._fields.index("bypass") + 1
 def downgraded(message: Message) -> Message:
     """Such an agent runs a task without what later profiles can ask for."""
     if type(message) is Prepare:
-        return message._replace(profile=message.profile[:_PROFILE_FIELDS])
+        return message._replace(profile=message.profile[:_PROFILE_FIELDS])  # type: ignore[arg-type]
     if type(message) is Signal and isinstance(message.name, str):
         return message._replace(name=linux_number(message.name))
     return message

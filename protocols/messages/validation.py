@@ -12,7 +12,7 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin, is_typeddict
 
 from jobmesh.protocols.messages import agent_messages, client_messages
-from jobmesh.protocols.messages.codec import Message, Misfit, Name, Seconds, class_of
+from jobmesh.protocols.messages.codec import Annotation, Message, Misfit, Name, Seconds, Unchecked, builder_for, classes
 
 _INPUT, _LEND = 9, 49
 # The codes that each role may send to each other.
@@ -24,7 +24,7 @@ _SENDS: dict[tuple[str, str], Collection[int]] = {
 }
 _EDITS = range(40, _LEND)
 _NUMBERS = (int, float)
-_SCALARS: dict[Any, set[type]] = {
+_SCALARS: dict[type, set[type]] = {
     bool: {bool, int},
     int: {int, bool},
     float: {float, int},
@@ -33,26 +33,34 @@ _SCALARS: dict[Any, set[type]] = {
     NoneType: {NoneType},
 }
 
-Check = Callable[[Sequence[Any]], None]  # of many values of one type; raises Misfit
+Check = Callable[[Sequence[Unchecked]], None]  # of many values of one type; raises Misfit
 
 
-def reader(sender: str, receiver: str) -> Callable[[Any], Message]:
+def reader(sender: str, receiver: str) -> Callable[[Unchecked], Message]:
     """Turns an unpacked row into its message, or raises Misfit."""
     codes, allowed = _SENDS.get((sender, receiver), ()), f"the {sender} may send the {receiver}"
     return lambda row: _read(row, codes, allowed)
 
 
-def check_greeting(role: str, greeting: Any) -> None:
-    if role == "agent":
-        _build(agent_messages.Facts, greeting)
+def read_facts(fields: Unchecked) -> agent_messages.Facts:
+    """An agent greets before it knows its peer, so the fields that a later version has added are passed over."""
+    if type(fields) is tuple:
+        fields = fields[: len(agent_messages.Facts._fields)]
+    facts: agent_messages.Facts = read_value("Facts", agent_messages.Facts, fields)
+    return facts
 
 
-def check_value(name: str, annotation: object, value: object) -> None:
-    """Raises Misfit, with `name` at the start of its message, unless the value is what the annotation says."""
+def read_value(name: str, annotation: Annotation, value: Unchecked) -> Unchecked:
+    """The value with its named tuples built. If it does not fit, raises a Misfit that starts with `name`."""
+    check, build = _check_and_builder(annotation)
     try:
-        _check(annotation)([value])
+        check((value,))
     except Misfit as fault:
         raise Misfit(f"{name}{fault}") from None
+    return build(value) if build and value is not None else value
+
+
+check_value = read_value
 
 
 def check_arguments(function: Callable[..., object], arguments: dict[str, Any]) -> None:
@@ -67,29 +75,26 @@ def check_arguments(function: Callable[..., object], arguments: dict[str, Any]) 
             raise Misfit(f"{name}{fault}") from None
 
 
-def _read(row: Any, codes: Collection[int], allowed: str) -> Message:
+def _read(row: Unchecked, codes: Collection[int], allowed: str) -> Message:
     if type(row) is not tuple or len(row) != 2 or type(row[0]) is not int:
         raise Misfit("it is no pair of a code and fields")
-    if row[0] not in codes or (cls := class_of(row[0])) is None:
+    if row[0] not in codes or (cls := classes.get(row[0])) is None:
         raise Misfit(f"its code, {row[0]}, is none that {allowed}")
-    message = _build(cls, row[1])
+    message: Message = read_value(cls.__name__, cls, row[1])
     if type(message) is client_messages.Submit:
         _read(message.edit, _EDITS, "an edit may have")
     return message
 
 
-def _build(cls: Any, fields: Any) -> Message:
-    try:
-        _check(cls)((fields,))
-    except Misfit as fault:
-        raise Misfit(f"{cls.__name__}{fault}") from None
-    message: Message = cls(*fields)
-    return message
+@cache
+def _check_and_builder(annotation: Annotation) -> tuple[Check, Callable[[Unchecked], object] | None]:
+    return _check(annotation), builder_for(annotation)
 
 
 @cache
-def _check(annotation: Any) -> Check:
-    origin, arguments = get_origin(annotation), get_args(annotation)
+def _check(annotation: Annotation) -> Check:
+    origin: object = get_origin(annotation)
+    arguments = get_args(annotation)
     if annotation in (Any, object):
         return lambda values: None
     if annotation in _SCALARS:
@@ -105,8 +110,8 @@ def _check(annotation: Any) -> Check:
         return _durations
     if origin is Annotated and isinstance(arguments[1], range):
         return _within(arguments[1])
-    if origin is Annotated:  # a plain tuple, with the fields of the class that is named beside it
-        return _check(arguments[1])
+    if origin is Annotated:
+        return _check(arguments[1] if isinstance(arguments[1], type) else arguments[0])
     if origin in (Union, UnionType) and len(arguments) == 2 and arguments[1] is NoneType:
         return _optional(_check(arguments[0]))
     if origin in (Union, UnionType):
@@ -118,7 +123,7 @@ def _check(annotation: Any) -> Check:
     return _rows({f"[{index}]": argument for index, argument in enumerate(arguments)})
 
 
-def _expect(values: Sequence[Any], types: set[type], wanted: str) -> None:
+def _expect(values: Sequence[Unchecked], types: set[type], wanted: str) -> None:
     if not types.issuperset(map(type, values)):
         found = next(value for value in values if type(value) not in types)
         raise Misfit(f" is {'None' if found is None else type(found).__name__}, where {wanted} is needed")
@@ -127,7 +132,7 @@ def _expect(values: Sequence[Any], types: set[type], wanted: str) -> None:
 def _scalars(kind: type) -> Check:
     types, name = _SCALARS[kind], kind.__name__
 
-    def check(values: Sequence[Any]) -> None:
+    def check(values: Sequence[Unchecked]) -> None:
         if not types.issuperset(map(type, values)):
             _expect(values, types, name)
         elif kind is int and max(values) >= 2**63:
@@ -138,20 +143,20 @@ def _scalars(kind: type) -> Check:
     return check
 
 
-def _names(values: Sequence[Any]) -> None:
+def _names(values: Sequence[Unchecked]) -> None:
     _expect(values, {str}, "str")
     if not all(len(value) <= 255 and value.isprintable() for value in set(values)):
         raise Misfit(f" is not {get_args(Name)[1]}")
 
 
-def _durations(values: Sequence[Any]) -> None:
+def _durations(values: Sequence[Unchecked]) -> None:
     _check(float)(values)
     if min(values) <= -1 or max(values) > 1e10:  # Rounding may leave one just below 0.
         raise Misfit(f" is not {get_args(Seconds)[1]}")
 
 
 def _within(allowed: range) -> Check:
-    def check(values: Sequence[Any]) -> None:
+    def check(values: Sequence[Unchecked]) -> None:
         _expect(values, {int}, "int")
         if min(values) not in allowed or max(values) not in allowed:
             raise Misfit(f" is not from {allowed[0]} to {allowed[-1]}")
@@ -160,7 +165,7 @@ def _within(allowed: range) -> Check:
 
 
 def _optional(check_present: Check) -> Check:
-    def check(values: Sequence[Any]) -> None:
+    def check(values: Sequence[Unchecked]) -> None:
         if present := [value for value in values if value is not None]:
             check_present(present)
 
@@ -168,7 +173,7 @@ def _optional(check_present: Check) -> Check:
 
 
 def _alternatives(checks: list[Check]) -> Check:
-    def check(values: Sequence[Any]) -> None:
+    def check(values: Sequence[Unchecked]) -> None:
         for value in values:
             faults = []
             for alternative in checks if value is not None else reversed(checks):
@@ -184,7 +189,7 @@ def _alternatives(checks: list[Check]) -> Check:
 
 
 def _mappings(check_keys: Check, check_items: Check) -> Check:
-    def check(values: Sequence[Any]) -> None:
+    def check(values: Sequence[Unchecked]) -> None:
         _expect(values, {dict}, "a map")
         if keys := list(chain.from_iterable(values)):
             check_keys(keys)
@@ -193,10 +198,10 @@ def _mappings(check_keys: Check, check_items: Check) -> Check:
     return check
 
 
-def _records(kind: Any) -> Check:
+def _records(kind: Annotation) -> Check:
     """For a TypedDict. Keys that it lacks are let through, since a later version may have added them."""
 
-    def check(values: Sequence[Any]) -> None:
+    def check(values: Sequence[Unchecked]) -> None:
         _expect(values, {dict}, "a map")
         for name, annotation in kind.__annotations__.items():
             column = [value[name] for value in values if name in value]
@@ -212,7 +217,7 @@ def _records(kind: Any) -> Check:
 
 
 def _lists(check_items: Check) -> Check:
-    def check(values: Sequence[Any]) -> None:
+    def check(values: Sequence[Unchecked]) -> None:
         _expect(values, {tuple}, "an array")
         if items := values[0] if len(values) == 1 else list(chain.from_iterable(values)):
             check_items(items)
@@ -220,12 +225,12 @@ def _lists(check_items: Check) -> Check:
     return check
 
 
-def _rows(fields: dict[str, Any], defaults: tuple[Any, ...] = ()) -> Check:
+def _rows(fields: dict[str, object], defaults: tuple[object, ...] = ()) -> Check:
     """`fields` are annotations by name. The last may be left out, if they have defaults."""
     columns = [(name, annotation, _check(annotation)) for name, annotation in fields.items()]
     lengths = set(range(len(columns) - len(defaults), len(columns) + 1))
 
-    def check(values: Sequence[Any]) -> None:
+    def check(values: Sequence[Unchecked]) -> None:
         if len(values) == 1 and type(values[0]) is tuple and len(values[0]) in lengths:
             # A lone row is as common as a batch, and most of its fields need no call.
             doubtful = [

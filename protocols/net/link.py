@@ -223,7 +223,8 @@ class Link(amp.AMP):
             unpacked, rest = unpack_untrusted(greeting), unpack_untrusted(more) if more else ()
             if type(unpacked) is tuple and type(rest) is tuple:
                 unpacked += rest
-            validation.check_greeting(role, unpacked)
+            if role == "agent":
+                unpacked = validation.read_facts(unpacked)
         except Misfit as fault:
             raise JobmeshError(f"the {role}'s greeting is malformed: {fault}") from None
         self.version = min(PROTOCOL_VERSION, newest or OLDEST_VERSION)

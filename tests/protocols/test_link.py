@@ -83,7 +83,7 @@ def test_a_peer_of_the_first_version_gets_only_the_fields_that_it_knows(monkeypa
     pair.far.link.send([Prepare(1, 0, Profile(niceness=3)), Signal(1, 2, "USR1")])
     pair.pump()
     prepare, signal = pair.near.messages
-    assert len(prepare.profile) == 29 and signal == (1, 2, 10, "")
+    assert prepare.profile == Profile() and signal == (1, 2, 10, "")
 
 
 def test_the_quick_way_to_send_batches_and_pulses_is_plain_amp():
