@@ -441,8 +441,7 @@ class Client:
             self._paused = False
             self.connection.pause(False)
 
-    def fail(self, error: JobmeshError | str) -> None:
-        error = JobmeshError(error) if isinstance(error, str) else error
+    def fail(self, error: JobmeshError) -> None:
         with self.changed:
             if self.failure is None:
                 self.failure = error

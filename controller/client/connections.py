@@ -2,12 +2,13 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from jobmesh.controller.client.client import Client
-from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.messages.client_messages import Notice
+from jobmesh.protocols.errors import JobmeshError, Unsupported
+from jobmesh.protocols.messages.client_messages import Ask, Notice
 from jobmesh.protocols.messages.codec import Message
+from jobmesh.protocols.messages.requests import StopController
 from jobmesh.protocols.net.link import PROTOCOL_VERSION, Link
 from jobmesh.protocols.net.reactors import Reactor
 from jobmesh.protocols.net.sockets import Backoff
@@ -25,10 +26,14 @@ class _InProcessFollower:
         self._sources: deque[Iterator[Message]] = deque()
 
     def send_lazily(self, messages: Iterator[Message] | None = None) -> None:
-        self._sources.extend([messages] if messages else [])
+        if messages is not None:
+            self._sources.append(messages)
         while self._sources and not self.paused:
             message = next(self._sources[0], None)
-            self.send([message]) if message is not None else self._sources.popleft()
+            if message is None:
+                self._sources.popleft()
+            else:
+                self.send([message])
 
 
 class EmbeddedConnection:
@@ -38,7 +43,7 @@ class EmbeddedConnection:
         self.controller = controller
         self._follower = _InProcessFollower(client)
         self._session = controller.clients.welcome(self._follower)
-        controller.on_failure = lambda error: client.fail(str(error))
+        controller.on_failure = client.fail
 
     def send(self, messages: list[Message]) -> None:
         try:
@@ -84,14 +89,14 @@ class RemoteConnection:
             link.reason = str(error)
             link.ended()
 
-    def _welcome(self, link: Link, role: str, greeting: Any) -> "RemoteConnection":
+    def _welcome(self, link: Link, role: str, greeting: object) -> "RemoteConnection":
         if role != "controller":
             raise JobmeshError(f"it is not a controller but an {role}")
         if self._backoff.stopped:
             raise JobmeshError("the client has been closed")
         self._link, self._was_linked = link, True
         link.pause(self._paused)
-        link.send(self._client.outstanding())
+        self.send(self._client.outstanding())
         if self._told_of_loss:
             self._told_of_loss = False
             self.received([Notice(f"reached {self._name} again")])
@@ -99,12 +104,11 @@ class RemoteConnection:
 
     def _ended(self, link: Link) -> None:
         if not self._was_linked:
-            self._client.fail(f"cannot reach {self._name}: {link.reason}")
+            self._client.fail(JobmeshError(f"cannot reach {self._name}: {link.reason}"))
             return
         if link.refused:  # The same message would be sent again, and refused again.
             self._backoff.stop()
-            advice = "; it is from before an upgrade: restart it" * (link.version < PROTOCOL_VERSION)
-            self._client.fail(f"the link to {self._name} has ended: {link.reason}{advice}")
+            self._client.fail(JobmeshError(f"the link to {self._name} has ended: {link.reason}"))
             return
         if link.listener is None and not self._told_of_loss and not self._backoff.stopped:
             self._told_of_loss = True
@@ -118,8 +122,13 @@ class RemoteConnection:
         self._link = None
 
     def send(self, messages: list[Message]) -> None:
-        if self._link is not None:
+        if self._link is None:
+            return
+        if self._link.version == PROTOCOL_VERSION or all(map(_is_stop_request, messages)):
             self._link.send(messages)
+        else:
+            advice = "restart it with `jobmesh down && jobmesh up`"
+            self._client.fail(Unsupported(f"{self._name} is from before an upgrade: {advice}"))
 
     def pause(self, paused: bool) -> None:
         self._paused = paused
@@ -136,3 +145,8 @@ class RemoteConnection:
 
     def wait_until_gone(self) -> None:
         pass
+
+
+def _is_stop_request(message: Message) -> bool:
+    """That is the one thing that a controller of an older protocol is sure to understand."""
+    return isinstance(message, Ask) and message.name == StopController.wire_name

@@ -6,21 +6,15 @@ from typing import Any
 from jobmesh.cli.listing import spell_counts
 from jobmesh.controller.client.client import Client
 from jobmesh.frontend.arguments import Parser, add_controller_option, job_and_task, open_standing, whole_number
-from jobmesh.frontend.notices import say
+from jobmesh.frontend.notices import counted, say
 from jobmesh.frontend.reruns import remark_on_job
 from jobmesh.frontend.streams import write_all
 from jobmesh.frontend.tables import printable
-from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import requests
 
 MOST_FAILURES_COUNTED = 101
 
 Piece = tuple[int, int, int, bytes]  # task, attempt, stream and data
-
-
-def _check_task(client: Client, job: int, task: int) -> None:
-    if [found["task"] for found in client.ask(requests.ShowJob(job, first=task, limit=1))["tasks"]] != [task]:
-        raise JobmeshError(f"job {job} has no task {task}")
 
 
 def _point_to_files(client: Client, job: int, task: int | None) -> None:
@@ -46,7 +40,7 @@ def logs(arguments: list[str]) -> int:
     read, showing = _followed_output if options.follow else _stored_output, (-1, 0)
     with open_standing(options) as client:
         if task is not None:
-            _check_task(client, job, task)
+            client.ask(requests.ShowTask(job, task))  # which refuses one that does not exist
         for (number, attempt, stream, data), is_late in read(client, job, stretch):
             if (number, attempt) != showing and (number == showing[0] or is_late):
                 say(f"task {number} was restarted, and its output begins again")
@@ -120,7 +114,7 @@ def cancel(arguments: list[str]) -> int:
         chosen: dict[int, list[int]] = {job: [] for job, _ in options.jobs}
         for job, task in options.jobs:
             if task is not None:
-                _check_task(client, job, task)
+                client.ask(requests.ShowTask(job, task))  # which refuses one that does not exist
                 chosen[job].append(task)
         # A job's tasks go in one request, or the slot of the first would go to the second.
         for job, tasks in chosen.items():
@@ -144,7 +138,7 @@ def retry(arguments: list[str]) -> int:
     with open_standing(options) as client:
         for job in options.jobs:
             if count := client.ask(requests.RetryJob(job)):
-                say(f"job {job}: retrying {count} {'tasks' if count > 1 else 'task'}")
+                say(f"job {job}: retrying {counted(count, 'task')}")
             else:
                 say(f"job {job} has no failed task; cancelled ones are not retried")
     return 0

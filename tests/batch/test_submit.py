@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from jobmesh.controller.client import embed
+from jobmesh.protocols.messages import requests
 from tests.support.batch import GATE, shim, states, submit
 from tests.support.daemons import ask
 from tests.support.docs import example
@@ -169,7 +170,7 @@ def test_a_huge_array_stays_small_and_can_be_listed_and_cancelled_in_part():
     found = states(job)
     assert found.pop("1_1") == "COMPLETED" and set(found.values()) == {"CANCELLED"} and len(found) < 12
     with embed.connect() as client:
-        assert peak_memory(client.ask("info")["pid"]) < 150 * 2**20
+        assert peak_memory(client.ask(requests.GetInfo())["pid"]) < 150 * 2**20
 
 
 def test_sacct_as_programs_call_it():

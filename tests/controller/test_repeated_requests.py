@@ -2,6 +2,7 @@
 
 from jobmesh.controller.client import embed
 from jobmesh.protocols.messages import client_messages as c
+from jobmesh.protocols.messages import requests
 from jobmesh.protocols.messages.tasks import Command, JobSpec, Profile
 from tests.controller.test_standing import states
 from tests.support.daemons import ask, detach
@@ -21,7 +22,7 @@ def test_a_job_that_finished_while_it_was_held_runs_when_it_is_retried(tmp_path)
     job = detach("until test -e go; do sleep 0.05; done; test -e", ":::", "mended")
     wait_until(lambda: states(job) == ["running"])
     with embed.connect("home") as client:
-        client.ask("hold", job=int(job))
+        client.ask(requests.HoldJob(int(job)))
     (tmp_path / "go").touch()
     jobmesh("wait", job, status=1)
     (tmp_path / "mended").touch()
@@ -37,8 +38,8 @@ def test_many_retries_at_once_give_each_round_one_result():
         job.add(1, profile, Command(b"true").pack(), after=[0])
         job.cancel([0])
         for _ in range(20):
-            client.ask_later("retry", {"job": job.token})
-        client.ask("retry", job=job.token)
+            client.ask_later(requests.RetryJob(job.token))
+        client.ask(requests.RetryJob(job.token))
         job.seal()
         story = []
         for event in client.events():

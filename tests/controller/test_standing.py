@@ -11,6 +11,7 @@ import pytest
 
 from jobmesh import Cluster, JobmeshError
 from jobmesh.controller.client import embed
+from jobmesh.protocols.messages import requests
 from jobmesh.protocols.messages.client_messages import Ended, Finished
 from jobmesh.protocols.messages.tasks import Command, JobSpec, Profile
 from tests.faults.test_faults import ANNOUNCE, UNTIL_GO, go, started
@@ -243,7 +244,7 @@ def test_a_retry_whose_input_was_dropped_says_so():
         next(event for event in client.events() if isinstance(event, Ended))
         job.drop(blob)
         job.seal()
-        client.ask("wait", job=job.wait_until_stored())
+        client.ask(requests.WaitForJob(job.wait_until_stored()))
     jobmesh("retry", "1")
     jobmesh("wait", "1", status=None)
     assert "no longer stored" in ask("show", 1)["tasks"][0]["why"]

@@ -110,9 +110,12 @@ def test_an_agent_of_an_older_protocol_finishes_its_tasks_and_gets_no_more(mesh,
     source.write_text(source.read_text().replace("PROTOCOL_VERSION = 1, 2", "PROTOCOL_VERSION = 1, 1"))
     older = {**os.environ, "PYTHONPATH": str(tmp_path / "older")}
     jobmesh("up", "-S", "2/:", env=older)
-    held = detach(f"{until_exists('go')}; echo $JOBMESH_ATTEMPT", ":::", "x")
-    wait_until(lambda: ask("jobs")[0]["running"])
-    pid = ask("nodes")[0]["pid"]
+    held = detach(f"{until_exists('go')}; echo $JOBMESH_ATTEMPT", ":::", "x", env=older)
+    wait_until(lambda: json.loads(jobmesh("jobs", "--json", env=older).stdout)[0]["running"])
+    pid = json.loads(jobmesh("nodes", "--json", env=older).stdout)[0]["pid"]
+    for command in (["up"], ["logs", "-f", held], ["run", "--controller", "home", "true", ":::", "x"]):
+        (line,) = jobmesh(*command, status=255).stderr.splitlines()
+        assert line.endswith("is from before an upgrade: restart it with `jobmesh down && jobmesh up`")
     jobmesh("down")
     jobmesh("up", "-S", f"2/:,{mesh.agent('a', env=older).url}")
     later = detach("echo", ":::", "y")

@@ -15,6 +15,7 @@ from itertools import count
 import pytest
 
 from jobmesh.controller.client import embed
+from jobmesh.protocols.messages import requests
 from tests.faults.storm_jobs import Jobs
 from tests.support.namespaces import as_root
 from tests.support.network import HUB, Network
@@ -144,7 +145,9 @@ def test_no_task_is_lost_repeated_or_overlapped(network, mesh, tmp_path):
     pids = [int(pid) for earlier in attempts for _, pid in earlier]
     assert len(pids) > len(attempts), "no task was hit"
     with embed.connect("home") as client:
-        wait_until(lambda: [(node["state"], node["busy"]) for node in client.ask("nodes")] == [("up", 0)] * 4)
+        wait_until(
+            lambda: [(node["state"], node["busy"]) for node in client.ask(requests.ListNodes())] == [("up", 0)] * 4
+        )
     wait_until(lambda: not [pid for pid in pids if is_alive(pid) and f"{tmp_path}/beat" in command_line(pid)])
     print(f"{len(attempts)} tasks, {len(pids) - len(attempts)} reruns, jobs given up: {sorted(jobs.given_up)}")
     print(f"faults: {dict(storm.struck)}")

@@ -20,6 +20,7 @@ from jobmesh import __version__
 from jobmesh.controller.client import embed
 from jobmesh.controller.storage import database, migrations
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.messages import requests
 from jobmesh.protocols.messages.tasks import Command, JobSpec, Profile
 from jobmesh.protocols.net import credentials
 from tests.support.daemons import Mesh, ask
@@ -69,7 +70,7 @@ def write_sample():
             job.add(2, profile, Command(b"echo attempt $JOBMESH_ATTEMPT >&2; exit 3").pack(), after=[1])
             job.seal()
             job.wait_until_stored()
-        client.ask("wait", job=1)
+        client.ask(requests.WaitForJob(1))
     jobmesh("down")
     Path("mario.ini").write_text(MARIOFILE % "first")
     jobmesh("make")

@@ -24,6 +24,7 @@ from jobmesh.controller.dashboard.api import ROUTES
 from jobmesh.controller.queries import graph_and_timeline, task_search
 from jobmesh.controller.queries.stored_jobs import TAIL_BYTES
 from jobmesh.controller.storage import temporary_store
+from jobmesh.protocols.messages import requests
 from tests.support.daemons import ask, detach
 from tests.support.dashboard import Api, submit, submit_array, until_exists, up
 from tests.support.docs import examples
@@ -274,7 +275,7 @@ def test_a_graph_is_read_in_slices_and_failures_escape_the_sample(monkeypatch):
     monkeypatch.setattr(graph_and_timeline, "MOST_ATTEMPTS", 20)
     tasks = [(f"rule {n // 100}", "", "true", [n - 100] * (n > 100)) for n in range(1, 300)]
     with embed.embed(embed.Settings(embed.parse_nodes(":"), dashboard=0)) as client:
-        api = Api(client.ask("dashboard"))
+        api = Api(client.ask(requests.OpenDashboard()))
         job = submit("chain", [*tasks[:-2], ("rule 2", "", "false", ()), tasks[-1]], client)
         assert not api.get(f"jobs/{job}/graph")["complete"]
         graph = wait_until(lambda: (view := api.get(f"jobs/{job}/graph"))["complete"] and view)
