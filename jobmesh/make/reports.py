@@ -43,7 +43,9 @@ def dot(plan: BuildPlan) -> Iterator[bytes]:
     yield b"digraph build {\n    rankdir=LR\n"
     for file, number in numbers.items():
         label = shown(file.name).replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;")
-        style = "filled" if file.reason and not file.is_group else "dashed" if file.kind == MISSING else "solid"
+        style = "dashed" if file.kind == MISSING else "solid"
+        if file.reason and not file.is_group:
+            style = "filled"
         yield f'    n{number} [label="{label}", shape={"box" if file.rule else "note"}, style={style}]\n'.encode()
         yield from (b"    n%d -> n%d\n" % (numbers[source], number) for source in file.sources)
     yield b"}\n"

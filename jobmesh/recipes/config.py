@@ -40,7 +40,8 @@ class _Interpolation(configparser.BasicInterpolation):
     def before_read(self, parser: object, section: str, option: str, value: str) -> str:
         return unquote(value)
 
-    def before_get(self, parser: Any, section: str, option: str, value: str, defaults: Mapping[str, str]) -> str:
+    def before_get(self, parser: object, section: str, option: str, value: str, defaults: Mapping[str, str]) -> str:
+        assert isinstance(parser, configparser.RawConfigParser)
         known: dict[str, str] = {}
 
         def filled(text: str, depth: int) -> str:

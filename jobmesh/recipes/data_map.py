@@ -40,7 +40,7 @@ class DataProduct:
 class DataMap(list[DataProduct]):
     """Skipped entries keep their place, so that maps that belong together line up."""
 
-    def __init__(self, entries: Iterable[Any] = ()) -> None:
+    def __init__(self, entries: Iterable[object] = ()) -> None:
         """Takes products, tuples of host, file and perhaps skip, or dictionaries of those."""
         super().__init__(entry if isinstance(entry, DataProduct) else _product(entry) for entry in entries)
 
@@ -67,7 +67,7 @@ class DataMap(list[DataProduct]):
         write_atomically(path, ("[" + ",\n ".join(rows) + "]\n").encode())
 
 
-def _product(entry: Any) -> DataProduct:
+def _product(entry: object) -> DataProduct:
     if isinstance(entry, tuple | list) and len(entry) in (2, 3):
         entry = dict(zip(("host", "file", "skip"), entry, strict=False))
     if not isinstance(entry, Mapping) or not {"host", "file"} <= set(entry) <= {"host", "file", "skip", "file_skip"}:
@@ -159,7 +159,7 @@ def load_data_map(path: Path) -> list[tuple[str, str]]:
     return list(places_in(DataMap.load(path)))
 
 
-def store_data_map(path: Path, entries: Iterable[Any]) -> None:
+def store_data_map(path: Path, entries: Iterable[object]) -> None:
     DataMap(entries).save(path)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from jobmesh.frontend.parsets.value_syntax import parse_bool, unquote
 from jobmesh.protocols.errors import JobmeshError
 
-_NO_DEFAULT: Any = object()
+_NO_DEFAULT = object()
 
 
 class IngredientError(JobmeshError, TypeError):
@@ -39,7 +39,7 @@ class Field:
     def is_valid(self, value: Any) -> bool:
         return isinstance(value, self._value_type)
 
-    def check(self, value: Any) -> Any:
+    def check(self, value: object) -> Any:
         """Returns the value converted, or raises ValueError."""
         try:
             value = self.coerce(value)
@@ -180,7 +180,7 @@ class Ingredients(MutableMapping[str, Any]):
         if strays := [name for name, field in fields.items() if not isinstance(field, Field)]:
             raise IngredientError(f"the {kind} {strays[0]} must be declared as a field, such as StringField()")
 
-    def assign(self, name: str, value: Any, source: str = "") -> None:
+    def assign(self, name: str, value: object, source: str = "") -> None:
         """`source` tells the user where the value came from."""
         source = source and f" ({source})"
         if (field := self.fields.get(name)) is None:
@@ -199,7 +199,7 @@ class Ingredients(MutableMapping[str, Any]):
     def missing(self) -> list[str]:
         return [name for name, field in self.fields.items() if field.required and name not in self._values]
 
-    def __setitem__(self, name: str, value: Any) -> None:
+    def __setitem__(self, name: str, value: object) -> None:
         self.assign(name, value)
 
     def __getitem__(self, name: str) -> Any:

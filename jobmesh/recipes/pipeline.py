@@ -56,14 +56,15 @@ class Pipeline(BaseRecipe):
             self._state.close()
 
     def run_task(
-        self, task: str | type[BaseRecipe], datafiles: Iterable[Any] = (), /, **overrides: Any
+        self, task: str | type[BaseRecipe], datafiles: Iterable[object] = (), /, **overrides: object
     ) -> dict[str, Any]:
         """Runs a task of the task files, or a recipe, unless an earlier run has. Returns its outputs."""
         name = task if isinstance(task, str) else task.__name__
-        recipe = self._prepare(name, task, overrides.pop("datafiles", datafiles), overrides)
+        recipe = self._prepare(name, task, {"datafiles": datafiles, **overrides})
         incidental = set(filter(recipe._is_standard, _INCIDENTAL))
         values = {key: value for key, value in recipe.inputs.items() if key not in incidental}
-        call, state = self._describe(name, recipe, values), self._state
+        state = self._state
+        call = _describe(name, recipe, values, state)
         dependencies = StepDependencies(recipe)
         reason = state.why_run(call)
         # A pipeline whose inputs are what they were finds out by itself which of its steps to run.
@@ -89,18 +90,6 @@ class Pipeline(BaseRecipe):
         dependencies.pass_on(step.used, step.files_read)
         return {**dict.fromkeys(recipe.outputs.missing()), **outputs}  # Only a dry run leaves any missing.
 
-    def _describe(self, name: str, recipe: BaseRecipe, values: dict[str, Any]) -> StepCall:
-        try:
-            inputs = {key: digest(value) for key, value in values.items()} | {"recipe": recipe.name}
-        except Exception as error:
-            raise IngredientError(f"{name}: its inputs must be values that can be pickled: {error}") from None
-        # A directory counts only where it is declared as data: any other may be a place that steps write to.
-        fields = recipe.inputs.fields
-        data = [values[key] for key in values if key == "args" or isinstance(fields[key], FileField | FileList)]
-        declared = set(paths_in(data))
-        paths = [path for path in paths_in(values) if path in declared or not os.path.isdir(path)]
-        return StepCall(name, inputs, {path: self._state.stamp(path) for path in paths}, declared)
-
     def _change(self, dependencies: StepDependencies) -> str:
         """What the next step used, besides its inputs, that is no longer as it was. Empty if there is nothing."""
         reason, excused = dependencies.change(self._state.next_step.used, self._state.in_doubt())
@@ -112,13 +101,12 @@ class Pipeline(BaseRecipe):
             self._state.accept(excused.items())
         return reason
 
-    def _prepare(
-        self, name: str, task: str | type[BaseRecipe], datafiles: Any, overrides: dict[str, Any]
-    ) -> BaseRecipe:
+    def _prepare(self, name: str, task: str | type[BaseRecipe], overrides: dict[str, Any]) -> BaseRecipe:
         section = self._tasks.section_named(name)
         recipe = (self._find_recipe(self._tasks.value(section, "recipe", name)) if isinstance(task, str) else task)()
         recipe.config, recipe._tasks, recipe._hosts = self.config, self._tasks, self._hosts
         recipe.logger = self.logger.getChild(name)
+        datafiles = overrides.pop("datafiles")
         if datafiles := [datafiles] if isinstance(datafiles, str | os.PathLike) else list(datafiles or ()):
             overrides = {"args": datafiles, **overrides}
         if self.inputs["dry_run"]:  # A task file's `dry_run = False` must not undo -n.
@@ -144,6 +132,19 @@ class Pipeline(BaseRecipe):
             if os.path.isfile(path):
                 return _load_recipe(path, name)
         raise JobmeshError(f"there is no task or recipe {name}: looked for {name}.py in {', '.join(folders)}")
+
+
+def _describe(name: str, recipe: BaseRecipe, values: dict[str, object], state: PipelineState) -> StepCall:
+    try:
+        inputs = {key: digest(value) for key, value in values.items()} | {"recipe": recipe.name}
+    except Exception as error:
+        raise IngredientError(f"{name}: its inputs must be values that can be pickled: {error}") from None
+    # A directory counts only where it is declared as data: any other may be a place that steps write to.
+    fields = recipe.inputs.fields
+    data = [values[key] for key in values if key == "args" or isinstance(fields[key], FileField | FileList)]
+    declared = set(paths_in(data))
+    paths = [path for path in paths_in(values) if path in declared or not os.path.isdir(path)]
+    return StepCall(name, inputs, {path: state.stamp(path) for path in paths}, declared)
 
 
 def _run_step(name: str, recipe: BaseRecipe) -> None:

@@ -1,12 +1,12 @@
 """What a rule's `RESOURCES_` variables ask of the mesh, given the capacities in Luigi's configuration."""
 
 import os
-import re
 from functools import cached_property
 from typing import NamedTuple
 
-from jobmesh.make.planning.rules import Rule
+from jobmesh.make.planning.rules import MOST_NUMBER, Rule
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.quantities import parse_integer
 
 CONFIGURATIONS = ("/etc/luigi/client.cfg", "/etc/luigi/luigi.cfg", "client.cfg", "luigi.cfg")
 
@@ -26,9 +26,8 @@ class Capacities:
         capacities = {}
         for path in filter(os.path.isfile, (*CONFIGURATIONS, os.environ.get("LUIGI_CONFIG_PATH", ""))):
             for name, value in _declarations(path):
-                if not re.fullmatch(r"[0-9]{1,15}", value):
-                    raise JobmeshError(f"{path}: the capacity of {name} must be a whole number, and is {value!r}")
-                capacities[name] = int(value), path
+                complaint = f"{path}: the capacity of {name} must be a whole number, and is {value!r}"
+                capacities[name] = parse_integer(value, complaint, most=MOST_NUMBER), path
         return capacities
 
     def demand(self, rule: Rule) -> Demand:

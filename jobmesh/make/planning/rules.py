@@ -10,8 +10,10 @@ from jobmesh.make.mariofile.templates import GIVEN, Namespace, Template
 from jobmesh.make.planning.patterns import Pattern, PatternIndex
 from jobmesh.make.shell.rule_script import RuleScript, is_posix, render_words
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.quantities import parse_integer
 
 DEFAULT_SHELL = "/bin/bash"
+MOST_NUMBER = 10**15 - 1  # of a priority, a timeout or a resource
 _PATTERN, _SOURCES = ":pattern", ":sources"  # kept among the variables, none of which has a colon
 _DEFAULT_SHELL_TEXT = Text(DEFAULT_SHELL, "", [0])
 
@@ -80,9 +82,9 @@ def _is_number(name: str) -> bool:
 
 
 def _whole_number(name: str, value: str, source: Text) -> int:
-    if not re.fullmatch(r"[-+]?[0-9]{1,15}" if name == "priority" else r"\+?[0-9]{1,15}", value.strip()):
-        raise JobmeshError(f"{source.where()}: {name} must be a whole number, and is {value!r}")
-    return int(value)
+    complaint = f"{source.where()}: {name} must be a whole number, and is {value!r}"
+    least, signs = (-MOST_NUMBER, "-+") if name == "priority" else (0, "+")
+    return parse_integer(value.strip(), complaint, least, MOST_NUMBER, signs)
 
 
 class RuleSet:

@@ -51,12 +51,17 @@ def _with_quoters(shell_text: str, pattern: re.Pattern[str]) -> Iterator[tuple[r
     return zip(found, quoters, strict=False)
 
 
+def _spelling(quoter: quoting.Quoter, value: bytes) -> bytes:
+    """The value itself where the quoter refuses it."""
+    try:
+        return quoter(value)
+    except JobmeshError:
+        return value
+
+
 def _is_in_comment(quoter: quoting.Quoter) -> bool:
     """Only in a comment does a quoter drop a value's newline."""
-    try:
-        return b"\n" not in quoter(b"a\nb")
-    except JobmeshError:
-        return False
+    return b"\n" not in _spelling(quoter, b"a\nb")
 
 
 def _refuse_variables_as_commands(command: Text, namespace: Namespace) -> None:
@@ -64,7 +69,8 @@ def _refuse_variables_as_commands(command: Text, namespace: Namespace) -> None:
     text = command.text
     for found, quoter in _with_quoters(text, _SUBSTITUTION):
         name = found[1]
-        if (name in namespace or name in GIVEN) and _is_expanded(quoter):
+        is_expanded = _spelling(quoter, b"$") != b"$" and not _is_in_comment(quoter)
+        if (name in namespace or name in GIVEN) and is_expanded:
             import shutil
 
             if not shutil.which(name) and not re.search(rf"\b{name}\s*\(\)|\bfunction\s+{name}\b", text):
@@ -72,14 +78,6 @@ def _refuse_variables_as_commands(command: Text, namespace: Namespace) -> None:
                 raise JobmeshError(
                     f"{where}: {found[0]} would run a program {name}; for the variable write ${{{name}}}"
                 )
-
-
-def _is_expanded(quoter: quoting.Quoter) -> bool:
-    """Whether the shell would take a `$` there for the start of something."""
-    try:
-        return quoter(b"$") != b"$" and not _is_in_comment(quoter)
-    except JobmeshError:
-        return False
 
 
 def _has_here_document(text: str) -> bool:

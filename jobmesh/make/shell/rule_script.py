@@ -1,14 +1,15 @@
 """Turns a rule's command into shell text, in which each file name is one word and the author's text is as written.
 
-An expression may cut names up and mix them with the author's text, as in `${' -i '.join(SOURCES)}`. To tell
-the two apart, a command with odd names is rendered twice: first with each character that means something to
-a shell replaced by a mask. Wherever masks come out, a name went in, and that word is quoted for its place.
+An expression may cut names up and mix them with the author's text, as in `${' -i '.join(SOURCES)}`. So if a name is
+odd, with characters that mean something to a shell, the command is rendered twice: first with each such character
+replaced by a mask. Wherever masks come out, a name went in, and that word is quoted for its place.
 """
 
 import os
 import re
 import shlex
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
 from types import ModuleType
 
@@ -46,12 +47,12 @@ class RuleScript:
 
     def render(self, target: str, sources: tuple[str, ...], match: re.Match[str] | None) -> bytes:
         values = {**self._variables, "TARGET": target, "SOURCES": sources, "MATCH": match}
-        if not _ODD.search(target + "".join(sources)):
-            text = self._template.render(values)
-        elif self._posix:
-            return self._render_odd(values)
-        else:
-            text = self._render_foreign(values)
+        if _ODD.search(target + "".join(sources)):
+            if self._posix:
+                return self._render_odd(values)
+            if not self._template.names.isdisjoint(GIVEN):
+                self._refuse_unquotable((target, *sources))
+        text = self._template.render(values)
         if "\0" in text:
             raise JobmeshError(f"{self._template.source.where()}: a command cannot hold a NUL byte")
         return os.fsencode(text.strip())
@@ -85,21 +86,16 @@ class RuleScript:
             shown.append(joined(value))
             return ""
 
-        try:
+        with suppress(JobmeshError):  # It may need the real names, as to open a file.
             self._template.render(_with_masked_names(values), show)
-        except JobmeshError:
-            pass  # It needs the real names, as to open a file.
         return iter(shown)
 
-    def _render_foreign(self, values: Values) -> str:
+    def _refuse_unquotable(self, names: tuple[str, ...]) -> None:
         """For an interpreter whose quoting we do not know, names may hold nothing that could leave a string."""
-        if self._template.names.isdisjoint(GIVEN):
-            return self._template.render(values)
-        for name in (values["TARGET"], *values["SOURCES"]):
+        for name in names:
             if re.search(r"""['"`\\$\n{]""", name):
                 where = self._template.source.where()
                 raise JobmeshError(f"{where}: {name!r} cannot be quoted for a SHELL that is no Bourne shell")
-        return self._template.render(values)
 
 
 def render_words(template: Template, values: Values) -> tuple[bytes, ...]:

@@ -19,7 +19,7 @@ from jobmesh.recipes.dispatch.runner import run_jobs
 from jobmesh.recipes.jobs import ComputeJob
 from jobmesh.recipes.recipe import BaseRecipe
 from jobmesh.recipes.resume import code_digest, data_stamps
-from jobmesh.recipes.resume.state import Change, Key, SettingKind, Usage, digest
+from jobmesh.recipes.resume.state import Change, DependencyStamps, Key, SettingKind, digest
 
 _OTHER_SCRIPT = re.compile(r".+\.(?:py|sh|bash|pl|R)")
 
@@ -139,14 +139,14 @@ class StepDependencies(UsageRecorder):
 
     # Afterwards.
 
-    def close(self, working_data: Mapping[Key, str]) -> Usage:
+    def close(self, working_data: Mapping[Key, str]) -> DependencyStamps:
         """`working_data` is what earlier steps have altered. This one may have gone on with it, under any name."""
         before = {**working_data, **self._before}
         after = {**before, **self._stamp_data(before)}
         changed = {key: (before[key], stamp) for key, stamp in after.items() if stamp != before[key]}
         self.pass_on({**self._read, **self._before})
         used = {**self._read, **{key: after[key] for key in self._watched if after[key]}}
-        return Usage(used, changed)
+        return DependencyStamps(used, changed)
 
     def pass_on(self, used: Mapping[Key, str], files: Iterable[str] = ()) -> None:
         """A pipeline that is a step of another uses all that its own steps do, also those that it skips."""

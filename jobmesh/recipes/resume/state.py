@@ -58,7 +58,7 @@ class StepCall(NamedTuple):
         return StepRecord(self.name, self.inputs, {}, b"", {}, set(), has_ended)
 
 
-class Usage(NamedTuple):
+class DependencyStamps(NamedTuple):
     """A step's dependencies at its end."""
 
     used: dict[Key, str]
@@ -215,12 +215,12 @@ class PipelineState:
         nothing_to_forget = 0 < self.done == len(self._steps) and not self.working_data()
         self._record(call.unfinished(has_ended=False), {}, save=resumable or not nothing_to_forget)
 
-    def fail(self, call: StepCall, usage: Usage) -> None:
-        self._record(call.unfinished(has_ended=True), dict(usage.changed.items()))
+    def fail(self, call: StepCall, stamps: DependencyStamps) -> None:
+        self._record(call.unfinished(has_ended=True), dict(stamps.changed.items()))
 
-    def finish(self, call: StepCall, outputs: dict[str, Any], usage: Usage) -> StepRecord:
+    def finish(self, call: StepCall, outputs: object, stamps: DependencyStamps) -> StepRecord:
         files = {path: _EXISTS for path in paths_in(outputs) if os.path.exists(path)}
-        changed: _Changes = dict(usage.changed.items())
+        changed: _Changes = dict(stamps.changed.items())
         for path, before in call.files.items():
             after = self.stamp(path)
             if after:
@@ -231,8 +231,8 @@ class PipelineState:
             pickled = _pickle(outputs)
         except Exception as error:
             raise JobmeshError(f"the outputs of {call.name} cannot be saved: {error}") from None
-        altered = {key for key in usage.used if key in usage.changed}
-        step = StepRecord(call.name, call.inputs, files, pickled, usage.used, altered, has_ended=True)
+        altered = {key for key in stamps.used if key in stamps.changed}
+        step = StepRecord(call.name, call.inputs, files, pickled, stamps.used, altered, has_ended=True)
         self._record(step, changed)
         self.done += 1
         return step
