@@ -1,122 +1,31 @@
 """An agent that a controller starts for itself, and that serves no other.
 
 With no argument it talks on the socket that is its stdin, and dies with that socket. Given a path, it
-outlives its links and takes new ones on the Unix socket there. A connection may send `L`, and be the link.
-Or it may send `D` with the two descriptors that the link is to use: it is answered with one byte, and
-held open as long as that link.
+outlives its links and takes new ones on the Unix socket there.
 """
 
 import os
-import signal
-import socket
 import sys
-from collections.abc import Callable
-from typing import TYPE_CHECKING
 
-from jobmesh.agent.runtime.fork_server_handle import ForkServerHandle
+from jobmesh.agent.standalone import leave, serve, start_agent
 from jobmesh.protocols.net.addresses import listen_unix
-from jobmesh.protocols.system.startup import import_twisted, restore_locale
-
-if TYPE_CHECKING:
-    from jobmesh.agent.daemon import Agent
-    from jobmesh.protocols.net.link import Link
-
-FIRST_LINK_SECONDS = 30.0
 
 
 def main() -> None:
     if len(sys.argv) > 1:
+        from jobmesh.agent.ssh_bootstrap import is_own
+
         path = os.path.abspath(sys.argv[1])
-        serve(listen_unix(path), on_exit=lambda: os.unlink(path))
+        serve(listen_unix(path), is_own, on_exit=lambda: os.unlink(path))
     else:
         serve_stdin()
 
 
 def serve_stdin() -> None:
-    agent: Agent = start_agent(lambda: agent.stop(leave), elastic=True)
+    agent = start_agent(lambda: agent.stop(leave), elastic=True)
     from jobmesh.protocols.net.transport import start_plain
 
     link = agent.new_link()
     link.on_end.append(lambda _: leave())
     start_plain(agent.reactor, link, 0)
-    agent.reactor.run(installSignalHandlers=False)
-
-
-def leave() -> None:
-    if staging := sys.modules.get("jobmesh.agent.staging.stage"):
-        staging.finish_chores()
-    os._exit(0)  # The keepers see to the tasks.
-
-
-def start_agent(on_signal: Callable[[], object], **settings: object) -> "Agent":
-    """Makes this process an agent. The caller runs its reactor, and `on_signal` is to stop it."""
-    restore_locale()
-    fork_server = ForkServerHandle()
-    os.chdir("/")
-    import_twisted()
-    from twisted.logger import LogLevel, formatEventAsClassicLogText, globalLogBeginner
-
-    from jobmesh.agent.daemon import Agent
-    from jobmesh.protocols.net.reactors import private_reactor
-
-    def log(event: dict[str, object]) -> None:
-        if event["log_level"] in (LogLevel.error, LogLevel.critical):
-            print(formatEventAsClassicLogText(event), file=sys.stderr, flush=True)
-
-    globalLogBeginner.beginLoggingTo([log], redirectStandardIO=False)  # type: ignore[list-item]
-    reactor = private_reactor()
-    agent = Agent(reactor, fork_server, **settings)  # type: ignore[arg-type]
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: reactor.callFromThread(on_signal))
-    return agent
-
-
-def serve(
-    listener: socket.socket, on_ready: Callable[[], object] = lambda: None, on_exit: Callable[[], object] = lambda: None
-) -> None:
-    """Never returns. The process ends when it has nothing to hold for its controller."""
-
-    def stopped() -> None:
-        listener.close()
-        on_exit()
-        leave()
-
-    agent: Agent = start_agent(lambda: agent.stop(stopped), elastic=True)
-    from jobmesh.agent.ssh_bootstrap import is_own
-    from jobmesh.protocols.net.sockets import Acceptor
-    from jobmesh.protocols.net.transport import start_plain
-
-    links: set[Link] = set()
-
-    def leave_when_idle() -> None:
-        agent.on_idle = agent.on_idle or stopped
-        agent.act()
-
-    def ended(link: "Link") -> None:
-        links.remove(link)
-        if not links:
-            leave_when_idle()
-
-    def accepted(connection: socket.socket) -> None:
-        kind, descriptors = b"", list[int]()
-        try:
-            if is_own(connection):
-                connection.settimeout(1.0)  # The byte is sent along with the connection.
-                kind, descriptors, _, _ = socket.recv_fds(connection, 1, 2)
-            if kind == b"D":
-                connection.send(b"D")
-        except OSError:
-            pass  # If the descriptors came, their link will end by itself.
-        if kind not in (b"L", b"D"):
-            connection.close()
-            return
-        link = agent.new_link()
-        links.add(link)
-        link.on_end += [lambda _: connection.close(), ended]
-        start_plain(agent.reactor, link, *(descriptors or [connection.detach()]))
-
-    agent.on_session = leave_when_idle
-    agent.reactor.callLater(FIRST_LINK_SECONDS, leave_when_idle)
-    Acceptor(agent.reactor, listener, accepted)
-    on_ready()
     agent.reactor.run(installSignalHandlers=False)

@@ -5,7 +5,7 @@ import resource
 import socket
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from functools import partial
 from weakref import WeakSet
 
 from twisted.logger import Logger
@@ -13,7 +13,7 @@ from twisted.logger import Logger
 from jobmesh import __version__
 from jobmesh.agent.core.capacity import Capacity
 from jobmesh.agent.core.core import AgentCore
-from jobmesh.agent.core.model import Family, Session
+from jobmesh.agent.core.model import ControllerSession, Family
 from jobmesh.agent.resources import machine
 from jobmesh.agent.runtime.fork_server_handle import ForkServerHandle
 from jobmesh.agent.runtime.runtime import ProcessRuntime
@@ -52,7 +52,7 @@ class Agent:
         """An `elastic` agent was started by one controller, and has as many slots as that one says."""
         self.reactor, self.fork_server, self.elastic = reactor, fork_server, elastic
         self.stopping = False
-        self.on_idle: Callable[[], object] | None = None  # called whenever a flush leaves no session
+        self.on_idle: Callable[[], object] | None = None  # See `when_idle`.
         self.on_session: Callable[[], object] = lambda: None
         gpus = machine.offered_gpus((resources or {}).get("gpus"))
         resources = {**({"gpus": len(gpus)} if gpus else {}), **(resources or {})}
@@ -70,18 +70,16 @@ class Agent:
             census=take_census(),
         )
         self._expiry = None if lifetime is None else reactor.seconds() + lifetime
-        self.capacity = Capacity(self.facts.slots, self.facts.memory, resources, gpus)
         self._alarm, self._flusher = Alarm(reactor, self._flush), Alarm(reactor, self._flush)
-        runtime = ProcessRuntime(reactor, fork_server, self.act)
-        self.core = runtime.core = AgentCore(self.capacity, runtime, _token)
         # The fork server has started, so tasks keep the user's own limit.
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-        self.capacity.free_descriptors = most * LANES_SHARE_OF_DESCRIPTORS
-        self.capacity.on_few_descriptors = self._tell_of_few_descriptors
-        self._told: WeakSet[Session] = WeakSet()
+        descriptors = most * LANES_SHARE_OF_DESCRIPTORS
+        capacity = Capacity(self.facts.slots, self.facts.memory, resources, gpus, descriptors, self._tell_of_ulimit)
+        self.core = AgentCore(capacity, partial(ProcessRuntime, reactor, fork_server), _token, self._flusher.soon)
+        self._told: WeakSet[ControllerSession] = WeakSet()
 
-    def _tell_of_few_descriptors(self, family: Family, lanes: int) -> None:
+    def _tell_of_ulimit(self, family: Family, lanes: int) -> None:
         if family.session not in self._told:
             self._told.add(family.session)
             most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -90,10 +88,13 @@ class Agent:
             )
             self.core.tell(family.session, JobOutput(family.job, STDERR, os.fsencode(text)))
 
-    def act(self) -> float:
-        """Call this before the core. It returns the time, and has the core flushed at the end of the turn."""
+    def when_idle(self, callback: Callable[[], object]) -> None:
+        """It is called whenever the agent is left with no session, unless the agent has such a callback already."""
+        self.on_idle = self.on_idle or callback
         self._flusher.soon()
-        return self.reactor.seconds()  # type: ignore[no-any-return]
+
+    def act(self) -> None:
+        self._flusher.soon()
 
     def _flush(self) -> None:
         try:
@@ -109,9 +110,10 @@ class Agent:
     def new_link(self, *, dialling: bool = False) -> Link:
         last_word = _token().encode()
 
-        def welcome(link: Link, role: str, greeting: Any) -> Listener:
+        def welcome(link: Link, role: str, greeting: object) -> Listener:
             if role != "controller":
-                raise JobmeshError(f"it is an agent, and takes no orders from a{'n' * (role == 'agent')} {role}")
+                article = "an" if role == "agent" else "a"
+                raise JobmeshError(f"it is an agent, and takes no orders from {article} {role}")
             if self.stopping:
                 raise JobmeshError("it is stopping")
             return _ControllerLink(self, link, last_word)
@@ -133,7 +135,7 @@ class Agent:
 
         timer = self.reactor.callLater(STOP_SECONDS, finish)
         self.on_idle = finish
-        self.act()
+        self._flusher.soon()
         for session in self.core.sessions.values():
             self.core.end(session)
 
@@ -141,21 +143,20 @@ class Agent:
 class _ControllerLink:
     def __init__(self, agent: Agent, link: Link, last_word: bytes) -> None:
         self._agent, self._link, self._last_word = agent, link, last_word
-        self._session: Session | None = None
-        agent.fork_server.witness(last_word, link.descriptor)
+        self._session: ControllerSession | None = None
+        agent.fork_server.add_link(last_word, link.descriptor)
 
-    def _current(self) -> Session | None:
-        session = self._session
-        live = session and session.peer is self._link and self._agent.core.sessions.get(session.controller)
-        return session if live is session else None
+    def _current(self) -> ControllerSession | None:
+        """None once the session has closed, or has gone on to another link."""
+        return self._session if self._session and self._session.peer is self._link else None
 
     def received(self, messages: list[Message]) -> None:
         agent = self._agent
-        now = agent.act()
+        now = agent.reactor.seconds()
         for message in messages:
             if type(message) is Engage:
                 if agent.elastic:
-                    agent.capacity.resize(message.slots)
+                    agent.core.resize(message.slots)
                 self._session = agent.core.engage(self._link, message, now)
                 agent.on_session()
                 if agent.stopping:
@@ -175,6 +176,6 @@ class _ControllerLink:
         return self._agent.core.beat(session, self._agent.reactor.seconds()) if session else None
 
     def lost(self, link: Link) -> None:
-        self._agent.fork_server.release(self._last_word)
+        self._agent.fork_server.remove_link(self._last_word)
         if session := self._current():
-            self._agent.core.unlinked(session, not link.dropped, self._agent.act())
+            self._agent.core.unlinked(session, not link.dropped, self._agent.reactor.seconds())

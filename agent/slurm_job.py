@@ -10,8 +10,8 @@ import sys
 import time
 from typing import TYPE_CHECKING, NoReturn
 
-from jobmesh.agent.child import leave, start_agent
 from jobmesh.agent.resources import slurm_grant
+from jobmesh.agent.standalone import leave, start_agent
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.net.addresses import CONTROLLER_PORT, parse_address
 from jobmesh.protocols.system.gpus import GPU_VARIABLES
@@ -63,9 +63,9 @@ def _seconds_left(job: str) -> float | None:
 
 def _has_outlasted(agent: "Agent", began: float, seconds: float) -> bool:
     """Whether the time is up, and a task has had nearly all of it."""
-    lanes = [lane for session in agent.core.sessions.values() for lane in session.lanes if lane.attempts]
-    first_start = min((lane.attempts[0].started or time.monotonic() for lane in lanes), default=time.monotonic())
-    return time.monotonic() >= began + seconds - LAST_SECONDS and first_start - began < seconds / 10
+    now = time.monotonic()
+    first_start = now - agent.core.longest_run(now)
+    return now >= began + seconds - LAST_SECONDS and first_start - began < seconds / 10
 
 
 def _join(agent: "Agent", folder: str) -> None:
@@ -92,15 +92,11 @@ def _join(agent: "Agent", folder: str) -> None:
         reason = link.reason
         backoff.retry(link.listener is not None)
 
-    def joined() -> None:
-        agent.on_idle = agent.on_idle or leave
-        agent.act()
-
     def give_up() -> None:
         if agent.on_idle is None:
             _fail(f"cannot reach the controller at {address}: {reason}; name another address of its host with listen=")
 
-    agent.on_session = joined
+    agent.on_session = lambda: agent.when_idle(leave)
     backoff = Backoff(agent.reactor, dial)
     agent.reactor.callLater(JOIN_SECONDS, give_up)
     dial()

@@ -163,7 +163,6 @@ def _become_agent(listener: socket.socket, folder: str) -> None:
 
     os.setsid()
     _silence(0, 1)
-    _restore_locale()
     log = os.devnull
     try:
         os.utime(folder)
@@ -173,23 +172,14 @@ def _become_agent(listener: socket.socket, folder: str) -> None:
         pass  # A full disk, or one without locks, is no reason not to run.
     sys.path[:0] = [folder, os.path.join(folder, LIBRARIES)]
     from jobmesh.agent import bundle_copy
-    from jobmesh.agent.child import serve
+    from jobmesh.agent.standalone import serve
 
     def ready() -> None:
         with open(os.path.join(folder, _ARCHIVE), "rb") as file:  # Not before: a bundle with holes is to be replaced.
             bundle_copy.keep(folder, file.read())
         _silence(2, into=log)
 
-    serve(listener, on_ready=ready)
-
-
-def _restore_locale() -> None:
-    """Python sets LC_CTYPE where the login has no locale, and tasks must not inherit that."""
-    with open("/proc/self/environ", "rb") as file:
-        given = dict(entry.partition(b"=")[::2] for entry in file.read().split(b"\0"))
-    os.environb.pop(b"LC_CTYPE", None)
-    if b"LC_CTYPE" in given:
-        os.environb[b"LC_CTYPE"] = given[b"LC_CTYPE"]
+    serve(listener, is_own, on_ready=ready)
 
 
 def _silence(*descriptors: int, into: str = os.devnull) -> None:

@@ -14,16 +14,24 @@ def _descriptors(profile: Profile) -> int:
 
 
 class Capacity:
-    def __init__(self, slots: int, memory: int, resources: Mapping[str, int], gpus: Sequence[str]) -> None:
+    def __init__(
+        self,
+        slots: int,
+        memory: int,
+        resources: Mapping[str, int],
+        gpus: Sequence[str],
+        descriptors: float,
+        on_few_descriptors: Callable[[Family, int], object],
+    ) -> None:
+        """`on_few_descriptors` is told which family must wait for lack of them, and behind how many lanes."""
         self.slots = self.free_cpus = slots
         self._free_memory = memory
         self._free_resources = dict(resources)
         self._free_gpus = list(gpus)
         self._extras = memory, dict(resources), sorted(gpus)
-        self._free_numbers: list[int] = []
+        self._free_numbers: list[int] = []  # of slots that have had a lane
         self._lanes = 0
-        self.free_descriptors = float("inf")
-        self.on_few_descriptors: Callable[[Family, int], object] = lambda family, lanes: None
+        self._free_descriptors, self._on_few_descriptors = descriptors, on_few_descriptors
 
     def resize(self, slots: int) -> None:
         self.free_cpus += slots - self.slots
@@ -32,8 +40,8 @@ class Capacity:
     def has_extras_for(self, family: Family) -> bool:
         """Whether all that it needs besides CPUs is free."""
         profile = family.profile
-        if self._lanes and _descriptors(profile) > self.free_descriptors:
-            self.on_few_descriptors(family, self._lanes)
+        if self._lanes and _descriptors(profile) > self._free_descriptors:
+            self._on_few_descriptors(family, self._lanes)
             return False
         return profile.memory <= self._free_memory and (
             not profile.resources
@@ -70,7 +78,7 @@ class Capacity:
 
     def _count(self, profile: Profile, sign: int) -> None:
         self.free_cpus += sign * profile.cpus
-        self.free_descriptors += sign * _descriptors(profile)
+        self._free_descriptors += sign * _descriptors(profile)
         self._free_memory += sign * profile.memory
         for name, amount in profile.resources:
             self._free_resources[name] = self._free_resources.get(name, 0) + sign * amount

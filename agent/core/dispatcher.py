@@ -4,10 +4,12 @@ Short tasks are queued on a lane behind the one that runs, so that the slot neve
 They are taken back as soon as a slot stands idle, or another session wants its share.
 """
 
+import math
 from collections.abc import Callable, Collection
 
 from jobmesh.agent.core.capacity import Capacity
-from jobmesh.agent.core.model import Attempt, Lane, Runtime, Session
+from jobmesh.agent.core.model import Attempt, ControllerSession, Lane, Runtime
+from jobmesh.agent.core.states import ATTEMPT_TRANSITIONS, AgentAttemptState, SessionState
 
 QUEUED_SECONDS = 0.03  # of work, behind each running task
 MOST_QUEUED = 1024
@@ -19,21 +21,21 @@ class Dispatcher:
         self,
         capacity: Capacity,
         runtime: Runtime,
-        sessions: Collection[Session],
+        sessions: Collection[ControllerSession],
         began: Callable[[Lane, float], None],
     ) -> None:
         self._capacity, self._runtime, self._sessions, self._began = capacity, runtime, sessions, began
         self._turn = 0
         self.has_more_to_open = False
         self.to_refill: dict[Lane, None] = {}  # lanes that have moved on since the last dispatch
-        self._deep: dict[Lane, None] = {}  # lanes that may have attempts queued
+        self._with_queue: dict[Lane, None] = {}  # lanes that may have attempts queued
 
     def dispatch(self, now: float) -> list[tuple[Lane, list[Attempt]]]:
         """Returns what to hand to runners. The caller does so after it has announced the starts."""
-        if self._deep and self._is_uneven():
-            for lane in list(self._deep):
+        if self._with_queue and self._is_uneven():
+            for lane in list(self._with_queue):
                 self.take_back(lane)
-        wanting = [s for s in self._sessions if s.waiting and s.resumed and now < s.lease]
+        wanting = [s for s in self._sessions if s.waiting and s.state is SessionState.ACTIVE and now < s.lease]
         # Only a session that has the node to itself may keep a lane from one task to the next.
         alone = wanting[0] if len(wanting) == 1 else None
         if alone is not None and alone.used_cpus > alone.slots:  # Its share has shrunk.
@@ -61,17 +63,17 @@ class Dispatcher:
         """Whether a slot would stand idle while attempts are queued on another."""
         if self._capacity.free_cpus <= 0 and all(lane.attempts for lane in self.to_refill):
             return False
-        for lane in [lane for lane in self._deep if len(lane.attempts) < 2]:
-            del self._deep[lane]
-        if not self._deep:
+        for lane in [lane for lane in self._with_queue if len(lane.attempts) < 2]:
+            del self._with_queue[lane]
+        if not self._with_queue:
             return False
-        family = next(iter(self._deep)).family
+        family = next(iter(self._with_queue)).family
         idle = sum(lane.family.profile.cpus for lane in self.to_refill if not lane.attempts)
         session = family.session
         room = min(self._capacity.free_cpus, session.slots - session.used_cpus) + idle
         return room >= family.profile.cpus and not session.waiting
 
-    def _open(self, wanting: list[Session]) -> Lane | None:
+    def _open(self, wanting: list[ControllerSession]) -> Lane | None:
         if len(wanting) > 1:
             wanting.sort(key=lambda session: (session.used_cpus, session.last_served))
         for session in wanting:
@@ -82,7 +84,7 @@ class Dispatcher:
             if session.used_cpus + cpus > session.slots or not self._capacity.has_extras_for(family):
                 continue
             if cpus > self._capacity.free_cpus:
-                return None  # Its turn has come: narrower tasks must not take the slots that it waits for.
+                return None  # This session is next, so narrower tasks must not take the slots that it waits for.
             lane = self._capacity.take(family)
             session.used_cpus += cpus
             session.lanes[lane] = None
@@ -102,40 +104,43 @@ class Dispatcher:
         self._began(lane, now)
         return attempt
 
-    def _top_up(self, lane: Lane, session: Session) -> list[Attempt]:
+    def _top_up(self, lane: Lane, session: ControllerSession) -> list[Attempt]:
         family, waiting = lane.family, session.waiting
-        if family.mean_seconds is None or not lane.attempts or lane.attempts[0].verdict:
+        if family.mean_seconds is None or not lane.attempts or lane.attempts[0].state is not AgentAttemptState.RUNNING:
             return []
         depth = min(MOST_QUEUED, int(QUEUED_SECONDS / (family.mean_seconds + 1e-6)))
         if len(lane.attempts) - 1 > depth // 2:
             return []
-        share = -(-len(waiting) // len(session.lanes))
+        share = math.ceil(len(waiting) / len(session.lanes))
         queued = []
         for _ in range(min(share, depth + 1 - len(lane.attempts))):
             if waiting[0].family is not family or not waiting[0].queueable:
                 break
             attempt = waiting.popleft()
+            attempt.state = ATTEMPT_TRANSITIONS[attempt.state, "queue"]
             attempt.lane = lane
             queued.append(attempt)
         if queued:
             lane.attempts.extend(queued)
-            self._deep[lane] = None
+            self._with_queue[lane] = None
         return queued
 
     def take_back(self, lane: Lane) -> None:
-        self._deep.pop(lane, None)
+        self._with_queue.pop(lane, None)
         self.requeue(lane, lane.runner.take_back())
 
-    def take_back_queued(self, session: Session) -> None:
-        for lane in [lane for lane in self._deep if lane.family.session is session]:
+    def take_back_queued(self, session: ControllerSession) -> None:
+        for lane in [lane for lane in self._with_queue if lane.family.session is session]:
             self.take_back(lane)
 
     def requeue(self, lane: Lane, count: int) -> None:
         """Moves a lane's last attempts, which have not started, back to the front of their session's queue."""
         for _ in range(count):
             attempt = lane.attempts.pop()
+            attempt.state = ATTEMPT_TRANSITIONS[attempt.state, "take back"]
             attempt.lane = attempt.started = None
-            lane.family.session.waiting.appendleft(attempt)
+            if attempt.state is AgentAttemptState.WAITING:
+                lane.family.session.waiting.appendleft(attempt)
         if count:
             self.to_refill[lane] = None
 
@@ -144,6 +149,6 @@ class Dispatcher:
         del session.lanes[lane]
         session.used_cpus -= lane.family.profile.cpus
         self._capacity.give_back(lane)
-        self._deep.pop(lane, None)
+        self._with_queue.pop(lane, None)
         self.to_refill.pop(lane, None)
         lane.runner.release()

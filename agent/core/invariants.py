@@ -3,27 +3,29 @@
 from collections.abc import Collection
 
 from jobmesh.agent.core.capacity import Capacity
-from jobmesh.agent.core.model import Session
+from jobmesh.agent.core.model import ControllerSession
+from jobmesh.agent.core.states import AgentAttemptState as State
+from jobmesh.agent.core.states import SessionState
 
 
-def validate(sessions: Collection[Session], capacity: Capacity) -> None:
+def validate(sessions: Collection[ControllerSession], capacity: Capacity) -> None:
     capacity.validate([lane for session in sessions for lane in session.lanes])
     for session in sessions:
-        assert session.peer is not None or not session.resumed
+        assert session.is_ending or (session.peer is None) == (session.state is SessionState.UNLINKED)
         assert session.used_cpus == sum(lane.family.profile.cpus for lane in session.lanes), "CPUs are miscounted"
-        in_lanes = []
+        placed = list(session.waiting)
+        assert all(attempt.state is State.WAITING and attempt.lane is None for attempt in placed)
         for lane in session.lanes:
             assert lane.attempts, "an empty lane is kept open"
-            assert all(attempt.lane is lane and attempt.family is lane.family for attempt in lane.attempts)
+            for position, attempt in enumerate(lane.attempts):
+                assert attempt.lane is lane and attempt.family is lane.family
+                assert attempt.state in (State.QUEUED if position else State.RUNNING, State.STOPPING, State.ABANDONED)
             # An abandoned attempt stays in its lane until its processes have gone.
-            in_lanes += [
-                attempt
-                for attempt in lane.attempts
-                if session.attempts.get((lane.family.job, attempt.task)) is attempt or not attempt.verdict
-            ]
-        ended = [attempt for attempt in session.attempts.values() if attempt.ending is not None]
-        elsewhere = [*session.preparing, *session.waiting, *ended]
-        assert all(attempt.lane is None for attempt in elsewhere)
-        placed = in_lanes + elsewhere
+            placed += [attempt for attempt in lane.attempts if attempt.state is not State.ABANDONED]
+        for attempt in session.attempts.values():
+            assert (attempt.result is not None) == (attempt.state in (State.TERMINATED, State.ENDED))
+            if attempt.is_preparing or attempt.result is not None:
+                assert attempt.lane is None
+                placed.append(attempt)
         assert len(placed) == len(session.attempts), "an attempt is in two places, or in none"
         assert set(placed) == set(session.attempts.values())

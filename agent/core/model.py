@@ -1,45 +1,51 @@
-"""What the agent's core keeps track of, and what it needs from the world around it."""
+"""What the agent's core keeps track of, and what it needs from the world around it. Only the core changes these."""
 
 from collections import deque
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import NamedTuple, Protocol
 
-from jobmesh.protocols.files.spool import Spool
-from jobmesh.protocols.messages.agent_messages import LEAST_PATIENCE_SECONDS, EndedRow
+from jobmesh.agent.core.states import AgentAttemptState, SessionState
+from jobmesh.protocols.messages.agent_messages import LEAST_PATIENCE_SECONDS, BlobData, EndedRow, NoBlob, Release
 from jobmesh.protocols.messages.codec import Message
 from jobmesh.protocols.messages.tasks import Profile
 
 NEVER = float("inf")
 
-# Why we may hold a task up.
+# Why we may hold a task up, which stops the clock of its time limit.
 SUSPENDED, BACKED_UP, STAGING, READER_BEHIND = "suspended", "backed up", "staging", "reader behind"
+WORKER_STARTING = "worker starting"
+
+_REPORTING_STATES = (SessionState.ACTIVE, SessionState.HANDING_IN)
+_OPEN_STATES = (SessionState.ACTIVE, SessionState.RECONCILING, SessionState.UNLINKED)
 
 
 class Family:
     """The tasks of one job and profile."""
 
-    def __init__(self, session: "Session", job: int, profile: Profile) -> None:
+    def __init__(self, session: "ControllerSession", job: int, profile: Profile) -> None:
         self.session, self.job, self.profile = session, job, profile
         self.movable = profile.movable
         self.mean_seconds: float | None = None
-        self.ready = False  # its blobs and set-up are in place
-        self.shared: Any = None  # what the runtime has worked out for these tasks
 
 
 class Stream:
     __slots__ = ("sent", "spool")
 
-    def __init__(self) -> None:
-        self.spool = Spool()  # what the controller has not yet stored
+    def __init__(self, spool: "OutputSpool") -> None:
+        self.spool = spool  # what the controller has not yet stored
         self.sent = 0
+
+
+class ForcedEnd(NamedTuple):
+    """Why the agent stops an attempt, or cannot start it."""
+
+    outcome: str
+    reason: str = ""
 
 
 class Attempt:
     __slots__ = (
-        "announced",
         "blobs",
-        "doubted",
-        "ending",
         "family",
         "input_consumed",
         "input_offset",
@@ -47,10 +53,12 @@ class Attempt:
         "number",
         "payload",
         "queueable",
+        "result",
         "started",
+        "state",
+        "stop_request",
         "streams",
         "task",
-        "verdict",
     )
 
     def __init__(
@@ -58,14 +66,22 @@ class Attempt:
     ) -> None:
         self.family, self.task, self.number, self.payload, self.blobs = family, task, number, payload, blobs
         self.queueable = queueable
+        self.state = AgentAttemptState.PREPARING
         self.lane: Lane | None = None
         self.started: float | None = None
-        self.announced = False
         self.streams: dict[int, Stream] | None = None
-        self.verdict: tuple[str, str] | None = None  # outcome and reason, if the agent has stopped it
-        self.ending: EndedRow | None = None
-        self.doubted = False  # its ending is held back: the agent may be about to get the same TERM
+        self.stop_request: ForcedEnd | None = None
+        self.result: EndedRow | None = None
         self.input_offset = self.input_consumed = 0
+
+    @property
+    def is_preparing(self) -> bool:
+        return self.state is AgentAttemptState.PREPARING
+
+    @property
+    def is_current(self) -> bool:
+        """Whether its session still holds it, and no later attempt of its task."""
+        return self.family.session.attempts.get((self.family.job, self.task)) is self
 
 
 class Lane:
@@ -80,8 +96,8 @@ class Lane:
         self.counted_from = 0.0  # its start, moved on by the time that we have held it up
         self.deadline = NEVER
         self.overdue = False  # its first attempt was found past its time limit
-        self.paused = False
-        self.holds: set[str] = set()  # why we are holding its first attempt up, which stops that one's clock
+        self.paused = False  # its runner reads no output
+        self.holds: set[str] = set()  # why we are holding its first attempt up
         self.held_since = self._held_until = -NEVER
 
     def hold(self, cause: str, since: float) -> None:
@@ -91,7 +107,8 @@ class Lane:
     def release(self, cause: str, now: float) -> None:
         if self.holds == {cause}:
             # A suspension is learnt of only afterwards, and may overlap a hold that has been counted.
-            seconds, self._held_until = now - max(self.held_since, self._held_until), now
+            seconds = now - max(self.held_since, self._held_until)
+            self._held_until = now
             self.deadline += seconds
             self.counted_from += seconds
         self.holds.discard(cause)
@@ -102,10 +119,13 @@ class Peer(Protocol):
 
     def send(self, messages: list[Message]) -> None: ...
 
+    def pause(self, paused: bool) -> None:
+        """Holds back what the controller sends, but not its heartbeats."""
+
     def close(self) -> None: ...
 
 
-class Session:
+class ControllerSession:
     """All that the agent holds for one controller. It outlasts their links."""
 
     def __init__(self, controller: str, token: str) -> None:
@@ -113,21 +133,44 @@ class Session:
         self.standing = False
         self.name = self.reach = ""
         self.slots = self.first_slot = 0
+        self.state = SessionState.UNLINKED
         self.peer: Peer | None = None
-        self.resumed = False  # the present link has been reconciled
-        self.ending = False
-        self.killed: list[tuple[int, int]] = []  # by its ending
+        self.killed: list[tuple[int, int]] = []  # the tasks that its end has killed
         self.families: dict[tuple[int, int], Family] = {}
         self.attempts: dict[tuple[int, int], Attempt] = {}
-        self.preparing: set[Attempt] = set()
         self.waiting: deque[Attempt] = deque()
         self.lanes: dict[Lane, None] = {}
         self.used_cpus = 0
         self.last_served = 0
         self.lease = -NEVER  # when its attempts are suspended
-        self.echoed = -NEVER
+        self.echoed = -NEVER  # when the last beat that was echoed was sent
         self.patience, self.round_trip = LEAST_PATIENCE_SECONDS, 0.0
         self.give_up_at = NEVER
+
+    @property
+    def is_reporting(self) -> bool:
+        return self.state in _REPORTING_STATES
+
+    @property
+    def is_ending(self) -> bool:
+        return self.state not in _OPEN_STATES
+
+
+class OutputSpool(Protocol):
+    """One stream's output, as a `BackgroundSpool` keeps it: no method waits for a disk."""
+
+    start: int
+    end: int
+    unwritten: int
+    fault: str
+
+    def append(self, data: bytes) -> None: ...
+
+    def read(self, offset: int) -> bytes: ...
+
+    def discard(self, before: int) -> None: ...
+
+    def close(self) -> None: ...
 
 
 class Runner(Protocol):
@@ -163,9 +206,12 @@ class Runtime(Protocol):
 
     def runner(self, lane: Lane) -> Runner: ...
 
-    def resumed(self, session: Session) -> None: ...
+    def spool(self, attempt: Attempt) -> OutputSpool:
+        """Whenever the disk has done something for it, the runtime calls the core's `spool_changed`."""
 
-    def received(self, session: Session, message: Message) -> None:
-        """Handles `BlobData`, `NoBlob` and `Release`."""
+    def resumed(self, session: ControllerSession) -> None: ...
 
-    def closed(self, session: Session) -> None: ...
+    def received(self, session: ControllerSession, message: BlobData | NoBlob | Release) -> None: ...
+
+    def clean_up(self, session: ControllerSession) -> bool:
+        """Returns whether the session's files have gone. If not, it calls the core's `cleaned_up` later."""

@@ -3,15 +3,17 @@
 from collections import deque
 from collections.abc import Iterable
 
-from jobmesh.agent.core.model import Attempt, Session, Stream
+from jobmesh.agent.core.model import Attempt, ControllerSession, Stream
+from jobmesh.agent.core.states import ATTEMPT_TRANSITIONS, AgentAttemptState
 from jobmesh.protocols.messages.agent_messages import AttemptKey, EndedRow, Output, Report
 from jobmesh.protocols.messages.codec import BATCH_RESULTS, Message
 
 IN_FLIGHT_BYTES = 2**20  # per stream
+_SentOutput = list[tuple[Attempt, Stream, int]]  # and the offset up to which each stream was sent
 
 
 class Reporter:
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: ControllerSession) -> None:
         self._session = session
         self._number = 0
         self.restart()
@@ -21,8 +23,9 @@ class Reporter:
         self.started: list[Attempt] = []
         self.returned: list[AttemptKey] | None = None
         self.others: list[Message] = []
-        self.changed: dict[Attempt, None] = {}  # with output or an ending to send
-        self._unstored: deque[tuple[int, list[tuple[Attempt, Stream, int]], list[Attempt]]] = deque()
+        self.changed: dict[Attempt, None] = {}  # with output or a result to send
+        self.announced: set[Attempt] = set()  # whose start has been reported
+        self._unstored: deque[tuple[int, _SentOutput, list[Attempt]]] = deque()  # by report, with what it has ended
 
     def resume(self, attempt: Attempt, offsets: Iterable[tuple[int, int]]) -> None:
         received = dict(offsets)
@@ -31,36 +34,50 @@ class Reporter:
             stream.sent = max(stream.spool.start, received.get(number, 0))
             stream.spool.discard(stream.sent)
         self.changed[attempt] = None
+        self.started.append(attempt)
+
+    def forget(self, attempt: Attempt) -> None:
+        """Nothing more is said of it, and its output is dropped."""
+        if attempt.is_current:
+            del self._session.attempts[attempt.family.job, attempt.task]
+        self.changed.pop(attempt, None)
+        self.announced.discard(attempt)
+        if attempt.streams is not None:
+            for stream in attempt.streams.values():
+                stream.spool.close()
 
     def compose(self) -> list[Message]:
         messages, self.others = self.others, []
-        marks: list[tuple[Attempt, Stream, int]] = []
+        sent: _SentOutput = []
         finished: list[Attempt] = []
         ended: list[EndedRow] = []
+        has_ended = AgentAttemptState.ENDED
         for attempt in self.changed:
-            complete = attempt.streams is None or self._add_output(attempt, messages, marks)
-            if complete and attempt.ending is not None and not attempt.doubted:
+            complete = attempt.streams is None or self._add_output(attempt, messages, sent)
+            if complete and attempt.state is has_ended and attempt.result is not None:
                 finished.append(attempt)
-                ended.append(attempt.ending)
+                ended.append(attempt.result)
         self.changed.clear()
         started = []
         for attempt in self.started:
-            if not attempt.announced and attempt.started is not None and (attempt.streams or not attempt.ending):
-                attempt.announced = True
+            # The result of an attempt without output tells of its start as well.
+            is_news = (attempt.streams or not attempt.result) and attempt not in self.announced
+            if is_news and attempt.started is not None and attempt.is_current:
+                self.announced.add(attempt)
                 started.append((attempt.family.job, attempt.task, attempt.number))
         self.started.clear()
         while len(ended) > BATCH_RESULTS:
             messages.append(Report(self._number, started, ended[:BATCH_RESULTS], None))
             started, ended = [], ended[BATCH_RESULTS:]
-        if marks or ended or started or self.returned is not None:
+        if sent or ended or started or self.returned is not None:
             self._number += 1
             messages.append(Report(self._number, started, ended, self.returned))
             self.returned = None
-            if marks or finished:
-                self._unstored.append((self._number, marks, finished))
+            if sent or finished:
+                self._unstored.append((self._number, sent, finished))
         return messages
 
-    def _add_output(self, attempt: Attempt, messages: list[Message], marks: list[tuple[Attempt, Stream, int]]) -> bool:
+    def _add_output(self, attempt: Attempt, messages: list[Message], sent: _SentOutput) -> bool:
         """Returns whether all of the attempt's output has now been sent."""
         assert attempt.streams is not None
         complete = True
@@ -68,26 +85,27 @@ class Reporter:
             spool, before = stream.spool, stream.sent
             while stream.sent < spool.end and stream.sent - spool.start < IN_FLIGHT_BYTES:
                 data = spool.read(stream.sent)
+                if not data:
+                    break  # It is on its way back from the disk.
                 messages.append(Output(attempt.family.job, attempt.task, attempt.number, number, stream.sent, data))
                 stream.sent += len(data)
             if stream.sent > before:
-                marks.append((attempt, stream, stream.sent))
+                sent.append((attempt, stream, stream.sent))
             complete &= stream.sent == spool.end
         return complete
 
     def stored(self, number: int) -> list[Attempt]:
         """Returns the attempts whose backlog has shrunk."""
         relieved = []
-        held = self._session.attempts
         while self._unstored and self._unstored[0][0] <= number:
-            _, marks, finished = self._unstored.popleft()
-            for attempt, stream, offset in marks:
+            _, sent, finished = self._unstored.popleft()
+            for attempt, stream, offset in sent:
                 stream.spool.discard(offset)
                 relieved.append(attempt)
                 if stream.sent < stream.spool.end:
                     self.changed[attempt] = None
             for attempt in finished:
-                key = attempt.family.job, attempt.task
-                if held.get(key) is attempt:
-                    del held[key]
+                if attempt.state is not AgentAttemptState.FORGOTTEN:
+                    attempt.state = ATTEMPT_TRANSITIONS[attempt.state, "store"]
+                    self.forget(attempt)
         return relieved

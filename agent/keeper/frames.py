@@ -14,7 +14,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    Frame = tuple[Any, ...]
+    Frame = Any  # a tuple, whose fields the reader of each channel declares
 
 TICKET_BYTES = 8
 _TUPLE_MARKS = b")\xa9"  # how marshal begins a short tuple

@@ -44,7 +44,8 @@ class Task:
         self.cpu_seconds, self.peak_memory = 0.0, 0
         self.kill_at = NEVER
         self.check_memory_at = NEVER
-        self.stopped = self.out_of_memory = self.produced = False
+        self.stopped = self.produced = False
+        self.out_of_memory = ""  # the reason, if it was killed for that
         self.look_at = NEVER  # for a product that has yet to appear
 
 
@@ -162,7 +163,8 @@ class Keeper:
         except BlockingIOError:
             pass
         if task is self._task and 0 < self._memory < used:
-            task.out_of_memory, task.peak_memory = True, used
+            task.peak_memory = used
+            task.out_of_memory = f"it used {used >> 20} MiB of its {self._memory >> 20} MiB of memory"
             self._finish(task, kill=True)
 
     # Talking to the agent.
@@ -275,7 +277,7 @@ class Keeper:
                 pipes.close()
             if guard is not None:
                 guard.end(succeeded=False)
-            self._outbox += frame("ended", ticket, failure.code, 0.0, 0.0, 0, failure.reason, False, False)
+            self._outbox += frame("ended", ticket, failure.code, 0.0, 0.0, 0, failure.reason, "", False)
             return True
         task = self._task = Task(ticket, pid, pipes, guard)
         self._send_at = task.started + FIRST_OUTPUT_SECONDS

@@ -28,7 +28,7 @@ class LaunchError(Exception):
         self.reason, self.code = reason, code
 
 
-def why_unstartable(error: BaseException) -> str:
+def why_unstartable(error: object) -> str:
     if isinstance(error, OSError):
         return f"its node cannot start it: {error.strerror}" + (f": {error.filename!r}" if error.filename else "")
     return f"its node cannot make sense of it ({error!r:.200})"

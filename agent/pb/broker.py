@@ -10,7 +10,7 @@ from twisted.spread import pb
 from jobmesh.agent.daemon import Agent
 from jobmesh.agent.pb import calls
 from jobmesh.agent.pb.process import Process
-from jobmesh.agent.pb.session import ClientSession
+from jobmesh.agent.pb.session import BrokerSession
 from jobmesh.protocols.messages.agent_messages import patience_for
 from jobmesh.protocols.net.link import PULSE_SECONDS
 
@@ -21,7 +21,7 @@ _log = Logger(namespace="jobmesh.agent")
 
 
 class Root(calls.Checked):
-    def __init__(self, agent: Agent, session: ClientSession, broker: pb.Broker) -> None:
+    def __init__(self, agent: Agent, session: BrokerSession, broker: pb.Broker) -> None:
         self._agent, self._session, self._broker = agent, session, broker
 
     def remote_ping(self) -> str:
@@ -31,7 +31,7 @@ class Root(calls.Checked):
         facts = self._agent.facts
         return {
             **{field: getattr(facts, field) for field in ("name", "host", "pid", "slots", "memory", "python")},
-            "free": self._agent.capacity.free_cpus,
+            "free": self._agent.core.free_cpus,
             "resources": dict(facts.resources),
             "groups": list(facts.groups),
             "version": sys.modules["jobmesh"].__version__,
@@ -69,7 +69,7 @@ class AgentBroker(pb.Broker):
         self._silent_pulses = 0
 
     def connectionMade(self) -> None:
-        self._session = ClientSession(self._agent, self._wire.loseConnection)
+        self._session = BrokerSession(self._agent, self._wire.loseConnection)
         root = Root(self._agent, self._session, self)
         self.setNameForLocal("root", root)  # type: ignore[no-untyped-call]
         self._timer = self._agent.reactor.callLater(PULSE_SECONDS, self._tick)
@@ -111,7 +111,7 @@ class AgentBroker(pb.Broker):
             while piece := data[at : at + max(_FEED_BYTES, len(self.buffer))]:
                 super().dataReceived(piece)  # type: ignore[no-untyped-call]
                 at += len(piece)
-            self._session.kill_doomed()
+            self._session.send_kills()
         except Exception as error:
             self._drop(f"it sent what PB cannot read ({error!r:.200})")
 

@@ -4,30 +4,42 @@ import os
 import signal
 from collections import deque
 from collections.abc import Callable
-from typing import Any
 
 from twisted.internet.defer import Deferred
 from twisted.spread import banana, pb
 
 from jobmesh.agent.pb.calls import Checked
-from jobmesh.protocols.files.spool import MEMORY_BYTES, Spool, spool_failure
+from jobmesh.protocols.files.background_spool import BackgroundSpool
+from jobmesh.protocols.files.disk_queue import DiskQueue
+from jobmesh.protocols.files.spool import MEMORY_BYTES
 from jobmesh.protocols.messages import agent_messages as m
 from jobmesh.protocols.messages.codec import Message
-from jobmesh.protocols.messages.tasks import BROKEN, EXITED, STDERR, STDOUT
+from jobmesh.protocols.messages.tasks import EXITED, STDERR, STDOUT
 
 PUSH_BYTES = 2**17  # Banana takes time in the square of a string's length.
 _NO_STDIN = "the process has ended, or its stdin is closed"
 
 
 class Process(Checked):
-    def __init__(self, key: m.Key, node: str, order: Callable[[Message], object], observer: Any) -> None:
-        self.on_progress: Callable[[], object] = lambda: None  # the observer has taken some output
-        self._key, self._node, self._order, self._observer = key, node, order, observer
-        self._output = {STDOUT: Spool(), STDERR: Spool()}
+    def __init__(
+        self,
+        key: m.Key,
+        node: str,
+        disk: DiskQueue,
+        tell_core: Callable[[Message], object],
+        observer: pb.RemoteReference | None,
+        on_progress: Callable[[], object],
+    ) -> None:
+        """`on_progress` is called when the observer or the disk has taken some output."""
+        self._key, self._tell_core, self._observer, self._on_progress = key, tell_core, observer, on_progress
+        self._output = {stream: BackgroundSpool(disk, node, self._progressed) for stream in (STDOUT, STDERR)}
         self._observed = observer is not None  # so that its output goes there, and not to `read`
         self._pushing = self._started = self._stdin_closed = False
         self._code: int | None = None
-        self._failure = ""
+        self._end: tuple[int, str] | None = None  # its code and the reason, until the disk has taken all its output
+        self._fault = ""  # why its output could not be kept
+        self._last_line = b""  # of stderr, until there is room for it in memory
+        self._readers: deque[Deferred[tuple[bytes, ...]]] = deque()
         self._waiters: list[Deferred[int]] = []
         self._early_signals: list[int] = []
         self._writes: deque[tuple[bytes, Deferred[None]]] = deque()  # only the first is with the core
@@ -44,10 +56,11 @@ class Process(Checked):
         self._waiters.append(Deferred())
         return self._waiters[-1]
 
-    def remote_read(self) -> tuple[bytes, ...]:
-        pieces = self._peek(0 if self._observed else banana.SIZE_LIMIT)
-        self._discard(pieces)
-        return pieces
+    def remote_read(self) -> Deferred[tuple[bytes, ...]]:
+        """It waits only for output that is on its way back from the disk."""
+        self._readers.append(answer := Deferred[tuple[bytes, ...]]())
+        self._pass_on()
+        return answer
 
     def remote_write(self, data: object) -> Deferred[None] | None:
         if not isinstance(data, bytes):
@@ -68,12 +81,12 @@ class Process(Checked):
         if not isinstance(number, int) or number not in signal.valid_signals():
             raise pb.Error("signal takes a signal's number, or a name such as 'TERM'")
         if self._started:
-            self._order(m.Signal(*self._key, int(number)))
+            self._tell_core(m.Signal(*self._key, int(number)))
         else:
             self._early_signals.append(int(number))
 
     def remote_kill(self) -> None:
-        self._order(m.Stop([self._key], 0))
+        self._tell_core(m.Stop([self._key], 0))
 
     # From the core.
 
@@ -84,13 +97,9 @@ class Process(Checked):
         self._send_input()
 
     def received(self, stream: int, data: bytes) -> None:
-        try:
-            if not self._failure:
-                self._output[stream].append(data)
-        except OSError as error:
-            self._failure = spool_failure(error, self._node)
-            self.remote_kill()
-        self._push()
+        if not self._fault:
+            self._output[stream].append(data)
+        self._pass_on()
 
     def consumed(self) -> None:
         if self._writes:
@@ -100,30 +109,46 @@ class Process(Checked):
             written.callback(None)
 
     def ended(self, outcome: str, code: int, reason: str) -> None:
-        if self._failure:
-            outcome, code, reason = BROKEN, -signal.SIGKILL, self._failure
-        if reason:
-            self._explain(reason)
-        self._code = int(code if outcome == EXITED else code or -signal.SIGTERM)
+        self._end = int(code if outcome == EXITED else code or -signal.SIGTERM), reason
         self._stdin_closed = True
         while self._writes:
             data, written = self._writes.popleft()
             if data:
                 written.errback(pb.Error(_NO_STDIN))
-        self._push()
-        while self._waiters:
-            self._waiters.pop(0).callback(self._code)
-
-    def _explain(self, reason: str) -> None:
-        try:
-            self._output[STDERR].append(os.fsencode(f"jobmesh: {reason}\n"))
-        except OSError:
-            self._output[STDERR].close()  # The reason matters more than what filled the disk.
-            self._output[STDERR].append(os.fsencode(f"jobmesh: {reason}\n"))
+        self._pass_on()
 
     @property
-    def observer_is_behind(self) -> bool:
-        return self._observed and any(len(spool) > MEMORY_BYTES // 2 for spool in self._output.values())
+    def is_behind(self) -> bool:
+        """Whether its observer or the disk has yet to take much of its output."""
+        backlogs = (len(spool) if self._observed else spool.unwritten for spool in self._output.values())
+        return max(backlogs) > MEMORY_BYTES // 2
+
+    def _progressed(self) -> None:
+        if not self._fault and (fault := self._output[STDOUT].fault or self._output[STDERR].fault):
+            self._fault = fault
+            self.remote_kill()
+        self._pass_on()
+        self._on_progress()
+
+    def _pass_on(self) -> None:
+        """Gives the client whatever it waits for, and can have by now."""
+        spools = self._output.values()
+        if self._end is not None and not any(spool.unwritten for spool in spools):
+            self._code, reason = (-int(signal.SIGKILL), self._fault) if self._fault else self._end
+            self._last_line = os.fsencode(f"jobmesh: {reason}\n") if reason else b""
+            self._end = None
+        if self._last_line and self._output[STDERR].has_room_in_memory:
+            self._output[STDERR].append(self._last_line)
+            self._last_line = b""
+        while self._readers:
+            pieces = self._peek(0 if self._observed else banana.SIZE_LIMIT)
+            if not any(pieces) and any(spools) and not self._observed:
+                break
+            self._discard(pieces)
+            self._readers.popleft().callback(pieces)
+        self._push()
+        while self._code is not None and self._waiters:
+            self._waiters.pop(0).callback(self._code)
 
     def _write(self, data: bytes) -> Deferred[None]:
         written: Deferred[None] = Deferred()
@@ -134,7 +159,7 @@ class Process(Checked):
 
     def _send_input(self) -> None:
         if self._started and self._writes:
-            self._order(m.Input(*self._key, self._written, self._writes[0][0]))
+            self._tell_core(m.Input(*self._key, self._written, self._writes[0][0]))
 
     def _peek(self, size: int) -> tuple[bytes, ...]:
         return tuple(spool.read(spool.start, size) for spool in self._output.values())
@@ -152,7 +177,7 @@ class Process(Checked):
             self._pushing = True
             call = self._observer.callRemote("output", *pieces)
             call.addCallbacks(lambda _: self._pushed(pieces), lambda _: self._pushed(None))
-        elif self._code is not None:
+        elif self._code is not None and not (self._observed and any(self._output.values())):
             observer, self._observer = self._observer, None
             observer.callRemote("ended", self._code).addErrback(lambda _: None)
 
@@ -162,5 +187,4 @@ class Process(Checked):
             self._observed = False
         else:
             self._discard(taken)
-        self._push()
-        self.on_progress()
+        self._progressed()

@@ -1,26 +1,20 @@
 """Stands in for a runner that could not be made, so that its task fails with the reason and nothing waits."""
 
-from typing import TYPE_CHECKING, Any
-
+from jobmesh.agent.core.core import AgentCore
 from jobmesh.agent.core.model import Lane
 from jobmesh.protocols.messages.tasks import BROKEN
-
-if TYPE_CHECKING:
-    from jobmesh.agent.runtime.runtime import ProcessRuntime
+from jobmesh.protocols.net.reactors import Reactor
 
 
 class BrokenRunner:
-    def __init__(self, runtime: "ProcessRuntime", lane: Lane, reason: str) -> None:
-        self._runtime, self._lane, self._reason = runtime, lane, reason
-        runtime.reactor.callLater(0, self._fail)
-
-    def _fail(self) -> None:
-        self._runtime.core.ended(self._lane, self._runtime.act(), BROKEN, 126, 0.0, reason=self._reason, spent=True)
+    def __init__(self, reactor: Reactor, core: AgentCore, lane: Lane, reason: str) -> None:
+        self._lane = lane
+        reactor.callLater(0, lambda: core.ended(lane, reactor.seconds(), BROKEN, 126, 0.0, reason=reason, spent=True))
 
     def take_back(self) -> int:
         return len(self._lane.attempts) - 1
 
-    def _ignore(self, *arguments: Any, **named: Any) -> None:
+    def _ignore(self, *arguments: object, **named: object) -> None:
         pass
 
     start = stop = signal = write = lease = pause = release = _ignore

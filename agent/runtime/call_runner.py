@@ -3,29 +3,25 @@
 import os
 import signal
 import struct
-from typing import TYPE_CHECKING, Any
 
-from jobmesh.agent.core.model import NEVER, Attempt, Lane
-from jobmesh.agent.runtime.worker_pool import Death
+from jobmesh.agent.core.model import WORKER_STARTING, Attempt, Lane
+from jobmesh.agent.runtime.keeper_pool import ReadDelays
+from jobmesh.agent.runtime.worker_pool import WorkerExit, WorkerFrame, WorkerHandle, WorkerPool
 from jobmesh.protocols.calls import TRAY_BYTES, TRAY_HEAD_BYTES, YIELDED
 from jobmesh.protocols.messages.tasks import EXITED, OUT_OF_MEMORY, RAISED, UNFIT, VALUE
 
-if TYPE_CHECKING:
-    from jobmesh.agent.runtime.runtime import ProcessRuntime
-
 
 class CallRunner:
-    def __init__(self, runtime: "ProcessRuntime", lane: Lane) -> None:
-        self._runtime, self._core, self._lane = runtime, runtime.core, lane
+    def __init__(self, lane: Lane, worker: WorkerHandle, pool: WorkerPool, delays: ReadDelays) -> None:
+        self._lane, self._worker, self._pool, self._delays = lane, worker, pool, delays
+        self._core, self._now = worker.kind.job.core, worker.kind.job.reactor.seconds
         self._spent = self._stopping = False
         # Of the first attempt's value: the bytes that the worker has sent, and those that have been passed on.
         self._heard_bytes = self._passed_bytes = 0
         self._last_seen: tuple[int, int] | None = None  # the chunk in the tray and its progress, a round ago
         self._has_yielded = False
         self._withheld = 0  # attempts that came after the worker was told to stop
-        self._worker = runtime.workers.take(lane, self)
-        if not lane.family.movable:
-            self._worker.keeper.set_lease(NEVER)
+        worker.user = self
 
     def start(self, attempts: list[Attempt]) -> None:
         if self._stopping:
@@ -35,10 +31,12 @@ class CallRunner:
         numbered = enumerate(attempts, channel.issue(len(attempts)))
         self._worker.run([(ticket, attempt.task, attempt.number, attempt.payload) for ticket, attempt in numbered])
         if not self._worker.ready:
-            self._lane.deadline = NEVER  # A time limit is for the call, and not for the initializer.
+            # A time limit is for the call, and not for the initializer.
+            self._core.held(self._lane, WORKER_STARTING, True, self._lane.counted_from)
 
     def take_back(self) -> int:
-        untaken, self._worker.untaken, self._withheld = self._worker.untaken + self._withheld, 0, 0
+        untaken = self._worker.untaken + self._withheld
+        self._worker.untaken = self._withheld = 0
         return untaken + self._worker.channel.take_back()
 
     def stop(self, grace: float) -> None:
@@ -58,18 +56,18 @@ class CallRunner:
         self._worker.pause(paused)
 
     def release(self) -> None:
-        self._runtime.workers.give_back(self._worker, wanted=not (self._spent or self._stopping))
+        self._pool.give_back(self._worker, wanted=not (self._spent or self._stopping))
 
     # From the worker.
 
     def wrote(self, stream: int, data: bytes) -> bool:
         if not (self._lane.attempts and self._worker.ready):
             return False
-        self._core.output(self._lane, stream, data, self._runtime.act())
+        self._core.output(self._lane, stream, data, self._now())
         return True
 
-    def heard(self, frames: list[tuple[Any, ...]]) -> None:
-        core, lane, now = self._core, self._lane, self._runtime.act()
+    def heard(self, frames: list[WorkerFrame]) -> None:
+        core, lane, now = self._core, self._lane, self._now()
         for frame in frames:
             if frame[0] == "ended":
                 if self._stopping and len(lane.attempts) == self._withheld + 1:
@@ -79,17 +77,19 @@ class CallRunner:
                 self._worker.peak_memory = peak
                 if self._passed_bytes or self._has_yielded:
                     value = value[self._passed_bytes - self._heard_bytes :]
-                    self._heard_bytes, self._passed_bytes, self._has_yielded = 0, 0, False
+                    self._heard_bytes = self._passed_bytes = 0
+                    self._has_yielded = False
                 outcome = RAISED if code else EXITED
                 core.ended(lane, now, outcome, code, seconds, cpu_seconds, peak, reason, value, spent=self._spent)
             elif frame[0] == "value":
                 self._pass_on(self._heard_bytes, frame[1], now)
                 self._heard_bytes += len(frame[1])
-            elif frame[0] == "ready" and lane.attempts and lane.family.profile.timeout is not None:
-                lane.deadline = now + lane.family.profile.timeout
-                core.wake_at = min(core.wake_at, lane.deadline)
+            elif frame[0] == "ready":
+                core.held(lane, WORKER_STARTING, False, now)
+            elif frame[0] == "left files":
+                self._worker.fallback.tell_of_files()
         if not self._spent:
-            self._runtime.naps.consider(self._worker.channel, lane)
+            self._delays.consider(self._worker.channel, lane)
 
     def _pass_on(self, offset: int, data: bytes, now: float) -> None:
         """Part of it may have been fetched from the tray already."""
@@ -110,7 +110,7 @@ class CallRunner:
         self._pass_on(base, records, now)
         return self._passed_bytes == end
 
-    def look_in(self) -> None:
+    def check_progress(self) -> None:
         """One slow item must hold up neither the results before it in its chunk, nor the items after it.
 
         A chunk that has made no progress for a round is past its budget, and so starts no further item.
@@ -118,15 +118,16 @@ class CallRunner:
         if self._has_yielded or not self._lane.attempts:
             return
         task, elastic, _, end = self._tray_head()
-        stalled, self._last_seen = self._last_seen == (task, end), (task, end)
+        stalled = self._last_seen == (task, end)
+        self._last_seen = task, end
         if stalled and task == self._lane.attempts[0].task:
-            now = self._runtime.act()
+            now = self._now()
             if self._empty_tray(now) and elastic:
                 self._has_yielded = True
                 self._core.output(self._lane, VALUE, YIELDED, now)
 
-    def died(self, death: Death) -> None:
-        core, lane, worker, now = self._core, self._lane, self._worker, self._runtime.act()
+    def died(self, death: WorkerExit) -> None:
+        core, lane, worker, now = self._core, self._lane, self._worker, self._now()
         self._spent = True
         started = len(lane.attempts) > self.take_back() or self._stopping
         if not lane.attempts or (worker.ready and not started):
@@ -134,8 +135,7 @@ class CallRunner:
             return
         outcome, reason = EXITED, ""
         if death.out_of_memory:
-            used, limit = death.peak_memory >> 20, lane.family.profile.memory >> 20
-            outcome, reason = OUT_OF_MEMORY, f"it used {used} MiB of its {limit} MiB of memory"
+            outcome, reason = OUT_OF_MEMORY, death.out_of_memory
         elif not worker.ready:
             outcome, reason = UNFIT, worker.refusal or _why_unfit(worker.complaint.strip(), death.code)
         self._empty_tray(now)

@@ -4,29 +4,44 @@ import contextlib
 import os
 import tempfile
 import time
-from collections.abc import Callable
+
+from jobmesh.agent.runtime.node_job import NodeJob
+from jobmesh.protocols.messages.tasks import STDERR
 
 
-class StandInFolder:
-    def __init__(self, lacking: bytes, tell: Callable[[bytes], object]) -> None:
-        self._lacking, self._tell = lacking, tell
-        self._has_told = False
-        prefix = time.strftime("jobmesh-files-%Y%m%d-").encode()
-        try:
-            self.path = tempfile.mkdtemp(prefix=prefix, dir=os.path.expanduser(b"~"))
-        except OSError:
-            self.path = tempfile.mkdtemp(prefix=prefix)
+class FallbackDirectory:
+    def __init__(self, job: NodeJob) -> None:
+        self._job = job
+        self._path = self._lacking = self._told_of = b""
 
     def tell_of_files(self) -> None:
-        if self._has_told:
-            return
-        with contextlib.suppress(OSError), os.scandir(self.path) as entries:
-            if any(entries):
-                self._has_told = True
-                self._tell(
-                    b"jobmesh: there is no %s here, so calls' files are kept in %s\n" % (self._lacking, self.path)
-                )
+        if self._told_of != self._path:
+            self._told_of = self._path
+            places = self._lacking, self._path
+            self._job.say(STDERR, b"jobmesh: there is no %s here, so calls' files are kept in %s\n" % places)
+
+    def look_for_files(self) -> None:
+        """A worker says when it has left some, unless it dies first."""
+        if self._told_of != self._path:
+            self._job.disk.do(self._has_files).addCallback(lambda found: self.tell_of_files() if found else None)
+
+    # On the job's disk queue.
+
+    def in_place_of(self, lacking: bytes) -> bytes:
+        if not os.path.isdir(self._path):
+            self._lacking = lacking
+            prefix = time.strftime("jobmesh-files-%Y%m%d-").encode()
+            try:
+                self._path = tempfile.mkdtemp(prefix=prefix, dir=os.path.expanduser(b"~"))
+            except OSError:
+                self._path = tempfile.mkdtemp(prefix=prefix)
+        return self._path
+
+    def _has_files(self) -> bool:
+        with contextlib.suppress(OSError):
+            return bool(os.listdir(self._path))
+        return False
 
     def remove_if_empty(self) -> None:
         with contextlib.suppress(OSError):
-            os.rmdir(self.path)
+            os.rmdir(self._path)

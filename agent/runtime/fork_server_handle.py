@@ -13,7 +13,7 @@ from jobmesh.protocols.system.startup import module_command
 class ForkServerHandle:
     def __init__(self) -> None:
         self._replaced = False
-        self._folders: set[str] = set()
+        self._folders: set[str | bytes] = set()
         process_marks.mark_agent()
         self._start()
 
@@ -32,21 +32,22 @@ class ForkServerHandle:
     def fork_keeper(self, descriptors: Sequence[int]) -> None:
         self._ask("keeper", None, descriptors)
 
-    def witness(self, last_word: bytes, link: int) -> None:
+    def add_link(self, last_word: bytes, link: int) -> None:
+        """The fork server writes the word on that descriptor once this agent and its tasks are dead."""
         if not self._replaced:
             self._ask("link", last_word, [link])
 
-    def release(self, last_word: bytes) -> None:
+    def remove_link(self, last_word: bytes) -> None:
         if not self._replaced:
             self._ask("unlink", last_word)
 
-    def remove_at_exit(self, folder: str) -> None:
+    def remove_at_exit(self, folder: str | bytes) -> None:
         self._folders.add(folder)
         self._ask("folder", folder)
 
-    def _ask(self, verb: str, value: str | bytes | None, descriptors: Sequence[int] = ()) -> None:
+    def _ask(self, request: str, value: str | bytes | None, descriptors: Sequence[int] = ()) -> None:
         try:
-            socket.send_fds(self._requests, [marshal.dumps((verb, value))], descriptors)
+            socket.send_fds(self._requests, [marshal.dumps((request, value))], descriptors)
         except ConnectionError:
             # Someone killed it. The new one cannot vouch for the old one's keepers, so it gets no links.
             self._requests.close()
@@ -55,5 +56,5 @@ class ForkServerHandle:
             self._replaced = True
             for folder in self._folders:
                 self._ask("folder", folder)
-            if verb == "keeper":
-                self._ask(verb, value, descriptors)
+            if request == "keeper":
+                self._ask(request, value, descriptors)

@@ -8,6 +8,9 @@ agent holds open, and a link to that descriptor stands for it in the folder.
 import fcntl
 import os
 import resource
+import shutil
+import tempfile
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -20,29 +23,33 @@ NEW_SECONDS = 60.0
 
 
 class JobFolders:
+    """The disk queues of all jobs use it, each on its own thread."""
+
     def __init__(self, remove_at_exit: Callable[[str], object]) -> None:
         self._remove_at_exit = remove_at_exit
         self._parent = ""
-        self.held = 0  # descriptors, of all jobs
+        self._lock = threading.Lock()
+        self.descriptors: set[int] = set()  # of all the nameless files
 
     def make(self) -> bytes:
-        import tempfile
-
-        if not os.path.isdir(self._parent):
-            self._parent = _make_parent()
-            self._remove_at_exit(self._parent)
+        with self._lock:
+            if not os.path.isdir(self._parent):
+                self._parent = _make_parent()
+                self._remove_at_exit(self._parent)
         return os.fsencode(tempfile.mkdtemp(dir=self._parent))
 
     def can_hold_more(self) -> bool:
         # The kernel closes a process to its tasks once it has changed its user, as under `twistd --uid`.
         is_open_to_tasks = os.stat("/proc/self/fd").st_uid == os.geteuid()
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[0] * HELD_SHARE_OF_DESCRIPTORS
-        return is_open_to_tasks and self.held < most
+        return is_open_to_tasks and len(self.descriptors) < most
+
+    def close(self, descriptor: int) -> None:
+        self.descriptors.remove(descriptor)
+        os.close(descriptor)
 
 
 def _make_parent() -> str:
-    import tempfile
-
     temporary = os.path.realpath(os.environ.get("TMPDIR") or "/tmp")
 
     def drawbacks(place: str) -> tuple[bool, bool]:
@@ -69,8 +76,6 @@ def _make_parent() -> str:
 
 def _remove_if_abandoned(folder: str) -> None:
     """As when an agent was killed together with its fork server. A new one may be about to get its lock."""
-    import shutil
-
     with suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
         try:

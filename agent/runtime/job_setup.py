@@ -3,16 +3,13 @@
 import os
 import shlex
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
 
 from jobmesh.agent.core.model import Attempt, Family
 from jobmesh.agent.runtime.environment import base_environment, directory
-from jobmesh.agent.runtime.keeper_pool import KeeperHandle
-from jobmesh.protocols.messages.agent_messages import JobOutput
+from jobmesh.agent.runtime.fork_server_handle import ForkServerHandle
+from jobmesh.agent.runtime.keeper_pool import KeeperFrame, KeeperHandle
+from jobmesh.agent.runtime.node_job import NodeJob
 from jobmesh.protocols.messages.tasks import NOTES, STDERR, STDOUT
-
-if TYPE_CHECKING:
-    from jobmesh.agent.runtime.runtime import ProcessRuntime
 
 SHOWN_BYTES = 4096  # of its stderr, if it fails
 _SHELLS_OWN = (b"_", b"SHLVL", b"PWD", b"OLDPWD")
@@ -33,55 +30,54 @@ exit $_jobmesh_status
 
 
 class SetUp:
-    def __init__(self, runtime: "ProcessRuntime", family: Family, ended: Callable[["SetUp"], None]) -> None:
+    def __init__(
+        self, job: NodeJob, family: Family, fork_server: ForkServerHandle, ended: Callable[["SetUp"], None]
+    ) -> None:
         self.done = False
         self.ended_at = 0.0
         self.failure = ""
+        self.changes: dict[bytes, bytes | None] = {}  # to the environment, with None for a variable that is removed
         self.waiting: list[Attempt] = []
-        self._runtime, self._family, self._ended = runtime, family, ended
+        self._job, self._family, self._ended = job, family, ended
         self._before = base_environment(family)
-        self._changes: dict[bytes, bytes | None] = {}
         self._report, self._stderr = bytearray(), bytearray()
-        cwd = directory(family)
-        cwd = cwd if os.path.isdir(cwd) else directory(family, b"~")
-        shell = b"/bin/bash" if os.path.exists("/bin/bash") else b"/bin/sh"
-        script = os.fsencode(_SCRIPT % shlex.quote(os.fsdecode(family.profile.setup)))
-        self._keeper = KeeperHandle(runtime.reactor, runtime.fork_server)
+        self._keeper = KeeperHandle(job.reactor, fork_server)
         self._keeper.listener = self._heard
-        self._keeper.set_profile(({**self._before, b"PWD": cwd}, (shell,), family.profile.umask, 0, False))
-        self._keeper.run_one([shell, b"-c", script, b"setup"], cwd, NOTES)
+        job.disk.do(self._find_cwd_and_shell).addCallback(lambda found: self._start(*found))
 
-    def apply(self, env: dict[bytes, bytes]) -> None:
-        for name, value in self._changes.items():
-            if value is None:
-                env.pop(name, None)
-            else:
-                env[name] = value
+    def _find_cwd_and_shell(self) -> tuple[bytes, bytes]:
+        cwd = directory(self._family)
+        shell = b"/bin/bash" if os.path.exists("/bin/bash") else b"/bin/sh"
+        return cwd if os.path.isdir(cwd) else directory(self._family, b"~"), shell
+
+    def _start(self, cwd: bytes, shell: bytes) -> None:
+        profile = self._family.profile
+        script = os.fsencode(_SCRIPT % shlex.quote(os.fsdecode(profile.setup)))
+        self._keeper.set_profile(({**self._before, b"PWD": cwd}, (shell,), profile.umask, 0, False))
+        self._keeper.run_one([shell, b"-c", script, b"setup"], cwd, NOTES)
 
     def abandon(self) -> None:
         self._keeper.close()
 
-    def _heard(self, frames: list[tuple[Any, ...]] | None) -> None:
-        self._runtime.act()
+    def _heard(self, frames: list[KeeperFrame] | None) -> None:
         if frames is None:
             self._finish(-9, "the process that kept it was killed")
         for frame in frames or ():
             if frame[0] == "ended":
-                self._finish(frame[2], frame[6])
-            elif frame[2] == NOTES:
-                self._report += frame[3]
-            elif frame[2] == STDERR:
-                self._stderr += frame[3]
-                del self._stderr[:-SHOWN_BYTES]
-            else:
-                self._tell(STDOUT, frame[3])
-
-    def _tell(self, stream: int, data: bytes) -> None:
-        self._runtime.core.tell(self._family.session, JobOutput(self._family.job, stream, data))
+                _, _, code, _, _, _, reason, _, _ = frame
+                self._finish(code, reason)
+            elif frame[0] == "output":
+                _, _, stream, data = frame
+                if stream == NOTES:
+                    self._report += data
+                elif stream == STDERR:
+                    self._stderr = (self._stderr + data)[-SHOWN_BYTES:]
+                else:
+                    self._job.say(STDOUT, data)
 
     def _finish(self, code: int, reason: str) -> None:
         self._keeper.close()
-        self.done, self.ended_at = True, self._runtime.reactor.seconds()
+        self.done, self.ended_at = True, self._job.reactor.seconds()
         reports = (b"\0" + bytes(self._report)).split(b"\0=")
         if code or reason or len(reports) < 2:
             how = reason or (f"status {code}" if code else "it replaced its shell, and so left no environment")
@@ -90,7 +86,7 @@ class SetUp:
         else:
             after = dict(entry.partition(b"=")[::2] for entry in reports[-2].split(b"\0") if entry)
             names = (after.keys() | self._before.keys()).difference(_SHELLS_OWN)
-            self._changes = {name: after.get(name) for name in names if after.get(name) != self._before.get(name)}
+            self.changes = {name: after.get(name) for name in names if after.get(name) != self._before.get(name)}
             if self._stderr:
-                self._tell(STDERR, bytes(self._stderr))
+                self._job.say(STDERR, bytes(self._stderr))
         self._ended(self)

@@ -3,7 +3,7 @@
 import select
 import socket
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Generic, Literal, TypeVar
 
 from twisted.python.failure import Failure
 
@@ -15,20 +15,26 @@ from jobmesh.protocols.messages.tasks import STDERR
 from jobmesh.protocols.net.reactors import Alarm, Reactor
 from jobmesh.protocols.net.transport import Wire
 
-SHORTEST_NAP_SECONDS, LONGEST_NAP_SECONDS = 0.0005, 0.008
+SHORTEST_DELAY_SECONDS, LONGEST_DELAY_SECONDS = 0.0005, 0.008
 IDLE_SECONDS, KEPT_IDLE = 60.0, 8  # An idle keeper holds about 1 MiB.
 
-# Given the frames that have come, or None when the channel has closed.
-FrameListener = Callable[[list[tuple[Any, ...]] | None], None]
+KeeperFrame = (
+    tuple[Literal["output"], int, int, bytes]  # ticket, stream and data
+    | tuple[Literal["held"], bool, float]  # whether the task waits for its reader, and for how long that has been so
+    | tuple[Literal["consumed"], int]
+    # ticket, code, seconds, CPU seconds, peak memory, why it is broken, why it was out of memory, whether it retires
+    | tuple[Literal["ended"], int, int, float, float, int, str, str, bool]
+)
+_Frame = TypeVar("_Frame")
 
 
-class Channel:
+class Channel(Generic[_Frame]):
     """Frames to and from a process of ours, and the tickets that let it start tasks."""
 
     def __init__(self, reactor: Reactor) -> None:
         ours, self._theirs = socket.socketpair()
         self._issue, self._tickets = socket.socketpair()
-        self.listener: FrameListener | None = None
+        self.listener: Callable[[list[_Frame] | None], None] | None = None  # given None when the channel has closed
         self.open = True
         self._paused = False
         self._next_ticket = 0
@@ -108,7 +114,7 @@ class Channel:
             end.close()
 
 
-class KeeperHandle(Channel):
+class KeeperHandle(Channel[KeeperFrame]):
     """Closing it kills whatever the keeper runs."""
 
     def __init__(self, reactor: Reactor, fork_server: ForkServerHandle, passed: Sequence[int] = ()) -> None:
@@ -119,7 +125,7 @@ class KeeperHandle(Channel):
         fork_server.fork_keeper([*self.far_ends, *passed])
         self.handed_over()
 
-    def set_profile(self, profile: tuple[Any, ...]) -> None:
+    def set_profile(self, profile: tuple[object, ...]) -> None:
         """`profile` holds the arguments of the keeper's `_set_profile`."""
         if profile is not self._profile and profile != self._profile:
             self.send("profile", *profile)
@@ -140,30 +146,29 @@ class KeeperHandle(Channel):
         super().connectionLost(reason)
 
 
-class Naps:
+class ReadDelays:
     """Lets news gather in the channels of lanes that have plenty of short tasks queued.
 
     Waking for each of them would cost the agent and the controller more CPU than the tasks themselves use.
-    A lane with little queued is never napped on, so a lone task is heard of at once.
+    A lane with little queued is never delayed, so a lone task is heard of at once.
     """
 
     def __init__(self, reactor: Reactor) -> None:
         self._reactor = reactor
         self._alarm = Alarm(reactor, self._wake)
-        self._channels: list[Channel] = []
+        self._resumers: list[Callable[[bool], None]] = []
 
-    def consider(self, channel: Channel, lane: Lane) -> None:
+    def consider(self, channel: Channel[_Frame], lane: Lane) -> None:
         """Called after the channel's frames have been handled."""
-        seconds = min(LONGEST_NAP_SECONDS, (len(lane.attempts) - 1) * (lane.family.mean_seconds or 0.0) / 2)
-        if seconds >= SHORTEST_NAP_SECONDS and len(lane.attempts) > 3 and lane.attempts[0].streams is None:
+        seconds = min(LONGEST_DELAY_SECONDS, (len(lane.attempts) - 1) * (lane.family.mean_seconds or 0.0) / 2)
+        if seconds >= SHORTEST_DELAY_SECONDS and len(lane.attempts) > 3 and lane.attempts[0].streams is None:
             channel.listen(False)
-            self._channels.append(channel)
+            self._resumers.append(channel.listen)
             self._alarm.at(self._reactor.seconds() + seconds)
 
     def _wake(self) -> None:
-        for channel in self._channels:
-            channel.listen(True)
-        self._channels.clear()
+        while self._resumers:
+            self._resumers.pop()(True)
 
 
 class KeeperPool:

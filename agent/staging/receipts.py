@@ -6,6 +6,7 @@ lies beside the output. A caller that can see it takes it away, and without it n
 """
 
 import os
+import threading
 
 from twisted.internet.defer import Deferred
 
@@ -20,6 +21,7 @@ class SentOutput:
         self.path = path
         self.receipt = -1 - int.from_bytes(os.urandom(7), "big")
         self.waiting: list[Deferred[None]] = []  # later tasks that make the same path
+        self.settling = threading.Lock()  # held from when its receipt comes until it is settled
         self.overdue = False  # one of them has waited in vain
         self._made = {entry: stamp for entry, stamp in listing(path).items() if entry not in before}
         folders = {os.path.dirname(entry) for entry in self._made} - self._made.keys()

@@ -6,35 +6,34 @@ Each step that touches the user's files runs on a thread: a slow disk must not h
 import os
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from twisted.internet.defer import CancelledError, Deferred
 from twisted.logger import Logger
 
 from jobmesh.agent.core.model import Attempt, Lane
+from jobmesh.agent.runtime.node_job import NodeJob
 from jobmesh.agent.staging.claims import Claim, Stamp, listing, remove_empty
-from jobmesh.agent.staging.leftovers import Leftovers, off_reactor, paths, threads, wake
+from jobmesh.agent.staging.job_staging import JobStaging, paths, wake
 from jobmesh.agent.staging.receipts import SentOutput
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.files.archives import Item, Parcel, Receiver, describe, is_there, survey
+from jobmesh.protocols.files.disk_queue import DiskQueue, threads
 from jobmesh.protocols.files.presence import kernel_id
-from jobmesh.protocols.files.spool import CHUNK_BYTES, spool_failure
+from jobmesh.protocols.files.spool import CHUNK_BYTES
 from jobmesh.protocols.files.staging import CALLERS, NODES, PERHAPS_CALLERS, Anchor, Staging, Transfer, resolve
 from jobmesh.protocols.messages.tasks import BROKEN, CANCELLED, EXITED, FILES
-
-if TYPE_CHECKING:
-    from jobmesh.agent.runtime.runtime import ProcessRuntime
 
 RECEIPT_SECONDS = 10.0  # that a task waits for an earlier one's output to leave its path
 _T = TypeVar("_T")
 _log = Logger()
 
 
-def finish_chores() -> None:
+def finish_disk_work() -> None:
     threads.shutdown()
 
 
-class Ending(NamedTuple):
+class CommandEnd(NamedTuple):
     outcome: str
     code: int
     seconds: float = 0.0
@@ -42,7 +41,7 @@ class Ending(NamedTuple):
     peak_memory: int = 0
     reason: str = ""
 
-    def broken(self, reason: str) -> "Ending":
+    def broken(self, reason: str) -> "CommandEnd":
         """A command's own failure says more than what followed from it."""
         if self.code or self.outcome != EXITED:
             return self
@@ -56,14 +55,10 @@ class _Output(NamedTuple):
 
 
 class Stage:
-    def __init__(
-        self, runtime: "ProcessRuntime", lane: Lane, attempt: Attempt, staging: Staging, cwd: bytes, at_home: bool
-    ) -> None:
-        self._runtime, self._lane, self._attempt, self._staging, self._cwd = runtime, lane, attempt, staging, cwd
-        self._files = files = runtime.holdings(attempt.family).files
-        self._leftovers: Leftovers = files.staged or Leftovers(runtime.reactor, files)
-        files.staged = self._leftovers
-        self._leftovers.users += 1
+    def __init__(self, job: NodeJob, lane: Lane, attempt: Attempt, staging: Staging, cwd: bytes, at_home: bool) -> None:
+        self._job, self._lane, self._attempt, self._staging, self._cwd = job, lane, attempt, staging, cwd
+        self._kept = JobStaging.take(job)
+        self._disk = DiskQueue(job.reactor)
         self._at_home = at_home
         self._inputs: dict[bytes, tuple[Transfer, bool]] = {}  # to copy, and whether the disk may be the caller's
         self._outputs: list[_Output] = []
@@ -71,7 +66,7 @@ class Stage:
         self._claims: list[Claim] = []
         self._folders: set[bytes] = set()  # that were not there before
         self._used: list[bytes] = []
-        self._waiting: Deferred[Any] | None = None
+        self._waiting: Deferred[None] | None = None
         self._sent: list[SentOutput] = []
         self._sending = self._stopped = False
 
@@ -85,17 +80,18 @@ class Stage:
         if self._waiting is not None and self._sending and not self._waiting.called:
             self._waiting.callback(None)
 
-    async def run(self, launch: Callable[[], Deferred[Ending]]) -> Ending:
-        ending = Ending(EXITED, 0)
+    async def run(self, launch: Callable[[], Deferred[CommandEnd]]) -> CommandEnd:
+        ending = CommandEnd(EXITED, 0)
         try:
-            await self._off(self._look)
+            await self._job.cleanups.wait()  # An earlier job may be about to remove this task's empty directory.
+            await self._on_thread(self._locate_files)
             if self._staging.cleanup and self._outputs:
                 await self._wait_for_receipts()
-                await self._off(self._claim_outputs)
+                await self._on_thread(self._claim_outputs)
             await self._take_paths()
             for path in self._inputs:
                 await self._bring(path)
-            self._check()
+            self._raise_if_stopped()
             ending = await launch()
             if self._outputs and ending.outcome == EXITED:
                 await self._send_outputs()
@@ -111,18 +107,18 @@ class Stage:
         await self._finish()
         return ending
 
-    def _check(self) -> None:
+    def _raise_if_stopped(self) -> None:
         if self._stopped:
             raise CancelledError
 
-    def _off(self, work: Callable[..., _T], *arguments: object) -> Deferred[_T]:
-        return off_reactor(self._runtime.reactor, partial(work, *arguments))[0]
+    def _on_thread(self, work: Callable[..., _T], *arguments: object) -> Deferred[_T]:
+        return self._disk.do(partial(work, *arguments))
 
-    async def _wait(self, waiting: Deferred[_T]) -> _T:
-        self._check()
+    async def _wait(self, waiting: Deferred[None]) -> None:
+        self._raise_if_stopped()
         self._waiting = waiting
         try:
-            return await waiting
+            await waiting
         finally:
             self._waiting = None
 
@@ -133,7 +129,7 @@ class Stage:
 
     # Before the command.
 
-    def _look(self) -> None:
+    def _locate_files(self) -> None:
         staging = self._staging
         if staging.fault:
             raise JobmeshError(os.fsdecode(staging.fault))
@@ -144,31 +140,30 @@ class Stage:
                 raise JobmeshError(f"cannot make the working directory {describe(error, self._cwd)}") from None
         if not os.path.isdir(self._cwd):
             return  # The keeper will say so.
-        named, cwd = self._leftovers.cwd
+        named, cwd = self._kept.cwd
         if named != self._cwd:
-            _, cwd = self._leftovers.cwd = self._cwd, os.path.realpath(self._cwd)
+            _, cwd = self._kept.cwd = self._cwd, os.path.realpath(self._cwd)
 
-        def locate(row: tuple[Any, ...]) -> tuple[Transfer, bytes, int]:
-            transfer = Transfer(*row)
+        def locate(transfer: Transfer) -> tuple[Transfer, bytes, int]:
             path = os.path.normpath(os.path.join(cwd, transfer.path))
             if self._at_home:
                 return transfer, path, CALLERS
             real_path = resolve(cwd, os.path.normpath(transfer.path))
             return transfer, path, Anchor(*transfer.anchor).owner(real_path, staging.kernel == kernel_id())
 
-        for transfer, path, owner in map(locate, staging.inputs):
+        for transfer, path, owner in map(locate, map(Transfer._make, staging.inputs)):
             if owner == CALLERS or (owner == PERHAPS_CALLERS and _version(path) == transfer.version):
                 continue
             if self._inputs.setdefault(path, (transfer, owner != NODES))[0].version != transfer.version:
                 raise JobmeshError(f"two different inputs would both go to {os.fsdecode(path)}")
-        self._outputs = [_Output(*located) for located in map(locate, staging.outputs)]
+        self._outputs = [_Output(*locate(Transfer(*row))) for row in staging.outputs]
 
     async def _wait_for_receipts(self) -> None:
         """An earlier task's output must not pass for this one's. Its receipt may have been lost with a link."""
-        for earlier in [each for output in self._outputs for each in self._leftovers.sent.get(output.path, ())]:
-            if not earlier.overdue and earlier in self._leftovers.sent.get(earlier.path, ()):
+        for earlier in [each for output in self._outputs for each in self._kept.sent.get(output.path, ())]:
+            if not earlier.overdue and earlier in self._kept.sent.get(earlier.path, ()):
                 earlier.waiting.append(waiter := Deferred[None]())
-                timer = self._runtime.reactor.callLater(RECEIPT_SECONDS, wake, [waiter])
+                timer = self._job.reactor.callLater(RECEIPT_SECONDS, wake, [waiter])
                 await self._wait(waiter)
                 earlier.overdue = True
                 if timer.active():
@@ -202,19 +197,16 @@ class Stage:
             claim = None
             version, copy = paths.placed.get(path, (b"", b""))
             if version == transfer.version:
-                if transfer.base and path in self._leftovers.bases:
+                if transfer.base and path in self._kept.bases:
                     return
-                claim = await self._off(self._claim, path)
-                if await self._off(_version, path) == copy:
+                claim = await self._on_thread(self._claim, path)
+                if await self._on_thread(_version, path) == copy:
                     return
-            try:
-                await self._wait(self._files.when_whole(transfer.blob))
-            except OSError as error:
-                raise JobmeshError(spool_failure(error, self._lane.family.session.name)) from None
+            await self._wait(self._job.blobs.when_whole(transfer.blob))
             paths.placed.pop(path, None)
-            if copy := await self._off(self._place, path, claim):
+            if copy := await self._on_thread(self._place, path, claim):
                 paths.placed[path] = transfer.version, copy
-                self._leftovers.remembered.add(path)
+                self._kept.remembered.add(path)
         finally:
             paths.filling.remove(path)
             paths.wake()
@@ -222,7 +214,7 @@ class Stage:
     def _claim(self, path: bytes) -> Claim:
         self._make_folder(os.path.dirname(path))
         if self._inputs[path][0].base and not self._staging.scratch:
-            bases = self._leftovers.bases
+            bases = self._kept.bases
             return bases.get(path) or bases.setdefault(path, Claim(path, self._staging.cleanup))
         return self._hold(path)
 
@@ -238,10 +230,10 @@ class Stage:
         claim = claim or self._claim(path)
         receiver = Receiver([path], lambda folder: None, perhaps_shared)  # The claim has made the folder.
         try:
-            with open(self._files.path(transfer.blob), "rb", buffering=0) as parcel:
+            with open(self._job.folder.path_of(transfer.blob), "rb", buffering=0) as parcel:
                 while not self._stopped and (data := parcel.read(CHUNK_BYTES)):
                     receiver.feed(data)
-            self._check()
+            self._raise_if_stopped()
             if not receiver.whole:
                 raise JobmeshError(f"{os.fsdecode(transfer.path)} changed while it was being sent")
             new = receiver.deliver(through_links=True)
@@ -257,19 +249,23 @@ class Stage:
     # After it.
 
     async def _send_outputs(self) -> None:
-        self._check()
+        self._raise_if_stopped()
         self._sending = True
-        items, missing = await self._off(self._find_outputs)
+        items, missing = await self._on_thread(self._find_outputs)
         for output in self._sent:
-            self._leftovers.await_receipt(output, self._remove_scratch)
+            self._kept.await_receipt(output, self._remove_scratch)
         parcel = Parcel(items)
-        chunks = iter(parcel)
-        while items and (data := await self._off(next, chunks, b"")):
-            self._check()
-            self._runtime.core.output(self._lane, FILES, data, self._runtime.act())
-            if self._lane.paused:
-                await self._wait(Deferred())
-        self._check()
+        chunks = (chunk for chunk in parcel)
+        try:
+            while items and (data := await self._on_thread(next, chunks, b"")):
+                self._raise_if_stopped()
+                self._job.core.output(self._lane, FILES, data, self._job.reactor.seconds())
+                if self._lane.paused:
+                    await self._wait(Deferred())
+        except CancelledError:
+            await self._on_thread(chunks.close)  # It has a file open.
+            raise
+        self._raise_if_stopped()
         if parcel.fault:
             raise JobmeshError(parcel.fault)
         if missing:
@@ -289,25 +285,24 @@ class Stage:
         return items, missing
 
     async def _finish(self) -> None:
-        attempt, session = self._attempt, self._lane.family.session
-        replaced = session.attempts.get((attempt.family.job, attempt.task)) is not attempt and not session.ending
+        replaced = not self._attempt.is_current and not self._job.session.is_ending
         try:
             # Always by way of a thread: the core may be calling us, and must not be called back before it returns.
-            await self._off(self._put_off if replaced else self._clean_up)
+            await self._on_thread(self._keep_claims if replaced else self._clean_up)
         except OSError:
             _log.failure("Could not clean up after a task")
         if self._staging.cleanup:
-            self._leftovers.folders |= self._folders
+            self._kept.folders |= self._folders
         for path in self._used:
             paths.users[path] -= 1
             if not paths.users[path]:
                 del paths.users[path], paths.versions[path]
         paths.wake()
-        self._leftovers.let_go()
+        self._kept.let_go()
 
-    def _put_off(self) -> None:
+    def _keep_claims(self) -> None:
         """The task has a later attempt, perhaps on this very disk."""
-        self._leftovers.claims.extend(self._claims)
+        self._kept.claims.extend(self._claims)
 
     def _clean_up(self) -> None:
         for claim in self._claims:
@@ -321,7 +316,7 @@ class Stage:
             inside = {folder for folder in self._folders.copy() if (folder + b"/").startswith(tops)}
             gone = inside.difference(remove_empty(inside))
             self._folders -= gone
-            self._leftovers.folders -= gone
+            self._kept.folders -= gone
 
 
 def _version(path: bytes) -> bytes:

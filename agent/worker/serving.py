@@ -8,6 +8,7 @@ import os
 import pickle
 import sys
 from collections import deque
+from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -60,6 +61,7 @@ class Worker:
         self._attempt_number = 0
         self._calls_left = -1
         self._refusal = ""
+        self._watches_directory = False  # It is a fallback, and the agent is to know once a call has left a file there.
         self._forked = False
         os.register_at_fork(after_in_child=self._note_fork)
 
@@ -93,7 +95,7 @@ class Worker:
                 self._loader.initialize(plan)
             except BaseException as error:
                 self._give_up(f"the initializer failed:\n{outcomes.describe(error).rstrip()}")
-        self._directory = _directory()
+        self._directory, self._watches_directory = _directory(), lacks_directory
         _flush()
         self._channel.sendall(frame("ready", self._usage.since_last(float("inf"))[0]))
 
@@ -133,11 +135,19 @@ class Worker:
             reason, value = "", b""  # Only the caller knows which of the items are still to be run.
         self._calls_left -= 1
         _flush()
+        if self._watches_directory:
+            self._tell_of_files()
         seconds = monotonic() - began
         usage = self._usage.since_last(seconds)
         self._channel.sendall(frame("ended", 1 if reason else 0, seconds, *usage, reason, value, not self._calls_left))
         if not self._calls_left:
             os._exit(0)
+
+    def _tell_of_files(self) -> None:
+        with suppress(OSError):
+            if os.listdir(self._directory):
+                self._watches_directory = False
+                self._channel.sendall(frame("left files"))
 
     def _call(self, head: bytes | int, parcel: Any) -> tuple[str, bytes | list[Piece]]:
         """Returns what it raised, if anything, and the record: as bytes if it is small."""

@@ -23,6 +23,10 @@ class DiskQueue:
         self._work: deque[Callable[[], None]] = deque()  # the first is being done
         self._lock = threading.Lock()
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._work)
+
     def do(self, work: Callable[[], _T]) -> Deferred[_T]:
         """The result, or the exception, comes in a later turn of the reactor."""
         done: Deferred[_T] = Deferred()

@@ -1,7 +1,12 @@
 """Make-believe processes and files, which behave as the real keepers and runtime are tested to."""
 
 from collections import deque
+from weakref import WeakSet
 
+from twisted.internet.defer import Deferred
+
+from jobmesh.agent.core.model import ForcedEnd
+from jobmesh.protocols.files.background_spool import BackgroundSpool
 from jobmesh.protocols.messages import agent_messages as m
 from jobmesh.protocols.messages.codec import unpack
 from jobmesh.protocols.messages.tasks import EXITED, UNFIT
@@ -135,7 +140,7 @@ class Keeper:
             return
         if task.piece_bytes:
             stream, data = task.piece(execution.number, execution.pieces_written)
-            self.agent.call(lambda: self.runtime.core.output(self.lane, stream, data, self.runtime.act()))
+            self.agent.call(lambda: self.runtime.core.output(self.lane, stream, data, self.agent.seconds()))
         execution.pieces_written += 1
         if execution.pieces_written < PIECES:
             self._work(task.seconds / PIECES)
@@ -152,15 +157,28 @@ class Keeper:
         self._generation += 1
         self.referee.ended(execution)
         spent = self._spent = state is ENDED and execution.task.leaves_background
-        core, act, seconds = self.runtime.core, self.runtime.act, self.world.now - execution.began
-        self.agent.call(lambda: core.ended(self.lane, act(), EXITED, code, seconds, spent=spent))
+        core, seconds = self.runtime.core, self.world.now - execution.began
+        self.agent.call(lambda: core.ended(self.lane, self.agent.seconds(), EXITED, code, seconds, spent=spent))
         self._start_next()
 
 
+class Disk:
+    """A `DiskQueue` whose work takes 10 ms."""
+
+    def __init__(self, agent):
+        self._agent = agent
+
+    def do(self, work):
+        done = Deferred()
+        self._agent.callLater(0.01, lambda: done.callback(work()))
+        return done
+
+
 class Runtime:
-    def __init__(self, agent, fork_server, act):
-        self.agent, self.act = agent, act
-        self.core = None
+    def __init__(self, agent, fork_server, core):
+        self.agent, self.core = agent, core
+        self._disk = Disk(agent)
+        self._ready = WeakSet()  # families
         self.keepers = []
         self.blobs = {}  # by session, job and number: the data so far
         self._whole = set()
@@ -176,17 +194,18 @@ class Runtime:
             self._awaiting.append(attempt)
             return False
         if family.profile.setup == self.agent.host.name.encode():
-            self.agent.callLater(random.uniform(0, 0.5), self._prepared, attempt, (UNFIT, "its set-up failed"))
+            self.agent.callLater(
+                random.uniform(0, 0.5), self.core.prepared, attempt, ForcedEnd(UNFIT, "its set-up failed")
+            )
             return False
-        if not family.ready and random.random() < 0.1:
-            self.agent.callLater(random.uniform(0, 0.5), self._prepared, attempt, None)
+        if family not in self._ready and random.random() < 0.1:
+            self.agent.callLater(random.uniform(0, 0.5), self.core.prepared, attempt)
             return False
-        family.ready = True
+        self._ready.add(family)
         return True
 
-    def _prepared(self, attempt, failure):
-        self.act()
-        self.core.prepared(attempt, failure)
+    def spool(self, attempt):
+        return BackgroundSpool(self._disk, "", lambda: self.core.spool_changed(attempt, self.agent.seconds()))
 
     def check_blobs(self, attempt, task):
         for blob in task.blobs:
@@ -214,11 +233,12 @@ class Runtime:
                 self._whole.add(key)
                 awaiting, self._awaiting = self._awaiting, []
                 for attempt in awaiting:
-                    if attempt in attempt.family.session.preparing and self.prepare(attempt):
+                    if attempt.is_preparing and self.prepare(attempt):
                         self.core.prepared(attempt)
 
-    def closed(self, session):
+    def clean_up(self, session):
         self._forget(lambda key: key[0] is session)
+        return True
 
     def _forget(self, is_gone):
         self.blobs = {key: data for key, data in self.blobs.items() if not is_gone(key)}

@@ -1,7 +1,13 @@
 """The agent's core alone. A test speaks for its controllers and its runners, and sets its clock."""
 
+import math
+from collections import deque
+
+from twisted.internet.defer import Deferred
+
 from jobmesh.agent.core.capacity import Capacity
 from jobmesh.agent.core.core import AgentCore
+from jobmesh.protocols.files.background_spool import BackgroundSpool
 from jobmesh.protocols.messages import agent_messages as m
 from jobmesh.protocols.messages.tasks import EXITED, STDOUT, Profile
 
@@ -48,7 +54,7 @@ class Controller:
         self.node, self.patience = node, patience
         self.sent, self.closed = [], False
         self.send = self.sent.extend
-        self._engage = m.Engage(name, standing, "a", slots or node.capacity.slots, 0, reach)
+        self._engage = m.Engage(name, standing, "a", slots or node.slots, 0, reach)
         self.engage()
         self.resume()
 
@@ -91,31 +97,49 @@ class Controller:
 
 
 class Node:
-    """It is also the runtime, which has yet to fetch any blob."""
+    """It is also the runtime, which has yet to fetch any blob, and its disk."""
 
-    def __init__(self, slots=1, gpus=()):
+    def __init__(self, slots=1, gpus=(), descriptors=math.inf):
         self.now = 100.0
-        self.runners, self.told, self.resumptions = [], [], []
+        self.slots = slots
+        self.runners, self.told, self.resumptions, self.complaints = [], [], [], []
         self.resumed = self.resumptions.append
-        self.capacity = Capacity(slots, 8, {"gpus": len(gpus), "tapes": 1}, gpus)
-        self.core = AgentCore(self.capacity, self, lambda: f"token {self.now}")
+        self.flush_requests = 0
+        self.is_quick_to_clean_up = True
+        self.disk_work, self.is_disk_stalled = deque(), False
+        resources = {"gpus": len(gpus), "tapes": 1}
+        capacity = Capacity(slots, 8, resources, gpus, descriptors, lambda _, lanes: self.complaints.append(lanes))
+        self.core = AgentCore(capacity, lambda core: self, lambda: f"token {self.now}", self._request_flush)
+
+    def _request_flush(self):
+        self.flush_requests += 1
 
     def prepare(self, attempt):
-        attempt.family.ready = True
         return not attempt.blobs
+
+    def spool(self, attempt):
+        return BackgroundSpool(self, "a", lambda: self.core.spool_changed(attempt, self.now))
+
+    def do(self, work):
+        self.disk_work.append((work, done := Deferred()))
+        return done
 
     def runner(self, lane):
         self.runners.append(Runner(self, lane))
         return self.runners[-1]
 
-    def closed(self, session):
-        pass
+    def clean_up(self, session):
+        return self.is_quick_to_clean_up
 
     def received(self, session, message):
         self.told.append(message)
 
     def flush(self):
         self.core.flush(self.now)
+        while self.disk_work and not self.is_disk_stalled:
+            work, done = self.disk_work.popleft()
+            done.callback(work())
+            self.core.flush(self.now)
         self.core.validate()
 
     def wait(self, seconds):

@@ -143,7 +143,7 @@ def test_a_controller_that_waits_for_memory_gets_no_lane_of_anothers():
 
 def test_a_controller_gets_no_more_than_its_share_even_after_that_has_shrunk():
     node = Node(slots=2)
-    node.capacity.resize(4)
+    node.core.resize(4)
     Controller(node, slots=3).assign(9)
     assert len(node.runners) == 3
     Controller(node, slots=2)
@@ -154,8 +154,6 @@ def test_a_controller_gets_no_more_than_its_share_even_after_that_has_shrunk():
 
 @pytest.mark.parametrize(("descriptors", "kind", "lanes"), [(9, "command", 3), (29, "call", 2), (1, "call", 1)])
 def test_few_descriptors_mean_few_lanes_but_never_none(descriptors, kind, lanes):
-    node, complaints = Node(slots=9), []
-    node.capacity.free_descriptors = descriptors
-    node.capacity.on_few_descriptors = lambda family, count: complaints.append(count)
+    node = Node(slots=9, descriptors=descriptors)
     Controller(node).assign(9, kind=kind)
-    assert len(node.runners) == lanes and set(complaints) == {lanes}
+    assert len(node.runners) == lanes and set(node.complaints) == {lanes}

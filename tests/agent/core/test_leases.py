@@ -3,10 +3,10 @@
 import pytest
 
 from jobmesh.agent.core.core import OVERDUE_SECONDS, PAUSE_BYTES
-from jobmesh.agent.core.model import READER_BEHIND, STAGING
+from jobmesh.agent.core.model import READER_BEHIND, STAGING, ForcedEnd
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import agent_messages as m
-from jobmesh.protocols.messages.tasks import CANCELLED, EXITED, OUT_OF_MEMORY, STDOUT, TIMED_OUT
+from jobmesh.protocols.messages.tasks import BROKEN, CANCELLED, EXITED, OUT_OF_MEMORY, STDOUT, TIMED_OUT
 from tests.support.agent_core import Controller, Node, running
 
 # Leases.
@@ -200,7 +200,7 @@ def test_a_hold_saves_no_task_that_was_past_its_limit_and_does_not_pass_to_the_n
 
 def test_the_runtime_can_kill_a_task_with_a_reason():
     node, controller, runner = running()
-    node.core.kill(runner.attempts[0], OUT_OF_MEMORY, "too little is free")
+    node.core.kill(runner.attempts[0], ForcedEnd(OUT_OF_MEMORY, "too little is free"))
     runner.end(-9)
     assert runner.stops == [0] and controller.endings == [(0, OUT_OF_MEMORY, -9)]
 
@@ -271,14 +271,18 @@ def test_a_task_that_has_started_or_ended_unannounced_is_not_returned():
     assert controller.all(m.Report)[-1].returned == []
 
 
-def test_each_task_is_prepared_until_one_of_its_family_is_ready():
-    node, prepared = Node(slots=2), []
-    node.prepare = lambda attempt: prepared.append(attempt.task)
+def test_a_task_waits_until_the_runtime_has_prepared_it_or_has_failed_to():
+    node = Node(slots=3)
     controller = Controller(node)
-    controller.assign(2)
-    controller.session.families[1, 0].ready = True
-    controller.assign(first=2)
-    assert prepared == [0, 1] and node.queues == [[2]]
+    controller.assign(3, blobs=(1,))
+    ready, failed, cancelled = controller.session.attempts.values()
+    controller.tell(m.Stop([(1, 2), (1, 2)], 0.0))
+    assert not node.runners
+    node.core.prepared(ready)
+    node.core.prepared(failed, ForcedEnd(BROKEN, "no input"))
+    node.core.prepared(cancelled)
+    node.flush()
+    assert node.queues == [[0]] and controller.endings == [(2, CANCELLED, -9), (1, BROKEN, 126)]
 
 
 def test_a_stop_that_comes_after_the_end_hits_no_other_task():

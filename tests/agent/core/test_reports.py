@@ -4,7 +4,8 @@ import pytest
 
 from jobmesh.agent.core import reporter
 from jobmesh.agent.core.core import DOUBT_SECONDS, PAUSE_BYTES
-from jobmesh.protocols.files.spool import CHUNK_BYTES, Spool
+from jobmesh.agent.core.model import STAGING, ForcedEnd
+from jobmesh.protocols.files.spool import CHUNK_BYTES, MEMORY_BYTES, Spool
 from jobmesh.protocols.messages import agent_messages as m
 from jobmesh.protocols.messages.tasks import BROKEN, CANCELLED, EXITED, STDERR, STDOUT
 from tests.support.agent_core import running
@@ -150,19 +151,101 @@ def test_output_goes_on_at_the_byte_that_the_controller_has():
     assert controller.all(m.Output)[-1][4:] == (3, b"d") and len(runner.attempts[0].streams[STDOUT].spool) == 1
 
 
-@pytest.mark.parametrize("is_cancelled", [False, True])
-def test_a_task_whose_output_cannot_be_kept_is_killed_and_fails(is_cancelled, monkeypatch):
-    def refuse(spool, data):
-        raise OSError(28, "No space left on device")
+def all_output(controller):
+    """Stores all that is reported, until no more comes."""
+    count = None
+    while count != (count := len(controller.sent)):
+        controller.tell(m.Stored(controller.all(m.Report)[-1].number))
+    return b"".join(output.data for output in controller.all(m.Output))
 
-    _, controller, runner = running()
-    controller.tell(m.Stop([(1, 0)] * is_cancelled, 2.0))
-    with monkeypatch.context() as patch:
-        patch.setattr(Spool, "append", refuse)
-        runner.print(b"lost")
-    runner.print(b"after the gap")
+
+@pytest.fixture
+def full_disk(monkeypatch):
+    """It refuses one write."""
+
+    def append(spool, data, append=Spool.append):
+        if data == b"lost":
+            raise OSError(28, "No space left on device")
+        append(spool, data)
+
+    monkeypatch.setattr(Spool, "append", append)
+
+
+@pytest.mark.parametrize("event", ["none", "cancelled", "ended"])
+def test_a_task_whose_output_cannot_be_kept_is_killed_and_fails(event, full_disk):
+    node, controller, runner = running()
+    controller.tell(m.Stop([(1, 0)] if event == "cancelled" else [], 2.0))
+    node.is_disk_stalled = True
+    for data in (bytes(MEMORY_BYTES), b"kept", b"lost", b"after the gap"):
+        runner.print(data)
+    if event == "ended":
+        runner.end()
+    node.is_disk_stalled = False
+    node.flush()
+    if event != "ended":
+        assert runner.stops[-1] == 0
+        runner.print(b"after the failure")
+        runner.end()
+    assert all_output(controller) == bytes(MEMORY_BYTES) + b"kept"
+    assert controller.endings == [(0, BROKEN, 0)] and "No space left" in controller.all(m.Report)[-1].ended[0][8]
+
+
+def test_without_a_controller_a_task_is_held_up_only_while_the_disk_is_behind():
+    node, controller, runner = running(requeue=False)
+    controller.unlink(closed=False)
+    node.is_disk_stalled = True
+    pieces = []
+    while not runner.paused:
+        pieces.append(bytes([len(pieces)]) * CHUNK_BYTES)
+        runner.print(pieces[-1])
+    node.wait(60)
+    assert runner.paused and len(pieces) * CHUNK_BYTES == MEMORY_BYTES + PAUSE_BYTES
+    node.is_disk_stalled = False
+    node.flush()
+    assert not runner.paused
     runner.end()
-    assert runner.stops[-1] == 0 and controller.endings == [(0, BROKEN, 0)] and not controller.all(m.Output)
+    node.is_disk_stalled = True
+    controller.engage()
+    controller.resume()
+    assert len(all_output(controller)) == MEMORY_BYTES and not controller.endings
+    node.is_disk_stalled = False
+    node.flush()
+    assert all_output(controller) == b"".join(pieces) and controller.endings == [(0, EXITED, 0)]
+
+
+def test_a_controller_is_left_only_once_its_files_have_gone():
+    node, controller, runner = running()
+    node.is_quick_to_clean_up = False
+    controller.tell(m.Dismiss())
+    runner.end(-9)
+    node.flush()
+    assert node.core.sessions and not controller.all(m.Leaving)
+    node.core.cleaned_up(controller.session)
+    assert not node.core.sessions and controller.sent[-1] == m.Leaving([(1, 0)]) and controller.closed
+
+
+def test_every_fact_asks_for_a_flush():
+    node, controller, runner = running(tasks=2)
+    core, session, lane, attempt = node.core, controller.session, runner.lane, runner.attempts[0]
+    for fact, *arguments in [
+        (core.resize, 2),
+        (core.tell, session, m.Fetch(1, 1, 0)),
+        (core.received, session, m.Stored(0), node.now),
+        (core.prepared, attempt),
+        (core.output, lane, STDOUT, b"a", node.now),
+        (core.spool_changed, attempt, node.now),
+        (core.held, lane, STAGING, True, node.now),
+        (core.consumed, lane),
+        (core.kill, attempt, ForcedEnd(CANCELLED)),
+        (core.ended, lane, node.now, EXITED, 0, 1.0),
+        (core.runner_lost, lane),
+        (core.unlinked, session, True, node.now),
+        (core.engage, controller, m.Engage("c", False, "a", 1, 0, "agent"), node.now),
+        (core.end, session),
+    ]:
+        node.flush_requests = 0
+        fact(*arguments)
+        assert node.flush_requests, fact
 
 
 def test_what_may_be_lost_is_not_kept_for_the_next_link():

@@ -1,0 +1,76 @@
+"""Fetches one job's blobs from its controller, and knows which of them are whole on this node."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+
+from twisted.internet.defer import Deferred, succeed
+from twisted.python.failure import Failure
+
+from jobmesh.agent.runtime.blob_files import BlobFolder
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.files.disk_queue import DiskQueue
+from jobmesh.protocols.messages.agent_messages import BlobData, Fetch, NoBlob
+
+
+class _Arrival:
+    def __init__(self) -> None:
+        self.size = 0  # that has come, whether or not it has been written
+        self.waiters: list[Deferred[None]] = []
+
+
+class JobBlobs:
+    def __init__(self, job: int, folder: BlobFolder, disk: DiskQueue, send: Callable[[Fetch], None]) -> None:
+        self.on_drop: dict[int, Callable[[], object]] = {}  # by blob
+        self._job, self._folder, self._disk, self._send = job, folder, disk, send
+        self._whole: set[int] = set()
+        self._arriving: dict[int, _Arrival] = {}
+
+    def missing(self, blobs: Iterable[int]) -> list[int]:
+        """Also sends for them."""
+        missing = [blob for blob in blobs if blob not in self._whole]
+        for blob in missing:
+            if blob not in self._arriving:
+                self._arriving[blob] = _Arrival()
+                self._send(Fetch(self._job, blob, 0))
+        return missing
+
+    def when_whole(self, blob: int) -> Deferred[None]:
+        """Fails with JobmeshError if the blob cannot be had, or cannot be kept."""
+        if not self.missing([blob]):
+            return succeed(None)
+        self._arriving[blob].waiters.append(Deferred())
+        return self._arriving[blob].waiters[-1]
+
+    def fetch_again(self) -> None:
+        for blob, arrival in self._arriving.items():
+            self._send(Fetch(self._job, blob, arrival.size))
+
+    def receive(self, piece: BlobData) -> Deferred[None]:
+        """Fires when the piece has left memory."""
+        arrival = self._arriving.get(piece.blob)
+        if arrival is None or arrival.size != piece.offset:
+            return succeed(None)
+        arrival.size += len(piece.data)
+
+        def written(failure: Failure | None) -> None:
+            if self._arriving.get(piece.blob) is not arrival:
+                return
+            if failure is not None:
+                self.drop(piece.blob, failure)
+            elif piece.last:
+                del self._arriving[piece.blob]
+                self._whole.add(piece.blob)
+                for waiter in arrival.waiters:
+                    waiter.callback(None)
+
+        return self._disk.do(partial(self._folder.write, piece)).addBoth(written)
+
+    def drop(self, blob: int, why: Failure | JobmeshError | None = None) -> None:
+        if blob in self.on_drop:
+            self.on_drop.pop(blob)()
+        arrival = self._arriving.pop(blob, None)
+        if arrival is not None or blob in self._whole:
+            self._whole.discard(blob)
+            self._disk.do(partial(self._folder.delete, blob))
+        for waiter in arrival.waiters if arrival else ():
+            waiter.errback(why or JobmeshError(NoBlob(self._job, blob).reason))
