@@ -87,11 +87,16 @@ def builder_for(annotation: Annotation) -> Callable[[Unchecked], object] | None:
     return first
 
 
+def packer() -> Callable[[object], bytes]:
+    """A quicker `pack`, for use by one thread."""
+    return msgpack.Packer(unicode_errors="surrogateescape").pack
+
+
 class Encoder:
     """For use by one thread."""
 
     def __init__(self) -> None:
-        self._pack = msgpack.Packer(unicode_errors="surrogateescape").pack
+        self._pack = packer()
 
     def encode(self, item: Message) -> bytes:
         return self._pack((codes[type(item)], item))

@@ -3,16 +3,15 @@
 A job holds numbered tasks. Each task is a small payload plus a profile, which holds all that many tasks
 share and crosses to a node once. Whatever is large travels beside them, as a blob.
 
-The journal stores these tuples by position: add fields at the end, with a default.
+The journal stores these tuples by position: add fields at the end, with a default. In a payload that default is None.
 """
 
 from collections.abc import Iterable, Mapping, Sequence, Set
-from typing import Annotated, Any, NamedTuple
-
-import msgpack
+from typing import Any, NamedTuple
 
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.messages.codec import Name
+from jobmesh.protocols.files.staging import Staging
+from jobmesh.protocols.messages.codec import Misfit, Name, build, message, pack, unpack_untrusted
 
 STOP_GRACE_SECONDS = 2.0
 MAX_ARRAY_TASKS = 10_000_000
@@ -39,11 +38,14 @@ Environment = tuple[tuple[bytes, bytes], ...]
 FileRanges = tuple[str, tuple[tuple[int, int], ...]]  # a path, and the start and end of each piece of that file
 
 
+@message(100)
 class Profile(NamedTuple):
-    """Where and how tasks run."""
+    """Where and how tasks run. The order of the fields is stored, so those that came later stand at the end."""
 
     kind: Name = "command"  # or "call", which runs in a warm Python worker
     label: str = ""  # a name for these tasks in the history
+
+    # What a task needs, which decides where it is placed.
     cpus: int = 1
     memory: int = 0  # bytes; 0 neither reserves nor limits
     resources: tuple[tuple[str, int], ...] = ()  # counted per node; "gpus" are handed out by id
@@ -51,12 +53,16 @@ class Profile(NamedTuple):
     nodes: tuple[str, ...] = ()  # names, spellings or @groups; empty for any
     excluded: tuple[str, ...] = ()
     python: str = ""  # the `python_tag` that the node must have
+
+    # When it starts, is stopped and runs again.
     priority: int = 0  # higher goes first
     timeout: float | None = None
     timeout_grace: float = STOP_GRACE_SECONDS
     retries: int = 0  # extra tries after a failure; -1 for no limit
     requeue: bool = True  # False if the task must not run twice
-    parkable: bool = True  # False if the controller must be able to hold it back until it starts
+    parkable: bool = True  # whether a node may prefetch it; if not, the controller can hold it back until it starts
+
+    # How the agent launches it.
     cwd: bytes = b"~"
     login_cwd: bool = False  # on ssh nodes, start in the login directory instead
     local_env: Environment | None = None  # stands in for the node's environment on ":"
@@ -66,11 +72,17 @@ class Profile(NamedTuple):
     shell: tuple[bytes, ...] = (b"/bin/sh",)
     setup: bytes = b""  # shell text, run once per node and job; tasks get the environment that it leaves
     sweep: bool = False  # kill what a task leaves in the background
+
+    # What the node must hold first.
     blobs: tuple[int, ...] = ()  # needed by every task
     worker: bytes = b""  # for calls: what their worker needs to know, opaque to the daemons
     programs: tuple[tuple[bytes, int], ...] = ()  # some of `blobs`, by the names under which they lead the PATH
-    overflow: bytes = b""  # a folder of a caller on the node: long stdout goes on in a file there, named by OVERFLOW
+
+    # For `run` on the node itself: how a long stdout goes around the link.
+    overflow: bytes = b""  # the caller's folder: stdout goes on in a file there, which the stream OVERFLOW names
     bypass: bool = False  # it goes on in a named pipe there instead: BYPASS names that, and says when it has more
+
+    # Later additions: one need, and two ways to launch.
     free_memory: int = 0  # bytes that the node must have available to start a task; below half, the youngest is stopped
     limits: tuple[tuple[Name, int | None], ...] = ()  # a command's soft ulimits, as "STACK"; None is no limit
     niceness: int | None = None  # a command's; None for the agent's own
@@ -115,6 +127,7 @@ def node_labels(name: str, address: str | None, groups: Iterable[str]) -> set[st
     return {name, address or name, *(f"@{group}" for group in groups)}
 
 
+@message(102)
 class Condition(NamedTuple):
     """Something about another job that a job waits for."""
 
@@ -124,6 +137,7 @@ class Condition(NamedTuple):
     delay: float = 0.0  # seconds more, for "started"; the wall-clock time itself, for "time"
 
 
+@message(101)
 class JobSpec(NamedTuple):
     name: str = ""
     origin: Name = ""  # the front end that made it
@@ -131,7 +145,7 @@ class JobSpec(NamedTuple):
     limit_per_node: int = 0
     delay: float = 0.0  # seconds between starts
     held: bool = False
-    conditions: tuple[Annotated[tuple[Any, ...], Condition], ...] = ()  # that must hold before any task starts
+    conditions: tuple[Condition, ...] = ()  # that must hold before any task starts
     any_condition: bool = False  # one is enough
     details: bytes = b""  # for the front end alone
     hold_after: tuple[str, int] | None = None  # the job is held when so many have "succeeded", "failed" or "ended"
@@ -141,31 +155,6 @@ class JobSpec(NamedTuple):
     @property
     def awaited_jobs(self) -> list[int]:
         return [Condition(*row).job for row in self.conditions]
-
-
-class Command(NamedTuple):
-    """The payload of a command. Its line, paths and environment may hold `blank`s."""
-
-    line: bytes | Sequence[bytes]  # shell text, or an argument vector
-    env: Environment = ()
-    cwd: bytes | None = None
-    stdin: bytes | int | str | FileRanges | None = None  # the data, or the blob or file on the node that holds it
-    live_stdin: bool = False  # fed by `Input` messages
-    redirects: tuple[tuple[int, bytes, bool], ...] = ()  # descriptor, file on the node, append
-    notes: bool = False  # open descriptor 3, whose data comes back as the NOTES stream
-    staging: tuple[Any, ...] | None = None  # files to put in place before, and to send back after
-    title: str = ""  # shown in place of the line
-    product: tuple[Any, ...] | None = None  # a `Product`
-
-    def pack(self) -> bytes:
-        payload = msgpack.packb(self, unicode_errors="surrogateescape")
-        if len(payload) > MAX_COMMAND_BYTES:
-            raise JobmeshError(f"a command of {len(payload):,} bytes with its environment is past any node's ARG_MAX")
-        return payload
-
-    @classmethod
-    def unpack(cls, payload: bytes) -> "Command":
-        return cls(*msgpack.unpackb(payload, use_list=False, unicode_errors="surrogateescape"))
 
 
 class Product(NamedTuple):
@@ -178,6 +167,35 @@ class Product(NamedTuple):
     permit: bytes  # a file without which no attempt starts
     wait: float  # seconds that the product has to appear after the command has succeeded; 0 if it need not
     reads: Sequence[bytes]  # folders in which other nodes may just have made the command's input
+
+
+class Command(NamedTuple):
+    """The payload of a command. Its line, paths and environment may hold `blank`s."""
+
+    line: bytes | Sequence[bytes]  # shell text, or an argument vector
+    env: Environment = ()
+    cwd: bytes | None = None
+    stdin: bytes | int | str | FileRanges | None = None  # the data, or the blob or file on the node that holds it
+    live_stdin: bool = False  # fed by `Input` messages
+    redirects: tuple[tuple[int, bytes, bool], ...] = ()  # descriptor, file on the node, append
+    notes: bool = False  # open descriptor 3, whose data comes back as the NOTES stream
+    staging: Staging | None = None  # files to put in place before, and to send back after
+    title: str = ""  # shown in place of the line
+    product: tuple[Any, ...] | None = None
+
+    def pack(self) -> bytes:
+        payload = pack(self)
+        if len(payload) > MAX_COMMAND_BYTES:
+            raise JobmeshError(f"a command of {len(payload):,} bytes with its environment is past any node's ARG_MAX")
+        return payload
+
+    @classmethod
+    def unpack(cls, payload: bytes) -> "Command":
+        """Raises Misfit, since the controller stores a client's payloads unread."""
+        try:
+            return build(cls, unpack_untrusted(payload))
+        except TypeError as error:
+            raise Misfit(f"a task's payload is no command ({error})") from None
 
 
 def blank(name: str, width: int = 0) -> bytes:

@@ -12,7 +12,17 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin, is_typeddict
 
 from jobmesh.protocols.messages import agent_messages, client_messages
-from jobmesh.protocols.messages.codec import Annotation, Message, Misfit, Name, Seconds, Unchecked, builder_for, classes
+from jobmesh.protocols.messages.codec import (
+    Annotation,
+    Message,
+    Misfit,
+    Name,
+    Seconds,
+    Unchecked,
+    builder_for,
+    classes,
+    unpack_untrusted,
+)
 
 _INPUT, _LEND = 9, 49
 # The codes that each role may send to each other.
@@ -33,6 +43,7 @@ _SCALARS: dict[type, set[type]] = {
     NoneType: {NoneType},
 }
 
+_FieldCounts = Sequence[tuple[int, Annotated[int, range(2**16)]]]
 Check = Callable[[Sequence[Unchecked]], None]  # of many values of one type; raises Misfit
 
 
@@ -42,12 +53,17 @@ def reader(sender: str, receiver: str) -> Callable[[Unchecked], Message]:
     return lambda row: _read(row, codes, allowed)
 
 
-def read_facts(fields: Unchecked) -> agent_messages.Facts:
+def read_greeting(role: str, greeting: bytes, more: bytes | None) -> object:
     """An agent greets before it knows its peer, so the fields that a later version has added are passed over."""
-    if type(fields) is tuple:
-        fields = fields[: len(agent_messages.Facts._fields)]
-    facts: agent_messages.Facts = read_value("Facts", agent_messages.Facts, fields)
-    return facts
+    fields, rest = unpack_untrusted(greeting), unpack_untrusted(more) if more else ()
+    if type(fields) is tuple and type(rest) is tuple:
+        fields = (fields + rest)[: len(agent_messages.Facts._fields)]
+    return read_value("Facts", agent_messages.Facts, fields) if role == "agent" else fields
+
+
+def read_field_counts(knows: bytes) -> Sequence[tuple[int, int]]:
+    counts: Sequence[tuple[int, int]] = read_value("knows", _FieldCounts, unpack_untrusted(knows))
+    return counts
 
 
 def read_value(name: str, annotation: Annotation, value: Unchecked) -> Unchecked:

@@ -17,6 +17,7 @@ class Hello(amp.Command):
         (b"greeting", amp.String()),
         (b"newest", amp.Integer(optional=True)),
         (b"more", amp.String(optional=True)),  # the fields of an agent's greeting that the first version lacks
+        (b"knows", amp.String(optional=True)),  # the codes, each with its number of fields
     ]
     arguments: ClassVar = [(b"version", amp.Integer()), *response]
     errors: ClassVar = {JobmeshError: b"REFUSED"}

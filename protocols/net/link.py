@@ -7,17 +7,17 @@ way, so that `Pulse`s never queue behind much, however slow the link is.
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from twisted.internet.interfaces import IDelayedCall
 from twisted.logger import Logger
 from twisted.protocols import amp
 from twisted.python.failure import Failure
 
-from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.errors import JobmeshError, Unsupported
 from jobmesh.protocols.messages import validation
-from jobmesh.protocols.messages.codec import Encoder, Message, Misfit, pack, unpack_untrusted
-from jobmesh.protocols.messages.first_version import FACTS_FIELDS, downgraded
+from jobmesh.protocols.messages.capabilities import FIRST_VERSION, Capabilities, own_field_counts
+from jobmesh.protocols.messages.codec import Message, Misfit, Unchecked, pack, packer, to_row, unpack_untrusted
 from jobmesh.protocols.net import boxes
 from jobmesh.protocols.net.boxes import BATCH, DATA_COMMANDS, PROBE, PULSE, TAKEN, data_box
 from jobmesh.protocols.net.reactors import Reactor
@@ -30,10 +30,13 @@ SILENT_PULSES = 4  # that the dialling side lets pass before it tries a new link
 HELLO_PULSES = 10
 CREDIT_BYTES = 2**21
 MAX_BOX_BYTES = 2**20  # AMP would let one grow without end.
+_FIRST_FACTS = 13  # The first version refuses a greeting of more fields.
 _FEW_PIECES = 16
 _REASON_LENGTH = 1000
 _HELLO_TAG = b"1"  # AMP numbers its questions, and this is the only one
 _log = Logger()
+
+Cause = Literal["", "connection refused", "other mesh", "not tls"]  # the failures that programs tell apart
 
 
 class Listener(Protocol):
@@ -46,16 +49,17 @@ class Listener(Protocol):
     def lost(self, link: "Link") -> None: ...
 
 
-# Given a link with its peer's role and greeting, returns who listens to it, or raises JobmeshError.
-Welcome = Callable[["Link", str, Any], Listener]
+# Given a link with its peer's role and greeting (`Facts`, from an agent), returns its listener or raises JobmeshError.
+Welcome = Callable[["Link", str, Unchecked], Listener]
 
 
 class Link(amp.AMP):
     def __init__(self, reactor: Reactor, role: str, greeting: object, welcome: Welcome, *, dialling: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.reason = ""  # why it ended
+        self.cause: Cause = ""
         self.dropped = False  # by this side
-        self.refused = False  # it ended over a message that one side would not take
+        self.refused = False  # it ended over a message that one side cannot take
         self.dismissed = False  # the peer has asked not to be dialled again
         self.certified_role: str | None = None  # the peer's, on TLS
         self.certified_until: float | None = None
@@ -63,15 +67,17 @@ class Link(amp.AMP):
         self.heard_last_word = False
         self.descriptor = -1  # that this side's raw bytes are written to
         self.version = OLDEST_VERSION  # of the protocol, as agreed
+        self.peer = Capabilities(own_field_counts())
         self.heard_at = 0.0  # when the peer's last bytes came
         self.silent_pulses = 0
         self.silence_limit: int | None = SILENT_PULSES if dialling else None
         self.hello_limit = HELLO_PULSES
         self.on_end: list[Callable[[Link], object]] = []
+        self.on_fault: Callable[[Exception], object] | None = None  # of our own; it is to stop the program
         self.listener: Listener | None = None
         self._reactor, self._role, self._greeting, self._welcome = reactor, role, greeting, welcome
         self._dialling = self._awaits_answer = dialling
-        self._encode, self._stream = Encoder().encode, boxes.StreamReader()
+        self._pack, self._stream = packer(), boxes.StreamReader()
         self._bytes_since_box = 0
         self._taken: list[Message] = []
         self._unsent: deque[memoryview] = deque()
@@ -97,8 +103,9 @@ class Link(amp.AMP):
         self._pump()
 
     def send_ahead(self, item: Message | None) -> None:
+        data = b"".join(self._encode([] if item is None else [item]))
         if self.open:
-            self._wire.write(b"".join(data_box(PULSE, b"" if item is None else self._encode(item))))
+            self._wire.write(b"".join(data_box(PULSE, data)))
 
     def pause(self, paused: bool) -> None:
         """Stops the peer's stream within its credit. Heartbeats go on."""
@@ -120,10 +127,19 @@ class Link(amp.AMP):
     def _wire(self) -> Any:
         return self.transport
 
+    def _encode(self, messages: list[Message]) -> list[bytes]:
+        rows: Iterator[object] = map(to_row, messages)
+        if self.peer.lacks_anything:
+            rows = map(self.peer.trim, rows)
+        try:
+            return list(map(self._pack, rows))
+        except Unsupported as error:
+            self.refused = True
+            self.drop(f"{error}: upgrade its jobmesh")
+            return []
+
     def _enqueue(self, messages: list[Message]) -> None:
-        if self.version == 1:
-            messages = list(map(downgraded, messages))
-        pieces = [piece for item in messages for piece in boxes.with_length(self._encode(item))]
+        pieces = [piece for packed in self._encode(messages) for piece in boxes.with_length(packed)]
         if sum(map(len, pieces)) > amp.MAX_VALUE_LENGTH and len(pieces) <= _FEW_PIECES:
             self._unsent += map(memoryview, pieces)  # A box more costs less than a copy of bulk data.
         else:
@@ -143,7 +159,7 @@ class Link(amp.AMP):
                 pieces += data_box(PROBE)
             if not data:
                 break
-        if pieces:
+        if pieces and self.open:
             self._wire.write(b"".join(pieces))
         if self._closing and not self._unsent and self.open:
             self._wire.loseConnection()
@@ -156,7 +172,11 @@ class Link(amp.AMP):
 
     def _draw(self) -> bool:
         while self._sources:
-            item = next(self._sources[0], None)
+            try:
+                item = next(self._sources[0], None)
+            except JobmeshError as error:  # The peer has asked for what is not there.
+                self._refuse(str(error))
+                return False
             if item is not None:
                 self._sources.rotate(-1)
                 self._enqueue([item])
@@ -181,7 +201,10 @@ class Link(amp.AMP):
         elif limit is not None and self.silent_pulses > limit:
             self.drop(f"no answer for {limit * PULSE_SECONDS:.0f} s")
         elif self.listener and not self._closing:
-            self.send_ahead(self.listener.pulse())
+            try:
+                self.send_ahead(self.listener.pulse())
+            except Exception as error:
+                self._fail(error)
 
     def makeConnection(self, transport: Any) -> None:
         # Past AMP's own, here and below, which would log every redial.
@@ -191,18 +214,24 @@ class Link(amp.AMP):
         self._timer = self._reactor.callLater(PULSE_SECONDS, self._tick)
         if self._dialling:
             hello = self.callRemote(boxes.Hello, version=OLDEST_VERSION, **self._introduction())  # type: ignore[no-untyped-call]
-            hello.addCallback(lambda answer: self._meet(**answer)).addErrback(self._refused)
+            hello.addCallback(lambda answer: self._meet(**answer))
+            hello.addErrback(lambda failure: self.drop(failure.getErrorMessage()))
 
     def _introduction(self) -> dict[str, object]:
         greeting, more = self._greeting, None
         if isinstance(greeting, tuple):
-            greeting, more = greeting[:FACTS_FIELDS], pack(greeting[FACTS_FIELDS:])
-        return {"role": self._role, "greeting": pack(greeting), "newest": PROTOCOL_VERSION, "more": more}
+            greeting, more = greeting[:_FIRST_FACTS], pack(greeting[_FIRST_FACTS:])
+        knows = pack(own_field_counts())
+        return {
+            "role": self._role,
+            "greeting": pack(greeting),
+            "newest": PROTOCOL_VERSION,
+            "more": more,
+            "knows": knows,
+        }
 
     @boxes.Hello.responder
-    def _hello(
-        self, version: int, role: str, greeting: bytes, newest: int | None, more: bytes | None
-    ) -> dict[str, object]:
+    def _hello(self, version: int, newest: int | None, **introduction: Unchecked) -> dict[str, object]:
         if version > PROTOCOL_VERSION or (newest or version) < OLDEST_VERSION:
             raise JobmeshError(
                 f"it speaks version {PROTOCOL_VERSION} of the protocol, and this side {version}: "
@@ -211,29 +240,31 @@ class Link(amp.AMP):
         if self.listener is not None:
             raise JobmeshError("a second Hello")
         try:
-            self._meet(role, greeting, newest or version, more)
+            self._meet(newest=newest or version, **introduction)
         except JobmeshError as error:
             raise JobmeshError(str(error)[:_REASON_LENGTH]) from None  # AMP could not send a longer one.
         return self._introduction()
 
-    def _meet(self, role: str, greeting: bytes, newest: int | None, more: bytes | None) -> None:
+    def _meet(self, role: str, greeting: bytes, newest: int | None, more: bytes | None, knows: bytes | None) -> None:
         if self.certified_role is not None and (role == "agent") != (self.certified_role == "agent"):
             raise JobmeshError(f"the {role} holds the wrong certificate: {self.certified_role}.pem")
+        self.version = min(PROTOCOL_VERSION, newest or OLDEST_VERSION)
         try:
-            unpacked, rest = unpack_untrusted(greeting), unpack_untrusted(more) if more else ()
-            if type(unpacked) is tuple and type(rest) is tuple:
-                unpacked += rest
-            if role == "agent":
-                unpacked = validation.read_facts(unpacked)
+            unpacked = validation.read_greeting(role, greeting, more)
+            if self.version < 2:
+                self.peer = Capabilities(FIRST_VERSION)
+            elif knows:
+                self.peer = Capabilities(validation.read_field_counts(knows))
         except Misfit as fault:
             raise JobmeshError(f"the {role}'s greeting is malformed: {fault}") from None
-        self.version = min(PROTOCOL_VERSION, newest or OLDEST_VERSION)
         self._window = Window() if self.version >= 2 else None
         self._read = validation.reader(role, self._role)
-        self.listener = self._welcome(self, role, unpacked)
-
-    def _refused(self, failure: Failure) -> None:
-        self.drop(failure.getErrorMessage())
+        try:
+            self.listener = self._welcome(self, role, unpacked)
+        except JobmeshError:
+            raise
+        except Exception as error:
+            self._fail(error)
 
     def dataReceived(self, data: bytes) -> None:
         if self.dropped:
@@ -250,8 +281,14 @@ class Link(amp.AMP):
         except (Misfit, JobmeshError) as fault:
             self._refuse(str(fault))
         except Exception as error:
-            _log.failure("Dropping a link over a message that could not be handled")
-            self._refuse(f"it could not be handled ({error!r})")
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        """All that the peer sends has been checked, so this is a fault of our own, and state may be half changed."""
+        self.drop(f"this side has failed: {error!r}")
+        if self.on_fault is None:
+            raise error
+        self.on_fault(error)
 
     def lengthLimitExceeded(self, length: int) -> None:
         raise Misfit("it is no AMP box")
@@ -341,10 +378,14 @@ class Link(amp.AMP):
         amp.BinaryBoxProtocol.connectionLost(self, reason)
         self.ended()
 
-    def ended(self) -> None:
-        """Also called for a link whose connection failed before it was made."""
-        listener, callbacks, self.on_end = self.listener, self.on_end, []
-        if listener is not None:
-            listener.lost(self)
-        for callback in callbacks:
-            callback(self)
+    def ended(self, reason: str = "", cause: Cause = "") -> None:
+        """Also called, with the reason, for a link that never got a connection."""
+        self.reason, self.cause = reason or self.reason, cause or self.cause
+        callbacks, self.on_end = self.on_end, []
+        try:
+            if self.listener is not None:
+                self.listener.lost(self)
+            for callback in callbacks:
+                callback(self)
+        except Exception as error:
+            self._fail(error)

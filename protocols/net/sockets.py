@@ -1,4 +1,4 @@
-"""Accepting, dialling and redialling, without ever blocking the reactor."""
+"""Accepting and dialling, without ever blocking the reactor. Twisted's own would come with its slower transport."""
 
 import errno
 import os
@@ -12,6 +12,7 @@ from twisted.python.failure import Failure
 from zope.interface import implementer
 
 from jobmesh.protocols.net.addresses import Address
+from jobmesh.protocols.net.link import Cause
 from jobmesh.protocols.net.reactors import Reactor
 
 # Short, so that a link is back well inside the least patience once the network is.
@@ -64,10 +65,10 @@ class Dial:
         reactor: Reactor,
         address: Address,
         connected: Callable[[socket.socket], object],
-        failed: Callable[[str], object],
+        failed: Callable[[str, Cause], object],
     ) -> None:
         self._reactor, self._connected, self._failed = reactor, connected, failed
-        self._candidates: list[Any] = []
+        self._candidates: list[tuple[int, int, int, str, tuple[object, ...]]] = []
         self._socket: socket.socket | None = None
         # A thread each: the reactor's pool would let ten slow names hold up every other node.
         threading.Thread(target=self._resolve, args=[address], daemon=True, name="jobmesh-resolver").start()
@@ -75,12 +76,12 @@ class Dial:
     def _resolve(self, address: Address) -> None:
         reason = ""
         try:
-            self._candidates = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)
+            self._candidates += socket.getaddrinfo(*address, type=socket.SOCK_STREAM)
         except (OSError, UnicodeError) as error:
             reason = f"cannot look up {address.host}: {getattr(error, 'strerror', error)}"
         self._reactor.callFromThread(self._try_next, reason)
 
-    def _try_next(self, reason: str) -> None:
+    def _try_next(self, reason: str, status: int = 0) -> None:
         while self._candidates:
             family, kind, protocol, _, target = self._candidates.pop(0)
             try:
@@ -96,7 +97,7 @@ class Dial:
                 return
             self._socket.close()
             reason = os.strerror(status)
-        self._failed(reason)
+        self._failed(reason, "connection refused" if status == errno.ECONNREFUSED else "")
 
     def _settle(self, status: int = 0) -> None:
         connection = self._socket
@@ -107,7 +108,7 @@ class Dial:
         status = status or connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
         if status:
             connection.close()
-            self._try_next(os.strerror(status))
+            self._try_next(os.strerror(status), status)
         else:
             self._connected(connection)
 

@@ -2,18 +2,18 @@
 
 import socket
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
 
 from OpenSSL import SSL
+from twisted.internet.protocol import Protocol
 from twisted.logger import Logger
 from twisted.python.failure import Failure
 
 from jobmesh.protocols.net.addresses import Address
 from jobmesh.protocols.net.credentials import Credentials, role_of
-from jobmesh.protocols.net.link import Link
+from jobmesh.protocols.net.link import Cause, Link
 from jobmesh.protocols.net.reactors import Reactor
 from jobmesh.protocols.net.sockets import Acceptor, Dial
-from jobmesh.protocols.net.tls_layer import TlsLayer, mutual_context
+from jobmesh.protocols.net.tls_layer import Fault, TlsLayer, mutual_context
 from jobmesh.protocols.net.transport import LinkWire, take_descriptor
 
 AMP_ALPN = b"jobmesh-amp"
@@ -24,32 +24,32 @@ _HOLDERS = {"agent": "it is an agent, or", "client": "it is a controller, or"}
 _log = Logger()
 
 
-class _Gate:
+class _Handshake:
     """Checks the peer's role, then hands the connection to the protocol that ALPN names."""
 
     def __init__(
         self,
         roles: Collection[str],
-        protocols: Mapping[bytes, Callable[[], Any]],
-        settled: Callable[["_Gate"], object],
+        protocols: Mapping[bytes, Callable[[], Protocol]],
+        settled: Callable[["_Handshake"], object],
     ) -> None:
-        self.inner: Any = None
-        self.refusal = ""
+        self.inner: Protocol | None = None
+        self.refusal: Fault = "", ""
         self._roles, self._protocols, self._settled = roles, protocols, settled
 
     def start(self, reactor: Reactor, context: SSL.Context, connection: socket.socket, dialled: bool) -> None:
         self._dialled = dialled
         seconds = DIAL_HANDSHAKE_SECONDS if dialled else HANDSHAKE_SECONDS
-        self._timer = reactor.callLater(seconds, self.refuse, f"no TLS handshake in {seconds:.0f} s")
-        self._tls = TlsLayer(context, dialled, self._shaken, self._lost)
+        self._timer = reactor.callLater(seconds, self.refuse, f"no TLS handshake in {seconds:.0f} s", "not tls")
+        self._tls = TlsLayer(context, dialled, self._check_peer, self._lost)
         self._wire = LinkWire(reactor, self._tls, take_descriptor(connection))
         self._wire.start()
 
-    def refuse(self, reason: str) -> None:
-        self.refusal = self.refusal or reason
+    def refuse(self, reason: str, cause: Cause = "") -> None:
+        self._tls.fault = self._tls.fault or (reason, cause)
         self._wire.abortConnection()
 
-    def _shaken(self) -> None:
+    def _check_peer(self) -> None:
         certificate = self._tls.connection.get_peer_certificate(as_cryptography=True)
         assert certificate is not None  # The handshake demands one.
         role = role_of(certificate)
@@ -59,7 +59,7 @@ class _Gate:
             self.refuse(f"{kind} holds the {role}'s certificate, where {' or '.join(self._roles)}.pem is needed")
         elif make is None:
             self.refuse("it named no jobmesh protocol by ALPN")
-        elif not self.refusal:
+        elif not self._tls.fault:
             self._timer.cancel()
             self.inner = self._tls.protocol = make()
             if isinstance(self.inner, Link):
@@ -73,11 +73,11 @@ class _Gate:
         if self._timer.active():
             self._timer.cancel()
         if self.inner is None:
-            self.refusal = self.refusal or self._tls.fault or "it closed the connection during the handshake"
+            self.refusal = self._tls.fault or ("it closed the connection during the handshake", "")
             self._settled(self)
             return
-        if isinstance(self.inner, Link):
-            self.inner.reason = self.inner.reason or self._tls.fault
+        if isinstance(self.inner, Link) and self._tls.fault and not self.inner.reason:
+            self.inner.reason, self.inner.cause = self._tls.fault
         self.inner.connectionLost(reason)
 
 
@@ -86,28 +86,28 @@ def serve(
     listener: socket.socket,
     credentials: Credentials,
     roles: Collection[str],
-    protocols: Mapping[bytes, Callable[[], Any]],
+    protocols: Mapping[bytes, Callable[[], Protocol]],
 ) -> Acceptor:
     context = mutual_context(credentials, list(protocols))
-    pending: dict[_Gate, str] = {}
+    pending: dict[_Handshake, str] = {}
 
-    def settled(gate: _Gate) -> None:
-        peer = pending.pop(gate, None)
-        if gate.inner is None and peer:
-            _log.warn("Refused a connection from {peer}: {reason}", peer=peer, reason=gate.refusal)
+    def settled(handshake: _Handshake) -> None:
+        peer = pending.pop(handshake, None)
+        if handshake.inner is None and peer:
+            _log.warn("Refused a connection from {peer}: {reason}", peer=peer, reason=handshake.refusal[0])
 
     def accepted(connection: socket.socket) -> None:
         if len(pending) >= MAX_HANDSHAKES:
             oldest = next(iter(pending))
             del pending[oldest]
             oldest.refuse("too many handshakes at once")
-        gate = _Gate(roles, protocols, settled)
+        handshake = _Handshake(roles, protocols, settled)
         try:
-            pending[gate] = connection.getpeername()[0]
+            pending[handshake] = connection.getpeername()[0]
         except OSError:
             connection.close()
             return
-        gate.start(reactor, context, connection, dialled=False)
+        handshake.start(reactor, context, connection, dialled=False)
 
     return Acceptor(reactor, listener, accepted)
 
@@ -120,16 +120,12 @@ class Dialler:
     def dial(self, address: Address, role: str, link: Link) -> None:
         """Puts `link` on a connection to a peer that holds `role`. However that goes, the link ends once."""
 
-        def failed(reason: str) -> None:
-            link.reason = reason
-            link.ended()
-
-        def settled(gate: _Gate) -> None:
-            if gate.inner is None:
-                failed(gate.refusal)
+        def settled(handshake: _Handshake) -> None:
+            if handshake.inner is None:
+                link.ended(*handshake.refusal)
 
         def connected(connection: socket.socket) -> None:
-            gate = _Gate([role], {AMP_ALPN: lambda: link}, settled)
-            gate.start(self._reactor, self._context, connection, dialled=True)
+            handshake = _Handshake([role], {AMP_ALPN: lambda: link}, settled)
+            handshake.start(self._reactor, self._context, connection, dialled=True)
 
-        Dial(self._reactor, address, connected, failed)
+        Dial(self._reactor, address, connected, link.ended)

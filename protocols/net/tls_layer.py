@@ -1,35 +1,40 @@
 """TLS between a wire and a protocol, on pyOpenSSL's public interface.
 
-Twisted's wrapper hands on each 16 kB record singly, with a system call or a parse. This hands on all that it has.
+Twisted's wrapper hands on each 16 kB record singly, which costs large output a fifth more CPU time.
 """
 
 from collections.abc import Callable
 from typing import Any
 
 from OpenSSL import SSL, crypto
+from twisted.internet.protocol import Protocol
 from twisted.python.failure import Failure
 
 from jobmesh.protocols.net.credentials import Credentials
+from jobmesh.protocols.net.link import Cause
 from jobmesh.protocols.net.transport import Wire
 
+Fault = tuple[str, Cause]  # in the user's words, and for programs
 _RECORD_BYTES = 2**14
 _PARTIAL_WRITE = 1  # OpenSSL's SSL_MODE_ENABLE_PARTIAL_WRITE
 # The first is the quickest where the CPU knows AES, and as strong as the keys.
 _CIPHERS = b"TLS_AES_128_GCM_SHA256:TLS_AES_256_GCM_SHA384:TLS_CHACHA20_POLY1305_SHA256"
-_CAUSES = {
-    "certificate required": "it wants a certificate, and this side gave none",
-    "peer did not return a certificate": "it gave no certificate",
-    "unknown ca": "it refused this side's certificate, which belongs to another mesh",
-    "certificate expired": "it refused this side's certificate, which has expired",
-    "bad certificate": "it refused this side's certificate as not valid yet: compare the clocks",
-    "wrong version number": "it does not speak TLS",
-    "http request": "it does not speak TLS",
-    "packet length too long": "it does not speak TLS",
-    "no application protocol": "it is no jobmesh daemon",
+_NOT_TLS: Fault = "it does not speak TLS", "not tls"
+_OTHER_MESH: Fault = "its certificate belongs to another mesh", "other mesh"
+_FAULTS: dict[str, Fault] = {  # by OpenSSL's reason, since pyOpenSSL gives no code
+    "certificate required": ("it wants a certificate, and this side gave none", ""),
+    "peer did not return a certificate": ("it gave no certificate", ""),
+    "unknown ca": ("it refused this side's certificate, which belongs to another mesh", "other mesh"),
+    "certificate expired": ("it refused this side's certificate, which has expired", ""),
+    "bad certificate": ("it refused this side's certificate as not valid yet: compare the clocks", ""),
+    "wrong version number": _NOT_TLS,
+    "http request": _NOT_TLS,
+    "packet length too long": _NOT_TLS,
+    "no application protocol": ("it is no jobmesh daemon", ""),
 }
-_VERDICTS = {
-    SSL.X509VerificationCodes.ERR_CERT_HAS_EXPIRED: "its certificate has expired",
-    SSL.X509VerificationCodes.ERR_CERT_NOT_YET_VALID: "its certificate is not valid yet: compare the clocks",
+_CERTIFICATE_FAULTS: dict[int, Fault] = {
+    SSL.X509VerificationCodes.ERR_CERT_HAS_EXPIRED: ("its certificate has expired", ""),
+    SSL.X509VerificationCodes.ERR_CERT_NOT_YET_VALID: ("its certificate is not valid yet: compare the clocks", ""),
 }
 
 
@@ -38,7 +43,7 @@ def mutual_context(credentials: Credentials, names: list[bytes]) -> SSL.Context:
 
     def verify(connection: SSL.Connection, certificate: object, code: int, depth: int, valid: int) -> bool:
         if not valid:
-            connection.get_app_data().fault = _VERDICTS.get(code, "its certificate belongs to another mesh")
+            connection.get_app_data().fault = _CERTIFICATE_FAULTS.get(code, _OTHER_MESH)
         return bool(valid)
 
     def choose(connection: SSL.Connection, offered: list[bytes]) -> Any:
@@ -62,15 +67,15 @@ def mutual_context(credentials: Credentials, names: list[bytes]) -> SSL.Context:
 
 
 class TlsLayer:
-    """The protocol of a wire, and the transport of the protocol that `shaken` sets once the handshake is over."""
+    """The protocol of a wire, and the transport of the protocol that `on_handshake` sets once the handshake is over."""
 
     wire: Wire
 
     def __init__(
-        self, context: SSL.Context, dialled: bool, shaken: Callable[[], object], lost: Callable[[Failure], object]
+        self, context: SSL.Context, dialled: bool, on_handshake: Callable[[], object], lost: Callable[[Failure], object]
     ) -> None:
-        self.protocol: Any = None
-        self.fault = ""  # why TLS has failed, in the user's words
+        self.protocol: Protocol | None = None
+        self.fault: Fault | None = None
         self.disconnecting = False
         self.connection = SSL.Connection(context, None)
         self.connection.set_app_data(self)
@@ -78,8 +83,8 @@ class TlsLayer:
             self.connection.set_connect_state()
         else:
             self.connection.set_accept_state()
-        self._shaken, self._lost = shaken, lost
-        self._is_shaking = True
+        self._on_handshake, self._lost = on_handshake, lost
+        self._in_handshake = True
 
     def makeConnection(self, wire: Wire) -> None:
         self.wire = wire
@@ -97,11 +102,11 @@ class TlsLayer:
     def _advance(self) -> None:
         records, ended = [], False
         try:
-            if self._is_shaking:
+            if self._in_handshake:
                 self.connection.do_handshake()
-                self._is_shaking = False
+                self._in_handshake = False
                 self._flush()
-                self._shaken()
+                self._on_handshake()
             while self.protocol is not None:
                 records.append(self.connection.recv(_RECORD_BYTES))
         except SSL.WantReadError:
@@ -109,9 +114,10 @@ class TlsLayer:
         except SSL.ZeroReturnError:
             ended = True
         except SSL.Error as error:
-            causes = (cause for words, cause in _CAUSES.items() if words in str(error))
-            self.fault, ended = self.fault or next(causes, f"TLS failed: {error}"), True
-        if records:
+            known = (fault for words, fault in _FAULTS.items() if words in str(error))
+            self.fault = self.fault or next(known, (f"TLS failed: {error}", ""))
+            ended = True
+        if records and self.protocol is not None:
             self.protocol.dataReceived(b"".join(records))
         else:
             self._flush()  # the handshake, or an alert
@@ -137,7 +143,7 @@ class TlsLayer:
         """The wire stays open until the peer has answered, since a close with input unread could lose output."""
         if not self.disconnecting:
             self.disconnecting = True
-            if not (self.fault or self._is_shaking):
+            if not (self.fault or self._in_handshake):
                 self.connection.shutdown()
             self._flush()
 

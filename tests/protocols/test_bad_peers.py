@@ -60,7 +60,7 @@ class Peer:
     def __init__(self, home, port, role, greeting):
         self.heard, self.ended, self._news = [], False, Deferred()
         self.link = Link(reactor, role, greeting, lambda *_: self._tell() or self, dialling=True)
-        self.link._encode = pack  # rows as they are
+        self.link._encode = lambda rows: list(map(pack, rows))  # as they are
         self.link.on_end.append(self._end)
         held = "agent" if role == "agent" else "client"
         dialler = tls.Dialler(reactor, credentials.load(str(home / f"{held}.pem"), held))

@@ -12,23 +12,28 @@ from twisted.protocols import amp
 from twisted.python.failure import Failure
 
 from jobmesh.agent.keeper.frames import FrameReader, frame
+from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.files.spool import MEMORY_BYTES, Spool
-from jobmesh.protocols.messages.agent_messages import Beat, Facts, Output, Prepare, Report, Signal
-from jobmesh.protocols.messages.codec import Decoder, Encoder, pack, to_row, unpack
-from jobmesh.protocols.messages.tasks import Profile
+from jobmesh.protocols.messages.agent_messages import Beat, Facts, Output, Report
+from jobmesh.protocols.messages.capabilities import own_field_counts
+from jobmesh.protocols.messages.codec import Decoder, Encoder, pack, to_row
 from jobmesh.protocols.net.boxes import Batch, Credit, Pulse, with_length
 from jobmesh.protocols.net.link import CREDIT_BYTES, Link
 from tests.support.programs import run_program
 
 FACTS = Facts("a", "boot", 1)
+LATEST = {b"newest": b"2", b"knows": pack(own_field_counts())}
 
 
 class Side:
     def __init__(self, clock, dialling, role="controller"):
         self.messages, self.beat = [], None
-        self.link = Link(clock, role, FACTS if role == "agent" else "", lambda *_: self, dialling=dialling)
+        self.link = Link(clock, role, FACTS if role == "agent" else "", lambda *_: self.welcome(), dialling=dialling)
         self.transport = StringTransport()
         self.link.makeConnection(self.transport)
+
+    def welcome(self):
+        return self
 
     def received(self, messages):
         self.messages += messages
@@ -41,10 +46,11 @@ class Side:
 
 
 class Pair:
-    def __init__(self):
+    def __init__(self, pump=True):
         self.clock = Clock()
         self.near, self.far = Side(self.clock, dialling=True, role="agent"), Side(self.clock, dialling=False)
-        self.pump()
+        if pump:
+            self.pump()
 
     def pump(self, most=lambda: 2**16):
         while self.near.transport.value() or self.far.transport.value():
@@ -69,21 +75,6 @@ def test_messages_of_any_size_cross_however_the_bytes_are_cut():
         pair.near.link.send([message])
     pair.pump(lambda: chance.choice([1, 2, 3, 1000, 70000]))
     assert pair.far.messages == messages
-
-
-def test_a_peer_of_the_first_version_gets_only_the_fields_that_it_knows(monkeypatch):
-    facts = FACTS._replace(census=("place", 1, 2.0, (1,)))
-    dialler = Link(Clock(), "agent", facts, None, dialling=True)
-    dialler.makeConnection(transport := StringTransport())
-    (hello,) = amp.parseString(transport.value())
-    assert len(unpack(hello[b"greeting"])) == 13 and unpack(hello[b"greeting"]) + unpack(hello[b"more"]) == facts
-
-    monkeypatch.setattr("jobmesh.protocols.net.link.PROTOCOL_VERSION", 1)
-    pair = Pair()
-    pair.far.link.send([Prepare(1, 0, Profile(niceness=3)), Signal(1, 2, "USR1")])
-    pair.pump()
-    prepare, signal = pair.near.messages
-    assert prepare.profile == Profile() and signal == (1, 2, 10, "")
 
 
 def test_the_quick_way_to_send_batches_and_pulses_is_plain_amp():
@@ -172,6 +163,33 @@ def test_both_sides_hear_why_a_message_is_refused(data, reason):
         assert side.transport.disconnected and reason in side.link.reason and not side.messages
 
 
+@pytest.mark.parametrize("method", ["welcome", "received", "pulse", "lost"])
+def test_a_fault_of_our_own_is_handed_on_and_not_blamed_on_the_peer(method):
+    def fail(*_):
+        raise KeyError(method)
+
+    pair, faults = Pair(pump=False), []
+    pair.far.link.on_fault = faults.append
+    setattr(pair.far, method, fail)
+    pair.pump()
+    pair.near.link.send([output(1)])
+    pair.pump()
+    pair.clock.advance(1)
+    pair.far.link.connectionLost(Failure(ConnectionDone()))
+    assert [fault.args for fault in faults] == [(method,)] and not pair.near.link.refused
+
+
+def test_a_source_that_refuses_what_the_peer_asked_for_ends_the_link_with_its_reason():
+    def pieces():
+        raise JobmeshError("there is no such byte")
+        yield
+
+    pair = Pair()
+    pair.far.link.send_lazily(pieces())
+    pair.pump()
+    assert pair.near.transport.disconnected and "no such byte" in pair.near.link.reason
+
+
 def test_nothing_is_taken_before_hello_or_past_the_credit():
     side = Side(Clock(), dialling=False)
     side.link.dataReceived(message(to_row(output(1))))
@@ -198,13 +216,13 @@ def damaged(sound, chance):
 
 @pytest.mark.parametrize("dialling", [False, True])
 def test_any_damage_to_a_conversation_is_harmless_or_refused_with_a_reason(dialling):
-    """The `home` fixture fails the test if a failure is logged."""
+    """A fault of our own would be raised, or else logged, for which the `home` fixture fails the test."""
     pair, chance, reasons = Pair(), random.Random(4), set()
     pair.near.link.send([output(20), Report(1, [(1, 2, 3)], [], None)])
     pair.near.link.send_ahead(Beat(1.0, 2.0, 3.0))
     pair.near.link.callRemote(Credit, size=5)
     opening = {b"_answer": b"1"} if dialling else {b"_command": b"Hello", b"_ask": b"1", b"version": b"1"}
-    hello = amp.AmpBox({**opening, b"role": b"agent", b"greeting": pack(FACTS)})
+    hello = amp.AmpBox({**opening, b"role": b"agent", b"greeting": pack(FACTS), **LATEST})
     sound = hello.serialize() + pair.near.transport.value()
     for number in range(int(os.environ.get("JOBMESH_FUZZ", "2000"))):
         side = Side(Clock(), dialling, "controller")

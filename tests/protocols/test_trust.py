@@ -116,7 +116,7 @@ async def test_another_protocol_version_is_refused_by_name(mesh, home, monkeypat
 def test_an_agents_certificate_cannot_submit_to_a_controller(mesh, home):
     port = mesh.listening_controller()
     program = f"""
-from jobmesh.protocols import credentials
+from jobmesh.protocols.net import credentials
 load = credentials.load
 credentials.load = lambda path, role: load({str(home / "agent.pem")!r}, "agent")
 import jobmesh
