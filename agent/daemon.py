@@ -36,6 +36,12 @@ def _token() -> str:
     return os.urandom(LAST_WORD_BYTES // 2).hex()
 
 
+def _fail(error: Exception) -> None:
+    """Tasks would wait for ever behind a healthy heartbeat. After the exit their keepers kill them, and they move."""
+    _log.failure("The agent has failed, and stops")
+    os._exit(1)
+
+
 class Agent:
     def __init__(
         self,
@@ -99,10 +105,8 @@ class Agent:
     def _flush(self) -> None:
         try:
             self.core.flush(self.reactor.seconds())
-        except Exception:
-            # Its tasks would wait for ever behind a healthy heartbeat. As it is, the keepers kill them, and they move.
-            _log.failure("The agent has failed, and stops")
-            os._exit(1)
+        except Exception as error:
+            _fail(error)
         self._alarm.at(self.core.wake_at)
         if self.on_idle and not self.core.sessions:
             self.on_idle()
@@ -120,7 +124,7 @@ class Agent:
 
         lifetime = None if self._expiry is None else self._expiry - self.reactor.seconds()
         facts = self.facts._replace(last_word=last_word, lifetime=lifetime, version=__version__, clock=time.time())
-        return Link(self.reactor, "agent", facts, welcome, dialling=dialling)
+        return Link(self.reactor, "agent", facts, welcome, dialling=dialling, on_fault=_fail)
 
     def stop(self, stopped: Callable[[], object]) -> None:
         """Kills all tasks, and tells each controller so."""

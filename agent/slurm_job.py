@@ -8,12 +8,14 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
 from jobmesh.agent.resources import slurm_grant
 from jobmesh.agent.standalone import leave, start_agent
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.net.addresses import CONTROLLER_PORT, parse_address
+from jobmesh.protocols.net.addresses import CONTROLLER_PORT, Address, parse_address
 from jobmesh.protocols.system.gpus import GPU_VARIABLES
 from jobmesh.protocols.system.startup import import_twisted
 
@@ -69,37 +71,36 @@ def _has_outlasted(agent: "Agent", began: float, seconds: float) -> bool:
 
 
 def _join(agent: "Agent", folder: str) -> None:
+    from jobmesh.protocols.files.disk_queue import DiskQueue
     from jobmesh.protocols.net import credentials, tls
-    from jobmesh.protocols.net.sockets import Backoff
+    from jobmesh.protocols.net.redial import Redialler
 
     dialler = tls.Dialler(agent.reactor, credentials.load(os.path.join(folder, "agent.pem"), "agent"))
     address = ""
     reason = "no answer"
 
-    def dial() -> None:
+    def read_address() -> Address:
+        """Anew for each link, since a restart of the controller changes the port."""
         nonlocal address
-        link = agent.new_link(dialling=True)
-        link.on_end.append(ended)
-        try:
-            with open(os.path.join(folder, "address")) as file:  # anew, since a restart changes the port
-                address = file.read().strip() or address
-        except OSError:
-            pass
-        dialler.dial(parse_address(address, CONTROLLER_PORT), "client", link)
+        with suppress(OSError), open(os.path.join(folder, "address")) as file:
+            address = file.read().strip() or address
+        return parse_address(address, CONTROLLER_PORT)
+
+    def connect(link: "Link") -> None:
+        read = DiskQueue(agent.reactor).do(read_address)
+        read.addCallback(dialler.dial, "client", link).addErrback(lambda failure: link.ended(failure.getErrorMessage()))
 
     def ended(link: "Link") -> None:
         nonlocal reason
         reason = link.reason
-        backoff.retry(link.listener is not None)
 
     def give_up() -> None:
         if agent.on_idle is None:
             _fail(f"cannot reach the controller at {address}: {reason}; name another address of its host with listen=")
 
     agent.on_session = lambda: agent.when_idle(leave)
-    backoff = Backoff(agent.reactor, dial)
     agent.reactor.callLater(JOIN_SECONDS, give_up)
-    dial()
+    Redialler(agent.reactor, partial(agent.new_link, dialling=True), connect, ended).dial()
 
 
 def _fail(reason: str) -> NoReturn:

@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar
 
 from twisted.application.service import Service
@@ -10,6 +10,7 @@ from twisted.internet.defer import Deferred
 from twisted.logger import Logger
 
 from jobmesh.agent.daemon import Agent
+from jobmesh.agent.pb.broker import AgentBroker
 from jobmesh.agent.resources import machine
 from jobmesh.agent.runtime.fork_server_handle import ForkServerHandle
 from jobmesh.protocols.errors import JobmeshError
@@ -24,7 +25,8 @@ from jobmesh.protocols.net.addresses import (
     parse_listen,
 )
 from jobmesh.protocols.net.link import Link
-from jobmesh.protocols.net.sockets import Acceptor, Backoff
+from jobmesh.protocols.net.redial import Redialler
+from jobmesh.protocols.net.sockets import Acceptor
 from jobmesh.protocols.quantities import parse_integer
 from jobmesh.protocols.system import logind
 from jobmesh.protocols.system.startup import restore_locale
@@ -84,7 +86,7 @@ class AgentService(Service):
         if options["listen"] or not self._controller:
             self._listener = listen_tcp(parse_listen(options["listen"] or str(AGENT_PORT)))
         self._acceptor: Acceptor | None = None
-        self._backoff: Backoff | None = None
+        self._redialler: Redialler | None = None
         logind.warn("this agent", "twistd agent ...")
 
     def startService(self) -> None:
@@ -92,47 +94,38 @@ class AgentService(Service):
         restore_locale()
         self._agent = agent = Agent(self._reactor, ForkServerHandle(), **self._settings)
         if self._listener is not None:
-            protocols: dict[bytes, Callable[[], Any]] = {tls.AMP_ALPN: agent.new_link, PB_ALPN: self._new_broker}
+            protocols: tls.Protocols = {tls.AMP_ALPN: agent.new_link, PB_ALPN: partial(AgentBroker, agent)}
             self._acceptor = tls.serve(self._reactor, self._listener, self._credentials, ["client"], protocols)
             address = Address(*self._listener.getsockname()[:2])
             _log.info("{f.name} offers {f.slots} slots on {address}", f=agent.facts, address=str(address))
         if self._controller is not None:
             self._join(self._controller)
 
-    def _new_broker(self) -> object:
-        from jobmesh.agent.pb.broker import AgentBroker  # Few agents are ever asked for it.
-
-        return AgentBroker(self._agent)
-
     def _join(self, controller: Address) -> None:
         dialler = tls.Dialler(self._reactor, self._credentials)
         last_reason = ""
-
-        def dial() -> None:
-            link = self._agent.new_link(dialling=True)
-            link.on_end.append(ended)
-            dialler.dial(controller, "client", link)
 
         def ended(link: Link) -> None:
             nonlocal last_reason
             if link.reason != last_reason:
                 _log.warn("No link to {controller}: {reason}", controller=str(controller), reason=link.reason)
             last_reason = link.reason
-            if not link.dismissed:
-                backoff.retry(link.listener is not None)
-            elif self._listener is None and not backoff.stopped:
-                self._reactor.stop()
+            if link.dismissed and not redialler.stopped:
+                redialler.stop()
+                if self._listener is None:
+                    self._reactor.stop()
 
-        backoff = self._backoff = Backoff(self._reactor, dial)
+        new_link, connect = partial(self._agent.new_link, dialling=True), partial(dialler.dial, controller, "client")
+        redialler = self._redialler = Redialler(self._reactor, new_link, connect, ended)
         _log.info("{f.name} offers {f.slots} slots to {controller}", f=self._agent.facts, controller=str(controller))
-        dial()
+        redialler.dial()
 
     def stopService(self) -> Deferred[None]:
         super().stopService()  # type: ignore[no-untyped-call]
         if self._acceptor:
             self._acceptor.close()
-        if self._backoff:
-            self._backoff.stop()
+        if self._redialler:
+            self._redialler.stop()
         stopped: Deferred[None] = Deferred()
         self._agent.stop(lambda: stopped.callback(None))
         return stopped

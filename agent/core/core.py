@@ -30,7 +30,7 @@ from jobmesh.agent.core.states import ATTEMPT_TRANSITIONS, SESSION_TRANSITIONS, 
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import agent_messages as m
 from jobmesh.protocols.messages.codec import Message
-from jobmesh.protocols.messages.tasks import BROKEN, CANCELLED, TIMED_OUT, Profile
+from jobmesh.protocols.messages.tasks import BROKEN, CANCELLED, TIMED_OUT
 from jobmesh.protocols.system.signals import linux_number
 
 PAUSE_BYTES = 3 * 2**18  # of one stream's unstored output: a task that writes faster than that is held up
@@ -205,10 +205,9 @@ class AgentCore:
     def _prepare(self, session: ControllerSession, message: m.Prepare, now: float) -> None:
         key = message.job, message.number
         if key not in session.families:
-            profile = Profile(*message.profile)
-            if profile.fault:
-                raise JobmeshError(profile.fault)
-            session.families[key] = Family(session, message.job, profile)
+            if fault := message.profile.fault:
+                raise JobmeshError(fault)
+            session.families[key] = Family(session, message.job, message.profile)
 
     def _assign(self, session: ControllerSession, message: m.Assign, now: float) -> None:
         job, profile, queueable, tasks = message

@@ -46,7 +46,7 @@ class CommandRunner:
             lacks_programs = builder.lacks_programs(held[0])
             try:
                 command = Command.unpack(held[0].payload)
-                staged = command.staging is not None and self._needs_staging(held[0], command)
+                staged = command.staging is not None and self._needs_staging(held[0], command, command.staging)
             except Exception as error:  # The payload is its submitter's, and may be anything.
                 ready.append((held.popleft(), why_unstartable(error)))
                 continue
@@ -97,8 +97,8 @@ class CommandRunner:
         """On the caller's own node and in the caller's directory, nothing is copied."""
         return cwd == staging.origin and self._lane.family.session.reach == "local" and staging.kernel == kernel_id()
 
-    def _needs_staging(self, attempt: Attempt, command: Command) -> bool:
-        staging, cwd = Staging(*command.staging or ()), self._builder.cwd(attempt, command, self._lane)
+    def _needs_staging(self, attempt: Attempt, command: Command, staging: Staging) -> bool:
+        cwd = self._builder.cwd(attempt, command, self._lane)
         if staging.outputs or staging.fault:
             return True
         return not self._is_at_home(staging, cwd) and bool(staging.inputs or cwd != self._builder.made_cwd)
@@ -106,7 +106,8 @@ class CommandRunner:
     def _begin_stage(self, attempt: Attempt, command: Command) -> None:
         from jobmesh.agent.staging.stage import CommandEnd, Stage
 
-        staging, cwd = Staging(*command.staging or ()), self._builder.cwd(attempt, command, self._lane)
+        staging, cwd = command.staging, self._builder.cwd(attempt, command, self._lane)
+        assert staging is not None
 
         def launch() -> Deferred[CommandEnd]:
             if self._spent:

@@ -21,7 +21,7 @@ from jobmesh.protocols.files.archives import Item, Parcel, Receiver, describe, i
 from jobmesh.protocols.files.disk_queue import DiskQueue, threads
 from jobmesh.protocols.files.presence import kernel_id
 from jobmesh.protocols.files.spool import CHUNK_BYTES
-from jobmesh.protocols.files.staging import CALLERS, NODES, PERHAPS_CALLERS, Anchor, Staging, Transfer, resolve
+from jobmesh.protocols.files.staging import CALLERS, NODES, PERHAPS_CALLERS, Staging, Transfer, resolve
 from jobmesh.protocols.messages.tasks import BROKEN, CANCELLED, EXITED, FILES
 
 RECEIPT_SECONDS = 10.0  # that a task waits for an earlier one's output to leave its path
@@ -149,14 +149,14 @@ class Stage:
             if self._at_home:
                 return transfer, path, CALLERS
             real_path = resolve(cwd, os.path.normpath(transfer.path))
-            return transfer, path, Anchor(*transfer.anchor).owner(real_path, staging.kernel == kernel_id())
+            return transfer, path, transfer.anchor.owner(real_path, staging.kernel == kernel_id())
 
-        for transfer, path, owner in map(locate, map(Transfer._make, staging.inputs)):
+        for transfer, path, owner in map(locate, staging.inputs):
             if owner == CALLERS or (owner == PERHAPS_CALLERS and _version(path) == transfer.version):
                 continue
             if self._inputs.setdefault(path, (transfer, owner != NODES))[0].version != transfer.version:
                 raise JobmeshError(f"two different inputs would both go to {os.fsdecode(path)}")
-        self._outputs = [_Output(*locate(Transfer(*row))) for row in staging.outputs]
+        self._outputs = [_Output(*locate(transfer)) for transfer in staging.outputs]
 
     async def _wait_for_receipts(self) -> None:
         """An earlier task's output must not pass for this one's. Its receipt may have been lost with a link."""

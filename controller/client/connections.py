@@ -4,6 +4,8 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
+from twisted.logger import Logger
+
 from jobmesh.controller.client.client import Client
 from jobmesh.protocols.errors import JobmeshError, Unsupported
 from jobmesh.protocols.messages.client_messages import Ask, Notice
@@ -11,7 +13,7 @@ from jobmesh.protocols.messages.codec import Message
 from jobmesh.protocols.messages.requests import StopController
 from jobmesh.protocols.net.link import PROTOCOL_VERSION, Link
 from jobmesh.protocols.net.reactors import Reactor
-from jobmesh.protocols.net.sockets import Backoff
+from jobmesh.protocols.net.redial import Redialler
 
 if TYPE_CHECKING:
     from jobmesh.controller.daemon import Controller
@@ -74,25 +76,28 @@ class RemoteConnection:
     ) -> None:
         """`dial` puts a link on a connection or ends it, and may raise JobmeshError."""
         self.is_local = is_local
-        self._client, self._reactor, self._name, self._connect = client, reactor, name, dial
+        self._client, self._reactor, self._name = client, reactor, name
         self._link: Link | None = None
-        self._backoff = Backoff(reactor, self.dial, most=0.5)
+        self._redialler = Redialler(reactor, self._new_link, dial, self._ended)
+        self._redialler.longest_pause = 0.5
         self._was_linked = self._told_of_loss = self._paused = False
-        self.received = client.received
+        self.received, self.dial = client.received, self._redialler.dial
 
-    def dial(self) -> None:
-        link = Link(self._reactor, "client", None, self._welcome, dialling=True)
-        link.on_end.append(self._ended)
-        try:
-            self._connect(link)
-        except JobmeshError as error:
-            link.reason = str(error)
-            link.ended()
+    def _new_link(self) -> Link:
+        return Link(self._reactor, "client", None, self._welcome, dialling=True, on_fault=self._fail)
+
+    def _fail(self, error: Exception) -> None:
+        Logger().failure("The client has failed")
+        self._give_up(f"the client has failed: {error!r}")
+
+    def _give_up(self, reason: str) -> None:
+        self._redialler.stop()
+        self._client.fail(JobmeshError(reason))
 
     def _welcome(self, link: Link, role: str, greeting: object) -> "RemoteConnection":
         if role != "controller":
             raise JobmeshError(f"it is not a controller but an {role}")
-        if self._backoff.stopped:
+        if self._redialler.stopped:
             raise JobmeshError("the client has been closed")
         self._link, self._was_linked = link, True
         link.pause(self._paused)
@@ -104,16 +109,12 @@ class RemoteConnection:
 
     def _ended(self, link: Link) -> None:
         if not self._was_linked:
-            self._client.fail(JobmeshError(f"cannot reach {self._name}: {link.reason}"))
-            return
-        if link.refused:  # The same message would be sent again, and refused again.
-            self._backoff.stop()
-            self._client.fail(JobmeshError(f"the link to {self._name} has ended: {link.reason}"))
-            return
-        if link.listener is None and not self._told_of_loss and not self._backoff.stopped:
+            self._give_up(f"cannot reach {self._name}: {link.reason}")
+        elif link.refused:  # The same message would be sent again, and refused again.
+            self._give_up(f"the link to {self._name} has ended: {link.reason}")
+        elif link.listener is None and not self._told_of_loss and not self._redialler.stopped:
             self._told_of_loss = True
             self.received([Notice(f"lost {self._name} ({link.reason}); waiting for it to return")])
-        self._backoff.retry(link.listener is not None)
 
     def pulse(self) -> None:
         return None
@@ -136,7 +137,7 @@ class RemoteConnection:
             self._link.pause(paused)
 
     def close(self, closed: Callable[[], object]) -> None:
-        self._backoff.stop()
+        self._redialler.stop()
         if self._link is None:
             closed()
         else:

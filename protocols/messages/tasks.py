@@ -7,7 +7,7 @@ The journal stores these tuples by position: add fields at the end, with a defau
 """
 
 from collections.abc import Iterable, Mapping, Sequence, Set
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.files.staging import Staging
@@ -181,7 +181,7 @@ class Command(NamedTuple):
     notes: bool = False  # open descriptor 3, whose data comes back as the NOTES stream
     staging: Staging | None = None  # files to put in place before, and to send back after
     title: str = ""  # shown in place of the line
-    product: tuple[Any, ...] | None = None
+    product: Product | None = None
 
     def pack(self) -> bytes:
         payload = pack(self)

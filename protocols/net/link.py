@@ -54,7 +54,17 @@ Welcome = Callable[["Link", str, Unchecked], Listener]
 
 
 class Link(amp.AMP):
-    def __init__(self, reactor: Reactor, role: str, greeting: object, welcome: Welcome, *, dialling: bool) -> None:
+    def __init__(
+        self,
+        reactor: Reactor,
+        role: str,
+        greeting: object,
+        welcome: Welcome,
+        *,
+        dialling: bool,
+        on_fault: Callable[[Exception], object] | None = None,
+    ) -> None:
+        """`on_fault` is told of a fault of our own, and is to stop the program. Without it the error is raised."""
         super().__init__()  # type: ignore[no-untyped-call]
         self.reason = ""  # why it ended
         self.cause: Cause = ""
@@ -73,7 +83,7 @@ class Link(amp.AMP):
         self.silence_limit: int | None = SILENT_PULSES if dialling else None
         self.hello_limit = HELLO_PULSES
         self.on_end: list[Callable[[Link], object]] = []
-        self.on_fault: Callable[[Exception], object] | None = None  # of our own; it is to stop the program
+        self.on_fault = on_fault
         self.listener: Listener | None = None
         self._reactor, self._role, self._greeting, self._welcome = reactor, role, greeting, welcome
         self._dialling = self._awaits_answer = dialling

@@ -23,16 +23,13 @@ MAX_HANDSHAKES = 1024
 _HOLDERS = {"agent": "it is an agent, or", "client": "it is a controller, or"}
 _log = Logger()
 
+Protocols = Mapping[bytes, Callable[[], Protocol]]  # by their ALPN names
+
 
 class _Handshake:
     """Checks the peer's role, then hands the connection to the protocol that ALPN names."""
 
-    def __init__(
-        self,
-        roles: Collection[str],
-        protocols: Mapping[bytes, Callable[[], Protocol]],
-        settled: Callable[["_Handshake"], object],
-    ) -> None:
+    def __init__(self, roles: Collection[str], protocols: Protocols, settled: Callable[["_Handshake"], object]) -> None:
         self.inner: Protocol | None = None
         self.refusal: Fault = "", ""
         self._roles, self._protocols, self._settled = roles, protocols, settled
@@ -82,11 +79,7 @@ class _Handshake:
 
 
 def serve(
-    reactor: Reactor,
-    listener: socket.socket,
-    credentials: Credentials,
-    roles: Collection[str],
-    protocols: Mapping[bytes, Callable[[], Protocol]],
+    reactor: Reactor, listener: socket.socket, credentials: Credentials, roles: Collection[str], protocols: Protocols
 ) -> Acceptor:
     context = mutual_context(credentials, list(protocols))
     pending: dict[_Handshake, str] = {}

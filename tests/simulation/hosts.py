@@ -2,7 +2,7 @@
 
 from jobmesh.agent.daemon import Agent
 from jobmesh.protocols.messages.census import Census
-from jobmesh.protocols.net.sockets import Backoff
+from jobmesh.protocols.net.redial import Redialler
 from tests.simulation.keepers import KILLED
 from tests.simulation.network import Path, dial
 from tests.simulation.stand_ins import Inert
@@ -65,8 +65,8 @@ class AgentProcess(Process):
         self.core = self.daemon.core
         host.referee.watch_agent(self)
         if host.joins:
-            self._backoff = Backoff(self, self._join)
-            self.callLater(self.world.random.random(), self._join)
+            self._redialler = Redialler(self, lambda: self.daemon.new_link(dialling=True), self._join, lambda _: None)
+            self.callLater(self.world.random.random(), self._redialler.dial)
 
     @property
     def is_gone(self):
@@ -76,14 +76,13 @@ class AgentProcess(Process):
     def has_executions(self):
         return any(keeper.execution for keeper in self.runtime.keepers)
 
-    def _join(self):
-        site, link = self.host.joins, self.daemon.new_link(dialling=True)
-        link.on_end.append(lambda _: self._backoff.retry(link.listener is not None))
+    def _join(self, link):
+        site = self.host.joins
         dial(self, link, self.host.up, self.host.down, site.listener, lambda: site.controller.new_link())
 
     def stop(self):
         if self.host.joins:
-            self._backoff.stop()
+            self._redialler.stop()
         self.daemon.stop(lambda: self.die(last_word=True))
 
     def terminate_tasks(self):
