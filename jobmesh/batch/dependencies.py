@@ -40,9 +40,7 @@ def check_conditions(
     for condition in conditions:
         kind, job, task, _ = condition
         if task is not None and not any(task in numbers for numbers in indices.get(job, ())):
-            found = client.ask(requests.ShowJob(job, first=task, limit=1))["tasks"]
-            if [view["task"] for view in found] != [task]:
-                raise JobmeshError(f"job {job} has no task {task}")
+            client.ask(requests.ShowTask(job, task))  # It raises NotFound if there is no such task.
         if kind == "each" and not (array and covers(indices.get(job, []), array.ranges)):
             condition = condition._replace(kind="succeeded")
             tell(f"not every task has a counterpart in job {job}, so aftercorr waits for all of that job")

@@ -30,7 +30,7 @@ CLOCK_SKEW_SECONDS = 600.0  # that another host's clock may be behind
 KEPT_SECONDS = 30 * 24 * 3600.0
 
 
-class Facts(TypedDict, total=False):
+class RunFacts(TypedDict, total=False):
     """Each line of a record has some of these."""
 
     format: int
@@ -59,7 +59,7 @@ class RunRecord:
         self._options, self._folder = options, os.path.join(home(), "runs")
         self._path = os.path.join(self._folder, self._identity)
         has_file = options.joblog and log_path(options.joblog) != "-"
-        self._facts: Facts = {
+        self._facts: RunFacts = {
             "format": FORMAT_VERSION,
             "host": os.uname().nodename,
             "pid": os.getpid(),
@@ -110,7 +110,7 @@ class RunRecord:
         """For a standing controller, before the first task is added."""
         self._note({"controller": self._options.controller or os.environ["JOBMESH_CONTROLLER"], "job": job})
 
-    def _note(self, facts: Facts) -> None:
+    def _note(self, facts: RunFacts) -> None:
         self.has_tasks = True
         try:
             for descriptor in self._descriptors:
@@ -132,10 +132,10 @@ class RunRecord:
             return [os.path.join(self._folder, name) for name in os.listdir(self._folder) if name != self._identity]
         return []
 
-    def _shares(self, other: Facts, kinds: tuple[str, ...] = ("log", "results")) -> bool:
+    def _shares(self, other: RunFacts, kinds: tuple[str, ...] = ("log", "results")) -> bool:
         return any(self._facts.get(kind) and self._facts.get(kind) == other.get(kind) for kind in kinds)
 
-    def _wait_for(self, path: str, facts: Facts) -> None:
+    def _wait_for(self, path: str, facts: RunFacts) -> None:
         if facts["format"] > FORMAT_VERSION:
             raise JobmeshError(f"the record {path} of an earlier run needs a newer jobmesh: upgrade this one")
         if _is_alive(path, facts):
@@ -169,11 +169,11 @@ def _remove(path: str) -> None:
         os.unlink(path)
 
 
-def _read(path: str) -> Facts:
-    facts: Facts = {"nodes": {}}
+def _read(path: str) -> RunFacts:
+    facts: RunFacts = {"nodes": {}}
     with open(path, "rb") as file, suppress(ValueError, TypeError):  # A crash may have cut the last line short.
         for line in file:
-            more = cast(Facts, dict(json.loads(line)))
+            more = cast(RunFacts, dict(json.loads(line)))
             facts["nodes"].update(more.pop("nodes", {}))
             facts.update(more)
     return facts
@@ -188,7 +188,7 @@ def _is_locked(path: str) -> bool:
     return False
 
 
-def _is_alive(path: str, facts: Facts) -> bool:
+def _is_alive(path: str, facts: RunFacts) -> bool:
     if _is_locked(path):
         return True
     if facts["host"] == os.uname().nodename and facts.get("locked"):
@@ -204,7 +204,7 @@ def _last_heartbeat(path: str) -> float:
         return os.fstat(file.fileno()).st_mtime
 
 
-def _wait_for_job(path: str, facts: Facts) -> None:
+def _wait_for_job(path: str, facts: RunFacts) -> None:
     job = facts["job"]
     try:
         with embed.connect(facts["controller"], own_process=True) as client:
@@ -218,7 +218,7 @@ def _wait_for_job(path: str, facts: Facts) -> None:
         ) from None
 
 
-def _wait_for_nodes(path: str, facts: Facts) -> None:
+def _wait_for_nodes(path: str, facts: RunFacts) -> None:
     """Has the nodes kill what they hold. Those that do not confirm it have suspended it when their lease is over."""
     death = _last_heartbeat(path) + 2 * HEARTBEAT_SECONDS
     skew = 0.0 if facts["host"] == os.uname().nodename else CLOCK_SKEW_SECONDS
