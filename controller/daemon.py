@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from twisted.internet.interfaces import IDelayedCall
 from twisted.logger import Logger
 
 from jobmesh.controller.api.client_sessions import ClientSessions
@@ -13,9 +14,9 @@ from jobmesh.controller.core.core import ControllerCore
 from jobmesh.controller.core.model import Job, NodeSource
 from jobmesh.controller.nodes.agent_links import AgentLink, AgentLinks
 from jobmesh.controller.nodes.node_list import NodeList
-from jobmesh.controller.nodes.orphan_reaper import OrphanReaper
 from jobmesh.controller.settings import MAX_NODES, Settings
 from jobmesh.controller.storage.store import Store, Transient
+from jobmesh.controller.work_thread import WorkThread
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.agent_messages import Facts
 from jobmesh.protocols.net.link import Link, Listener
@@ -23,7 +24,6 @@ from jobmesh.protocols.net.reactors import Alarm, Reactor
 
 if TYPE_CHECKING:
     from jobmesh.controller.dashboard import Dashboard
-    from jobmesh.controller.storage.journal import Journal
 
 CLOSE_SECONDS = 2.0
 EXTEND_SECONDS = 5.0  # An extended lease is confirmed by the node's next beat.
@@ -32,17 +32,10 @@ _log = Logger(namespace="jobmesh.controller")
 
 class Controller:
     def __init__(
-        self,
-        reactor: Reactor,
-        settings: Settings,
-        journal: "Journal | None" = None,
-        *,
-        home: str | None = None,
-        store: Store | None = None,
+        self, reactor: Reactor, settings: Settings, store: Store | None = None, home: str | None = None
     ) -> None:
-        """A controller with a `home` is a standing one, and has a journal."""
-        self.reactor, self.journal, self.home = reactor, journal, home
-        self.store: Store = journal or store or Transient()
+        """A controller with a `home` is a standing one, and its store is a journal."""
+        self.reactor, self.store, self.home = reactor, store or Transient(), home
         self.dashboard: Dashboard | None = None
         self.identity = settings.identity or os.urandom(16).hex()
         self.settings = settings = settings._replace(identity=self.identity)
@@ -51,7 +44,8 @@ class Controller:
         self.on_failure: Callable[[JobmeshError], object] = lambda error: None  # nothing more will run
         self.on_stop_request: Callable[[bool], object] | None = None
         self.clients = ClientSessions(self)
-        self._alarm, self._flusher = Alarm(reactor, self._flush), Alarm(reactor, self._flush)
+        self._alarm = Alarm(reactor, partial(self._guard, self._flush))
+        self._flusher = Alarm(reactor, partial(self._guard, self._flush))
         self.core = ControllerCore(
             self.store,
             self.clients.notify,
@@ -62,14 +56,23 @@ class Controller:
             open_ended=settings.open_ended,
             node_timeout=settings.node_timeout,
         )
-        self.nodes = NodeList(reactor, settings, home, self.core, self.store, self.new_link, self._give_up)
-        self._orphan_reaper = None if home else OrphanReaper(self.identity, settings.ssh)
-        self._agents = AgentLinks(self.core, self.store, reactor.seconds, self._orphan_reaper, settings.on_node_used)
+        self.nodes = NodeList(
+            reactor, settings, home, self.core, self.store, self.new_thread, self.new_link, self._give_up
+        )
+        self._agents = AgentLinks(reactor, settings, self.core, self.store, self.new_thread, self.act, home is not None)
         self.scheduler, self.registry = self.core.scheduler, self.core.registry
         self.after_flush: list[Callable[[], object]] = []
         _make_room_for(MAX_NODES if home or settings.listen else len(settings.nodes))
-        if journal is not None:
-            journal.start(reactor, self.act, self.clients.tell_of_journal)
+        self.store.start(reactor, self.new_thread, self.act, self.clients.tell_of_journal)
+
+    def new_thread(self, name: str) -> WorkThread:
+        return WorkThread(name, partial(self.reactor.callFromThread, self._guard))
+
+    def _guard(self, work: Callable[[], object]) -> None:
+        try:
+            work()
+        except Exception as error:
+            self.fail(error)
 
     def act(self) -> float:
         """Has the store commit at the end of the turn, and returns the time."""
@@ -81,20 +84,16 @@ class Controller:
         self.store.finished(job)
 
     def _flush(self) -> None:
-        try:
-            if not self.closing:
-                self.core.flush(self.reactor.seconds())
-                if self.nodes.removed.connectors:
-                    self.nodes.removed.review(self.reactor.seconds())
-                self._alarm.at(self.core.wake_at)
-            else:
-                self.core.publish_results()
-            self._agents.send_after_commit()
-            self.store.commit()
-            while self.after_flush:
-                self.after_flush.pop(0)()
-        except Exception as error:
-            self.fail(error)
+        if self.closing:
+            self.core.publish_results()
+        else:
+            self.core.flush(self.reactor.seconds())
+            self.nodes.removed.review(self.reactor.seconds())
+            self._alarm.at(self.core.wake_at)
+        self._agents.send_after_commit()
+        self.store.commit()
+        while self.after_flush:
+            self.after_flush.pop(0)()
 
     def fail(self, error: Exception) -> None:
         """For a fault of our own, after which no state can be trusted. Agents keep their attempts for a successor."""
@@ -139,11 +138,11 @@ class Controller:
         def hang_up() -> None:
             for link in list(self.links):
                 link.close()
-            if self._orphan_reaper is not None:
-                self._orphan_reaper.close()
-            closed()
+            self.nodes.thread.close()
+            self.store.close()
+            self._agents.close(closed)
 
-        def after_last_commit() -> None:
+        def after_last_commit(_: None) -> None:
             self.act()
             self.store.in_turn(hang_up)
 
@@ -161,7 +160,8 @@ class Controller:
                 continue
             leaving.add(link)
             link.on_end.append(left)
-        timer: Any = self.reactor.callLater(seconds, after_last_commit)
+        # Past the connectors' thread, so that no process is being started as the controller ends.
+        timer: IDelayedCall = self.reactor.callLater(seconds, self.nodes.thread.run, lambda: None, after_last_commit)
 
 
 def _make_room_for(nodes: int) -> None:

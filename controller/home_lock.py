@@ -1,4 +1,4 @@
-"""The standing controller's place in JOBMESH_HOME: finding it, claiming the place, and starting one."""
+"""The lock that gives JOBMESH_HOME to one standing controller: taking it, finding its holder, and starting one."""
 
 import fcntl
 import json
@@ -7,22 +7,21 @@ import socket
 import subprocess
 import sys
 import time
-from typing import Any
 
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.net.addresses import connect_unix, make_home
 from jobmesh.protocols.system.startup import module_command
 
 SOCKET, LOCK, LOG = "controller.sock", "controller.lock", "controller.log"
-ALREADY_RUNS = 3  # the exit status of a controller that finds the place taken
+ALREADY_RUNS = 3  # the exit status of a controller that finds the lock taken
 
 
-class Occupied(JobmeshError):
-    pass
+class HomeInUse(JobmeshError):
+    """Another controller has the lock."""
 
 
-def _occupant(folder: str) -> dict[str, Any]:
-    """Who last claimed the place, unless it left in order."""
+def _holder(folder: str) -> dict[str, object]:
+    """The controller that last took the lock, unless it left in order."""
     try:
         with open(os.path.join(folder, LOCK)) as file:
             return dict(json.load(file))
@@ -30,11 +29,12 @@ def _occupant(folder: str) -> dict[str, Any]:
         return {}
 
 
-def _elsewhere(folder: str, occupant: dict[str, Any]) -> str:
-    host = occupant.get("host", socket.gethostname())
+def _remote_holder(folder: str, holder: dict[str, object]) -> str:
+    """Empty if the holder is on this host."""
+    host = holder.get("host", socket.gethostname())
     if host == socket.gethostname():
         return ""
-    way = f"use --controller {host}:{occupant['port']}" if occupant.get("port") else "log in there"
+    way = f"use --controller {host}:{holder['port']}" if holder.get("port") else "log in there"
     return (
         f"the controller for {folder} runs on {host}: {way}. "
         f"If that host is gone for good, delete {os.path.join(folder, LOCK)}"
@@ -42,22 +42,22 @@ def _elsewhere(folder: str, occupant: dict[str, Any]) -> str:
 
 
 def claim(folder: str) -> int:
-    """Returns a descriptor that holds the place for as long as it is open."""
+    """Returns a descriptor that holds the lock for as long as it is open."""
     make_home(folder)
     try:
         lock = os.open(os.path.join(folder, LOCK), os.O_RDWR | os.O_CREAT, 0o600)
     except OSError as error:
         raise JobmeshError(f"cannot use {folder} as JOBMESH_HOME: {error.strerror}") from None
-    occupant = _occupant(folder)
+    holder = _holder(folder)
     try:
-        # Not every shared file system passes locks between hosts, so another host's word is enough.
-        if _elsewhere(folder, occupant):
+        # Not every shared file system passes locks between hosts, so another host's record counts as its lock.
+        if _remote_holder(folder, holder):
             raise BlockingIOError
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         os.close(lock)
-        pid = f" (process {occupant['pid']})" if "pid" in occupant else ""
-        raise Occupied(_elsewhere(folder, occupant) or f"a controller runs on {folder} already{pid}") from None
+        pid = f" (process {holder['pid']})" if "pid" in holder else ""
+        raise HomeInUse(_remote_holder(folder, holder) or f"a controller runs on {folder} already{pid}") from None
     except OSError as error:
         os.close(lock)
         raise JobmeshError(
@@ -66,21 +66,21 @@ def claim(folder: str) -> int:
     return lock
 
 
-def sign(lock: int, port: int | None) -> None:
+def record_holder(lock: int, port: int | None) -> None:
     record = {"format": 1, "host": socket.gethostname(), "pid": os.getpid(), "port": port}
     os.pwrite(lock, json.dumps(record).encode().ljust(512), 0)
 
 
 def runs(folder: str) -> bool:
-    if elsewhere := _elsewhere(folder, _occupant(folder)):
-        raise JobmeshError(elsewhere)
+    if advice := _remote_holder(folder, _holder(folder)):
+        raise JobmeshError(advice)
     try:
         with open(os.path.join(folder, LOCK)) as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except BlockingIOError:
         return True
     except OSError:
-        pass  # Whatever is wrong with the place, `claim` says it.
+        pass  # Whatever is wrong with the folder, `claim` says it.
     return False
 
 
@@ -89,7 +89,7 @@ def reach(folder: str) -> socket.socket:
         return connect_unix(os.path.join(folder, SOCKET))
     except (FileNotFoundError, ConnectionRefusedError):
         absent = f"no controller runs on {folder}: start one with `jobmesh up`"
-        raise JobmeshError(_elsewhere(folder, _occupant(folder)) or absent) from None
+        raise JobmeshError(_remote_holder(folder, _holder(folder)) or absent) from None
     except OSError as error:
         raise JobmeshError(f"cannot reach the controller in {folder}: {error.strerror or error}") from None
 
@@ -102,11 +102,11 @@ def _answers(folder: str) -> bool:
     return True
 
 
-def start(folder: str, options: dict[str, Any] | None) -> bool:
+def start(folder: str, options: dict[str, object] | None) -> bool:
     """Starts a controller in the background. Options that are left out are the last one's. False if one runs."""
     deadline = time.monotonic() + 60
     while not _answers(folder):
-        # One that holds the place and does not answer is starting or stopping at this moment.
+        # One that holds the lock and does not answer is starting or stopping at this moment.
         if not runs(folder) and _launch(folder, options or {}):
             return True
         if time.monotonic() > deadline:
@@ -115,8 +115,8 @@ def start(folder: str, options: dict[str, Any] | None) -> bool:
     return False
 
 
-def _launch(folder: str, options: dict[str, Any]) -> bool:
-    """False if another has taken the place first."""
+def _launch(folder: str, options: dict[str, object]) -> bool:
+    """False if another has taken the lock first."""
     process = subprocess.Popen(
         [*module_command("jobmesh.controller.background"), folder, json.dumps(options)],
         stdin=subprocess.DEVNULL,

@@ -40,9 +40,8 @@ def parse_node(text: str) -> NodeSpec:
     assert match is not None
     groups, slots, where = match[1], match[2], match[3].strip()
     scheme, separator, rest = where.partition("://")
-    if where == ":" or (
-        scheme == "local" and rest and rest.isprintable()
-    ):  # `local://NAME` is one more node on this machine
+    is_named_local = scheme == "local" and rest and rest.isprintable()  # one more node on this machine
+    if where == ":" or is_named_local:
         reach = "local"
     elif not separator and where and where.isprintable() and not re.match(r"(?i)[-@]|(agent|slurm):", where):
         reach = "ssh"
@@ -57,9 +56,8 @@ def parse_node(text: str) -> NodeSpec:
         raise JobmeshError(f"{text!r} has a group with no name: write @GROUP/ or @GROUP+GROUP/ before the node")
     if slots is not None and not 0 < int(slots) <= MAX_SLOTS:
         raise JobmeshError(f"{text!r}: a node has from 1 to {MAX_SLOTS} slots")
-    return NodeSpec(
-        text.strip(), where, reach, int(slots) if slots else None, tuple(groups.split("+")) if groups else ()
-    )
+    group_names = tuple(groups.split("+")) if groups else ()
+    return NodeSpec(text.strip(), where, reach, int(slots) if slots else None, group_names)
 
 
 def parse_nodes(lists: str | Iterable[str]) -> list[NodeSpec]:
@@ -84,5 +82,8 @@ def count_slots(rule: str, cpus: int) -> int:
     amount = int(cpus * float(number) / 100) if percent else int(number)
     if not sign and not percent and amount > MAX_SLOTS:
         raise JobmeshError(f"{rule} slots are too many: a node has at most {MAX_SLOTS}")
-    slots = {"+": cpus + amount, "-": cpus - amount, "": amount if amount or percent else UNLIMITED_SLOTS}[sign]
-    return max(1, min(MAX_SLOTS, slots))
+    if sign:
+        amount = cpus + amount if sign == "+" else cpus - amount
+    elif not amount and not percent:
+        amount = UNLIMITED_SLOTS
+    return max(1, min(MAX_SLOTS, amount))

@@ -18,12 +18,13 @@ from jobmesh.controller.storage.database import refusing_damage
 from jobmesh.controller.storage.journal import Journal
 from jobmesh.controller.storage.restore import restore
 from jobmesh.protocols.net.addresses import listen_tcp, listen_unix, parse_listen
+from jobmesh.protocols.net.reactors import Reactor
 from jobmesh.protocols.net.sockets import Acceptor
 from jobmesh.protocols.net.transport import start_plain
 from jobmesh.protocols.system import logind
 
 
-class Standing:
+class StandingController:
     def __init__(self, folder: str, options: dict[str, Any]) -> None:
         """Claims the state and the ports. `options` are `Settings` with nodes as text, and override the last."""
         self._folder, self._lock = folder, home_lock.claim(folder)
@@ -33,8 +34,9 @@ class Standing:
             remembered = database.setting("nodes", [(":", False)])
             self._added = parse_nodes([text for text, was_added in remembered if was_added])
             options = {**database.setting("options", {}), "nodes": [text for text, _ in remembered], **options}
-            self._options, nodes = options, [*self._added, *parse_nodes(options["nodes"])]
-            self._settings = settings = Settings(**{**options, "nodes": list({n.spelling: n for n in nodes}.values())})
+            self._options = options
+            nodes = {spec.spelling: spec for spec in (*self._added, *parse_nodes(options["nodes"]))}
+            self._settings = settings = Settings(**{**options, "nodes": list(nodes.values())})
         check_node_count(len(settings.nodes))
         self._dashboard_listener = None if settings.dashboard is None else dashboard.listen(settings.dashboard)
         self._listener = listen_tcp(parse_listen(settings.listen)) if settings.listen else None
@@ -48,10 +50,12 @@ class Standing:
 
             load(os.path.join(self._folder, "client.pem"), "client")
         if self._journal is not None:
-            self._journal.close()
+            self._journal.close_files()
             self._journal = None
 
-    def start(self, reactor: Any, stop_process: Callable[[], object]) -> None:
+    def start(
+        self, reactor: Reactor, stop_process: Callable[[], object], exit: Callable[[int], object] = os._exit
+    ) -> None:
         journal = self._journal = self._journal or Journal(self._folder)
         gc.disable()
         try:
@@ -69,7 +73,7 @@ class Standing:
 
         self._keep_work = True
         controller.on_stop_request = stop_requested
-        controller.on_failure = lambda error: os._exit(70)  # The journal is whole, and a restart mends the rest.
+        controller.on_failure = lambda error: exit(70)  # The journal is whole, and a restart mends the rest.
         if self._listener is not None:
             from jobmesh.protocols.net import tls
 
@@ -82,19 +86,19 @@ class Standing:
         self._acceptors.append(
             Acceptor(reactor, private, lambda peer: start_plain(reactor, controller.new_link(), peer.detach()))
         )
-        home_lock.sign(self._lock, self._listener.getsockname()[1] if self._listener else None)
+        home_lock.record_holder(self._lock, self._listener.getsockname()[1] if self._listener else None)
         # Not before: until the reactor runs, TERM would end twistd outright, and leave a new agent behind.
         for connector in connectors:
             reactor.callWhenRunning(connector.start)
         log = Logger(namespace="jobmesh.controller")
         reactor.callWhenRunning(log.info, "The controller is serving {folder}", folder=self._folder)
 
-    def _restore(self, reactor: Any, journal: Journal) -> list[Connector]:
+    def _restore(self, reactor: Reactor, journal: Journal) -> list[Connector]:
         database, listed = journal.database, {spec.spelling for spec in self._settings.nodes}
         identity = database.setting("identity") or os.urandom(16).hex()
         saved_nodes, saved_jobs = database.nodes(), database.unfinished_jobs()
         controller = self.controller = Controller(
-            reactor, self._settings._replace(identity=identity), journal, home=self._folder
+            reactor, self._settings._replace(identity=identity), journal, self._folder
         )
         # Nodes that the list has lost since the last time may still hold tasks.
         unlisted = parse_nodes({saved.spelling for saved in saved_nodes if saved.spelling} - listed)
@@ -117,12 +121,10 @@ class Standing:
 
     def stop(self, stopped: Callable[[], object]) -> None:
         def closed() -> None:
-            assert self._journal is not None
-            self._journal.close()
+            Path(self._folder, home_lock.SOCKET).unlink(missing_ok=True)
             os.ftruncate(self._lock, 0)
             stopped()
 
         for acceptor in self._acceptors:
             acceptor.close()
-        Path(self._folder, home_lock.SOCKET).unlink(missing_ok=True)
         self.controller.close(closed, self._keep_work)

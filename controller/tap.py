@@ -5,7 +5,7 @@ from typing import ClassVar
 from twisted.application.service import Service
 from twisted.internet.defer import Deferred
 
-from jobmesh.controller.standing import Standing
+from jobmesh.controller.standing import StandingController
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.net.addresses import CONTROLLER_PORT, home, parse_port
 from jobmesh.protocols.quantities import parse_node_timeout
@@ -39,7 +39,7 @@ class ControllerService(Service):
         timeout = parse_node_timeout(options["node-timeout"]) if options["node-timeout"] else None
         port = None if options["dashboard"] is None else parse_port(options["dashboard"])
         listen = options["listen"] or ""
-        self._standing = Standing(
+        self._standing = StandingController(
             home(), {"nodes": options["nodes"], "listen": listen, "node_timeout": timeout, "dashboard": port}
         )
         self._standing.prepare_to_fork()

@@ -11,7 +11,7 @@ from twisted.logger import Logger
 from jobmesh.controller.api.submission_checks import StepCheck
 from jobmesh.controller.core.model import Job
 from jobmesh.controller.core.wait_reasons import certificate_warning
-from jobmesh.controller.storage.store import Follower
+from jobmesh.controller.storage.feed_files import Follower
 from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.agent_messages import LEAST_PATIENCE_SECONDS, Input
 from jobmesh.protocols.messages.codec import Message, from_row
@@ -158,7 +158,7 @@ class ClientSession:
 
     def _intake(self, token: str, message: Message, is_new: bool) -> Intake | None:
         """None if the message must wait, or has been refused."""
-        clients, journal = self._clients, self.controller.journal
+        clients, store = self._clients, self.controller.store
         intake = self._tokens.get(token) or clients.intakes.get(token)
         if intake is not None:
             self._tokens[token] = intake
@@ -179,17 +179,20 @@ class ClientSession:
             self.received(backlog)
 
         self._backlog = [message]
-        if journal is None:
-            looked_up(None, "")
-        else:
+        step = from_row(message.edit) if isinstance(message, c.Submit) and is_new else None
+        awaited = JobSpec(*step.spec).awaited_jobs if isinstance(step, c.Open) else []
+        if awaited:
             from jobmesh.controller.storage.restore import remember_finished
 
-            step = from_row(message.edit) if isinstance(message, c.Submit) and is_new else None
-            awaited = JobSpec(*step.spec).awaited_jobs if isinstance(step, c.Open) else []
-            if awaited:
-                core = self.controller.core
-                journal.read(lambda db: db.summaries(awaited), lambda found, _: remember_finished(core, found or ()))
-            journal.read(lambda database: database.progress(token), looked_up)
+            core = self.controller.core
+            store.recall(
+                lambda db: db.summaries(awaited), lambda found: remember_finished(core, found or ()), lambda _: None
+            )
+        store.recall(
+            lambda database: database.progress(token),
+            lambda found: looked_up(found, ""),
+            lambda error: looked_up(None, str(error)),
+        )
         return None
 
     def _submit(self, submit: c.Submit) -> None:

@@ -71,24 +71,22 @@ class Request:
         self._controller.store.after_commit(lambda: self._reply(value))
 
     def _read(self, query: Callable[["Database"], Any], then: Callable[[Any], object], whole: bool = True) -> None:
-        def done(value: object, error: str) -> None:
-            self._answer(None, error) if error else self._guard(lambda: then(value))
+        self._controller.store.read(query, lambda value: self._guard(lambda: then(value)), self._refuse, whole)
 
-        if (read := getattr(self._controller.store, "read", None)) is None:
-            raise JobmeshError("only a standing controller keeps a history")
-        read(query, done, whole)
+    def _refuse(self, error: JobmeshError) -> None:
+        self._answer(None, str(error))
 
     def _with_live_job(self, job: int, act: Callable[[Job], object], otherwise: object = False) -> None:
         if (live := self._scheduler.jobs.get(job)) is not None:
             act(live)
-        elif self._controller.journal is None:
-            self._reply(otherwise)
-        else:
-            from jobmesh.controller.queries.stored_jobs import (
-                known_job,  # which a controller with no journal never loads
-            )
+            return
 
-            self._read(lambda database: known_job(database, job), lambda _: self._reply(otherwise))
+        def query(database: "Database") -> object:
+            from jobmesh.controller.queries.stored_jobs import known_job
+
+            return known_job(database, job)
+
+        self._controller.store.recall(query, lambda _: self._reply(otherwise), self._refuse)
 
     # The mesh.
 
@@ -122,8 +120,7 @@ class Request:
         self._confirm()
 
     def add_nodes(self, nodes: Sequence[str]) -> None:
-        self._controller.nodes.add_nodes(parse_nodes(nodes))
-        self._confirm()
+        self._controller.nodes.add_nodes(parse_nodes(nodes), lambda: self._guard(self._confirm), self._refuse)
 
     def remove_nodes(self, nodes: Sequence[str]) -> None:
         self._controller.nodes.remove_nodes(nodes)

@@ -14,7 +14,7 @@ from jobmesh.controller.queries.live_views import View
 from jobmesh.controller.queries.task_definitions import Definitions
 from jobmesh.controller.queries.task_search import STORED_STATES, Filter, Search
 from jobmesh.controller.storage.database import Database
-from jobmesh.controller.storage.temporary_store import TemporaryStore
+from jobmesh.controller.storage.feed_files import TAIL_BYTES
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.agent_messages import Output
 from jobmesh.protocols.messages.tasks import STDOUT
@@ -136,14 +136,12 @@ class Reports(Lookups):
     def tail(self, job: int, task: int, after: int = -1) -> None:
         """The end of the output of a task's latest attempt, or what has been added since the cursor `after`."""
 
-        def query(database: Database, row: Any) -> tuple[list[Output], int] | None:
+        def query(database: Database, row: Any) -> tuple[list[Output], int]:
             stored_jobs.known_task(Definitions(database, job), job, task)
-            journal = self._controller.journal
-            return stored_jobs.tail(database, journal.path(job, "feed"), job, task, after) if journal else None
+            return self._controller.store.tail(database, job, task, after)
 
-        def then(found: tuple[list[Output], int] | None) -> None:
-            store = self._controller.store
-            pieces, cursor = store.tail(job, task, after) if isinstance(store, TemporaryStore) else found or ([], after)
+        def then(found: tuple[list[Output], int]) -> None:
+            pieces, cursor = found
             self._reply({"cursor": cursor, "pieces": _last_pieces(pieces)})
 
         self._read_job(job, query, then)
@@ -179,7 +177,7 @@ class Reports(Lookups):
 
 def _last_pieces(pieces: Sequence[Output]) -> list[View]:
     """Joins neighbours of one stream, so that no character is split, and keeps the last `TAIL_BYTES`."""
-    excess = sum(len(piece.data) for piece in pieces) - stored_jobs.TAIL_BYTES
+    excess = sum(len(piece.data) for piece in pieces) - TAIL_BYTES
     joined = []
     for (attempt, stream), group in groupby(pieces, lambda piece: (piece.attempt, piece.stream)):
         run = list(group)

@@ -9,8 +9,6 @@ from jobmesh.controller.core.model import Job
 from jobmesh.controller.queries import accounting, live_views, stored_jobs
 from jobmesh.controller.storage import restore
 from jobmesh.controller.storage.database import Database, SavedJob
-from jobmesh.controller.storage.journal import Journal
-from jobmesh.controller.storage.store import Transient
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.tasks import Profile
 
@@ -18,12 +16,6 @@ LAST_TASK = 2**62
 
 
 class Lookups(Request):
-    @property
-    def _journal(self) -> Journal:
-        if self._controller.journal is None:
-            raise JobmeshError("only a standing controller keeps a journal")
-        return self._controller.journal
-
     def _complete(self, found: list[live_views.View]) -> list[live_views.View]:
         live = live_views.live_jobs(self._controller.core, {view["id"]: view.pop("pace") for view in found})
         paused = {"why": self._scheduler.pause} if self._scheduler.pause else {}
@@ -55,10 +47,7 @@ class Lookups(Request):
         self._read(lambda database: accounting.results(database, job, first, last), self._reply)
 
     def reruns(self, job: int) -> None:
-        if type(store := self._controller.store) is Transient:
-            self._reply(stored_jobs.rerun_view(store.reruns.get(job, {})))
-        else:
-            self._read(lambda database: stored_jobs.reruns(database, job), self._reply)
+        self._controller.store.reruns(job, lambda found: self._reply(stored_jobs.rerun_view(found)), self._refuse)
 
     def refusal(self, profile: Annotated[tuple[Any, ...], Profile]) -> None:
         self._reply(accounting.refusal(self._controller.core, Profile(*profile)))
@@ -94,12 +83,12 @@ class Lookups(Request):
 
         Given a `round`, it adds the job's own and the length of its feed, and gives no pieces unless the two agree.
         """
-        live, journal = self._scheduler.jobs.get(job), self._journal
+        live, journal = self._scheduler.jobs.get(job), self._controller.store
         frontier = _first_unfinished(live, cursor[0]) if live is not None and follow else LAST_TASK
         seen = journal.feed(job).end if live is not None else 0
 
         def query(database: Database) -> object:
-            row, path = stored_jobs.known_job(database, job), journal.path(job, "feed")
+            row, path = stored_jobs.known_job(database, job), journal.feed_path(job)
             if round not in (None, row.round):
                 return [], cursor, row.round, row.feed
             page = stored_jobs.output(database, path, job, cursor, min(last, frontier), since)
@@ -123,7 +112,7 @@ class Lookups(Request):
         self._read(query, then)
 
     def retry(self, job: int) -> None:
-        if self._controller.journal is None:
+        if self._controller.home is None:
             raise JobmeshError("only a standing controller can retry a job: this one's program has taken the results")
 
         retries = self._controller.clients.retries
@@ -135,7 +124,7 @@ class Lookups(Request):
                 self._once_stored("retry", job=job)
                 return
             retries[job] += 1
-            self._journal.take_up(saved)
+            self._controller.store.take_up(saved)
             count = restore.retry(self._controller.core, saved, self._controller.act())
             if job in self._scheduler.jobs:
                 self._controller.clients.adopt(self._scheduler.jobs[job], saved.steps)
@@ -164,7 +153,7 @@ class Lookups(Request):
             if needed := [job for job in jobs or () if job in awaited]:
                 raise JobmeshError(f"job {awaited[needed[0]]} depends on job {needed[0]}, and has not finished")
             found = [job for job in found if job not in awaited]
-            self._journal.forget(found)
+            self._controller.store.forget(found)
             for job in found:
                 self._controller.core.conditions.finished.pop(job, None)
             self._read(lambda database: database.shrink(), lambda _: self._confirm(found))

@@ -53,7 +53,7 @@ def embed(settings: Settings, *, own_process: bool = False) -> Client:
             from jobmesh.controller.storage.temporary_store import TemporaryStore
 
             store = TemporaryStore(reactor)
-        controller = Controller(reactor, settings, store=store)
+        controller = Controller(reactor, settings, store)
         connectors = [controller.nodes.add(spec, child if spec is first_local else None) for spec in settings.nodes]
         if settings.dashboard is not None:
             from jobmesh.controller.dashboard import Dashboard, listen

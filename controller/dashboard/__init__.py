@@ -34,9 +34,7 @@ class Dashboard:
 
     def __init__(self, controller: "Controller", listener: socket.socket) -> None:
         from jobmesh.controller.dashboard.site import Site
-        from jobmesh.controller.storage.row_buffer import Records
 
-        assert isinstance(controller.store, Records)
         self.controller, self._listener = controller, listener
         self.port: int = listener.getsockname()[1]
         # A new one each time: whoever takes the port after this controller is sent it by any page left open.
@@ -70,13 +68,9 @@ class Dashboard:
         self.controller.reactor.callFromThread(self._stop)  # which keeps it behind `_start`
 
     def _stop(self) -> None:
-        from jobmesh.controller.storage.temporary_store import TemporaryStore
-
         self._timer.cancel()
         self._port.stopListening()
         self._site.hang_up()
-        if isinstance(self.controller.store, TemporaryStore):
-            self.controller.store.close()
 
 
 def _save_token(path: str, token: str) -> None:

@@ -1,7 +1,8 @@
 """The controller's end of its links to agents: it passes their messages to the core, and the core's to them."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from functools import partial
 
 from twisted.logger import Logger
 
@@ -9,13 +10,17 @@ from jobmesh.controller.core.core import ControllerCore
 from jobmesh.controller.core.model import Node, NodeSource
 from jobmesh.controller.core.wait_reasons import certificate_warning
 from jobmesh.controller.nodes import outdated_agents
+from jobmesh.controller.nodes.blob_sender import BlobSender
 from jobmesh.controller.nodes.node_permissions import NodePermissions
 from jobmesh.controller.nodes.orphan_reaper import OrphanReaper
+from jobmesh.controller.settings import Settings
 from jobmesh.controller.storage.store import Store
+from jobmesh.controller.work_thread import NewThread
 from jobmesh.protocols.messages.agent_messages import Facts, Fetch, Prepare, Release, Stop, TimeLimit
 from jobmesh.protocols.messages.codec import Message
 from jobmesh.protocols.messages.tasks import STOP_GRACE_SECONDS, Profile
 from jobmesh.protocols.net.link import PROTOCOL_VERSION, Link
+from jobmesh.protocols.net.reactors import Reactor
 
 _log = Logger(namespace="jobmesh.controller")
 
@@ -25,19 +30,52 @@ class AgentLinks:
 
     def __init__(
         self,
+        reactor: Reactor,
+        settings: Settings,
         core: ControllerCore,
         store: Store,
-        now: Callable[[], float],
-        orphan_reaper: OrphanReaper | None,
-        on_node_used: Callable[[str, str], object] | None,
+        new_thread: NewThread,
+        request_flush: Callable[[], object],
+        standing: bool,
     ) -> None:
-        self.core, self.store, self.now = core, store, now
-        self.orphan_reaper, self.on_node_used = orphan_reaper, on_node_used
+        self.reactor, self.core, self.store = reactor, core, store
         self.unsent: dict[AgentLink, None] = {}
+        self.blob_reader, self._note_thread = new_thread("blobs"), new_thread("notes")
+        self._request_flush, self._on_node_used = request_flush, settings.on_node_used
+        self._orphan_reaper = None if standing else OrphanReaper(settings.identity, settings.ssh)
+        self._noted: set[Hashable] = set()
+        self._unwritten_notes = 0
+
+    def note_use(self, node: Node, prepare: Prepare) -> None:
+        """Whoever clears up after an embedded controller's death must know of a node before it has tasks."""
+        source = node.source
+        if self._orphan_reaper and source and not Profile(*prepare.profile).movable:
+            self._note_once(source, partial(self._orphan_reaper.note, source))
+        if self._on_node_used:
+            place = (source.spelling, source.reach) if source else (node.name, "joined")
+            self._note_once(place, partial(self._on_node_used, *place))
+
+    def _note_once(self, key: Hashable, write: Callable[[], object]) -> None:
+        def written(_: object) -> None:
+            self._unwritten_notes -= 1
+            self._request_flush()
+
+        if key not in self._noted:
+            self._noted.add(key)
+            self._unwritten_notes += 1
+            self._note_thread.run(write, written)
+
+    def close(self, closed: Callable[[], object]) -> None:
+        if self._orphan_reaper and self._noted:
+            self._note_thread.run(self._orphan_reaper.close, lambda _: closed())
+        else:
+            closed()
+        self._note_thread.close()
+        self.blob_reader.close()
 
     def send_after_commit(self) -> None:
         """Called at the end of each turn. An agent hears of nothing that a crash could make the controller forget."""
-        if not self.unsent:
+        if not self.unsent or self._unwritten_notes:
             return
         batches = [peer.take() for peer in list(self.unsent)]
         self.unsent.clear()
@@ -53,10 +91,11 @@ class AgentLink:
     def __init__(self, links: AgentLinks, link: Link, facts: Facts, source: NodeSource | None) -> None:
         self._links, self._link, self._core = links, link, links.core
         self._messages: list[Message] = []
+        self._blobs = BlobSender(link, links.blob_reader)
         self._is_outdated = link.version < PROTOCOL_VERSION
         if self._is_outdated:
             outdated_agents.check_greeting(self._core, facts)
-        self.node: Node = self._core.greeted(self, facts, source, links.now())
+        self.node: Node = self._core.greeted(self, facts, source, links.reactor.seconds())
         if self._is_outdated:
             outdated_agents.wind_down(self._core, self.node)
         self._permissions = NodePermissions(self.node)
@@ -71,24 +110,15 @@ class AgentLink:
 
     def send(self, message: Message) -> None:
         if type(message) is Prepare:
-            self._before_tasks(message)
+            self._links.note_use(self.node, message)
+            for fetch in self._permissions.admit(message):
+                self._blobs.send(self._links.store.blob(*fetch))
         elif type(message) is Release and message.blob is None:
             self._permissions.release(message.job)
         elif type(message) is TimeLimit and self._is_outdated:
             message = Stop(message.tasks, STOP_GRACE_SECONDS)
         self._messages.append(message)
         self._links.unsent[self] = None
-
-    def _before_tasks(self, prepare: Prepare) -> None:
-        links, source = self._links, self.node.source
-        if links.orphan_reaper and source and not Profile(*prepare.profile).movable:
-            links.orphan_reaper.note(source)
-        if links.on_node_used and source:
-            links.on_node_used(source.spelling, source.reach)
-        elif links.on_node_used:
-            links.on_node_used(self.node.name, "joined")
-        for fetch in self._permissions.admit(prepare):
-            self._link.send_lazily(links.store.blob(*fetch))
 
     def take(self) -> tuple[Link, list[Message]]:
         if self.node.peer is self:
@@ -104,7 +134,7 @@ class AgentLink:
 
     def received(self, messages: list[Message]) -> None:
         links, node = self._links, self.node
-        now = links.now()
+        now = links.reactor.seconds()
         for message in messages:
             if node.peer is not self:
                 return
@@ -113,7 +143,7 @@ class AgentLink:
             if type(message) is not Fetch:
                 self._core.received(node, message, now)
             elif message.job in self._core.jobs:
-                self._link.send_lazily(links.store.blob(*message))
+                self._blobs.send(links.store.blob(*message))
 
     def pulse(self) -> None:
         if self.node.peer is self:
@@ -124,4 +154,4 @@ class AgentLink:
     def lost(self, link: Link) -> None:
         _log.info("Lost the link to {name}: {reason}", name=self.node.name, reason=link.reason)
         if self.node.peer is self:
-            self._core.unlinked(self.node, link.reason, link.heard_last_word, self._links.now())
+            self._core.unlinked(self.node, link.reason, link.heard_last_word, self._links.reactor.seconds())

@@ -1,14 +1,18 @@
 """The ways to reach an agent. Each entry of the node list has a connector, which keeps a link to it up."""
 
+import contextlib
 import os
+import socket
 import subprocess
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Protocol
 
 from jobmesh.controller.core.core import ControllerCore
 from jobmesh.controller.core.model import Family, NodeSource
 from jobmesh.controller.nodes.local_agent import Child, start_agent, start_child
 from jobmesh.controller.settings import LOCAL_NAME, NodeSpec, Settings, count_slots
+from jobmesh.controller.work_thread import NewThread, WorkThread
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.net.addresses import AGENT_PORT, connect_unix, parse_address
 from jobmesh.protocols.net.link import Link
@@ -27,11 +31,18 @@ class ConnectorContext(Protocol):
     settings: Settings
     home: str | None  # of a standing controller
     core: ControllerCore
+    thread: WorkThread  # for the brief things that may block, such as starting a process
+    new_thread: NewThread
     new_link: Callable[[NodeSource, bool], Link]  # given the source, and whether this side dials
 
     def unreachable(self, source: NodeSource, reason: str) -> None: ...
 
     def dialler(self) -> "Dialler": ...
+
+
+def fail(link: Link, error: JobmeshError) -> None:
+    link.reason = str(error)
+    link.ended()
 
 
 class Connector:
@@ -45,7 +56,7 @@ class Connector:
         name: str = "",
         shortfall: Callable[[Family], str] | None = None,
     ) -> None:
-        """Raises JobmeshError if the node can never be reached."""
+        """May block, and any thread may call it. Raises JobmeshError if the node can never be reached."""
         self.context, self.spec = context, spec
         self.source = NodeSource(spec.spelling, spec.reach, name, spec.groups, self._count_slots, shortfall)
         self._restarts_agent = spec.reach in ("local", "ssh")
@@ -53,7 +64,7 @@ class Connector:
         self._backoff = Backoff(context.reactor, self.start, self.most_backoff)
 
     def connect(self, link: Link) -> None:
-        """Puts the link on a connection, or sets its reason and calls its `ended`. May raise JobmeshError."""
+        """Puts the link on a connection, or sets its reason and calls its `ended`."""
         raise NotImplementedError
 
     def wait_until_gone(self) -> None:
@@ -62,11 +73,7 @@ class Connector:
     def start(self) -> None:
         link = self.context.new_link(self.source, True)
         link.on_end.append(self._ended)
-        try:
-            self.connect(link)
-        except (JobmeshError, OSError) as error:
-            link.reason = str(error)
-            link.ended()
+        self.connect(link)
 
     def stop(self) -> None:
         self._backoff.stop()
@@ -99,12 +106,17 @@ class ChildConnector(Connector):
         self._processes: list[subprocess.Popen[bytes]] = []
 
     def connect(self, link: Link) -> None:
+        link.silence_limit = None  # Its link cannot be dialled again, and does not fail by itself.
+        link.hello_limit = 120
+        self.context.thread.run(
+            self._start_agent, partial(start_plain, self.context.reactor, link), partial(fail, link)
+        )
+
+    def _start_agent(self) -> int:
         process, connection = self._started or start_child(self.context.settings.held_open)
         self._started = None
         self._processes = [process, *(earlier for earlier in self._processes if earlier.poll() is None)]
-        link.silence_limit = None  # Its link cannot be dialled again, and does not fail by itself.
-        link.hello_limit = 120
-        start_plain(self.context.reactor, link, connection.detach())
+        return connection.detach()
 
     def wait_until_gone(self) -> None:
         for process in self._processes:
@@ -121,26 +133,36 @@ class DetachedConnector(Connector):
         self._process: subprocess.Popen[bytes] | None = None
 
     def connect(self, link: Link) -> None:
-        path = os.path.join(self._folder, "agent.sock")
-        log_path = os.path.join(self._folder, "agent.log")
-        try:
+        def reached(connection: socket.socket | None) -> None:
+            if connection is None:
+                link.ended()
+            else:
+                start_plain(self.context.reactor, link, connection.detach())
+
+        link.silence_limit = None  # The agent takes a closed link for our end, and lets its tasks run on.
+        self.context.thread.run(self._reach_or_start, reached, partial(fail, link))
+
+    def _reach_or_start(self) -> socket.socket | None:
+        path, log_path = os.path.join(self._folder, "agent.sock"), os.path.join(self._folder, "agent.log")
+        with contextlib.suppress(FileNotFoundError, ConnectionError):
             connection = connect_unix(path)
             connection.sendall(b"L")
-        except (FileNotFoundError, ConnectionError):
-            if self._process is None or self._process.poll() is not None:
-                if self._process is not None and self._process.returncode > 0:
-                    link.reason = f"its agent failed: see {log_path}"
-                with open(log_path, "ab") as log:
-                    self._process = start_agent(path, log=log)
-            link.ended()
-        else:
-            link.silence_limit = None  # The agent takes a closed link for our end, and lets its tasks run on.
-            start_plain(self.context.reactor, link, connection.detach())
+            return connection
+        last = self._process
+        if last is None or last.poll() is not None:
+            with open(log_path, "ab") as log:
+                self._process = start_agent(path, log=log)
+            if last is not None and last.returncode > 0:
+                raise JobmeshError(f"its agent failed: see {log_path}")
+        return None
 
     def stop(self) -> None:
         super().stop()
+        self.context.thread.do(self._kill_if_starting)
+
+    def _kill_if_starting(self) -> None:
         if self._process is not None and not self.source.greeted:
-            self._process.kill()  # It is still starting, and would wait for a controller in vain.
+            self._process.kill()  # It would wait for a controller in vain.
 
 
 class AgentConnector(Connector):

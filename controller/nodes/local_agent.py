@@ -4,7 +4,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Sequence
-from typing import IO, Any
+from typing import IO
 
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.system.startup import module_command
@@ -13,7 +13,7 @@ Child = tuple["subprocess.Popen[bytes]", socket.socket]
 
 
 def start_agent(
-    *arguments: str, stdin: Any = subprocess.DEVNULL, log: IO[bytes] | None = None, held_open: Sequence[int] = ()
+    *arguments: str, stdin: int = subprocess.DEVNULL, log: IO[bytes] | None = None, held_open: Sequence[int] = ()
 ) -> "subprocess.Popen[bytes]":
     if sys.platform != "linux":
         raise JobmeshError("tasks run only on Linux: name the nodes with -S")
@@ -32,4 +32,4 @@ def start_child(held_open: Sequence[int] = ()) -> Child:
     """An agent that lives as long as the socket that is returned with it."""
     ours, theirs = socket.socketpair()
     with theirs:
-        return start_agent(stdin=theirs, held_open=held_open), ours
+        return start_agent(stdin=theirs.fileno(), held_open=held_open), ours

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from itertools import chain, count
 from typing import TYPE_CHECKING
 
 from jobmesh.controller.core.core import ControllerCore
@@ -15,8 +16,9 @@ from jobmesh.controller.nodes.connectors import (
     DetachedConnector,
 )
 from jobmesh.controller.nodes.local_agent import Child
-from jobmesh.controller.settings import NodeSpec, Settings, check_node_count, count_slots
+from jobmesh.controller.settings import LOCAL_NAME, NodeSpec, Settings, check_node_count, count_slots
 from jobmesh.controller.storage.store import Store
+from jobmesh.controller.work_thread import Failed, NewThread
 from jobmesh.protocols.errors import JobmeshError, NoNodeReached, NotFound
 from jobmesh.protocols.net.addresses import home
 from jobmesh.protocols.net.link import Link
@@ -56,11 +58,12 @@ class NodeList:
         home: str | None,
         core: ControllerCore,
         store: Store,
+        new_thread: NewThread,
         new_link: Callable[[NodeSource, bool], Link],
         give_up: Callable[[JobmeshError], object],
     ) -> None:
         self.reactor, self.settings, self.home, self.core = reactor, settings, home, core
-        self.new_link = new_link
+        self.new_thread, self.new_link, self.thread = new_thread, new_link, new_thread("connectors")
         self._store, self._give_up = store, give_up
         self.connectors: dict[str, Connector] = {}
         self.added: set[str] = set()  # by `jobmesh nodes add`, and so kept whatever -S says next time
@@ -70,7 +73,18 @@ class NodeList:
 
     # What users ask for.
 
-    def add_nodes(self, specs: Sequence[NodeSpec]) -> None:
+    def add_nodes(self, specs: Sequence[NodeSpec], then: Callable[[], object], failed: Failed) -> None:
+        def add_all(made: list[Connector]) -> None:
+            for connector in made:
+                spelling = connector.spec.spelling
+                if spelling in self.connectors:  # by another request, meanwhile
+                    connector.stop()
+                else:
+                    self._list_new(connector).start()
+            self.added |= {spec.spelling for spec in specs}
+            self.save()
+            then()
+
         for spec in specs:
             node = self.core.nodes_by_name.get(spec.spelling)
             is_new_login = spec.reach == "ssh" and spec.spelling not in self.connectors
@@ -78,9 +92,10 @@ class NodeList:
                 raise JobmeshError(f"{node.name} is in the mesh already; `jobmesh nodes resume` undoes a drain")
         check_node_count(len({*self.connectors, *(spec.spelling for spec in specs)}))
         for spec in specs:
-            self.start(spec)
-            self.added.add(spec.spelling)
-        self.save()
+            if connector := self.removed.recall(spec.spelling):
+                self._list(connector)
+        new = [spec for spec in specs if spec.spelling not in self.connectors]
+        self.thread.run(lambda: [make_connector(self, spec) for spec in new], add_all, failed)
 
     def remove_nodes(self, labels: Sequence[str]) -> None:
         """Their tasks move at once."""
@@ -122,19 +137,21 @@ class NodeList:
     # Single entries.
 
     def add(self, spec: NodeSpec, started: Child | None = None) -> Connector:
-        """Raises JobmeshError if it can never be reached. The caller starts the connector."""
-        return self._list(make_connector(self, spec, started))
+        """For the start, since it blocks. Raises JobmeshError if it can never be reached. The caller starts it."""
+        return self._list_new(make_connector(self, spec, started))
+
+    def _list_new(self, connector: Connector) -> Connector:
+        source = connector.source
+        if source.reach == "ssh":  # A host that is listed in more than one way gets a number.
+            taken = {LOCAL_NAME, *(other.name for other in self.core.sources.values())}
+            names = chain([source.name], (f"{source.name}-{number}" for number in count(2)))
+            source.name = next(name for name in names if name not in taken)
+        return self._list(connector)
 
     def _list(self, connector: Connector) -> Connector:
         self.connectors[connector.spec.spelling] = connector
         self.core.add_source(connector.source)
         return connector
-
-    def start(self, spec: NodeSpec) -> None:
-        if connector := self.removed.recall(spec.spelling):
-            self._list(connector)
-        elif spec.spelling not in self.connectors:
-            self.add(spec).start()
 
     def remove(self, spelling: str, let_finish: bool = False) -> None:
         connector = self.connectors.pop(spelling)
@@ -161,6 +178,7 @@ class NodeList:
             self._give_up(NoNodeReached({other.spelling: other.problem for other in self.core.sources.values()}))
 
     def credentials(self) -> "Credentials":
+        """Blocks the first time, which is when a listener or a connector is made."""
         from jobmesh.protocols.net.credentials import load
 
         self._credentials = self._credentials or load(os.path.join(self.home or home(), "client.pem"), "client")

@@ -12,7 +12,7 @@ from jobmesh.protocols.messages.tasks import BYPASS, FILES, NOTES, OVERFLOW, STD
 
 
 class NodePermissions:
-    """Of one link."""
+    """What the node at the end of one link has been sent."""
 
     def __init__(self, node: Node) -> None:
         self._node = node
@@ -22,7 +22,7 @@ class NodePermissions:
             self._kinds.setdefault(family.job.id, set()).add(family.profile.kind)
 
     def admit(self, prepare: m.Prepare) -> list[m.Fetch]:
-        """Returns the requests that have waited for this."""
+        """Notes that the node is sent a job, and returns its fetches that have waited for that."""
         self._kinds.setdefault(prepare.job, set()).add(Profile(*prepare.profile).kind)
         return self._early_fetches.pop(prepare.job, [])
 

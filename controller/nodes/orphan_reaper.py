@@ -19,7 +19,7 @@ _PROGRAM = "jobmesh.controller.orphan_reaper_main"
 
 
 class OrphanReaper:
-    """The controller's side. The process is started only when there is something to note."""
+    """The controller's side, whose methods block. The process is started only when there is something to note."""
 
     def __init__(self, identity: str, ssh: str) -> None:
         self._arguments = [identity, ssh, MOST_PATIENCE_SECONDS]
@@ -28,7 +28,7 @@ class OrphanReaper:
 
     def note(self, source: NodeSource) -> None:
         """The node is about to be sent tasks that must not run twice."""
-        if source in self._sources or not has_orphan_reaper(source.reach):
+        if not has_orphan_reaper(source.reach):
             return
         lines = [source.spelling] if self._process else [self._arguments, source.spelling]
         self._sources.add(source)

@@ -7,15 +7,13 @@ from typing import Any
 from jobmesh.controller.core.task_numbers import Numbers
 from jobmesh.controller.queries.task_definitions import Definitions, spell
 from jobmesh.controller.storage.database import AttemptRow, Database, JobRow, text
-from jobmesh.controller.storage.feed_files import read_exactly
+from jobmesh.controller.storage.feed_files import read_output
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.messages.agent_messages import Output
-from jobmesh.protocols.messages.codec import from_row, unpack
+from jobmesh.protocols.messages.codec import unpack
 from jobmesh.protocols.messages.tasks import BROKEN, CANCELLED, EXITED, LOST, STDERR, UNFIT, Command, JobSpec, TaskRow
 
 View = dict[str, Any]
 OUTPUT_PAGE_BYTES = 2**21
-TAIL_BYTES = 2**16
 LONGEST_LINE = 2**16
 MOST_NEIGHBOURS = 50
 UNSUCCESSFUL = "(outcome != 'exited' OR code != 0)"
@@ -72,14 +70,7 @@ def verdict(database: Database, id: int) -> View:
 
 def reruns(database: Database, job: int) -> View:
     """The tasks that had another attempt after one that was lost, by whether that one is known to have started."""
-    rows = database.sql.execute(
-        """SELECT task, max(started IS NOT NULL) FROM attempts AS lost INDEXED BY lost_attempts
-        WHERE job = ? AND outcome = 'lost' AND EXISTS (
-            SELECT 1 FROM attempts WHERE job = lost.job AND task = lost.task AND attempt > lost.attempt AND node != ''
-        ) GROUP BY task""",
-        [job],
-    )
-    return rerun_view(dict(rows))
+    return rerun_view(database.reruns(job))
 
 
 def rerun_view(had_started: dict[int, bool]) -> View:
@@ -276,29 +267,6 @@ def _usage(name: str, rule: str, jobs: list[list[Any]]) -> View:
     }
 
 
-def tail(database: Database, path: str, job: int, task: int, after: int) -> tuple[list[Output], int]:
-    """The last of a task's output that lies past the cursor `after`, and the next cursor."""
-    rows = database.sql.execute(
-        """SELECT position, size FROM output WHERE job = ? AND task = ? AND position > ? AND stream <= ?
-        ORDER BY position DESC LIMIT 4096""",
-        [job, task, after, STDERR],
-    ).fetchall()
-    pieces, total = [], 0
-    for position, size in rows:
-        piece = _read_output(path, task, position, size)
-        pieces.append(piece)
-        if (total := total + len(piece.data)) >= TAIL_BYTES:
-            break
-    return pieces[::-1], rows[0][0] if rows else after
-
-
-def _read_output(path: str, task: int, position: int, size: int) -> Output:
-    try:
-        return Output(*from_row(unpack(read_exactly(path, position, size))))
-    except (ValueError, TypeError, KeyError):
-        raise JobmeshError(f"the output of task {task} in {path} is damaged") from None
-
-
 def output(
     database: Database, path: str, job: int, cursor: tuple[int, int], last_task: int, since: int
 ) -> tuple[list[tuple[int, int, int, bytes]], tuple[int, int]]:
@@ -313,7 +281,7 @@ def output(
     ).fetchall()
     pieces, total = [], 0
     for task, position, size in rows:
-        piece = _read_output(path, task, position, size)
+        piece = read_output(path, task, position, size)
         pieces.append((task, piece.attempt, piece.stream, piece.data))
         cursor, total = (task, position), total + size
         if total >= OUTPUT_PAGE_BYTES:

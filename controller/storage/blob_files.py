@@ -2,51 +2,56 @@
 
 import os
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
-from jobmesh.controller.storage.feed_files import read_exactly
-from jobmesh.controller.storage.store import check_offset
+from jobmesh.controller.storage.feed_files import opened, read_exactly
+from jobmesh.controller.storage.store import BlobPieces, check_offset
 from jobmesh.protocols.files.spool import write_at
 from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.agent_messages import BlobData, NoBlob
 from jobmesh.protocols.messages.codec import Message, pack, unpack
 
+_Fingerprints = dict[int, tuple[int, int]]  # the length and checksum of each piece, by its offset
 
-def fingerprinted(step: c.Put) -> c.Put:
-    """The step as the database holds it: with the length and checksum of its data in the data's place."""
-    return step._replace(data=pack((len(step.data), zlib.crc32(step.data))))
+
+def fingerprinted(edit: c.Put) -> c.Put:
+    """The edit as the database holds it: with the length and checksum of its data in the data's place."""
+    return edit._replace(data=pack((len(edit.data), zlib.crc32(edit.data))))
 
 
 class BlobFiles:
     def __init__(self, path: Callable[[int, int], str]) -> None:
         self._path = path
-        self._fingerprints: dict[int, dict[int, dict[int, tuple[int, int]]]] = {}  # by job, blob and offset
+        self._fingerprints: dict[int, dict[int, _Fingerprints]] = {}  # by job and blob
 
-    def write(self, job: int, step: c.Put) -> str:
-        """Returns the file, which has yet to be synced."""
-        path = self._path(job, step.blob)
-        with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
-            write_at(file.fileno(), step.data, step.offset)
+    def write(self, job: int, edit: c.Put) -> str:
+        """Blocks. Returns the file, which has yet to be synced."""
+        path = self._path(job, edit.blob)
+        with opened(path, os.O_WRONLY | os.O_CREAT) as descriptor:
+            write_at(descriptor, edit.data, edit.offset)
         return path
 
-    def note(self, job: int, stored_step: Message) -> None:
-        if isinstance(stored_step, c.Put):
-            blob, offset, fingerprint = stored_step
+    def note(self, job: int, stored_edit: Message) -> None:
+        if isinstance(stored_edit, c.Put):
+            blob, offset, fingerprint = stored_edit
             self._fingerprints.setdefault(job, {}).setdefault(blob, {})[offset] = unpack(fingerprint)
-        elif isinstance(stored_step, c.Drop):
-            self._fingerprints.get(job, {}).pop(stored_step.blob, None)
+        elif isinstance(stored_edit, c.Drop):
+            self._fingerprints.get(job, {}).pop(stored_edit.blob, None)
 
     def let_go(self, job: int) -> None:
         self._fingerprints.pop(job, None)
 
-    def pieces(self, job: int, blob: int, offset: int) -> Iterator[Message]:
-        fingerprints = list(self._fingerprints.get(job, {}).get(blob, {}).items())
+    def pieces(self, job: int, blob: int, offset: int) -> BlobPieces:
+        fingerprints = self._fingerprints.get(job, {}).get(blob, {}).copy()
         if not fingerprints:
-            yield NoBlob(job, blob)
-            return
-        path, size = self._path(job, blob), sum(length for _, (length, _) in fingerprints)
+            return iter([NoBlob(job, blob)])
+        size = sum(length for length, _ in fingerprints.values())
         check_offset(job, blob, offset, size)
-        for start, (length, checksum) in fingerprints:
+        return self._read(job, blob, offset, size, fingerprints)
+
+    def _read(self, job: int, blob: int, offset: int, size: int, fingerprints: _Fingerprints) -> BlobPieces:
+        path = self._path(job, blob)
+        for start, (length, checksum) in fingerprints.items():
             end = start + length
             if end <= offset < size:
                 continue

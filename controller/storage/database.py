@@ -8,7 +8,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from jobmesh.controller.storage.migrations import migrate
-from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.errors import JobmeshError, NotFound
 from jobmesh.protocols.messages.codec import Message, from_row, pack, to_row, unpack
 from jobmesh.protocols.messages.tasks import JobSpec
 
@@ -122,7 +122,8 @@ class SavedJob(NamedTuple):
         return JobSpec(*opening.spec)
 
 
-Statement = tuple[str, Sequence[Sequence[Any]]]  # with the rows to run it on
+Row = Sequence[object]
+Statement = tuple[str, Sequence[Row]]  # with the rows to run it on
 
 SAVE_SETTING = "REPLACE INTO settings VALUES (?, ?)"
 SAVE_NODE = "REPLACE INTO nodes VALUES (?, ?)"
@@ -241,7 +242,7 @@ class Database:
             if self.sql.in_transaction:
                 self.sql.execute("ROLLBACK")
 
-    def _run(self, statement: str, rows: Sequence[Sequence[Any]]) -> None:
+    def _run(self, statement: str, rows: Sequence[Row]) -> None:
         """Inserts many rows to a statement. After each statement the thread has to win the GIL back."""
         head, inserts, marks = statement.partition(" VALUES ")
         if not inserts or len(rows) < 2:
@@ -275,6 +276,12 @@ class Database:
         row = self.sql.execute(f"SELECT * FROM jobs WHERE {column} = ?", [key]).fetchone()
         return JobRow(*row) if row else None
 
+    def known_job(self, job: int) -> JobRow:
+        row = self.job_row(job) if 0 < job < 2**63 else None
+        if row is None:
+            raise NotFound(f"there is no job {job}")
+        return row
+
     def progress(self, token: str) -> tuple[JobRow, int] | None:
         """The job, and how many of its steps are stored."""
         row = self.job_row(token)
@@ -288,6 +295,13 @@ class Database:
         rows = [row for job in set(jobs) if 0 < job < 2**63 and (row := self.job_row(job)) and row.ended is not None]
         query = "SELECT task FROM attempts WHERE job = ? AND (outcome != 'exited' OR code != 0) AND final"
         return [(row, [task for (task,) in self.sql.execute(query, [row.id])]) for row in rows]
+
+    def reruns(self, job: int) -> dict[int, bool]:
+        query = """SELECT task, max(started IS NOT NULL) FROM attempts AS lost INDEXED BY lost_attempts
+        WHERE job = ? AND outcome = 'lost' AND EXISTS (
+            SELECT 1 FROM attempts WHERE job = lost.job AND task = lost.task AND attempt > lost.attempt AND node != ''
+        ) GROUP BY task"""
+        return dict(self.sql.execute(query, [job]))
 
     def unfinished_jobs(self) -> list[SavedJob]:
         rows = self.sql.execute("SELECT * FROM jobs WHERE ended IS NULL ORDER BY id").fetchall()

@@ -2,92 +2,95 @@
 
 import os
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Protocol
 
-from jobmesh.controller.storage.store import Follower
-from jobmesh.protocols.files.spool import CHUNK_BYTES, write_at
+from jobmesh.controller.work_thread import WorkThread
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.files.spool import CHUNK_BYTES
+from jobmesh.protocols.messages.agent_messages import Output
 from jobmesh.protocols.messages.client_messages import Feed, Refused
-from jobmesh.protocols.messages.codec import Message
+from jobmesh.protocols.messages.codec import Message, from_row, unpack
+
+TAIL_BYTES = 2**16  # of a task's output, for the dashboard
+READ_BYTES = 2**20
+
+
+class Follower(Protocol):
+    """The link to a client."""
+
+    @property
+    def open(self) -> bool: ...
+
+    def send(self, messages: list[Message]) -> None: ...
+
+    def send_lazily(self, messages: Iterator[Message]) -> None: ...
 
 
 class FeedFile:
-    def __init__(self, job: int, path: str, length: int) -> None:
+    """The journal writes the file. This passes it on to followers, and reads it only for those that lag."""
+
+    def __init__(self, job: int, path: str, length: int, reader: WorkThread) -> None:
         """What the file holds past `length` was never committed, and is overwritten."""
-        self.job, self.path = job, path
-        self.length = self.committed = length
+        self.job, self.path, self.committed, self._reader = job, path, length, reader
+        self.uncommitted = bytearray()
         self.on_growth: list[Callable[[], object]] = []
-        self._unwritten = bytearray()
-        self._descriptor: int | None = None
         self._idle: dict[Follower, int] = {}  # followers that have all there is, and their positions
 
     @property
-    def watched(self) -> bool:
-        return bool(self._idle or self.on_growth)
-
-    def append(self, data: bytes) -> None:
-        """Never fails: the data waits in memory until `write` succeeds."""
-        self._unwritten += data
-
-    def append_now(self, data: bytes) -> int:
-        """Returns the data's position. Raises OSError, and leaves the feed as it was, if there is no room."""
-        descriptor = self.write()
-        try:
-            write_at(descriptor, data, self.length)
-        except OSError:
-            os.ftruncate(descriptor, self.length)
-            raise
-        self.length += len(data)
-        return self.length - len(data)
-
-    @property
     def end(self) -> int:
-        return self.length + len(self._unwritten)
-
-    def write(self) -> int:
-        """Returns the descriptor, which stays open until `close`."""
-        if self._descriptor is None:
-            self._descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o600)
-        if self._unwritten:
-            write_at(self._descriptor, bytes(self._unwritten), self.length)
-            self.length += len(self._unwritten)
-            self._unwritten.clear()
-        return self._descriptor
-
-    def close(self) -> None:
-        if self._descriptor is not None:
-            os.close(self._descriptor)
-            self._descriptor = None
+        return self.committed + len(self.uncommitted)
 
     def follow(self, follower: Follower, position: int) -> None:
+        def failed(error: JobmeshError) -> None:
+            follower.send([Refused(self.job, f"cannot read the output of job {self.job}: {error}")])
+
         if position >= self.committed:
             self._idle[follower] = position
         else:
-            follower.send_lazily(self._pieces(follower, position))
+            read = partial(read_exactly, self.path, position, min(READ_BYTES, self.committed - position))
+            self._reader.run(read, lambda data: follower.send_lazily(self._pieces(follower, position, data)), failed)
 
-    def grew(self, committed: int) -> None:
-        self.committed = committed
+    def grew(self, data: bytes) -> None:
+        """`data` has been committed."""
+        start = self.committed
+        self.committed += len(data)
+        del self.uncommitted[: len(data)]
         idle, self._idle = self._idle, {}
         for follower, position in idle.items():
             if follower.open:
-                self.follow(follower, position)
+                follower.send_lazily(self._pieces(follower, position, data[position - start :]))
         callbacks, self.on_growth = self.on_growth, []
         for callback in callbacks:
             callback()
 
-    def _pieces(self, follower: Follower, position: int) -> Iterator[Message]:
-        while position < self.committed:
-            try:
-                data = read_exactly(self.path, position, min(CHUNK_BYTES, self.committed - position))
-            except OSError as error:
-                yield Refused(self.job, f"cannot read the output of job {self.job}: {error}")
-                return
-            yield Feed(self.job, position, data)
-            position += len(data)
-        self._idle[follower] = position
+    def _pieces(self, follower: Follower, position: int, data: bytes) -> Iterator[Message]:
+        for at in range(0, len(data), CHUNK_BYTES):
+            yield Feed(self.job, position + at, data[at : at + CHUNK_BYTES])
+        self.follow(follower, position + len(data))
+
+
+@contextmanager
+def opened(path: str, flags: int) -> Iterator[int]:
+    """Makes fewer system calls than `open`. After each, a thread has to win the GIL back."""
+    descriptor = os.open(path, flags, 0o600)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
 
 
 def read_exactly(path: str, position: int, size: int) -> bytes:
-    with open(path, "rb", buffering=0) as file:
-        data = os.pread(file.fileno(), size, position)
+    with opened(path, os.O_RDONLY) as descriptor:
+        data = os.pread(descriptor, size, position)
     if len(data) < size:
         raise OSError(f"{path} has been cut short")
     return data
+
+
+def read_output(path: str, task: int, position: int, size: int) -> Output:
+    try:
+        return Output(*from_row(unpack(read_exactly(path, position, size))))
+    except (ValueError, TypeError, KeyError):
+        raise JobmeshError(f"the output of task {task} in {path} is damaged") from None

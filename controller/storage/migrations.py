@@ -1,6 +1,6 @@
 """Brings a journal of an earlier format up to the present one.
 
-A step reads and writes plain rows, and not the classes of today, so that it stays right when those change.
+A migration reads and writes plain rows, and not the classes of today, so that it stays right when those change.
 """
 
 import sqlite3
@@ -12,7 +12,7 @@ from jobmesh.protocols.messages.codec import pack, unpack
 def _to_format_2(sql: sqlite3.Connection) -> None:
     _extend_nodes(sql)
     _cancel_jobs_with_unknown_conditions(sql)
-    _mend_verdicts(sql)
+    _mend_stop_requests(sql)
 
 
 def _extend_nodes(sql: sqlite3.Connection) -> None:
@@ -31,26 +31,26 @@ def _cancel_jobs_with_unknown_conditions(sql: sqlite3.Connection) -> None:
             sql.execute("UPDATE jobs SET sealed = 1, reason = ? WHERE id = ?", [reason.encode(), job])
 
 
-def _mend_verdicts(sql: sqlite3.Connection) -> None:
+def _mend_stop_requests(sql: sqlite3.Connection) -> None:
     """Format 1 took anything for the grace of a task that is being stopped, and its node then refused every link."""
     unfinished = "job IN (SELECT id FROM jobs WHERE ended IS NULL)"
     query = f"SELECT job, task, attempt, verdict FROM attempts WHERE {unfinished} AND verdict IS NOT NULL"
-    for *key, verdict in sql.execute(query).fetchall():
-        outcome, reason, grace = unpack(verdict)
+    for *key, stop_request in sql.execute(query).fetchall():
+        outcome, reason, grace = unpack(stop_request)
         if not (type(reason) is str and type(grace) in (int, float) and grace >= 0):
             mended = pack((outcome, str(reason), 0.0))
             sql.execute("UPDATE attempts SET verdict = ? WHERE job = ? AND task = ? AND attempt = ?", [mended, *key])
 
 
-_STEPS: dict[int, Callable[[sqlite3.Connection], None]] = {2: _to_format_2}
+_MIGRATIONS: dict[int, Callable[[sqlite3.Connection], None]] = {2: _to_format_2}
 
 
 def migrate(sql: sqlite3.Connection, present: int, wanted: int) -> None:
-    """All or nothing. Steps use `execute`: `executescript` would commit halfway."""
+    """All or nothing. Migrations use `execute`: `executescript` would commit halfway."""
     try:
         sql.execute("BEGIN")
         for version in range(present + 1, wanted + 1):
-            _STEPS[version](sql)
+            _MIGRATIONS[version](sql)
         sql.execute(f"PRAGMA user_version = {wanted}")
         sql.execute("COMMIT")
     finally:

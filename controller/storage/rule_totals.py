@@ -7,10 +7,9 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby
 from operator import itemgetter
-from typing import Any
 
 from jobmesh.controller.core.task_numbers import Numbers
-from jobmesh.controller.storage.database import Statement
+from jobmesh.controller.storage.database import Row, Statement
 from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.codec import Message
 from jobmesh.protocols.messages.tasks import CANCELLED, EXITED, OUT_OF_MEMORY, SKIPPED, TIMED_OUT, Profile
@@ -27,40 +26,42 @@ _LAST_ATTEMPT = "FROM attempts WHERE job = ?1 AND task = ?2 AND final"
 REOPEN = f"""UPDATE rules SET failed = failed - 1, skipped = skipped - (SELECT outcome = '{SKIPPED}' {_LAST_ATTEMPT})
     WHERE job = ?1 AND profile = (SELECT profile {_LAST_ATTEMPT})"""
 
+_PROFILE, _AFTER = itemgetter(1), itemgetter(4)  # of a `TaskRow`
 # Columns of the rows for `SAVE_SUCCEEDED` and `SAVE_ENDED`.
 _RULE, _SECONDS, _CPU_SECONDS, _MEMORY = itemgetter(0, 3), itemgetter(6), itemgetter(7), itemgetter(8)
 _RULE_AND_ENDING = itemgetter(0, 3, 9, 10, 13)  # job, profile, outcome, code, final
-Rows = Sequence[tuple[Any, ...]]
 
 
-def submitted(job: int, number: int, step: Message) -> list[Statement]:
-    if isinstance(step, c.Define):
-        profile = Profile(*step.profile)
-        return [(_DEFINE, [(job, step.number, profile.label.encode(errors="surrogateescape"), profile.kind, number)])]
-    if isinstance(step, c.AddArray):
-        return [(_ADD_ARRAY, [(len(Numbers(step.ranges)), number, job, step.profile)])]
-    if isinstance(step, c.Add):
-        dependent = any(map(itemgetter(4), step.tasks))
-        counts = Counter(map(itemgetter(1), step.tasks))
+def submitted(job: int, number: int, edit: Message) -> list[Statement]:
+    if isinstance(edit, c.Define):
+        profile = Profile(*edit.profile)
+        return [(_DEFINE, [(job, edit.number, profile.label.encode(errors="surrogateescape"), profile.kind, number)])]
+    if isinstance(edit, c.AddArray):
+        return [(_ADD_ARRAY, [(len(Numbers(edit.ranges)), number, job, edit.profile)])]
+    if isinstance(edit, c.Add):
+        dependent = any(map(_AFTER, edit.tasks))
+        counts = Counter(map(_PROFILE, edit.tasks))
         return [(_ADD, [(count, dependent, job, profile) for profile, count in counts.items()])]
-    if isinstance(step, c.Recount):
-        return [(_RECOUNT, [(*step.changes, job, step.profile)])]
+    if isinstance(edit, c.Recount):
+        return [(_RECOUNT, [(*edit.changes, job, edit.profile)])]
     return []
 
 
-def ended(successes: Rows, others: Rows, counts: Counter[str]) -> Statement:
+def ended(successes: Sequence[Row], others: Sequence[Row], counts: Counter[str]) -> Statement:
     """Also adds to `counts` the tasks that ended, by state, and the attempts that will be repeated."""
-    groups: dict[tuple[Any, ...], list[tuple[Any, ...]]] = {}
+    groups: dict[Row, list[Row]] = {}
     for rule, neighbours in groupby(successes, _RULE):
         groups.setdefault((*rule, EXITED, 0, True), []).extend(neighbours)
     for key, neighbours in groupby(others, _RULE_AND_ENDING):
         groups.setdefault(key, []).extend(neighbours)
     rows = []
     for (job, profile, outcome, code, final), group in groups.items():
-        state = CANCELLED if outcome == CANCELLED else "failed" if code or outcome != EXITED else "succeeded"
+        state = "succeeded" if outcome == EXITED and not code else "failed"
+        if outcome == CANCELLED:
+            state = CANCELLED
         counts[state if final else "repeated"] += len(group)
-        ends = [len(group) * bool(final and state == name) for name in ("succeeded", "failed", CANCELLED)]
-        ends.append(len(group) * (outcome == SKIPPED))  # These count as failed too, as they do for the job.
+        ends = [len(group) if final and state == name else 0 for name in ("succeeded", "failed", CANCELLED)]
+        ends.append(len(group) if outcome == SKIPPED else 0)  # These count as failed too, as they do for the job.
         # A run that was cut short from outside says nothing of what the rule needs.
         runs = group if outcome in (EXITED, TIMED_OUT, OUT_OF_MEMORY) else []
         seconds = list(map(_SECONDS, runs))

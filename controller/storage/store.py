@@ -1,53 +1,116 @@
-"""Where a controller keeps what its core does not: steps, blobs and jobs' events.
+"""The one interface to where a controller keeps what its core does not: jobs' edits, blobs, events and history.
 
-A standing controller has a `Journal`. One that lives and dies with its client needs only `Transient`.
+A standing controller has a `Journal`. One that lives and dies with its client has a `Transient`, or for a dashboard a
+`TemporaryStore`. Callers need not know which: a store that keeps less answers for itself.
 """
 
 import socket
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Protocol
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, TypeVar
 
 from jobmesh.controller.core.model import RUNNING, Job, Node, Recorder, Task
+from jobmesh.controller.storage.feed_files import FeedFile, Follower
+from jobmesh.controller.work_thread import Failed, NewThread
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.files.spool import CHUNK_BYTES, Spool, spool_failure
+from jobmesh.protocols.files.spool import MEMORY_BYTES, Spool, spool_failure
 from jobmesh.protocols.messages import client_messages as c
-from jobmesh.protocols.messages.agent_messages import BlobData, NoBlob
+from jobmesh.protocols.messages.agent_messages import BlobData, NoBlob, Output
 from jobmesh.protocols.messages.codec import Message
 from jobmesh.protocols.messages.tasks import LOST, Result
+from jobmesh.protocols.net.reactors import Reactor
+
+if TYPE_CHECKING:  # A controller that keeps no history does not load SQLite.
+    from jobmesh.controller.storage.database import Database, SavedJob
+
+T = TypeVar("T")
+Query = Callable[["Database"], T]  # It runs on the database's thread.
+BlobPieces = Iterator[BlobData | NoBlob]
+_NO_JOURNAL = "only a standing controller keeps a journal"
 
 
-class Follower(Protocol):
-    """The link to a client."""
+class Store(Recorder):
+    """What is written out here holds for a store that keeps no history."""
 
-    @property
-    def open(self) -> bool: ...
+    def __init__(self) -> None:
+        self.trouble = ""  # why commits fail, for as long as they do
+        self.ended_counts: Counter[str] = Counter()  # of tasks by their final state, and of attempts as "repeated"
+        self._last_job = 0
 
-    def send(self, messages: list[Message]) -> None: ...
+    def start(
+        self, reactor: Reactor, new_thread: NewThread, wake: Callable[[], object], on_trouble: Callable[[str], object]
+    ) -> None:
+        """`wake` asks for a call of `commit`. `on_trouble` is given `trouble` when that begins and ends."""
+        self._reactor, self._wake, self._on_trouble = reactor, wake, on_trouble
+        self._database_thread, self._file_thread = new_thread("database"), new_thread("files")
 
-    def send_lazily(self, messages: Iterator[Message]) -> None: ...
+    def close(self) -> None:
+        self._database_thread.close()
+        self._file_thread.close()
 
+    def wall_time(self) -> float:
+        return time.time()
 
-class Store(Recorder, Protocol):
-    def new_job_id(self) -> int: ...
+    def new_job_id(self) -> int:
+        self._last_job += 1
+        return self._last_job
 
-    def submit(self, job: int, token: str, number: int, step: Message, stored: Callable[[str], None]) -> None:
-        """Calls `stored` in the order of submission, with the reason if the step could not be kept."""
+    @abstractmethod
+    def submit(self, job: int, token: str, number: int, edit: Message, stored: Callable[[str], None]) -> None:
+        """Calls `stored` in the order of submission, with the reason if the edit could not be kept."""
 
+    @abstractmethod
     def in_turn(self, callback: Callable[[], object]) -> None:
-        """Calls back after every step submitted so far has been stored or refused."""
+        """Calls back after every edit submitted so far has been stored or refused."""
 
+    @abstractmethod
     def follow(self, job: int, position: int, follower: Follower, refuse: Callable[[str], object]) -> None: ...
 
-    def blob(self, job: int, blob: int, offset: int) -> Iterator[Message]:
-        """The answer to a `Fetch`."""
+    @abstractmethod
+    def blob(self, job: int, blob: int, offset: int) -> BlobPieces:
+        """The answer to a `Fetch`. Drawing on it may block."""
 
+    @abstractmethod
     def finished(self, job: Job) -> None: ...
 
-    def save_setting(self, name: str, value: object) -> None: ...
-
+    @abstractmethod
     def commit(self) -> None:
         """Called at the end of each turn."""
+
+    @abstractmethod
+    def reruns(self, job: int, then: Callable[[dict[int, bool]], object], failed: Failed) -> None:
+        """The tasks that had another attempt after a lost one, and whether that one is known to have started."""
+
+    def read(self, query: Query[T], then: Callable[[T], object], failed: Failed, whole: bool = True) -> None:
+        """`query` sees all that has been recorded so far; or if that need not be `whole`, all that was acknowledged."""
+        failed(JobmeshError("only a standing controller keeps a history"))
+
+    def recall(self, query: Query[T], then: Callable[[T | None], object], failed: Failed) -> None:
+        """Like `read`, for what the work itself needs. It gives None unless jobs outlive their client here."""
+        then(None)
+
+    def tail(self, database: "Database", job: int, task: int, after: int) -> tuple[list[Output], int]:
+        """For a query: the last of a task's output that lies past the cursor `after`, and the next cursor."""
+        return [], after
+
+    def save_setting(self, name: str, value: object) -> None:
+        """For the next controller, if there can be one."""
+
+    def feed(self, job: int) -> FeedFile:
+        """Of a job that has not finished."""
+        raise JobmeshError(_NO_JOURNAL)
+
+    def feed_path(self, job: int) -> str:
+        raise JobmeshError(_NO_JOURNAL)
+
+    def take_up(self, saved: "SavedJob") -> None:
+        """For a job that is about to run again: after a restart, or for a retry."""
+        raise JobmeshError(_NO_JOURNAL)
+
+    def forget(self, jobs: Collection[int]) -> None:
+        raise JobmeshError(_NO_JOURNAL)
 
 
 def check_offset(job: int, blob: int, offset: int, size: int) -> None:
@@ -55,19 +118,9 @@ def check_offset(job: int, blob: int, offset: int, size: int) -> None:
         raise JobmeshError(f"blob {blob} of job {job} has no byte {offset}")
 
 
-def _spooled_pieces(job: int, blob: int, offset: int, spool: Spool) -> Iterator[Message]:
-    check_offset(job, blob, offset, size := spool.end)
-    while True:
-        data = spool.read(offset)
-        yield BlobData(job, blob, offset, data, offset + len(data) >= size)
-        offset += CHUNK_BYTES
-        if offset >= size:
-            return
-
-
-def _lent_pieces(job: int, blob: int, offset: int, chunks: Iterable[bytes]) -> Iterator[Message]:
+def _pieces(job: int, blob: int, offset: int, read: Callable[[], Iterable[bytes]]) -> BlobPieces:
     end = 0
-    for data in chunks:
+    for data in read():
         end += len(data)
         if end > offset:
             yield BlobData(job, blob, offset, data[offset - end :], False)
@@ -75,51 +128,81 @@ def _lent_pieces(job: int, blob: int, offset: int, chunks: Iterable[bytes]) -> I
     yield BlobData(job, blob, offset, b"", True)
 
 
-class Transient:
+class Transient(Store):
+    """Passes events straight to the one client. Only a blob that is too large for memory touches the disk."""
+
     def __init__(self) -> None:
-        self._last_job = 0
+        super().__init__()
         self._blobs: dict[int, dict[int, Spool]] = {}
         self._lent: dict[int, dict[int, c.Lend]] = {}
+        self._queued = 0  # calls that the thread has yet to answer
         self._follower: Follower | None = None
         self._events: list[Message] = []
         self._lost: dict[tuple[int, int], bool] = {}  # by job and task: whether a lost attempt had started
-        self.reruns: dict[int, dict[int, bool]] = {}  # the same, of the tasks that have had another attempt since
+        self._reruns: dict[int, dict[int, bool]] = {}  # the same, of the tasks that have had another attempt since
 
-    def new_job_id(self) -> int:
-        self._last_job += 1
-        return self._last_job
+    def _in_order(self, work: Callable[[], T], then: Callable[[T], object], uses_disk: bool) -> None:
+        """At once, unless it needs the thread or comes after something that does."""
 
-    def submit(self, job: int, token: str, number: int, step: Message, stored: Callable[[str], None]) -> None:
-        try:
-            if isinstance(step, c.Put):
-                self._blobs.setdefault(job, {}).setdefault(step.blob, Spool()).append(step.data)
-            elif isinstance(step, c.Lend):
-                self._lent.setdefault(job, {})[step.blob] = step
-            elif isinstance(step, c.Drop):
-                self._lent.get(job, {}).pop(step.blob, None)
-                self._blobs.get(job, {}).pop(step.blob, None)
-        except OSError as error:
-            stored(spool_failure(error, socket.gethostname()))
+        def done(value: T) -> None:
+            self._queued -= 1
+            self._wake()
+            then(value)
+
+        if uses_disk or self._queued:
+            self._queued += 1
+            self._file_thread.run(work, done)
         else:
-            stored("")
+            then(work())
+
+    def submit(self, job: int, token: str, number: int, edit: Message, stored: Callable[[str], None]) -> None:
+        size = 0
+        if isinstance(edit, c.Put | c.Drop):
+            size += len(self._blobs.get(job, {}).get(edit.blob, b""))
+        if isinstance(edit, c.Put):
+            size += len(edit.data)
+        self._in_order(lambda: self._apply(job, edit), stored, uses_disk=size > MEMORY_BYTES)
+
+    def _apply(self, job: int, edit: Message) -> str:
+        """Returns why it could not."""
+        try:
+            if isinstance(edit, c.Put):
+                self._blobs.setdefault(job, {}).setdefault(edit.blob, Spool()).append(edit.data)
+            elif isinstance(edit, c.Lend):
+                self._lent.setdefault(job, {})[edit.blob] = edit
+            elif isinstance(edit, c.Drop):
+                self._lent.get(job, {}).pop(edit.blob, None)
+                self._blobs.get(job, {}).pop(edit.blob, None)
+        except OSError as error:
+            return spool_failure(error, socket.gethostname())
+        return ""
 
     def in_turn(self, callback: Callable[[], object]) -> None:
-        callback()
+        self._in_order(lambda: None, lambda _: callback(), uses_disk=False)
 
-    after_commit = in_turn
+    def after_commit(self, callback: Callable[[], object]) -> None:
+        callback()
 
     def follow(self, job: int, position: int, follower: Follower, refuse: Callable[[str], object]) -> None:
         self._follower = follower
 
-    def blob(self, job: int, blob: int, offset: int) -> Iterator[Message]:
+    def blob(self, job: int, blob: int, offset: int) -> BlobPieces:
         if lent := self._lent.get(job, {}).get(blob):
-            return _lent_pieces(job, blob, offset, lent.read())
-        spool = self._blobs.get(job, {}).get(blob)
-        return iter([NoBlob(job, blob)]) if spool is None else _spooled_pieces(job, blob, offset, spool)
+            return _pieces(job, blob, offset, lent.read)
+        if (spool := self._blobs.get(job, {}).get(blob)) is None:
+            return iter([NoBlob(job, blob)])
+        check_offset(job, blob, offset, len(spool))
+        return _pieces(job, blob, offset, spool.chunks)
 
     def finished(self, job: Job) -> None:
-        self._blobs.pop(job.id, None)
-        self._lent.pop(job.id, None)
+        def let_go() -> None:
+            self._blobs.pop(job.id, None)  # which closes their files
+            self._lent.pop(job.id, None)
+
+        self._in_order(let_go, lambda _: None, uses_disk=job.id in self._blobs)
+
+    def reruns(self, job: int, then: Callable[[dict[int, bool]], object], failed: Failed) -> None:
+        then(self._reruns.get(job, {}))
 
     def publish(self, job: Job, event: Message) -> None:
         self._events.append(event)
@@ -128,12 +211,6 @@ class Transient:
         if self._events and self._follower:
             events, self._events = self._events, []
             self._follower.send(events)
-
-    def save_setting(self, name: str, value: object) -> None:
-        pass
-
-    def wall_time(self) -> float:
-        return time.time()
 
     def assigned(self, task: Task) -> None:
         pass
@@ -145,7 +222,7 @@ class Transient:
             return
         job, key = task.family.job.id, (task.family.job.id, task.number)
         if key in self._lost and task.node is not None:
-            self.reruns.setdefault(job, {})[task.number] = self._lost[key]
+            self._reruns.setdefault(job, {})[task.number] = self._lost[key]
         if final:
             self._lost.pop(key, None)
         elif result.outcome == LOST:

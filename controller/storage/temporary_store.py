@@ -9,19 +9,18 @@ import time
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from itertools import count
-from typing import Any
 
 from jobmesh.controller.core.model import Job
-from jobmesh.controller.queries.stored_jobs import TAIL_BYTES
 from jobmesh.controller.storage import database as db
-from jobmesh.controller.storage.database_thread import DatabaseThread, Done, Query
-from jobmesh.controller.storage.row_buffer import Records, step_statements
-from jobmesh.controller.storage.store import Transient
+from jobmesh.controller.storage.database_store import DatabaseStore, edit_statements
+from jobmesh.controller.storage.feed_files import TAIL_BYTES
+from jobmesh.controller.storage.store import Query, T, Transient
+from jobmesh.controller.work_thread import Failed
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.agent_messages import Output
 from jobmesh.protocols.messages.codec import Message
-from jobmesh.protocols.messages.tasks import STDERR, Profile
+from jobmesh.protocols.messages.tasks import STDERR, Profile, TaskRow
 from jobmesh.protocols.net.reactors import Alarm, Reactor
 
 WRITE_SECONDS = 0.25
@@ -44,15 +43,11 @@ class _Tail:
             self.size -= len(self.pieces.popleft()[1].data) + _PIECE_OVERHEAD_BYTES
 
 
-class TemporaryStore(Records, Transient):
+class TemporaryStore(DatabaseStore, Transient):
     def __init__(self, reactor: Reactor) -> None:
-        Records.__init__(self)
-        Transient.__init__(self)
-        self._reactor = reactor
-        self._database = db.Database("", durable=False)
-        self._database_thread = DatabaseThread(reactor, self._database)
-        self._alarm = Alarm(reactor, self.write)
-        self._trouble = ""
+        super().__init__(db.Database("", durable=False))
+        self._alarm = Alarm(reactor, self._write)
+        self._why_behind = ""
         self._calls: set[tuple[int, int]] = set()  # jobs and profiles
         # Oldest first. Those of tasks that failed are let go only when no others are left.
         self._tails: OrderedDict[tuple[int, int], _Tail] = OrderedDict()
@@ -60,16 +55,20 @@ class TemporaryStore(Records, Transient):
         self._kept_bytes = 0
         self._cursors = count()
 
-    def submit(self, job: int, token: str, number: int, step: Message, stored: Callable[[str], None]) -> None:
-        noted = step
-        if isinstance(step, c.Define) and Profile(*step.profile).kind != "command":
-            self._calls.add((job, step.number))
-        elif isinstance(step, c.Add) and self._calls:  # Nothing shows a call's arguments.
-            calls = self._calls
-            noted = c.Add([(t[0], t[1], b"", (), t[4]) if (job, t[1]) in calls else t for t in step.tasks])
-        if isinstance(step, c.Open | c.Define | c.Add | c.AddArray | c.Recount):
-            self.statements += step_statements(job, token, number, noted, time.time())
-        super().submit(job, token, number, step, stored)
+    def submit(self, job: int, token: str, number: int, edit: Message, stored: Callable[[str], None]) -> None:
+        noted = edit
+        if isinstance(edit, c.Define) and Profile(*edit.profile).kind != "command":
+            self._calls.add((job, edit.number))
+        elif isinstance(edit, c.Add) and self._calls:
+            noted = c.Add([self._without_arguments(job, row) for row in edit.tasks])
+        if isinstance(edit, c.Open | c.Define | c.Add | c.AddArray | c.Recount):
+            self.statements += edit_statements(job, token, number, noted, db.pack_step(noted))
+        super().submit(job, token, number, edit, stored)
+
+    def _without_arguments(self, job: int, row: TaskRow) -> TaskRow:
+        """Nothing shows a call's arguments."""
+        number, profile, _, _, after = row
+        return (number, profile, b"", (), after) if (job, profile) in self._calls else row
 
     def publish(self, job: Job, event: Message) -> None:
         super().publish(job, event)
@@ -84,48 +83,52 @@ class TemporaryStore(Records, Transient):
 
     def _keep(self, piece: Output) -> None:
         key = piece.job, piece.task
-        if tail := self._tails.pop(key, None):
+        if tail := self._tails.get(key):
             self._kept_bytes -= tail.size
-        tail = self._tails[key] = tail or _Tail()
+        tail = tail or _Tail()
         tail.add(next(self._cursors), piece)
+        self._tails[key] = tail
+        self._tails.move_to_end(key)
         self._kept_bytes += tail.size
         while self._kept_bytes > KEPT_OUTPUT_BYTES:
             oldest = self._tails if len(self._tails) > 100 or not self._failed_tails else self._failed_tails
             self._kept_bytes -= oldest.popitem(last=False)[1].size
 
-    def tail(self, job: int, task: int, after: int) -> tuple[list[Output], int]:
+    def tail(self, database: db.Database, job: int, task: int, after: int) -> tuple[list[Output], int]:
         tail = self._tails.get((job, task)) or self._failed_tails.get((job, task))
         if tail is None:
             return [], after
-        return [piece for cursor, piece in tail.pieces if cursor > after], tail.pieces[-1][0]
+        pieces = tail.pieces.copy()  # The reactor goes on adding to them.
+        return [piece for cursor, piece in pieces if cursor > after], pieces[-1][0]
 
     def commit(self) -> None:
         super().commit()
         if self.pending:
             self._alarm.at(self._reactor.seconds() + WRITE_SECONDS)
 
-    def write(self) -> None:
+    def _write(self) -> None:
         if self.pending:
             statements = self.take(time.time())
             self._database_thread.do(lambda: self._store(statements))
 
     def _store(self, statements: list[db.Statement]) -> None:
         try:
-            if not self._trouble:
-                self._database.commit(statements)
+            if not self._why_behind:
+                self.database.commit(statements)
         except sqlite3.Error as error:
-            self._trouble = f"the dashboard has stopped following the work, which goes on: {error} (see TMPDIR)"
+            self._why_behind = f"the dashboard has stopped following the work, which goes on: {error} (see TMPDIR)"
 
-    def read(self, query: Query, done: Done, whole: bool = True) -> None:
-        def unless_behind(database: db.Database) -> Any:
-            if self._trouble:
-                raise JobmeshError(self._trouble)
+    def read(self, query: Query[T], then: Callable[[T], object], failed: Failed, whole: bool = True) -> None:
+        def unless_behind(database: db.Database) -> T:
+            if self._why_behind:
+                raise JobmeshError(self._why_behind)
             return query(database)
 
-        self.write()
-        self._database_thread.read(unless_behind, done)
+        self._write()
+        super().read(unless_behind, then, failed)
 
     def close(self) -> None:
         self._alarm.cancel()
-        self._trouble = "the controller has stopped"
-        self._database_thread.close(wait=False)
+        self._why_behind = "the controller has stopped"
+        self._database_thread.do(self.database.sql.close)
+        super().close()

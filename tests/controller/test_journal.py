@@ -18,6 +18,7 @@ from jobmesh.controller.queries import graph_and_timeline
 from jobmesh.controller.storage.blob_files import BlobFiles, fingerprinted
 from jobmesh.controller.storage.database import Database
 from jobmesh.controller.storage.journal import START_NEWS_SECONDS, Journal
+from jobmesh.controller.work_thread import WorkThread
 from jobmesh.frontend.staging import Stager
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import client_messages as c
@@ -296,13 +297,11 @@ def test_the_timeline_needs_no_extension_of_sqlite(home):
 
 def test_a_start_shares_the_next_commit_or_soon_gets_its_own(home):
     clock, calls = Clock(), queue.SimpleQueue()
-    clock.callFromThread = lambda *call: calls.put(call)
     journal, job = Journal(str(home)), Job(1, "token", JobSpec())
-    journal.start(clock, journal.commit, print)
+    journal.start(clock, lambda name: WorkThread(name, calls.put), journal.commit, print)
 
     def commits():
-        function, *arguments = calls.get(timeout=30)
-        function(*arguments)
+        calls.get(timeout=30)()
         assert journal.feed(1).committed == journal.feed(1).end
         return int((home / "journal.tally").read_text())
 

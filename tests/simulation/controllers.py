@@ -9,7 +9,7 @@ from jobmesh.controller.client.connections import EmbeddedConnection, RemoteConn
 from jobmesh.controller.daemon import Controller
 from jobmesh.controller.nodes.connectors import Connector
 from jobmesh.controller.settings import Settings, parse_nodes
-from jobmesh.controller.standing import Standing
+from jobmesh.controller.standing import StandingController
 from jobmesh.protocols.errors import JobmeshError
 from tests.simulation.network import Path, dial
 from tests.simulation.world import Process
@@ -164,7 +164,7 @@ class StandingSite(Site):
     @property
     def journal(self):
         """While a controller has it open."""
-        return self.controller.journal if self.process.alive else None
+        return self.controller.store if self.process.alive else None
 
     def disk_seconds(self):
         if fault := self.on_disk_work:
@@ -184,7 +184,7 @@ class StandingSite(Site):
         process = self._new_process()
         listed = [self.spelling(host) for host in self.hosts if not host.joins]
         options = {} if self._standing else {"nodes": listed, "node_timeout": self.node_timeout}
-        standing = self._standing = Standing(self.folder, options)
+        standing = self._standing = StandingController(self.folder, options)
         connectors = standing._restore(process, standing._journal)
         self.controller, database = standing.controller, standing._journal.database
         database.commit = partial(self._commit, database.commit)
@@ -212,14 +212,12 @@ class StandingSite(Site):
     def stop(self):
         """As `jobmesh down` does."""
         self._standing._keep_work = True
-        self._standing.stop(self.crash)
+        self._standing.stop(partial(self.crash, in_order=True))
 
-    def crash(self):
+    def crash(self, in_order=False):
         if self.process.alive:
             self.process.exit()
             self.process.close_sockets()
-            journal = self.controller.journal
-            if journal._database_thread.is_open:
-                journal._database_thread.work.clear()
-                journal.close()
+            if not in_order:
+                self.controller.store.close_files()
             os.close(self._standing._lock)

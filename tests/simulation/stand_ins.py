@@ -6,15 +6,16 @@ import random
 import resource
 import time
 from collections import deque
+from functools import partial
 
 from jobmesh.agent import daemon
 from jobmesh.agent.resources import machine
 from jobmesh.controller import daemon as service
 from jobmesh.controller.client import client
 from jobmesh.controller.core.model import Node
-from jobmesh.controller.nodes import node_list
-from jobmesh.controller.storage import journal
-from jobmesh.controller.storage.database_thread import DatabaseThread
+from jobmesh.controller.nodes import agent_links, node_list
+from jobmesh.controller.storage import database_store, journal
+from jobmesh.controller.work_thread import WorkThread
 from jobmesh.protocols.net import link
 from tests.simulation.controllers import HostConnector
 from tests.simulation.keepers import Runtime
@@ -22,30 +23,29 @@ from tests.simulation.keepers import Runtime
 EPOCH = 1e9
 
 
-class SlowDatabaseThread(DatabaseThread):
+class SlowThread(WorkThread):
     """Its work takes time, and is lost in a crash."""
 
-    def __init__(self, reactor, database):
-        super().__init__(reactor, database)
-        self.work = deque()
-        self.is_open = True
+    def __init__(self, world, name, call_on_reactor):
+        super().__init__(name, call_on_reactor)
+        self._process, self._name = world.process, name
+        self._pending = deque()
         self._free_at = 0.0
 
     def do(self, work):
-        process, world = self._reactor, self._reactor.world
-        self.work.append(work)
-        self._free_at = max(self._free_at, world.now) + process.site.disk_seconds()
+        process, world = self._process, self._process.world
+        self._pending.append(work)
+        seconds = process.site.disk_seconds() if self._name == "database" else world.random.choice([0.0, 0.001])
+        self._free_at = max(self._free_at, world.now) + seconds
         world.at(self._free_at, process.call, self._do_next)
 
     def _do_next(self):
-        if self.work:
-            self.work.popleft()()
+        if self._pending:
+            self._pending.popleft()()
 
-    def close(self, wait):
-        while self.work:
+    def close(self, seconds=0.0):
+        while self._pending and seconds is None:
             self._do_next()
-        self.is_open = False
-        self._database.sql.close()
 
 
 class StrictLog:
@@ -83,12 +83,13 @@ def standing_in(world):
         (machine, "usable_memory", lambda: world.process.host.memory),
         (daemon, "take_census", lambda: world.process.host.take_census()),
         (daemon, "ProcessRuntime", Runtime),
-        (journal, "DatabaseThread", SlowDatabaseThread),
+        (service, "WorkThread", partial(SlowThread, world)),
+        (journal.Journal, "_measure_room", lambda _: 2**40),
         (node_list, "make_connector", HostConnector),
-        (service, "OrphanReaper", Inert),
+        (agent_links, "OrphanReaper", Inert),
         (client, "UNREAD_BYTES", 4096),
         (Node, "__hash__", lambda node: node.facts.pid),  # Sets of nodes must have the same order in each replay.
-        *((module, "_log", StrictLog()) for module in (daemon, journal, service, link)),
+        *((module, "_log", StrictLog()) for module in (daemon, database_store, journal, service, link)),
     ]
     originals = [(owner, name, getattr(owner, name)) for owner, name, _ in replacements]
     try:

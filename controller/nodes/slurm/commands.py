@@ -4,6 +4,7 @@ The folder is in JOBMESH_HOME, which the compute nodes must share. Its credentia
 alone, and reach an agent only as a file.
 """
 
+import contextlib
 import os
 import re
 import shlex
@@ -13,7 +14,7 @@ import subprocess
 import sys
 from typing import NamedTuple
 
-from jobmesh.controller.nodes.slurm.spelling import Request
+from jobmesh.controller.nodes.slurm.spelling import AllocationSpec
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.net import credentials
 from jobmesh.protocols.net.addresses import Address, listen_tcp, make_home, parse_address
@@ -30,7 +31,9 @@ _HOPELESS = r"Partition(Config|TimeLimit)|BadConstraints|(QOS|Assoc)Max\w+PerJob
 _GUARD = 'read -r _; scancel --name="$1" --user="$2"; rm -rf "$3"'
 
 
-class Listed(NamedTuple):
+class SqueueJob(NamedTuple):
+    """A job as squeue lists it."""
+
     state: str
     partitions: str
     reason: str
@@ -45,10 +48,10 @@ class Listed(NamedTuple):
 
 
 class Slurm:
-    """Its methods block, and raise JobmeshError with Slurm's own words."""
+    """Its methods block, and raise JobmeshError with Slurm's own message."""
 
-    def __init__(self, request: Request, home: str, tag: str, standing: bool) -> None:
-        self._request, self._home, self._standing = request, home, standing
+    def __init__(self, spec: AllocationSpec, home: str, tag: str, standing: bool) -> None:
+        self._spec, self._home, self._standing = spec, home, standing
         self._name, self._user = f"jobmesh-{tag}", str(os.getuid())
         self._folder = os.path.join(home, "slurm", tag)
         self._env = {k: v for k, v in os.environ.items() if k.startswith(_KEPT) or not k.startswith(_DROPPED)}
@@ -87,11 +90,11 @@ class Slurm:
 
     def submit(self) -> str:
         """Returns the job's id."""
-        command = [self._request.python or sys.executable, *module_command("jobmesh.agent.slurm_job")[1:]]
+        command = [self._spec.python or sys.executable, *module_command("jobmesh.agent.slurm_job")[1:]]
         ours = ["--parsable", "--nodes=1", "--ntasks=1", "--no-requeue", f"--job-name={self._name}"]
         ours += [f"--chdir={self._folder}", "--output=%j.log", "--error=%j.log"]
         script = f"#!/bin/sh\nexec {shlex.join([*command, self._folder])}\n"
-        said = self._run("sbatch", *self._request.options, *ours, script=script)
+        said = self._run("sbatch", *self._spec.options, *ours, script=script)
         # A site's filter may print first.
         id, _, cluster = map(str.strip, (said.strip().splitlines() or [""])[-1].partition(";"))
         if not id.isdecimal():
@@ -100,12 +103,12 @@ class Slurm:
             self._clusters[id] = cluster
         return id
 
-    def jobs(self) -> dict[str, Listed]:
+    def jobs(self) -> dict[str, SqueueJob]:
         """Ours, by id, with those that have lately ended."""
         ours = [f"--name={self._name}", f"--user={self._user}"]
         said = self._run("squeue", "--noheader", "--all", "--states=all", "--format=%i|%T|%P|%r", *ours)
         rows = [line.strip().split("|", 3) for line in said.splitlines()]
-        return {row[0]: Listed(*row[1:]) for row in rows if len(row) == 4}
+        return {row[0]: SqueueJob(*row[1:]) for row in rows if len(row) == 4}
 
     def cancel(self, id: str) -> None:
         """By its name too, since each of several clusters may have a job of that number."""
@@ -125,8 +128,9 @@ class Slurm:
         return _brief(text)
 
     def withdraw_pending(self) -> None:
-        """Does not block."""
-        self._detach(["scancel", "--state=PENDING", f"--name={self._name}", f"--user={self._user}"])
+        """Does not wait for Slurm."""
+        with contextlib.suppress(OSError):  # The next controller finds them, and gives them back.
+            self._detach(["scancel", "--state=PENDING", f"--name={self._name}", f"--user={self._user}"])
 
     def close(self) -> None:
         """Ends all the jobs of an embedded controller, and removes their folder."""

@@ -4,24 +4,24 @@ Slurm is asked about its queue only while one of these jobs has no link, and eve
 """
 
 import hashlib
+import math
 import os
-import queue
-import threading
 from collections.abc import Callable
-from typing import Any, TypeVar
+from functools import partial
+from typing import TypeVar
 
 from jobmesh.controller.core.fit import misfit
 from jobmesh.controller.core.model import NEVER, Family, Node
 from jobmesh.controller.nodes.connectors import Connector, ConnectorContext
-from jobmesh.controller.nodes.slurm.commands import Listed, Slurm, listen, require_commands
+from jobmesh.controller.nodes.slurm.commands import Slurm, SqueueJob, listen, require_commands
 from jobmesh.controller.nodes.slurm.spelling import parse_request
 from jobmesh.controller.settings import MAX_SLOTS, NodeSpec
-from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.agent_messages import Facts
 from jobmesh.protocols.net import tls
 from jobmesh.protocols.net.addresses import home
 from jobmesh.protocols.net.credentials import Credentials
 from jobmesh.protocols.net.link import SILENT_PULSES, Link
+from jobmesh.protocols.net.reactors import Alarm
 from jobmesh.protocols.net.sockets import Acceptor
 from jobmesh.protocols.system.startup import python_tag
 
@@ -51,54 +51,49 @@ class Allocation:
 class SlurmConnector(Connector):
     def __init__(self, context: ConnectorContext, spec: NodeSpec) -> None:
         super().__init__(context, spec, shortfall=self._shortfall)
-        self._request = request = parse_request(spec.spelling)
+        self._wanted = parse_request(spec.spelling)
         require_commands()
         tag = hashlib.sha256(os.fsencode(f"{context.settings.identity} {spec.spelling}")).hexdigest()[:16]
         self._standing = context.home is not None
-        self._slurm = Slurm(request, context.home or home(), tag, self._standing)
-        self._listener, self._address = listen(request.listen)
+        self._slurm = Slurm(self._wanted, context.home or home(), tag, self._standing)
+        self._listener, self._address = listen(self._wanted.listen)
         self._acceptor: Acceptor | None = None
         self._allocations: dict[str, Allocation] = {}  # by Slurm's job id
         self._ids_seen: set[str] = set()
         self._told = ""
-        self._chores: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._do_chores, daemon=True, name="jobmesh-slurm")
-        self._busy = self._stopped = False
+        self._thread = context.new_thread("slurm")
+        self._busy = False
         self._in_doubt = self._standing  # Slurm may have jobs of ours that we do not know of
         self._polled = self._changed = self._retry_at = -NEVER
         self._retry_seconds = 0.0
-        self._timer: Any = None
+        self._timer = Alarm(context.reactor, self._tick)
         # What an allocation is like: as it was asked for, with the benefit of any doubt, until one has been seen.
         self._sample = self._imagine_node()
         self._longest = 0.0  # that one has had left when it joined
 
     def _imagine_node(self) -> Node:
-        request = self._request
-        gpus = [("gpus", MAX_SLOTS if request.gpus is None else request.gpus)]
-        slots = self.source.slots(request.cpus) if request.cpus else self.spec.slots or MAX_SLOTS
+        wanted = self._wanted
+        gpus = [("gpus", MAX_SLOTS if wanted.gpus is None else wanted.gpus)]
+        slots = self.source.slots(wanted.cpus) if wanted.cpus else self.spec.slots or MAX_SLOTS
         return Node(self.spec.spelling, Facts("", "", slots, 2**62, gpus, python_tag()), self.source)
 
     def start(self) -> None:
-        self._thread.start()
         self._tick()
 
     def stop(self) -> None:
         """The controller dismisses the agents, which ends their jobs."""
-        if self._stopped:
+        if self.is_stopped:
             return
-        self._stopped = True
-        if self._timer is not None and self._timer.active():
-            self._timer.cancel()
+        super().stop()
+        self._timer.cancel()
         (self._acceptor or self._listener).close()
         if self._standing and self._allocations:
-            self._slurm.withdraw_pending()
-            self._chores.put(self._slurm.withdraw_pending)  # for one that is being submitted
-        self._chores.put(None)
+            for thread in (self.context.thread, self._thread):  # The second is for one that is being submitted.
+                thread.do(self._slurm.withdraw_pending)
+        self._thread.close()
 
     def wait_until_gone(self) -> None:
-        if self._thread.is_alive():
-            self._thread.join(5)
-        if not self._thread.is_alive():
+        if self._thread.close(5):
             self._slurm.close()
 
     # What is wanted.
@@ -106,11 +101,11 @@ class SlurmConnector(Connector):
     def _shortfall(self, family: Family) -> str:
         """Why no allocation could run these tasks."""
         profile, job = family.profile, family.job
-        if self._request.python and not self._sample.facts.boot:
+        if self._wanted.python and not self._sample.facts.boot:
             profile = profile._replace(python="")
         if job.set_up_failure and any(name.rpartition("-")[2] in self._ids_seen for name in job.benched):
             return job.set_up_failure
-        lifetime = min((self._request.seconds or NEVER) - OVERHEAD_SECONDS, self._longest or NEVER)
+        lifetime = min((self._wanted.seconds or NEVER) - OVERHEAD_SECONDS, self._longest or NEVER)
         if profile.timeout is not None and profile.timeout > lifetime:
             return f"an allocation has {lifetime:.0f} s for tasks, and the time limit is {profile.timeout:g} s"
         return misfit([self._sample], profile)
@@ -118,7 +113,7 @@ class SlurmConnector(Connector):
     def _demand(self) -> float:
         """How many allocations the ready tasks would fill."""
         sample, demand = self._sample, 0.0
-        slots = sample.slots if sample.facts.boot or self._request.cpus else self.source.slots(1)
+        slots = sample.slots if sample.facts.boot or self._wanted.cpus else self.source.slots(1)
         for family, count, needs_whole_node in self.context.core.startable_tasks():
             if self._shortfall(family):
                 continue
@@ -127,13 +122,13 @@ class SlurmConnector(Connector):
             shares += [amount / sample.resources[name] for name, amount in profile.resources if amount]
             shares += [1 / limit_per_node] if limit_per_node else []
             demand += count * min(1.0, max(shares))
-            if demand >= self._request.nodes:
+            if demand >= self._wanted.nodes:
                 break
         return demand
 
     def _tick(self) -> None:
-        self._timer = self.context.reactor.callLater(TICK_SECONDS, self._tick)
         now, demand = self.context.reactor.seconds(), self._demand()
+        self._timer.at(now + TICK_SECONDS)
         if self._acceptor is None:
             if (demand or self._standing) and now >= self._retry_at:
                 self._ask(lambda: self._slurm.set_up(self._address), self._serve)
@@ -145,20 +140,24 @@ class SlurmConnector(Connector):
             node = allocation.node
             if allocation.given_back:
                 continue
-            if (coming < demand) if node is None else _has_work(node):
+            is_needed = coming < demand if node is None else _has_work(node)
+            if is_needed:
                 allocation.needed = now
             # One that has only just joined has yet to take its share of the demand.
-            coming += node is None or node.engaging or self.context.core.awaits_placement(node)
+            if node is None or node.engaging or self.context.core.awaits_placement(node):
+                coming += 1
             too_short = node is not None and not node.tasks and demand and self._is_too_short(node, now)
-            if too_short or now - allocation.needed > max(self._request.idle, 1.0):
+            if too_short or now - allocation.needed > max(self._wanted.idle, 1.0):
                 self._give_back(id, allocation)
         unlinked = self._in_doubt or not all(allocation.linked for allocation in self._allocations.values())
         interval = min(MOST_POLL_SECONDS, max(LEAST_POLL_SECONDS, (now - self._changed) / 4))
-        if unlinked and now - self._polled >= (LEAST_POLL_SECONDS if self._polled < self._changed else interval):
+        if self._polled < self._changed:
+            interval = LEAST_POLL_SECONDS
+        if unlinked and now - self._polled >= interval:
             if not (self._in_doubt and now < self._retry_at):
                 self._ask(self._survey(), self._surveyed)
         elif coming < demand and not self._in_doubt and now >= self._retry_at:
-            count = min(int(-((coming - demand) // 1)), self._request.nodes - len(self._allocations), 10)
+            count = min(math.ceil(demand - coming), self._wanted.nodes - len(self._allocations), 10)
             if count > 0:
                 self._ask(lambda: self._submit(count), lambda _: None)
 
@@ -195,28 +194,22 @@ class SlurmConnector(Connector):
 
     # Talking to Slurm.
 
-    def _do_chores(self) -> None:
-        while chore := self._chores.get():
-            chore()
-
     def _ask(self, work: Callable[[], _T], then: Callable[[_T], object], alone: bool = True) -> None:
         """Runs `work` on the thread. With `alone`, only if Slurm has answered all that was asked before."""
 
-        def chore() -> None:
-            try:
-                call: tuple[Any, ...] = then, work()
-            except JobmeshError as error:
-                call = self._failed, str(error)
-            self.context.reactor.callFromThread(answered, *call)
-
-        def answered(callback: Callable[[Any], object], value: object) -> None:
-            self._busy &= not alone
-            if not self._stopped:
-                callback(value)
+        def answered(callback: Callable[[], object]) -> None:
+            if alone:
+                self._busy = False
+            if not self.is_stopped:
+                callback()
 
         if not (alone and self._busy):
             self._busy |= alone
-            self._chores.put(chore)
+            self._thread.run(
+                work,
+                lambda value: answered(partial(then, value)),
+                lambda error: answered(partial(self._failed, str(error))),
+            )
 
     def _serve(self, credentials: Credentials) -> None:
         def new_link() -> Link:
@@ -227,7 +220,7 @@ class SlurmConnector(Connector):
 
         reactor = self.context.reactor
         self._acceptor = tls.serve(reactor, self._listener, credentials, ["agent"], {tls.AMP_ALPN: new_link})
-        self._timer.reset(0)
+        self._timer.soon()
 
     def _unlinked(self, link: Link) -> None:
         self._changed = now = self.context.reactor.seconds()
@@ -243,7 +236,7 @@ class SlurmConnector(Connector):
 
     def _submit(self, count: int) -> None:
         for _ in range(count):
-            if not self._stopped:
+            if not self.is_stopped:
                 self.context.reactor.callFromThread(self._adopt, self._slurm.submit())
 
     def _adopt(self, id: str, inherited: bool = False) -> None:
@@ -251,17 +244,17 @@ class SlurmConnector(Connector):
         self._allocations.setdefault(id, Allocation(now, inherited))
         self._ids_seen.add(id)
 
-    def _survey(self) -> Callable[[], tuple[dict[str, Listed], dict[str, str | None]]]:
+    def _survey(self) -> Callable[[], tuple[dict[str, SqueueJob], dict[str, str | None]]]:
         # Only of a job that never joined does it matter how it has ended.
         ends = {id: _ENDED | {_ENDING} if a.node or a.given_back else _ENDED for id, a in self._allocations.items()}
 
-        def survey() -> tuple[dict[str, Listed], dict[str, str | None]]:
+        def survey() -> tuple[dict[str, SqueueJob], dict[str, str | None]]:
             jobs = self._slurm.jobs()
             return jobs, {id: self._slurm.take_log(id) for id in ends if id not in jobs or jobs[id].state in ends[id]}
 
         return survey
 
-    def _surveyed(self, found: tuple[dict[str, Listed], dict[str, str | None]]) -> None:
+    def _surveyed(self, found: tuple[dict[str, SqueueJob], dict[str, str | None]]) -> None:
         jobs, logs = found
         self._polled = now = self.context.reactor.seconds()
         self._in_doubt = False
@@ -279,26 +272,26 @@ class SlurmConnector(Connector):
         for node in self.context.core.nodes:
             if node.source is self.source and _job_id(node) not in self._allocations:
                 self.context.core.retire(node)
-        hopeless = [
-            id for id, a in self._allocations.items() if id in jobs and jobs[id].is_hopeless and not a.given_back
-        ]
+        held = {
+            id: jobs[id] for id, allocation in self._allocations.items() if id in jobs and not allocation.given_back
+        }
+        hopeless = [id for id, job in held.items() if job.is_hopeless]
         for id in hopeless:
             self._give_back(id, self._allocations[id])
         if hopeless:
             self._failed(f"Slurm would never start such a job ({jobs[hopeless[0]].reason}): ask for less, or elsewhere")
-        waiting = [
-            f"Slurm's job {id} is {jobs[id].state.lower()}" + f" ({jobs[id].reason})" * (jobs[id].reason != "None")
-            for id, allocation in self._allocations.items()
-            if id in jobs
-            and allocation.node is None
-            and not allocation.given_back
-            and now - allocation.submitted > QUIET_SECONDS
-        ]
-        self._say(waiting[0] if waiting else "")
-
-    def _say(self, status: str) -> None:
+        status = self._status(held, now)
         if status != self.source.status:
             self.context.core.source_changed(self.source, status)
+
+    def _status(self, jobs: dict[str, SqueueJob], now: float) -> str:
+        """Of the first job that has been pending for long."""
+        for id, job in jobs.items():
+            allocation = self._allocations[id]
+            if allocation.node is None and not allocation.given_back and now - allocation.submitted > QUIET_SECONDS:
+                reason = "" if job.reason == "None" else f" ({job.reason})"
+                return f"Slurm's job {id} is {job.state.lower()}{reason}"
+        return ""
 
     def _failed(self, reason: str) -> None:
         now = self.context.reactor.seconds()

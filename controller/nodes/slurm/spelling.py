@@ -18,7 +18,7 @@ _OURS = (
 )
 
 
-class Request(NamedTuple):
+class AllocationSpec(NamedTuple):
     options: tuple[str, ...]  # for sbatch
     nodes: int = 1
     cpus: int | None = None
@@ -29,39 +29,41 @@ class Request(NamedTuple):
     python: str = ""
 
 
-def parse_request(spelling: str) -> Request:
+def parse_request(spelling: str) -> AllocationSpec:
     partition, _, query = spelling.removeprefix("slurm://").partition("?")
-    request = Request((f"--partition={unquote(partition.rstrip('/'))}",) if partition.rstrip("/") else ())
+    spec = AllocationSpec((f"--partition={unquote(partition.rstrip('/'))}",) if partition.rstrip("/") else ())
     try:
         for setting in filter(None, query.split("&")):
             name, equals, value = setting.partition("=")
-            request = _with_setting(request, name.strip().lower(), unquote(value.strip()) if equals else None)
+            spec = _with_setting(spec, name.strip().lower(), unquote(value.strip()) if equals else None)
     except JobmeshError as error:
         raise JobmeshError(f"{spelling}: {error}") from None
-    return request
+    return spec
 
 
-def _with_setting(request: Request, name: str, value: str | None) -> Request:
+def _with_setting(spec: AllocationSpec, name: str, value: str | None) -> AllocationSpec:
     text = value or ""
     is_ours = name != "cpus" and any(option.startswith(name) for option in _OURS)  # sbatch completes names
     if not re.fullmatch(r"[a-z][a-z0-9-]*", name) or is_ours or not text.isprintable():
         raise JobmeshError(f"{name!r} cannot be set; the settings are nodes, cpus, gpus, time, idle and sbatch's own")
     if name == "nodes":
-        return request._replace(nodes=_count(name, text, MAX_NODES))
+        return spec._replace(nodes=_count(name, text, MAX_NODES))
     if name == "idle":
-        return request._replace(idle=parse_duration(text))
-    if name in ("listen", "python"):
-        return request._replace(listen=text) if name == "listen" else request._replace(python=text)
+        return spec._replace(idle=parse_duration(text))
+    if name == "listen":
+        return spec._replace(listen=text)
+    if name == "python":
+        return spec._replace(python=text)
     option = f"--{name}" if value is None else f"--{name}={value}"
     if name == "cpus":
-        request, option = request._replace(cpus=_count(name, text, MAX_SLOTS)), f"--cpus-per-task={text}"
+        spec, option = spec._replace(cpus=_count(name, text, MAX_SLOTS)), f"--cpus-per-task={text}"
     elif name == "gpus":
         count = _count(name, text.rpartition(":")[2], MAX_SLOTS)
-        request, option = request._replace(gpus=count), f"--gres=gpu:{text}"
+        spec, option = spec._replace(gpus=count), f"--gres=gpu:{text}"
     elif name == "time":
         limit = _minutes(text)
-        request, option = request._replace(seconds=limit * 60 or None), f"--time={limit}"
-    return request._replace(options=(*request.options, option))
+        spec, option = spec._replace(seconds=limit * 60 or None), f"--time={limit}"
+    return spec._replace(options=(*spec.options, option))
 
 
 def _minutes(text: str) -> int:

@@ -3,7 +3,6 @@
 import hashlib
 import io
 import os
-import threading
 from collections.abc import Iterator
 from functools import cache
 from importlib.util import find_spec
@@ -39,7 +38,6 @@ class Bundle:
     def __init__(self) -> None:
         self._sources: dict[str, bytes] = {}
         self._archive = b""
-        self._lock = threading.Lock()
         digest = hashlib.sha256()
         for prefix, parts in (("", SHARED), ("lib/", AGENT_ONLY)):
             for name, path in sorted({found for part in parts for found in _files(part)}):
@@ -54,14 +52,13 @@ class Bundle:
         """Slow the first time: call it off the reactor."""
         import zipfile
 
-        with self._lock:
-            if not self._archive:
-                buffer = io.BytesIO()
-                with zipfile.ZipFile(buffer, "w") as archive:
-                    for name, source in self._sources.items():
-                        archive.writestr(zipfile.ZipInfo(name), source, zipfile.ZIP_DEFLATED, 3)
-                self._archive = buffer.getvalue()
-            return self._archive
+        if not self._archive:
+            buffer = io.BytesIO()
+            with zipfile.ZipFile(buffer, "w") as archive:
+                for name, source in self._sources.items():
+                    archive.writestr(zipfile.ZipInfo(name), source, zipfile.ZIP_DEFLATED, 3)
+            self._archive = buffer.getvalue()
+        return self._archive
 
 
 @cache

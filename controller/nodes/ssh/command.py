@@ -4,7 +4,6 @@ import os
 import shlex
 import shutil
 import subprocess
-from typing import Any
 
 from jobmesh.protocols.errors import JobmeshError
 
@@ -26,16 +25,30 @@ class SshCommand:
         self.program, *self._arguments = map(os.path.expanduser, words)
         self.is_openssh = os.path.basename(self.program) == "ssh"
 
-    def start(self, remote: str, unshared: bool, **options: Any) -> "subprocess.Popen[bytes]":
-        """`unshared` goes past any master connection, at every hop."""
-        if not self.is_openssh:
-            return subprocess.Popen([self.program, *self._arguments, self.destination, remote], **options)
-        # With no terminal to ask at, ssh would send empty passwords, which gets an address banned.
-        is_chosen = any("batchmode" in argument.lower() for argument in self._arguments)
-        ours = ["-oBatchMode=yes"] * (not is_chosen) + ["-Snone"] * unshared
-        # A terminal, which the user's configuration may ask for, would garble the link.
-        arguments = ["-T", *(word for word in self._arguments if word != "--"), *ours, self.destination, remote]
-        # ssh puts its name into a shell command as it is.
-        name = _HOP if shlex.quote(_HOP) == _HOP and "%" not in _HOP and shutil.which("bash") else self.program
-        env = {**os.environ, "JOBMESH_SSH_PROGRAM": self.program, "JOBMESH_SSH_OPTIONS": " ".join(ours)}
-        return subprocess.Popen([name, *arguments], executable=self.program, env=env, **options)
+    def start(self, remote: str, unshared: bool, connection: int) -> "subprocess.Popen[bytes]":
+        """`unshared` goes past any master connection, at every hop. `connection` is its stdin and stdout."""
+        name, arguments, env = self.program, self._arguments, None
+        if self.is_openssh:
+            ours = ["-Snone"] if unshared else []
+            if not any("batchmode" in argument.lower() for argument in arguments):
+                # With no terminal to ask at, ssh would send empty passwords, which gets an address banned.
+                ours.insert(0, "-oBatchMode=yes")
+            # A terminal, which the user's configuration may ask for, would garble the link.
+            arguments = ["-T", *(word for word in arguments if word != "--"), *ours]
+            if shlex.quote(_HOP) == _HOP and "%" not in _HOP and shutil.which("bash"):
+                name = _HOP  # ssh puts its name into a shell command as it is.
+            env = {**os.environ, "JOBMESH_SSH_PROGRAM": self.program, "JOBMESH_SSH_OPTIONS": " ".join(ours)}
+        try:
+            return subprocess.Popen(
+                [name, *arguments, self.destination, remote],
+                executable=self.program,
+                env=env,
+                stdin=connection,
+                stdout=connection,
+                stderr=subprocess.PIPE,
+                start_new_session=True,  # where Ctrl-C does not reach it, and it cannot wait on a prompt
+            )
+        except OSError as error:
+            raise JobmeshError(
+                f"cannot run {self.program}: {error.strerror}; a node is [SLOTS/][SSH COMMAND ][USER@]HOST"
+            ) from None

@@ -9,22 +9,20 @@ import os
 import signal
 import socket
 import subprocess
-import threading
 from collections.abc import Callable
-from itertools import count
-from typing import Any
+from functools import partial
+from typing import NamedTuple
 
 from twisted.internet.protocol import Protocol
 from twisted.python.failure import Failure
 
-from jobmesh.controller.nodes.connectors import Connector, ConnectorContext
+from jobmesh.controller.nodes.connectors import Connector, ConnectorContext, fail
 from jobmesh.controller.nodes.ssh.bundle import bundle
 from jobmesh.controller.nodes.ssh.command import SshCommand
-from jobmesh.controller.settings import LOCAL_NAME, NodeSpec
-from jobmesh.protocols.errors import JobmeshError
+from jobmesh.controller.settings import NodeSpec
 from jobmesh.protocols.messages.agent_messages import MOST_PATIENCE_SECONDS
 from jobmesh.protocols.net.link import Link
-from jobmesh.protocols.net.reactors import Reactor
+from jobmesh.protocols.net.reactors import Alarm
 from jobmesh.protocols.net.transport import Wire, start_plain
 from jobmesh.protocols.system import logind
 
@@ -59,56 +57,46 @@ class _Tail(Protocol):
         self.open = False
         self._closed()
 
-    def last_words(self) -> str:
+    def last_lines(self) -> str:
         lines = [line.strip() for line in self.data.decode(errors="replace").splitlines()]
         # Each jump host on the way repeats what the one behind it has said.
         text = " ".join([line for line in dict.fromkeys(lines) if line][-3:])[-500:]
         return "".join(character if character.isprintable() else " " for character in text)
 
 
+class _Run(NamedTuple):
+    process: "subprocess.Popen[bytes]"
+    connection: socket.socket
+    script: bytes  # for it to be sent
+    mark: bytes  # that begins the script's lines, among whatever else the login prints
+
+
+def _run_ssh(command: SshCommand, key: str, unshared: bool) -> _Run:
+    mark = b"jobmesh-%s:" % os.urandom(8).hex().encode()
+    script = f"{_VERSION_CHECK}exec({bundle().bootstrap!r})\nmain({mark!r}, {key!r}, {bundle().digest!r})\n".encode()
+    # Spelt so that every login shell reads it alike. The last word is for whoever runs `ps` there.
+    remote = f"python3 -I -S -c 'import sys; exec(sys.stdin.buffer.read({len(script)}))' jobmesh-agent"
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        return _Run(command.start(remote, unshared, theirs.fileno()), ours.dup(), script, mark)
+
+
 class Login:
-    """One run of ssh. It puts the link on its connection, or ends the link with ssh's own words."""
+    """One run of ssh. It puts the link on its connection, or ends the link with what ssh has printed."""
 
     def __init__(
-        self,
-        reactor: Reactor,
-        command: SshCommand,
-        key: str,
-        link: Link,
-        seconds: float,
-        unshared: bool,
-        on_mortal: Callable[[], object],
+        self, context: ConnectorContext, run: _Run, link: Link, seconds: float, on_mortal: Callable[[], object]
     ) -> None:
+        """`on_mortal` is called if the host would kill the agent at the end of the login."""
+        self._reactor = reactor = context.reactor
+        self._thread, self._link, self._on_mortal = context.thread, link, on_mortal
+        self._process, self._mark = run.process, run.mark
         self.began = reactor.seconds()
         self.seconds: float | None = None  # that it took to be ready
         self.timed_out = False
-        self._on_mortal = on_mortal
-        self._reactor, self._link = reactor, link
-        self._mark = b"jobmesh-%s:" % os.urandom(8).hex().encode()
         self._pending = True
-        script = (
-            f"{_VERSION_CHECK}exec({bundle().bootstrap!r})\nmain({self._mark!r}, {key!r}, {bundle().digest!r})\n"
-        ).encode()
-        # Spelt so that every login shell reads it alike. The last word is for whoever runs `ps` there.
-        remote = f"python3 -I -S -c 'import sys; exec(sys.stdin.buffer.read({len(script)}))' jobmesh-agent"
-        ours, theirs = socket.socketpair()
-        with ours, theirs:
-            try:
-                # In a session of its own, where Ctrl-C does not reach it and it cannot wait on a prompt.
-                self._process = command.start(
-                    remote,
-                    unshared,
-                    stdin=theirs.fileno(),
-                    stdout=theirs.fileno(),
-                    stderr=subprocess.PIPE,
-                    start_new_session=True,
-                )
-            except OSError as error:
-                raise JobmeshError(
-                    f"cannot run {command.program}: {error.strerror}; a node is [SLOTS/][SSH COMMAND ][USER@]HOST"
-                ) from None
-            self._stdout = _Tail(self._heard, self._closed)
-            self._wire = Wire(reactor, self._stdout, ours.detach())
+        self._stdout = _Tail(self._heard, self._closed)
+        self._wire = Wire(reactor, self._stdout, run.connection.detach())
         assert self._process.stderr is not None
         with self._process.stderr as stderr:
             self._stderr = _Tail(lambda: None, self._closed)
@@ -117,7 +105,7 @@ class Login:
         link.on_end.append(lambda _: self._hang_up())
         self._stderr_wire.start()
         self._wire.start()
-        self._wire.write(script)
+        self._wire.write(run.script)
 
     def _count_down(self, left: float, seconds: float) -> None:
         # In steps, so that a stall of this process does not pass for the host's silence.
@@ -127,10 +115,10 @@ class Login:
             self.timed_out = True
             self._fail(f"no answer in {seconds:.0f} s")
 
-    def _set_timer(self, delay: float, *call: Any) -> None:
+    def _set_timer(self, delay: float, call: Callable[[], object]) -> None:
         if self._timer.active():
             self._timer.cancel()
-        self._timer = self._reactor.callLater(delay, *call)
+        self._timer = self._reactor.callLater(delay, call)
 
     def _heard(self) -> None:
         if self._mark + b"ready\n" in self._stdout.data:
@@ -142,20 +130,19 @@ class Login:
             start_plain(self._reactor, self._link, connection)
         elif self._mark + b"bundle\n" in self._stdout.data:
             self._stdout.data = b""
-            self._set_timer(0, self._count_down, INSTALL_SECONDS, INSTALL_SECONDS)
-            threading.Thread(target=self._send_bundle, daemon=True, name="jobmesh-bundle").start()
+            self._set_timer(0, partial(self._count_down, INSTALL_SECONDS, INSTALL_SECONDS))
+            self._thread.run(bundle().archive, self._send_bundle)
 
-    def _send_bundle(self) -> None:
-        archive = bundle().archive()
-        self._reactor.callFromThread(self._wire.write, len(archive).to_bytes(8, "big") + archive)
+    def _send_bundle(self, archive: bytes) -> None:
+        self._wire.write(len(archive).to_bytes(8, "big") + archive)
 
     def _closed(self) -> None:
         if self._pending and not self._stdout.open:
             # A master connection that stays in the background may hold stderr open for good.
-            self._set_timer(EXIT_SECONDS if self._stderr.open else 0, self._fail, "")
+            self._set_timer(EXIT_SECONDS if self._stderr.open else 0, partial(self._fail, ""))
 
     def _fail(self, cause: str) -> None:
-        words = self._stderr.last_words() or self._stdout.last_words()
+        words = self._stderr.last_lines() or self._stdout.last_lines()
         if cause:
             words = f"{cause}; the last that it said was: {words}" if words else cause
         elif "python3" in words and "not found" in words:
@@ -204,33 +191,32 @@ class SshConnector(Connector):
 
     def __init__(self, context: ConnectorContext, spec: NodeSpec) -> None:
         self._command = SshCommand(spec.spelling, context.settings.ssh)
-        super().__init__(context, spec, _node_name(context, self._command.destination))
+        super().__init__(context, spec, self._command.destination.rpartition("@")[2])
         self._key = hashlib.sha256(os.fsencode(f"{context.settings.identity} {spec.spelling}")).hexdigest()[:32]
         self._login: Login | None = None
         self._login_seconds: float = LOGIN_SECONDS
         self._last_linked = -MOST_PATIENCE_SECONDS - 1.0
         self._rest = 0.0
-        self._resting: Any = None
+        self._resting = Alarm(context.reactor, super().start)
         # A master connection (ControlPersist) may be the very one that has frozen, or the only way in.
         self._unshared = self._needs_master = False
         bundle()
 
     def start(self) -> None:
         if self._rest:
-            self._resting = self.context.reactor.callLater(self._rest, super().start)
+            self._resting.at(self.context.reactor.seconds() + self._rest)
         else:
             super().start()
 
     def connect(self, link: Link) -> None:
-        link.on_end.insert(0, self._take_note)
-        self._login = Login(
-            self.context.reactor,
-            self._command,
-            self._key,
-            link,
-            self._login_seconds,
-            self._unshared,
-            self._warn_of_logout,
+        def started(run: _Run) -> None:
+            self._login = Login(self.context, run, link, self._login_seconds, self._warn_of_logout)
+            if self.is_stopped:
+                self._login.give_up()
+
+        link.on_end.insert(0, self._pace_redials)
+        self.context.thread.run(
+            partial(_run_ssh, self._command, self._key, self._unshared), started, partial(fail, link)
         )
 
     def _warn_of_logout(self) -> None:
@@ -241,7 +227,7 @@ class SshConnector(Connector):
             )
             self.context.core.warn(self.source, warning)
 
-    def _take_note(self, link: Link) -> None:
+    def _pace_redials(self, link: Link) -> None:
         """Redials briskly while that can save the node's work. Many failed logins get an address banned."""
         login, now = self._login, self.context.reactor.seconds()
         if login is not None and login.seconds is not None and link.listener is not None:
@@ -262,18 +248,10 @@ class SshConnector(Connector):
 
     def stop(self) -> None:
         super().stop()
-        if self._resting is not None and self._resting.active():
-            self._resting.cancel()
+        self._resting.cancel()
         if self._login is not None:
             self._login.give_up()
 
     def wait_until_gone(self) -> None:
         if self._login is not None:
             self._login.collect(EXIT_SECONDS)
-
-
-def _node_name(context: ConnectorContext, destination: str) -> str:
-    """The host as the user knows it, with a number if it is listed in more than one way."""
-    host = destination.rpartition("@")[2]
-    taken = {LOCAL_NAME, *(source.name for source in context.core.sources.values())}
-    return next(name for n in count(1) if (name := f"{host}-{n}" if n > 1 else host) not in taken)

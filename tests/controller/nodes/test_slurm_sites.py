@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from jobmesh.controller.nodes.slurm.commands import Listed
+from jobmesh.controller.nodes.slurm.commands import SqueueJob
 from tests.support.processes import BIN, lines, wait_until
 from tests.support.slurm import TUNED, Slurm
 
@@ -44,7 +44,7 @@ def test_a_job_that_one_of_its_partitions_can_run_waits_for_that_one(site):
 
 
 def test_a_job_whose_nodes_may_only_be_down_is_not_given_up():
-    assert not Listed("PENDING", "long", "PartitionNodeLimit").is_hopeless
+    assert not SqueueJob("PENDING", "long", "PartitionNodeLimit").is_hopeless
 
 
 @pytest.mark.parametrize(

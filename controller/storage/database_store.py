@@ -1,41 +1,65 @@
-"""Turns what the core does into rows of the journal, gathered until the next commit."""
+"""What the stores that keep a history share: they turn what the core does into rows, and answer queries."""
 
+import sqlite3
 import time
-from collections import Counter, defaultdict
-from collections.abc import Sequence
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from twisted.logger import Logger
 
 from jobmesh.controller.core.model import RUNNING, Job, Node, Task
 from jobmesh.controller.storage import database as db
 from jobmesh.controller.storage import rule_totals
+from jobmesh.controller.storage.store import Query, Store, T
+from jobmesh.controller.work_thread import Failed
+from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import client_messages as c
-from jobmesh.protocols.messages.agent_messages import Output
 from jobmesh.protocols.messages.codec import Message, pack
 from jobmesh.protocols.messages.tasks import EXITED, JobSpec, Result
+
+_log = Logger()
 
 
 def _bytes(reason: str) -> bytes | None:
     return reason.encode(errors="surrogateescape") if reason else None
 
 
-def step_statements(job: int, token: str, number: int, step: Message, now: float) -> list[db.Statement]:
-    statements = rule_totals.submitted(job, number, step)
-    if isinstance(step, c.Open):
-        statements.append((db.ADD_JOB, [(job, token, pack(step.spec), now, JobSpec(*step.spec).held)]))
+def edit_statements(job: int, token: str, number: int, edit: Message, packed: bytes) -> list[db.Statement]:
+    statements = rule_totals.submitted(job, number, edit)
+    if isinstance(edit, c.Open):
+        statements.append((db.ADD_JOB, [(job, token, pack(edit.spec), time.time(), JobSpec(*edit.spec).held)]))
         statements.append((db.SAVE_SETTING, [("last job", pack(job))]))
-    first_task = step.tasks[0][0] if isinstance(step, c.Add) and step.tasks else None
-    return [*statements, (db.ADD_STEP, [(job, number, first_task, db.pack_step(step))])]
+    first_task = edit.tasks[0][0] if isinstance(edit, c.Add) and edit.tasks else None
+    return [*statements, (db.ADD_STEP, [(job, number, first_task, packed)])]
 
 
-class Records:
-    """Only the last word on each attempt, job and node is written."""
+class DatabaseStore(Store):
+    """It gathers rows until the next commit. Only the last state of each attempt, job and node is written."""
 
-    def __init__(self) -> None:
+    def __init__(self, database: db.Database) -> None:
+        super().__init__()
+        self.database = database  # Once the reactor runs, only its own thread uses it.
         self.statements: list[db.Statement] = []
-        self._attempts: dict[tuple[int, int, int], tuple[str, tuple[Any, ...]]] = {}  # a statement and its row
-        self.ended_counts: Counter[str] = Counter()
+        self._attempts: dict[tuple[int, int, int], tuple[str, db.Row]] = {}  # a statement and its row
         self._jobs: dict[Job, None] = {}
         self._nodes: dict[str, Node | None] = {}
+
+    def read(self, query: Query[T], then: Callable[[T], object], failed: Failed, whole: bool = True) -> None:
+        def run() -> T:
+            try:
+                return query(self.database)
+            except JobmeshError:
+                raise
+            except (OSError, sqlite3.Error) as error:
+                raise JobmeshError(error) from None
+            except Exception as error:  # A damaged row can cause any. A query changes nothing, so the work goes on.
+                _log.failure("A query failed")
+                raise JobmeshError(f"the query failed: {error!r}") from None
+
+        self._database_thread.run(run, then, failed)
+
+    def reruns(self, job: int, then: Callable[[dict[int, bool]], object], failed: Failed) -> None:
+        self.read(lambda database: database.reruns(job), then, failed)
 
     @property
     def pending(self) -> bool:
@@ -72,14 +96,6 @@ class Records:
         keys = [(job.id, number) for number in numbers]
         self.statements += [(statement, keys) for statement in (rule_totals.REOPEN, *db.REOPEN_TASK)]
 
-    def index(self, job: Job, event: Message, position: int, size: int) -> None:
-        """Notes where in the job's feed the output of each task's latest attempt is."""
-        if isinstance(event, Output):
-            row = job.id, event.task, position, size, event.attempt, event.stream, event.offset + len(event.data)
-            self.statements.append((db.ADD_OUTPUT, [row]))
-        elif isinstance(event, c.Restarted):
-            self.statements.append((db.VOID_OUTPUT, [(job.id, event.task, position)]))
-
     def job_changed(self, job: Job) -> None:
         self._jobs[job] = None
 
@@ -90,7 +106,7 @@ class Records:
         self._nodes[node.facts.boot] = None
 
     def _close_attempts(self) -> None:
-        rows: defaultdict[str, list[tuple[Any, ...]]] = defaultdict(list)
+        rows: defaultdict[str, list[db.Row]] = defaultdict(list)
         for statement, row in self._attempts.values():
             rows[statement].append(row)
         self._attempts = {}
@@ -127,7 +143,7 @@ def _saved_node(node: Node) -> db.SavedNode:
     )
 
 
-def _job_row(job: Job, wall_time: float) -> tuple[Any, ...]:
+def _job_row(job: Job, wall_time: float) -> db.Row:
     return (
         job.first_start,
         wall_time if job.sealed and not job.unfinished else None,
