@@ -7,7 +7,7 @@ import struct
 from jobmesh.agent.core.model import WORKER_STARTING, Attempt, Lane
 from jobmesh.agent.runtime.keeper_pool import ReadDelays
 from jobmesh.agent.runtime.worker_pool import WorkerExit, WorkerFrame, WorkerHandle, WorkerPool
-from jobmesh.protocols.calls import TRAY_BYTES, TRAY_HEAD_BYTES, YIELDED
+from jobmesh.protocols.calls import BUFFER_BYTES, BUFFER_HEADER_BYTES, YIELDED
 from jobmesh.protocols.messages.tasks import EXITED, OUT_OF_MEMORY, RAISED, UNFIT, VALUE
 
 
@@ -18,7 +18,7 @@ class CallRunner:
         self._spent = self._stopping = False
         # Of the first attempt's value: the bytes that the worker has sent, and those that have been passed on.
         self._heard_bytes = self._passed_bytes = 0
-        self._last_seen: tuple[int, int] | None = None  # the chunk in the tray and its progress, a round ago
+        self._last_seen: tuple[int, int] | None = None  # the chunk in the record buffer and its progress, a round ago
         self._has_yielded = False
         self._withheld = 0  # attempts that came after the worker was told to stop
         worker.user = self
@@ -92,20 +92,20 @@ class CallRunner:
             self._delays.consider(self._worker.channel, lane)
 
     def _pass_on(self, offset: int, data: bytes, now: float) -> None:
-        """Part of it may have been fetched from the tray already."""
+        """Part of it may have been fetched from the record buffer already."""
         if new := data[self._passed_bytes - offset :]:
             self._passed_bytes += len(new)
             self._core.output(self._lane, VALUE, new, now)
 
-    def _tray_head(self) -> tuple[int, ...]:
-        return struct.unpack("4q", os.pread(self._worker.tray, TRAY_HEAD_BYTES, 0))
+    def _buffer_header(self) -> tuple[int, ...]:
+        return struct.unpack("4q", os.pread(self._worker.record_buffer, BUFFER_HEADER_BYTES, 0))
 
-    def _empty_tray(self, now: float) -> bool:
+    def _drain_buffer(self, now: float) -> bool:
         """Passes on the records of the first attempt that lie there. Returns False if the worker has moved on."""
-        head = task, _, base, end = self._tray_head()
-        records = os.pread(self._worker.tray, max(0, min(end - base, TRAY_BYTES)), TRAY_HEAD_BYTES)
+        header = task, _, base, end = self._buffer_header()
+        records = os.pread(self._worker.record_buffer, max(0, min(end - base, BUFFER_BYTES)), BUFFER_HEADER_BYTES)
         attempt = self._lane.attempts[0]
-        if (task, 1) != (attempt.task, attempt.number) or base > self._passed_bytes or head != self._tray_head():
+        if (task, 1) != (attempt.task, attempt.number) or base > self._passed_bytes or header != self._buffer_header():
             return False
         self._pass_on(base, records, now)
         return self._passed_bytes == end
@@ -117,12 +117,12 @@ class CallRunner:
         """
         if self._has_yielded or not self._lane.attempts:
             return
-        task, elastic, _, end = self._tray_head()
+        task, elastic, _, end = self._buffer_header()
         stalled = self._last_seen == (task, end)
         self._last_seen = task, end
         if stalled and task == self._lane.attempts[0].task:
             now = self._now()
-            if self._empty_tray(now) and elastic:
+            if self._drain_buffer(now) and elastic:
                 self._has_yielded = True
                 self._core.output(self._lane, VALUE, YIELDED, now)
 
@@ -138,7 +138,7 @@ class CallRunner:
             outcome, reason = OUT_OF_MEMORY, death.out_of_memory
         elif not worker.ready:
             outcome, reason = UNFIT, worker.refusal or _why_unfit(worker.complaint.strip(), death.code)
-        self._empty_tray(now)
+        self._drain_buffer(now)
         seconds = now - (lane.attempts[0].started or now)
         usage = max(0.0, death.cpu_seconds - worker.cpu_seconds), death.peak_memory
         # `os._exit(0)` is no success, and must be retried like any crash.

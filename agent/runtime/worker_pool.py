@@ -103,11 +103,11 @@ class WorkerHandle:
         reactor = kind.job.reactor
         self.channel = Channel[WorkerFrame](reactor)
         self.channel.listener = self._heard
-        self.tray = memory_file("jobmesh-tray")
-        os.ftruncate(self.tray, calls.TRAY_HEAD_BYTES + calls.TRAY_BYTES)
+        self.record_buffer = memory_file("jobmesh-records")
+        os.ftruncate(self.record_buffer, calls.BUFFER_HEADER_BYTES + calls.BUFFER_BYTES)
         outlets = [_OutputPipe(reactor, self._writer(stream)) for stream in (STDOUT, STDERR, NOTES)]
         far_ends = [outlet.far_end for outlet in outlets]
-        self.keeper = KeeperHandle(reactor, fork_server, [*self.channel.far_ends, self.tray, *far_ends])
+        self.keeper = KeeperHandle(reactor, fork_server, [*self.channel.far_ends, self.record_buffer, *far_ends])
         self.keeper.listener = self._heard_keeper
         self.channel.handed_over()
         self._outlets = {outlet.wire.fileno(): outlet.wire for outlet in outlets}
@@ -163,14 +163,14 @@ class WorkerHandle:
 
     def close(self) -> None:
         """Kills it, with all that it has started."""
-        if self.tray >= 0:
+        if self.record_buffer >= 0:
             self.gone, self.user = True, None
             self.keeper.close()
             self.channel.close()
             for wire in self._outlets.values():
                 wire.abortConnection()
-            os.close(self.tray)
-            self.tray = -1
+            os.close(self.record_buffer)
+            self.record_buffer = -1
 
     def _writer(self, stream: int) -> Callable[[bytes], None]:
         def wrote(data: bytes) -> None:

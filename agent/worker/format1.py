@@ -1,6 +1,6 @@
 """Runs the calls that version 0.1.0 has queued in a journal, as it would have.
 
-Such a head is (a parcel of the function and its companions, whether to keep it loaded, log levels).
+Such a header is (a pickle of the function and its companions, whether to keep it loaded, log levels).
 """
 
 import marshal
@@ -9,38 +9,40 @@ from collections.abc import Callable
 from typing import Any
 
 from jobmesh.agent.worker import logs
-from jobmesh.agent.worker.unpacking import Parcels
+from jobmesh.agent.worker.unpacking import Unpacker
 from jobmesh.protocols.calls import main_globals, rebuild
 from jobmesh.protocols.calls.pickler import Overflow, Pickler
+from jobmesh.protocols.calls.script_state import Pickled
+from jobmesh.protocols.calls.sources import Sources
 
 
-def describe_modules(plan: dict[str, Any]) -> tuple[Any, ...]:
-    sources = {path: text for files in plan["modules"].values() for path, text in files.items()}
-    return sources, plan["path"], plan["own_path"]
+def describe_modules(config: dict[str, Any]) -> tuple[Sources, list[str], list[str]]:
+    sources = {path: text for files in config["modules"].values() for path, text in files.items()}
+    return sources, config["path"], config["own_path"]
 
 
 class Format1Loader:
-    def __init__(self, parcels: Parcels) -> None:
-        self._parcels = parcels
-        self._head: bytes | int | None = None
-        self._parcel: Any = None
+    def __init__(self, unpacker: Unpacker) -> None:
+        self._unpacker = unpacker
+        self._header: bytes | int | None = None
+        self._pickled: Pickled = b""
         self._kept: list[Any] | None = None
 
-    def function(self, head: bytes | int) -> Callable[..., Any]:
-        if head != self._head:
-            self._head = None
-            self._parcel, keep, levels = marshal.loads(self._parcels.read(head))
-            self._kept = self._parcels.load(self._parcel) if keep else None
+    def function(self, header: bytes | int) -> Callable[..., Any]:
+        if header != self._header:
+            self._header = None
+            self._pickled, keep, levels = marshal.loads(self._unpacker.read(header))
+            self._kept = self._unpacker.load(self._pickled) if keep else None
             logs.adopt_levels(levels)
-            self._head = head
+            self._header = header
         function: Callable[..., Any]
-        function, *main_globals.companions = self._kept or self._parcels.load(self._parcel)
+        function, *main_globals.companions = self._kept or self._unpacker.load(self._pickled)
         return function
 
-    def initialize(self, plan: dict[str, Any]) -> None:
+    def initialize(self, config: dict[str, Any]) -> None:
         """What it changes is protected from the values that later functions bring."""
-        logs.adopt_levels(plan["levels"])
-        initializer, *arguments = self._parcels.load(plan["initializer"])
+        logs.adopt_levels(config["levels"])
+        initializer, *arguments = self._unpacker.load(config["initializer"])
         present = main_globals.namespace()
         before = {name: (value, _contents(value)) for name, value in present.items()}
         classes = {cls: _contents(cls) for cls in rebuild.class_numbers}
@@ -52,7 +54,7 @@ class Format1Loader:
 
 
 class _ContentsPickler(Pickler):
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> object:
         if isinstance(value, types.FunctionType) and value.__globals__ is main_globals.namespace():
             return int, (id(value),)  # Its globals are looked at one by one.
         return super().reducer_override(value)

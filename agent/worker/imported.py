@@ -14,7 +14,7 @@ from jobmesh.protocols.calls import ATOMS
 from jobmesh.protocols.calls.pickler import LOCKS, Overflow, Pickler
 
 NOTED_BYTES = 2**16
-_UNKNOWN: Any = object()
+_UNKNOWN = object()
 # A copy of a generator would give every worker the same numbers.
 _EACH_WORKERS_OWN = {"random.Random", "random.SystemRandom", "builtins.object"}
 _WITHOUT_CONTENTS = (type, ModuleType, FunctionType, MethodType, io.IOBase)
@@ -22,7 +22,7 @@ _as_imported: dict[str, dict[str, bytes]] = {}  # of the caller's own modules, t
 
 
 class _ContentsPickler(Pickler):
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> object:
         return (LOCKS[type(value)], ()) if type(value) in LOCKS else super().reducer_override(value)
 
 
@@ -55,7 +55,7 @@ def merge(module_name: str, name: str, callers: object, is_first: bool) -> objec
     return merged
 
 
-def _merge(own: Any, callers: Any, before: Any, seen: set[int]) -> object:
+def _merge(own: Any, callers: Any, before: object, seen: set[int]) -> object:
     if id(own) in seen or _are_alike(callers, own if before is _UNKNOWN else before, set()):
         return own
     if type(own) is not type(callers):
@@ -69,20 +69,22 @@ def _merge(own: Any, callers: Any, before: Any, seen: set[int]) -> object:
             table[key] = _merge(table[key], value, was, seen | {id(own)}) if key in table else value
     elif isinstance(own, list | set | collections.deque | bytearray):
         own.clear()
-        own.update(callers) if isinstance(own, set) else own.extend(callers)
+        if isinstance(own, set):
+            own.update(callers)
+        else:
+            own.extend(callers)
     else:
         return callers
     return own
 
 
-def _table(value: Any) -> dict[Any, Any] | None:
+def _table(value: object) -> dict[Any, Any] | None:
     """Its whole state, if that is a dictionary."""
     kind: Any = type(value)
     if isinstance(value, dict):
         return value
     if kind is SimpleNamespace:
-        state: dict[Any, Any] = vars(value)
-        return state
+        return vars(value)
     is_plain = kind.__reduce_ex__ is object.__reduce_ex__ and kind.__reduce__ is object.__reduce__
     if not is_plain or isinstance(value, (list, tuple, *_WITHOUT_CONTENTS)):
         return None

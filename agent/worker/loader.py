@@ -1,4 +1,4 @@
-"""Turns a head back into a function, with the caller's script as that function must see it."""
+"""Turns a header back into a function, with the caller's script as that function must see it."""
 
 import contextlib
 import functools
@@ -8,56 +8,59 @@ from collections.abc import Callable
 from typing import Any
 
 from jobmesh.agent.worker import logs
-from jobmesh.agent.worker.modules import Finder
-from jobmesh.agent.worker.script import Script
-from jobmesh.agent.worker.unpacking import Parcels
+from jobmesh.agent.worker.modules import ModuleFinder
+from jobmesh.agent.worker.script import WorkerScript
+from jobmesh.agent.worker.unpacking import Unpacker
 from jobmesh.protocols.calls import rebuild
-from jobmesh.protocols.calls.script_state import ScriptState
+from jobmesh.protocols.calls.script_state import Key, Pickled, ScriptState
+
+Function = Callable[..., object]
 
 
-class Loader:
-    def __init__(self, parcels: Parcels, finder: Finder) -> None:
-        self._parcels, self._finder, self._script = parcels, finder, Script(parcels)
+class FunctionLoader:
+    def __init__(self, unpacker: Unpacker, finder: ModuleFinder) -> None:
+        self._unpacker, self._finder, self._script = unpacker, finder, WorkerScript(unpacker)
         self._module_blobs: set[int] = set()
-        self._head: bytes | int | None = None
-        self._function: Callable[[], Callable[..., Any]]
+        self._header: bytes | int | None = None
+        self._function: Callable[[], Function]  # asked for each call, since a call may assign its own function's name
 
-    def function(self, head: bytes | int) -> Callable[..., Any]:
-        if head != self._head:
-            self._head = None
-            self._adopt(head)
-            self._head = head
+    def function(self, header: bytes | int) -> Function:
+        if header != self._header:
+            self._header = None
+            self._adopt(header)
+            self._header = header
         return self._function()
 
-    def initialize(self, plan: dict[str, Any]) -> None:
-        self._adopt(plan["initializer"])
+    def initialize(self, config: dict[str, Any]) -> None:
+        self._adopt(config["initializer"])
         self._function()()
         self._script.keep_assignments()
 
-    def _adopt(self, head: bytes | int) -> None:
-        target, bound, state, submodules, module_blobs, levels = marshal.loads(self._parcels.read(head))
+    def _adopt(self, header: bytes | int) -> None:
+        target, bound, state, submodules, module_blobs, levels = marshal.loads(self._unpacker.read(header))
         for blob in module_blobs:
             if blob not in self._module_blobs:
-                self._finder.add(*marshal.loads(self._parcels.read(blob)))
+                self._finder.add(*marshal.loads(self._unpacker.read(blob)))
                 self._module_blobs.add(blob)
         logs.adopt_levels(levels)
         self._script.adopt(ScriptState(*state))
         for name in submodules:
             with contextlib.suppress(ImportError):  # The code may only seem to name it.
                 importlib.import_module(name)
-        self._function = self._finding(target) if bound is None else self._binding(self._finding(target), *bound)
+        find = self._finding(target)
+        self._function = find if bound is None else self._binding(find, *bound)
 
-    def _finding(self, target: Any) -> Callable[[], Callable[..., Any]]:
+    def _finding(self, target: Key | list[Pickled]) -> Callable[[], Function]:
         if isinstance(target, tuple):
             return functools.partial(rebuild.variable, *target)
-        function, _ = self._parcels.load(target[0])
+        function, _ = self._unpacker.load(target[0])
         return lambda: function
 
-    def _binding(self, find: Callable[[], Any], parcel: Any, is_constant: bool) -> Callable[[], Callable[..., Any]]:
-        shared = self._parcels.load(parcel) if is_constant else None
+    def _binding(self, find: Callable[[], Function], pickled: Pickled, is_constant: bool) -> Callable[[], Function]:
+        shared = self._unpacker.load(pickled) if is_constant else None
 
-        def bind() -> Callable[..., Any]:
-            *arguments, keywords = shared or self._parcels.load(parcel)
+        def bind() -> Function:
+            *arguments, keywords = shared or self._unpacker.load(pickled)
             return functools.partial(find(), *arguments, **keywords or {})
 
         return bind

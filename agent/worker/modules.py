@@ -7,10 +7,8 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 
 from jobmesh.agent.worker import imported
-from jobmesh.protocols.calls.sources import read_source
+from jobmesh.protocols.calls.sources import Sources, read_source
 from jobmesh.protocols.errors import JobmeshError
-
-Sources = dict[str, bytes | None]  # by their paths from a root; None for a file that the caller no longer has
 
 
 class _Loader(SourceFileLoader):
@@ -25,7 +23,7 @@ class _Loader(SourceFileLoader):
         return super().get_data(path)
 
 
-class Finder:
+class ModuleFinder:
     """Decides for each module when it is imported, since the node's copy may be edited at any time."""
 
     def __init__(self, folder: str, callers_machine: bool) -> None:
@@ -67,7 +65,7 @@ class Finder:
         spec = self._nodes_own(name, path)
         if spec is not None and inner and (file is None or read_source(spec.origin or "") == sources[file]):
             return spec
-        if spec is not None and not inner and _holds(spec, sources):
+        if spec is not None and not inner and _has_sources(spec, sources):
             return spec
         _unpack(self._folder, sources)
         folder = os.path.join(self._folder, os.path.dirname(stem)).rstrip("/")
@@ -79,7 +77,7 @@ class Finder:
         return next(filter(None, found), None)
 
 
-def _holds(spec: ModuleSpec, sources: Sources) -> bool:
+def _has_sources(spec: ModuleSpec, sources: Sources) -> bool:
     roots: Iterable[str] = [os.path.dirname(place) for place in spec.submodule_search_locations or [spec.origin or ""]]
     return all(
         text is None or any(read_source(os.path.join(root, path)) == text for root in roots)

@@ -4,18 +4,17 @@ import operator
 import os
 import traceback
 import types
-from typing import Any
 
-from jobmesh.protocols.calls import generic_models, rebuild, records
+from jobmesh.protocols.calls import Piece, generic_models, rebuild, records
 from jobmesh.protocols.calls.memmaps import NotShared
-from jobmesh.protocols.calls.pickler import Pickler, Piece, sent_class, sent_classes
+from jobmesh.protocols.calls.pickler import Pickler, sent_class, sent_classes
 
 SHOWN_CHARACTERS = 300
 _OUR_FILES = (os.path.dirname(__file__), os.path.dirname(rebuild.__file__))
 
 
 class _ResultPickler(Pickler):
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> object:
         if value is sent_class:
             return NotImplemented
         if isinstance(value, type) and value in rebuild.class_numbers:
@@ -63,7 +62,7 @@ class _Bare:
     def __init__(self, error: BaseException) -> None:
         self._error = error
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         error = self._error
         return records.bare_exception, (type(error), error.args), vars(error)
 

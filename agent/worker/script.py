@@ -2,24 +2,23 @@
 
 import weakref
 from collections.abc import Iterable
-from typing import Any
 
 from jobmesh.agent.worker import imported
-from jobmesh.agent.worker.unpacking import Parcels
-from jobmesh.agent.worker.variables import Copy, Variable
+from jobmesh.agent.worker.unpacking import Unpacker
+from jobmesh.agent.worker.variables import Variable, VersionCopy
 from jobmesh.protocols.calls import rebuild
-from jobmesh.protocols.calls.script_state import ABSENT, MAIN, SCOPE, Key, ScriptState, Version
+from jobmesh.protocols.calls.script_state import ABSENT, MAIN, SCOPE, Key, PackedVersion, ScriptState
 
 _NONE = ScriptState(0, {}, {}, [], [], set(), [], {}, {}, False)
 
 
-class Script:
-    def __init__(self, parcels: Parcels) -> None:
-        self._parcels = parcels
+class WorkerScript:
+    def __init__(self, unpacker: Unpacker) -> None:
+        self._unpacker = unpacker
         self._state = _NONE
         self._variables: dict[Key, Variable] = {}
         self._scope_versions: dict[int, int] = {}  # A class's changes when it gains an attribute.
-        self._copies: weakref.WeakValueDictionary[int, Copy] = weakref.WeakValueDictionary()
+        self._copies: weakref.WeakValueDictionary[int, VersionCopy] = weakref.WeakValueDictionary()
         self._assignable: list[tuple[Variable, object, tuple[str, ...]]] = []  # each with its value before the calls
         self._assigned: set[Variable] = set()
         self._caches: dict[Key, int] = {}
@@ -59,20 +58,18 @@ class Script:
             if current.get((scope, SCOPE), number) != number
         }
         for key, variable in self._variables.items():
+            scope, _ = key
             shown, wanted = variable.shown, current.get(key)
             if wanted is not None:
                 if shown is None or shown.number != wanted:
                     stale.add(key)
-            # One that is new since the call was submitted may be in use by a thread.
-            elif (
-                shown
-                and (key[0] == MAIN or (key[0], SCOPE) in current)
-                and (shown.number <= latest or not shown.is_first)
-            ):
-                stale.add(key)
+            elif shown and (scope == MAIN or (scope, SCOPE) in current):
+                is_new_since_submit = shown.number > latest and shown.is_first  # and so may be in use by a thread
+                if not is_new_since_submit:
+                    stale.add(key)
         return stale
 
-    def _wanted_copy(self, key: Key) -> Copy | None:
+    def _wanted_copy(self, key: Key) -> VersionCopy | None:
         return self._variables[key].copies.get(self._state.current.get(key, 0))
 
     def _load_if_possible(self, keys: Iterable[Key]) -> None:
@@ -96,40 +93,39 @@ class Script:
             copy = variable.copies.get(number) or self._copy(number)
             if copy.is_imported and number not in variable.copies:
                 self._merge_into_module(name, copy, is_new)
-            if (
-                is_new
-                and copy.is_first
-                and scope == MAIN
-                and not name.startswith("__")
-                and variable.get() is not ABSENT
-            ):
+            is_new_global = is_new and copy.is_first and scope == MAIN and not name.startswith("__")
+            if is_new_global and variable.get() is not ABSENT:
                 copy.value = copy.unassigned = variable.get()  # It was set through `globals()`.
             if callable(copy.value) and getattr(copy.value, "__qualname__", None) == name and scope == MAIN:
                 rebuild.top_level[name] = copy.value
             variable.show(copy)
             self._variables[key] = variable
 
-    def _copy(self, number: int) -> Copy:
+    def _copy(self, number: int) -> VersionCopy:
         if (copy := self._copies.get(number)) is not None:
             return copy
-        version, sources = Version(*self._state.versions[number]), []
+        version, sources = PackedVersion(*self._state.versions[number]), []
 
         def shared(source: int, index: int) -> object:
             sources.append(self._copy(source))
             return sources[-1].object_at(index)
 
-        value, memo = (ABSENT, None) if version.parcel is None else self._parcels.load_with_memo(version.parcel, shared)
-        copy = self._copies[number] = Copy(number, version, value, memo, sources)
+        value, memo = ABSENT, None
+        if version.pickled is not None:
+            value, memo = self._unpacker.load_with_memo(version.pickled, shared)
+        copy = self._copies[number] = VersionCopy(number, version, value, memo, sources)
         return copy
 
-    def _merge_into_module(self, name: str, copy: Copy, is_first: bool) -> None:
-        version = Version(*self._state.versions[copy.number])
-        callers, _ = self._parcels.load_with_memo(version.parcel, lambda number, at: self._copy(number).object_at(at))
+    def _merge_into_module(self, name: str, copy: VersionCopy, is_first: bool) -> None:
+        version = PackedVersion(*self._state.versions[copy.number])
+        assert version.pickled is not None
+        callers, _ = self._unpacker.load_with_memo(version.pickled, lambda number, at: self._copy(number).object_at(at))
         copy.value = copy.unassigned = imported.merge(version.module, name, callers, is_first and copy.is_first)
 
-    def _make_scope(self, scope: int) -> Any:
-        version = Version(*self._state.versions[self._state.current[scope, SCOPE]])
-        made = rebuild.scopes[scope] = self._parcels.load(version.parcel)
+    def _make_scope(self, scope: int) -> object:
+        version = PackedVersion(*self._state.versions[self._state.current[scope, SCOPE]])
+        assert version.pickled is not None
+        made = rebuild.scopes[scope] = self._unpacker.load(version.pickled)
         return made
 
     def _forget_unused_scopes(self) -> None:
@@ -158,7 +154,8 @@ class Script:
         for key, number in self._state.caches.items():
             if self._caches.setdefault(key, number) != number:
                 self._caches[key] = number
-                getattr(self._variables[key].get(), "cache_clear", bool)()
+                if clear := getattr(self._variables[key].get(), "cache_clear", None):
+                    clear()
 
     def _drop_assignments_of_redefined(self) -> None:
         definitions = self._state.definitions

@@ -6,6 +6,7 @@ import marshal
 import mmap
 import os
 import pickle
+import posix
 import sys
 from collections import deque
 from contextlib import suppress
@@ -14,34 +15,33 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from jobmesh.agent.keeper.frames import FrameReader, frame, take_ticket
 from jobmesh.agent.worker import logs, outcomes
-from jobmesh.agent.worker.loader import Loader
-from jobmesh.agent.worker.modules import Finder
-from jobmesh.agent.worker.unpacking import Parcels
-from jobmesh.agent.worker.usage import Usage
+from jobmesh.agent.worker.loader import FunctionLoader
+from jobmesh.agent.worker.modules import ModuleFinder
+from jobmesh.agent.worker.unpacking import Unpacker
+from jobmesh.agent.worker.usage import UsageMeter
 from jobmesh.protocols import calls
-from jobmesh.protocols.calls import ATOMS, BASE, ELASTIC, END, LENGTH_BYTES, TASK, TRAY_BYTES, TRAY_HEAD_BYTES, rebuild
-from jobmesh.protocols.calls.pickler import Piece
+from jobmesh.protocols.calls import ATOMS, BASE, BUFFER_HEADER_BYTES, ELASTIC, END, LENGTH_BYTES, TASK, Piece, rebuild
+from jobmesh.protocols.calls.script_state import Pickled
 
 if TYPE_CHECKING:
     from jobmesh.agent.worker.format1 import Format1Loader
 
-# Not those of `protocols.tasks` and `.spool`, whose imports would cost each worker a tenth of its start and memory.
+# Not those of `messages.tasks` and `files.spool`, whose imports would cost each worker a tenth of its start and memory.
 INLINE_BYTES, PIECE_BYTES = 2**16, 2**18
 
 
-class _Variable:
+class _NumberVariable:
     """A number in the environment that changes with each call. `os.environ` would leak each value."""
 
     def __init__(self, name: bytes) -> None:
         self._name, self._start = name, len(name) + 1
         self._entry = ctypes.create_string_buffer(name + b"=0", self._start + 24)
         self._view = memoryview(self._entry).cast("B")
-        self._known: dict[bytes, bytes] = getattr(os.environ, "_data")  # noqa: B009
         ctypes.CDLL(None).putenv(self._entry)
         self.set(0)
 
     def set(self, number: int) -> None:
-        self._known[self._name] = digits = b"%d" % number
+        posix.environ[self._name] = digits = b"%d" % number  # which is what `os.environ` reads
         self._view[self._start : self._start + len(digits) + 1] = digits + b"\0"
 
 
@@ -52,12 +52,12 @@ class Worker:
         # Each result takes most of a kilobyte of it, however small, and they gather while the agent naps.
         self._channel.setsockopt(_socket.SOL_SOCKET, _socket.SO_SNDBUF, 2**20)
         self._tickets = _socket.socket(fileno=calls.TICKETS_FD)
-        self._tray = mmap.mmap(calls.TRAY_FD, TRAY_HEAD_BYTES + TRAY_BYTES)
-        self._words = memoryview(self._tray)[:TRAY_HEAD_BYTES].cast("q")
-        self._parcels, self._usage = Parcels(folder), Usage()
-        self._loader: Loader | Format1Loader
+        self._buffer = mmap.mmap(calls.BUFFER_FD, BUFFER_HEADER_BYTES + calls.BUFFER_BYTES)
+        self._words = memoryview(self._buffer)[:BUFFER_HEADER_BYTES].cast("q")
+        self._unpacker, self._usage = Unpacker(folder), UsageMeter()
+        self._loader: FunctionLoader | Format1Loader
         self._directory = b""
-        self._task, self._attempt = _Variable(b"JOBMESH_TASK_ID"), _Variable(b"JOBMESH_ATTEMPT")
+        self._task, self._attempt = _NumberVariable(b"JOBMESH_TASK_ID"), _NumberVariable(b"JOBMESH_ATTEMPT")
         self._attempt_number = 0
         self._calls_left = -1
         self._refusal = ""
@@ -69,30 +69,28 @@ class Worker:
         self._forked = True
 
     def prepare(self, settings: bytes, callers_machine: bool, lacks_directory: bool) -> None:
-        version, plan_blob, required_directory = marshal.loads(settings)
+        version, config_blob, required_directory = marshal.loads(settings)
         if version not in (1, calls.FORMAT):
-            self._give_up(
-                "its Python worker could not start: "
-                "the caller has another version of jobmesh than this node: install the same on both"
-            )
-        plan = marshal.loads(self._parcels.read(plan_blob))
-        sys.modules["__main__"], sys.argv = rebuild.main, plan["argv"]
-        finder = Finder(f"{self._folder}/modules-{plan_blob}", callers_machine)
+            advice = "the caller has another version of jobmesh than this node: install the same on both"
+            self._give_up(f"its Python worker could not start: {advice}")
+        config = marshal.loads(self._unpacker.read(config_blob))
+        sys.modules["__main__"], sys.argv = rebuild.main, config["argv"]
+        finder = ModuleFinder(f"{self._folder}/modules-{config_blob}", callers_machine)
         if version == 1:
             from jobmesh.agent.worker import format1
 
-            self._loader, modules = format1.Format1Loader(self._parcels), format1.describe_modules(plan)
+            self._loader, modules = format1.Format1Loader(self._unpacker), format1.describe_modules(config)
         else:
-            self._loader, modules = Loader(self._parcels, finder), plan["modules"]
-            sys.dont_write_bytecode = not plan["writes_bytecode"]
+            self._loader, modules = FunctionLoader(self._unpacker, finder), config["modules"]
+            sys.dont_write_bytecode = not config["writes_bytecode"]
         finder.add(*modules)
-        logs.forward(plan["logs_configured"])
-        self._calls_left = plan["calls_per_worker"] or -1
+        logs.forward(config["logs_configured"])
+        self._calls_left = config["calls_per_worker"] or -1
         if required_directory and lacks_directory:
             self._refusal = f"{os.environ['JOBMESH_NODE']} has no directory {required_directory}, which cwd= names"
-        elif plan["initializer"] is not None:
+        elif config["initializer"] is not None:
             try:
-                self._loader.initialize(plan)
+                self._loader.initialize(config)
             except BaseException as error:
                 self._give_up(f"the initializer failed:\n{outcomes.describe(error).rstrip()}")
         self._directory, self._watches_directory = _directory(), lacks_directory
@@ -113,9 +111,11 @@ class Worker:
             while queue:
                 if ticket is None and (ticket := take_ticket(self._tickets)) is None:
                     queue.clear()  # Tickets are written before their tasks, so these were taken back.
-                elif (task := queue.popleft())[0] == ticket:
+                    break
+                its_ticket, task, attempt, payload = queue.popleft()
+                if its_ticket == ticket:
                     ticket = None
-                    self._run(task[1], task[2], task[3])
+                    self._run(task, attempt, payload)
 
     def _run(self, task: int, attempt: int, payload: bytes) -> None:
         began = monotonic()
@@ -123,14 +123,14 @@ class Worker:
         if attempt != self._attempt_number:
             self._attempt.set(attempt)
             self._attempt_number = attempt
-        mode, head, parcel = marshal.loads(payload)
+        mode, header, pickled = marshal.loads(payload)
         if mode == calls.SINGLE:
-            reason, value = self._call(head, parcel)
+            reason, value = self._call(header, pickled)
             if type(value) is list:
                 self._stream(value)
                 value = b""
         elif attempt == 1:
-            reason, value = self._run_chunk(task, mode, head, parcel, began)
+            reason, value = self._run_chunk(task, mode, header, pickled, began)
         else:
             reason, value = "", b""  # Only the caller knows which of the items are still to be run.
         self._calls_left -= 1
@@ -149,7 +149,7 @@ class Worker:
                 self._watches_directory = False
                 self._channel.sendall(frame("left files"))
 
-    def _call(self, head: bytes | int, parcel: Any) -> tuple[str, bytes | list[Piece]]:
+    def _call(self, header: bytes | int, pickled: Pickled) -> tuple[str, bytes | list[Piece]]:
         """Returns what it raised, if anything, and the record: as bytes if it is small."""
         reason, function = "", None
         try:
@@ -157,10 +157,10 @@ class Worker:
                 raise FileNotFoundError(self._refusal)
             if _directory() != self._directory:  # The last call has left it.
                 os.chdir(self._directory)
-            loaded = self._loader.function(head)
-            *arguments, keywords = pickle.loads(parcel) if type(parcel) is bytes else self._parcels.load(parcel)
+            loaded = self._loader.function(header)
+            *arguments, keywords = pickle.loads(pickled) if type(pickled) is bytes else self._unpacker.load(pickled)
             function = loaded
-            result = function(*arguments, **keywords) if keywords else function(*arguments)
+            result: Any = function(*arguments, **keywords) if keywords else function(*arguments)
             if self._forked:
                 os._exit(0)
             if type(result) in ATOMS and (type(result) not in (str, bytes) or len(result) < INLINE_BYTES // 4):
@@ -173,34 +173,35 @@ class Worker:
         return reason, b"".join(pieces) if sum(map(len, pieces)) <= INLINE_BYTES else pieces
 
     def _run_chunk(
-        self, task: int, mode: int, head: bytes | int, parcels: list[Any], began: float
+        self, task: int, mode: int, header: bytes | int, items: list[Pickled], began: float
     ) -> tuple[str, bytes]:
         """Returns what the first item to raise has raised, and the end of the value."""
-        tray, words, call = self._tray, self._words, self._call
-        elastic, numbered = mode != calls.FIXED_CHUNK, mode == calls.BATCH
+        buffer, words, call = self._buffer, self._words, self._call
+        elastic, numbered = mode != calls.FIXED_CHUNK, mode == calls.NUMBERED_CHUNK
         deadline = began + calls.CHUNK_BUDGET_SECONDS if elastic else float("inf")
         words[TASK] = -1
         words[ELASTIC], words[BASE], words[END], words[TASK] = elastic, 0, 0, task
-        sent, at, reason = 0, TRAY_HEAD_BYTES, ""
-        for number, parcel in enumerate(parcels, task):
+        capacity = len(buffer)
+        sent, at, reason = 0, BUFFER_HEADER_BYTES, ""
+        for number, pickled in enumerate(items, task):
             if numbered:
                 self._task.set(number)
-            raised, record = call(head, parcel)
+            raised, record = call(header, pickled)
             reason = reason or raised
-            if type(record) is bytes and (end := at + LENGTH_BYTES + len(record)) <= TRAY_HEAD_BYTES + TRAY_BYTES:
-                tray[at:end] = len(record).to_bytes(LENGTH_BYTES, "little") + record
+            if type(record) is bytes and (end := at + LENGTH_BYTES + len(record)) <= capacity:
+                buffer[at:end] = len(record).to_bytes(LENGTH_BYTES, "little") + record
                 at = end
             else:
                 pieces: list[Piece] = record if isinstance(record, list) else [record]
                 length = sum(map(len, pieces)).to_bytes(LENGTH_BYTES, "little")
-                sent += self._stream([tray[TRAY_HEAD_BYTES:at], length, *pieces])
-                words[BASE], at = sent, TRAY_HEAD_BYTES
-            words[END] = sent + at - TRAY_HEAD_BYTES
+                sent += self._stream([buffer[BUFFER_HEADER_BYTES:at], length, *pieces])
+                words[BASE], at = sent, BUFFER_HEADER_BYTES
+            words[END] = sent + at - BUFFER_HEADER_BYTES
             if monotonic() > deadline:
                 break
-        if at - TRAY_HEAD_BYTES <= INLINE_BYTES:
-            return reason, tray[TRAY_HEAD_BYTES:at]
-        self._stream([tray[TRAY_HEAD_BYTES:at]])
+        if at - BUFFER_HEADER_BYTES <= INLINE_BYTES:
+            return reason, buffer[BUFFER_HEADER_BYTES:at]
+        self._stream([buffer[BUFFER_HEADER_BYTES:at]])
         return reason, b""
 
     def _stream(self, pieces: list[Piece]) -> int:
@@ -234,7 +235,7 @@ def _take_over_output() -> None:
         stream = open(standard, "w", buffering=1, encoding="utf-8", errors="backslashreplace", closefd=False)  # noqa: SIM115
         setattr(sys, name, stream)
         setattr(sys, f"__{name}__", stream)
-    for descriptor in (calls.FRAMES_FD, calls.TICKETS_FD, calls.TRAY_FD, calls.LOG_FD):
+    for descriptor in (calls.FRAMES_FD, calls.TICKETS_FD, calls.BUFFER_FD, calls.LOG_FD):
         os.set_inheritable(descriptor, False)
 
 

@@ -7,8 +7,8 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
-from jobmesh.protocols.calls.pickler import Piece
-from jobmesh.protocols.calls.script_state import Parcel
+from jobmesh.protocols.calls import Piece
+from jobmesh.protocols.calls.script_state import Pickled, SplitPickle
 
 MAPPED_BYTES = 2**25  # each map holds a descriptor, so a call can afford only a few
 
@@ -20,7 +20,7 @@ class _Unpickler(pickle.Unpickler):
         return self.shared(*place)
 
 
-class Parcels:
+class Unpacker:
     def __init__(self, folder: str) -> None:
         self._folder = folder
 
@@ -36,16 +36,16 @@ class Parcels:
             file.readinto(data)
             return data
 
-    def load(self, parcel: Parcel) -> Any:
-        return pickle.loads(parcel) if type(parcel) is bytes else self._load(parcel, None)[0]
+    def load(self, pickled: Pickled) -> Any:
+        return pickle.loads(pickled) if isinstance(pickled, bytes) else self._load(pickled, None)[0]
 
-    def load_with_memo(self, parcel: Parcel, shared: Callable[[int, int], object]) -> tuple[Any, Any]:
+    def load_with_memo(self, pickled: Pickled, shared: Callable[[int, int], object]) -> tuple[Any, Any]:
         """`shared` gives an object by the number of another version, and its index in that one's memo."""
-        value, unpickler = self._load((1, [parcel], []) if type(parcel) is bytes else parcel, shared)
+        value, unpickler = self._load((1, (pickled,), ()) if isinstance(pickled, bytes) else pickled, shared)
         return value, unpickler.memo
 
-    def _load(self, parcel: Parcel, shared: Callable[[int, int], object] | None) -> tuple[Any, _Unpickler]:
-        count, pieces, buffers = parcel
+    def _load(self, pickled: SplitPickle, shared: Callable[[int, int], object] | None) -> tuple[Any, _Unpickler]:
+        count, pieces, buffers = pickled
         with io.BytesIO(b"".join(map(self.read, pieces))) as stream:
             unpickler = _Unpickler(stream, buffers=map(self.read, buffers))
             if shared is not None:

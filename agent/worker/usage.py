@@ -7,7 +7,7 @@ from time import process_time
 BRIEF_SECONDS = 0.001  # too short to run a child or to fill much memory, and so spared the looking
 
 
-class Usage:
+class UsageMeter:
     def __init__(self) -> None:
         self.cpu_seconds = 0.0  # in all, so far
         self._of_children = 0.0

@@ -3,13 +3,15 @@
 from typing import Any
 
 from jobmesh.protocols.calls import rebuild
-from jobmesh.protocols.calls.script_state import ABSENT, Key, Version
+from jobmesh.protocols.calls.script_state import ABSENT, Key, PackedVersion
 
 
-class Copy:
+class VersionCopy:
     """One version of a variable, as calls have left it."""
 
-    def __init__(self, number: int, version: Version, value: object, memo: Any, sources: list["Copy"]) -> None:
+    def __init__(
+        self, number: int, version: PackedVersion, value: object, memo: Any, sources: list["VersionCopy"]
+    ) -> None:
         self.number, self.is_first, self.earlier = number, version.is_first, version.earlier
         self.is_imported = bool(version.module)  # All its versions are one object, so it is true only while shown.
         self.value = value  # up to date only while another copy, or none, is in its place
@@ -41,37 +43,41 @@ class _Hidden:
 
 class Variable:
     def __init__(self, key: Key) -> None:
-        self._scope, self._name = rebuild.scopes[key[0]], key[1]
+        scope, self._name = key
+        self._scope = rebuild.scopes[scope]
         self._table = vars(self._scope) if isinstance(self._scope, type) else self._scope
-        self.copies: dict[int, Copy] = {}  # by number
-        self.shown: Copy | None = None
+        self.copies: dict[int, VersionCopy] = {}  # by number
+        self.shown: VersionCopy | None = None  # the one that is in the script's namespace
 
-    def get(self) -> Any:
+    def get(self) -> object:
         return self._table.get(self._name, ABSENT)
 
     def set(self, value: object) -> None:
         if value is self.get():
             return
         if self._table is not self._scope:
-            delattr(self._scope, self._name) if value is ABSENT else setattr(self._scope, self._name, value)
+            if value is ABSENT:
+                delattr(self._scope, self._name)
+            else:
+                setattr(self._scope, self._name, value)
         elif value is ABSENT:
             del self._table[self._name]
         else:
             self._table[self._name] = value
 
-    def show(self, copy: Copy | None) -> None:
+    def show(self, copy: VersionCopy | None) -> None:
         """Given none, it hides the variable."""
         before = self.get()
-        self.set(copy.value if copy else ABSENT if self._table is self._scope else _Hidden(self._name))
+        hidden = ABSENT if self._table is self._scope else _Hidden(self._name)
+        self.set(copy.value if copy else hidden)
         if self.shown is not None:
             self.shown.value = before
             if copy is not None and copy.is_imported:
                 self.copies.clear()
         self.shown = copy
         if copy is not None:
-            copy.value, self.copies[copy.number] = None, copy
+            copy.value = None
+            self.copies[copy.number] = copy
             newest = self.copies[max(self.copies)]
-            self.keep_only(copy.number, newest.number, *newest.earlier)
-
-    def keep_only(self, *numbers: int) -> None:
-        self.copies = {number: copy for number, copy in self.copies.items() if number in numbers}
+            wanted = copy.number, newest.number, *newest.earlier
+            self.copies = {number: kept for number, kept in self.copies.items() if number in wanted}

@@ -2,9 +2,10 @@
 
 from jobmesh.cluster.call import Call
 from jobmesh.cluster.cluster import Cluster
-from jobmesh.cluster.errors import BrokenCluster, CallCrashed, CallKilled, CallTimedOut, RemoteError
+from jobmesh.cluster.errors import CallCrashed, CallKilled, CallTimedOut, RemoteError
 from jobmesh.cluster.executor import MeshExecutor, NodeInfo
-from jobmesh.frontend.futures.process import Process, ProcessResult, Template
+from jobmesh.frontend.futures.process import Process, ProcessResult
+from jobmesh.frontend.futures.session import BrokenCluster
 
 __all__ = [
     "BrokenCluster",
@@ -18,5 +19,4 @@ __all__ = [
     "Process",
     "ProcessResult",
     "RemoteError",
-    "Template",
 ]

@@ -6,10 +6,6 @@ from concurrent.futures.process import BrokenProcessPool
 from jobmesh.protocols.errors import JobmeshError
 
 
-class BrokenCluster(JobmeshError, BrokenProcessPool):
-    """The cluster can run nothing more."""
-
-
 class CallCrashed(JobmeshError, BrokenProcessPool):
     """The call's process died, or was lost with its node. Unlike a broken pool, the cluster goes on."""
 
@@ -25,3 +21,7 @@ class CallTimedOut(JobmeshError, *{TimeoutError, futures.TimeoutError}):  # type
 
 class RemoteError(JobmeshError):
     """Stands for an exception that could not be brought back."""
+
+
+class RemoteTraceback(Exception):
+    """The `__cause__` of a call's exception, so that Python prints where on the node that was raised."""

@@ -4,39 +4,26 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent import futures
 from itertools import repeat
+from operator import itemgetter
 from types import FunctionType, TracebackType
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, ParamSpec, TypeVar
+from typing import Any, NamedTuple, NoReturn, ParamSpec, TypeVar
 
-from jobmesh.cluster import mapping
 from jobmesh.cluster.call import Call
-from jobmesh.cluster.headers import Head, Series
-from jobmesh.cluster.script.callables import Parts
-from jobmesh.cluster.script.pickler import Uses
-from jobmesh.cluster.submit_chunk import Route
+from jobmesh.cluster.headers import CallSeries
+from jobmesh.cluster.mapping import MapRun
+from jobmesh.cluster.script.functions import CallParts
+from jobmesh.cluster.script.packer import Arguments
+from jobmesh.cluster.script.variables import Uses
+from jobmesh.cluster.submitter import CallSubmitter, ClusterJob
 from jobmesh.frontend import caller
-from jobmesh.frontend.futures.options import (
-    Options,
-    Variables,
-    Word,
-    is_named,
-    paths,
-    variables,
-    whole_number,
-    word,
-    words,
-)
-from jobmesh.frontend.futures.process import Listener, Process, Template
+from jobmesh.frontend.futures.options import TaskOptions, Variables, Word, paths, variables, whole_number, word, words
+from jobmesh.frontend.futures.process import Process
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.messages.tasks import INLINE_BYTES, STOP_GRACE_SECONDS, Command
-
-if TYPE_CHECKING:
-    from jobmesh.cluster.submitter import Submitter
-    from jobmesh.frontend.futures.job import SessionHandle
+from jobmesh.protocols.messages.tasks import STOP_GRACE_SECONDS, Command, Profile, node_labels
 
 P = ParamSpec("P")
 T = TypeVar("T")
 Self = TypeVar("Self", bound="MeshExecutor")
-SETTLE_SECONDS = 30.0
 
 
 class NodeInfo(NamedTuple):
@@ -53,15 +40,16 @@ class NodeInfo(NamedTuple):
 class MeshExecutor(futures.Executor):
     """Any thread may use it."""
 
-    def __init__(self, handle: "SessionHandle", options: Options) -> None:
-        self._handle, self._options = handle, options
+    def __init__(self, job: ClusterJob, options: TaskOptions) -> None:
+        self._job, self._options = job, options
         self._token = object()  # by which its tasks are known, without keeping it alive
         self._shut_down = False
 
-    def _open(self) -> "Submitter":
+    def _open(self) -> CallSubmitter:
         if self._shut_down:
             raise RuntimeError("cannot schedule new futures after shutdown")
-        return self._handle.open()
+        self._job.open()
+        return self._job.submitter
 
     def options(
         self,
@@ -80,47 +68,44 @@ class MeshExecutor(futures.Executor):
         """An executor on the same nodes, whose tasks ask for this. What is not given stays as it is here."""
         given = {"cpus": cpus, "memory": memory, "resources": resources, "timeout": timeout, "retries": retries}
         options = self._options.changed(env, node=node, priority=priority, requeue=requeue, cwd=cwd, **given)
-        return MeshExecutor(self._handle, options)
+        return MeshExecutor(self._job, options)
 
     # With the Any, a dictionary of these may be indexed by the plain futures that `as_completed` is said to yield.
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Call[T] | Any:
         submitter = self._open()
         call: Call[T] = Call(submitter.session, self._token)
         options = self._options.labelled(fn) if submitter.session.is_watched else self._options
-        parts: Parts = fn, args, kwargs
+        parts: CallParts = fn, args, kwargs
         uses: Uses = {}
         try:
             if type(fn) is not FunctionType or "<" in fn.__qualname__:
-                parts = submitter.heads.take_apart(*parts)
-            parcel, blobs = submitter.packer.arguments((*parts[1], parts[2] or None), uses)
-            head = submitter.heads.current(parts[0], uses)
-        except Exception as error:
+                parts = submitter.headers.take_apart(*parts)
+            function, positional, keywords = parts
+            arguments, blobs = submitter.packer.arguments((*positional, keywords or None), uses)
+            header = submitter.headers.current(function, uses)
+        except Exception as error:  # They will not pickle.
             submitter.session.check_open()
-            call.set_exception(error)
+            call.failed(error)
             return call
-        self._route(submitter, head, submitter.profile(options, head.plan), options).send(call, parcel, blobs)
+        spec = submitter.spec(header, submitter.profiles.current(options, header.config), options)
+        submitter.send(call, spec, arguments, blobs)
         return call
 
-    def _route(self, submitter: "Submitter", head: Head, profile: int, options: Options) -> Route:
-        if (route := head.routes.get(profile)) is None:
-            route = head.routes[profile] = Route(submitter, head, profile, options)
-        return route
-
-    def _submitting(self, fn: Callable[[Any], T]) -> Callable[[Any], Call[T]]:
+    def _submitting(self, fn: Callable[[Any], T]) -> Callable[[object], Call[T]]:
         """Submits calls of one argument that all see the script as it is now. For one thread."""
         submitter = self._open()
         options = self._options.labelled(fn) if submitter.session.is_watched else self._options
-        series = Series(submitter.heads, submitter.packer, fn)
-        profile = submitter.profile(options, series.head.plan)
+        series = CallSeries(submitter.headers, submitter.packer, fn)
+        profile = submitter.profiles.current(options, series.header.config)
 
-        def submit(argument: Any) -> Call[T]:
+        def submit(argument: object) -> Call[T]:
             call: Call[T] = Call(submitter.session, self._token)
             try:
-                parcel, blobs = series.pack((argument, None))
-            except Exception as error:
-                call.set_exception(error)
+                arguments, blobs = series.pack((argument, None))
+            except Exception as error:  # It will not pickle.
+                call.failed(error)
             else:
-                self._route(submitter, series.head, profile, options).send(call, parcel, blobs)
+                submitter.send(call, submitter.spec(series.header, profile, options), arguments, blobs)
             return call
 
         return submit
@@ -141,17 +126,16 @@ class MeshExecutor(futures.Executor):
     def _map(
         self,
         fn: Callable[..., T],
-        items: Iterator[tuple[Any, ...]],
+        items: Iterator[Arguments],
         timeout: float | None = None,
         chunksize: int | None = None,
         buffersize: int | None = None,
         progress: bool = False,
     ) -> Iterator[T]:
-        """Each item holds a call's arguments, and then None for its keywords."""
         deadline = None if timeout is None else time.monotonic() + timeout
         chunksize = None if chunksize is None else whole_number("chunksize", chunksize, 1)
         ahead = None if buffersize is None else whole_number("buffersize", buffersize, 1) * (chunksize or 1)
-        run = mapping.Mapping(self._open(), self._token, self._options.labelled(fn), fn, chunksize)
+        run = MapRun(self._open(), self._token, self._options.labelled(fn), fn, chunksize)
         if progress:
             from jobmesh.frontend.progress import Progress
 
@@ -165,7 +149,7 @@ class MeshExecutor(futures.Executor):
 
     def spawn(
         self,
-        args: str | bytes | Sequence[Word] | Template,
+        args: str | bytes | Sequence[Word],
         *,
         cwd: Word | None = None,
         env: Variables | None = None,
@@ -176,61 +160,49 @@ class MeshExecutor(futures.Executor):
         requeue: bool | None = None,
         inputs: Word | Iterable[Word] = (),
         outputs: Word | Iterable[Word] = (),
-        listener: Listener | None = None,
     ) -> Process:
         """Queues a list of arguments, or a string for the shell. `env` adds to the node's environment.
 
         `inputs` are files and folders to copy to the node first, and `outputs` those to bring back.
-        A `listener` is given each piece of output in place of its being kept, and descriptor 3 as a third stream.
-        Stream 0 brings the reason when the command starts again.
         """
-        submitter = self._open()
-        line: bytes | Sequence[bytes]
-        if isinstance(args, Template):
-            line, numbers = args.line, list(args.blobs)
-        else:
-            line, numbers = word(args) if isinstance(args, str | bytes) else words(args), []
+        self._open()
+        line = word(args) if isinstance(args, str | bytes) else words(args)
         if not line:
             raise ValueError("the command is empty")
         options = self._options.changed(timeout=timeout, retries=retries, node=node, requeue=requeue)
-        if not isinstance(stdin, bytes | bytearray | memoryview | str | None):
+        if isinstance(stdin, str):
+            stdin = stdin.encode()
+        elif isinstance(stdin, bytes | bytearray | memoryview):
+            stdin = bytes(stdin)
+        elif stdin is not None:
             raise TypeError("stdin must be bytes or str")
-        data: bytes | int | None = stdin.encode() if isinstance(stdin, str) else stdin
-        blobs = []
-        if isinstance(data, bytes | bytearray | memoryview) and len(data) > INLINE_BYTES:
-            blobs.append(submitter.packer.blobs.put([bytes(data)]))
-            numbers.append(data := blobs[0].number)
         directory = None if cwd is None else word(caller.node_directory(cwd))
-        command = Command(line, variables(env) if env else (), directory, data, notes=listener is not None)
-        process = Process(submitter.session, self._token, blobs, args, listener)
-        if inputs or outputs:
-            stager, named_cwd = submitter.session.stager(), bool(directory or options.cwd)
-            command, process.staged = stager.prepare(command, paths(inputs), paths(outputs), named_cwd)
-            numbers += process.staged.blobs if process.staged else ()
-        submitter.session.add(process, submitter.profile(options), command.pack(), numbers)
-        return process
+        command = Command(line, variables(env) if env else (), directory, stdin)
+        sent, returned = paths(inputs or ()), paths(outputs or ())
+        return self._job.spawn(command, options, owner=self._token, args=args, inputs=sent, outputs=returned)
 
     def on_each_node(self, work: Any, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """Calls a function or spawns a command once on each node that is up. Returns the results by node."""
-        found = self._node_views()
-        names = [node["name"] for node in found if node["state"] == "up" and is_named(node, self._options.node)]
+        self._job.open()
+        found, wanted = self._job.nodes(), Profile(nodes=self._options.node)
+        names = [
+            node["name"]
+            for node in found
+            if node["state"] == "up" and wanted.selects(node_labels(node["name"], node["address"], node["groups"]))
+        ]
         if not names:
             raise JobmeshError(
                 "no node is up" + "".join(f"\n  {n['name']}: {n['reason'] or n['state']}" for n in found)
             )
-        views = {name: self.options(node=name) for name in names}
         start = MeshExecutor.submit if callable(work) else MeshExecutor.spawn
-        started = {name: start(view, work, *args, **kwargs) for name, view in views.items()}
+        started = {name: start(self.options(node=name), work, *args, **kwargs) for name in names}
         futures.wait(started.values())
         return {name: future.result() for name, future in started.items()}
 
     def nodes(self) -> list[NodeInfo]:
         """Waits until each node has been reached, or has failed once."""
-        return [NodeInfo(*(node[field] for field in NodeInfo._fields)) for node in self._node_views()]
-
-    def _node_views(self) -> Sequence[dict[str, Any]]:
-        views: Sequence[dict[str, Any]] = self._handle.open().session.client.ask("nodes", settled=SETTLE_SECONDS)
-        return views
+        self._job.open()
+        return [NodeInfo(*itemgetter(*NodeInfo._fields)(node)) for node in self._job.nodes()]
 
     @property
     def _max_workers(self) -> int:
@@ -239,11 +211,13 @@ class MeshExecutor(futures.Executor):
 
     @property
     def _broken(self) -> str:
-        return self._handle.submitter.session.failure
+        """As the standard pool has it, for the programs that look."""
+        return self._job.session.failure
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Concerns only the tasks that this executor took. The cluster goes on."""
-        self._shut_down, session = True, self._handle.submitter.session
+        self._shut_down = True
+        session = self._job.session
         if cancel_futures:
             session.cancel_unstarted(self._token)
         if wait and not session.inherited:
@@ -258,8 +232,8 @@ class MeshExecutor(futures.Executor):
         self._stop(0)
 
     def _stop(self, grace: float, wait: bool = False) -> None:
-        if not (session := self._handle.submitter.session).inherited:
-            session.stop(self._token, grace)
+        if not self._job.session.inherited:
+            self._job.session.stop(self._token, grace)
         self.shutdown(wait)
 
     def __enter__(self: Self) -> Self:

@@ -1,110 +1,93 @@
-"""What one session has told the mesh about the caller: its environment, its modules and its functions."""
+"""Sends a job's submitted calls: each as a task of its own, or behind a backlog of quick calls, in chunks."""
 
-import marshal
-import os
-import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from jobmesh.cluster.headers import Heads
-from jobmesh.cluster.modules.worker_config import Plan
+from jobmesh.cluster.call import Call
+from jobmesh.cluster.call_spec import CallSpec
+from jobmesh.cluster.headers import CallHeader, Headers
 from jobmesh.cluster.script.packer import Packer
-from jobmesh.frontend.futures.blobs import Blobs
-from jobmesh.frontend.futures.options import Options
-from jobmesh.frontend.futures.session import NODES_SECONDS, Session
-from jobmesh.protocols import calls
-from jobmesh.protocols.messages.client_messages import Answer
-from jobmesh.protocols.messages.tasks import Profile, node_labels
-from jobmesh.protocols.system.startup import python_tag
+from jobmesh.cluster.submit_chunk import SubmitChunk
+from jobmesh.frontend.futures.blobs import Blob
+from jobmesh.frontend.futures.job import MeshJob, MeshSettings
+from jobmesh.frontend.futures.options import TaskOptions
+from jobmesh.frontend.futures.profiles import Profiles
+from jobmesh.frontend.futures.session import NODES_SECONDS, JobSession
+from jobmesh.protocols.calls.script_state import Pickled
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.messages import requests
+from jobmesh.protocols.messages.views import NodeView
+
+SMALLEST_CHUNK = 50  # Slower calls gain too little from travelling together.
+BACKLOG = 8  # unfinished tasks
 
 
-class Preparation(NamedTuple):
-    """What comes before the first task on a node, and before the first call in a worker."""
-
-    setup: bytes = b""
+class WorkerOptions(NamedTuple):
     initializer: Callable[..., object] | None = None
-    initargs: tuple[Any, ...] = ()
+    initargs: tuple[object, ...] = ()
     calls_per_worker: int | None = None
 
 
-class Submitter:
-    def __init__(self, session: Session, preparation: Preparation) -> None:
-        self.session, self.preparation = session, preparation
-        self.packer = Packer(Blobs(lambda: session.job), lambda: session.pump.has_other_hosts)
-        self.heads = Heads(self.packer, preparation.calls_per_worker)
-        self._lock = threading.RLock()
+class CallSubmitter:
+    def __init__(self, session: JobSession, profiles: Profiles, workers: WorkerOptions) -> None:
+        self.session, self.profiles, self.workers = session, profiles, workers
+        self.packer = Packer(session.blobs, lambda: session.events.has_other_hosts)
+        self.headers = Headers(self.packer, workers.calls_per_worker)
         self._slots: int | None = None
-        self._profiles: dict[tuple[Options, Plan | None], int] = {}
-        self._defined: dict[int, Profile] = {}
-        self._directory, self._environment = b"", {b"": b""}
-        session.on_finish.append(self._let_go)
-        if preparation.initializer is not None:
-            session.pump.has_initializer = True
-            self.heads.set_initializer(preparation.initializer, preparation.initargs)
+        session.on_finish.append(self.headers.close)
+        if workers.initializer is not None:
+            session.events.has_initializer = True
+            self.headers.set_initializer(workers.initializer, workers.initargs)
 
-    def _let_go(self) -> None:
-        """A cluster that has been shut down may stay around, and its files must not."""
-        self.heads.close()
-        self._profiles.clear()
-        self.packer.blobs.close()
+    def spec(self, header: CallHeader, profile: int, options: TaskOptions) -> CallSpec:
+        if (spec := header.specs.get(profile)) is None:
+            spec = header.specs[profile] = CallSpec(self.profiles, profile, header.value, header.blobs, header.versions)
+            each_is_counted = self.session.is_watched or options.is_per_task or self.workers.calls_per_worker
+            # One slot runs calls in order, which chunks that give some back would not. A named node may have just one.
+            if not (each_is_counted or options.node):
+                spec.slots_for_chunks = 2 * options.cpus
+        return spec
 
-    def profile(self, options: Options, plan: Plan | None = None) -> int:
-        """For a task that starts as the caller stands now: a command, or with a `plan` a call."""
-        # The dictionary behind os.environ: comparing it costs a tenth of reading the environment anew.
-        environment = os.environ._data  # type: ignore[attr-defined]
-        if environment == self._environment and os.getcwdb() == self._directory:
-            if (number := self._profiles.get((options, plan))) is not None:
-                return number
+    def send(self, call: Call[Any], spec: CallSpec, arguments: Pickled, blobs: Sequence[Blob]) -> None:
+        session = self.session
+        if (
+            spec.sizer.size >= SMALLEST_CHUNK
+            and (spec.unfinished_chunks or len(session.pending) >= BACKLOG)
+            and type(arguments) is bytes
+            and self.slots() >= spec.slots_for_chunks
+        ):
+            with session.lock:
+                session.check_open()
+                chunk = session.open_task
+                if type(chunk) is not SubmitChunk or chunk.spec is not spec or chunk.owner is not call.owner:
+                    session.send_open_task()
+                    chunk = session.open_task = SubmitChunk(session, spec, call.owner)
+                    session.client.wake()  # The event thread sends it when it is due.
+                chunk.add(call, arguments)
         else:
-            with self._lock:
-                self._profiles.clear()
-                self._directory, self._environment = os.getcwdb(), dict(environment)
-        self._check_groups(options.node)
-        with self._lock:
-            profile = options.profile()._replace(setup=self.preparation.setup)
-            if plan is not None:
-                blobs = tuple(blob.number for blob in plan.blobs)
-                settings = marshal.dumps((calls.FORMAT, blobs[0], os.fsdecode(options.cwd or b"")), 2)
-                profile = profile._replace(kind="call", python=python_tag(), blobs=blobs, worker=settings)
-            number = self._profiles[options, plan] = self._define(profile)
-            return number
-
-    def _check_groups(self, nodes: tuple[str, ...]) -> None:
-        """An embedded controller fails such tasks by itself, and a standing one would wait for the group to come."""
-        if self.session.is_standing and (groups := [name[1:] for name in nodes if name.startswith("@")]):
-            from jobmesh.frontend.node_groups import has_groups
-
-            has_groups(self.session.client.ask("nodes", settled=NODES_SECONDS), groups)
-
-    def _define(self, profile: Profile) -> int:
-        number = self.session.job.define(profile)
-        self._defined[number] = profile
-        return number
-
-    def avoiding(self, number: int, node: str) -> int | None:
-        """The profile for calls that a node lacks a module for. None if no other node could take them."""
-        profile = self._defined[number]
-        profile = profile._replace(excluded=tuple(sorted({*profile.excluded, node})))
-        for other in self.session.recent_nodes():
-            if (
-                other["state"] == "up"
-                and profile.selects(node_labels(other["name"], other["address"], other["groups"]))
-                and profile.fits(other["slots"], other["memory"], other["python"], other["resources"])
-            ):
-                return self._define(profile)
-        return None
-
-    def ahead_of(self, number: int) -> int:
-        profile = self._defined[number]
-        return self._define(profile._replace(priority=profile.priority + 1))
+            call.spec = spec = spec.with_blobs(blobs) if blobs else spec
+            call.payload = spec.payload(arguments)
+            session.add(call, spec.profile, call.payload, spec.blob_numbers)
 
     def slots(self) -> int:
         """Of all the nodes. Never blocks, and so is 0 until the controller has said."""
-
-        def answered(answer: Answer) -> None:
-            self._slots = sum(node["slots"] for node in answer.value or ())
-
         if self._slots is None:
             self._slots = 0
-            self.session.client.ask_later("nodes", {"settled": NODES_SECONDS}, answered)
+            self.session.client.ask_later(requests.ListNodes(settled=NODES_SECONDS), self._count_slots)
         return self._slots
+
+    def _count_slots(self, nodes: Sequence[NodeView] | JobmeshError) -> None:
+        if not isinstance(nodes, JobmeshError):
+            self._slots = sum(node["slots"] for node in nodes)
+
+
+class ClusterJob(MeshJob):
+    """A job that takes calls as well as commands."""
+
+    def __init__(self, mesh: MeshSettings, workers: WorkerOptions) -> None:
+        self._workers = workers
+        super().__init__(mesh)
+
+    def _prepare(self, session: JobSession) -> None:
+        super()._prepare(session)
+        self.submitter = CallSubmitter(session, self.profiles, self._workers)

@@ -1,9 +1,8 @@
 """pydantic makes a class for each `Box[int]`, and finds it again in a cache. A copy would be a second class."""
 
 import importlib
-from typing import Any
 
-Subscript = tuple[type, tuple[Any, ...]]
+Subscript = tuple[type, tuple[object, ...]]
 
 
 def subscript(cls: type) -> Subscript | None:
@@ -12,7 +11,7 @@ def subscript(cls: type) -> Subscript | None:
     return (metadata["origin"], metadata["args"]) if metadata and metadata["origin"] else None
 
 
-def cached(cls: type, origin: type, arguments: tuple[Any, ...]) -> type:
+def cached(cls: type, origin: type, arguments: tuple[object, ...]) -> type:
     """Stored calls name this. A worker cannot subscript `origin` instead, as that may not have its fields yet."""
     generics = importlib.import_module("pydantic._internal._generics")
     generics.set_cached_generic_type(origin, arguments, cls, origin, arguments)

@@ -19,7 +19,7 @@ class NotShared(ImportError):
     """An ImportError, so that the call moves to a node that can load it."""
 
 
-def reduce(array: Any, numpy: Any, with_copy: bool) -> Any:
+def reduce(array: Any, numpy: Any, with_copy: bool) -> object:
     """NotImplemented for an array that shares its memory with no file."""
     whole = array
     while isinstance(whole.base, numpy.ndarray):

@@ -6,19 +6,18 @@ import pickle
 import threading
 import types
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped]
 
-from jobmesh.protocols.calls import MAX_PICKLE_BYTES
+from jobmesh.protocols.calls import MAX_PICKLE_BYTES, Piece
 from jobmesh.protocols.errors import JobmeshError
 
 SEPARATE_BYTES = 2**20  # a buffer of this size stays outside the pickle
-# In a variable, a pool's processes each have their own. The values make new ones.
-LOCKS: dict[type, Any] = {type(make()): make for make in (threading.Lock, threading.RLock)}
-Piece = bytes | bytearray | memoryview
-Memo = dict[int, tuple[int, Any]]  # by id, the index that an object has in the unpickler too, and the object
+# How to make a new lock of each type: in a variable, each worker has its own, as in a pool.
+LOCKS: dict[type, Callable[[], object]] = {type(make()): make for make in (threading.Lock, threading.RLock)}
+Memo = dict[int, tuple[int, object]]  # by id, the index that an object has in the unpickler too, and the object
 
 sent_classes: "weakref.WeakValueDictionary[int, type]" = weakref.WeakValueDictionary()  # by token
 
@@ -85,7 +84,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         finally:
             sink.pieces, sink.buffers = [], []
             # Clearing a memo keeps its table, which every later pickle would then pay for.
-            self.memo: dict[int, Any] = {}
+            self.memo: Memo = {}
             self.globals_ref.clear()
 
     @contextlib.contextmanager
@@ -97,7 +96,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         finally:
             self._kept_memo = None
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> Any:
         if type(value) is types.CodeType:
             # This keeps the file's name for tracebacks. Version 2 gives equal code equal bytes.
             return marshal.loads, (marshal.dumps(value, 2),)

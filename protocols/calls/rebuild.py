@@ -30,7 +30,7 @@ top_level: dict[str, object] = {}  # the functions that the caller has under the
 _load_code = functools.lru_cache(maxsize=1024)(marshal.loads)
 
 
-def scope(number: int) -> Any:
+def scope(number: int) -> object:
     return scopes[number]
 
 
@@ -42,7 +42,7 @@ def make_globals(entries: dict[str, object]) -> dict[str, object]:
     return {"__builtins__": builtins, **entries}
 
 
-def make_class(number: int, make: Callable[..., type], arguments: tuple[Any, ...], parents: list[type]) -> type:
+def make_class(number: int, make: Callable[..., type], arguments: tuple[object, ...], parents: list[type]) -> type:
     """An empty class. The script's own hooks have run in the caller, and what they did there comes with the rest."""
     with contextlib.ExitStack() as stack:
         for parent in parents:

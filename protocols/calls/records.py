@@ -5,8 +5,7 @@ import pickle
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from jobmesh.protocols.calls import LENGTH_BYTES, YIELDED
-from jobmesh.protocols.calls.pickler import Piece
+from jobmesh.protocols.calls import LENGTH_BYTES, YIELDED, Piece
 
 PLAIN = 0x80  # the first byte of any pickle
 RAISED, UNLOADABLE = b"E", b"U"  # the second if the node lacks a module, and so the function has not started
@@ -59,19 +58,16 @@ def load(record: Piece) -> Any:
     return pickle.loads(view[start : start + first], buffers=buffers)
 
 
-def take_records(value: bytearray) -> list[bytearray | None]:
-    """Removes the whole records from the front of a chunk's value. None stands where it has `YIELDED`."""
-    records: list[bytearray | None] = []
+def take_records(value: bytearray) -> tuple[list[bytearray], bool]:
+    """Removes the whole records from the front of a chunk's value. Stops after `YIELDED`, and says whether it has."""
+    records = []
     offset, size = 0, len(value)
     while (start := offset + LENGTH_BYTES) <= size:
         end = start + int.from_bytes(value[offset:start], "little")
-        if end <= size:
-            records.append(value[start:end])
-            offset = end
-        elif value[offset:start] == YIELDED:
-            records.append(None)
-            offset = start
-        else:
+        if end > size:
             break
-    del value[:offset]
-    return records
+        records.append(value[start:end])
+        offset = end
+    has_yielded = value.startswith(YIELDED, offset)
+    del value[: start if has_yielded else offset]
+    return records, has_yielded

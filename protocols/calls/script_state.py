@@ -13,11 +13,19 @@ FUNCTION = "function"  # the one variable of a local function's scope
 ABSENT: Any = object()  # the value of a variable that is not defined
 
 Key = tuple[int, str]  # a scope's number, and a name
-Parcel = Any
+# A count of pickles, of which the last is the value; their pieces; and their buffers. A number stands for a blob.
+SplitPickle = tuple[int, tuple[bytes | int, ...], tuple[int, ...]]
+Pickled = bytes | SplitPickle
 
 
-class Version(NamedTuple):
-    parcel: Parcel  # None if the variable is not defined
+def inline_size(pickled: Pickled) -> int:
+    if isinstance(pickled, bytes):
+        return len(pickled)
+    return sum(len(piece) for piece in pickled[1] if isinstance(piece, bytes))
+
+
+class PackedVersion(NamedTuple):
+    pickled: Pickled | None  # None if the variable is not defined
     is_first: bool  # the caller has not been seen to change the variable
     earlier: tuple[int, ...]  # versions before it that a call may yet ask for
     module: str  # from which the script has imported it under the same name, if any
@@ -26,7 +34,7 @@ class Version(NamedTuple):
 class ScriptState(NamedTuple):
     latest: int  # the highest number that any version had at the time
     current: dict[Key, int]  # every variable that the caller vouches for, with the number of its version
-    versions: dict[int, tuple[Any, ...]]  # each a `Version`: those that are named or have changed, and their sources
+    versions: dict[int, tuple[Any, ...]]  # each a `PackedVersion`: those that are named or changed, and their sources
     named: list[Key]  # what the call needs, in the order of loading
     changed: list[Key]  # others that have changed at some time, with what they need, likewise
     scopes: set[int]  # that are still in use

@@ -1,5 +1,7 @@
 """The text of a module, as the caller and its workers each find it on their own disk."""
 
+Sources = dict[str, bytes | None]  # by their paths from a root; None for a text that the caller no longer has
+
 
 def read_source(path: str) -> bytes | None:
     try:

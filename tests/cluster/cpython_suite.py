@@ -9,6 +9,7 @@ from concurrent import futures
 from test import test_concurrent_futures as suite
 
 from jobmesh import Cluster
+from jobmesh.cluster.errors import RemoteTraceback
 
 run_python = suite.assert_python_ok
 
@@ -48,6 +49,7 @@ class Warm(WithCluster):
 
 if __name__ == "__main__":
     suite.assert_python_ok = run_python_with_cluster
+    futures.process._RemoteTraceback = RemoteTraceback  # A test asks for the pool's private class.
     name, *omitted = sys.argv[1:]
     mixin = (
         Warm if name == "WaitTests" else WithContext if name.startswith(("Process", "ExecutorDead")) else WithCluster

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jobmesh.cluster.modules.own_modules import imported_by
-from jobmesh.frontend.futures.relay import relay
+from jobmesh.frontend.futures.relay import Relay
 from jobmesh.protocols.calls import LENGTH_BYTES, YIELDED, records
 from jobmesh.protocols.messages.tasks import NOTES
 
@@ -24,7 +24,10 @@ def test_records_come_out_whole_wherever_the_stream_is_cut(sent, step):
     held, found = bytearray(), []
     for start in range(0, len(stream), step):
         held += stream[start : start + step]
-        found += records.take_records(held)
+        has_yielded = True
+        while has_yielded:
+            whole, has_yielded = records.take_records(held)
+            found += [*whole, None] if has_yielded else whole
     assert found == sent and not held
 
 
@@ -47,5 +50,5 @@ def test_a_damaged_log_line_costs_no_other(flag, fields, noise):
     good = json.dumps([False, {"msg": "whole", "name": "relayed", "levelno": logging.ERROR}])
     heard, logger = [], logging.getLogger("relayed")
     logger.filters = [heard.append]
-    relay("a", NOTES, bytearray(), b"%s\n%s\n%s\n" % (json.dumps([flag, fields]).encode(), noise, good.encode()))
+    Relay().feed("a", NOTES, b"%s\n%s\n%s\n" % (json.dumps([flag, fields]).encode(), noise, good.encode()))
     assert [record.msg for record in heard] == ["[a] whole"]

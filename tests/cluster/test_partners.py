@@ -165,12 +165,14 @@ def test_a_joblib_that_is_too_old_stops_only_its_own_backend():
 def test_a_recipe_leaves_twisted_as_it_is():
     run_program("""
         import gc
+        from jobmesh.frontend.futures.options import TaskOptions
+        from jobmesh.protocols.messages.tasks import Command
         from jobmesh.recipes import BaseRecipe, run_recipe
 
         class Step(BaseRecipe):
             def go(self):
                 super().go()
-                assert self._hosts._embed([":"]).spawn("true").wait() == 0
+                assert self._hosts._open(None, [":"]).spawn(Command(b"true"), TaskOptions()).wait() == 0
                 import asyncio
                 from twisted.internet import defer, interfaces, reactor
                 assert defer.Future is asyncio.Future and interfaces.IReactorSSL.providedBy(reactor)
@@ -184,7 +186,7 @@ def test_a_recipe_leaves_twisted_as_it_is():
 def test_reading_the_umask_never_changes_it():
     run_program("""
         import os, sys, threading
-        from jobmesh import caller
+        from jobmesh.frontend import caller
         os.umask(0o022)
         sys.setswitchinterval(1e-6)
         found = set()

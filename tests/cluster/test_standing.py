@@ -113,7 +113,7 @@ def test_what_the_controller_refuses_is_an_error(controller):
     with embed.connect("home") as client, pytest.raises(JobmeshError, match="refused a message"):
         client.open(JobSpec(name=7)).wait_until_stored()
     with Cluster.connect() as cluster:
-        cluster._handle.submitter.session._spec = JobSpec(name=7)
+        cluster._job.session._spec = JobSpec(name=7)
         with pytest.raises(JobmeshError, match="refused a message"):
             cluster.submit(abs, -1).result()
 

@@ -10,6 +10,7 @@ import inspect
 import logging
 import os
 import pkgutil
+import posix
 import re
 import threading
 from collections import defaultdict
@@ -148,12 +149,11 @@ def test_the_bare_signal_and_socket_modules_are_cheap_and_hold_what_the_public_o
     """)
 
 
-@relies_on("_data")
-def test_the_environment_is_kept_in_one_dict_of_bytes(monkeypatch):
-    data = os.environ._data
+def test_os_environ_keeps_its_variables_in_posix_environ(monkeypatch):
+    """The name is public, but its manual does not promise this."""
     monkeypatch.setenv("JOBMESH_PROBE", "1")
-    assert type(data) is dict and data[b"JOBMESH_PROBE"] == b"1"
-    data[b"JOBMESH_PROBE"] = b"2"
+    assert posix.environ[b"JOBMESH_PROBE"] == b"1"
+    posix.environ[b"JOBMESH_PROBE"] = b"2"
     assert os.environ["JOBMESH_PROBE"] == "2"
 
 
@@ -193,13 +193,6 @@ def test_a_future_is_its_fields_and_waiting_needs_only_a_lock_of_its_condition()
     assert list(ended) == called == [future] and future.result() == 7
     future._state = futures._base.CANCELLED_AND_NOTIFIED
     assert future.cancelled() and futures.wait([future], 0).done == {future}
-
-
-@relies_on("_RemoteTraceback")
-def test_a_remote_traceback_prints_as_its_text():
-    from concurrent.futures.process import _RemoteTraceback
-
-    assert str(cause := _RemoteTraceback("text")) == "text" and isinstance(cause, Exception)
 
 
 @relies_on("_authkey")

@@ -52,7 +52,7 @@ def closure(captured):
     return lambda step=1: print("closure", captured + step)
 
 cluster = Cluster.connect(initializer=load, initargs=["model"])
-job = cluster._handle.submitter.session.job
+job = cluster._job.session.job
 job._client.ask("hold", job=job.wait_until_stored())
 sys.path[:] = []
 os.environ.clear(), os.chdir("/")

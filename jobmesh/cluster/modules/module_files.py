@@ -10,9 +10,10 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from jobmesh.cluster.script.bytecode import nested_code
+from jobmesh.cluster.script.functions import CACHED
 from jobmesh.protocols.calls.sources import read_source
 
-Stamp = tuple[int, ...] | None
+Stamp = tuple[int, ...] | None  # empty for a file that is missing, and None for one that may yet change unseen
 _TICK_NANOSECONDS = 20_000_000  # Two writes so close together may leave one time of change.
 
 
@@ -21,7 +22,8 @@ def stamp(path: str) -> Stamp:
         status = os.stat(path)
     except OSError:
         return ()
-    return None if 0 <= time.time_ns() - status.st_ctime_ns < _TICK_NANOSECONDS else (status.st_ctime_ns, status.st_ino)
+    is_too_new = 0 <= time.time_ns() - status.st_ctime_ns < _TICK_NANOSECONDS
+    return None if is_too_new else (status.st_ctime_ns, status.st_ino)
 
 
 def has_changed(path: str, known: Stamp) -> bool:
@@ -66,10 +68,10 @@ class ModuleFile:
                 compiled = list(nested_code(compile(text, self.path, "exec", dont_inherit=True)))
         except (SyntaxError, ValueError):
             return False
-        essences, names = set(map(_essence, compiled)), {code.co_name for code in compiled}
+        known, names = set(map(_without_lines, compiled)), {code.co_name for code in compiled}
         # A function that the text lacks may be left over from before a reload.
         loaded = [code for code in self._code.values() if code.co_filename == self.spec.origin]
-        return all(_essence(code) in essences for code in loaded if code.co_name in names)
+        return all(_without_lines(code) in known for code in loaded if code.co_name in names)
 
 
 def spec_of(module: str) -> Any:
@@ -87,19 +89,18 @@ def _functions(table: Mapping[str, Any], module: Mapping[str, Any], prefix: str)
         if type(value) in (property, classmethod, staticmethod):
             value = getattr(value, "fget", None) or getattr(value, "__func__", None)
         for _ in range(8):  # decorators
-            if type(value).__name__ in ("function", "_lru_cache_wrapper"):
+            if type(value) in (FunctionType, CACHED):
                 value = vars(value).get("__wrapped__", value)
         if type(value) is FunctionType and value.__globals__ is module and value.__qualname__ == prefix + name:
             yield value
 
 
-def _essence(code: CodeType) -> tuple[object, ...]:
-    """Without its line numbers."""
-    constants = [_essence(value) if type(value) is CodeType else _spelled(value) for value in code.co_consts]
+def _without_lines(code: CodeType) -> tuple[object, ...]:
+    constants = [_without_lines(value) if type(value) is CodeType else _comparable(value) for value in code.co_consts]
     return code.co_name, code.co_code, code.co_names, code.co_varnames, *constants
 
 
-def _spelled(constant: object) -> object:
+def _comparable(constant: object) -> object:
     return constant if type(constant) in (frozenset, int) else repr(constant)
 
 

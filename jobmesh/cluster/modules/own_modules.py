@@ -10,11 +10,11 @@ from collections.abc import Iterable, Iterator
 from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec
 
 from jobmesh.cluster.modules.module_files import ModuleFile, Stamp, has_changed, spec_of, stamp
+from jobmesh.protocols.calls.sources import Sources
 
 MAX_SOURCE_BYTES = 64 * 2**20
 # The disk is looked at before each call, unless that follows the last within ten times what the look would take.
 PAUSE_SECONDS_PER_FILE, BURST_SECONDS = 20e-6, 0.05
-Sources = dict[str, bytes | None]  # by their paths from a root
 _IMPORT = re.compile(r"\bfrom[ \t]+(\w+)(?:\.[\w.]*)?[ \t]+import\b|\bimport[ \t]+([\w., \t]+)")
 _CONTINUATION = re.compile(r"\\(?:\r\n?|\n)")
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages([/\\]|$)")
@@ -60,7 +60,8 @@ class OwnModules:
 
     def refresh(self) -> tuple[Sources, bool]:
         """Returns the files that are new, and whether any of the others has changed."""
-        before, self._module_count = self.sources(), len(sys.modules)
+        before = self.sources()
+        self._module_count = len(sys.modules)
         files: dict[str, ModuleFile] = {}
         self._folders = {}
         wanted = {*self._expected, *(name for name in list(sys.modules) if "." not in name), *map(_top_level, before)}
@@ -109,7 +110,8 @@ class OwnModules:
                     self.roots[os.path.dirname(place)] = None
                     return {}  # It is built for this machine, so the node must have its own.
                 if path.endswith(".py") and os.access(path, os.R_OK):
-                    if (room := room - os.path.getsize(path)) < 0:
+                    room -= os.path.getsize(path)
+                    if room < 0:
                         logging.getLogger("jobmesh").warning(_TOO_LARGE, place)
                         return {}
                     paths[name + (path[len(place) :] or ".py")] = path
@@ -131,7 +133,9 @@ class OwnModules:
 
 
 def _places(spec: ModuleSpec) -> list[str]:
-    return list(spec.submodule_search_locations or [spec.origin or ""] * spec.has_location)
+    if spec.submodule_search_locations:
+        return list(spec.submodule_search_locations)
+    return [spec.origin or ""] if spec.has_location else []
 
 
 def _is_own(place: str) -> bool:
@@ -143,7 +147,7 @@ def _top_level(path: str) -> str:
 
 
 def _find(name: str) -> ModuleSpec | None:
-    """Imports nothing."""
+    """Does not import it."""
     if name in sys.builtin_module_names or not name.isidentifier():
         return None
     try:

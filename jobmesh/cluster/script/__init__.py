@@ -2,5 +2,5 @@
 
 The caller numbers each version of each variable that a call has ever named (`variables`), and a call carries the
 numbers that are current (`tracker`). A worker loads a variable only when its number differs, so what calls do to it
-stays until then. Whether a variable has changed is decided in one place, its `Watch`.
+stays until then. Whether a variable has changed is decided in one place, its `ValueWatch`.
 """

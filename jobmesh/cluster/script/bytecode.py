@@ -13,8 +13,8 @@ _INLINE = {"<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>"}
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
-class Code:
-    """All of it includes the functions and classes that are nested in it."""
+class CodeSummary:
+    """Of a function, with the functions and classes that are nested in it."""
 
     def __init__(self, code: CodeType) -> None:
         self.marshalled = marshal.dumps(code, 2)  # Version 2 gives equal code equal bytes.
@@ -67,14 +67,14 @@ def _named_in_text(code: CodeType) -> Iterator[str]:
                 yield from re.findall(pattern, constant)
 
 
-def read(code: CodeType) -> Code:
-    return _read(code, code.co_filename)
+def read(code: CodeType) -> CodeSummary:
+    return _summary(code, code.co_filename)
 
 
 @functools.lru_cache(maxsize=4096)
-def _read(code: CodeType, filename: str) -> Code:
-    """Code from two files may compare equal."""
-    return Code(code)
+def _summary(code: CodeType, filename: str) -> CodeSummary:
+    """The file is part of the key, since code from two files may compare equal."""
+    return CodeSummary(code)
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:

@@ -1,37 +1,37 @@
-"""Turns functions and arguments into parcels, as `jobmesh.protocols.calls` describes them."""
+"""Turns functions and arguments into pickles, whose large pieces go as blobs."""
 
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, groupby
 from typing import Any
 
-from jobmesh.cluster.script.pickler import ScriptPickler, Uses, Versions
+from jobmesh.cluster.script.pickler import ScriptPickler, Versions
 from jobmesh.cluster.script.scopes import Scopes
-from jobmesh.frontend.futures.blobs import Blob, Blobs
-from jobmesh.protocols.calls import ATOMS
-from jobmesh.protocols.calls.pickler import SEPARATE_BYTES, Overflow, Pickler, Piece
-from jobmesh.protocols.calls.script_state import Parcel
+from jobmesh.cluster.script.variables import Uses
+from jobmesh.frontend.futures.blobs import Blob, BlobCache
+from jobmesh.protocols.calls import ATOMS, Piece
+from jobmesh.protocols.calls.pickler import SEPARATE_BYTES, Overflow, Pickler
+from jobmesh.protocols.calls.script_state import Pickled
 from jobmesh.protocols.messages.tasks import INLINE_BYTES
 
 _NUMBERS = ATOMS - {str, bytes}
 _TINY_BYTES = 256
 _NONE: Versions = {}
+Arguments = tuple[Any, ...]  # a call's own, and last the dictionary of those by keyword, or None
 
 
 class Packer:
     """For any number of threads."""
 
-    def __init__(self, blobs: Blobs, has_other_hosts: Callable[[], bool]) -> None:
+    def __init__(self, blobs: BlobCache, has_other_hosts: Callable[[], bool]) -> None:
         self.blobs, self.scopes, self.has_other_hosts = blobs, Scopes(), has_other_hosts
         self._idle: list[ScriptPickler] = []
 
     def new_pickler(self, for_call: bool = False) -> ScriptPickler:
         return ScriptPickler(self.scopes, self.has_other_hosts, for_call)
 
-    def arguments(
-        self, values: tuple[Any, ...], uses: Uses, versions: Versions = _NONE
-    ) -> tuple[Parcel, Sequence[Blob]]:
-        """The last value is the dictionary of keyword arguments, or None. What they need is added to `uses`.
+    def arguments(self, values: Arguments, uses: Uses, versions: Versions = _NONE) -> tuple[Pickled, Sequence[Blob]]:
+        """What they need is added to `uses`.
 
         `versions` are those that the call will see, if they are not the script's present ones.
         """
@@ -52,7 +52,7 @@ class Packer:
             pickler.uses, pickler.versions = {}, _NONE
             self._idle.append(pickler)
 
-    def pack(self, pickler: Pickler, whole: object, parts: Sequence[object] = ()) -> tuple[Parcel, Sequence[Blob]]:
+    def pack(self, pickler: Pickler, whole: object, parts: Sequence[object] = ()) -> tuple[Pickled, Sequence[Blob]]:
         """Large `parts` of the whole are pickled ahead of it, so that their bytes do not depend on the rest."""
         try:
             pickles, buffers = pickler.split(whole, room=INLINE_BYTES)

@@ -4,36 +4,30 @@ import functools
 import sys
 import types
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jobmesh.cluster.script import bytecode
-from jobmesh.cluster.script.scopes import Name, Scopes
-from jobmesh.protocols.calls import memmaps, rebuild
+from jobmesh.cluster.script.functions import CACHED, DISPATCHING, exporter_of_method, is_exported
+from jobmesh.cluster.script.scopes import Scopes
+from jobmesh.cluster.script.variables import ScopedName, Uses, Version
+from jobmesh.protocols.calls import Piece, memmaps, rebuild
 from jobmesh.protocols.calls.pickler import LOCKS, Pickler
 from jobmesh.protocols.calls.script_state import SCOPE
 
-if TYPE_CHECKING:
-    from jobmesh.cluster.script.variables import Version
-
-CACHED: Any = type(functools.cache(abs))
-DISPATCHING = functools.singledispatch(abs).__code__  # type: ignore[attr-defined]
 FUNCTION_ATTRIBUTES = ("__defaults__", "__kwdefaults__", "__name__", "__qualname__", "__module__", "__doc__")
 # A copy of one of these would give every worker the same numbers.
 _GENERATORS = {"Random": ("random", "_inst"), "RandomState": ("numpy.random.mtrand", "_rand")}
 
-# What a pickle needs in a worker: variables, and for its code and the modules that it holds, their imports.
-Use = Name | bytecode.Code | str
-Uses = dict[Use, None]
-Versions = Mapping[Name, "Version"]
+Versions = Mapping[ScopedName, Version]
 
 
-class Made:
+class CallOnLoad:
     """Unpickles as the result of a call."""
 
-    def __init__(self, *reduced: Any) -> None:
+    def __init__(self, *reduced: object) -> None:
         self._reduced = reduced
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return self._reduced
 
 
@@ -46,7 +40,7 @@ class ScriptPickler(Pickler):
         self.has_instances = False  # of the script's classes, whose code may run as they are loaded
         self._scopes, self._has_other_hosts, self._for_call = scopes, has_other_hosts, for_call
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: Any) -> object:
         kind = type(value)
         if kind is types.FunctionType or kind is CACHED:
             return self._reduce_function(value) if self.goes_by_value(value) else NotImplemented
@@ -83,11 +77,19 @@ class ScriptPickler(Pickler):
             return not is_exported(function)
         return super().reducer_override(function) is not NotImplemented
 
+    def contents(self, value: object, room: int) -> list[Piece]:
+        """Its pickle and buffers, only to be compared."""
+        try:
+            (pieces,), buffers = self.split(value, room=room)
+        finally:
+            self.uses.clear()
+        return pieces + buffers
+
     def class_parts(self, cls: type) -> Any:
         """What cloudpickle makes of it, which has six parts if it goes by value."""
         return super().reducer_override(cls)
 
-    def _reduce_class(self, cls: type) -> Any:
+    def _reduce_class(self, cls: type) -> object:
         if cls not in self._scopes.classes:
             reduced = self.class_parts(cls)
             if reduced is NotImplemented or len(reduced) != 6:
@@ -99,11 +101,12 @@ class ScriptPickler(Pickler):
             self.uses[self._scopes.main, outermost] = None  # so that the call can pickle an instance by itself
         return rebuild.scope, (scope.number,)
 
-    def _reduce_function(self, function: Any) -> Any:
+    def _reduce_function(self, function: Any) -> object:
         name = self._scopes.global_name(function) if self._for_call else None
         if name and (name not in self.versions or self.versions[name].is_of(function)):
-            self.uses[name[0], SCOPE] = self.uses[name] = None
-            return rebuild.variable, (name[0].number, name[1])
+            scope, word = name
+            self.uses[scope, SCOPE] = self.uses[name] = None
+            return rebuild.variable, (scope.number, word)
         if type(function) is CACHED:
             return rebuild.make_cached, (function.__wrapped__, function.cache_parameters())
         if function.__code__ is DISPATCHING:  # Its cache holds weak references.
@@ -121,29 +124,14 @@ class ScriptPickler(Pickler):
         return rebuild.make_function, arguments, attributes, None, None, rebuild.fill_function
 
 
-def is_exported(value: Any) -> bool:
-    """Whether its module has it under its name."""
-    found: Any = sys.modules.get(value.__module__)
-    for name in getattr(value, "__qualname__", "").split("."):
-        found = getattr(found, name, None)
-    return found is value
-
-
-def _reduce_cell(cell: types.CellType) -> tuple[Any, ...]:
+def _reduce_cell(cell: types.CellType) -> tuple[object, ...]:
     try:
         return rebuild.make_cell, (), (cell.cell_contents,), None, None, rebuild.fill_cell
     except ValueError:  # The variable has no value yet.
         return rebuild.make_cell, ()
 
 
-def exporter_of_method(method: Any) -> str:
-    """The module that offers this method of an object of its own as a function, as `random` does."""
-    module, name = type(method.__self__).__module__, getattr(method, "__name__", "")
-    table = getattr(sys.modules.get(module), "__dict__", {})
-    return module if module not in ("__main__", "builtins") and table.get(name) is method else ""
-
-
-def _proxy_with_key(proxy: Any) -> tuple[Any, ...]:
+def _proxy_with_key(proxy: Any) -> tuple[object, ...]:
     """A pool's children inherit the key to a `multiprocessing.Manager`. Workers must be told it."""
     make, (*arguments, keywords) = proxy.__reduce__()
     return make, (*arguments, {**keywords, "authkey": bytes(proxy._authkey)})

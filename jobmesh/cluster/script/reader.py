@@ -8,17 +8,16 @@ import sys
 import threading
 import types
 import weakref
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container
 from typing import Any
 
+from jobmesh.cluster.script.functions import CACHED
 from jobmesh.cluster.script.packer import Packer
-from jobmesh.cluster.script.pickler import CACHED, Made, ScriptPickler
-from jobmesh.cluster.script.scopes import Scope
-from jobmesh.cluster.script.variables import Needs, Place, Reading, Variable, Version
-from jobmesh.cluster.script.watch import Watch
-from jobmesh.frontend.futures.blobs import Blob
+from jobmesh.cluster.script.pickler import CallOnLoad, ScriptPickler
+from jobmesh.cluster.script.variables import Dependencies, MemoEntry, Scope, Snapshot, Variable, Version
+from jobmesh.cluster.script.watch import ValueWatch
 from jobmesh.protocols.calls import ATOMS, generic_models, rebuild
-from jobmesh.protocols.calls.script_state import ABSENT, MAIN, SCOPE, Parcel
+from jobmesh.protocols.calls.script_state import ABSENT, MAIN, SCOPE, inline_size
 
 Check = Callable[[Variable], bool]
 _FUNCTIONS = (types.FunctionType, CACHED, classmethod, staticmethod, property)
@@ -31,19 +30,21 @@ _WITHOUT_IDENTITY = (type, enum.Enum, logging.Logger, tuple, types.ModuleType, t
 class _Registrations:
     """Its pickle changes whenever a class is registered with an abstract one."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return int, (abc.get_cache_token(),)
 
 
 class _SharingPickler(ScriptPickler):
-    places: dict[int, Place]
+    shared: dict[int, MemoEntry]
 
     def persistent_id(self, value: object) -> tuple[int, int] | None:
-        place = self.places.get(id(value))
-        return place and (place[0].number, place[1])
+        if id(value) not in self.shared:
+            return None
+        version, index, _ = self.shared[id(value)]
+        return version.number, index
 
 
-class Reader:
+class VersionReader:
     """Two variables that share an object share it in a worker too: the later version refers to the earlier one's."""
 
     def __init__(self, packer: Packer) -> None:
@@ -52,43 +53,43 @@ class Reader:
         self._pickler = packer.new_pickler()
         self._holders: weakref.WeakSet[Variable] = weakref.WeakSet()  # of mutable objects
 
-    def read(self, variable: Variable, room: int, is_unchanged: Check) -> Reading:
+    def read(self, variable: Variable, room: int, is_unchanged: Check) -> Snapshot:
         """Raises what pickling raises, and Overflow if the value needs more room."""
         self.latest += 1
-        scope, name, watch = variable.scope, variable.name, Watch()
+        scope, name, watch = variable.scope, variable.name, ValueWatch()
         if name == SCOPE:
-            return Reading(self._read_scope(scope, watch), watch, 0, {})
+            return Snapshot(self._read_scope(scope, watch), watch, 0, {})
         value = scope.table[name] if scope.is_local else watch.add_entry(scope.table, name)
         if value is ABSENT:
             return self.read_as_undefined(variable)
         if type(value) is threading.local:
-            return Reading(self._pickle(Made(threading.local, ())), watch, 0, {})
+            return Snapshot(self._pickle(CallOnLoad(threading.local, ())), watch, 0, {})
         if scope.cls is not None and name == _ABC_REGISTRY:
-            return Reading(self._read_registry(scope.cls, watch), watch, 0, {})
+            return Snapshot(self._read_registry(scope.cls, watch), watch, 0, {})
         if scope.cls is not None and name.endswith("__") and type(value) not in _FUNCTIONS:
-            return Reading(self._pickle(value), watch, 0, {})  # Python's own tables, which stay as they are
+            return Snapshot(self._pickle(value), watch, 0, {})  # Python's own tables, which stay as they are
         module = self._exporter(variable, value)
         try:
-            reading = self._read_value(variable, value, watch, module, room, is_unchanged)
+            snapshot = self._read_value(variable, value, watch, module, room, is_unchanged)
         except Exception:
             if not module or hasattr(value, "__dict__") or isinstance(value, Container):  # It may have been changed.
                 raise
-            watch = Watch()
+            watch = ValueWatch()
             watch.add_entry(scope.table, name)
-            reading = Reading(self._pickle(Made(rebuild.module_variable, (module, name))), watch, 0, {})
+            snapshot = Snapshot(self._pickle(CallOnLoad(rebuild.module_variable, (module, name))), watch, 0, {})
         else:
-            reading.version.module = module
+            snapshot.version.module = module
         variable.module = module
-        return reading
+        return snapshot
 
-    def read_as_undefined(self, variable: Variable) -> Reading:
-        watch = Watch()
+    def read_as_undefined(self, variable: Variable) -> Snapshot:
+        watch = ValueWatch()
         watch.add_entry(variable.scope.table, variable.name)
-        return Reading(Version(self.latest, None, (), Needs({})), watch, 0, {})
+        return Snapshot(Version(self.latest, None, (), Dependencies({})), watch, 0, {})
 
     def _read_value(
-        self, variable: Variable, value: Any, watch: Watch, module: str, room: int, is_unchanged: Check
-    ) -> Reading:
+        self, variable: Variable, value: object, watch: ValueWatch, module: str, room: int, is_unchanged: Check
+    ) -> Snapshot:
         pickler = self._pickler
         watch.add_contents(value, pickler)
         watch.start(pickler, room)
@@ -111,21 +112,22 @@ class Reader:
             objects = {}
         elif objects:
             self._holders.add(variable)
-        return Reading(version, watch, id(value), objects)
+        return Snapshot(version, watch, id(value), objects)
 
     def _pickle(self, value: object, pickler: ScriptPickler | None = None) -> Version:
         pickler = pickler or self._pickler
         pickler.uses, pickler.has_instances = {}, False
-        parcel, blobs = self._packer.pack(pickler, value)
-        version = Version(self.latest, parcel, blobs, Needs(pickler.uses), size=_size(parcel, blobs))
+        pickled, blobs = self._packer.pack(pickler, value)
+        size = inline_size(pickled) + sum(blob.size for blob in blobs)
+        version = Version(self.latest, pickled, blobs, Dependencies(pickler.uses), size=size)
         version.has_instances = pickler.has_instances
         pickler.uses.clear()
         return version
 
-    def _pickle_noting_objects(self, pickler: ScriptPickler, value: object) -> tuple[Version, dict[int, Place]]:
+    def _pickle_noting_objects(self, pickler: ScriptPickler, value: object) -> tuple[Version, dict[int, MemoEntry]]:
         with pickler.keeping_memo() as memo:
             version = self._pickle(value, pickler)
-        kinds = {kind for kind in {type(entry[1]) for entry in memo.values()} if self._has_identity(kind)}
+        kinds = {kind for kind in {type(found) for _, found in memo.values()} if self._has_identity(kind)}
         return version, {
             identity: (version, index, found)
             for identity, (index, found) in memo.items()
@@ -141,8 +143,10 @@ class Reader:
             return True
         return kind.__hash__ in (None, object.__hash__) and kind is not types.MappingProxyType
 
-    def _held_elsewhere(self, variable: Variable, objects: dict[int, Place], is_unchanged: Check) -> dict[int, Place]:
-        shared: dict[int, Place] = {}
+    def _held_elsewhere(
+        self, variable: Variable, objects: dict[int, MemoEntry], is_unchanged: Check
+    ) -> dict[int, MemoEntry]:
+        shared: dict[int, MemoEntry] = {}
         for other in list(self._holders) if objects else ():
             if other is variable or not other.latest or other.latest.objects.keys().isdisjoint(objects.keys()):
                 continue
@@ -152,16 +156,16 @@ class Reader:
         return shared
 
     def _pickle_sharing(
-        self, value: object, shared: dict[int, Place], alone: Version
-    ) -> tuple[Version, dict[int, Place]]:
+        self, value: object, shared: dict[int, MemoEntry], alone: Version
+    ) -> tuple[Version, dict[int, MemoEntry]]:
         pickler = _SharingPickler(self._packer.scopes, self._packer.has_other_hosts)
-        pickler.places = shared
+        pickler.shared = shared
         version, objects = self._pickle_noting_objects(pickler, value)
-        sources = {place[0]: None for place in shared.values()}
+        sources = {source: None for source, _, _ in shared.values()}
         version.sources = list({**sources, **{inner: None for source in sources for inner in source.sources}})
         version.needs = alone.needs
         for source in version.sources:
-            version.needs.names += [name for name in source.needs.names if name[1] == SCOPE]
+            version.needs.names += [(scope, word) for scope, word in source.needs.names if word == SCOPE]
             version.has_instances |= source.has_instances
         version.size += sum(source.size for source in sources)
         return version, {**objects, **shared}
@@ -178,20 +182,20 @@ class Reader:
                 return name
         return ""
 
-    def _read_scope(self, scope: Scope, watch: Watch) -> Version:
+    def _read_scope(self, scope: Scope, watch: ValueWatch) -> Version:
         cls = scope.cls
         if cls is None:
             entries = {name: scope.table[name] for name in _MODULE_NAMES if name in scope.table}
-            return self._pickle(Made(rebuild.make_globals, (entries if scope.number != MAIN else {},)))
+            return self._pickle(CallOnLoad(rebuild.make_globals, (entries if scope.number != MAIN else {},)))
         watch.add_keys(scope.table)
         make, arguments, (attributes, _), *_ = self._pickler.class_parts(cls)
         if isinstance(cls, enum.EnumMeta):
             make, arguments = rebuild.make_enum, (type(cls), cls.__name__, cls.__bases__, cls.__module__, _members(cls))
         parents = [*cls.__mro__[1:], *inspect.getmro(type(cls))]
         parents = [parent for parent in parents if parent.__module__ != "builtins"]
-        made = Made(rebuild.make_class, (scope.number, make, arguments, parents))
+        made = CallOnLoad(rebuild.make_class, (scope.number, make, arguments, parents))
         if subscript := generic_models.subscript(cls):
-            made = Made(generic_models.cached, (made, *subscript))
+            made = CallOnLoad(generic_models.cached, (made, *subscript))
         version = self._pickle(made)
         # cloudpickle leaves out one that is the same as its base's, which may yet change.
         repeated = [name for name in scope.table if name[0] != "_" and any(hasattr(b, name) for b in cls.__bases__)]
@@ -201,11 +205,11 @@ class Reader:
         version.needs.names += [(scope, name) for name in names if name != SCOPE and name not in _PYTHONS_CACHES]
         return version
 
-    def _read_registry(self, cls: type, watch: Watch) -> Version:
+    def _read_registry(self, cls: type, watch: ValueWatch) -> Version:
         watch.add_contents(_Registrations(), self._pickler)
         watch.start(self._pickler)
         attributes, _ = self._pickler.class_parts(cls)[2]
-        return self._pickle(Made(rebuild.register_subclasses, (cls, attributes[_ABC_REGISTRY])))
+        return self._pickle(CallOnLoad(rebuild.register_subclasses, (cls, attributes[_ABC_REGISTRY])))
 
 
 def _members(cls: Any) -> dict[str, tuple[object, object, dict[str, object]]]:
@@ -221,14 +225,9 @@ def _members(cls: Any) -> dict[str, tuple[object, object, dict[str, object]]]:
     }
 
 
-def _is_definition(name: str, value: object, objects: dict[int, Place]) -> bool:
+def _is_definition(name: str, value: object, objects: dict[int, MemoEntry]) -> bool:
     """Whether a `def` or `class` statement has made it under that name, with any decorators."""
     if not callable(value):
         return False
-    inside = [place[2] for place in objects.values() if type(place[2]) is types.FunctionType]
+    inside = [found for _, _, found in objects.values() if type(found) is types.FunctionType]
     return any(getattr(found, "__qualname__", None) == name for found in (value, *inside))
-
-
-def _size(parcel: Parcel, blobs: Sequence[Blob]) -> int:
-    inline = [parcel] if type(parcel) is bytes else [piece for piece in parcel[1] if type(piece) is bytes]
-    return sum(map(len, inline)) + sum(blob.size for blob in blobs)

@@ -3,27 +3,14 @@
 import sys
 import threading
 import weakref
-from collections.abc import Mapping
 from itertools import compress, count, repeat
 from operator import is_
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from jobmesh.cluster.script.constants import is_stateless
+from jobmesh.cluster.script.functions import is_stateless
+from jobmesh.cluster.script.variables import Scope, ScopedName
 from jobmesh.protocols.calls.pickler import sent_classes
 from jobmesh.protocols.calls.script_state import FUNCTION, MAIN
-
-if TYPE_CHECKING:
-    from jobmesh.cluster.script.variables import Variable
-
-
-class Scope:
-    def __init__(self, number: int, table: Mapping[str, Any], cls: type | None = None) -> None:
-        self.number, self.table, self.cls = number, table, cls
-        self.is_local = isinstance(table, weakref.WeakValueDictionary)  # It holds a local function alone.
-        self.variables: dict[str, Variable] = {}
-
-
-Name = tuple[Scope, str]
 
 
 class Scopes:
@@ -58,7 +45,7 @@ class Scopes:
             sent_classes[id(cls)] = cls
             return self._by_id.setdefault(id(cls), Scope(id(cls), vars(cls), cls))
 
-    def global_name(self, function: Any) -> Name | None:
+    def global_name(self, function: Any) -> ScopedName | None:
         """The global that holds it: where its `def` has put it, or for one that may have state, any of the script's."""
         name = getattr(function, "__qualname__", "")
         if self.main.table.get(name) is function:

@@ -2,7 +2,7 @@
 
 A call may reach a variable that it does not name: through `eval`, or through an object that an earlier call has
 left in its worker. So every variable that has ever been sent is compared for every call, unless that costs more
-than its `Reach` is worth. A worker hides those from the call.
+than its `Access` is worth. A worker hides those from the call.
 """
 
 import sys
@@ -14,13 +14,12 @@ from typing import Any, NamedTuple
 
 from jobmesh.cluster.script import assignments
 from jobmesh.cluster.script.packer import Packer
-from jobmesh.cluster.script.reader import Reader
-from jobmesh.cluster.script.scopes import Name, Scope
-from jobmesh.cluster.script.variables import Needs, Reach, Variable, Version
-from jobmesh.cluster.script.watch import SMALL_BYTES, Watch
+from jobmesh.cluster.script.reader import VersionReader
+from jobmesh.cluster.script.variables import Access, Dependencies, Scope, ScopedName, Variable, Version
+from jobmesh.cluster.script.watch import SMALL_BYTES, ValueWatch
 from jobmesh.frontend.futures.blobs import Blob
 from jobmesh.protocols.calls.pickler import Overflow
-from jobmesh.protocols.calls.script_state import FUNCTION, SCOPE, ScriptState
+from jobmesh.protocols.calls.script_state import FUNCTION, SCOPE, Key, ScriptState
 from jobmesh.protocols.errors import JobmeshError
 
 RECENT_SCOPES = 32  # that no global leads to, such as classes that are defined in functions
@@ -28,26 +27,26 @@ LOCAL_FUNCTIONS, LOCAL_BYTES = 64, 2**28  # that a worker keeps, with what they 
 _NOTEBOOKS_OWN = {"In", "Out", "get_ipython", "exit", "quit", "open"}
 
 
-class Description(NamedTuple):
+class ScriptDescription(NamedTuple):
     """The script, for one call."""
 
     state: ScriptState
-    versions: dict[Name, Version]
-    needs: list[Needs]  # of all that a worker may load
+    versions: dict[ScopedName, Version]
+    needs: list[Dependencies]  # of all that a worker may load
     blobs: list[Blob]
-    compared: list[Watch]  # while all of these hold, it is still true
-    uncompared: list[Watch]  # of large values, which are let go of when they are replaced
+    compared: list[ValueWatch]  # the description is true until one of these sees a change
+    uncompared: list[ValueWatch]  # of large values, which are let go of when they are replaced
 
 
-class Tracker:
+class ScriptTracker:
     """For one thread at a time."""
 
     def __init__(self, packer: Packer, on_change: Callable[[], object]) -> None:
         self._main, self._scopes, self._on_change = packer.scopes.main, packer.scopes, on_change
-        self._reader, self._pickler = Reader(packer), packer.new_pickler()
-        self._round = 0
-        self._found: dict[Name, Version] = {}  # in this round
-        self._unsendable: dict[Name, BaseException] | None = None  # likewise, if it is for the initializer
+        self._reader, self._pickler = VersionReader(packer), packer.new_pickler()
+        self._round = 0  # counts the calls of `describe`
+        self._found: dict[ScopedName, Version] = {}  # in this round
+        self._unsendable: dict[ScopedName, BaseException] | None = None  # in this round, if it is the initializer's
         self._recent: dict[Scope, None] = {}
         self._initializers_scopes: set[Scope] = set()
         self._locals: weakref.WeakKeyDictionary[Any, Scope] = weakref.WeakKeyDictionary()  # least recently used first
@@ -57,7 +56,7 @@ class Tracker:
         for scope in (*self._scopes.in_use(), *self._locals.values()):
             scope.variables.clear()
 
-    def name_of(self, function: Any) -> Name:
+    def name_of(self, function: Any) -> ScopedName:
         """The variable that holds a function which goes by value. A local function is given one of its own."""
         if name := self._scopes.global_name(function):
             return name
@@ -65,42 +64,44 @@ class Tracker:
         self._locals[function] = scope
         return scope, FUNCTION
 
-    def describe(self, own: Needs, base: Description | None = None, is_initializer: bool = False) -> Description:
+    def describe(
+        self, own: Dependencies, base: ScriptDescription | None = None, is_initializer: bool = False
+    ) -> ScriptDescription:
         """What is in `base` is taken as it was then."""
         self._round += 1
         self._found = dict(base.versions) if base else {}
         self._unsendable = {} if is_initializer else None
         try:
-            named = self._versions(self._walk(own.names, Reach.NAMED))
+            named = self._versions(self._walk(own.names, Access.NAMED))
             assignable = assignments.assignable(own, named)
             if is_initializer:
                 self._note_initializer(named, assignable)
-            reach = Reach.KEPT if is_initializer or assignable else Reach.PASSED_ON
-            self._extend_reach(assignments.may_be_kept(own, named), reach)
-            searched = self._walk(self._searched(own, named), Reach.PASSED_ON)
+            access = Access.KEPT if is_initializer or assignable else Access.PASSED_ON
+            self._widen_access(assignments.may_be_kept(own, named), access)
+            searched = self._walk(self._searched(own, named), Access.PASSED_ON)
             reached, kept = self._compare_the_rest(named)
             changed = self._worth_sending(searched, named, kept)
             return self._description(own, named, changed, assignable, [*named, *reached, *kept], bool(searched))
         finally:
             self._found, self._unsendable = {}, None
 
-    def _note_initializer(self, named: dict[Name, Version], assignable: Container[Name]) -> None:
+    def _note_initializer(self, named: dict[ScopedName, Version], assignable: Container[ScopedName]) -> None:
         """It may give the worker a value of its own for a global that cannot be sent, such as a connection."""
         for name, error in (self._unsendable or {}).items():
             if name not in assignable:
                 raise error
-        self._extend_reach(named, Reach.PASSED_ON)
+        self._widen_access(named, Access.PASSED_ON)
         self._initializers_scopes.update(scope for scope, _ in named if not scope.is_local)
 
-    def _extend_reach(self, names: Iterable[Name], reach: Reach) -> None:
+    def _widen_access(self, names: Iterable[ScopedName], access: Access) -> None:
         for variable in map(_variable, names):
-            if variable.reach < reach:
-                variable.reach = reach
+            if variable.access < access:
+                variable.access = access
                 self._on_change()
 
     def _worth_sending(
-        self, searched: list[Name], named: Container[Name], kept: Container[Name]
-    ) -> dict[Name, Version]:
+        self, searched: list[ScopedName], named: Container[ScopedName], kept: Container[ScopedName]
+    ) -> dict[ScopedName, Version]:
         """Of what the call does not name: what it may search for, and what a worker may have in another version."""
         roots = [*searched, *(name for name in self._found if _variable(name).version_count > 1)]
         versions = self._versions(self._walk([name for name in roots if name not in named], None))
@@ -110,11 +111,11 @@ class Tracker:
             if name not in named and (name in kept or not version.is_large)
         }
 
-    def _searched(self, own: Needs, named: dict[Name, Version]) -> list[Name]:
+    def _searched(self, own: Dependencies, named: dict[ScopedName, Version]) -> list[ScopedName]:
         """The globals that the call may find without naming them."""
         code = [code for needs in (own, *(version.needs for version in named.values())) for code in needs.code]
         if any("globals" in part.globals for part in code):
-            wanted: Any = object
+            wanted: type = object
         elif any("__subclasses__" in part.words for part in code):
             wanted = type
         else:
@@ -128,28 +129,31 @@ class Tracker:
             and not isinstance(value, ModuleType)
         ]
 
-    def _compare_the_rest(self, named: dict[Name, Version]) -> tuple[list[Name], set[Name]]:
+    def _compare_the_rest(self, named: dict[ScopedName, Version]) -> tuple[list[ScopedName], set[ScopedName]]:
         """Returns all that it has come across, and those among them that are compared however large they are."""
-        reached = self._walk(_names_in([self._main, *self._initializers_scopes]), Reach.OTHER)
+        reached = self._walk(_names_in([self._main, *self._initializers_scopes]), Access.OTHER)
         for scope in {scope for scope, _ in named} - {scope for scope, _ in reached}:
             if not scope.is_local:
                 self._recent.pop(scope, None)
                 self._recent[scope] = None
         for scope in list(self._recent)[:-RECENT_SCOPES]:
             del self._recent[scope]
-        reached += self._walk(_names_in(self._recent), Reach.OTHER)
-        reached += self._walk([name for name in reached if _variable(name).reach is Reach.PASSED_ON], Reach.PASSED_ON)
-        return reached, set(self._walk([name for name in reached if _variable(name).reach is Reach.KEPT], Reach.KEPT))
+        reached += self._walk(_names_in(self._recent), Access.OTHER)
+        reached += self._walk_from(reached, Access.PASSED_ON)
+        return reached, set(self._walk_from(reached, Access.KEPT))
+
+    def _walk_from(self, names: list[ScopedName], access: Access) -> list[ScopedName]:
+        return self._walk([name for name in names if _variable(name).access is access], access)
 
     def _description(
         self,
-        own: Needs,
-        named: dict[Name, Version],
-        changed: dict[Name, Version],
-        assignable: dict[Name, set[Name]],
-        reached: list[Name],
+        own: Dependencies,
+        named: dict[ScopedName, Version],
+        changed: dict[ScopedName, Version],
+        assignable: dict[ScopedName, set[ScopedName]],
+        reached: list[ScopedName],
         is_reflective: bool,
-    ) -> Description:
+    ) -> ScriptDescription:
         found = self._found
         sent = [*named.values(), *changed.values()]
         sent += [source for version in sent for source in version.sources]
@@ -158,30 +162,31 @@ class Tracker:
         scopes = [*self._scopes.in_use(), *(scope for scope, _ in found)]
         state = ScriptState(
             self._reader.latest,
-            {(scope.number, word): version.number for (scope, word), version in found.items()},
-            {version.number: (version.parcel, version.is_first, version.earlier, version.module) for version in sent},
+            {_key(name): version.number for name, version in found.items()},
+            {version.number: (version.pickled, version.is_first, version.earlier, version.module) for version in sent},
             _loading_order(named),
             _loading_order(changed),
             {*(scope.number for scope in scopes), *self._local_functions()},
-            [((scope.number, word), tuple(name for _, name in names)) for (scope, word), names in assignable.items()],
+            [(_key(name), tuple(word for _, word in assigners)) for name, assigners in assignable.items()],
             {word: version.definition for word, version in definitions.items() if version and version.definition},
-            {(name[0].number, name[1]): self._sum_up(name) for name, version in named.items() if version.is_cache},
+            {_key(name): self._fingerprint(name) for name, version in named.items() if version.is_cache},
             is_reflective,
         )
-        globals_watch = Watch()
+        globals_watch = ValueWatch()
         if is_reflective:
             globals_watch.add_keys(self._main.table)
-        latest = {name: _variable(name).latest for name in reached}
-        return Description(
+        latest = {name: snapshot for name in reached if (snapshot := _variable(name).latest)}
+        return ScriptDescription(
             state,
             found,
             [own, *(version.needs for version in sent)],
             [blob for version in sent for blob in version.blobs],
-            [globals_watch, *(reading.watch for name, reading in latest.items() if reading and name in found)],
-            [reading.watch for name, reading in latest.items() if reading and name not in found and reading.is_large],
+            [globals_watch, *(snapshot.watch for name, snapshot in latest.items() if name in found)],
+            [snapshot.watch for name, snapshot in latest.items() if name not in found and snapshot.is_large],
         )
 
-    def _sum_up(self, name: Name) -> int:
+    def _fingerprint(self, name: ScopedName) -> int:
+        """Changes with the version of anything that the variable leads to."""
         return hash(frozenset(self._found[used].number for used in self._walk([name], None)))
 
     def _local_functions(self) -> Iterator[int]:
@@ -192,20 +197,20 @@ class Tracker:
             if room >= 0:
                 yield scope.number
 
-    def _versions(self, names: list[Name]) -> dict[Name, Version]:
+    def _versions(self, names: list[ScopedName]) -> dict[ScopedName, Version]:
         return {name: self._found[name] for name in names if name in self._found}
 
-    def _walk(self, roots: Iterable[Name], reach: Reach | None) -> list[Name]:
-        """All that they lead to, each after what it needs. With no `reach`, only what has been found is followed."""
-        order: list[Name] = []
-        seen: set[Name] = set()
-        stack: list[tuple[Name | None, Iterator[Name]]] = [(None, iter(roots))]
+    def _walk(self, roots: Iterable[ScopedName], access: Access | None) -> list[ScopedName]:
+        """All that they lead to, each after what it needs. With no `access`, only what has been found is followed."""
+        order: list[ScopedName] = []
+        seen: set[ScopedName] = set()
+        stack: list[tuple[ScopedName | None, Iterator[ScopedName]]] = [(None, iter(roots))]
         while stack:
             user, needed = stack[-1]
             for name in needed:
                 if name not in seen:
                     seen.add(name)
-                    version = self._found.get(name) or (reach and self._find(name, reach, user))
+                    version = self._found.get(name) or (access and self._find(name, access, user))
                     stack.append((name, iter(version.needs.names if version else ())))
                     break
             else:
@@ -214,33 +219,33 @@ class Tracker:
                     order.append(user)
         return order
 
-    def _find(self, name: Name, reach: Reach, user: Name | None) -> Version | None:
+    def _find(self, name: ScopedName, access: Access, user: ScopedName | None) -> Version | None:
         scope, word = name
         variable = scope.variables.get(word) or scope.variables.setdefault(word, Variable(scope, word))
-        if reach < Reach.KEPT and (
-            variable.is_given_up or (variable.latest and not variable.latest.is_compared(reach))
+        if access < Access.KEPT and (
+            variable.is_given_up or (variable.latest and not variable.latest.is_compared(access))
         ):
-            variable.let_go()
+            variable.drop_replaced_values()
             return None
         if not self._is_unchanged(variable):
             if variable.version_count or not scope.is_local:
                 self._on_change()
-            room = SMALL_BYTES if reach < Reach.KEPT else sys.maxsize
+            room = SMALL_BYTES if access < Access.KEPT else sys.maxsize
             try:
-                reading = self._reader.read(variable, room, self._is_unchanged)
+                snapshot = self._reader.read(variable, room, self._is_unchanged)
             except (Exception, Overflow) as error:
-                if reach is not Reach.NAMED:
+                if access is not Access.NAMED:
                     variable.is_given_up = True
-                    variable.let_go()
+                    variable.drop_replaced_values()
                     return None
                 if self._unsendable is None or scope.is_local or word == SCOPE:
                     raise _explained(error, name, user) from error.__cause__
                 self._unsendable[name] = _explained(error, name, user)
-                reading = self._reader.read_as_undefined(variable)
-            variable.add(reading, reach is Reach.NAMED)
+                snapshot = self._reader.read_as_undefined(variable)
+            variable.add(snapshot, access is Access.NAMED)
         assert variable.latest is not None
-        variable.holds, variable.is_given_up = True, False
-        if reach is Reach.NAMED:
+        variable.is_unchanged, variable.is_given_up = True, False
+        if access is Access.NAMED:
             variable.last_named = variable.latest
         self._found[name] = variable.latest.version
         return variable.latest.version
@@ -249,28 +254,34 @@ class Tracker:
         if variable.compared_in != self._round:
             variable.compared_in = self._round
             latest, named = variable.latest, variable.last_named
-            variable.holds = latest is not None and latest.watch.holds(self._pickler)
-            if not variable.holds and named and named is not latest and named.watch.holds(self._pickler):
+            variable.is_unchanged = latest is not None and latest.watch.is_unchanged(self._pickler)
+            if not variable.is_unchanged and named and named is not latest and named.watch.is_unchanged(self._pickler):
                 self._on_change()
-                variable.latest, variable.holds = named, True
-        return variable.holds
+                variable.latest, variable.is_unchanged = named, True
+        return variable.is_unchanged
 
 
-def _variable(name: Name) -> Variable:
-    return name[0].variables[name[1]]
+def _variable(name: ScopedName) -> Variable:
+    scope, word = name
+    return scope.variables[word]
 
 
-def _names_in(scopes: Iterable[Scope]) -> list[Name]:
+def _key(name: ScopedName) -> Key:
+    scope, word = name
+    return scope.number, word
+
+
+def _names_in(scopes: Iterable[Scope]) -> list[ScopedName]:
     return [(scope, word) for scope in scopes for word in scope.variables]
 
 
-def _loading_order(versions: dict[Name, Version]) -> list[tuple[int, str]]:
+def _loading_order(versions: dict[ScopedName, Version]) -> list[Key]:
     """Empty classes first, and their instances last, since loading one may run any of the script's code."""
     names = sorted(versions, key=lambda name: (name[1] != SCOPE, versions[name].has_instances))
     return [(scope.number, word) for scope, word in names]
 
 
-def _explained(error: BaseException, name: Name, user: Name | None) -> BaseException:
+def _explained(error: BaseException, name: ScopedName, user: ScopedName | None) -> BaseException:
     """A pool would not have pickled a global or a class attribute, so the error must name it."""
     scope, word = name
     if scope.is_local or word == SCOPE or isinstance(error, JobmeshError):

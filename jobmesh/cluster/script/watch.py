@@ -7,10 +7,10 @@ import threading
 import types
 import weakref
 from collections.abc import Iterable, KeysView, Mapping
-from typing import Any
+from typing import Any, Protocol
 
-from jobmesh.cluster.script.pickler import CACHED, DISPATCHING, ScriptPickler, is_exported
-from jobmesh.protocols.calls import ATOMS
+from jobmesh.cluster.script.functions import CACHED, DISPATCHING, is_exported
+from jobmesh.protocols.calls import ATOMS, Piece
 from jobmesh.protocols.calls.pickler import LOCKS, Overflow
 from jobmesh.protocols.calls.script_state import ABSENT
 
@@ -21,7 +21,13 @@ _UNCHANGING = {*ATOMS, *LOCKS, threading.local, types.ModuleType, range, object,
 _FUNCTION_PARTS = ("__code__", "__defaults__", "__kwdefaults__")
 
 
-class Watch:
+class ContentsPickler(Protocol):
+    def goes_by_value(self, function: object) -> bool: ...
+
+    def contents(self, value: object, room: int) -> list[Piece]: ...
+
+
+class ValueWatch:
     """Functions are taken apart, and their parts compared by identity. Other mutable values are pickled again."""
 
     def __init__(self) -> None:
@@ -40,7 +46,7 @@ class Watch:
     def add_keys(self, table: Mapping[Any, object]) -> None:
         self._key_sets.append((table.keys(), set(table)))
 
-    def add_contents(self, value: Any, pickler: ScriptPickler) -> None:
+    def add_contents(self, value: Any, pickler: ContentsPickler) -> None:
         values, seen = [value], set()
         while values:
             value = values.pop()
@@ -48,7 +54,7 @@ class Watch:
                 seen.add(id(value))
                 values += self._add_parts(value, pickler)
 
-    def _add_parts(self, value: Any, pickler: ScriptPickler) -> Iterable[object]:
+    def _add_parts(self, value: Any, pickler: ContentsPickler) -> Iterable[object]:
         """Returns the values inside it."""
         kind = type(value)
         if kind is tuple or kind is frozenset:
@@ -87,8 +93,10 @@ class Watch:
         return [self.add_entry(table, key) for key in list(table)]
 
     @classmethod
-    def of_all(cls, whole: list["Watch"], by_identity: list["Watch"], pickler: ScriptPickler) -> "Watch | None":
-        """One that does their work in one pass. None if one of them no longer holds."""
+    def of_all(
+        cls, whole: list["ValueWatch"], by_identity: list["ValueWatch"], pickler: ContentsPickler
+    ) -> "ValueWatch | None":
+        """One that does their work in one pass. None if one of them has seen a change."""
         joined = cls()
         for watch in (*whole, *by_identity):
             joined._entries += watch._entries
@@ -102,19 +110,15 @@ class Watch:
             joined.start(pickler, sum(watch.size for watch in whole) * 2)
         except (Exception, Overflow):
             return None
-        return joined if all(watch.holds(pickler) for watch in whole) else None
+        return joined if all(watch.is_unchanged(pickler) for watch in whole) else None
 
-    def start(self, pickler: ScriptPickler, room: int = sys.maxsize) -> None:
+    def start(self, pickler: ContentsPickler, room: int = sys.maxsize) -> None:
         """Takes note of the contents. Raises if they will not pickle, and Overflow if they need more room."""
         if self._mutable:
             self._contents, self.size = self._fingerprint(pickler, room)
 
-    def _fingerprint(self, pickler: ScriptPickler, room: int) -> tuple[bytes, int]:
-        try:
-            (pieces,), buffers = pickler.split(self._mutable, room=room)
-        finally:
-            pickler.uses.clear()
-        pieces += buffers
+    def _fingerprint(self, pickler: ContentsPickler, room: int) -> tuple[bytes, int]:
+        pieces = pickler.contents(self._mutable, room)
         size = sum(map(len, pieces))
         if size > room:
             raise Overflow
@@ -131,7 +135,7 @@ class Watch:
                 return False
         return True
 
-    def holds(self, pickler: ScriptPickler) -> bool:
+    def is_unchanged(self, pickler: ContentsPickler) -> bool:
         try:
             if not self.has_same_objects():
                 return False
@@ -142,8 +146,5 @@ class Watch:
                 if keys != known:
                     return False
             return not self._mutable or self._fingerprint(pickler, self.size)[0] == self._contents
-        except (
-            Exception,
-            Overflow,
-        ):  # A captured variable has lost its value, or a value has grown or will not pickle.
+        except (Exception, Overflow):  # A captured variable is unset, or a value has grown or will not pickle.
             return False

@@ -10,18 +10,18 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from jobmesh.controller.client.client import JobHandle
-from jobmesh.protocols.calls.pickler import Piece
+from jobmesh.protocols.calls import Piece
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.files.spool import CHUNK_BYTES, temporary_file, write_at
 from jobmesh.protocols.messages.tasks import INLINE_BYTES
 
 SPARE_BLOBS, SPARE_BYTES = 256, 2**30  # of what no task needs at present, in case the next one does
-SHELF_BYTES = 2**27
+FILE_BYTES = 2**27
 SAMPLES = 2048  # bytes of each piece that decide which blobs it is compared with
-LOOK_ALIKES = 4
+LOOK_ALIKES = 4  # blobs of one size and sample that can be found again
 
 
-class _Shelf:
+class _BlobFile:
     """A nameless file that holds several blobs, since one each would use up the descriptors. It goes with the last."""
 
     def __init__(self) -> None:
@@ -38,21 +38,22 @@ class _Shelf:
 class Blob:
     """The mesh keeps the data for as long as this object lives. A task holds on to those that it needs."""
 
-    def __init__(self, job: JobHandle, size: int, copy: bytes | tuple[_Shelf, int]) -> None:
+    def __init__(self, job: JobHandle, size: int, copy: bytes | tuple[_BlobFile, int]) -> None:
         self.size, self._copy = size, copy
         if isinstance(copy, bytes):
             self.number = job.lend(partial(iter, [copy]))
         else:
-            self.number = job.lend(partial(copy[0].read, copy[1], copy[1] + size))
+            blob_file, start = copy
+            self.number = job.lend(partial(blob_file.read, start, start + size))
         weakref.finalize(self, job.drop, self.number).atexit = False
 
-    def holds(self, pieces: Sequence[Piece]) -> bool:
+    def has_contents(self, pieces: Sequence[Piece]) -> bool:
         if isinstance(self._copy, bytes):
             return self._copy == b"".join(pieces)
-        shelf, offset = self._copy
+        blob_file, offset = self._copy
         for piece in pieces:
             view = memoryview(piece)
-            for chunk in shelf.read(offset, offset + len(view)):
+            for chunk in blob_file.read(offset, offset + len(view)):
                 if not chunk.startswith(view[: len(chunk)]):  # `==` would compare a view byte by byte
                     return False
                 view = view[len(chunk) :]
@@ -60,7 +61,7 @@ class Blob:
         return True
 
 
-class Blobs:
+class BlobCache:
     """Knows them by their contents, so an object that has changed is sent again. Comparing is quicker than hashing."""
 
     def __init__(self, job: Callable[[], JobHandle]) -> None:
@@ -69,39 +70,42 @@ class Blobs:
         self._live: weakref.WeakValueDictionary[tuple[int, int, int], Blob] = weakref.WeakValueDictionary()
         self._recent: OrderedDict[Blob, None] = OrderedDict()
         self._recent_bytes = 0
-        self._shelf: _Shelf | None = None
+        self._file: _BlobFile | None = None
 
     def put(self, pieces: Sequence[Piece]) -> Blob:
         size = sum(map(len, pieces))
-        look = hash(b"".join([bytes(piece[:: len(piece) // SAMPLES | 1]) for piece in pieces]))
-        keys = [(size, look, number) for number in range(LOOK_ALIKES)]
+        sample = hash(b"".join([bytes(piece[:: len(piece) // SAMPLES | 1]) for piece in pieces]))
+        keys = [(size, sample, number) for number in range(LOOK_ALIKES)]
         with self._lock:
             alike = [self._live.get(key) for key in keys]
-            blob = next((other for other in alike if other is not None and other.holds(pieces)), None)
+            blob = next((other for other in alike if other is not None and other.has_contents(pieces)), None)
             if blob is None:
-                blob = Blob(self._job(), size, b"".join(pieces) if size <= INLINE_BYTES else self._shelve(pieces, size))
-                self._live[keys[alike.index(None) if None in alike else blob.number % LOOK_ALIKES]] = blob
+                blob = Blob(self._job(), size, b"".join(pieces) if size <= INLINE_BYTES else self._write(pieces, size))
+                place = alike.index(None) if None in alike else blob.number % LOOK_ALIKES
+                self._live[keys[place]] = blob
             self._keep(blob)
             return blob
 
-    def _shelve(self, pieces: Sequence[Piece], size: int) -> tuple[_Shelf, int]:
+    def _write(self, pieces: Sequence[Piece], size: int) -> tuple[_BlobFile, int]:
         try:
-            if self._shelf is None or self._shelf.size + size > SHELF_BYTES:
-                self._shelf = _Shelf()
-            shelf, start = self._shelf, self._shelf.size
+            if self._file is None or self._file.size + size > FILE_BYTES:
+                self._file = _BlobFile()
+            blob_file, start = self._file, self._file.size
             for piece in pieces:
-                write_at(shelf.descriptor, piece, shelf.size)  # type: ignore[arg-type]
-                shelf.size += len(piece)
+                write_at(blob_file.descriptor, piece, blob_file.size)  # type: ignore[arg-type]
+                blob_file.size += len(piece)
         except OSError as error:
-            self._shelf = None
+            self._file = None
             raise JobmeshError(
                 f"cannot keep a task's data in {tempfile.gettempdir()} on {socket.gethostname()}: {error.strerror}; "
                 "set TMPDIR to a folder with more room"
             ) from None
-        return shelf, start
+        return blob_file, start
 
     def _keep(self, blob: Blob) -> None:
-        if self._recent.pop(blob, True):
+        if blob in self._recent:
+            del self._recent[blob]
+        else:
             self._recent_bytes += blob.size
         while self._recent and (len(self._recent) >= SPARE_BLOBS or self._recent_bytes > SPARE_BYTES):
             self._recent_bytes -= self._recent.popitem(last=False)[0].size
@@ -110,4 +114,4 @@ class Blobs:
     def close(self) -> None:
         with self._lock:
             self._recent.clear()
-            self._shelf = None
+            self._file = None

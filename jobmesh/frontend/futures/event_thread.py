@@ -8,21 +8,18 @@ import logging
 import queue
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-from jobmesh.controller.client.client import Client
+from jobmesh.controller.client.client import Client, JobHandle
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.codec import Message
 from jobmesh.protocols.messages.tasks import UNFIT
 
-if TYPE_CHECKING:
-    from jobmesh.frontend.futures.session import Session
-
 _log = logging.getLogger("jobmesh")
 
 
-class Callbacks:
+class CallbackThread:
     """Calls functions in the order given. Most programs have none, and so get no thread."""
 
     def __init__(self) -> None:
@@ -68,18 +65,28 @@ class Callbacks:
             del function  # It holds a future, and that its result.
 
 
-class Pump:
+class ServedSession(Protocol):
+    opened: JobHandle | None  # its job, if it has one yet
+
+    def handle(self, event: Message) -> None: ...
+
+    def send_open_task_if_due(self) -> float | None: ...
+
+    def finish(self, reason: str) -> None: ...
+
+
+class EventThread:
     """Serves the sessions of one client, and closes the client when the last has finished."""
 
     def __init__(self, client: Client, has_other_hosts: bool) -> None:
         self.client, self.has_other_hosts = client, has_other_hosts
-        self.lock = threading.RLock()
-        self.sessions: set[Session] = set()
-        self._dismissed: list[Session] = []
-        self.ended = False
         self.has_initializer = False
-        self.callbacks = Callbacks()
-        self._by_id: dict[int | str, Session] = {}
+        self.lock = threading.RLock()
+        self.sessions: set[ServedSession] = set()
+        self._dismissed: list[ServedSession] = []
+        self.ended = False
+        self.callbacks = CallbackThread()
+        self._by_job: dict[int | str, ServedSession] = {}  # by its id and by its token
         self._thread = threading.Thread(target=self._run, name="jobmesh-cluster", daemon=True)
 
     def start(self) -> None:
@@ -91,13 +98,16 @@ class Pump:
 
     def call_back(self, function: Callable[[], object]) -> None:
         """A program's own thread runs the callbacks that it sets off, as with the standard futures."""
-        self.callbacks.put(function) if threading.current_thread() is self._thread else function()
+        if threading.current_thread() is self._thread:
+            self.callbacks.put(function)
+        else:
+            function()
 
     def join_if_ended(self) -> None:
         if self.ended:
             self._thread.join()
 
-    def dismiss(self, session: "Session") -> None:
+    def dismiss(self, session: ServedSession) -> None:
         """Finishes a session that has no job, and so will hear of no end."""
         self._dismissed.append(session)
         self.client.wake()
@@ -106,11 +116,11 @@ class Pump:
         reason = "the cluster was shut down"
         try:
             while not self.ended:
-                for event in self.client.next_events(self._send_due_batches()):
+                for event in self.client.next_events(self._send_due_tasks()):
                     self._route(event)
                 while self._dismissed:
                     self._finish(self._dismissed.pop(), reason)
-        except BaseException as error:
+        except BaseException as error:  # Every unfinished future fails with it.
             reason = str(error) if isinstance(error, JobmeshError) else f"the cluster's thread has failed: {error!r}"
         finally:
             for session in list(self.sessions):
@@ -118,33 +128,38 @@ class Pump:
             self.client.close()
             self.callbacks.close()
 
-    def _send_due_batches(self) -> float | None:
+    def _send_due_tasks(self) -> float | None:
         """Returns the seconds until the next is due."""
-        waits = [session.send_due_batch() for session in list(self.sessions) if session.batch is not None]
-        return min(waits) if waits else None
+        waits = [session.send_open_task_if_due() for session in list(self.sessions)]
+        return min(filter(None, waits), default=None)
 
     def _route(self, event: Message) -> None:
         if isinstance(event, c.Notice):
-            if event.cause == UNFIT and self.has_initializer:  # Where the standard executors report it.
+            if event.cause == UNFIT and self.has_initializer:  # Logged where the standard executors log it.
                 logging.getLogger("concurrent.futures").critical("%s", event.text)
             else:
                 _log.warning("%s", event.text)
             return
-        if (session := self._by_id.get(event[0])) is None:
-            with self.lock:
-                self._by_id = {key: s for s in self.sessions if s.opened for key in (s.job.id, s.job.token)}
-            if (session := self._by_id.get(event[0])) is None:
-                return
+        if (session := self._session_of(event[0])) is None:
+            return
         if isinstance(event, c.Finished):
             self._finish(session, f"the cluster's job has ended: {event.reason or 'its client was away too long'}")
         elif isinstance(event, c.Refused):
-            session.job.cancel()
+            assert session.opened is not None
+            session.opened.cancel()
             self._finish(session, event.reason)
         else:
             session.handle(event)
 
-    def _finish(self, session: "Session", reason: str) -> None:
+    def _session_of(self, job: int | str) -> ServedSession | None:
+        if job not in self._by_job:
+            with self.lock:
+                self._by_job = {key: s for s in self.sessions if s.opened for key in (s.opened.id, s.opened.token)}
+        return self._by_job.get(job)
+
+    def _finish(self, session: ServedSession, reason: str) -> None:
         with self.lock:
             self.sessions.remove(session)
-            self.ended, self._by_id = not self.sessions, {}
+            self.ended = not self.sessions
+            self._by_job = {}
         session.finish(reason)

@@ -1,25 +1,23 @@
 """What the futures of calls and commands have in common."""
 
-import _thread
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Sequence
 from concurrent import futures
 from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING, RUNNING
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from jobmesh.frontend.futures.session import JobSession
 from jobmesh.protocols.messages.tasks import STOP_GRACE_SECONDS
-
-if TYPE_CHECKING:
-    from jobmesh.frontend.futures.session import Session
 
 T = TypeVar("T")
 _DONE = (FINISHED, CANCELLED_AND_NOTIFIED)
 
 
-class _Sleeper:
+class _Waiter:
     """A waiter in the sense of `concurrent.futures.wait`."""
 
     def __init__(self) -> None:
-        self.lock = _thread.allocate_lock()
+        self.lock = threading.Lock()
         self.lock.acquire()
 
     def add_result(self, future: object) -> None:
@@ -28,26 +26,26 @@ class _Sleeper:
     add_exception = add_cancelled = add_result
 
 
-class MeshFuture(futures.Future[T]):
-    """The standard future's condition variable costs more than a whole short call, so this has only its lock.
+class TaskFuture(futures.Future[T]):
+    """Sets the standard future's fields itself, with a bare lock for its condition variable.
 
-    `wait`, `as_completed` and the inherited methods ask no more of it than that.
+    `Future.__init__` makes so much work for the garbage collector that with it a short call costs twice as much.
+    `wait`, `as_completed` and the inherited methods ask for no more than the lock.
     """
 
     _state = PENDING
-    _result: Any = None
+    _result: T
     _exception: BaseException | None = None
-    _done_callbacks: Any = ()
-    _waiting: list[Any] | None = None
-    grace: float | None = None  # once it has been told to stop
+    _done_callbacks: Sequence[object] = ()
+    _waiting: list[_Waiter] | None = None
+    stop_grace: float | None = None  # once it has been told to stop
     number = 0
 
-    def __init__(self, session: "Session", owner: object) -> None:
-        self._condition = _thread.RLock()  # type: ignore[assignment]
+    def __init__(self, session: JobSession, owner: object) -> None:
+        self._condition = threading.RLock()  # type: ignore[assignment]
         self._session, self.owner = session, owner
-        self.order: Any = None  # keeps the task's blobs on the mesh until it has ended
 
-    if not TYPE_CHECKING:  # To them it stays the plain attribute that `as_completed` asks for.
+    if not TYPE_CHECKING:  # To type checkers it stays the plain attribute that `as_completed` asks for.
 
         @property
         def _waiters(self):
@@ -60,7 +58,7 @@ class MeshFuture(futures.Future[T]):
         if self._state is not FINISHED:
             self._wait(timeout)
         if self._exception is None:
-            return self._result  # type: ignore[no-any-return]
+            return self._result
         try:
             raise self._exception
         finally:
@@ -71,31 +69,34 @@ class MeshFuture(futures.Future[T]):
         return self._exception
 
     def _wait(self, timeout: float | None) -> None:
-        sleeper: Any = _Sleeper()
+        waiter: Any = _Waiter()
         with self._condition:
             if waits := self._state not in _DONE:
                 self._session.check_process()
-                self._waiters.append(sleeper)
+                self._waiters.append(waiter)
         if waits:
             try:
-                sleeper.lock.acquire(True, -1 if timeout is None else min(max(timeout, 0), _thread.TIMEOUT_MAX))
+                waiter.lock.acquire(True, -1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX))
             finally:
                 with self._condition:
-                    self._waiters.remove(sleeper)
+                    self._waiters.remove(waiter)
         if self._state is not FINISHED:
             raise futures.CancelledError if self._state is CANCELLED_AND_NOTIFIED else futures.TimeoutError
 
     def add_done_callback(self, fn: Callable[[futures.Future[T]], object]) -> None:
         if self._state not in _DONE and not self._session.inherited:
-            self._session.pump.callbacks.start()
+            self._session.events.callbacks.start()
         with self._condition:
             self._done_callbacks = self._done_callbacks or []
         super().add_done_callback(fn)
 
+    def is_waiting(self) -> bool:
+        return self._state is PENDING
+
     def cancel(self) -> bool:
         """Succeeds only if the task has never started, which its node may have to confirm."""
-        if self._state is PENDING:
-            self._session.withdraw([self])
+        if self.is_waiting():
+            self._session.withdraw([self.number])
         return self.cancelled()
 
     def kill(self) -> None:
@@ -108,8 +109,8 @@ class MeshFuture(futures.Future[T]):
 
     def _stop(self, grace: float) -> None:
         if not self.done() and not self._session.inherited:
-            self.grace = grace if self.grace is None else min(grace, self.grace)
-            self._send_stop(self.grace)
+            self.stop_grace = grace if self.stop_grace is None else min(grace, self.stop_grace)
+            self._send_stop(self.stop_grace)
 
     def _send_stop(self, grace: float) -> None:
         self._session.job.cancel([self.number], grace)
@@ -120,11 +121,12 @@ class MeshFuture(futures.Future[T]):
     def set_exception(self, exception: BaseException | None) -> None:
         self._settle(FINISHED, None, exception)
 
-    def _settle(self, state: str, result: object, exception: BaseException | None) -> None:
+    def _settle(self, state: str, result: Any, exception: BaseException | None) -> None:
         with self._condition:
             if self._state in _DONE:
                 return
-            self._result, self._exception, self.order = result, exception, None
+            self._release()
+            self._result, self._exception = result, exception
             self._state = state
             for waiter in self._waiting or ():
                 if state is not FINISHED:
@@ -134,7 +136,10 @@ class MeshFuture(futures.Future[T]):
                 else:
                     waiter.add_exception(self)
         if self._done_callbacks:
-            self._session.pump.call_back(self._invoke_callbacks)  # type: ignore[attr-defined]
+            self._session.events.call_back(self._invoke_callbacks)  # type: ignore[attr-defined]
+
+    def _release(self) -> None:
+        """Lets go of the task's data, which the mesh keeps for as long as it is referred to here."""
 
     # From the session.
 

@@ -1,4 +1,4 @@
-"""Has the controller count a job in calls, where its tasks are not one call each."""
+"""Has the controller count a job in items, where a task is a chunk of several."""
 
 from collections import Counter, defaultdict
 
@@ -6,7 +6,7 @@ from jobmesh.protocols.messages.client_messages import Recount
 from jobmesh.protocols.messages.tasks import CANCELLED, Result
 
 
-class Recounts:
+class ItemCounts:
     """What has yet to be told, by profile."""
 
     def __init__(self) -> None:
@@ -30,4 +30,6 @@ class Recounts:
 
 
 def counted_as(result: Result) -> str:
-    return "succeeded" if result.succeeded else "cancelled" if result.outcome == CANCELLED else "failed"
+    if result.succeeded:
+        return "succeeded"
+    return "cancelled" if result.outcome == CANCELLED else "failed"

@@ -3,7 +3,7 @@
 import functools
 import operator
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from jobmesh.frontend import caller
@@ -15,7 +15,7 @@ Word = str | bytes | os.PathLike[str]
 Variables = Mapping[str, str] | Mapping[bytes, bytes]
 
 
-class Options(NamedTuple):
+class TaskOptions(NamedTuple):
     cpus: int = 1
     memory: int = 0
     resources: tuple[tuple[str, int], ...] = ()
@@ -28,7 +28,7 @@ class Options(NamedTuple):
     cwd: bytes | None = None
     label: str = ""
 
-    def changed(self, env: Variables | None = None, **given: Any) -> "Options":
+    def changed(self, env: Variables | None = None, **given: object) -> "TaskOptions":
         """What is None stays as it is. Raises ValueError or TypeError for what makes no sense."""
         changes = {name: _READERS[name](value) for name, value in given.items() if value is not None}
         if env:
@@ -40,7 +40,8 @@ class Options(NamedTuple):
         """Limits and retries belong to a task, so under them each call must be one."""
         return bool(self.timeout or self.retries or not self.requeue)
 
-    def labelled(self, function: object) -> "Options":
+    def labelled(self, function: object) -> "TaskOptions":
+        """Names calls by their function. That takes a profile for each function, which gives up the calls' order."""
         name = getattr(function, "__qualname__", None)
         return _labelled(self, name if isinstance(name, str) else type(function).__qualname__)
 
@@ -62,17 +63,11 @@ class Options(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def _labelled(options: Options, label: str) -> Options:
+def _labelled(options: TaskOptions, label: str) -> TaskOptions:
     return options._replace(label=label)
 
 
-def is_named(node: Mapping[str, Any], names: tuple[str, ...]) -> bool:
-    """Whether `node=` admits a node, as the controller's view describes it."""
-    labels = {node["name"], node["address"], *(f"@{group}" for group in node["groups"])}
-    return not names or not labels.isdisjoint(names)
-
-
-def word(value: Any) -> bytes:
+def word(value: Word) -> bytes:
     encoded = os.fsencode(value)
     if b"\0" in encoded:
         raise ValueError("embedded null byte")
@@ -102,17 +97,18 @@ def variables(env: Variables) -> Environment:
     return pairs
 
 
-def whole_number(name: str, value: Any, least: int) -> int:
+def whole_number(name: str, value: object, least: int) -> int:
     if not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, not {value!r}")
-    if value < least:
+    number = operator.index(value)
+    if number < least:
         raise ValueError(f"{name} must be greater than 0" if least else f"{name} must not be negative")
-    if value >= 2**62:
+    if number >= 2**62:
         raise ValueError(f"{name} is too large")
-    return int(value)
+    return number
 
 
-def _memory(value: Any) -> int:
+def _memory(value: object) -> int:
     if not isinstance(value, str):
         value = whole_number("memory", int(value) if isinstance(value, float) else value, 0)
     try:
@@ -136,7 +132,7 @@ def _nodes(value: str | Iterable[str]) -> tuple[str, ...]:
     return tuple(filter(None, names))
 
 
-_READERS: dict[str, Any] = {
+_READERS: dict[str, Callable[[Any], Any]] = {  # each is given whatever the user wrote
     "cpus": lambda value: whole_number("cpus", value, 1),
     "memory": _memory,
     "resources": lambda value: tuple(sorted((str(name), whole_number(name, n, 0)) for name, n in dict(value).items())),

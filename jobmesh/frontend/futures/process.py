@@ -4,23 +4,26 @@ import io
 import os
 import signal
 import subprocess
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent import futures
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from jobmesh.frontend.futures.future import MeshFuture
+from jobmesh.frontend.futures.blobs import Blob
+from jobmesh.frontend.futures.future import TaskFuture
+from jobmesh.frontend.futures.session import JobSession
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.agent_messages import Output
 from jobmesh.protocols.messages.tasks import BROKEN, CANCELLED, EXITED, FILES, LOST, STDERR, STDOUT, Result
 
 if TYPE_CHECKING:
-    from jobmesh.frontend.futures.session import Session
     from jobmesh.frontend.staging import Staged, Stager
 
 MAX_CAPTURED_BYTES = 2**31
 LOST_STATUS = 255
 _STREAMS = {"stdout": STDOUT, "stderr": STDERR}
+# Is given each piece of output by its stream, in place of its being kept. RESTARTED brings why a command starts again.
 Listener = Callable[[int, bytes], object]
+RESTARTED = 0
 
 
 class ProcessResult(NamedTuple):
@@ -34,20 +37,11 @@ class ProcessResult(NamedTuple):
     seconds: float
 
 
-class Template(NamedTuple):
-    """Shell text or arguments that may hold `tasks.blank`s, and the blobs from `Cluster.share` that it needs."""
-
-    line: bytes | Sequence[bytes]
-    blobs: Sequence[int] = ()
-
-
-class Process(MeshFuture[ProcessResult]):
-    def __init__(
-        self, session: "Session", owner: object, blobs: Sequence[object], args: object, listener: Listener | None
-    ) -> None:
+class Process(TaskFuture[ProcessResult]):
+    def __init__(self, session: JobSession, owner: object, args: object, listener: Listener | None) -> None:
         super().__init__(session, owner)
-        self.order = blobs
         self.args, self._listener = args, listener
+        self.stdin_blob: Blob | None = None
         self.staged: Staged | None = None
         self.restarts = 0  # how often it has begun again, and `read` with it
         self._overflowed = False
@@ -79,6 +73,9 @@ class Process(MeshFuture[ProcessResult]):
         self._output = {STDOUT: io.BytesIO(), STDERR: io.BytesIO()}  # which hand over what they hold without a copy
         self._size = 0
 
+    def _release(self) -> None:
+        self.stdin_blob = None
+
     # From the session.
 
     def _stager(self) -> "Stager":
@@ -109,14 +106,14 @@ class Process(MeshFuture[ProcessResult]):
             listener(stream, data)
         except Exception as error:
             self.kill()
-            self.set_exception(error)
+            self.failed(error)
 
     def restarted(self, reason: str) -> None:
         self.restarts += 1
         if self.staged is not None:
             self._stager().restarted(self.number)
         if self._listener is not None:
-            self._tell(self._listener, 0, os.fsencode(reason))
+            self._tell(self._listener, RESTARTED, os.fsencode(reason))
         elif self._size:
             self._session.notice(f"{self.args} starts again, and so does its output: {reason}")
         self._forget_output()
@@ -124,18 +121,20 @@ class Process(MeshFuture[ProcessResult]):
     def ended(self, result: Result) -> None:
         if self.staged is not None:
             result = self._stager().ended(result)
-        if not result.succeeded and result.outcome != CANCELLED:
-            self._session.keep_for_retry([blob.number for blob in self.order or ()])
+        if self.stdin_blob is not None and not result.succeeded and result.outcome != CANCELLED:
+            self._session.keep_for_retry([self.stdin_blob.number])
         if self._overflowed:
             whose = f"the output of the command on {result.node}"
-            self.set_exception(JobmeshError(f"{whose} is past the limit of 2 GiB: redirect it to a file"))
+            self.failed(JobmeshError(f"{whose} is past the limit of 2 GiB: redirect it to a file"))
             return
         if result.outcome in (BROKEN, LOST):
             self._output[STDERR].write(os.fsencode(f"jobmesh: {result.reason}\n"))
         stdout, stderr = self.read("stdout"), self.read("stderr")
         code = result.code
-        if result.outcome != EXITED:
-            code = LOST_STATUS if result.outcome == LOST else code or -signal.SIGTERM
+        if result.outcome == LOST:
+            code = LOST_STATUS
+        elif result.outcome != EXITED and not code:
+            code = -signal.SIGTERM
         self.set_result(
             ProcessResult(
                 code, stdout, stderr, result.node, result.attempts, result.outcome, result.reason, result.seconds

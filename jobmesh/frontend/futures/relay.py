@@ -1,24 +1,35 @@
-"""Shows what functions print and log as the caller's own output, marked with the node."""
+"""Shows what functions and set-ups print and log as the caller's own output, marked with the node."""
 
 import logging
-import re
+import math
 import sys
 
+from jobmesh.frontend.lines import LineSplitter
 from jobmesh.protocols.messages.tasks import NOTES, STDOUT
 
 LONGEST_LINE_BYTES = 2**20
-_LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)")
 
 
-def relay(node: str, stream: int, held: bytearray, data: bytes = b"", final: bool = False) -> None:
-    """Adds `data` to what is `held`, and takes the whole lines out, and if `final` the rest too."""
-    searched = len(held)
-    held += data
-    if held and not held.endswith(b"\n") and (final or (stream != NOTES and len(held) > LONGEST_LINE_BYTES)):
-        held += b"\n"
-    end = max(held.rfind(b"\n", searched), held.rfind(b"\r", searched)) + 1
-    lines = _LINE.findall(held[:end].decode(errors="backslashreplace"))
-    del held[:end]
+class Relay:
+    """For the streams of one task, or of one node's set-up. NOTES holds log records, a line of JSON each."""
+
+    def __init__(self) -> None:
+        self._splitters: dict[int, LineSplitter] = {}
+
+    def feed(self, node: str, stream: int, data: bytes) -> None:
+        if stream not in self._splitters:
+            self._splitters[stream] = LineSplitter(math.inf if stream == NOTES else LONGEST_LINE_BYTES, at_returns=True)
+        _show(node, stream, self._splitters[stream].feed(data))
+
+    def flush(self, node: str) -> None:
+        for stream, splitter in self._splitters.items():
+            _show(node, stream, splitter.flush())
+
+
+def _show(node: str, stream: int, data: bytes) -> None:
+    if data and not data.endswith((b"\n", b"\r")):
+        data += b"\n"
+    lines = [line.decode(errors="backslashreplace") for line in data.splitlines(keepends=True)]
     if stream == NOTES:
         for line in lines:
             _log(node, line)
@@ -50,23 +61,3 @@ def _log(node: str, line: str) -> None:
             logging.root.callHandlers(record)
     except Exception:  # A filter or handler of the program's has raised, which must not end the cluster.
         logging.Handler().handleError(record)
-
-
-class LevelWatch:
-    """`logging` empties the root's cache whenever any level is set, and with it the mark that this leaves there."""
-
-    def __init__(self) -> None:
-        self._mark = -id(self)
-
-    def has_changed(self) -> bool:
-        """Since the last time that this was asked."""
-        if self._mark in getattr(logging.root, "_cache", ()):
-            return False
-        logging.root.isEnabledFor(self._mark)
-        return True
-
-
-def log_levels() -> tuple[tuple[str, int], ...]:
-    loggers = list(logging.root.manager.loggerDict.items())
-    named = [(name, logger.level) for name, logger in loggers if isinstance(logger, logging.Logger) and logger.level]
-    return ("", logging.root.level), *named

@@ -8,13 +8,15 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent import futures
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from jobmesh.controller.client.embed import parse_nodes
-from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.errors import JobmeshError, NoNodeReached
+from jobmesh.protocols.messages.tasks import Command
 
 if TYPE_CHECKING:
-    from jobmesh.cluster import Cluster, NodeInfo
+    from jobmesh.frontend.futures.job import MeshJob
+    from jobmesh.protocols.messages.views import NodeView
 
 _THIS_MACHINE = ":"
 _NOT_REACHED = ("connecting", "unreachable")
@@ -31,7 +33,7 @@ class MeshOptions(NamedTuple):
 
 
 class Destination(NamedTuple):
-    cluster: "Cluster"
+    cluster: "MeshJob"
     node: str | None  # None for any
     slots: int  # the most that one job can have there; 0 if that is not known
     workdir: str | None
@@ -45,8 +47,8 @@ class Hosts:
         self.options, self._warn = options, warn
         self.all_local = False
         self._standing = bool(options.controller or (os.environ.get("JOBMESH_CONTROLLER") and not options.nodes))
-        self._named: Cluster | None = None  # the nodes of -S, or a standing controller
-        self._direct: Cluster | None = None  # this machine, and the hosts reached by ssh
+        self._named: MeshJob | None = None  # the nodes of -S, or a standing controller
+        self._direct: MeshJob | None = None  # this machine, and the hosts reached by ssh
         self._added: set[str] = set()
         parse_nodes(options.nodes)
         if self._standing and (options.nodes or options.node_timeout):
@@ -70,25 +72,18 @@ class Hosts:
         if pending:
             yield from self._reach(list(pending))
 
-    def _named_cluster(self) -> "Cluster":
-        from jobmesh.cluster import Cluster
-
-        if self._named is None and self._standing:
-            self._named = Cluster.connect(self.options.controller, **self._shared_options())
-        elif self._named is None:
-            self._named = self._embed(self.options.nodes)
+    def _named_cluster(self) -> "MeshJob":
+        if self._named is None:
+            self._named = self._open(self.options.controller if self._standing else None, self.options.nodes)
         return self._named
 
-    def _embed(self, nodes: Sequence[str]) -> "Cluster":
-        from jobmesh.cluster import Cluster
+    def _open(self, controller: str | None, nodes: Sequence[str]) -> "MeshJob":
+        from jobmesh.frontend.futures.job import MeshJob, MeshSettings
+        from jobmesh.frontend.futures.options import word
 
-        return Cluster(nodes, node_timeout=self.options.node_timeout, **self._shared_options())
-
-    def _shared_options(self) -> dict[str, Any]:
-        """One port can show only one cluster, which is the first."""
-        port = None if self._named or self._direct else self.options.dashboard
-        dashboard = False if port is None else port
-        return {"setup": self.options.setup, "dashboard": dashboard}
+        options = self.options
+        port = None if self._named or self._direct else options.dashboard  # One port can show only the first cluster.
+        return MeshJob(MeshSettings(controller, nodes, None, options.node_timeout, word(options.setup), port))
 
     def _find_among_named(self, pending: dict[str | None, None]) -> Iterator[_Located]:
         """Takes out of `pending` the hosts that it finds."""
@@ -98,22 +93,22 @@ class Hosts:
             yield None, Destination(cluster, None, 0, self.workdir(None))
         while pending:
             nodes = cluster.nodes()
-            named = _by_label([node for node in nodes if node.state not in _NOT_REACHED])
+            named = _by_label([node for node in nodes if node["state"] not in _NOT_REACHED])
             if not self._standing and _THIS_MACHINE in named:
                 named.setdefault("localhost", named[_THIS_MACHINE])
             for host in [host for host in pending if host and (host in named or host.lower() in named)]:
                 node = named.get(host) or named[host.lower()]
                 del pending[host]
-                yield host, Destination(cluster, node.name, node.slots, self.workdir(host))
-            for node in [node for node in nodes if node.state == "unreachable" and not _has_unknown_name(node)]:
-                for host in [host for host in pending if host in (node.name, node.address)]:
+                yield host, Destination(cluster, node["name"], node["slots"], self.workdir(host))
+            for node in [node for node in nodes if node["state"] == "unreachable" and not _has_unknown_name(node)]:
+                for host in [host for host in pending if host in (node["name"], node["address"])]:
                     del pending[host]
-                    yield host, _unreachable(host, node.reason)
+                    yield host, _unreachable(host, node["reason"])
             if here := [host for host in pending if self.spelling(host) == _THIS_MACHINE]:
                 yield from self._reach(here)
                 for reached in here:
                     del pending[reached]
-            silent = [node.address for node in nodes if node.state in _NOT_REACHED and _has_unknown_name(node)]
+            silent = [node["address"] for node in nodes if node["state"] in _NOT_REACHED and _has_unknown_name(node)]
             if self._standing or not silent or not pending:
                 return
             self._warn("%s may be %s, so its jobs wait until that answers", next(iter(pending)), " or ".join(silent))
@@ -130,29 +125,29 @@ class Hosts:
         if self._direct is None:
             if not new:
                 return
-            self._direct = self._embed(new)
+            self._direct = self._open(None, new)
         elif new:
             self._direct.add_nodes(new)
         self._added.update(new)
         while spellings:
             try:
-                nodes = {node.address: node for node in self._direct.nodes()}
+                nodes = {node["address"]: node for node in self._direct.nodes()}
             except JobmeshError as error:
                 # A cluster ends if it reaches none of its nodes. Later jobs get a new one.
                 self._direct.shutdown()
                 self._direct, self._added = None, set()
-                reasons = dict(line.strip().partition(": ")[::2] for line in str(error).splitlines())
+                reasons = error.reasons if isinstance(error, NoNodeReached) else {}
                 for host, spelling in spellings.items():
                     yield host, _unreachable(host, reasons.get(spelling, str(error)))
                 return
             for host, spelling in list(spellings.items()):
-                if (node := nodes[spelling]).state == "connecting":
+                if (node := nodes[spelling])["state"] == "connecting":
                     continue
                 del spellings[host]
-                if node.state == "unreachable":
-                    yield host, _unreachable(host, node.reason)
+                if node["state"] == "unreachable":
+                    yield host, _unreachable(host, node["reason"])
                 else:
-                    yield host, Destination(self._direct, host and node.name, node.slots, self.workdir(host))
+                    yield host, Destination(self._direct, host and node["name"], node["slots"], self.workdir(host))
 
     def close(self) -> None:
         clusters = self._named, self._direct
@@ -165,20 +160,22 @@ def _unreachable(host: str | None, reason: str) -> str:
     return f"cannot reach {host or 'this machine'}: {reason}"
 
 
-def _by_label(nodes: list["NodeInfo"]) -> dict[str, "NodeInfo"]:
-    labels = {node.name.lower(): node for node in nodes} | {node.address: node for node in nodes}
-    return labels | {node.name: node for node in nodes}
+def _by_label(nodes: list["NodeView"]) -> dict[str, "NodeView"]:
+    labels = {node["name"].lower(): node for node in nodes} | {node["address"]: node for node in nodes}
+    return labels | {node["name"]: node for node in nodes}
 
 
-def _has_unknown_name(node: "NodeInfo") -> bool:
+def _has_unknown_name(node: "NodeView") -> bool:
     """Only an agent that we dial has a name that its address does not tell."""
-    return node.address.startswith("agent://")
+    return node["address"].startswith("agent://")
 
 
-def _wait_for_any(cluster: "Cluster", addresses: list[str]) -> None:
+def _wait_for_any(cluster: "MeshJob", addresses: list[str]) -> None:
     """A command for a node waits until that node is up, and says why meanwhile."""
-    with cluster.group(name="wait for nodes") as group:
-        probes: list[Any] = [group.spawn(["true"], node=address, cwd="~") for address in addresses]
+    from jobmesh.frontend.futures.options import TaskOptions
+
+    with cluster.group("wait for nodes") as group:
+        probes = [group.spawn(Command([b"true"], cwd=b"~"), TaskOptions(node=(address,))) for address in addresses]
         try:
             done = futures.wait(probes, return_when=futures.FIRST_COMPLETED).done.pop().result()
         finally:

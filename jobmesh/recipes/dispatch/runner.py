@@ -6,11 +6,12 @@ import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent import futures
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, cast
 
+from jobmesh.frontend.caller import node_directory
 from jobmesh.frontend.lines import LineSplitter
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.messages.tasks import CANCELLED, NOTES, STDERR, STDOUT
+from jobmesh.protocols.messages.tasks import CANCELLED, NOTES, STDERR, STDOUT, Command
 from jobmesh.protocols.system.signals import describe_exit
 from jobmesh.recipes import current_step
 from jobmesh.recipes.dispatch import node_commands
@@ -19,8 +20,8 @@ from jobmesh.recipes.jobs import NOT_RUN, ComputeJob
 from jobmesh.recipes.node import messages
 
 if TYPE_CHECKING:
-    from jobmesh.cluster import Cluster, Process, ProcessResult
-    from jobmesh.cluster.executor import MeshExecutor
+    from jobmesh.frontend.futures.job import MeshJob
+    from jobmesh.frontend.futures.process import Process, ProcessResult
 
 UNREACHABLE = 255
 LINE_BYTES = 2**16
@@ -28,10 +29,10 @@ _LEVELS = {STDOUT: logging.INFO, STDERR: logging.WARNING}
 
 
 def _memory_problem(memory: object) -> str:
-    from jobmesh.frontend.futures.options import Options
+    from jobmesh.frontend.futures.options import TaskOptions
 
     try:
-        Options().changed(None, memory=memory)
+        TaskOptions().changed(None, memory=memory)
     except (ValueError, TypeError) as error:
         return str(error)
     return ""
@@ -124,35 +125,32 @@ class _JobListener:
 class _JobGroup:
     """The jobs of one `_schedule_jobs` that go to one cluster."""
 
-    def __init__(self, group: "Cluster") -> None:
+    def __init__(self, group: "MeshJob") -> None:
         self._group = group
         self._blobs: dict[bytes, int] = {}  # by the launcher that each holds
 
     def start(
         self, listener: _JobListener, command: node_commands.NodeCommand, destination: Destination, requeue: bool
     ) -> "Process":
-        from jobmesh.cluster import Template
+        from jobmesh.frontend.futures.options import TaskOptions, word
 
-        job, resources, env = listener.job, dict(listener.job.resources), None
+        job, resources = listener.job, dict(listener.job.resources)
         if (blob := self._blobs.get(command.launcher)) is None:
             blob = self._blobs[command.launcher] = self._group.share(command.launcher)
-        view: MeshExecutor = self._group
-        if resources:
-            cores, memory = int(resources.pop("cores", 0)), resources.pop("memory", None)
-            env = {"OMP_NUM_THREADS": str(cores)} if cores else None
-            counts = {name: int(count) for name, count in resources.items()}
-            view = view.options(cpus=min(cores, destination.slots or cores) or 1, memory=memory, resources=counts)
-        words = [*command.line(blob), b"%d" % listener.number, b"jobmesh", b"%d" % messages.DESCRIPTOR]
-        request, listener.request = listener.request, b""
-        return view.spawn(
-            Template(words, (blob,)),
-            stdin=request,
-            listener=listener.on_output,
+        cores, memory = int(resources.pop("cores", 0)), resources.pop("memory", None)
+        options = TaskOptions().changed(
+            cpus=min(cores, destination.slots or cores) or 1,
+            memory=memory,
+            resources={name: int(count) for name, count in resources.items()},
             node=destination.node,
-            cwd=destination.workdir,
-            env=env,
             requeue=requeue and job.requeue,
         )
+        words = [*command.line(blob), b"%d" % listener.number, b"jobmesh", b"%d" % messages.DESCRIPTOR]
+        env = ((b"OMP_NUM_THREADS", b"%d" % cores),) if cores else ()
+        cwd = None if destination.workdir is None else word(node_directory(destination.workdir))
+        request, listener.request = listener.request, b""
+        task = Command(words, env, cwd, request, notes=True)
+        return self._group.spawn(task, options, shared=[blob], listener=listener.on_output)
 
 
 def run_jobs(jobs: Sequence[ComputeJob], hosts: Hosts, logger: logging.Logger, max_per_node: int, call_id: str) -> None:
@@ -166,8 +164,8 @@ def run_jobs(jobs: Sequence[ComputeJob], hosts: Hosts, logger: logging.Logger, m
         by_host.setdefault(listener.job.host, []).append(listener)
     commands = node_commands.prepare({job.command for job in jobs})
     current_step.recorder().note_jobs(jobs, {text: command.script for text, command in commands.items()})
-    running: dict[Any, _JobListener] = {}
-    job_groups: dict[Cluster, _JobGroup] = {}
+    running: dict[Process, _JobListener] = {}
+    job_groups: dict[MeshJob, _JobGroup] = {}
     try:
         with contextlib.ExitStack() as stack:
             try:
@@ -182,7 +180,7 @@ def run_jobs(jobs: Sequence[ComputeJob], hosts: Hosts, logger: logging.Logger, m
                         job_group, command = job_groups[destination.cluster], commands[listener.job.command]
                         running[job_group.start(listener, command, destination, hosts.options.requeue)] = listener
                 for done in futures.as_completed(list(running)):
-                    running.pop(done).on_ended(done.result())
+                    running.pop(cast("Process", done)).on_ended(done.result())
             except Exception:
                 for process in running:
                     process.terminate()
