@@ -17,7 +17,7 @@ from jobmesh.agent.staging.claims import Claim, Stamp, listing, remove_empty
 from jobmesh.agent.staging.job_staging import JobStaging, paths, wake
 from jobmesh.agent.staging.receipts import SentOutput
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.files.archives import Item, Parcel, Receiver, describe, is_there, survey
+from jobmesh.protocols.files.archives import Archive, ArchiveItem, Receiver, describe, is_there, survey
 from jobmesh.protocols.files.disk_queue import DiskQueue, threads
 from jobmesh.protocols.files.presence import kernel_id
 from jobmesh.protocols.files.spool import CHUNK_BYTES
@@ -230,8 +230,8 @@ class Stage:
         claim = claim or self._claim(path)
         receiver = Receiver([path], lambda folder: None, perhaps_shared)  # The claim has made the folder.
         try:
-            with open(self._job.folder.path_of(transfer.blob), "rb", buffering=0) as parcel:
-                while not self._stopped and (data := parcel.read(CHUNK_BYTES)):
+            with open(self._job.folder.path_of(transfer.blob), "rb", buffering=0) as archive:
+                while not self._stopped and (data := archive.read(CHUNK_BYTES)):
                     receiver.feed(data)
             self._raise_if_stopped()
             if not receiver.whole:
@@ -254,8 +254,8 @@ class Stage:
         items, missing = await self._on_thread(self._find_outputs)
         for output in self._sent:
             self._kept.await_receipt(output, self._remove_scratch)
-        parcel = Parcel(items)
-        chunks = (chunk for chunk in parcel)
+        archive = Archive(items)
+        chunks = (chunk for chunk in archive)
         try:
             while items and (data := await self._on_thread(next, chunks, b"")):
                 self._raise_if_stopped()
@@ -266,12 +266,12 @@ class Stage:
             await self._on_thread(chunks.close)  # It has a file open.
             raise
         self._raise_if_stopped()
-        if parcel.fault:
-            raise JobmeshError(parcel.fault)
+        if archive.fault:
+            raise JobmeshError(archive.fault)
         if missing:
             raise JobmeshError(f"it did not make {', '.join(map(os.fsdecode, missing))}, which it was to return")
 
-    def _find_outputs(self) -> tuple[list[Item], list[bytes]]:
+    def _find_outputs(self) -> tuple[list[ArchiveItem], list[bytes]]:
         """What to send, and what is missing."""
         items, missing = [], []
         for number, (transfer, path, owner) in enumerate(self._outputs):
@@ -279,9 +279,9 @@ class Stage:
                 missing.append(transfer.path)
             elif path in self._before:
                 self._sent.append(SentOutput(path, self._before[path]))
-                items.append(Item(number, path, receipt=self._sent[-1].receipt))
+                items.append(ArchiveItem(number, path, receipt=self._sent[-1].receipt))
             elif owner != CALLERS:
-                items.append(Item(number, path, perhaps_shared=owner == PERHAPS_CALLERS))
+                items.append(ArchiveItem(number, path, perhaps_shared=owner == PERHAPS_CALLERS))
         return items, missing
 
     async def _finish(self) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 from jobmesh.controller.client.client import JobHandle
 from jobmesh.frontend import caller
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.files.archives import Item, Parcel, Receiver, describe, survey
+from jobmesh.protocols.files.archives import Archive, ArchiveItem, Receiver, describe, survey
 from jobmesh.protocols.files.presence import kernel_id
 from jobmesh.protocols.files.staging import Anchor, Staging, Transfer, resolve
 from jobmesh.protocols.messages.agent_messages import Output
@@ -114,7 +114,7 @@ class Stager:
             self._users[source] += 1
             blob = self._blobs.get(source)
         if blob is None:
-            blob = self._job.lend(lambda: Parcel([Item(0, here)]))
+            blob = self._job.lend(lambda: Archive([ArchiveItem(0, here)]))
             self._blobs.setdefault(source, blob)
         return Transfer(there, Anchor.of(here), blob, version, size > INLINE_BYTES)
 

@@ -1,6 +1,6 @@
 """Files and folders as a stream of bytes: the one way that they move, to a node or back.
 
-A parcel is a run of msgpack records. It names each item by a number and holds no path that leads out of
+An archive is a run of msgpack records. It names each item by a number and holds no path that leads out of
 one, so the receiver alone decides where anything goes. An item is built under a hidden name beside its
 destination, and is moved there only when it is whole.
 """
@@ -13,13 +13,14 @@ import shutil
 import stat
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import msgpack
 
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.files.durable_writes import sync
 from jobmesh.protocols.files.spool import CHUNK_BYTES
+from jobmesh.protocols.messages.codec import Unchecked
 
 FORMAT_VERSION = 1
 PART_PREFIX, CLAIM_PREFIX = b".jobmesh-part-", b".jobmesh-use-"
@@ -58,9 +59,9 @@ def is_there(path: bytes) -> bool:
 
 def _stays_inside(name: bytes, target: bytes) -> bool:
     """Only leading `..`s can be judged by their count, since a later one may follow another link."""
-    steps = [step for step in target.split(b"/") if step not in (b"", b".")]
-    ups = steps.count(b"..")
-    return bool(name) and not target.startswith(b"/") and ups <= name.count(b"/") and b".." not in steps[ups:]
+    parts = [part for part in target.split(b"/") if part not in (b"", b".")]
+    ups = parts.count(b"..")
+    return bool(name) and not target.startswith(b"/") and ups <= name.count(b"/") and b".." not in parts[ups:]
 
 
 def _walk(top: bytes) -> Iterator[tuple[bytes, bytes, os.stat_result]]:
@@ -86,7 +87,7 @@ def _walk(top: bytes) -> Iterator[tuple[bytes, bytes, os.stat_result]]:
 
 
 def survey(path: bytes) -> tuple[bytes, int]:
-    """A digest that changes when anything under `path` does, and about how many bytes its parcel has."""
+    """A digest that changes when anything under `path` does, and about how many bytes its archive has."""
     digest, size = hashlib.blake2b(digest_size=16), 0
     for name, _, status in _walk(path):
         digest.update(b"%s\0%d %d\0" % (name, status.st_ino, status.st_mode))
@@ -97,17 +98,17 @@ def survey(path: bytes) -> tuple[bytes, int]:
     return digest.digest(), size
 
 
-class Item(NamedTuple):
+class ArchiveItem(NamedTuple):
     number: int
     path: bytes
     perhaps_shared: bool = False  # the receiver may be looking at the same disk
     receipt: int = 0  # if the sender will delete its own copy in return for this
 
 
-class Parcel:
+class Archive:
     """Reads its items as it is iterated. What cannot be read becomes `fault`, and ends the stream."""
 
-    def __init__(self, items: Iterable[Item]) -> None:
+    def __init__(self, items: Iterable[ArchiveItem]) -> None:
         self._items = items
         self.fault = ""
 
@@ -123,7 +124,7 @@ class Parcel:
         if chunk:
             yield b"".join(chunk)
 
-    def _records(self) -> Iterator[tuple[Any, ...]]:
+    def _records(self) -> Iterator[tuple[object, ...]]:
         for number, top, perhaps_shared, receipt in self._items:
             yield _ITEM, FORMAT_VERSION, number, perhaps_shared, receipt
             try:
@@ -141,7 +142,7 @@ class Parcel:
             yield (_ITEM_END,)
 
 
-def _file_records(name: bytes, path: bytes) -> Iterator[tuple[Any, ...]]:
+def _file_records(name: bytes, path: bytes) -> Iterator[tuple[object, ...]]:
     with open(path, "rb", buffering=0) as file:
         status = os.fstat(file.fileno())
         yield _FILE, name, status.st_mode, status.st_mtime_ns
@@ -154,8 +155,8 @@ def _file_records(name: bytes, path: bytes) -> Iterator[tuple[Any, ...]]:
     yield _FILE_END, checksum
 
 
-def _workplace(destination: bytes) -> bytes:
-    """Beside it if possible, where a task that is reading a folder of that name meets nothing half made."""
+def _build_folder(destination: bytes) -> bytes:
+    """Where an item is built: beside its destination if possible, so that no task meets a half-made file."""
     beside = os.path.dirname(destination)
     if os.path.isdir(destination) and not (
         os.access(beside, os.W_OK) and os.stat(beside).st_dev == os.stat(destination).st_dev
@@ -168,7 +169,7 @@ class _Arrival:
     def __init__(self, destination: bytes, perhaps_shared: bool, receipt: int) -> None:
         self.destination, self.perhaps_shared, self.receipt = destination, perhaps_shared, receipt
         self.files: list[bytes] = []
-        self.part = os.path.join(_workplace(destination), PART_PREFIX + os.urandom(8).hex().encode())
+        self.part = os.path.join(_build_folder(destination), PART_PREFIX + os.urandom(8).hex().encode())
         self.folders: dict[bytes, int] = {}  # by name, with their modes
         self.whole = self.moved = False
 
@@ -190,7 +191,7 @@ class _Arrival:
 
 
 class Receiver:
-    """Unpacks a parcel. Its methods raise JobmeshError, and `discard` must follow whatever happens."""
+    """Unpacks an archive. Its methods raise JobmeshError, and `discard` must follow whatever happens."""
 
     def __init__(
         self, destinations: Sequence[bytes], make_folder: Callable[[bytes], object], perhaps_shared: bool = False
@@ -213,7 +214,7 @@ class Receiver:
         except (msgpack.UnpackException, ValueError, TypeError, IndexError, AttributeError, OverflowError):
             raise JobmeshError("files came that were not asked for, or that changed on the way") from None
 
-    def _take(self, kind: int, fields: list[Any]) -> None:
+    def _take(self, kind: int, fields: list[Unchecked]) -> None:
         if kind == _FAULT:
             raise JobmeshError(os.fsdecode(fields[0]))
         if self._file is not None:
@@ -247,12 +248,12 @@ class Receiver:
         else:
             raise ValueError(kind)
 
-    def _continue_file(self, file: BinaryIO, kind: int, value: Any) -> None:
+    def _continue_file(self, file: BinaryIO, kind: int, value: Unchecked) -> None:
         if kind == _DATA:
             file.write(value)
             self._checksum = zlib.crc32(value, self._checksum)
             return
-        # A lent parcel is read anew after a cut link, so its two parts could be of different contents.
+        # A lent archive is read anew after a cut link, so its two parts could be of different contents.
         if (kind, value) != (_FILE_END, self._checksum):
             raise ValueError(value)
         file.flush()
@@ -310,7 +311,8 @@ def _merge(item: _Arrival, name: bytes, new: list[bytes], through_links: bool) -
         if not (existed and _is_as_good(target, source, item.perhaps_shared)):
             os.rename(source, target)
             item.moved = not name
-        new += [] if existed else [target]
+        if not existed:
+            new.append(target)
         return
     if not existed:
         try:
@@ -325,7 +327,7 @@ def _merge(item: _Arrival, name: bytes, new: list[bytes], through_links: bool) -
                     os.chmod(os.path.join(item.destination, inner), mode)
             return
     is_barred = bool(name) and os.path.islink(target) and not through_links
-    # On a shared disk the sender went through this very link. Its word for that lets nothing be written there.
+    # On a shared disk the sender went through this very link. That is only its claim, so nothing is written there.
     if is_barred and item.perhaps_shared and _holds_all(target, source):
         return
     if is_barred or not os.path.isdir(target):

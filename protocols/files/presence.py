@@ -164,16 +164,16 @@ class Watch:
         """`on_doubt` is called when a wait turns out to be a long one."""
         self._on_doubt = on_doubt
         self._touches: dict[bytes, int] = {}
-        # Counted in our own pauses, so that a disk that stalls for all makes nobody seem dead.
+        # Silence is counted in our own pauses, so that a disk that stalls for all makes nobody seem dead.
         self._silences: dict[bytes, float] = {}
 
     def is_any_held(self, paths: Iterable[bytes]) -> bool:
         doubtful, waited = list(paths), 0.0
         while True:
-            verdicts = {path: self._is_held(path) for path in doubtful}
-            if any(verdicts.values()):
+            answers = {path: self._is_held(path) for path in doubtful}
+            if any(answers.values()):
                 return True
-            doubtful = [path for path in doubtful if verdicts[path] is None]
+            doubtful = [path for path in doubtful if answers[path] is None]
             if not doubtful:
                 return False
             time.sleep(_LOOK_AGAIN_SECONDS)

@@ -7,9 +7,9 @@ way, so that `Pulse`s never queue behind much, however slow the link is.
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, Literal, Protocol
+from typing import Literal, Protocol, cast
 
-from twisted.internet.interfaces import IDelayedCall
+from twisted.internet.interfaces import IDelayedCall, ITCPTransport
 from twisted.logger import Logger
 from twisted.protocols import amp
 from twisted.python.failure import Failure
@@ -21,7 +21,7 @@ from jobmesh.protocols.messages.codec import Message, Misfit, Unchecked, pack, p
 from jobmesh.protocols.net import boxes
 from jobmesh.protocols.net.boxes import BATCH, DATA_COMMANDS, PROBE, PULSE, TAKEN, data_box
 from jobmesh.protocols.net.reactors import Reactor
-from jobmesh.protocols.net.send_window import LEAST_BYTES, Window
+from jobmesh.protocols.net.send_window import LEAST_BYTES, SendWindow
 
 # A link speaks the newest that both sides know. So an upgraded controller adopts the tasks that older agents hold.
 OLDEST_VERSION, PROTOCOL_VERSION = 1, 2
@@ -89,12 +89,12 @@ class Link(amp.AMP):
         self._dialling = self._awaits_answer = dialling
         self._pack, self._stream = packer(), boxes.StreamReader()
         self._bytes_since_box = 0
-        self._taken: list[Message] = []
+        self._undelivered: list[Message] = []
         self._unsent: deque[memoryview] = deque()
         self._sources: deque[Iterator[Message]] = deque()
         self._credit = CREDIT_BYTES
-        self._window: Window | None = None  # Version 1 has no probes.
-        self._owed = 0
+        self._window: SendWindow | None = None  # Version 1 has no probes.
+        self._credit_owed = 0
         self._paused = self._closing = False
         self._timer: IDelayedCall | None = None
 
@@ -105,37 +105,33 @@ class Link(amp.AMP):
     def send(self, messages: list[Message]) -> None:
         if self.open:
             self._enqueue(messages)
-            self._pump()
+            self._flush()
 
     def send_lazily(self, messages: Iterator[Message]) -> None:
         """Draws on `messages` only as fast as the peer takes them, and behind what `send` is given."""
         self._sources.append(messages)
-        self._pump()
+        self._flush()
 
     def send_ahead(self, item: Message | None) -> None:
         data = b"".join(self._encode([] if item is None else [item]))
         if self.open:
-            self._wire.write(b"".join(data_box(PULSE, data)))
+            self._connection.write(b"".join(data_box(PULSE, data)))
 
     def pause(self, paused: bool) -> None:
         """Stops the peer's stream within its credit. Heartbeats go on."""
         self._paused = paused
-        self._grant()
+        self._grant_credit()
 
     def close(self) -> None:
         """Ends the link once all is sent, or at the next pulse if the peer does not take it."""
         self._closing = True
-        self._pump()
+        self._flush()
 
     def drop(self, reason: str) -> None:
         if self.open:
             self.dropped = True
             self.reason = self.reason or reason
-            self._wire.abortConnection()
-
-    @property
-    def _wire(self) -> Any:
-        return self.transport
+            self._connection.abortConnection()
 
     def _encode(self, messages: list[Message]) -> list[bytes]:
         rows: Iterator[object] = map(to_row, messages)
@@ -155,10 +151,10 @@ class Link(amp.AMP):
         else:
             self._unsent.append(memoryview(b"".join(pieces)))
 
-    def _pump(self) -> None:
+    def _flush(self) -> None:
         pieces: list[bytes | memoryview] = []
         window = self._window
-        while self._credit > 0 and self.open and (self._unsent or self._draw()):
+        while self._credit > 0 and self.open and (self._unsent or self._draw_from_source()):
             room = window.room if window else amp.MAX_VALUE_LENGTH
             data = self._take_unsent(min(amp.MAX_VALUE_LENGTH, max(LEAST_BYTES, room))) if room > 0 else b""
             if data:
@@ -170,9 +166,9 @@ class Link(amp.AMP):
             if not data:
                 break
         if pieces and self.open:
-            self._wire.write(b"".join(pieces))
+            self._connection.write(b"".join(pieces))
         if self._closing and not self._unsent and self.open:
-            self._wire.loseConnection()
+            self._connection.loseConnection()
 
     def _take_unsent(self, most: int) -> memoryview:
         data = self._unsent.popleft()
@@ -180,7 +176,7 @@ class Link(amp.AMP):
             self._unsent.appendleft(data[most:])
         return data[:most]
 
-    def _draw(self) -> bool:
+    def _draw_from_source(self) -> bool:
         while self._sources:
             try:
                 item = next(self._sources[0], None)
@@ -194,9 +190,9 @@ class Link(amp.AMP):
             self._sources.popleft()
         return False
 
-    def _grant(self) -> None:
-        if self._owed >= CREDIT_BYTES // 4 and not self._paused and self.open:
-            size, self._owed = self._owed, 0
+    def _grant_credit(self) -> None:
+        if self._credit_owed >= CREDIT_BYTES // 4 and not self._paused and self.open:
+            size, self._credit_owed = self._credit_owed, 0
             self.callRemote(boxes.Credit, size=size)  # type: ignore[no-untyped-call]
 
     def _tick(self) -> None:
@@ -216,15 +212,16 @@ class Link(amp.AMP):
             except Exception as error:
                 self._fail(error)
 
-    def makeConnection(self, transport: Any) -> None:
-        # Past AMP's own, here and below, which would log every redial.
+    def makeConnection(self, transport: object) -> None:
+        # This skips AMP's own method, which would log every redial. So does `connectionLost`.
+        self._connection = cast(ITCPTransport, transport)
         amp.BinaryBoxProtocol.makeConnection(self, transport)
 
     def connectionMade(self) -> None:
         self._timer = self._reactor.callLater(PULSE_SECONDS, self._tick)
         if self._dialling:
             hello = self.callRemote(boxes.Hello, version=OLDEST_VERSION, **self._introduction())  # type: ignore[no-untyped-call]
-            hello.addCallback(lambda answer: self._meet(**answer))
+            hello.addCallback(lambda answer: self._take_greeting(**answer))
             hello.addErrback(lambda failure: self.drop(failure.getErrorMessage()))
 
     def _introduction(self) -> dict[str, object]:
@@ -250,12 +247,14 @@ class Link(amp.AMP):
         if self.listener is not None:
             raise JobmeshError("a second Hello")
         try:
-            self._meet(newest=newest or version, **introduction)
+            self._take_greeting(newest=newest or version, **introduction)
         except JobmeshError as error:
             raise JobmeshError(str(error)[:_REASON_LENGTH]) from None  # AMP could not send a longer one.
         return self._introduction()
 
-    def _meet(self, role: str, greeting: bytes, newest: int | None, more: bytes | None, knows: bytes | None) -> None:
+    def _take_greeting(
+        self, role: str, greeting: bytes, newest: int | None, more: bytes | None, knows: bytes | None
+    ) -> None:
         if self.certified_role is not None and (role == "agent") != (self.certified_role == "agent"):
             raise JobmeshError(f"the {role} holds the wrong certificate: {self.certified_role}.pem")
         self.version = min(PROTOCOL_VERSION, newest or OLDEST_VERSION)
@@ -267,7 +266,7 @@ class Link(amp.AMP):
                 self.peer = Capabilities(validation.read_field_counts(knows))
         except Misfit as fault:
             raise JobmeshError(f"the {role}'s greeting is malformed: {fault}") from None
-        self._window = Window() if self.version >= 2 else None
+        self._window = SendWindow() if self.version >= 2 else None
         self._read = validation.reader(role, self._role)
         try:
             self.listener = self._welcome(self, role, unpacked)
@@ -287,7 +286,7 @@ class Link(amp.AMP):
             if self._bytes_since_box > MAX_BOX_BYTES:
                 raise Misfit("it is an oversized AMP box")
             self._deliver()
-            self._grant()
+            self._grant_credit()
         except (Misfit, JobmeshError) as fault:
             self._refuse(str(fault))
         except Exception as error:
@@ -315,23 +314,23 @@ class Link(amp.AMP):
         if self.listener is None:
             raise Misfit("it came before Hello")
         if name == BATCH:
-            self._owed += len(data)
-            if self._owed > CREDIT_BYTES + amp.MAX_VALUE_LENGTH:
+            self._credit_owed += len(data)
+            if self._credit_owed > CREDIT_BYTES + amp.MAX_VALUE_LENGTH:
                 raise Misfit("it is past the sender's credit")
-            self._taken += map(self._read, self._stream.feed(data))
+            self._undelivered += map(self._read, self._stream.feed(data))
         elif name == PROBE:
-            self._wire.write(b"".join(data_box(TAKEN)))
+            self._connection.write(b"".join(data_box(TAKEN)))
         elif name == TAKEN:
             if not (self._window and self._window.awaits_answer):
                 raise Misfit("it answers a probe that was not sent")
             self._window.answered(self._reactor.seconds(), has_more=bool(self._unsent) and self._credit > 0)
-            self._pump()
+            self._flush()
         elif data:
-            self._taken.append(self._read(unpack_untrusted(data)))
+            self._undelivered.append(self._read(unpack_untrusted(data)))
 
     def _deliver(self) -> None:
-        if self._taken and self.listener and not self.dropped:
-            messages, self._taken = self._taken, []
+        if self._undelivered and self.listener and not self.dropped:
+            messages, self._undelivered = self._undelivered, []
             self.listener.received(messages)
 
     def ampBoxReceived(self, box: amp.AmpBox) -> None:
@@ -369,7 +368,7 @@ class Link(amp.AMP):
             self._take(name, **arguments)
         elif name == b"Credit":
             self._credit += arguments["size"]
-            self._pump()
+            self._flush()
         elif name == b"Refuse":
             self.refused = True
             self.drop(f"it refused a message from this side: {arguments['reason']}")

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from twisted.internet.interfaces import IDelayedCall
 from twisted.internet.posixbase import PosixReactorBase
 
 if sys.platform == "linux":
@@ -20,8 +21,9 @@ def private_reactor() -> Reactor:
     return use_monotonic_time(_PlatformReactor())
 
 
-def use_monotonic_time(reactor: PosixReactorBase) -> Reactor:
+def use_monotonic_time(reactor: object) -> Reactor:
     """Keeps steps of the wall clock from moving timers. Call it before any timer is set."""
+    assert isinstance(reactor, PosixReactorBase)
     reactor.seconds = time.monotonic
     return reactor
 
@@ -29,9 +31,9 @@ def use_monotonic_time(reactor: PosixReactorBase) -> Reactor:
 class Alarm:
     """Calls a function at the earliest time asked for since it last did."""
 
-    def __init__(self, reactor: Reactor, ring: Callable[[], object]) -> None:
-        self._reactor, self._ring = reactor, ring
-        self._call: Any = None
+    def __init__(self, reactor: Reactor, function: Callable[[], object]) -> None:
+        self._reactor, self._function = reactor, function
+        self._call: IDelayedCall | None = None
         self._due = float("inf")
 
     def at(self, when: float) -> None:
@@ -55,4 +57,4 @@ class Alarm:
 
     def _fire(self) -> None:
         self._call, self._due = None, float("inf")
-        self._ring()
+        self._function()

@@ -14,7 +14,7 @@ QUEUED_SECONDS = 0.1  # that our own bytes may add to a round trip, on top of ha
 MOST_ROUND_TRIP_SECONDS = 1.5  # Links that share a queue take each other's bytes for distance, and would outbid it.
 
 
-class Window:
+class SendWindow:
     def __init__(self) -> None:
         self.room = self._size = FIRST_BYTES
         self._unprobed = 0

@@ -86,8 +86,8 @@ class TlsLayer:
         self._on_handshake, self._lost = on_handshake, lost
         self._in_handshake = True
 
-    def makeConnection(self, wire: Wire) -> None:
-        self.wire = wire
+    def makeConnection(self, transport: Wire) -> None:
+        self.wire = transport
         self._advance()
 
     def dataReceived(self, data: bytes) -> None:

@@ -3,20 +3,24 @@
 import os
 import socket
 from collections import deque
-from typing import TYPE_CHECKING, Any
+from typing import Protocol
 
 from twisted.internet import main
-from twisted.internet.interfaces import IProtocol, IReadDescriptor, IWriteDescriptor
+from twisted.internet.interfaces import IReadDescriptor, IWriteDescriptor
 from twisted.python.failure import Failure
 from zope.interface import implementer
 
+from jobmesh.protocols.net.link import Link
 from jobmesh.protocols.net.reactors import Reactor
-
-if TYPE_CHECKING:
-    from jobmesh.protocols.net.link import Link
 
 READ_BYTES = 2**18
 LAST_WORD_BYTES = 32
+
+
+class ByteReceiver(Protocol):
+    def makeConnection(self, transport: "Wire") -> None: ...
+    def dataReceived(self, data: bytes) -> None: ...
+    def connectionLost(self, reason: Failure) -> None: ...
 
 
 @implementer(IReadDescriptor, IWriteDescriptor)
@@ -27,9 +31,9 @@ class Wire:
     system calls and that turn on every message. This one writes at once, and waits only when it must.
     """
 
-    def __init__(self, reactor: Reactor, protocol: Any, reading: int, writing: int | None = None) -> None:
+    def __init__(self, reactor: Reactor, protocol: ByteReceiver, reading: int, writing: int | None = None) -> None:
         self.disconnecting = False
-        self.protocol: IProtocol = protocol
+        self.protocol = protocol
         self._reactor = reactor
         self._reading = reading
         self._writer = self if writing is None else _WriteEnd(self, writing)
@@ -40,7 +44,7 @@ class Wire:
 
     def start(self) -> None:
         self._reactor.addReader(self)
-        self.protocol.makeConnection(self)  # type: ignore[arg-type]
+        self.protocol.makeConnection(self)
 
     def fileno(self) -> int:
         return self._reading
@@ -54,7 +58,7 @@ class Wire:
     def getHost(self) -> str:
         return "host"
 
-    def doRead(self) -> Any:
+    def doRead(self) -> Exception | None:  # type: ignore[override]  # Reactors take no Failure, as declared.
         try:
             data = os.read(self._reading, READ_BYTES)
         except BlockingIOError:
@@ -90,17 +94,16 @@ class Wire:
             # What the peer sent before it went may still be unread, so leave the ending to doRead.
             return len(data)
 
-    def doWrite(self) -> Any:
+    def doWrite(self) -> None:
         while self._unsent:
             written = self._write(self._unsent[0])
             if written < len(self._unsent[0]):
                 self._unsent[0] = self._unsent[0][written:]
-                return None
+                return
             self._unsent.popleft()
         self._reactor.removeWriter(self._writer)
         if self.disconnecting:
             self.abortConnection()
-        return None
 
     def pauseProducing(self) -> None:
         self._reactor.removeReader(self)
@@ -145,8 +148,8 @@ class _WriteEnd:
     def logPrefix(self) -> str:
         return "jobmesh"
 
-    def doWrite(self) -> Any:
-        return self._wire.doWrite()
+    def doWrite(self) -> None:
+        self._wire.doWrite()
 
     def connectionLost(self, reason: Failure) -> None:
         self._wire.connectionLost(reason)
@@ -155,9 +158,9 @@ class _WriteEnd:
 class LinkWire(Wire):
     """Listens for a killed agent's last word, which comes raw, at the very end, under any TLS."""
 
-    link: "Link | None" = None
+    link: Link | None = None
 
-    def carry(self, link: "Link") -> None:
+    def carry(self, link: Link) -> None:
         self.link = link
         link.descriptor = self._writer.fileno()
 
@@ -172,7 +175,7 @@ class LinkWire(Wire):
             self.protocol.dataReceived(data)
 
 
-def start_plain(reactor: Reactor, link: "Link", reading: int, writing: int | None = None) -> None:
+def start_plain(reactor: Reactor, link: Link, reading: int, writing: int | None = None) -> None:
     """For descriptors that only this user can reach: a socket pair, a private Unix socket, or ssh."""
     wire = LinkWire(reactor, link, reading, writing)
     wire.carry(link)

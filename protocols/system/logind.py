@@ -15,8 +15,8 @@ def kills_at_logout() -> bool:
     import pwd
     import subprocess
 
-    def ask(verb: str, *arguments: str) -> list[str]:
-        command = ["busctl", verb, *_MANAGER, *arguments]
+    def ask(action: str, *arguments: str) -> list[str]:
+        command = ["busctl", action, *_MANAGER, *arguments]
         printed = subprocess.check_output(
             command, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL, timeout=_ANSWER_SECONDS
         )

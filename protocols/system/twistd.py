@@ -2,7 +2,8 @@
 
 import os
 import sys
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from typing import NoReturn
 
 from twisted.python import usage
 
@@ -14,8 +15,7 @@ def host_reactor() -> Reactor:
     """The reactor that twistd or twist has chosen. Here the process is ours, and so is its reactor."""
     from twisted.internet import reactor
 
-    installed: Any = reactor
-    return use_monotonic_time(installed)
+    return use_monotonic_time(reactor)
 
 
 def refuse(plugin: str, error: Exception) -> NoReturn:
@@ -40,7 +40,7 @@ class PluginOptions(usage.Options):
         lines = [f"  twistd -n --pidfile= {self.plugin} {options}" for options in self.examples]
         return "\n".join([super().getUsage(width), "examples:", *lines])
 
-    def parseOptions(self, options: Any = None) -> None:
+    def parseOptions(self, options: Sequence[str] | None = None) -> None:
         try:
             super().parseOptions(options)  # type: ignore[no-untyped-call]
         except usage.UsageError as error:

@@ -74,7 +74,7 @@ def test_on_a_shared_disk_a_folder_may_hold_a_link_that_leads_out():
     Path("outside/inner/a").write_text("text")
     Path("here/out").mkdir(parents=True)
     os.symlink("../../outside", "here/out/link")
-    receive(p.Parcel([p.Item(0, b"here/out", perhaps_shared=True)]))
+    receive(p.Archive([p.ArchiveItem(0, b"here/out", perhaps_shared=True)]))
     assert os.path.islink("here/out/link") and Path("outside/inner/a").read_text() == "text"
 
 
@@ -89,7 +89,7 @@ def test_a_parcel_cut_anywhere_leaves_the_old_result_whole():
     Path("source/b").write_text("new")
     Path("here/out").mkdir(parents=True)
     Path("here/out/b").write_text("old")
-    data = b"".join(p.Parcel([p.Item(0, b"source")]))
+    data = b"".join(p.Archive([p.ArchiveItem(0, b"source")]))
     for length in range(len(data)):
         receive([data[:length]])
         assert (os.listdir("here/out"), Path("here/out/b").read_text()) == (["b"], "old")
@@ -101,7 +101,7 @@ def test_a_damaged_parcel_is_refused_or_stays_in_its_place():
     Path("source/inner").mkdir(parents=True)
     Path("source/inner/a").write_text("text")
     os.symlink("inner/a", "source/link")
-    whole, chance = b"".join(p.Parcel([p.Item(0, b"source")])), random.Random(1)
+    whole, chance = b"".join(p.Archive([p.ArchiveItem(0, b"source")])), random.Random(1)
     for _ in range(int(os.environ.get("JOBMESH_TEST_EXAMPLES", "300"))):
         data = bytearray(whole)
         for _ in range(chance.randint(1, 3)):
@@ -118,4 +118,4 @@ def test_a_link_to_a_folder_that_holds_it_is_refused():
     Path("top/source").mkdir(parents=True)
     os.symlink("..", "top/source/up")
     with pytest.raises(JobmeshError, match="leads to a folder that holds it"):
-        receive(p.Parcel([p.Item(0, b"top/source")]))
+        receive(p.Archive([p.ArchiveItem(0, b"top/source")]))

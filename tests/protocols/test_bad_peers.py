@@ -1,6 +1,7 @@
 """Real daemons, and peers that hold the mesh's credentials but get one thing wrong.
 
-Each conversation is sound but for one value. JOBMESH_FUZZ=20000 holds that many of each kind.
+Each conversation is sound but for one value, or for the order of its messages. A daemon stops at any fault of its own
+while it handles a message, so none of these may pass for one. JOBMESH_FUZZ=20000 holds that many of each kind.
 """
 
 import math
@@ -15,12 +16,13 @@ from jobmesh import Cluster
 from jobmesh.protocols.messages import agent_messages as m
 from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.codec import pack, to_row, unpack
-from jobmesh.protocols.messages.tasks import EXITED, Command, Condition, JobSpec, Profile
-from jobmesh.protocols.net import credentials, tls
+from jobmesh.protocols.messages.tasks import EXITED, NOTES, Command, Condition, JobSpec, Profile
+from jobmesh.protocols.net import credentials, link, tls
 from jobmesh.protocols.net.addresses import Address
 from jobmesh.protocols.net.link import Link
 from tests.support.daemons import ask
-from tests.support.processes import jobmesh
+from tests.support.processes import free_port, jobmesh, wait_until
+from tests.support.programs import write
 
 CONVERSATIONS = int(os.environ.get("JOBMESH_FUZZ", "100"))
 ODD = {
@@ -53,6 +55,8 @@ def spoil(value, path, chance):
 
 def spoiled(rows, chance):
     rows = unpack(pack(rows))
+    if type(rows[0]) is tuple and chance.random() < 0.3:  # Some are left out, and some are said twice.
+        return tuple(chance.choices(rows, k=len(rows)))
     return spoil(rows, chance.choice([path for path in places(rows) if path]), chance)
 
 
@@ -105,6 +109,11 @@ class Peer:
         return self.link.refused or "malformed" in self.link.reason
 
 
+def check_well(daemon):
+    assert "Traceback" not in daemon.log, daemon.log[daemon.log.index("Traceback") :]
+    assert daemon.process.poll() is None
+
+
 def rows(*messages):
     return [to_row(message) for message in messages]
 
@@ -139,7 +148,7 @@ async def test_an_agent_outlives_bad_orders(mesh, home):
         await peer.say([*said[len(first) :], *rows(m.Dismiss())], m.Leaving)
         refusals += await peer.leave()
         await dismiss(home, agent, engage)
-        assert "Traceback" not in agent.log, agent.log[agent.log.index("Traceback") :]
+        check_well(agent)
     assert CONVERSATIONS / 10 < refusals < CONVERSATIONS * 0.8
     with Cluster(agent.url) as cluster:
         assert cluster.options(cpus=2).spawn("echo well").result(60).stdout == b"well\n"
@@ -153,8 +162,7 @@ async def dismiss(home, agent, engage):
 
 def restarts_whole(mesh, controller):
     """What it has stored must be fit to replay."""
-    assert "Traceback" not in controller.log, controller.log[controller.log.index("Traceback") :]
-    assert controller.process.poll() is None
+    check_well(controller)
     controller.kill()
     mesh.controller("-S", "2/:")
     for job in ask("jobs", "--all"):
@@ -197,7 +205,7 @@ async def test_a_controller_outlives_bad_steps_and_questions(mesh, home):
         print(number, str(said)[:2000])
         await peer.say([*said, *rows(c.Ask(2, "jobs", {"finished": 1}))], c.Answer)
         refusals += await peer.leave() or any(type(message) is c.Refused for message in peer.heard)
-        assert "Traceback" not in controller.log, controller.log[controller.log.index("Traceback") :]
+        check_well(controller)
     assert CONVERSATIONS / 10 < refusals < CONVERSATIONS * 0.8
     restarts_whole(mesh, controller)
 
@@ -228,6 +236,61 @@ async def test_a_controller_outlives_bad_reports(mesh, home):
             await peer.say(said)
         await peer.say(rows(m.Leaving()))
         await peer.leave()
-        assert "Traceback" not in controller.log, controller.log[controller.log.index("Traceback") :]
+        check_well(controller)
     assert assigned == CONVERSATIONS - len(range(0, CONVERSATIONS, 4))
     restarts_whole(mesh, controller)
+
+
+async def assigned_to_a_new_agent(home, port, name):
+    agent = Peer(home, port, "agent", m.Facts(name, name, 1, 2**30))
+    await agent.say([], m.Engage)
+    return agent, await agent.say(rows(m.Holding("s", 1.0, [], [])), m.Assign)
+
+
+async def test_a_controller_outlives_a_payload_that_is_no_command_and_an_agent_that_knows_nothing(
+    mesh, home, monkeypatch
+):
+    port = mesh.listening_controller()
+    client = Peer(home, port, "client", None)
+    edits = [c.Open(JobSpec("x")), c.Define(0, Profile()), c.Add([(1, 0, pack(7), (), ())]), c.Seal()]
+    await client.say(rows(*(c.Submit("t", at, to_row(edit)) for at, edit in enumerate(edits))), c.Accepted)
+    await client.leave()
+    agent, assign = await assigned_to_a_new_agent(home, port, "a")
+    await agent.say(rows(m.Output(assign.job, *assign.tasks[0][:2], NOTES, 0, b"x")), m.Dismiss)
+    assert "payload is no command" in agent.link.reason
+    for counts in ([], [(1, 0)], [(1, -1)], [(1, 2**62)], "x"):
+        monkeypatch.setattr(link, "own_field_counts", lambda counts=counts: counts)
+        monkeypatch.setattr(link, "Capabilities", lambda _: agent.link.peer)
+        other, assign = await assigned_to_a_new_agent(home, port, "b")
+        assert other.ended and not other.heard
+    check_well(mesh.daemons[-1])
+
+
+@pytest.mark.parametrize("kind", ["agent", "controller"])
+async def test_a_fault_of_its_own_stops_a_daemon(mesh, home, kind):
+    write(
+        "planted/sitecustomize.py",
+        """
+        from jobmesh.protocols.net.link import Link
+
+        deliver = Link._deliver
+
+        def fail_at_input(link):
+            assert not any(type(message).__name__ == "Input" for message in link._undelivered), "planted"
+            deliver(link)
+
+        Link._deliver = fail_at_input
+        """,
+    )
+    env = {**os.environ, "PYTHONPATH": os.path.abspath("planted")}
+    if kind == "agent":
+        port = mesh.agent(env=env).port
+    else:
+        mesh.controller("--listen", f"tcp:{(port := free_port())}:interface=127.0.0.1", "-S", mesh.agent().url, env=env)
+    peer, daemon = Peer(home, port, "controller" if kind == "agent" else "client", ""), mesh.daemons.pop()
+    await peer.say(rows(m.Input(1, 1, 0, b"")), m.Leaving)
+    try:
+        wait_until(daemon.process.poll)
+    finally:
+        daemon.stop()
+    assert f"The {kind} has failed" in daemon.log and "planted" in daemon.log and not peer.link.refused
