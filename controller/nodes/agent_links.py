@@ -16,11 +16,12 @@ from jobmesh.controller.nodes.orphan_reaper import OrphanReaper
 from jobmesh.controller.settings import Settings
 from jobmesh.controller.storage.store import Store
 from jobmesh.controller.work_thread import NewThread
-from jobmesh.protocols.messages.agent_messages import Facts, Fetch, Prepare, Release, Stop, TimeLimit
+from jobmesh.protocols.messages.agent_messages import Facts, Fetch, Prepare, Release, Signal, Stop, TimeLimit
 from jobmesh.protocols.messages.codec import Message
-from jobmesh.protocols.messages.tasks import STOP_GRACE_SECONDS, Profile
+from jobmesh.protocols.messages.tasks import STOP_GRACE_SECONDS
 from jobmesh.protocols.net.link import PROTOCOL_VERSION, Link
 from jobmesh.protocols.net.reactors import Reactor
+from jobmesh.protocols.system.signals import linux_number
 
 _log = Logger(namespace="jobmesh.controller")
 
@@ -49,7 +50,7 @@ class AgentLinks:
     def note_use(self, node: Node, prepare: Prepare) -> None:
         """Whoever clears up after an embedded controller's death must know of a node before it has tasks."""
         source = node.source
-        if self._orphan_reaper and source and not Profile(*prepare.profile).movable:
+        if self._orphan_reaper and source and not prepare.profile.movable:
             self._note_once(source, partial(self._orphan_reaper.note, source))
         if self._on_node_used:
             place = (source.spelling, source.reach) if source else (node.name, "joined")
@@ -115,8 +116,10 @@ class AgentLink:
                 self._blobs.send(self._links.store.blob(*fetch))
         elif type(message) is Release and message.blob is None:
             self._permissions.release(message.job)
-        elif type(message) is TimeLimit and self._is_outdated:
+        elif type(message) is TimeLimit and not self._link.peer.supports(TimeLimit):
             message = Stop(message.tasks, STOP_GRACE_SECONDS)
+        elif type(message) is Signal and self._is_outdated and isinstance(message.name, str):
+            message = message._replace(name=linux_number(message.name))
         self._messages.append(message)
         self._links.unsent[self] = None
 

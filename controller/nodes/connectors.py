@@ -17,7 +17,7 @@ from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.net.addresses import AGENT_PORT, connect_unix, parse_address
 from jobmesh.protocols.net.link import Link
 from jobmesh.protocols.net.reactors import Reactor
-from jobmesh.protocols.net.sockets import MAX_BACKOFF_SECONDS, Backoff
+from jobmesh.protocols.net.redial import Redialler
 from jobmesh.protocols.net.transport import start_plain
 
 if TYPE_CHECKING:
@@ -41,12 +41,10 @@ class ConnectorContext(Protocol):
 
 
 def fail(link: Link, error: JobmeshError) -> None:
-    link.reason = str(error)
-    link.ended()
+    link.ended(str(error))
 
 
 class Connector:
-    most_backoff = MAX_BACKOFF_SECONDS
     owns_agent = True  # so that the agent has as many slots as the user asks for
 
     def __init__(
@@ -61,36 +59,35 @@ class Connector:
         self.source = NodeSource(spec.spelling, spec.reach, name, spec.groups, self._count_slots, shortfall)
         self._restarts_agent = spec.reach in ("local", "ssh")
         context.core.expect_answer(self.source, self._restarts_agent)
-        self._backoff = Backoff(context.reactor, self.start, self.most_backoff)
+        new_link = partial(context.new_link, self.source, True)
+        self._redialler = Redialler(context.reactor, new_link, self.connect, self._ended)
 
     def connect(self, link: Link) -> None:
-        """Puts the link on a connection, or sets its reason and calls its `ended`."""
+        """Puts the link on a connection, or calls its `ended` with the reason."""
         raise NotImplementedError
 
     def wait_until_gone(self) -> None:
         """Called off the reactor's thread, after the controller has closed, to collect child processes."""
 
     def start(self) -> None:
-        link = self.context.new_link(self.source, True)
-        link.on_end.append(self._ended)
-        self.connect(link)
+        self._redialler.dial()
 
     def stop(self) -> None:
-        self._backoff.stop()
+        self._redialler.stop()
         self.context.core.expect_answer(self.source, False)
 
     @property
     def is_stopped(self) -> bool:
-        return self._backoff.stopped
+        return self._redialler.stopped
 
     def _ended(self, link: Link) -> None:
-        if not self._backoff.stopped:
-            self._backoff.retry(link.listener is not None)
-            if link.listener is not None:  # A link that the far side has closed may mean a killed agent.
-                self.context.core.expect_answer(self.source, self._restarts_agent and not link.dropped)
-            elif link.reason:
-                self.context.core.expect_answer(self.source, False)
-                self.context.unreachable(self.source, link.reason)
+        if self.is_stopped:
+            return
+        if link.listener is not None:  # A link that the far side has closed may mean a killed agent.
+            self.context.core.expect_answer(self.source, self._restarts_agent and not link.dropped)
+        elif link.reason:
+            self.context.core.expect_answer(self.source, False)
+            self.context.unreachable(self.source, link.reason)
 
     def _count_slots(self, offered: int) -> int:
         slots = self.spec.slots or count_slots(self.context.settings.slots, offered)

@@ -8,7 +8,7 @@ from jobmesh.controller.core.model import Node, Task
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import agent_messages as m
 from jobmesh.protocols.messages.codec import Message
-from jobmesh.protocols.messages.tasks import BYPASS, FILES, NOTES, OVERFLOW, STDERR, VALUE, Command, Profile
+from jobmesh.protocols.messages.tasks import BYPASS, FILES, NOTES, OVERFLOW, STDERR, VALUE, Command
 
 
 class NodePermissions:
@@ -23,7 +23,7 @@ class NodePermissions:
 
     def admit(self, prepare: m.Prepare) -> list[m.Fetch]:
         """Notes that the node is sent a job, and returns its fetches that have waited for that."""
-        self._kinds.setdefault(prepare.job, set()).add(Profile(*prepare.profile).kind)
+        self._kinds.setdefault(prepare.job, set()).add(prepare.profile.kind)
         return self._early_fetches.pop(prepare.job, [])
 
     def release(self, job: int) -> None:

@@ -5,7 +5,6 @@ import os
 import socket
 import threading
 from collections.abc import Callable
-from typing import Any
 
 from twisted.internet.interfaces import IReadDescriptor, IWriteDescriptor
 from twisted.python.failure import Failure
@@ -17,7 +16,6 @@ from jobmesh.protocols.net.reactors import Reactor
 
 # Short, so that a link is back well inside the least patience once the network is.
 CONNECT_SECONDS = 2.5
-MAX_BACKOFF_SECONDS = 1.0
 
 
 @implementer(IReadDescriptor)
@@ -123,32 +121,3 @@ class Dial:
 
     def connectionLost(self, reason: Failure) -> None:
         self._settle()
-
-
-class Backoff:
-    """Calls `dial` again after a failure: at once the first time, then ever more slowly."""
-
-    def __init__(self, reactor: Reactor, dial: Callable[[], object], most: float = MAX_BACKOFF_SECONDS) -> None:
-        self._reactor, self._dial, self._most = reactor, dial, most
-        self._delay = 0.0
-        self._dialled = reactor.seconds()
-        self._call: Any = None
-        self.stopped = False
-
-    def retry(self, was_linked: bool) -> None:
-        if self.stopped or (self._call is not None and self._call.active()):
-            return
-        # A link that ends as soon as it is made must not be redialled in a tight loop.
-        if was_linked and self._reactor.seconds() - self._dialled > 0.25:
-            self._delay = 0.0
-        self._call = self._reactor.callLater(self._delay, self._fire)
-        self._delay = min(self._most, self._delay * 2 or 0.05)
-
-    def _fire(self) -> None:
-        self._dialled = self._reactor.seconds()
-        self._dial()
-
-    def stop(self) -> None:
-        self.stopped = True
-        if self._call is not None and self._call.active():
-            self._call.cancel()

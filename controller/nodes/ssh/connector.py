@@ -22,7 +22,6 @@ from jobmesh.controller.nodes.ssh.command import SshCommand
 from jobmesh.controller.settings import NodeSpec
 from jobmesh.protocols.messages.agent_messages import MOST_PATIENCE_SECONDS
 from jobmesh.protocols.net.link import Link
-from jobmesh.protocols.net.reactors import Alarm
 from jobmesh.protocols.net.transport import Wire, start_plain
 from jobmesh.protocols.system import logind
 
@@ -187,8 +186,6 @@ class Login:
 
 
 class SshConnector(Connector):
-    most_backoff = 2.0
-
     def __init__(self, context: ConnectorContext, spec: NodeSpec) -> None:
         self._command = SshCommand(spec.spelling, context.settings.ssh)
         super().__init__(context, spec, self._command.destination.rpartition("@")[2])
@@ -196,17 +193,10 @@ class SshConnector(Connector):
         self._login: Login | None = None
         self._login_seconds: float = LOGIN_SECONDS
         self._last_linked = -MOST_PATIENCE_SECONDS - 1.0
-        self._rest = 0.0
-        self._resting = Alarm(context.reactor, super().start)
+        self._redialler.longest_pause = 2.0
         # A master connection (ControlPersist) may be the very one that has frozen, or the only way in.
         self._unshared = self._needs_master = False
         bundle()
-
-    def start(self) -> None:
-        if self._rest:
-            self._resting.at(self.context.reactor.seconds() + self._rest)
-        else:
-            super().start()
 
     def connect(self, link: Link) -> None:
         def started(run: _Run) -> None:
@@ -231,24 +221,25 @@ class SshConnector(Connector):
         """Redials briskly while that can save the node's work. Many failed logins get an address banned."""
         login, now = self._login, self.context.reactor.seconds()
         if login is not None and login.seconds is not None and link.listener is not None:
-            self._last_linked, self._rest, self._needs_master = now, 0.0, False
+            self._last_linked, self._needs_master = now, False
+            self._redialler.extra_pause = 0.0
             self._login_seconds = min(LOGIN_SECONDS, max(LEAST_LOGIN_SECONDS, 3 * login.seconds))
             self._unshared |= self._command.is_openssh and link.silent_pulses > 1
             return
         if login is not None and login.timed_out:
             self._login_seconds = min(LOGIN_SECONDS, self._login_seconds * 1.5)
             self._unshared = self._command.is_openssh and not self._needs_master
+        pause = self._redialler.extra_pause
         refused = any(words in link.reason for words in _REFUSALS)
         if refused and self._unshared:
             self._unshared, self._needs_master = False, True
         elif refused:
-            self._rest = min(MOST_REFUSED_SECONDS, max(LEAST_REFUSED_SECONDS, self._rest * 6))
+            self._redialler.extra_pause = min(MOST_REFUSED_SECONDS, max(LEAST_REFUSED_SECONDS, pause * 6))
         elif not self.source.greeted or now - self._last_linked > MOST_PATIENCE_SECONDS:
-            self._rest = min(MOST_REST_SECONDS, self._rest * 2 or 0.5)
+            self._redialler.extra_pause = min(MOST_REST_SECONDS, pause * 2 or 0.5)
 
     def stop(self) -> None:
         super().stop()
-        self._resting.cancel()
         if self._login is not None:
             self._login.give_up()
 
