@@ -8,7 +8,7 @@ from twisted.python.failure import Failure
 from twisted.spread import pb
 
 from jobmesh.agent.daemon import Agent
-from jobmesh.agent.pb import calls
+from jobmesh.agent.pb import arguments
 from jobmesh.agent.pb.process import Process
 from jobmesh.agent.pb.session import BrokerSession
 from jobmesh.protocols.messages.agent_messages import patience_for
@@ -20,7 +20,7 @@ _FEED_BYTES = 1024
 _log = Logger(namespace="jobmesh.agent")
 
 
-class Root(calls.Checked):
+class Root(arguments.Checked):
     def __init__(self, agent: Agent, session: BrokerSession, broker: pb.Broker) -> None:
         self._agent, self._session, self._broker = agent, session, broker
 
@@ -56,8 +56,8 @@ class Root(calls.Checked):
             raise pb.Error("the agent is stopping")
         if len(self._broker.localObjects) > MAX_REFERENCES:
             raise pb.Error(f"one connection can hold {MAX_REFERENCES} references to processes: drop some")
-        profile = calls.profile(self._agent.facts, cwd or "~", env, timeout, cpus, memory, resources)
-        return self._session.spawn(calls.command(argv), profile, observer)
+        profile = arguments.profile(self._agent.facts, cwd or "~", env, timeout, cpus, memory, resources)
+        return self._session.spawn(arguments.command(argv), profile, observer)
 
 
 class AgentBroker(pb.Broker):

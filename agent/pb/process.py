@@ -8,7 +8,7 @@ from collections.abc import Callable
 from twisted.internet.defer import Deferred
 from twisted.spread import banana, pb
 
-from jobmesh.agent.pb.calls import Checked
+from jobmesh.agent.pb.arguments import Checked
 from jobmesh.protocols.files.background_spool import BackgroundSpool
 from jobmesh.protocols.files.disk_queue import DiskQueue
 from jobmesh.protocols.files.spool import MEMORY_BYTES
