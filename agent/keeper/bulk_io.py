@@ -8,7 +8,7 @@ import os
 import sys
 
 PIPE_BYTES = 2**20
-_INBOX = "inbox"  # the socket that `cli/grouping.py` binds in the folder
+_INBOX = "inbox"  # the socket that `frontend/grouped_output.py` binds in the folder
 _SET_PIPE_SIZE = 1031  # F_SETPIPE_SZ
 
 

@@ -1,4 +1,4 @@
-"""The fork server forks keepers, and is the witness to an agent's death.
+"""The fork server forks keepers, and tells controllers of its agent's death.
 
 It holds a copy of each of the agent's links. When the agent is gone and its keepers have killed their
 tasks, the fork server writes that link's last word. Only this lets a controller move the tasks at once.
@@ -19,7 +19,7 @@ import time
 from jobmesh.agent.keeper import linux, process_marks, processes
 from jobmesh.agent.keeper.keeper import Keeper
 
-FAREWELL_SECONDS = 2.0
+LAST_WORD_SECONDS = 2.0
 _MOST_DESCRIPTORS = 16
 _LOWEST_KEPT = 10  # clear of the numbers that a task's descriptors get
 
@@ -31,7 +31,7 @@ class ForkServer:
         self._requests = requests
         self._exits = linux.child_exits()
         # Each keeper holds the write end for as long as it answers for a task.
-        self._all_off_duty, self._on_duty = os.pipe()
+        self._keepers_done, self._alive_pipe = os.pipe()
         # A copy of each keeper's socket, so that the agent sees it close only after its tree is dead.
         self._keepers: dict[int, int] = {}
         self._links: dict[bytes, int] = {}
@@ -48,25 +48,26 @@ class ForkServer:
                 if descriptor == self._exits:
                     os.read(descriptor, 4096)
                     self._reap()
-                elif not self._obey():
-                    self._bear_witness()
+                elif not self._handle_request():
+                    self._report_agents_death()
                     return
 
-    def _obey(self) -> bool:
+    def _handle_request(self) -> bool:
+        """Returns False once the agent has gone."""
         data, ancillary, _, _ = self._requests.recvmsg(
             8192, _socket.CMSG_SPACE(4 * _MOST_DESCRIPTORS), _socket.MSG_CMSG_CLOEXEC
         )
         if not data:
             return False
         descriptors = [descriptor for _, _, raw in ancillary for descriptor in memoryview(raw).cast("i")]
-        verb, value = marshal.loads(data)
-        if verb == "keeper":
+        request, value = marshal.loads(data)
+        if request == "keeper":
             self._fork(descriptors)
-        elif verb == "link":
+        elif request == "link":
             self._links[value] = descriptors[0]
-        elif verb == "unlink":
+        elif request == "unlink":
             os.close(self._links.pop(value))
-        elif verb == "folder":
+        elif request == "folder":
             self._folders.append(value)
         return True
 
@@ -77,7 +78,7 @@ class ForkServer:
             os.close(descriptors[0])  # which the agent sees, and reports
         else:
             if pid == 0:
-                self._become_keeper([self._on_duty, *descriptors])
+                self._become_keeper([self._alive_pipe, *descriptors])
             self._keepers[pid] = descriptors[0]
         for descriptor in descriptors[1:]:
             os.close(descriptor)
@@ -115,12 +116,12 @@ class ForkServer:
             for pid in orphans:
                 os.waitpid(pid, 0)
 
-    def _bear_witness(self) -> None:
-        os.close(self._on_duty)
-        os.read(self._all_off_duty, 1)
+    def _report_agents_death(self) -> None:
+        os.close(self._alive_pipe)
+        os.read(self._keepers_done, 1)
         time.sleep(0.001)  # a killed keeper closes its descriptors just before it hands its children over
         self._kill_orphans()
-        listening = [link for word, link in self._links.items() if _say(link, word)]
+        listening = [link for word, link in self._links.items() if _send_word(link, word)]
         for folder in self._folders:
             _remove_unless_locked(folder)
         _await_close(listening)
@@ -150,18 +151,18 @@ def _remove_unless_locked(folder: str) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def _say(link: int, word: bytes) -> bool:
+def _send_word(link: int, word: bytes) -> bool:
     poll = select.poll()
     poll.register(link, select.POLLOUT)
     try:
-        return bool(poll.poll(FAREWELL_SECONDS * 1000) and os.write(link, word))
+        return bool(poll.poll(LAST_WORD_SECONDS * 1000) and os.write(link, word))
     except OSError:
         return False
 
 
 def _await_close(links: list[int]) -> None:
     """Closing a socket with input unread would reset it, and could take the last word along."""
-    deadline = time.monotonic() + FAREWELL_SECONDS
+    deadline = time.monotonic() + LAST_WORD_SECONDS
     for link in links:
         poll = select.poll()
         poll.register(link, select.POLLIN)

@@ -14,13 +14,13 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    Frame = Any  # a tuple, whose fields the reader of each channel declares
+    Field = Frame = Any  # Marshal takes any plain data. The reader of each channel declares its frames.
 
 TICKET_BYTES = 8
 _TUPLE_MARKS = b")\xa9"  # how marshal begins a short tuple
 
 
-def frame(*fields: Any) -> bytes:
+def frame(*fields: Field) -> bytes:
     body = marshal.dumps(fields)
     return len(body).to_bytes(4, "little") + body
 

@@ -18,14 +18,13 @@ from time import monotonic
 from jobmesh.agent.keeper import linux, process_marks, processes
 from jobmesh.agent.keeper.frames import FrameReader, frame, take_ticket
 from jobmesh.agent.keeper.launch import Launcher, LaunchError, why_unstartable
-from jobmesh.agent.keeper.output_guard import LOOK_AGAIN_SECONDS, Guard
+from jobmesh.agent.keeper.output_guard import LOOK_AGAIN_SECONDS, OutputGuard
 from jobmesh.agent.keeper.pipes import READ_BYTES, Pipes
-from jobmesh.agent.keeper.reader_waits import Holds
+from jobmesh.agent.keeper.reader_waits import ReaderWaits
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
+    from collections.abc import Callable, Sequence
 
     from jobmesh.agent.keeper.frames import Frame
 
@@ -35,25 +34,25 @@ MEMORY_CHECK_SECONDS = 0.2
 FIRST_OUTPUT_SECONDS, FIRST_OUTPUT_BYTES = 0.005, 2**16
 
 
-class Task:
-    def __init__(self, ticket: int, pid: int, pipes: Pipes, guard: Guard | None) -> None:
+class RunningTask:
+    def __init__(self, ticket: int, pid: int, pipes: Pipes, guard: OutputGuard | None) -> None:
         self.ticket, self.pid, self.pipes, self.guard = ticket, pid, pipes, guard
         self.started = monotonic()
-        self.holds = Holds()
+        self.reader_waits = ReaderWaits()
         self.code: int | None = None
         self.cpu_seconds, self.peak_memory = 0.0, 0
         self.kill_at = NEVER
         self.check_memory_at = NEVER
-        self.stopped = self.produced = False
+        self.stopped = self.has_made_output = False
         self.out_of_memory = ""  # the reason, if it was killed for that
-        self.look_at = NEVER  # for a product that has yet to appear
+        self.look_at = NEVER  # for a declared output that has yet to appear
 
 
 class Keeper:
-    def __init__(self, control: int, tickets: int, on_duty: int, passed: list[int]) -> None:
+    def __init__(self, control: int, tickets: int, alive_pipe: int, passed: list[int]) -> None:
         linux.become_subreaper(b"jobmesh-keeper")
         process_marks.take_over()
-        self._control, self._on_duty, self._passed = control, on_duty, passed
+        self._control, self._alive_pipe, self._passed = control, alive_pipe, passed
         self._tickets = _socket.socket(fileno=tickets)
         self._exits = linux.child_exits()
         self._null = os.open(os.devnull, os.O_RDONLY)
@@ -62,14 +61,15 @@ class Keeper:
         self._poll.register(self._exits, select.POLLIN)
         self._frames = FrameReader()
         self._queue: dict[int, Frame] = {}
-        self._claimed: int | None = None
-        self._stopped_early: int | None = None
-        self._task: Task | None = None
+        self._ticket_taken: int | None = None  # Its task may still be on its way.
+        self._stopped_early: int | None = None  # the ticket of a task that was stopped before it started
+        self._task: RunningTask | None = None
         self._lease = NEVER
         self._suspended: list[int] | None = None
         self._outbox = bytearray()
         self._send_at = NEVER
-        self._congested = self._retired = False
+        self._congested = False  # The agent has yet to take some of the outbox.
+        self._retired = False  # A task has left processes in the background, so this keeper runs no other.
         self._handlers: dict[str, Callable[..., None]] = {
             "profile": self._set_profile,
             "memory": self._limit_memory,
@@ -93,7 +93,7 @@ class Keeper:
                 if self._task is not None and self._task.guard is not None:
                     self._task.guard.end(succeeded=False)
         if self._retired:
-            self._outlast()
+            self._serve_background()
 
     def _turn(self) -> None:
         if self._outbox and not self._congested and (self._task is None or monotonic() >= self._send_at):
@@ -106,7 +106,8 @@ class Keeper:
         timeout = None if wake_at == NEVER else min(60.0, max(0.0, wake_at - monotonic())) * 1000
         task = self._task
         for descriptor, events in self._poll.poll(timeout):
-            task = task if task is self._task else None  # The next one's pipes may have the same numbers.
+            if task is not self._task:
+                task = None  # The next one's pipes may have the same numbers.
             if descriptor == self._exits:
                 os.read(descriptor, 1024)
                 self._reap()
@@ -119,15 +120,15 @@ class Keeper:
                 self._outbox += task.pipes.write()
             elif task is not None and descriptor == task.pipes.full_bypass:
                 task.pipes.read_on()
-                self._outbox += task.holds.end()
+                self._outbox += task.reader_waits.end()
             elif task is not None and descriptor in task.pipes.outputs:
                 self._outbox += task.pipes.read(descriptor)
                 if task.pipes.full_bypass is not None:
-                    task.holds.begin()
+                    task.reader_waits.begin()
                 if len(self._outbox) >= FIRST_OUTPUT_BYTES:
                     self._send_at = 0.0
 
-    def _watch(self, task: Task) -> float:
+    def _watch(self, task: RunningTask) -> float:
         """Does what is due, and returns when to look again."""
         now = monotonic()
         if now >= task.kill_at or task.pipes.fault:
@@ -141,8 +142,8 @@ class Keeper:
             self._suspended = processes.suspend_tree()
             if task.guard is not None:
                 task.guard.suspended()
-        if now >= task.holds.tell_at:
-            self._outbox += task.holds.tell()
+        if now >= task.reader_waits.report_at:
+            self._outbox += task.reader_waits.report()
         if now >= task.check_memory_at:
             task.check_memory_at = now + MEMORY_CHECK_SECONDS
             if processes.tree_memory(exact=False) > self._memory:
@@ -151,13 +152,13 @@ class Keeper:
         return min(
             task.kill_at,
             task.look_at,
-            task.holds.tell_at,
+            task.reader_waits.report_at,
             task.check_memory_at,
             self._lease if self._suspended is None else NEVER,
             self._send_at if self._outbox and not self._congested else NEVER,
         )
 
-    def _kill_if_over(self, task: Task, used: int) -> None:
+    def _kill_if_over(self, task: RunningTask, used: int) -> None:
         try:
             self._receive()  # A worker may have begun a call whose higher limit is still on its way.
         except BlockingIOError:
@@ -190,13 +191,13 @@ class Keeper:
     def _set_profile(
         self,
         env: dict[bytes, bytes],
-        shell: Any,
+        shell: tuple[bytes, ...],
         umask: int,
         memory: int,
         sweep: bool,
         overflow: bytes = b"",
         bypass: bool = False,
-        limits: Any = (),
+        limits: Sequence[tuple[str, int | None]] = (),
         niceness: int | None = None,
     ) -> None:
         self._launcher = Launcher(env, shell, umask, limits, niceness)
@@ -249,23 +250,24 @@ class Keeper:
     # Running a task.
 
     def _start_next(self) -> bool:
-        doomed = self._claimed is not None and self._claimed == self._stopped_early
-        if not self._queue or self._retired or (monotonic() >= self._lease and not doomed):
+        is_stopped = self._ticket_taken is not None and self._ticket_taken == self._stopped_early
+        if not self._queue or self._retired or (monotonic() >= self._lease and not is_stopped):
             return False
-        if self._claimed is None:
-            self._claimed = take_ticket(self._tickets)
-            if self._claimed is None:  # Tickets are written before their tasks, so these were taken back.
+        if self._ticket_taken is None:
+            self._ticket_taken = take_ticket(self._tickets)
+            if self._ticket_taken is None:  # Tickets are written before their tasks, so these were taken back.
                 self._queue.clear()
                 return False
-        if self._claimed not in self._queue:
+        if self._ticket_taken not in self._queue:
             return False
-        ticket, *order = self._queue.pop(self._claimed)
-        self._claimed = guard = pipes = None
+        ticket, *fields = self._queue.pop(self._ticket_taken)
+        self._ticket_taken = None
+        guard = pipes = None
         try:
-            if len(order) == 1:
-                raise LaunchError(order[0])
-            line, env, cwd, redirects, streams, stdin, product = order
-            guard = None if product is None else Guard(*product)
+            if len(fields) == 1:
+                raise LaunchError(fields[0])  # The agent could not make a command of it.
+            line, env, cwd, redirects, streams, stdin, declared_output = fields
+            guard = None if declared_output is None else OutputGuard(*declared_output)
             if ticket == self._stopped_early:
                 raise LaunchError("it was stopped before it could start", -_signal.SIGKILL)
             pipes = Pipes(self._poll, ticket, streams, stdin, self._overflow_folder, self._bypass)
@@ -279,20 +281,20 @@ class Keeper:
                 guard.end(succeeded=False)
             self._outbox += frame("ended", ticket, failure.code, 0.0, 0.0, 0, failure.reason, "", False)
             return True
-        task = self._task = Task(ticket, pid, pipes, guard)
+        task = self._task = RunningTask(ticket, pid, pipes, guard)
         self._send_at = task.started + FIRST_OUTPUT_SECONDS
         if self._memory:
             self._limit_memory(self._memory)
         return True
 
-    def _reap(self, block: bool = False) -> bool:
-        """Collects the children that have ended, and returns whether any is left."""
-        task, alive = self._task, True
+    def _collect(self, block: bool = False) -> bool:
+        """Waits for the children that have ended, and returns whether any is left."""
+        task = self._task
         try:
             while True:
                 pid, status, usage = os.wait4(-1, 0 if block else os.WNOHANG)
                 if not pid:
-                    break
+                    return True
                 block = False
                 if task is not None:
                     task.cpu_seconds += usage.ru_utime + usage.ru_stime
@@ -300,32 +302,33 @@ class Keeper:
                     if pid == task.pid:
                         task.code = os.waitstatus_to_exitcode(status)
         except ChildProcessError:
-            alive = False
-        if task is not None and task.code is not None and task.kill_at and not (task.stopped and alive):
-            sweep = self._sweep
-            if task.guard is not None and not task.stopped:
-                now = monotonic()
-                if task.code:
-                    sweep = True  # What it left in the background may still be writing the product.
-                elif now >= self._lease or task.guard.is_awaited(now):  # Past the lease it may be a successor's.
-                    task.look_at = now + LOOK_AGAIN_SECONDS
-                    return alive
-                else:
-                    task.produced = True
-            self._retired = alive and not sweep
-            self._finish(task, kill=alive and sweep)
-        return alive
+            return False
+
+    def _reap(self) -> None:
+        """Finishes the task if its first process has ended. One that was stopped ends with its last process."""
+        task, has_children = self._task, self._collect()
+        if task is None or task.code is None or (task.stopped and has_children):
+            return
+        sweep = self._sweep
+        if task.guard is not None and not task.stopped:
+            now = monotonic()
+            if task.code:
+                sweep = True  # What it left in the background may still be writing the output.
+            elif now >= self._lease or task.guard.is_awaited(now):  # Past the lease the file may be a successor's.
+                task.look_at = now + LOOK_AGAIN_SECONDS
+                return
+            else:
+                task.has_made_output = True
+        self._retired = has_children and not sweep
+        self._finish(task, kill=has_children and sweep)
 
     def _kill_all(self) -> None:
-        if self._task is not None:
-            self._task.kill_at = 0.0  # keeps `_reap` from finishing it
-        while True:
+        processes.signal_tree(_signal.SIGKILL)
+        while self._collect(block=True):
             processes.signal_tree(_signal.SIGKILL)
-            if not self._reap(block=True):
-                break
         self._suspended = None
 
-    def _finish(self, task: Task, kill: bool) -> None:
+    def _finish(self, task: RunningTask, kill: bool) -> None:
         if kill:
             self._kill_all()
         self._task = None
@@ -334,9 +337,9 @@ class Keeper:
         self._outbox += task.pipes.read_the_rest()
         task.pipes.close(keep_outputs=self._retired)
         if self._retired:
-            self._leftover_pipes = list(task.pipes.outputs)
+            self._background_pipes = list(task.pipes.outputs)
             process_marks.let_go()
-            os.close(self._on_duty)
+            os.close(self._alive_pipe)
         self._outbox += frame(
             "ended",
             task.ticket,
@@ -344,18 +347,18 @@ class Keeper:
             monotonic() - task.started,
             task.cpu_seconds,
             task.peak_memory,
-            (task.guard.end(task.produced) if task.guard else "") or task.pipes.fault,
+            (task.guard.end(task.has_made_output) if task.guard else "") or task.pipes.fault,
             task.out_of_memory,
             self._retired,
         )
 
-    def _outlast(self) -> None:
+    def _serve_background(self) -> None:
         """Stays with what a task left in the background, so that it meets no closed pipe."""
         os.chdir("/")
         self._poll.unregister(self._control)
-        for pipe in self._leftover_pipes:
+        for pipe in self._background_pipes:
             self._poll.register(pipe, select.POLLIN)
-        while self._reap():
+        while self._collect():
             for descriptor, _ in self._poll.poll():
                 if not os.read(descriptor, READ_BYTES):
                     self._poll.unregister(descriptor)

@@ -7,7 +7,7 @@ import errno
 import os
 import stat
 
-from jobmesh.agent.keeper.limits import Limits
+from jobmesh.agent.keeper.limits import TaskLimits
 from jobmesh.agent.keeper.shell import is_skippable, plain_words, redirected, shell_command
 
 TYPE_CHECKING = False
@@ -48,7 +48,7 @@ class Launcher:
         self._env, self._shell = env, shell
         self._skippable = is_skippable(shell, env)
         self._ignored = [number for number in _SIGNALS if _signal.getsignal(number) == _signal.SIG_IGN]
-        self._limits = Limits(limits, niceness, self._ignored)
+        self._limits = TaskLimits(limits, niceness, self._ignored)
         os.umask(umask)
 
     def launch(

@@ -16,10 +16,10 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
 
 # The least of each under which a keeper can start a process.
-_BEARABLE = {"CORE": 0, "FSIZE": 0, "MEMLOCK": 0, "RSS": 0, "NOFILE": 256, "NPROC": 1024, "STACK": 2**20}
+_LEAST_FOR_KEEPER = {"CORE": 0, "FSIZE": 0, "MEMLOCK": 0, "RSS": 0, "NOFILE": 256, "NPROC": 1024, "STACK": 2**20}
 
 
-class Limits:
+class TaskLimits:
     """Unless it `needs_fork`, a process that is started inside its `with` block has the limits."""
 
     def __init__(self, limits: Sequence[tuple[str, int | None]], niceness: int | None, ignored: list[int]) -> None:
@@ -37,7 +37,8 @@ class Limits:
         if amount != soft:
             self._limits.append((name, kind, amount))
             self._own[kind] = soft, hard
-            self.needs_fork |= not (name in _BEARABLE and _BEARABLE[name] <= _size(amount) <= _size(hard))
+            if name not in _LEAST_FOR_KEEPER or not _LEAST_FOR_KEEPER[name] <= _size(amount) <= _size(hard):
+                self.needs_fork = True
 
     def __enter__(self) -> None:
         for _, kind, amount in self._limits:

@@ -1,6 +1,6 @@
-"""Guards the file that a command makes, so that no attempt meets an old or half-written one.
+"""Guards a command's declared output, so that no attempt meets an old or half-written file there.
 
-The fields are those of `tasks.Product`. Paths are relative to the task's directory, which is the keeper's too.
+The fields are those of `tasks.DeclaredOutput`. Paths are relative to the task's directory, which is the keeper's too.
 """
 
 from __future__ import annotations
@@ -20,11 +20,18 @@ LOOK_AGAIN_SECONDS = 0.05
 _STARTING, _SUCCEEDED = signatures.STARTING.encode(), signatures.SUCCEEDED.encode()
 
 
-class Guard:
+class OutputGuard:
     def __init__(
-        self, path: bytes, shelf: bytes, scrap: bytes, marker: bytes, permit: bytes, wait: float, reads: Sequence[bytes]
+        self,
+        path: bytes,
+        backup: bytes,
+        aside: bytes,
+        marker: bytes,
+        permit: bytes,
+        wait: float,
+        reads: Sequence[bytes],
     ) -> None:
-        self._path, self._shelf, self._scrap, self._marker = path, shelf, scrap, marker
+        self._path, self._backup, self._aside, self._marker = path, backup, aside, marker
         self._permit, self._wait, self._reads = permit, wait, reads
         self._presence: Presence | None = None
         self._deadline: float | None = None
@@ -35,7 +42,7 @@ class Guard:
             presence = self._take_permit()
             for folder in self._reads:
                 _refresh(folder)
-            self._clear_the_way()
+            self._move_old_output()
             # Only now, so that what a marker stands beside is never the file from before.
             presence.move(self._marker)
         except OSError as error:
@@ -43,7 +50,7 @@ class Guard:
             raise LaunchError(f"cannot prepare for it: {name}: {error.strerror}") from None
 
     def _take_permit(self) -> Presence:
-        """It shows itself first, since whoever withdraws the permit looks for attempts afterwards."""
+        """The attempt shows its presence first: whoever withdraws the permit looks for attempts afterwards."""
         try:
             try:
                 self._presence = Presence(self._marker + _STARTING)
@@ -60,19 +67,19 @@ class Guard:
             ) from None
         return self._presence
 
-    def _clear_the_way(self) -> None:
+    def _move_old_output(self) -> None:
         folder = os.path.dirname(self._path)
         if not _refresh(folder):
             os.makedirs(folder, exist_ok=True)
-        elif self._shelf and _exists(self._path):
+        elif self._backup and _exists(self._path):
             markers = [marker for marker in (self._marker, self._marker + _SUCCEEDED) if _exists(marker)]
-            if not markers and not _exists(self._shelf):
-                os.rename(self._path, self._shelf)
+            if not markers and not _exists(self._backup):
+                os.rename(self._path, self._backup)
             elif markers and self._is_as_noted(markers[0]):
                 _remove(self._path)
             else:
                 number = 1
-                while _exists(kept := b"%s%d" % (self._scrap, number)):
+                while _exists(kept := b"%s%d" % (self._aside, number)):
                     number += 1
                 os.rename(self._path, kept)
 
@@ -89,9 +96,9 @@ class Guard:
         self._suspended = False
 
     def _note(self) -> None:
-        """What the attempt has left, which only this can prove to be its own."""
+        """Notes the signature of what the attempt has left. Only that can later prove the file to be its own."""
         try:
-            if self._presence is not None and self._shelf and not self._suspended:
+            if self._presence is not None and self._backup and not self._suspended:
                 self._presence.add(signatures.note_on(os.fsdecode(self._path)))
         except OSError:
             pass  # Then nobody deletes it.

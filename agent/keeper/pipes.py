@@ -10,7 +10,7 @@ from jobmesh.agent.keeper.frames import frame
 from jobmesh.agent.keeper.launch import LaunchError
 
 READ_BYTES = 2**18
-LAST_READS = 64  # empty any pipe, however its task has widened it, and yet a background writer holds no result up
+LAST_READS = 64  # enough to empty the widest pipe, and a bound so that a background writer holds no result up
 OVERFLOW_AFTER_BYTES = 2**16
 _USUAL_PIPE_BYTES = 2**16
 _WHOLE_FILE = ((0, 2**62),)
@@ -18,7 +18,7 @@ _STDOUT, _OVERFLOW, _BYPASS = 1, 6, 7  # as in the task model
 
 
 class Pipes:
-    """What is to be said to the agent comes back from these methods, as frames."""
+    """What is to be frames to the agent comes back from these methods, as frames."""
 
     def __init__(
         self,
@@ -37,7 +37,8 @@ class Pipes:
             self._input_file = os.open(stdin, os.O_RDONLY) if isinstance(stdin, str) else None
         except OSError as error:
             raise LaunchError(f"cannot read its stdin: {error.strerror}") from None
-        self._input, self._input_ended = memoryview(stdin if isinstance(stdin, bytes) else b""), stdin is not True
+        self._input = memoryview(stdin if isinstance(stdin, bytes) else b"")
+        self._input_ended = stdin is not True
         self._stdout_bytes = 0
         self._overflow: Overflow | None = None
         self._live = bypass
@@ -99,11 +100,12 @@ class Pipes:
     def read(self, pipe: int) -> bytes:
         stream = self.outputs[pipe]
         if stream == _STDOUT and self._overflow_folder and self._stdout_bytes >= OVERFLOW_AFTER_BYTES:
-            said = self._let_bypass(pipe) if self._live else self._let_overflow(pipe)
-            if said is not None:
-                return said
+            frames = self._let_bypass(pipe) if self._live else self._let_overflow(pipe)
+            if frames is not None:
+                return frames
         data = os.read(pipe, READ_BYTES)
-        self._stdout_bytes += len(data) * (stream == _STDOUT)
+        if stream == _STDOUT:
+            self._stdout_bytes += len(data)
         if len(data) == _USUAL_PIPE_BYTES:
             widen(pipe, READ_BYTES)
         return frame("output", self._ticket, stream, data)

@@ -7,28 +7,30 @@ from time import monotonic
 from jobmesh.agent.keeper.frames import frame
 
 NEVER = float("inf")
-UNTOLD_SECONDS = 0.05  # Even a quick reader fills the pipe thousands of times a second, so short waits are added up.
+# Even a quick reader fills the pipe thousands of times a second, so short waits are added up.
+UNREPORTED_SECONDS = 0.05
 
 
-class Holds:
+class ReaderWaits:
     """What is to be said to the agent comes back from these methods, as frames."""
 
     def __init__(self) -> None:
-        self.tell_at = NEVER
-        self._allowance = UNTOLD_SECONDS
-        self._is_told = False
+        self.report_at = NEVER
+        self._allowance = UNREPORTED_SECONDS
+        self._is_reported = False
 
     def begin(self) -> None:
-        if self.tell_at == NEVER and not self._is_told:
-            self.tell_at = monotonic() + self._allowance
+        if self.report_at == NEVER and not self._is_reported:
+            self.report_at = monotonic() + self._allowance
 
-    def tell(self) -> bytes:
-        self.tell_at, self._allowance, self._is_told = NEVER, UNTOLD_SECONDS, True
-        return frame("held", True, UNTOLD_SECONDS)
+    def report(self) -> bytes:
+        self.report_at, self._allowance = NEVER, UNREPORTED_SECONDS
+        self._is_reported = True
+        return frame("held", True, UNREPORTED_SECONDS)
 
     def end(self) -> bytes:
-        if self._is_told:
-            self._is_told = False
+        if self._is_reported:
+            self._is_reported = False
             return frame("held", False, 0.0)
-        self._allowance, self.tell_at = self.tell_at - monotonic(), NEVER
+        self._allowance, self.report_at = self.report_at - monotonic(), NEVER
         return b""

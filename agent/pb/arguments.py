@@ -4,7 +4,7 @@ import functools
 import inspect
 import math
 import os
-from typing import Any
+from collections.abc import Callable
 
 from twisted.spread import pb
 
@@ -13,23 +13,23 @@ from jobmesh.protocols.messages.tasks import Command, Profile
 
 
 @functools.lru_cache(maxsize=256)
-def _check_call(function: Any, count: int, keywords: tuple[str, ...]) -> None:
+def _check_call(function: Callable[..., object], count: int, keywords: tuple[str, ...]) -> None:
     inspect.signature(function).bind(None, *range(count), **dict.fromkeys(keywords))
 
 
 class Checked(pb.Referenceable):
-    def remoteMessageReceived(self, broker: Any, message: Any, args: Any, kw: Any) -> Any:
+    def remoteMessageReceived(self, broker: pb.Broker, message: bytes, args: object, kw: object) -> object:
         # PB's own version logs the arguments of a mistaken call, and an environment may hold secrets.
         name = os.fsdecode(message)
         if (method := getattr(self, f"remote_{name}", None)) is None:
             known = ", ".join(each.removeprefix("remote_") for each in dir(self) if each.startswith("remote_"))
             raise pb.Error(f"there is no method {name[:80]!r}: there are {known}")
         try:
-            args, kw = broker.unserialize(args), broker.unserialize(kw)
-            _check_call(method.__func__, len(args), tuple(kw))
+            positional, named = broker.unserialize(args), broker.unserialize(kw)
+            _check_call(method.__func__, len(positional), tuple(named))
         except Exception as error:
             raise pb.Error(f"{name}: {error!s:.200}") from None
-        return broker.serialize(method(*args, **kw))
+        return broker.serialize(method(*positional, **named))
 
 
 def _word(value: object, what: str) -> bytes:

@@ -1,15 +1,14 @@
 """One client's connection, its root object and its keepalives."""
 
-import sys
-from typing import Any
-
+from twisted.internet.interfaces import ITCPTransport
 from twisted.logger import Logger
 from twisted.python.failure import Failure
 from twisted.spread import pb
 
+from jobmesh import __version__
 from jobmesh.agent.daemon import Agent
 from jobmesh.agent.pb import arguments
-from jobmesh.agent.pb.process import Process
+from jobmesh.agent.pb.process import RemoteProcess
 from jobmesh.agent.pb.session import BrokerSession
 from jobmesh.protocols.messages.agent_messages import patience_for
 from jobmesh.protocols.net.link import PULSE_SECONDS
@@ -34,7 +33,7 @@ class Root(arguments.Checked):
             "free": self._agent.core.free_cpus,
             "resources": dict(facts.resources),
             "groups": list(facts.groups),
-            "version": sys.modules["jobmesh"].__version__,
+            "version": __version__,
             "interface": INTERFACE_VERSION,
         }
 
@@ -49,7 +48,7 @@ class Root(arguments.Checked):
         cpus: object = 1,
         memory: object = 0,
         resources: object = None,
-    ) -> Process:
+    ) -> RemoteProcess:
         if not isinstance(observer, pb.RemoteReference | None):
             raise pb.Error("observer must be a pb.Referenceable")
         if self._agent.stopping:
@@ -61,25 +60,22 @@ class Root(arguments.Checked):
 
 
 class AgentBroker(pb.Broker):
-    factory: Any = pb.PBServerFactory(pb.Root())  # PB reads its settings there
+    transport: ITCPTransport
+    factory = pb.PBServerFactory(pb.Root())  # type: ignore[assignment]  # PB reads its settings there
 
     def __init__(self, agent: Agent) -> None:
         super().__init__(isClient=False)  # type: ignore[no-untyped-call]
         self._agent = agent
-        self._silent_pulses = 0
+        self._silent_beats = 0
 
     def connectionMade(self) -> None:
-        self._session = BrokerSession(self._agent, self._wire.loseConnection)
+        self._session = BrokerSession(self._agent, self.transport.loseConnection)
         root = Root(self._agent, self._session, self)
         self.setNameForLocal("root", root)  # type: ignore[no-untyped-call]
         self._timer = self._agent.reactor.callLater(PULSE_SECONDS, self._tick)
         super().connectionMade()  # type: ignore[no-untyped-call]
 
-    @property
-    def _wire(self) -> Any:
-        return self.transport
-
-    def registerReference(self, object: Process) -> int:
+    def registerReference(self, object: RemoteProcess) -> int:
         """Without PB's limit of 1,024. `spawn` has a limit of its own, which it applies before it starts anything."""
         luid: int = self.newLocalID()  # type: ignore[no-untyped-call]
         self.localObjects[luid] = pb.Local(object)
@@ -87,13 +83,13 @@ class AgentBroker(pb.Broker):
         return luid
 
     def _tick(self) -> None:
-        # Counting pulses, not seconds, keeps a stall of the agent from passing for the client's silence.
+        # Counting heartbeats, not seconds, keeps a stall of the agent from passing for the client's silence.
         self._timer = self._agent.reactor.callLater(PULSE_SECONDS, self._tick)
-        self._silent_pulses += 1
+        self._silent_beats += 1
         self._session.renew()
-        if self._silent_pulses * PULSE_SECONDS > (patience := patience_for(self._session.oldest_age())):
+        if self._silent_beats * PULSE_SECONDS > (patience := patience_for(self._session.oldest_age())):
             self._drop(f"it answered no keepalive for {patience:.0f} s")
-        elif self._silent_pulses == 1 and self.currentDialect:
+        elif self._silent_beats == 1 and self.currentDialect:
             # Any broker answers a call to an object that it lacks, so clients need no code for this.
             keepalive = self.remoteForName("keepalive").callRemote("ping")  # type: ignore[no-untyped-call]
             keepalive.addErrback(lambda _: None)
@@ -101,19 +97,19 @@ class AgentBroker(pb.Broker):
     def _drop(self, reason: str) -> None:
         _log.warn("Dropping a PB client, and killing its processes: {reason}", reason=reason)
         self._session.end()
-        self._wire.abortConnection()
+        self.transport.abortConnection()
 
     def dataReceived(self, data: bytes) -> None:
-        self._silent_pulses = 0
+        self._silent_beats = 0
         try:
             # Banana copies all that is left of its buffer for each token, so it is fed a little at a time.
             at = 0
             while piece := data[at : at + max(_FEED_BYTES, len(self.buffer))]:
                 super().dataReceived(piece)  # type: ignore[no-untyped-call]
                 at += len(piece)
-            self._session.send_kills()
-        except Exception as error:
+        except Exception as error:  # Banana raises many kinds at bad input. PB itself logs what our methods raise.
             self._drop(f"it sent what PB cannot read ({error!r:.200})")
+        self._session.send_kills()
 
     def connectionLost(self, reason: Failure) -> None:  # type: ignore[override]
         if self._timer.active():

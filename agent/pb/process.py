@@ -20,7 +20,7 @@ PUSH_BYTES = 2**17  # Banana takes time in the square of a string's length.
 _NO_STDIN = "the process has ended, or its stdin is closed"
 
 
-class Process(Checked):
+class RemoteProcess(Checked):
     def __init__(
         self,
         key: m.Key,

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from twisted.spread import pb
 
 from jobmesh.agent.daemon import Agent
-from jobmesh.agent.pb.process import Process
+from jobmesh.agent.pb.process import RemoteProcess
 from jobmesh.protocols.files.disk_queue import DiskQueue
 from jobmesh.protocols.messages import agent_messages as m
 from jobmesh.protocols.messages.codec import Message
@@ -19,10 +19,10 @@ class BrokerSession:
 
     def __init__(self, agent: Agent, hang_up: Callable[[], object]) -> None:
         self._agent, self._hang_up = agent, hang_up
-        self._processes: dict[int, dict[int, Process]] = {}  # that have not ended, by job and task
+        self._processes: dict[int, dict[int, RemoteProcess]] = {}  # that have not ended, by job and task
         self._jobs: dict[Profile, int] = {}  # Commands that are alike share a job, and so what the agent prepares.
         self._profiles: dict[int, Profile] = {}
-        self._talking: set[Process] = set()  # whose observers or disks may be behind
+        self._talking: set[RemoteProcess] = set()  # whose observers or disks may be behind
         self._spawned = self._report = self._stored = 0
         self._to_kill: list[m.Key] = []
         self._inbox: list[Message] = []
@@ -56,13 +56,15 @@ class BrokerSession:
     def oldest_age(self) -> float:
         return self._agent.core.longest_run(self._agent.reactor.seconds(), self._session)
 
-    def spawn(self, command: Command, profile: Profile, observer: pb.RemoteReference | None) -> Process:
+    def spawn(self, command: Command, profile: Profile, observer: pb.RemoteReference | None) -> RemoteProcess:
         task = self._spawned = self._spawned + 1
         job = self._jobs.setdefault(profile, task)
         if job == task:
             self._processes[job], self._profiles[job] = {}, profile
             self.tell_core(m.Prepare(job, 0, profile))
-        process = Process((job, task), self._session.name, self._disk, self.tell_core, observer, self._reader.soon)
+        process = RemoteProcess(
+            (job, task), self._session.name, self._disk, self.tell_core, observer, self._reader.soon
+        )
         self._processes[job][task] = process
         self.tell_core(m.Assign(job, 0, False, [(task, 1, command.pack(), ())]))
         return process

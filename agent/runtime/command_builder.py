@@ -66,7 +66,6 @@ class CommandBuilder:
         return os.path.join(self._cwd, cwd).removesuffix(b"/.") or b"/"
 
     def task(self, ticket: int, attempt: Attempt, command: Command, lane: Lane) -> tuple[object, ...]:
-        """A `frames.TaskFrame`."""
         env = {b"JOBMESH_TASK_ID": b"%d" % attempt.task, b"JOBMESH_ATTEMPT": b"%d" % attempt.number}
         if lane.gpus:
             env.update(lane_environment(lane))

@@ -71,6 +71,6 @@ class JobBlobs:
         arrival = self._arriving.pop(blob, None)
         if arrival is not None or blob in self._whole:
             self._whole.discard(blob)
-            self._disk.do(partial(self._folder.delete, blob))
+            self._disk.start(partial(self._folder.delete, blob))
         for waiter in arrival.waiters if arrival else ():
             waiter.errback(why or JobmeshError(NoBlob(self._job, blob).reason))

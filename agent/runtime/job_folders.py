@@ -46,7 +46,8 @@ class JobFolders:
 
     def close(self, descriptor: int) -> None:
         self.descriptors.remove(descriptor)
-        os.close(descriptor)
+        with suppress(OSError):  # NFS may report a failed write here, of a file that nobody needs any more.
+            os.close(descriptor)
 
 
 def _make_parent() -> str:

@@ -5,6 +5,7 @@ import socket
 from collections.abc import Callable, Sequence
 from typing import Generic, Literal, TypeVar
 
+from twisted.internet.protocol import Protocol, connectionDone
 from twisted.python.failure import Failure
 
 from jobmesh.agent.core.model import NEVER, Lane
@@ -28,7 +29,7 @@ KeeperFrame = (
 _Frame = TypeVar("_Frame")
 
 
-class Channel(Generic[_Frame]):
+class Channel(Protocol, Generic[_Frame]):
     """Frames to and from a process of ours, and the tickets that let it start tasks."""
 
     def __init__(self, reactor: Reactor) -> None:
@@ -94,9 +95,6 @@ class Channel(Generic[_Frame]):
         self.listener = None
         self._wire.abortConnection()
 
-    def makeConnection(self, transport: object) -> None:
-        pass
-
     def dataReceived(self, data: bytes) -> None:
         try:
             frames = self._reader.feed(data)
@@ -106,7 +104,7 @@ class Channel(Generic[_Frame]):
         if frames and self.listener:
             self.listener(frames)
 
-    def connectionLost(self, reason: Failure) -> None:
+    def connectionLost(self, reason: Failure = connectionDone) -> None:
         if self.listener:
             self.listener(None)
         self.open = False
@@ -140,7 +138,7 @@ class KeeperHandle(Channel[KeeperFrame]):
             self._lease = until
             self.send("lease", until)
 
-    def connectionLost(self, reason: Failure) -> None:
+    def connectionLost(self, reason: Failure = connectionDone) -> None:
         if self.listener:  # It was killed. If its fork server was too, its task still runs.
             end_strays()
         super().connectionLost(reason)

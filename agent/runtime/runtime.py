@@ -1,8 +1,8 @@
 """Gives the core real processes and files: fetches what an attempt needs, and finds its lane a runner."""
 
-from collections import Counter
 from collections.abc import Sequence
 from functools import partial
+from weakref import WeakKeyDictionary
 
 from twisted.python.failure import Failure
 
@@ -53,7 +53,7 @@ class ProcessRuntime:
         self._jobs: dict[ControllerSession, dict[int, NodeJob]] = {}
         self._families: dict[Family, _FamilyState] = {}
         self._set_ups: dict[tuple[ControllerSession, int, bytes], SetUp] = {}
-        self._unwritten: Counter[ControllerSession] = Counter()
+        self._unwritten: WeakKeyDictionary[ControllerSession, int] = WeakKeyDictionary()
         # Once it has freed a block this large, glibc stops handing the memory of every chunk back to the kernel.
         bytes(2**24)
 
@@ -196,8 +196,8 @@ class ProcessRuntime:
             self._jobs[session].pop(job.number).release()
 
     def _count_unwritten(self, session: ControllerSession, change: int) -> None:
-        self._unwritten += Counter({session: change})  # which keeps no count of 0
-        self._core.pause_link(session, self._unwritten[session] > UNWRITTEN_BYTES)
+        unwritten = self._unwritten[session] = self._unwritten.get(session, 0) + change
+        self._core.pause_link(session, unwritten > UNWRITTEN_BYTES)
 
     def clean_up(self, session: ControllerSession) -> bool:
         for job in self._jobs.pop(session, {}).values():

@@ -1,4 +1,4 @@
-"""Finds and kills the processes of tasks whose keeper and fork server were both killed. See `keeper/marks.py`."""
+"""Finds and kills the processes of tasks whose keeper and fork server were both killed. See `process_marks`."""
 
 import os
 import signal

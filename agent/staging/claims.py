@@ -14,6 +14,7 @@ import os
 import stat
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import lru_cache
 
 import msgpack
@@ -38,12 +39,10 @@ def listing(*tops: bytes) -> dict[bytes, Stamp]:
     found, pending = {}, list(tops)
     while pending:
         path = pending.pop()
-        try:
+        with suppress(OSError):
             found[path] = _stamp(path)
             if found[path] is None:
                 pending += [path + b"/" + name for name in names_in(path)]
-        except OSError:
-            pass
     return found
 
 
@@ -63,13 +62,13 @@ def _random_name() -> bytes:
 
 
 def _is_in_use(claim: bytes) -> bool:
-    """In doubt it is. Another host's silence proves nothing, since its task may only be suspended."""
+    """True if that cannot be known. Another host's silence proves nothing, since its task may only be suspended."""
     held, touched = probe(claim)
     return time.time() - touched / 1e9 < _ABANDONED_SECONDS if held is None else held
 
 
 class Claim:
-    """Where the hidden folder cannot be made, nothing is deleted."""
+    """One task's use of a staged path. Where the hidden folder cannot be made, nothing is deleted."""
 
     def __init__(self, path: bytes, cleanup: bool, task: str = "", attempt: int = 0, wait: bool = True) -> None:
         """Without `cleanup` it only keeps others from deleting what they have made.
@@ -81,22 +80,18 @@ class Claim:
         self._made: dict[bytes, Stamp] = {}
         self._has_list = False
         self._presence: Presence | None = None
-        try:
-            self._presence = self._arrive()
+        with suppress(OSError):
+            self._presence = self._make_presence()
             watch = Watch()
             while wait and self._presence is not None and watch.is_any_held(_claims_on(path, _LEAVING)):
                 time.sleep(0.002)
-        except OSError:
-            pass
 
-    def _arrive(self) -> Presence | None:
+    def _make_presence(self) -> Presence | None:
         folder = _folder_of_claims(self._path)
         for tries in range(_MOST_TRIES):
-            try:
-                if self._cleanup:
+            if self._cleanup:
+                with suppress(FileExistsError):
                     os.mkdir(folder, 0o700)
-            except FileExistsError:
-                pass
             try:
                 status = os.lstat(folder)
                 if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid():
@@ -118,12 +113,10 @@ class Claim:
         """Names are relative, since hosts may mount the disk in different places."""
         folder = os.path.join(os.path.dirname(self._path), b"")
         rows = [(entry.removeprefix(folder), stamp) for entry, stamp in entries.items()]
-        try:
+        with suppress(OSError):  # What is not listed is kept.
             if rows and self._presence is not None:
                 self._presence.add(msgpack.packb((FORMAT_VERSION, rows)))
                 self._has_list = True
-        except OSError:
-            pass  # What is not listed is kept.
 
     def release(self) -> list[bytes]:
         """Returns the folders of ours that could not go yet."""
@@ -131,7 +124,8 @@ class Claim:
             return []
         now = listing(*(path for path, stamp in self._made.items() if stamp))
         self._list({path: stamp for path, stamp in now.items() if self._made.get(path, stamp) != stamp})
-        presence, self._presence, folder = self._presence, None, _folder_of_claims(self._path)
+        presence, self._presence = self._presence, None
+        folder = _folder_of_claims(self._path)
         try:
             presence.move(folder + b"/" + _LEAVING + _random_name())
             claims = [self._retire_if_earlier(claim) for claim in _claims_on(self._path)]
@@ -141,12 +135,16 @@ class Claim:
             self._has_list = False
             for claim in claims:
                 if claim != presence.path:
-                    _remove(claim)
+                    with suppress(FileNotFoundError):
+                        os.unlink(claim)
             return left
         except OSError:
             return []  # The task has removed the folder, or a later attempt has stood in for this one.
         finally:
-            presence.leave() if self._has_list else presence.remove()
+            if self._has_list:
+                presence.leave()
+            else:
+                presence.remove()
             remove_empty([folder])
 
     def _retire_if_earlier(self, claim: bytes) -> bytes:
@@ -159,13 +157,11 @@ class Claim:
 
     def _read(self, claim: bytes) -> Iterator[tuple[bytes, Stamp]]:
         records = msgpack.Unpacker(use_list=False, max_buffer_size=0)
-        try:
+        with suppress(ValueError, TypeError, msgpack.UnpackException):
             records.feed(read_presence(claim)[1])
             for version, rows in records:
                 if version == FORMAT_VERSION:
                     yield from ((os.path.join(os.path.dirname(self._path), name), stamp) for name, stamp in rows)
-        except (ValueError, TypeError, msgpack.UnpackException):
-            pass
 
     def _delete(self, entries: set[tuple[bytes, Stamp]]) -> list[bytes]:
         folders = sorted({path for path, stamp in entries if stamp is None})
@@ -174,19 +170,19 @@ class Claim:
                 os.chmod(folder, 0o700)
         heirs: dict[bytes, Claim | None] = {self._path: None}
         for path, stamp in entries:
-            try:
+            with suppress(OSError):
                 if stamp and stamp == _stamp(path):
-                    heir = _heir(path, heirs)
-                    heir._list({path: stamp}) if heir else os.unlink(path)
-            except OSError:
-                pass
+                    if heir := _heir(path, heirs):
+                        heir._list({path: stamp})
+                    else:
+                        os.unlink(path)
         for heir in filter(None, heirs.values()):
             folders += heir.release()
         return remove_empty(folders)
 
 
 def _heir(path: bytes, known: dict[bytes, Claim | None]) -> Claim | None:
-    """A claim of ours beside those of tasks that use the file under another name: by itself, or as part of a folder."""
+    """Where a file is listed, and not deleted, since a task uses it under another claim: alone, or in a folder."""
     while path != b"/":
         if path not in known:
             is_used = os.access(_folder_of_claims(path), os.R_OK) and any(map(_is_in_use, _claims_on(path, _USING)))
@@ -195,13 +191,6 @@ def _heir(path: bytes, known: dict[bytes, Claim | None]) -> Claim | None:
             return known[path]
         path = os.path.dirname(path)
     return None
-
-
-def _remove(claim: bytes) -> None:
-    try:
-        os.unlink(claim)
-    except FileNotFoundError:
-        pass
 
 
 def remove_empty(folders: Iterable[bytes]) -> list[bytes]:

@@ -7,6 +7,7 @@ lies beside the output. A caller that can see it takes it away, and without it n
 
 import os
 import threading
+from contextlib import suppress
 
 from twisted.internet.defer import Deferred
 
@@ -27,20 +28,17 @@ class SentOutput:
         folders = {os.path.dirname(entry) for entry in self._made} - self._made.keys()
         self._markers = [os.path.join(folder, marker_name(self.receipt)) for folder in folders]
         for marker in self._markers:
-            try:
+            with suppress(OSError):  # Then the output stays.
                 os.close(os.open(marker, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
-            except OSError:
-                pass  # Then the output stays.
 
     def abandon(self) -> bool:
         """Leaves the output for good. Returns whether all its markers were still there."""
-        markers, self._markers, removed = self._markers, [], 0
+        markers, self._markers = self._markers, []
+        removed = 0
         for marker in markers:
-            try:
-                os.unlink(marker)  # No cache answers this, as one might a question.
+            with suppress(OSError):
+                os.unlink(marker)  # An NFS cache may answer a `stat`, but never this.
                 removed += 1
-            except OSError:
-                pass
         return removed == len(markers) > 0
 
     def settle(self) -> list[bytes]:

@@ -1,6 +1,7 @@
 """A spool for a reactor's thread, which never waits for the disk."""
 
 from collections.abc import Callable
+from functools import cached_property
 
 from jobmesh.protocols.files.disk_queue import DiskQueue
 from jobmesh.protocols.files.spool import CHUNK_BYTES, MEMORY_BYTES, Spool, spool_failure
@@ -19,8 +20,11 @@ class BackgroundSpool:
         self._disk, self._host, self._on_change = disk, host, on_change
         self._memory = bytearray()
         self._is_loading = False
-        self._file = Spool(memory_bytes=0)  # This and `_file_fault` are the disk queue's.
-        self._file_fault = ""
+        self._file_fault = ""  # This and `_file` are the disk queue's.
+
+    @cached_property
+    def _file(self) -> Spool:
+        return Spool(memory_bytes=0)
 
     def __len__(self) -> int:
         return self.end - self.start
@@ -50,14 +54,15 @@ class BackgroundSpool:
             self._load_more()
 
     def close(self) -> None:
-        if len(self) > len(self._memory):
-            self._disk.do(self._file.close)
+        if self.end - self.start > len(self._memory):
+            self._disk.do(lambda: self._file.close())
         self.start = self.end
         self._memory.clear()
         self._on_change = lambda: None
 
     def _load_more(self) -> None:
-        if len(self._memory) < min(len(self), MEMORY_BYTES) and not self._is_loading:
+        in_memory = len(self._memory)
+        if in_memory < self.end - self.start and in_memory < MEMORY_BYTES and not self._is_loading:
             self._is_loading = True
             self._disk.do(self._load).addCallback(self._loaded)
 

@@ -37,11 +37,15 @@ class DiskQueue:
             except BaseException:
                 self._reactor.callFromThread(done.errback, Failure())
 
+        self.start(run)
+        return done
+
+    def start(self, work: Callable[[], None]) -> None:
+        """For work that raises nothing, and that nobody waits for. It spares the reactor a turn."""
         with self._lock:
-            self._work.append(run)
+            self._work.append(work)
             if len(self._work) == 1:
                 threads.submit(self._drain)
-        return done
 
     def _drain(self) -> None:
         while True:
