@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from weakref import WeakSet
 
-from twisted.logger import Logger
+from twisted.logger import LogEvent, Logger
 
 from jobmesh import __version__
 from jobmesh.agent.core.capacity import Capacity
@@ -40,6 +40,12 @@ def _fail(error: Exception) -> None:
     """Tasks would wait for ever behind a healthy heartbeat. After the exit their keepers kill them, and they move."""
     _log.failure("The agent has failed, and stops")
     os._exit(1)
+
+
+def stop_at_broken_invariant(event: LogEvent) -> None:
+    """A log observer. Twisted logs what a timer, a reader or a callback raises, and would go on."""
+    if "log_failure" in event and event["log_failure"].check(AssertionError):
+        os._exit(1)
 
 
 class Agent:
@@ -97,9 +103,6 @@ class Agent:
     def when_idle(self, callback: Callable[[], object]) -> None:
         """It is called whenever the agent is left with no session, unless the agent has such a callback already."""
         self.on_idle = self.on_idle or callback
-        self._flusher.soon()
-
-    def act(self) -> None:
         self._flusher.soon()
 
     def _flush(self) -> None:

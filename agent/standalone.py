@@ -32,14 +32,14 @@ def start_agent(on_signal: Callable[[], object], **settings: object) -> "Agent":
     import_twisted()
     from twisted.logger import LogLevel, formatEventAsClassicLogText, globalLogBeginner
 
-    from jobmesh.agent.daemon import Agent
+    from jobmesh.agent.daemon import Agent, stop_at_broken_invariant
     from jobmesh.protocols.net.reactors import private_reactor
 
     def log(event: dict[str, object]) -> None:
         if event["log_level"] in (LogLevel.error, LogLevel.critical):
             print(formatEventAsClassicLogText(event), file=sys.stderr, flush=True)
 
-    globalLogBeginner.beginLoggingTo([log], redirectStandardIO=False)  # type: ignore[list-item]
+    globalLogBeginner.beginLoggingTo([log, stop_at_broken_invariant], redirectStandardIO=False)  # type: ignore[list-item]
     reactor = private_reactor()
     agent = Agent(reactor, fork_server, **settings)  # type: ignore[arg-type]
     for number in (signal.SIGTERM, signal.SIGINT):

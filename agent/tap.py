@@ -3,13 +3,13 @@
 import os
 import socket
 from functools import partial
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from twisted.application.service import Service
 from twisted.internet.defer import Deferred
-from twisted.logger import Logger
+from twisted.logger import Logger, globalLogPublisher
 
-from jobmesh.agent.daemon import Agent
+from jobmesh.agent.daemon import Agent, stop_at_broken_invariant
 from jobmesh.agent.pb.broker import AgentBroker
 from jobmesh.agent.resources import machine
 from jobmesh.agent.runtime.fork_server_handle import ForkServerHandle
@@ -71,14 +71,11 @@ class AgentService(Service):
         name = options["name"] or ""
         if name.startswith("@") or not name.isprintable() or set(name) & set(" ,") or len(name) > 255:
             raise JobmeshError(f"--name {name!r} must be one word, with no comma and no leading @")
-        resources = [text.partition("=") for text in options["resource"]]
-        self._settings: dict[str, Any] = {
-            "name": name,
-            "slots": _count(options["slots"], "--slots", 1) if options["slots"] is not None else None,
-            "resources": {key: _count(count, f"--resource {key}=COUNT", 0) for key, _, count in resources},
-            "groups": options["group"],
-        }
-        machine.offered_gpus(self._settings["resources"].get("gpus"))  # before twistd forks, in case it refuses
+        slots = _count(options["slots"], "--slots", 1) if options["slots"] is not None else None
+        pairs = [text.partition("=") for text in options["resource"]]
+        resources = {key: _count(count, f"--resource {key}=COUNT", 0) for key, _, count in pairs}
+        machine.offered_gpus(resources.get("gpus"))  # before twistd forks, in case it refuses
+        self._new_agent = partial(Agent, name=name, slots=slots, resources=resources, groups=options["group"])
         self._credentials = credentials.load(options["credentials"] or os.path.join(home(), "agent.pem"), "agent")
         self._controller = parse_address(options["join"], CONTROLLER_PORT) if options["join"] else None
         self._listener: socket.socket | None = None
@@ -92,7 +89,8 @@ class AgentService(Service):
     def startService(self) -> None:
         super().startService()  # type: ignore[no-untyped-call]
         restore_locale()
-        self._agent = agent = Agent(self._reactor, ForkServerHandle(), **self._settings)
+        self._reactor.callWhenRunning(globalLogPublisher.addObserver, stop_at_broken_invariant)  # behind the log's own
+        self._agent = agent = self._new_agent(self._reactor, ForkServerHandle())
         if self._listener is not None:
             protocols: tls.Protocols = {tls.AMP_ALPN: agent.new_link, PB_ALPN: partial(AgentBroker, agent)}
             self._acceptor = tls.serve(self._reactor, self._listener, self._credentials, ["client"], protocols)

@@ -26,7 +26,17 @@ from jobmesh.agent.core.model import (
     Stream,
 )
 from jobmesh.agent.core.reporter import Reporter
-from jobmesh.agent.core.states import ATTEMPT_TRANSITIONS, SESSION_TRANSITIONS, AgentAttemptState, SessionState
+from jobmesh.agent.core.states import (
+    ABANDONED,
+    ATTEMPT_TRANSITIONS,
+    CLEANING_UP,
+    ENDED,
+    FORGOTTEN,
+    RUNNING,
+    SESSION_TRANSITIONS,
+    STOPPING,
+    WAITING,
+)
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import agent_messages as m
 from jobmesh.protocols.messages.codec import Message
@@ -160,7 +170,7 @@ class AgentCore:
             session.peer.pause(paused)
 
     def _kill_unfinished(self, session: ControllerSession) -> None:
-        unfinished = [attempt for attempt in session.attempts.values() if attempt.state is not AgentAttemptState.ENDED]
+        unfinished = [attempt for attempt in session.attempts.values() if attempt.state is not ENDED]
         self._abandon(unfinished)
         have_started = [attempt for attempt in unfinished if attempt.lane or attempt.result]
         session.killed += [(attempt.family.job, attempt.task) for attempt in have_started]
@@ -285,15 +295,16 @@ class AgentCore:
         self._request_flush()
         attempt, session = lane.attempts[0], lane.family.session
         has_gap = attempt.stop_request is not None and attempt.stop_request.outcome == BROKEN
-        if has_gap or attempt.state is AgentAttemptState.ABANDONED:
+        if has_gap or attempt.state is ABANDONED:
             return
         if attempt.streams is None:
             attempt.streams = {}
         if number not in attempt.streams:
             attempt.streams[number] = Stream(self._runtime.spool(attempt))
-        attempt.streams[number].spool.append(data)
+        spool = attempt.streams[number].spool
+        spool.append(data)
         self._reporters[session].changed[attempt] = None
-        if _is_backed_up(attempt, now):
+        if spool.end - spool.start >= PAUSE_BYTES and _is_backed_up(attempt, now):
             lane.paused = True
             lane.hold(BACKED_UP, now)
             lane.runner.pause(True)
@@ -356,17 +367,17 @@ class AgentCore:
         attempt.lane = None
         mean = family.mean_seconds
         family.mean_seconds = seconds if mean is None else mean + (seconds - mean) / 8
-        if code in _CODES_OF_TERM and attempt.state is AgentAttemptState.RUNNING:
+        if code in _CODES_OF_TERM and attempt.state is RUNNING:
             attempt.state = ATTEMPT_TRANSITIONS[attempt.state, "end by TERM"]
             self._terminated.append((now + DOUBT_SECONDS, attempt))
             self.wake_at = min(self.wake_at, now + DOUBT_SECONDS)
         else:
             attempt.state = ATTEMPT_TRANSITIONS[attempt.state, "end"]
-        if attempt.state is not AgentAttemptState.FORGOTTEN:
+        if attempt.state is not FORGOTTEN:
             if attempt.stop_request is not None:
                 outcome, reason = attempt.stop_request
-            key = family.job, attempt.task, attempt.number
-            self._report(attempt, (*key, outcome, code, seconds, cpu_seconds, peak_memory, reason, value))
+            job, task, number = family.job, attempt.task, attempt.number
+            self._report(attempt, (job, task, number, outcome, code, seconds, cpu_seconds, peak_memory, reason, value))
         if lane.paused:
             self._unpause(lane, now)
         self._dispatcher.to_refill[lane] = None
@@ -378,7 +389,7 @@ class AgentCore:
     def runner_lost(self, lane: Lane) -> None:
         """The lane's runner is gone, and had started none of the attempts that the lane still holds."""
         self._request_flush()
-        stopping = [attempt for attempt in lane.attempts if attempt.state is AgentAttemptState.STOPPING]
+        stopping = [attempt for attempt in lane.attempts if attempt.state is STOPPING]
         self._dispatcher.requeue(lane, len(lane.attempts))
         self._dispatcher.close(lane)
         for attempt in stopping:
@@ -477,7 +488,7 @@ class AgentCore:
         """They are of one session. With no request they are abandoned."""
         for lane in dict.fromkeys(attempt.lane for attempt in attempts if attempt.lane):
             self._dispatcher.take_back(lane)
-        waiting = [attempt for attempt in attempts if attempt.state is AgentAttemptState.WAITING]
+        waiting = [attempt for attempt in attempts if attempt.state is WAITING]
         for attempt in attempts:
             if request is None:
                 attempt.state = ATTEMPT_TRANSITIONS[attempt.state, "abandon"]
@@ -493,7 +504,7 @@ class AgentCore:
                 attempt.lane.runner.stop(grace)
         if waiting:
             session = waiting[0].family.session
-            session.waiting = deque(each for each in session.waiting if each.state is AgentAttemptState.WAITING)
+            session.waiting = deque(each for each in session.waiting if each.state is WAITING)
 
     def _abandon(self, attempts: list[Attempt]) -> None:
         self._stop(attempts, None, 0)
@@ -510,7 +521,7 @@ class AgentCore:
         lane.runner.pause(False)
 
     def _clean_up_if_done(self, session: ControllerSession) -> None:
-        if session.state is SessionState.CLEANING_UP or (session.is_reporting and session.attempts):
+        if session.state is CLEANING_UP or (session.is_reporting and session.attempts):
             return
         session.state = SESSION_TRANSITIONS[session.state, "clean up"]
         session.killed += session.attempts

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection
 
 from jobmesh.agent.core.capacity import Capacity
 from jobmesh.agent.core.model import Attempt, ControllerSession, Lane, Runtime
-from jobmesh.agent.core.states import ATTEMPT_TRANSITIONS, AgentAttemptState, SessionState
+from jobmesh.agent.core.states import ACTIVE, ATTEMPT_TRANSITIONS, RUNNING, WAITING
 
 QUEUED_SECONDS = 0.03  # of work, behind each running task
 MOST_QUEUED = 1024
@@ -35,7 +35,7 @@ class Dispatcher:
         if self._with_queue and self._is_uneven():
             for lane in list(self._with_queue):
                 self.take_back(lane)
-        wanting = [s for s in self._sessions if s.waiting and s.state is SessionState.ACTIVE and now < s.lease]
+        wanting = [s for s in self._sessions if s.waiting and s.state is ACTIVE and now < s.lease]
         # Only a session that has the node to itself may keep a lane from one task to the next.
         alone = wanting[0] if len(wanting) == 1 else None
         if alone is not None and alone.used_cpus > alone.slots:  # Its share has shrunk.
@@ -106,7 +106,7 @@ class Dispatcher:
 
     def _top_up(self, lane: Lane, session: ControllerSession) -> list[Attempt]:
         family, waiting = lane.family, session.waiting
-        if family.mean_seconds is None or not lane.attempts or lane.attempts[0].state is not AgentAttemptState.RUNNING:
+        if family.mean_seconds is None or not lane.attempts or lane.attempts[0].state is not RUNNING:
             return []
         depth = min(MOST_QUEUED, int(QUEUED_SECONDS / (family.mean_seconds + 1e-6)))
         if len(lane.attempts) - 1 > depth // 2:
@@ -139,7 +139,7 @@ class Dispatcher:
             attempt = lane.attempts.pop()
             attempt.state = ATTEMPT_TRANSITIONS[attempt.state, "take back"]
             attempt.lane = attempt.started = None
-            if attempt.state is AgentAttemptState.WAITING:
+            if attempt.state is WAITING:
                 lane.family.session.waiting.appendleft(attempt)
         if count:
             self.to_refill[lane] = None

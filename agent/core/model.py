@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from jobmesh.agent.core.states import AgentAttemptState, SessionState
+from jobmesh.agent.core.states import ACTIVE, HANDING_IN, PREPARING, RECONCILING, UNLINKED
 from jobmesh.protocols.messages.agent_messages import LEAST_PATIENCE_SECONDS, BlobData, EndedRow, NoBlob, Release
 from jobmesh.protocols.messages.codec import Message
 from jobmesh.protocols.messages.tasks import Profile
@@ -14,9 +14,6 @@ NEVER = float("inf")
 # Why we may hold a task up, which stops the clock of its time limit.
 SUSPENDED, BACKED_UP, STAGING, READER_BEHIND = "suspended", "backed up", "staging", "reader behind"
 WORKER_STARTING = "worker starting"
-
-_REPORTING_STATES = (SessionState.ACTIVE, SessionState.HANDING_IN)
-_OPEN_STATES = (SessionState.ACTIVE, SessionState.RECONCILING, SessionState.UNLINKED)
 
 
 class Family:
@@ -66,7 +63,7 @@ class Attempt:
     ) -> None:
         self.family, self.task, self.number, self.payload, self.blobs = family, task, number, payload, blobs
         self.queueable = queueable
-        self.state = AgentAttemptState.PREPARING
+        self.state = PREPARING
         self.lane: Lane | None = None
         self.started: float | None = None
         self.streams: dict[int, Stream] | None = None
@@ -76,7 +73,7 @@ class Attempt:
 
     @property
     def is_preparing(self) -> bool:
-        return self.state is AgentAttemptState.PREPARING
+        return self.state is PREPARING
 
     @property
     def is_current(self) -> bool:
@@ -133,7 +130,7 @@ class ControllerSession:
         self.standing = False
         self.name = self.reach = ""
         self.slots = self.first_slot = 0
-        self.state = SessionState.UNLINKED
+        self.state = UNLINKED
         self.peer: Peer | None = None
         self.killed: list[tuple[int, int]] = []  # the tasks that its end has killed
         self.families: dict[tuple[int, int], Family] = {}
@@ -149,11 +146,11 @@ class ControllerSession:
 
     @property
     def is_reporting(self) -> bool:
-        return self.state in _REPORTING_STATES
+        return self.state in (ACTIVE, HANDING_IN)
 
     @property
     def is_ending(self) -> bool:
-        return self.state not in _OPEN_STATES
+        return self.state not in (ACTIVE, RECONCILING, UNLINKED)
 
 
 class OutputSpool(Protocol):

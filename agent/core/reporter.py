@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterable
 
 from jobmesh.agent.core.model import Attempt, ControllerSession, Stream
-from jobmesh.agent.core.states import ATTEMPT_TRANSITIONS, AgentAttemptState
+from jobmesh.agent.core.states import ATTEMPT_TRANSITIONS, ENDED, FORGOTTEN
 from jobmesh.protocols.messages.agent_messages import AttemptKey, EndedRow, Output, Report
 from jobmesh.protocols.messages.codec import BATCH_RESULTS, Message
 
@@ -38,8 +38,9 @@ class Reporter:
 
     def forget(self, attempt: Attempt) -> None:
         """Nothing more is said of it, and its output is dropped."""
-        if attempt.is_current:
-            del self._session.attempts[attempt.family.job, attempt.task]
+        key = attempt.family.job, attempt.task
+        if self._session.attempts.get(key) is attempt:
+            del self._session.attempts[key]
         self.changed.pop(attempt, None)
         self.announced.discard(attempt)
         if attempt.streams is not None:
@@ -51,10 +52,9 @@ class Reporter:
         sent: _SentOutput = []
         finished: list[Attempt] = []
         ended: list[EndedRow] = []
-        has_ended = AgentAttemptState.ENDED
         for attempt in self.changed:
             complete = attempt.streams is None or self._add_output(attempt, messages, sent)
-            if complete and attempt.state is has_ended and attempt.result is not None:
+            if complete and attempt.state is ENDED and attempt.result is not None:
                 finished.append(attempt)
                 ended.append(attempt.result)
         self.changed.clear()
@@ -105,7 +105,7 @@ class Reporter:
                 if stream.sent < stream.spool.end:
                     self.changed[attempt] = None
             for attempt in finished:
-                if attempt.state is not AgentAttemptState.FORGOTTEN:
+                if attempt.state is not FORGOTTEN:
                     attempt.state = ATTEMPT_TRANSITIONS[attempt.state, "store"]
                     self.forget(attempt)
         return relieved

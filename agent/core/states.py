@@ -32,58 +32,37 @@ AttemptEvent = Literal[
     "prepare", "fail", "queue", "start", "take back", "stop", "abandon", "end", "end by TERM", "confirm", "store"
 ]
 SessionEvent = Literal["engage", "resume", "unlink", "end", "give up", "clean up", "close"]
-_A, _S = AgentAttemptState, SessionState
+# Before Python 3.12, looking a member up in its enum costs as much as a transition.
+PREPARING, WAITING, QUEUED, RUNNING, STOPPING, ABANDONED, TERMINATED, ENDED, FORGOTTEN = AgentAttemptState
+UNLINKED, RECONCILING, ACTIVE, HANDING_IN, ENDING, CLEANING_UP, CLOSED = SessionState
 
 ATTEMPT_TRANSITIONS = Transitions[AgentAttemptState, AttemptEvent](
     {
-        _A.PREPARING: {"prepare": _A.WAITING, "fail": _A.ENDED, "stop": _A.ENDED, "abandon": _A.FORGOTTEN},
-        _A.WAITING: {"queue": _A.QUEUED, "start": _A.RUNNING, "stop": _A.ENDED, "abandon": _A.FORGOTTEN},
-        _A.QUEUED: {"start": _A.RUNNING, "take back": _A.WAITING, "stop": _A.STOPPING, "abandon": _A.ABANDONED},
-        _A.RUNNING: {
-            "end": _A.ENDED,
-            "end by TERM": _A.TERMINATED,
-            "take back": _A.WAITING,
-            "stop": _A.STOPPING,
-            "abandon": _A.ABANDONED,
+        PREPARING: {"prepare": WAITING, "fail": ENDED, "stop": ENDED, "abandon": FORGOTTEN},
+        WAITING: {"queue": QUEUED, "start": RUNNING, "stop": ENDED, "abandon": FORGOTTEN},
+        QUEUED: {"start": RUNNING, "take back": WAITING, "stop": STOPPING, "abandon": ABANDONED},
+        RUNNING: {
+            "end": ENDED,
+            "end by TERM": TERMINATED,
+            "take back": WAITING,
+            "stop": STOPPING,
+            "abandon": ABANDONED,
         },
         # A runner may start a queued attempt, and be told to stop it, before the core hears that the last has ended.
-        _A.STOPPING: {
-            "start": _A.STOPPING,
-            "end": _A.ENDED,
-            "take back": _A.WAITING,
-            "stop": _A.STOPPING,
-            "abandon": _A.ABANDONED,
-        },
-        _A.ABANDONED: {"start": _A.ABANDONED, "stop": _A.ABANDONED, "end": _A.FORGOTTEN, "take back": _A.FORGOTTEN},
-        _A.TERMINATED: {"confirm": _A.ENDED, "abandon": _A.FORGOTTEN},
-        _A.ENDED: {"store": _A.FORGOTTEN, "abandon": _A.FORGOTTEN},
+        STOPPING: {"start": STOPPING, "end": ENDED, "take back": WAITING, "stop": STOPPING, "abandon": ABANDONED},
+        ABANDONED: {"start": ABANDONED, "stop": ABANDONED, "end": FORGOTTEN, "take back": FORGOTTEN},
+        TERMINATED: {"confirm": ENDED, "abandon": FORGOTTEN},
+        ENDED: {"store": FORGOTTEN, "abandon": FORGOTTEN},
     }
 )
 
 SESSION_TRANSITIONS = Transitions[SessionState, SessionEvent](
     {
-        _S.UNLINKED: {"engage": _S.RECONCILING, "end": _S.ENDING, "give up": _S.ENDING},
-        _S.RECONCILING: {
-            "engage": _S.RECONCILING,
-            "resume": _S.ACTIVE,
-            "unlink": _S.UNLINKED,
-            "end": _S.ENDING,
-            "give up": _S.ENDING,
-        },
-        _S.ACTIVE: {
-            "engage": _S.RECONCILING,
-            "resume": _S.ACTIVE,
-            "unlink": _S.UNLINKED,
-            "end": _S.HANDING_IN,
-            "give up": _S.ENDING,
-        },
-        _S.HANDING_IN: {"engage": _S.ENDING, "unlink": _S.ENDING, "give up": _S.ENDING, "clean up": _S.CLEANING_UP},
-        _S.ENDING: {"engage": _S.ENDING, "unlink": _S.ENDING, "give up": _S.ENDING, "clean up": _S.CLEANING_UP},
-        _S.CLEANING_UP: {
-            "engage": _S.CLEANING_UP,
-            "unlink": _S.CLEANING_UP,
-            "give up": _S.CLEANING_UP,
-            "close": _S.CLOSED,
-        },
+        UNLINKED: {"engage": RECONCILING, "end": ENDING, "give up": ENDING},
+        RECONCILING: {"engage": RECONCILING, "resume": ACTIVE, "unlink": UNLINKED, "end": ENDING, "give up": ENDING},
+        ACTIVE: {"engage": RECONCILING, "resume": ACTIVE, "unlink": UNLINKED, "end": HANDING_IN, "give up": ENDING},
+        HANDING_IN: {"engage": ENDING, "unlink": ENDING, "give up": ENDING, "clean up": CLEANING_UP},
+        ENDING: {"engage": ENDING, "unlink": ENDING, "give up": ENDING, "clean up": CLEANING_UP},
+        CLEANING_UP: {"engage": CLEANING_UP, "unlink": CLEANING_UP, "give up": CLEANING_UP, "close": CLOSED},
     }
 )

@@ -14,13 +14,13 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    Field = Frame = Any  # Marshal takes any plain data. The reader of each channel declares its frames.
+    Frame = Any  # a tuple of plain data, which the reader of each channel declares
 
 TICKET_BYTES = 8
 _TUPLE_MARKS = b")\xa9"  # how marshal begins a short tuple
 
 
-def frame(*fields: Field) -> bytes:
+def frame(*fields: Any) -> bytes:
     body = marshal.dumps(fields)
     return len(body).to_bytes(4, "little") + body
 

@@ -5,7 +5,7 @@ from weakref import WeakSet
 
 from jobmesh.agent.core.core import AgentCore
 from jobmesh.agent.core.model import Attempt, Family, ForcedEnd
-from jobmesh.agent.core.states import AgentAttemptState
+from jobmesh.agent.core.states import RUNNING
 from jobmesh.protocols.messages.agent_messages import JobOutput
 from jobmesh.protocols.messages.tasks import OUT_OF_MEMORY, STDERR
 from jobmesh.protocols.net.reactors import Alarm, Reactor
@@ -55,7 +55,7 @@ class FreeMemory:
             self._held.remove(ready)
             core.prepared(ready)
         starved = [attempt for attempt in running if available < attempt.family.profile.free_memory // 2]
-        if starved and all(attempt.state is AgentAttemptState.RUNNING for attempt in running):
+        if starved and all(attempt.state is RUNNING for attempt in running):
             reason = f"it was the youngest task when its node's free memory fell to {available >> 20} MiB"
             core.kill(
                 max(starved, key=lambda attempt: (attempt.started, attempt.task)), ForcedEnd(OUT_OF_MEMORY, reason)

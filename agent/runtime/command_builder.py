@@ -85,8 +85,8 @@ class CommandBuilder:
         stdin = command.live_stdin or command.stdin
         if type(stdin) is int:
             stdin = os.fsdecode(self.job.folder.path_of(stdin))
-        product = command.product and tuple(command.product)  # marshal takes no named tuple
-        return ticket, line, env, cwd, redirects, NOTES if command.notes else STDERR, stdin, product
+        declared = command.declared_output and tuple(command.declared_output)  # marshal takes no named tuple
+        return ticket, line, env, cwd, redirects, NOTES if command.notes else STDERR, stdin, declared
 
     def _fill(self, text: bytes, attempt: Attempt, lane: Lane) -> bytes:
         """Replaces each `tasks.blank`."""

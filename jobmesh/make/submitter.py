@@ -19,7 +19,7 @@ from jobmesh.make.records.store import BuildJournal
 from jobmesh.make.records.targets import PendingTarget, Records
 from jobmesh.make.shell.failure_checks import strict
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.messages.tasks import Command, Product, blank
+from jobmesh.protocols.messages.tasks import Command, DeclaredOutput, blank
 
 ENCLOSING_BUILDS = "JOBMESH_MAKE_BUILDS"  # in a command's environment
 _MOST_LINE_BYTES = 100_000  # Linux takes 128 KiB in one argument. A longer command travels as a file.
@@ -121,16 +121,17 @@ class TargetSubmitter:
             profile = self._profile._replace(label=label, priority=priority, timeout=rule.timeout, **demand._asdict())
             profile = profile._replace(shell=file.shell or profile.shell, parkable=priority >= self._parkable_from)
             self._profiles[key] = self._job.define(profile)
-        command = Command(line, title=shown(file.name), product=None if file.is_group else self._product(file))
+        output = None if file.is_group else self._declared_output(file)
+        command = Command(line, title=shown(file.name), declared_output=output)
         after = [self._numbers[source] for source in file.sources if source in self._numbers]
         self.sent.append(file)
         self._numbers[file] = len(self.sent)
         self._job.add(len(self.sent), self._profiles[key], command.pack(), blobs, after)
 
-    def _product(self, file: File) -> Product:
+    def _declared_output(self, file: File) -> DeclaredOutput:
         target = self._planned.pending[file]
         made_in = {source.path.rpartition("/")[0] for source in file.sources if source in self._ranks}
-        return Product(
+        return DeclaredOutput(
             os.fsencode(target.path),
             os.fsencode(target.backup) if target.movable else b"",
             os.fsencode(target.interrupted),

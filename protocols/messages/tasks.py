@@ -157,15 +157,15 @@ class JobSpec(NamedTuple):
         return [Condition(*row).job for row in self.conditions]
 
 
-class Product(NamedTuple):
+class DeclaredOutput(NamedTuple):
     """The file that a command makes. Before each attempt its folder is made, and what is in its place is moved."""
 
     path: bytes
-    shelf: bytes  # where the file from before goes; empty to move nothing
-    scrap: bytes  # with a number after it, where a file goes that is not provably an earlier attempt's
+    backup: bytes  # where the file from before goes; empty to move nothing
+    aside: bytes  # with a number after it, where a file goes that is not provably an earlier attempt's
     marker: bytes  # a `Presence` from the start of an attempt until one has succeeded, with a note of what it left
     permit: bytes  # a file without which no attempt starts
-    wait: float  # seconds that the product has to appear after the command has succeeded; 0 if it need not
+    wait: float  # seconds that the file has to appear after the command has succeeded; 0 if it need not
     reads: Sequence[bytes]  # folders in which other nodes may just have made the command's input
 
 
@@ -181,7 +181,7 @@ class Command(NamedTuple):
     notes: bool = False  # open descriptor 3, whose data comes back as the NOTES stream
     staging: Staging | None = None  # files to put in place before, and to send back after
     title: str = ""  # shown in place of the line
-    product: Product | None = None
+    declared_output: DeclaredOutput | None = None
 
     def pack(self) -> bytes:
         payload = pack(self)

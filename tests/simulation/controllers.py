@@ -144,7 +144,6 @@ class EmbeddedSite(Site):
 
         def end_session():
             if session := agent.core.sessions.get(self.controller.identity):
-                agent.daemon.act()
                 agent.core.end(session)
 
         agent.call(end_session)
