@@ -39,6 +39,7 @@ class JobCommand(NamedTuple):
     title: str  # shown in place of the line
     variables: dict[str, str]
     has_steps: bool = True
+    script: bytes | None = None  # which makes it a batch job. Without one, its events are followed
 
 
 class JobBuilder:
@@ -141,16 +142,8 @@ class JobBuilder:
         """For a command that is its job's only process, and stands for its step 0."""
         self.redirects = file_patterns.redirects(self.options, self._file_fields(0))
 
-    def send(
-        self,
-        client: Client,
-        profile: Profile,
-        command: JobCommand,
-        script: bytes | None = None,
-        live_stdin: bool = False,
-    ) -> JobHandle:
-        """With a script it is a batch job. Without one its events are followed."""
-        line = list(command.line)
+    def send(self, client: Client, profile: Profile, command: JobCommand, live_stdin: bool = False) -> JobHandle:
+        line, script = list(command.line), command.script
         if self.warning:
             for_script, name, seconds = self.warning
             warning = (max(0, 60 * self.minutes - seconds), name, int(for_script and script is not None))

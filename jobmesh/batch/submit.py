@@ -42,8 +42,8 @@ def main(arguments: list[str]) -> int:
             say(builder.describe())
             return 0
         title = given.get("wrap") or shlex.join(words) or name
-        work = JobCommand([*script.interpreter, filled_on_node(SCRIPT_BLOB), *words[1:]], title, _variables(script))
-        handle = builder.send(client, profile, work, script.text)
+        line = [*script.interpreter, filled_on_node(SCRIPT_BLOB), *words[1:]]
+        handle = builder.send(client, profile, JobCommand(line, title, _variables(script), script=script.text))
         job = handle.wait_until_stored()
         if "parsable" in options or "quiet" not in options:
             print(job if "parsable" in options else f"Submitted batch job {job}", flush=True)

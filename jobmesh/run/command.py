@@ -236,7 +236,7 @@ class Run:
         reporter = TaskReporter(options, self._maker, sender, writer, one_slot)
         outlives_logout = job.is_standing and not self._needs_client
         interrupts = Interrupts(job, client.wake if outlives_logout else None)
-        follower = RunFollower(client, job, interrupts, sender, reporter, writer)
+        follower = RunFollower(client, job, interrupts, sender, reporter)
         follower.pipes = DirectPipes(overflow, reporter.output) if bypass else None
         follower.progress, follower.halt = progress, halt
         if options.timeout.times_median:

@@ -14,7 +14,7 @@ from jobmesh.protocols.messages.agent_messages import JobOutput, Output
 from jobmesh.protocols.messages.tasks import CANCELLED, STDERR, Result
 from jobmesh.run.limits import HaltCounter, MedianLimit, SlotsFile
 from jobmesh.run.output.direct_pipes import DirectPipes
-from jobmesh.run.output.printer import OutputWriter, readable
+from jobmesh.run.output.printer import readable
 from jobmesh.run.output.reporter import TaskReporter
 from jobmesh.run.task_sender import TaskSender
 from jobmesh.run.tasks import RunTask, with_slot
@@ -33,13 +33,7 @@ class _Failure(NamedTuple):
 
 class RunFollower(JobFollower):
     def __init__(
-        self,
-        client: Client,
-        job: JobHandle,
-        interrupts: Interrupts,
-        sender: TaskSender,
-        reporter: TaskReporter,
-        writer: OutputWriter,
+        self, client: Client, job: JobHandle, interrupts: Interrupts, sender: TaskSender, reporter: TaskReporter
     ) -> None:
         super().__init__(client, job, interrupts)
         self.progress: RunProgress | None = None
@@ -50,7 +44,7 @@ class RunFollower(JobFollower):
         self.failed_on: dict[int, str] = {}  # by task, the node of each that was tied to one
         self.restarted: dict[int, int] = {}  # by task, the number that the user knows it by
         self.failed_here = 0  # tasks that the controller counts as successes, and whose files could not be kept
-        self._sender, self._reporter, self._writer = sender, reporter, writer
+        self._sender, self._reporter, self._writer = sender, reporter, reporter.writer
         self._retryable: dict[int, _Failure] = {}  # for `jobmesh retry`
 
     def run(self) -> int:

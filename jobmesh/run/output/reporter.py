@@ -47,7 +47,7 @@ class TaskReporter:
     ) -> None:
         """Opens the log and the results. `one_slot` is for a standing controller that has no more."""
         self.drop_cancelled = False  # whether the output of a task that was stopped is left out
-        self._sender, self._writer, self._stager = sender, writer, sender.stager
+        self._sender, self.writer, self._stager = sender, writer, sender.stager
         tag = tagger(options, maker)
         self._results = results_store(options, maker, writer)
         if self._results is not None:
@@ -85,7 +85,7 @@ class TaskReporter:
         is_due &= not (self._serial and self._order and self._order[0] != task)
         if self._announced.get(task) is False and (is_due or has_ended):
             self._announced[task] = True
-            self._writer.write(STDERR, with_slot(self._sender.tasks[task].line, self._slots.get(task, b"0")) + b"\n")
+            self.writer.write(STDERR, with_slot(self._sender.tasks[task].line, self._slots.get(task, b"0")) + b"\n")
 
     def output(self, output: Output) -> None:
         task = output.task
@@ -114,7 +114,7 @@ class TaskReporter:
         if self._stager:
             self._stager.restarted(task)
         if self._printer.void(task):
-            self._writer.say(
+            self.writer.say(
                 f"task {self._sender.tasks[task].seq} starts again, and its output so far is void: {reason}"
             )
 
@@ -173,7 +173,7 @@ class TaskReporter:
         self._printer.finish(number)
         if result.reason and result.outcome != CANCELLED:
             where = f" on {result.node}" if result.node else ""
-            self._writer.say(f"task {task.seq}{where}: {result.reason}")
+            self.writer.say(f"task {task.seq}{where}: {result.reason}")
         del self._sender.tasks[number]
         for noted in (self._slots, self._received, self._announced, self._sender.sent):
             if noted:
@@ -197,7 +197,7 @@ class TaskReporter:
             self._log.add(record)
 
     def flush(self) -> None:
-        self._writer.flush()
+        self.writer.flush()
         if self._log is not None:
             self._log.flush()
 
