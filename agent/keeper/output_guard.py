@@ -11,6 +11,7 @@ import os
 from jobmesh.agent.keeper.launch import LaunchError
 from jobmesh.protocols.files import signatures
 from jobmesh.protocols.files.presence import Presence, read_presence
+from jobmesh.protocols.files.signatures import exists, refresh, remove
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ class OutputGuard:
         try:
             presence = self._take_permit()
             for folder in self._reads:
-                _refresh(folder)
+                refresh(folder)
             self._move_old_output()
             # Only now, so that what a marker stands beside is never the file from before.
             presence.move(self._marker)
@@ -69,17 +70,17 @@ class OutputGuard:
 
     def _move_old_output(self) -> None:
         folder = os.path.dirname(self._path)
-        if not _refresh(folder):
+        if not refresh(folder):
             os.makedirs(folder, exist_ok=True)
-        elif self._backup and _exists(self._path):
-            markers = [marker for marker in (self._marker, self._marker + _SUCCEEDED) if _exists(marker)]
-            if not markers and not _exists(self._backup):
+        elif self._backup and exists(self._path):
+            markers = [marker for marker in (self._marker, self._marker + _SUCCEEDED) if exists(marker)]
+            if not markers and not exists(self._backup):
                 os.rename(self._path, self._backup)
             elif markers and self._is_as_noted(markers[0]):
-                _remove(self._path)
+                remove(self._path)
             else:
                 number = 1
-                while _exists(kept := b"%s%d" % (self._aside, number)):
+                while exists(kept := b"%s%d" % (self._aside, number)):
                     number += 1
                 os.rename(self._path, kept)
 
@@ -110,7 +111,7 @@ class OutputGuard:
             return False
         if self._deadline is None:
             self._deadline = now + self._wait
-        _refresh(os.path.dirname(self._path))
+        refresh(os.path.dirname(self._path))
         return now < self._deadline
 
     def end(self, succeeded: bool) -> str:
@@ -134,25 +135,3 @@ class OutputGuard:
         finally:
             presence.leave()
         return ""
-
-
-def _remove(path: bytes) -> None:
-    if os.path.isdir(path) and not os.path.islink(path):
-        import shutil
-
-        shutil.rmtree(path)
-    else:
-        os.unlink(path)
-
-
-def _exists(path: bytes) -> bool:
-    return os.access(path, os.F_OK, follow_symlinks=False)
-
-
-def _refresh(folder: bytes) -> bool:
-    """Opening a folder has NFS check what it has cached of it. Returns whether the folder is there."""
-    try:
-        os.close(os.open(folder or b".", os.O_RDONLY | os.O_DIRECTORY))
-    except OSError:
-        return not folder
-    return True

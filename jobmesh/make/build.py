@@ -11,7 +11,6 @@ from jobmesh.frontend.notices import say
 from jobmesh.frontend.progress import Progress
 from jobmesh.frontend.reruns import ask_for_reruns, remark_on_names
 from jobmesh.frontend.streams import write_all
-from jobmesh.make import files
 from jobmesh.make.files import shown
 from jobmesh.make.planning.graph import File
 from jobmesh.make.planning.plan import command_digest, group_version, source_versions
@@ -19,6 +18,7 @@ from jobmesh.make.records.cleanup import Cleaner
 from jobmesh.make.records.targets import FINISHED, UNFINISHED, Changes, PendingTarget, unfinished
 from jobmesh.make.submitter import BuildSettings, PlannedBuild, TargetSubmitter
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.files.signatures import exists, refresh
 from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.agent_messages import Output
 from jobmesh.protocols.messages.tasks import CANCELLED, EXITED, SKIPPED, Result
@@ -100,7 +100,7 @@ class Build(JobFollower):
         ended = [(self._submitter.sent[result.task - 1], result) for result in results if result.attempts]
         self._attempted += [self._planned.pending[file] for file, _ in ended if not file.is_group]
         for folder in {file.path.rpartition("/")[0] for file, _ in ended}:
-            files.refresh(folder)
+            refresh(folder)
         changes: Changes = {}
         made, complaints = [], {}
         for file, result in ended:
@@ -137,7 +137,7 @@ class Build(JobFollower):
         remarks = [result.reason or describe_exit(result.code)]
         target = self._planned.pending.get(file)
         if target is not None and result.attempts:
-            files.refresh(os.path.dirname(target.marker))
+            refresh(os.path.dirname(target.marker))
             progress = target.progress()
             if progress == FINISHED:  # just before it was stopped
                 changes[file.path] = target.record()
@@ -145,7 +145,7 @@ class Build(JobFollower):
             elif progress == UNFINISHED:
                 remarks += self._cleaner.after_failure(target)
                 # With nothing left and nothing running, a file that appears later is the user's own.
-                is_clear = result.outcome == EXITED and not files.exists(target.path)
+                is_clear = result.outcome == EXITED and not exists(target.path)
                 changes[file.path] = None if is_clear else unfinished(file.record)
         if result.outcome == CANCELLED:
             return ""

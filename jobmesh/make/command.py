@@ -34,6 +34,7 @@ from jobmesh.make.records import store
 from jobmesh.make.records.targets import Records
 from jobmesh.make.submitter import ENCLOSING_BUILDS, BuildSettings, PlannedBuild
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.messages import requests
 from jobmesh.protocols.messages.tasks import JobSpec, Profile
 from jobmesh.protocols.quantities import parse_duration
 
@@ -226,9 +227,9 @@ def _refuse_if_too_wide(client: Client, planned: PlannedBuild) -> None:
     wide = {Profile(cpus=demand.cpus, resources=demand.resources): rule for rule, demand in planned.demands.items()}
     wide.pop(Profile(), None)
     if wide:
-        client.ask("nodes", settled=_SETTLING_SECONDS)
+        client.ask(requests.ListNodes(settled=_SETTLING_SECONDS))
     for profile, rule in wide.items():
-        if refusal := client.ask("refusal", profile=profile):
+        if refusal := client.ask(requests.ExplainMisfit(profile)):
             names = [name for name, _ in profile.resources]
             if profile.cpus > 1:
                 names.insert(0, "cpus")

@@ -1,9 +1,7 @@
 """File helpers of a build: names in messages, checksums, and the hidden names of files that are set aside."""
 
 import os
-import stat
 import zlib
-from contextlib import suppress
 from hashlib import blake2b
 
 from jobmesh.protocols.files.signatures import ASIDE
@@ -43,27 +41,5 @@ def aside(path: str, label: str) -> str:
     return f"{folder}{slash}.{name}{ASIDE}-{label}"
 
 
-def exists(path: str) -> bool:
-    """Also for a dangling link."""
-    return os.access(path, os.F_OK, follow_symlinks=False)
-
-
 def are_equal_links(first: str, second: str) -> bool:
     return os.path.islink(first) and os.path.islink(second) and os.readlink(first) == os.readlink(second)
-
-
-def remove(path: str) -> None:
-    if not exists(path):
-        return
-    if stat.S_ISDIR(os.lstat(path).st_mode):
-        import shutil
-
-        shutil.rmtree(path)
-    else:
-        os.unlink(path)
-
-
-def refresh(folder: str) -> None:
-    """Opening a folder has NFS check what it has cached of it."""
-    with suppress(OSError):
-        os.close(os.open(folder or ".", os.O_RDONLY | os.O_DIRECTORY))

@@ -1,4 +1,4 @@
-"""How a build and its nodes tell that a file or folder is as it was.
+"""How a build and its nodes tell that a target is there and is as it was, and remove it.
 
 Keepers use this module, so it imports only the cheapest ones.
 """
@@ -31,6 +31,32 @@ def look(path: str) -> os.stat_result | None:
         if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG):
             return None
         raise
+
+
+def exists(path: str | bytes) -> bool:
+    """Also for a dangling link."""
+    return os.access(path, os.F_OK, follow_symlinks=False)
+
+
+def remove(path: str | bytes) -> None:
+    """A file, a link or a whole folder, if there is one."""
+    if not exists(path):
+        return
+    if stat.S_ISDIR(os.lstat(path).st_mode):
+        import shutil
+
+        shutil.rmtree(path)
+    else:
+        os.unlink(path)
+
+
+def refresh(folder: str | bytes) -> bool:
+    """Opening a folder has NFS check what it has cached of it. Returns whether the folder is there."""
+    try:
+        os.close(os.open(folder or ".", os.O_RDONLY | os.O_DIRECTORY))
+    except OSError:
+        return not folder
+    return True
 
 
 def signature(path: str) -> Signature | None:

@@ -9,7 +9,7 @@ from itertools import count, takewhile
 from jobmesh.make import files
 from jobmesh.make.files import shown
 from jobmesh.make.records.targets import Changes, PendingTarget, Records, TargetRecord
-from jobmesh.protocols.files.signatures import SUCCEEDED, signature
+from jobmesh.protocols.files.signatures import SUCCEEDED, exists, remove, signature
 
 
 class Cleaner:
@@ -33,11 +33,11 @@ class Cleaner:
     def after_success(self, target: PendingTarget) -> None:
         """Only once the target's new record is safe."""
         self._clear_failed_output(target)
-        files.remove(target.marker + SUCCEEDED)
-        if not files.exists(target.backup):
+        remove(target.marker + SUCCEEDED)
+        if not exists(target.backup):
             return
         if self._is_as_built(target.backup, target.path) or files.are_equal_links(target.backup, target.path):
-            files.remove(target.backup)
+            remove(target.backup)
         else:
             self._keep_backup(target)
 
@@ -45,9 +45,9 @@ class Cleaner:
         """Puts the earlier target back, and returns what it has done."""
         if not target.movable:
             return []
-        has_backup = files.exists(target.backup)
+        has_backup = exists(target.backup)
         done = []
-        if (has_backup or not target.existed) and files.exists(target.path):
+        if (has_backup or not target.existed) and exists(target.path):
             is_as_left = target.is_as_left()
             if is_as_left is False:
                 self._kept.append(f"{shown(target.path)} was changed after its command had stopped, and stays")
@@ -71,7 +71,7 @@ class Cleaner:
         return done
 
     def after_restarts(self, target: PendingTarget) -> None:
-        for path in takewhile(files.exists, (f"{target.interrupted}{number}" for number in count(1))):
+        for path in takewhile(exists, (f"{target.interrupted}{number}" for number in count(1))):
             self._kept.append(f"what was at {shown(target.path)} when it started again is kept as {shown(path)}")
 
     def _keep_backup(self, target: PendingTarget) -> None:
@@ -82,10 +82,10 @@ class Cleaner:
         failed_output = target.failed_output
         if failed_output in self._records:
             self._changes[failed_output] = None
-        if not files.exists(failed_output):
+        if not exists(failed_output):
             return
         if self._is_as_built(failed_output, failed_output):
-            files.remove(failed_output)
+            remove(failed_output)
         else:
             kept = files.aside(target.path, f"{target.build}-failed")
             os.rename(failed_output, kept)

@@ -25,13 +25,12 @@ from typing import Any, NamedTuple
 import msgpack
 
 from jobmesh.frontend.notices import say
-from jobmesh.make import files
 from jobmesh.make.records.cleanup import Cleaner
 from jobmesh.make.records.targets import BUILDS, FOLDER, Changes, PendingTarget, Records, TargetRecord
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.files.durable_writes import write_atomically
 from jobmesh.protocols.files.presence import SILENCE_SECONDS, Presence, Watch, take_alone
-from jobmesh.protocols.files.signatures import STARTING
+from jobmesh.protocols.files.signatures import STARTING, exists, refresh, remove
 
 FORMAT = 2
 _READABLE_FORMATS = (1, FORMAT)  # The first has no notes in its markers, and no owner.
@@ -141,7 +140,7 @@ class BuildJournal:
 
     def _is_withdrawn(self) -> bool:
         """False if the journal was deleted with the whole folder, as by a rule that cleans."""
-        return not files.exists(self.path) and any(map(files.exists, (RECORDS, f"{BUILDS}/{self.id}")))
+        return not exists(self.path) and any(map(exists, (RECORDS, f"{BUILDS}/{self.id}")))
 
     def append(self, changes: Changes) -> None:
         if not changes:
@@ -162,7 +161,7 @@ class BuildJournal:
 
 def _journal_path(id: str) -> str:
     withdrawn = f"{BUILDS}/{id}/{_WITHDRAWN}"
-    return withdrawn if files.exists(withdrawn) else f"{BUILDS}/{id}/journal"
+    return withdrawn if exists(withdrawn) else f"{BUILDS}/{id}/journal"
 
 
 def _try_lock(descriptor: int) -> bool:
@@ -201,7 +200,7 @@ def _has_ended(id: str) -> bool:
     """A task makes its marker before it looks for the journal. So it finds the journal gone, or we find the marker."""
     if _is_running(id):
         return False
-    if files.exists(journal := _journal_path(id)):
+    if exists(journal := _journal_path(id)):
         os.rename(journal, f"{BUILDS}/{id}/{_WITHDRAWN}")
     return not _is_running(id)
 
@@ -213,7 +212,7 @@ def _changes_from_markers(build: JournaledBuild, records: Records) -> Changes:
 
 def _clean_up(build: JournaledBuild, records: Records) -> None:
     _apply(build.changes, records)
-    files.refresh(f"{BUILDS}/{build.id}")
+    refresh(f"{BUILDS}/{build.id}")
     changes = _changes_from_markers(build, records)
     cleaner = Cleaner(records)
     for target in build.pending:
@@ -233,10 +232,10 @@ def _clean_up(build: JournaledBuild, records: Records) -> None:
 def _discard(id: str) -> None:
     """The journal goes first: without it no task starts, and the markers mean nothing."""
     try:
-        files.remove(_journal_path(id))
-        files.remove(f"{BUILDS}/{id}")
+        remove(_journal_path(id))
+        remove(f"{BUILDS}/{id}")
     except OSError:
-        if files.exists(_journal_path(id)):
+        if exists(_journal_path(id)):
             raise  # Anything else is what NFS keeps of an open file, and goes with a later build.
 
 

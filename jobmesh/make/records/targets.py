@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from jobmesh.make import files
 from jobmesh.protocols.files.presence import read_presence
-from jobmesh.protocols.files.signatures import NOTHING, SUCCEEDED, Signature, are_alike, last_noted, signature
+from jobmesh.protocols.files.signatures import NOTHING, SUCCEEDED, Signature, are_alike, exists, last_noted, signature
 
 FOLDER = ".jobmesh"
 BUILDS = f"{FOLDER}/builds"
@@ -67,11 +67,11 @@ class PendingTarget(NamedTuple):
         return files.aside(self.path, f"{self.build}-attempt")
 
     def progress(self) -> int:
-        if files.exists(self.marker):
+        if exists(self.marker):
             return UNFINISHED
         if not self.movable:
             return UNTOUCHED
-        has_backup = files.exists(self.backup)
+        has_backup = exists(self.backup)
         if (has_backup or not self.existed) and os.path.exists(self.path):
             return FINISHED
         return UNFINISHED if has_backup else UNTOUCHED

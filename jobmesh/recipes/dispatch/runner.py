@@ -1,6 +1,7 @@
 """Runs a recipe's jobs, logs what they say, and fills in their results."""
 
 import contextlib
+import functools
 import io
 import logging
 import re
@@ -14,8 +15,8 @@ from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.tasks import CANCELLED, NOTES, STDERR, STDOUT, Command
 from jobmesh.protocols.system.signals import describe_exit
 from jobmesh.recipes import current_step
-from jobmesh.recipes.dispatch import node_commands
 from jobmesh.recipes.dispatch.hosts import Destination, Hosts
+from jobmesh.recipes.dispatch.node_commands import NodeCommand, prepare
 from jobmesh.recipes.jobs import NOT_RUN, ComputeJob
 from jobmesh.recipes.node import messages
 
@@ -28,11 +29,19 @@ LINE_BYTES = 2**16
 _LEVELS = {STDOUT: logging.INFO, STDERR: logging.WARNING}
 
 
-def _memory_problem(memory: object) -> str:
+def _problem_with(job: ComputeJob) -> str:
     from jobmesh.frontend.futures.options import TaskOptions
 
+    if job.host is not None and not (isinstance(job.host, str) and re.fullmatch(r"[^\s,@-][^\s,]*", job.host)):
+        return f"its host must be a name or None, not {job.host!r}"
+    if not isinstance(job.command, str) or not job.command.strip() or "\0" in job.command:
+        return f"its command must be text, not {job.command!r}"
+    if isinstance(job.arguments, str | bytes | Mapping) or not isinstance(job.arguments, Iterable):
+        return "its arguments must be a list"
+    if bad := [name for name, n in job.resources.items() if name != "memory" and not str(n).isdecimal()]:
+        return f"its resource {bad[0]} must be a whole number"
     try:
-        TaskOptions().changed(None, memory=memory)
+        TaskOptions().changed(None, memory=job.resources.get("memory"))
     except (ValueError, TypeError) as error:
         return str(error)
     return ""
@@ -44,27 +53,14 @@ class _JobListener:
     def __init__(self, number: int, job: ComputeJob, logger: logging.Logger, call_id: str) -> None:
         self.number, self.job, self._logger = number, job, logger
         job.results, job.node = {"returncode": NOT_RUN}, ""
-        self.request = self._checked_request(call_id and f"{call_id}-{number}")
+        if problem := _problem_with(job):
+            raise JobmeshError(f"job {number}: {problem}")
+        level, lock_name = logger.getEffectiveLevel(), call_id and f"{call_id}-{number}"
+        try:
+            self.request = messages.request(list(job.arguments), level, job.host is None, lock_name)
+        except Exception as error:
+            raise JobmeshError(f"job {number}: its arguments cannot be pickled: {error}") from None
         self._begin_attempt()
-
-    def _checked_request(self, lock_name: str) -> bytes:
-        job, problem = self.job, ""
-        if job.host is not None and not (isinstance(job.host, str) and re.fullmatch(r"[^\s,@-][^\s,]*", job.host)):
-            problem = f"its host must be a name or None, not {job.host!r}"
-        elif not isinstance(job.command, str) or not job.command.strip() or "\0" in job.command:
-            problem = f"its command must be text, not {job.command!r}"
-        elif isinstance(job.arguments, str | bytes | Mapping) or not isinstance(job.arguments, Iterable):
-            problem = "its arguments must be a list"
-        elif bad := [name for name, n in job.resources.items() if name != "memory" and not str(n).isdecimal()]:
-            problem = f"its resource {bad[0]} must be a whole number"
-        elif not (problem := _memory_problem(job.resources.get("memory"))):
-            try:
-                return messages.request(
-                    list(job.arguments), self._logger.getEffectiveLevel(), job.host is None, lock_name
-                )
-            except Exception as error:
-                problem = f"its arguments cannot be pickled: {error}"
-        raise JobmeshError(f"job {self.number}: {problem}")
 
     def _begin_attempt(self) -> None:
         self._host = self.job.host or f"job {self.number}"
@@ -122,35 +118,27 @@ class _JobListener:
             self.log(logging.ERROR, f"job {self.number} failed: {reason or describe_exit(code)}")
 
 
-class _JobGroup:
-    """The jobs of one `_schedule_jobs` that go to one cluster."""
+def _start(
+    group: "MeshJob", listener: _JobListener, command: NodeCommand, blob: int, destination: Destination, requeue: bool
+) -> "Process":
+    """`blob` holds the command's launcher."""
+    from jobmesh.frontend.futures.options import TaskOptions, word
 
-    def __init__(self, group: "MeshJob") -> None:
-        self._group = group
-        self._blobs: dict[bytes, int] = {}  # by the launcher that each holds
-
-    def start(
-        self, listener: _JobListener, command: node_commands.NodeCommand, destination: Destination, requeue: bool
-    ) -> "Process":
-        from jobmesh.frontend.futures.options import TaskOptions, word
-
-        job, resources = listener.job, dict(listener.job.resources)
-        if (blob := self._blobs.get(command.launcher)) is None:
-            blob = self._blobs[command.launcher] = self._group.share(command.launcher)
-        cores, memory = int(resources.pop("cores", 0)), resources.pop("memory", None)
-        options = TaskOptions().changed(
-            cpus=min(cores, destination.slots or cores) or 1,
-            memory=memory,
-            resources={name: int(count) for name, count in resources.items()},
-            node=destination.node,
-            requeue=requeue and job.requeue,
-        )
-        words = [*command.line(blob), b"%d" % listener.number, b"jobmesh", b"%d" % messages.DESCRIPTOR]
-        env = ((b"OMP_NUM_THREADS", b"%d" % cores),) if cores else ()
-        cwd = None if destination.workdir is None else word(node_directory(destination.workdir))
-        request, listener.request = listener.request, b""
-        task = Command(words, env, cwd, request, notes=True)
-        return self._group.spawn(task, options, shared=[blob], listener=listener.on_output)
+    resources = dict(listener.job.resources)
+    cores, memory = int(resources.pop("cores", 0)), resources.pop("memory", None)
+    options = TaskOptions().changed(
+        cpus=min(cores, destination.slots or cores) or 1,
+        memory=memory,
+        resources={name: int(count) for name, count in resources.items()},
+        node=destination.node,
+        requeue=requeue and listener.job.requeue,
+    )
+    words = [*command.line(blob), b"%d" % listener.number, b"jobmesh", b"%d" % messages.DESCRIPTOR]
+    env = ((b"OMP_NUM_THREADS", b"%d" % cores),) if cores else ()
+    cwd = None if destination.workdir is None else word(node_directory(destination.workdir))
+    request, listener.request = listener.request, b""  # It may be large, and need not outlive its sending.
+    task = Command(words, env, cwd, request, notes=True)
+    return group.spawn(task, options, shared=[blob], listener=listener.on_output)
 
 
 def run_jobs(jobs: Sequence[ComputeJob], hosts: Hosts, logger: logging.Logger, max_per_node: int, call_id: str) -> None:
@@ -162,10 +150,11 @@ def run_jobs(jobs: Sequence[ComputeJob], hosts: Hosts, logger: logging.Logger, m
     by_host: dict[str | None, list[_JobListener]] = {}
     for listener in [_JobListener(number, job, logger, call_id) for number, job in enumerate(jobs)]:
         by_host.setdefault(listener.job.host, []).append(listener)
-    commands = node_commands.prepare({job.command for job in jobs})
+    commands = prepare({job.command for job in jobs})
     current_step.recorder().note_jobs(jobs, {text: command.script for text, command in commands.items()})
     running: dict[Process, _JobListener] = {}
-    job_groups: dict[MeshJob, _JobGroup] = {}
+    groups: dict[MeshJob, MeshJob] = {}  # for each cluster, the one that takes these jobs
+    share = functools.cache(lambda group, launcher: group.share(launcher))
     try:
         with contextlib.ExitStack() as stack:
             try:
@@ -174,11 +163,11 @@ def run_jobs(jobs: Sequence[ComputeJob], hosts: Hosts, logger: logging.Logger, m
                         if isinstance(destination, str):
                             listener.finish(UNREACHABLE, destination)
                             continue
-                        if destination.cluster not in job_groups:
-                            group = destination.cluster.group(name=logger.name, limit_per_node=max_per_node)
-                            job_groups[destination.cluster] = _JobGroup(stack.enter_context(group))
-                        job_group, command = job_groups[destination.cluster], commands[listener.job.command]
-                        running[job_group.start(listener, command, destination, hosts.options.requeue)] = listener
+                        if (cluster := destination.cluster) not in groups:
+                            groups[cluster] = stack.enter_context(cluster.group(logger.name, max_per_node))
+                        group, command = groups[cluster], commands[listener.job.command]
+                        blob = share(group, command.launcher)
+                        running[_start(group, listener, command, blob, destination, hosts.options.requeue)] = listener
                 for done in futures.as_completed(list(running)):
                     running.pop(cast("Process", done)).on_ended(done.result())
             except Exception:
