@@ -107,7 +107,9 @@ def test_an_upgrade_keeps_the_running_tasks(tmp_path):
 def test_an_agent_of_an_older_protocol_finishes_its_tasks_and_gets_no_more(mesh, tmp_path):
     shutil.copytree(ROOT / "jobmesh", "older/jobmesh", ignore=shutil.ignore_patterns("static"))
     source = tmp_path / "older/jobmesh/protocols/net/link.py"
-    source.write_text(source.read_text().replace("PROTOCOL_VERSION = 1, 2", "PROTOCOL_VERSION = 1, 1"))
+    # It greets as the first version did, and takes every peer for one of its own.
+    text = source.read_text().replace('"newest": PROTOCOL_VERSION', '"newest": 1')
+    source.write_text(text.replace("min(PROTOCOL_VERSION, newest or OLDEST_VERSION)", "PROTOCOL_VERSION"))
     older = {**os.environ, "PYTHONPATH": str(tmp_path / "older")}
     jobmesh("up", "-S", "2/:", env=older)
     held = detach(f"{until_exists('go')}; echo $JOBMESH_ATTEMPT", ":::", "x", env=older)
