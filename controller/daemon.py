@@ -10,15 +10,18 @@ from twisted.internet.interfaces import IDelayedCall
 from twisted.logger import Logger
 
 from jobmesh.controller.api.client_sessions import ClientSessions
+from jobmesh.controller.api.context import Context
+from jobmesh.controller.api.submissions import Submissions
 from jobmesh.controller.core.core import ControllerCore
 from jobmesh.controller.core.model import Job, NodeSource
 from jobmesh.controller.nodes.agent_links import AgentLink, AgentLinks
 from jobmesh.controller.nodes.node_list import NodeList
 from jobmesh.controller.settings import MAX_NODES, Settings
 from jobmesh.controller.storage.store import Store, Transient
-from jobmesh.controller.work_thread import WorkThread
+from jobmesh.controller.work_thread import Failed, WorkThread
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.agent_messages import Facts
+from jobmesh.protocols.messages.client_messages import Notice
 from jobmesh.protocols.net.link import Link, Listener
 from jobmesh.protocols.net.reactors import Alarm, Reactor
 
@@ -43,12 +46,11 @@ class Controller:
         self.closing = False
         self.on_failure: Callable[[JobmeshError], object] = lambda error: None  # nothing more will run
         self.on_stop_request: Callable[[bool], object] | None = None
-        self.clients = ClientSessions(self)
         self._alarm = Alarm(reactor, partial(self._guard, self._flush))
         self._flusher = Alarm(reactor, partial(self._guard, self._flush))
         self.core = ControllerCore(
             self.store,
-            self.clients.notify,
+            self._notify,
             self.identity,
             request_flush=self._flusher.soon,
             on_finished=self._job_finished,
@@ -61,6 +63,10 @@ class Controller:
         )
         self._agents = AgentLinks(reactor, settings, self.core, self.store, self.new_thread, self.act, home is not None)
         self.scheduler, self.registry = self.core.scheduler, self.core.registry
+        self.submissions = Submissions(reactor, self.core)
+        self.context = Context(reactor, self.core, self.store, self.nodes, self.submissions, self)
+        self.clients = ClientSessions(self.context)
+        self._dashboard_thread = self.new_thread("dashboard")
         self.after_flush: list[Callable[[], object]] = []
         _make_room_for(MAX_NODES if home or settings.listen else len(settings.nodes))
         self.store.start(reactor, self.new_thread, self.act, self.clients.tell_of_journal)
@@ -79,8 +85,13 @@ class Controller:
         self._flusher.soon()
         return self.reactor.seconds()  # type: ignore[no-any-return]
 
+    def _notify(self, job: Job | None, text: str, cause: str = "") -> None:
+        _log.info("{job}{text}", job=f"job {job.id}: " if job else "", text=text)
+        if not self.closing:
+            self.clients.notify(job, Notice(text, cause))
+
     def _job_finished(self, job: Job) -> None:
-        self.clients.finished(job)
+        self.submissions.finished(job)
         self.store.finished(job)
 
     def _flush(self) -> None:
@@ -102,6 +113,24 @@ class Controller:
 
     def _give_up(self, error: JobmeshError) -> None:
         self.on_failure(error)
+
+    def serve_dashboard(self, port: int, then: Callable[[str], object], failed: Failed) -> None:
+        """Gives `then` its address. A standing controller that serves none begins to."""
+        from jobmesh.controller import dashboard
+
+        def address() -> str:
+            if self.dashboard is None:
+                if self.home is None:
+                    raise JobmeshError("this controller was started without a dashboard")
+                self.dashboard = dashboard.Dashboard(self.context, dashboard.listen(port))
+            if port not in (0, self.dashboard.port):
+                raise JobmeshError(f"the controller serves its dashboard on port {self.dashboard.port} already")
+            return self.dashboard.url
+
+        self._dashboard_thread.run(address, then, failed)
+
+    def throughput(self) -> list[tuple[float, float, float]]:
+        return list(self.dashboard.throughput) if self.dashboard else []
 
     def new_link(self, source: NodeSource | None = None, dialling: bool = False) -> Link:
         def welcome(link: Link, role: str, greeting: Any) -> Listener:
@@ -127,6 +156,7 @@ class Controller:
         if self.dashboard is not None:
             self.dashboard.close()
         self.act()
+        self._dashboard_thread.close()
         self.nodes.stop()
         leaving: set[Link] = set()
 

@@ -8,9 +8,8 @@ from typing import Any
 
 from twisted.logger import Logger
 
-# Loaded now, or an upgrade would give a running controller half of the next version.
-import jobmesh.controller.api.report_requests  # noqa: F401
 from jobmesh.controller import dashboard, home_lock
+from jobmesh.controller.api.dispatch import load_all_handlers
 from jobmesh.controller.daemon import Controller
 from jobmesh.controller.nodes.connectors import Connector
 from jobmesh.controller.settings import Settings, check_node_count, parse_nodes
@@ -27,6 +26,7 @@ from jobmesh.protocols.system import logind
 class StandingController:
     def __init__(self, folder: str, options: dict[str, Any]) -> None:
         """Claims the state and the ports. `options` are `Settings` with nodes as text, and override the last."""
+        load_all_handlers()  # now, or an upgrade would give a running controller half of the next version
         self._folder, self._lock = folder, home_lock.claim(folder)
         self._journal: Journal | None = Journal(folder)
         database = self._journal.database
@@ -81,7 +81,7 @@ class StandingController:
             roles = ["client", "agent"]
             self._acceptors.append(tls.serve(reactor, self._listener, controller.nodes.credentials(), roles, protocols))
         if self._dashboard_listener is not None:
-            controller.dashboard = dashboard.Dashboard(controller, self._dashboard_listener)
+            controller.dashboard = dashboard.Dashboard(controller.context, self._dashboard_listener)
         private = listen_unix(os.path.join(self._folder, home_lock.SOCKET))
         self._acceptors.append(
             Acceptor(reactor, private, lambda peer: start_plain(reactor, controller.new_link(), peer.detach()))
@@ -113,7 +113,7 @@ class StandingController:
         for spec in unlisted:
             controller.nodes.remove(spec.spelling, let_finish=True)
         for saved in saved_jobs:
-            controller.clients.adopt(controller.core.jobs[saved.row.id], saved.steps)
+            controller.submissions.adopt(controller.core.jobs[saved.row.id], saved.steps)
         journal.save_setting("identity", identity)
         journal.save_setting("options", {**self._options, "nodes": []})
         controller.nodes.save()

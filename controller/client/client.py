@@ -269,7 +269,7 @@ class Client:
             return error_from(answer.code, answer.error)
         try:
             if not self.connection.in_process:
-                validation.check_value(request.wire_name, request.answer_type, answer.value)
+                validation.read_value(request.wire_name, request.answer_type, answer.value)
         except Misfit as fault:
             return JobmeshError(f"the controller's answer is malformed: {fault}")
         return cast(_Answer, answer.value)

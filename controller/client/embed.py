@@ -58,7 +58,7 @@ def embed(settings: Settings, *, own_process: bool = False) -> Client:
         if settings.dashboard is not None:
             from jobmesh.controller.dashboard import Dashboard, listen
 
-            controller.dashboard = Dashboard(controller, listen(settings.dashboard))
+            controller.dashboard = Dashboard(controller.context, listen(settings.dashboard))
     except BaseException:
         if child is not None:
             child[1].close()

@@ -8,13 +8,10 @@ import secrets
 import socket
 import time
 from collections import Counter, deque
-from typing import TYPE_CHECKING
 
+from jobmesh.controller.api.context import Context
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.net.addresses import Address, listen_tcp
-
-if TYPE_CHECKING:
-    from jobmesh.controller.daemon import Controller
 
 TOKEN_FILE = "dashboard.token"
 THROUGHPUT_SECONDS = 600
@@ -32,40 +29,38 @@ def listen(port: int) -> socket.socket:
 class Dashboard:
     """Any thread may make one. It serves from the reactor's next turn."""
 
-    def __init__(self, controller: "Controller", listener: socket.socket) -> None:
+    def __init__(self, context: Context, listener: socket.socket) -> None:
         from jobmesh.controller.dashboard.site import Site
 
-        self.controller, self._listener = controller, listener
+        self._reactor, self._ended, self._listener = context.reactor, context.store.ended_counts, listener
         self.port: int = listener.getsockname()[1]
         # A new one each time: whoever takes the port after this controller is sent it by any page left open.
-        self.token = secrets.token_urlsafe(24)
-        self.url = f"http://127.0.0.1:{self.port}/?token={self.token}"
-        self.ended: Counter[str] = controller.store.ended_counts
+        token = secrets.token_urlsafe(24)
+        self.url = f"http://127.0.0.1:{self.port}/?token={token}"
         # For each second: its end, and the rates at which tasks succeeded and failed in it.
         self.throughput: deque[tuple[float, float, float]] = deque(maxlen=THROUGHPUT_SECONDS)
-        self._site = Site(self)
-        if controller.home is not None:
-            _save_token(os.path.join(controller.home, TOKEN_FILE), self.token)
-        controller.reactor.callFromThread(self._start)
+        self._site = Site(context, token)
+        if context.daemon.home is not None:
+            _save_token(os.path.join(context.daemon.home, TOKEN_FILE), token)
+        self._reactor.callFromThread(self._start)
 
     def _start(self) -> None:
         with self._listener:
             self._listener.setblocking(False)
-            self._port = self.controller.reactor.adoptStreamPort(self._listener.fileno(), socket.AF_INET, self._site)
+            self._port = self._reactor.adoptStreamPort(self._listener.fileno(), socket.AF_INET, self._site)
         self._schedule()
 
     def _schedule(self) -> None:
-        reactor = self.controller.reactor
-        self._timer = reactor.callLater(1.0, self._sample, reactor.seconds(), self.ended.copy())
+        self._timer = self._reactor.callLater(1.0, self._sample, self._reactor.seconds(), self._ended.copy())
 
     def _sample(self, since: float, before: Counter[str]) -> None:
-        seconds = self.controller.reactor.seconds() - since
-        succeeded, failed = (round((self.ended[s] - before[s]) / seconds, 2) for s in ("succeeded", "failed"))
+        seconds = self._reactor.seconds() - since
+        succeeded, failed = (round((self._ended[s] - before[s]) / seconds, 2) for s in ("succeeded", "failed"))
         self.throughput.append((round(time.time(), 1), succeeded, failed))
         self._schedule()
 
     def close(self) -> None:
-        self.controller.reactor.callFromThread(self._stop)  # which keeps it behind `_start`
+        self._reactor.callFromThread(self._stop)  # which keeps it behind `_start`
 
     def _stop(self) -> None:
         self._timer.cancel()

@@ -1,28 +1,20 @@
 """/metrics, for Prometheus. No label names a job or a task, so the number of series stays that of the nodes."""
 
 from collections import Counter
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Mapping
 
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from jobmesh.controller.queries import live_views
-
-if TYPE_CHECKING:
-    from jobmesh.controller.dashboard import Dashboard
+from jobmesh.controller.api.context import Context
+from jobmesh.controller.queries import jobs, nodes
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _NODE_STATES = ("up", "draining", "drained", "benched", "connecting", "on demand", "away", "lost", "unreachable")
-_NODE_GAUGES = {
-    "slots": ("jobmesh_node_slots", "Slots that the node offers."),
-    "busy": ("jobmesh_node_busy_slots", "Slots in use."),
-    "heartbeat_age": ("jobmesh_node_heartbeat_age_seconds", "Time since the node was last heard."),
-}
 
 
-def _gauge(name: str, meaning: str, label: str, values: dict[str, float]) -> Metric:
+def _gauge(name: str, meaning: str, label: str, values: Mapping[str, float]) -> Metric:
     family = GaugeMetricFamily(name, meaning, labels=[label])
     for key, value in values.items():
         family.add_metric([key.encode(errors="backslashreplace").decode()], value)
@@ -30,22 +22,24 @@ def _gauge(name: str, meaning: str, label: str, values: dict[str, float]) -> Met
 
 
 class _Mesh(Collector):
-    def __init__(self, dashboard: "Dashboard") -> None:
-        self._dashboard = dashboard
+    def __init__(self, context: Context) -> None:
+        self._context = context
 
     def collect(self) -> Iterator[Metric]:
-        controller, ended = self._dashboard.controller, self._dashboard.ended
-        nodes, counts = (
-            live_views.nodes(controller.core, controller.reactor.seconds()),
-            live_views.counts(controller.core),
-        )
-        states = Counter(node["state"] for node in nodes)
+        core, ended = self._context.core, self._context.store.ended_counts
+        views, backlog = nodes.node_views(core, self._context.reactor.seconds()), jobs.backlog(core)
+        states = Counter(node["state"] for node in views)
         yield _gauge("jobmesh_nodes", "Nodes, by state.", "state", {state: states[state] for state in _NODE_STATES})
-        for field, (name, meaning) in _NODE_GAUGES.items():
-            yield _gauge(name, meaning, "node", {n["name"]: n[field] for n in nodes if n[field] is not None})
-        for what in ("jobs", "tasks"):
-            values = {state: counts[f"{state}_{what}"] for state in ("running", "waiting")}
-            yield _gauge(f"jobmesh_{what}", f"Unfinished {what}, by state.", "state", values)
+        yield _gauge(
+            "jobmesh_node_slots", "Slots that the node offers.", "node", {n["name"]: n["slots"] for n in views}
+        )
+        yield _gauge("jobmesh_node_busy_slots", "Slots in use.", "node", {n["name"]: n["busy"] for n in views})
+        ages = {node["name"]: node["heartbeat_age"] for node in views if node["heartbeat_age"] is not None}
+        yield _gauge("jobmesh_node_heartbeat_age_seconds", "Time since the node was last heard.", "node", ages)
+        job_counts = {"running": backlog["running_jobs"], "waiting": backlog["waiting_jobs"]}
+        yield _gauge("jobmesh_jobs", "Unfinished jobs, by state.", "state", job_counts)
+        task_counts = {"running": backlog["running_tasks"], "waiting": backlog["waiting_tasks"]}
+        yield _gauge("jobmesh_tasks", "Unfinished tasks, by state.", "state", task_counts)
         tasks = CounterMetricFamily("jobmesh_tasks_ended", "Tasks that have ended, by state.", labels=["state"])
         for state in ("succeeded", "failed", "cancelled"):
             tasks.add_metric([state], ended[state])
@@ -54,5 +48,5 @@ class _Mesh(Collector):
         yield CounterMetricFamily("jobmesh_attempts_repeated", meaning, value=ended["repeated"])
 
 
-def render(dashboard: "Dashboard") -> bytes:
-    return generate_latest(_Mesh(dashboard))
+def render(context: Context) -> bytes:
+    return generate_latest(_Mesh(context))

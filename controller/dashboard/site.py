@@ -4,24 +4,21 @@ import hmac
 import io
 import json
 import time
-from importlib.resources import files
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
 
 from twisted.protocols.policies import WrappingFactory
 from twisted.web import resource, server
 
+from jobmesh.controller.api.context import Context
 from jobmesh.controller.dashboard import api
-
-if TYPE_CHECKING:
-    from jobmesh.controller.dashboard import Dashboard
 
 IDLE_SECONDS = 60
 _ASSET_TYPES = {
-    "html": "text/html; charset=utf-8",
-    "js": "text/javascript; charset=utf-8",
-    "css": "text/css; charset=utf-8",
-    "svg": "image/svg+xml",
-    "txt": "text/plain; charset=utf-8",
+    ".html": "text/html; charset=utf-8",
+    ".js": "text/javascript; charset=utf-8",
+    ".css": "text/css; charset=utf-8",
+    ".svg": "image/svg+xml",
+    ".txt": "text/plain; charset=utf-8",
 }
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
@@ -32,16 +29,16 @@ _HEADERS = {
 }
 
 
-def _assets() -> dict[str, Any]:
-    """By the path that they are served under. No other file can be named."""
-    static = files("jobmesh.controller.dashboard") / "static"
+def _assets() -> dict[str, tuple[str, bytes]]:
+    """The type and content of each, by the path that it is served under. No other file can be named."""
+    static = Path(__file__).with_name("static")
     found = {"/": static / "index.html"}
     for prefix, folder in (("/static", static), ("/static/vendor", static / "vendor")):
-        found.update({f"{prefix}/{entry.name}": entry for entry in folder.iterdir() if entry.is_file()})
-    return found
+        found.update({f"{prefix}/{entry.name}": entry for entry in folder.iterdir() if entry.suffix in _ASSET_TYPES})
+    return {path: (_ASSET_TYPES[file.suffix], file.read_bytes()) for path, file in found.items()}
 
 
-class _Request(server.Request):
+class _BodilessRequest(server.Request):
     """No route reads a body, so none is kept: twisted.web would spool it to disk before the token is checked."""
 
     def gotLength(self, length: int | None) -> None:
@@ -54,11 +51,11 @@ class _Request(server.Request):
 class _Root(resource.Resource):
     isLeaf = True
 
-    def __init__(self, dashboard: "Dashboard") -> None:
+    def __init__(self, context: Context, token: str) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._dashboard, self._assets = dashboard, _assets()
+        self._context, self._token, self._assets = context, token, _assets()
 
-    def render(self, request: Any) -> int:
+    def render(self, request: server.Request) -> int:
         hung_up: list[object] = []
         request.notifyFinish().addErrback(hung_up.append)
 
@@ -77,38 +74,38 @@ class _Root(resource.Resource):
         method = "GET" if request.method == b"HEAD" else request.method.decode("latin-1")
         path, _, query = request.uri.decode("latin-1").partition("?")
         if method == "GET" and (asset := self._assets.get(path)):
-            send(200, _ASSET_TYPES[asset.name.rpartition(".")[2]], asset.read_bytes())
+            send(200, *asset)
         elif not self._has_token(request):
             request.setHeader("WWW-Authenticate", 'Bearer realm="jobmesh"')
             send_json(401, {"error": "send the dashboard's token as `Authorization: Bearer TOKEN`"})
         elif (method, path) == ("GET", "/metrics"):
             from jobmesh.controller.dashboard import metrics
 
-            send(200, metrics.CONTENT_TYPE, metrics.render(self._dashboard))
+            send(200, metrics.CONTENT_TYPE, metrics.render(self._context))
         else:
-            samples = self._dashboard.throughput
+            samples = self._context.daemon.throughput()
             request.setHeader("Jobmesh-Rate", f"{sum(samples[-1][1:]) if samples else 0:.0f}")
-            api.serve(self._dashboard.controller, method, path, query, send_json, request.setHeader)
+            api.serve(self._context, method, path, query, send_json, request.setHeader)
         return server.NOT_DONE_YET
 
-    def _has_token(self, request: Any) -> bool:
+    def _has_token(self, request: server.Request) -> bool:
         """Only a header will do. No other site's page can send one here, so none can forge an action."""
         scheme, _, token = (request.getHeader(b"authorization") or b"").partition(b" ")
-        return scheme.lower() == b"bearer" and hmac.compare_digest(token.strip(), self._dashboard.token.encode())
+        return scheme.lower() == b"bearer" and hmac.compare_digest(token.strip(), self._token.encode())
 
 
 class _UnloggedSite(server.Site):
     noisy = False
 
-    def log(self, request: Any) -> None:
+    def log(self, request: object) -> None:
         """The address of the first page holds the token."""
 
 
 class Site(WrappingFactory):
     noisy = False
 
-    def __init__(self, dashboard: "Dashboard") -> None:
-        site = _UnloggedSite(_Root(dashboard), _Request, timeout=IDLE_SECONDS, reactor=dashboard.controller.reactor)  # type: ignore[no-untyped-call]
+    def __init__(self, context: Context, token: str) -> None:
+        site = _UnloggedSite(_Root(context, token), _BodilessRequest, timeout=IDLE_SECONDS, reactor=context.reactor)  # type: ignore[no-untyped-call]
         super().__init__(site)  # type: ignore[no-untyped-call]
 
     def logPrefix(self) -> str:

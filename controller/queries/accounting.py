@@ -1,73 +1,87 @@
-"""Jobs with their front ends' own records, and all their tasks in brief. Arrays stay ranges."""
+"""Jobs with their front ends' own records, their tasks in brief, and what they have used. Arrays stay ranges."""
 
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from jobmesh.controller.core import wait_reasons
 from jobmesh.controller.core.core import ControllerCore
-from jobmesh.controller.core.fit import misfit
-from jobmesh.controller.core.model import RUNNING, Job
-from jobmesh.controller.queries import stored_jobs
+from jobmesh.controller.core.model import Job
+from jobmesh.controller.queries.jobs import job_view
 from jobmesh.controller.storage.database import Database, JobRow, text
-from jobmesh.protocols.messages.codec import unpack
-from jobmesh.protocols.messages.tasks import JobSpec, Profile
+from jobmesh.protocols.messages.codec import build, unpack
+from jobmesh.protocols.messages.tasks import JobSpec
+from jobmesh.protocols.messages.views import JobRecord, ResultRow, RuleUsage, UnfinishedTasks
 
-View = dict[str, Any]
 PAGE_RESULTS = 20_000
+_NO_TASKS = UnfinishedTasks(running=(), waiting=(), cause="")
 
 
-def refusal(core: ControllerCore, profile: Profile) -> str:
-    """Why no node could ever run such a task. Empty if one could, or if one that has yet to be seen might."""
-    nodes = list(core.registry.by_name.values())
-    unseen = set(core.registry.sources.values()) - {node.source for node in nodes}
-    return "" if unseen or not nodes else misfit(nodes, profile)
+def unfinished(core: ControllerCore, jobs: Sequence[int] | None, wall_offset: float) -> dict[int, UnfinishedTasks]:
+    """By job. `wall_offset` turns the core's time into wall-clock time."""
+    ids = core.jobs.keys() if jobs is None else core.jobs.keys() & set(jobs)
+    return {id: _unfinished(core, core.jobs[id], wall_offset) for id in ids}
 
 
-def unfinished(core: ControllerCore, jobs: Collection[int] | None, wall_offset: float) -> dict[int, View]:
-    """The tasks that have not ended. `wall_offset` turns the core's time into wall-clock time."""
-    chosen = [job for job in core.scheduler.jobs.values() if jobs is None or job.id in jobs]
-    return {job.id: _unfinished(core, job, wall_offset) for job in chosen}
-
-
-def _unfinished(core: ControllerCore, job: Job, wall_offset: float) -> View:
+def _unfinished(core: ControllerCore, job: Job, wall_offset: float) -> UnfinishedTasks:
     running, waiting = [], [row for family in job.families.values() for row in family.unexpanded.rows()]
     for task in job.tasks.values():
         # Until its node is back, as after a restart, a task that was sent there may well be running.
-        if task.node is not None and (task.state is RUNNING or not task.node.up):
-            state = "stopping" if task.verdict else wait_reasons.task_state(task)
+        if task.node is not None and (task.running or not task.node.up):
+            state = "stopping" if task.stop_request else task.shown_state
             running.append((task.number, state, task.node.name, task.since + wall_offset, task.attempt))
         else:
             waiting.append((task.number, task.number + 1, 1))
-    families = job.families.values()
-    causes = {
-        "journal": core.scheduler.pause,
-        "hold": job.held,
-        "conditions": job.awaits or any(family.array_held for family in families),
-        "nodes": waiting and any(wait_reasons.obstacle(core.scheduler, core.registry, family) for family in families),
-        "limit": 0 < job.spec.limit <= job.active,
-        "counters": any(map(core.scheduler.placer.scarce_counter, families)),
-    }
-    return {"running": running, "waiting": waiting, "cause": next((name for name in causes if causes[name]), "")}
+    return {"running": running, "waiting": waiting, "cause": core.cause_of_wait(job, bool(waiting))}
 
 
-def records(database: Database, jobs: Sequence[int] | None, since: float | None, live: dict[int, View]) -> list[View]:
-    """Those of the named jobs that exist; or the `live` ones, and any that have ended `since` then."""
+def records(
+    database: Database, jobs: Sequence[int] | None, since: float | None, live: dict[int, UnfinishedTasks]
+) -> list[JobRecord]:
     if jobs is None:
         ended = database.sql.execute("SELECT id FROM jobs WHERE ended >= ?", [since]) if since is not None else ()
         jobs = [*live, *(id for (id,) in ended)]
-    rows = (database.job_row(id) for id in sorted(set(jobs)) if 0 < id < 2**63)
-    idle = {"running": (), "waiting": (), "cause": ""}
-    return [{**_record(row), **live.get(row.id, idle)} for row in rows if row]
+    rows = map(database.job_row, sorted(set(jobs)))
+    return [_record(row, live.get(row.id, _NO_TASKS)) for row in rows if row]
 
 
-def _record(row: JobRow) -> View:
-    spec = JobSpec(*unpack(row.spec))
-    return {**stored_jobs.job(row), "details": spec.details, "limit": spec.limit, "dropped": row.dropped_ranges}
+def _record(row: JobRow, tasks: UnfinishedTasks) -> JobRecord:
+    spec = build(JobSpec, unpack(row.spec))
+    return {**job_view(row), **tasks, "details": spec.details, "limit": spec.limit, "dropped": row.dropped_ranges}
 
 
-def results(database: Database, job: int, first: int, last: int) -> list[tuple[Any, ...]]:
-    """A page of the job's `Result`s, in task order."""
-    query = """SELECT task, outcome, code, node, attempt, coalesce(started, 0), seconds, cpu_seconds,
-        peak_memory, reason
-        FROM attempts WHERE job = ? AND task BETWEEN ? AND ? AND final ORDER BY task LIMIT ?"""
+def results(database: Database, job: int, first: int, last: int) -> list[ResultRow]:
+    query = """SELECT task, outcome, code, node, attempt, coalesce(started, 0), seconds, cpu_seconds, peak_memory,
+        reason FROM attempts WHERE job = ? AND task BETWEEN ? AND ? AND final ORDER BY task LIMIT ?"""
     return [(*row[:-1], text(row[-1])) for row in database.sql.execute(query, [job, first, last, PAGE_RESULTS])]
+
+
+def usage(database: Database, name: str, latest: int) -> list[RuleUsage]:
+    """Run time and memory by job name and rule, over the `latest` jobs. A negative count takes all."""
+    rows = database.sql.execute(
+        """SELECT spec, label, id, submitted, sum(rules.succeeded), sum(rules.failed - skipped), sum(runs),
+        sum(seconds), sum(cpu_seconds), max(longest), max(peak_memory)
+        FROM (SELECT id, spec, submitted FROM jobs ORDER BY id DESC LIMIT ?) JOIN rules ON job = id
+        WHERE total GROUP BY id, label ORDER BY id DESC""",
+        [latest],
+    )
+    groups: dict[tuple[str, str], list[list[float]]] = {}
+    for spec, label, *figures in rows:
+        groups.setdefault((build(JobSpec, unpack(spec)).name, text(label)), []).append(figures)
+    return [_usage(job, rule, jobs) for (job, rule), jobs in groups.items() if name.lower() in job.lower()]
+
+
+def _usage(name: str, rule: str, jobs: list[list[float]]) -> RuleUsage:
+    ids, submitted, succeeded, failed, runs, seconds, cpu_seconds, longest, memory = zip(*jobs, strict=True)
+    return {
+        "name": name,
+        "rule": rule,
+        "jobs": len(ids),
+        "succeeded": sum(succeeded),
+        "failed": sum(failed),
+        "runs": sum(runs),
+        "mean_seconds": sum(seconds) / sum(runs) if any(runs) else None,
+        "longest_seconds": max(longest) if any(runs) else None,
+        "total_seconds": sum(seconds),
+        "cpu_seconds": sum(cpu_seconds),
+        "peak_memory": max(memory) or None,
+        "last_job": ids[0],
+        "last_submitted": submitted[0],
+    }

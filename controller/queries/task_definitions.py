@@ -1,58 +1,65 @@
-"""What a job's tasks are, read back from its steps at the cost of those that are asked for."""
+"""What a job's tasks are, read back from its edits at the cost of those that are asked for."""
 
 import heapq
 import os
 import re
 import shlex
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 from jobmesh.controller.core.task_numbers import Numbers
 from jobmesh.controller.storage.database import Database, text
+from jobmesh.protocols.errors import NotFound
+from jobmesh.protocols.messages.client_messages import Add, AddArray, Define
 from jobmesh.protocols.messages.tasks import Command, Profile, TaskRow
+from jobmesh.protocols.messages.validation import read_value
 
 LONGEST_COMMAND = 4096
+_SHOWN_TYPES = tuple[bytes | Sequence[bytes], bytes | None, Sequence[tuple[int, bytes, bool]], str]
 _NUMBER = itemgetter(0)
+_Edit = TypeVar("_Edit")
 
 
-class Rule(NamedTuple):
+class _ProfileRow(NamedTuple):
     label: str
     kind: str
-    step: int
+    edit: int
 
 
 class Definitions:
-    """For one query, on the journal's thread."""
+    """For one query, on the database's thread."""
 
     def __init__(self, database: Database, job: int) -> None:
-        self._sql, self._unpack, self._job = database.sql, database.unpack_step, job
-        self._rules: dict[int, Rule] = {}
-        self._step_tasks: Sequence[TaskRow] = ()  # of the step that was read last
+        self._database, self._sql, self._job = database, database.sql, job
+        self._rules: dict[int, _ProfileRow] = {}
+        self._recent_tasks: Sequence[TaskRow] = ()  # of the edit that was read last
         query = "SELECT array_step FROM rules WHERE job = ? AND array_step IS NOT NULL"
-        arrays = [self._step(number) for (number,) in self._sql.execute(query, [job]).fetchall()]
-        self._arrays = [(Numbers(step.ranges), step) for step in arrays]
+        arrays = [self._edit(number, AddArray) for (number,) in self._sql.execute(query, [job]).fetchall()]
+        self._arrays = [(Numbers(array.ranges), array) for array in arrays]
 
-    def _step(self, number: int) -> Any:
+    def _edit(self, number: int, kind: type[_Edit]) -> _Edit:
         query = "SELECT step FROM steps WHERE job = ? AND number = ?"
-        return self._unpack(self._sql.execute(query, [self._job, number]).fetchone()[0])
+        edit = self._database.unpack_step(self._sql.execute(query, [self._job, number]).fetchone()[0])
+        assert isinstance(edit, kind)
+        return edit
 
-    def rule(self, profile: int) -> Rule:
+    def rule(self, profile: int) -> _ProfileRow:
         if profile not in self._rules:
             query = "SELECT label, kind, step FROM rules WHERE job = ? AND profile = ?"
-            label, kind, step = self._sql.execute(query, [self._job, profile]).fetchone()
-            self._rules[profile] = Rule(text(label), kind, step)
+            label, kind, edit = self._sql.execute(query, [self._job, profile]).fetchone()
+            self._rules[profile] = _ProfileRow(text(label), kind, edit)
         return self._rules[profile]
 
     def profile(self, profile: int) -> Profile:
-        return Profile(*self._step(self.rule(profile).step).profile)
+        return self._edit(self.rule(profile).edit, Define).profile
 
     def _listed_near(self, number: int, before: bool) -> Sequence[TaskRow]:
-        """The tasks of the last step that begins at or before `number`, or of the first that begins after it."""
+        """The tasks of the last edit that begins at or before `number`, or of the first that begins after it."""
         where = "first_task <= ? ORDER BY first_task DESC" if before else "first_task > ? ORDER BY first_task"
-        row = self._sql.execute(f"SELECT step FROM steps WHERE job = ? AND {where} LIMIT 1", [self._job, number])
-        return next((self._unpack(step)[0] for (step,) in row), ())
+        rows = self._sql.execute(f"SELECT number FROM steps WHERE job = ? AND {where} LIMIT 1", [self._job, number])
+        return next((self._edit(edit, Add).tasks for (edit,) in rows), ())
 
     def listed(self, first: int) -> Iterator[TaskRow]:
         """Those that belong to no array, from the one numbered `first`."""
@@ -62,38 +69,54 @@ class Definitions:
             yield from tasks
 
     def upward_of(self, first: int) -> Iterator[TaskRow]:
-        arrays = [_array_tasks(numbers, step, first) for numbers, step in self._arrays]
+        arrays = [_array_tasks(numbers, array, first) for numbers, array in self._arrays]
         return heapq.merge(self.listed(first), *arrays)
 
     def get(self, number: int) -> TaskRow | None:
-        for numbers, step in self._arrays:
+        for numbers, array in self._arrays:
             if number in numbers:
-                return number, step.profile, step.payload, (), ()
-        tasks = self._step_tasks
+                return number, array.profile, array.payload, (), ()
+        tasks = self._recent_tasks
         if not (tasks and tasks[0][0] <= number <= tasks[-1][0]):
-            tasks = self._step_tasks = self._listed_near(number, before=True)
+            tasks = self._recent_tasks = self._listed_near(number, before=True)
         at = bisect_left(tasks, number, key=_NUMBER)
         return tasks[at] if at < len(tasks) and tasks[at][0] == number else None
 
+    def known(self, number: int) -> TaskRow:
+        if (row := self.get(number)) is None:
+            raise NotFound(f"job {self._job} has no task {number}")
+        return row
+
     def describe(self, task: TaskRow) -> str:
-        rule = self.rule(task[1])
+        _, profile, payload, _, _ = task
+        rule = self.rule(profile)
         if rule.kind != "command":
             return rule.label or "a Python call"
-        command = Command.unpack(task[2])
-        return command.title[:LONGEST_COMMAND] or spell(command.line, LONGEST_COMMAND)
+        command = shown_command(payload)
+        return command.title[:LONGEST_COMMAND] or spell(command.line, {})
 
 
-def _array_tasks(numbers: Numbers, step: Any, first: int) -> Iterator[TaskRow]:
-    return ((number, step.profile, step.payload, (), ()) for number in heapq.merge(*numbers.upward_of(first)))
+def shown_command(payload: bytes) -> Command:
+    """Checks the parts that users are shown: a payload is the client's own, and only a node has looked into it."""
+    try:
+        command = Command.unpack(payload)
+        read_value("command", _SHOWN_TYPES, (command.line, command.cwd, command.redirects, command.title))
+    except (ValueError, TypeError):
+        return Command(b"", title="(a malformed command)")
+    return command
 
 
-def spell(line: bytes | Sequence[bytes], most: int = LONGEST_COMMAND, **known: Any) -> str:
+def _array_tasks(numbers: Numbers, array: AddArray, first: int) -> Iterator[TaskRow]:
+    return ((number, array.profile, array.payload, (), ()) for number in heapq.merge(*numbers.upward_of(first)))
+
+
+def spell(line: bytes | Sequence[bytes], known: Mapping[str, str], most: int = LONGEST_COMMAND) -> str:
     """A command line or path as text. A blank whose value is not known is shown as a variable."""
     shown = os.fsdecode(line[:most]) if isinstance(line, bytes) else shlex.join(map(os.fsdecode, line))
     shown = re.sub(r"\0\d+:\d+\0", "(a file sent with the job)", shown[:most])
 
     def fill(blank: re.Match[str]) -> str:
         value = known.get(blank[1])
-        return f"${{{blank[1]}}}" if value in (None, "") else str(value).zfill(int(blank[2]))
+        return value.zfill(int(blank[2])) if value else f"${{{blank[1]}}}"
 
-    return re.sub(r"\0(\w+):(\d+)\0", fill, shown)
+    return re.sub(r"\0(\w+):(\d{1,4})\0", fill, shown)

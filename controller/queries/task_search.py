@@ -4,48 +4,73 @@ import heapq
 import re
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from jobmesh.controller.core.model import Job
 from jobmesh.controller.core.task_numbers import Numbers
-from jobmesh.controller.queries import stored_jobs
 from jobmesh.controller.queries.task_definitions import Definitions
+from jobmesh.controller.queries.tasks import UNSUCCESSFUL, lowest_numbers, task_views
 from jobmesh.controller.storage.database import Database, JobRow
+from jobmesh.protocols.messages.requests import SearchTasks
 from jobmesh.protocols.messages.tasks import TaskRow
+from jobmesh.protocols.messages.views import TaskPage
 
 SLICE_SECONDS = 0.05
 _WINDOW_TASKS = 10_000
+_MOST_CANDIDATES = 5000
 
 # Each names its index's condition in full, or SQLite would not use the index.
 STORED_STATES = {
     "succeeded": "outcome = 'exited' AND code = 0",
-    "failed": f"{stored_jobs.UNSUCCESSFUL} AND final AND outcome NOT IN ('cancelled', 'skipped')",
-    "skipped": f"{stored_jobs.UNSUCCESSFUL} AND final AND outcome = 'skipped'",
-    "cancelled": f"{stored_jobs.UNSUCCESSFUL} AND final AND outcome = 'cancelled'",
+    "failed": f"{UNSUCCESSFUL} AND final AND outcome NOT IN ('cancelled', 'skipped')",
+    "skipped": f"{UNSUCCESSFUL} AND final AND outcome = 'skipped'",
+    "cancelled": f"{UNSUCCESSFUL} AND final AND outcome = 'cancelled'",
     "moved": "outcome = 'lost' AND NOT final",
 }
 _INDEXES = {"succeeded": "", "moved": "INDEXED BY lost_attempts", "": ""}
+_LIVE_STATES = ("running", "waiting")
+STATES = (*_LIVE_STATES, *STORED_STATES)
 
 
-class Filter(NamedTuple):
-    state: str = ""
-    rule: str | None = None
-    node: str = ""
-    text: str = ""
+class LiveCandidates(NamedTuple):
+    numbers: Sequence[int]
+    next: int | None  # where the core's next ones begin
+
+
+def live_candidates(job: Job | None, wanted: SearchTasks) -> LiveCandidates | None:
+    """The tasks in the wanted state, if that is one that only the core knows."""
+    if wanted.state not in _LIVE_STATES:
+        return None
+    most = _MOST_CANDIDATES if wanted.text or wanted.rule is not None else wanted.limit + 1
+    numbers = _unfinished_numbers(job, wanted, most + 1) if job else []
+    return LiveCandidates(numbers[:most], numbers[most] if len(numbers) > most else None)
+
+
+def _unfinished_numbers(job: Job, wanted: SearchTasks, most: int) -> list[int]:
+    if wanted.state == "waiting" and not wanted.node:
+        waiting = (number for number, task in job.tasks.items() if number >= wanted.first and not task.running)
+        return lowest_numbers(job, waiting, wanted.first, most)
+    nodes = [node for node in job.nodes if wanted.node in ("", node.name)]
+    numbers = [
+        number
+        for node in nodes
+        for (id, number), task in node.tasks.items()
+        if id == job.id and number >= wanted.first and (task in node.running) == (wanted.state == "running")
+    ]
+    return sorted(numbers)[:most]
 
 
 class Search:
-    def __init__(self, database: Database, job: JobRow, wanted: Filter) -> None:
+    def __init__(self, database: Database, job: JobRow, wanted: SearchTasks) -> None:
         self._database, self._job, self._wanted = database, job, wanted
         self._definitions = Definitions(database, job.id)
         self._text = wanted.text.lower()
         # Any command that holds the text has this in its payload, which is much cheaper to look at.
         self._clue = max(re.findall(r"[a-z0-9]*", self._text), key=len).encode()
 
-    def page(self, first: int, limit: int, among: Sequence[int] | None, more: int | None) -> dict[str, Any]:
-        """`among` holds the candidates, if the core has chosen them, and `more` is where its next ones begin.
-
-        The page's `next` is the number to go on from. A page that is short and has one ran out of time.
-        """
+    def page(self, live: LiveCandidates | None) -> TaskPage:
+        first, limit = self._wanted.first, self._wanted.limit
+        among, more = live or (None, None)
         deadline = time.monotonic() + SLICE_SECONDS
         found: list[TaskRow] = []
         for number, row in self._candidates(first, among):
@@ -55,7 +80,7 @@ class Search:
                 break
             if row is not None and matches:
                 found.append(row)
-        return {"tasks": stored_jobs.task_views(self._database, self._job, self._definitions, found), "next": more}
+        return {"tasks": task_views(self._database, self._job, self._definitions, found), "next": more}
 
     def _candidates(self, first: int, among: Sequence[int] | None) -> Iterator[tuple[int, TaskRow | None]]:
         """In rising order. One with no row only marks how far the search has come."""

@@ -1,7 +1,6 @@
 """The commands that follow and change a standing controller's jobs."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from jobmesh.cli.listing import spell_counts
 from jobmesh.controller.client.client import Client
@@ -11,10 +10,9 @@ from jobmesh.frontend.reruns import remark_on_job
 from jobmesh.frontend.streams import write_all
 from jobmesh.frontend.tables import printable
 from jobmesh.protocols.messages import requests
+from jobmesh.protocols.messages.views import OutputPiece
 
 MOST_FAILURES_COUNTED = 101
-
-Piece = tuple[int, int, int, bytes]  # task, attempt, stream and data
 
 
 def _point_to_files(client: Client, job: int, task: int | None) -> None:
@@ -36,43 +34,44 @@ def logs(arguments: list[str]) -> int:
     add_controller_option(parser)
     options = parser.parse_args(arguments)
     job, task = options.job
-    stretch = {"cursor": (0, -1)} if task is None else {"cursor": (task, -1), "last": task}
-    read, showing = _followed_output if options.follow else _stored_output, (-1, 0)
+    first, last = (0, requests.LAST_TASK) if task is None else (task, task)
+    read = _followed_output if options.follow else _stored_output
+    shown_task, shown_attempt = -1, 0
     with open_standing(options) as client:
         if task is not None:
             client.ask(requests.ShowTask(job, task))  # which refuses one that does not exist
-        for (number, attempt, stream, data), is_late in read(client, job, stretch):
-            if (number, attempt) != showing and (number == showing[0] or is_late):
+        for (number, attempt, stream, data), is_late in read(client, job, first, last):
+            if (number, attempt) != (shown_task, shown_attempt) and (number == shown_task or is_late):
                 say(f"task {number} was restarted, and its output begins again")
-            showing = number, attempt
+            shown_task, shown_attempt = number, attempt
             write_all(stream, data)
-        if showing[0] < 0:
+        if shown_task < 0:
             _point_to_files(client, job, task)
     return 0
 
 
-def _stored_output(client: Client, job: int, stretch: dict[str, Any]) -> Iterator[tuple[Piece, bool]]:
-    while True:
-        pieces, stretch["cursor"] = client.ask("output", job=job, **stretch)
-        if not pieces:
-            return
+def _stored_output(client: Client, job: int, first: int, last: int) -> Iterator[tuple[OutputPiece, bool]]:
+    pieces, cursor = client.ask(requests.ReadOutput(job, (first, -1), last))
+    while pieces:
         yield from ((piece, False) for piece in pieces)
+        pieces, cursor = client.ask(requests.ReadOutput(job, cursor, last))
 
 
-def _followed_output(client: Client, job: int, whole: dict[str, Any]) -> Iterator[tuple[Piece, bool]]:
+def _followed_output(client: Client, job: int, first: int, last: int) -> Iterator[tuple[OutputPiece, bool]]:
     """Each piece, and whether it is out of turn: after a retry, this goes back for the tasks that it has passed."""
-    round, stored = client.ask("round", job=job), 0
-    stretches = [dict(whole)]
+    round, feed_size = None, 0
+    stretches = [requests.FollowOutput(job, (first, -1), last)]
     while stretches:
         stretch = stretches[-1]
-        pieces, stretch["cursor"], now, length = client.ask("output", job=job, follow=True, round=round, **stretch)
-        if now != round:
-            stretches.append({"cursor": whole["cursor"], "last": stretch["cursor"][0] - 1, "since": stored})
-            round = now
+        stretch.round = round
+        page = client.ask(stretch)
+        stretch.cursor, round = page["cursor"], page["round"]
+        if stretch.round not in (None, round):
+            stretches.append(requests.FollowOutput(job, (first, -1), last=stretch.cursor[0] - 1, since=feed_size))
             continue
-        stored = length
-        yield from ((piece, len(stretches) > 1) for piece in pieces)
-        if not pieces:
+        feed_size = page["feed_size"]
+        yield from ((piece, len(stretches) > 1) for piece in page["pieces"])
+        if not page["pieces"]:
             stretches.pop()
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, Generic, TypeVar, get_arg
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import views
 from jobmesh.protocols.messages.codec import Name, Seconds, pack, unpack
-from jobmesh.protocols.messages.tasks import STOP_GRACE_SECONDS, Profile, Result
+from jobmesh.protocols.messages.tasks import STOP_GRACE_SECONDS, Profile
 
 if TYPE_CHECKING:
     from typing_extensions import dataclass_transform
@@ -57,7 +57,7 @@ class Request(Generic[_Answer]):
 
 
 class JobRequest(Request[_Answer]):
-    job: int | str  # its id, or the token that it was submitted with
+    job: int | Name  # its id, or the token that it was submitted with
 
     @property
     def job_id(self) -> int:
@@ -233,8 +233,8 @@ class GetUsage(Request[Sequence[views.RuleUsage]], name="history"):
 # Reading tasks and their output.
 
 
-class GetResults(JobRequest[Sequence[Result]], name="results"):
-    """A page of results, in task order, without the values of calls."""
+class GetResults(JobRequest[Sequence[views.ResultRow]], name="results"):
+    """A page of them, in task order."""
 
     first: int = 0
     last: int = LAST_TASK
@@ -245,7 +245,7 @@ class SearchTasks(JobRequest[views.TaskPage], name="tasks"):
     limit: int = 50
     state: str = ""
     rule: str | None = None
-    node: str = ""
+    node: Name = ""
     text: str = ""
 
 

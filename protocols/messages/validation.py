@@ -76,21 +76,6 @@ def read_value(name: str, annotation: Annotation, value: Unchecked) -> Unchecked
     return build(value) if build and value is not None else value
 
 
-check_value = read_value
-
-
-def check_arguments(function: Callable[..., object], arguments: dict[str, Any]) -> None:
-    """Raises Misfit unless they are what the function's annotations ask for."""
-    kinds = function.__annotations__
-    for name, value in arguments.items():
-        if name not in kinds or name == "return":
-            raise Misfit(f"there is no argument {name!r}")
-        try:
-            _check(kinds[name])([value])
-        except Misfit as fault:
-            raise Misfit(f"{name}{fault}") from None
-
-
 def _read(row: Unchecked, codes: Collection[int], allowed: str) -> Message:
     if type(row) is not tuple or len(row) != 2 or type(row[0]) is not int:
         raise Misfit("it is no pair of a code and fields")
@@ -127,7 +112,7 @@ def _check(annotation: Annotation) -> Check:
     if origin is Annotated and isinstance(arguments[1], range):
         return _within(arguments[1])
     if origin is Annotated:
-        return _check(arguments[1] if isinstance(arguments[1], type) else arguments[0])
+        return _check(arguments[0])
     if origin in (Union, UnionType) and len(arguments) == 2 and arguments[1] is NoneType:
         return _optional(_check(arguments[0]))
     if origin in (Union, UnionType):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import TypedDict
 
 TaskRanges = Sequence[tuple[int, int, int]]  # start, stop and step
+ResultRow = tuple[int, str, int, str, int, float, float, float, int, str]  # a `Result`, up to its reason
 OutputPiece = tuple[int, int, int, bytes]  # task, attempt, stream and data
 OutputCursor = tuple[int, int]  # the task and the position in the feed of the last piece that was read
 

@@ -14,7 +14,7 @@ from twisted.internet.task import Clock
 
 from jobmesh.controller.client import embed
 from jobmesh.controller.core.model import Job
-from jobmesh.controller.queries import graph_and_timeline
+from jobmesh.controller.queries import timeline
 from jobmesh.controller.storage.blob_files import BlobFiles, fingerprinted
 from jobmesh.controller.storage.database import Database
 from jobmesh.controller.storage.journal import START_NEWS_SECONDS, Journal
@@ -22,6 +22,7 @@ from jobmesh.controller.work_thread import WorkThread
 from jobmesh.frontend.staging import Stager
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import client_messages as c
+from jobmesh.protocols.messages import requests
 from jobmesh.protocols.messages.tasks import Command, JobSpec, Profile
 from tests.support.daemons import ask, detach
 from tests.support.namespaces import as_root
@@ -194,7 +195,7 @@ def test_more_jobs_end_at_once_than_there_are_descriptors(mesh):
             job.cancel()
         jobs[-1].wait_until_stored()
         controller.signal(signal.SIGCONT)
-        wait_until(lambda: all(job["ended"] for job in client.ask("jobs")))
+        wait_until(lambda: all(job["ended"] for job in client.ask(requests.ListJobs())))
     assert "cannot store" not in controller.log
 
 
@@ -288,10 +289,10 @@ def test_the_timeline_needs_no_extension_of_sqlite(home):
         lambda action, _, name, *rest: action == sqlite3.SQLITE_FUNCTION and name.startswith("json")
     )
     stored = database.sql.execute("SELECT started, seconds FROM attempts ORDER BY task").fetchall()
-    found = [tuple(attempt.values()) for attempt in graph_and_timeline.timeline(database, 1, 0, 9)["attempts"]]
+    found = [tuple(attempt.values()) for attempt in timeline.ended(database, requests.GetTimeline(1, 0, 9))[0]]
     assert [attempt[:4] for attempt in found] == [(1, 1, "local", "succeeded"), (2, 1, "local", "failed")]
     assert [attempt[4:] for attempt in found] == [pytest.approx(times, rel=1e-13) for times in stored]
-    assert graph_and_timeline.timeline(database, 1, 5, 9)["attempts"] == []
+    assert timeline.ended(database, requests.GetTimeline(1, 5, 9)) == ([], 1)
     database.sql.close()
 
 

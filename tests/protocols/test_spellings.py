@@ -92,9 +92,9 @@ def test_credentials_that_are_cut_or_changed_are_refused_or_whole(tmp_path):
 @quickly
 @given(st.sampled_from([route for route in api.ROUTES if route.options]), jumbles, st.data())
 def test_a_query_gives_its_text_or_a_message(route, text, data):
-    name, match = data.draw(st.sampled_from(route.options)), route.match(route.path.format(job=1, task=1))
+    name, path = data.draw(st.sampled_from(route.options)), route.path.format(job=1, task=1)
     try:
-        value = api._arguments(route, match, f"{name}={quote(text, errors='surrogateescape')}")[name]
+        value = api._arguments(route, path, f"{name}={quote(text, errors='surrogateescape')}")[name]
     except JobmeshError as error:
         assert str(error).startswith(f"{name} must be")
     else:

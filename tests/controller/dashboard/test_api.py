@@ -21,9 +21,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from jobmesh import Cluster
 from jobmesh.controller.client import embed
 from jobmesh.controller.dashboard.api import ROUTES
-from jobmesh.controller.queries import graph_and_timeline, task_search
-from jobmesh.controller.queries.stored_jobs import TAIL_BYTES
+from jobmesh.controller.queries import task_search
 from jobmesh.controller.storage import temporary_store
+from jobmesh.controller.storage.feed_files import TAIL_BYTES
 from jobmesh.protocols.messages import requests
 from tests.support.daemons import ask, detach
 from tests.support.dashboard import Api, submit, submit_array, until_exists, up
@@ -271,8 +271,8 @@ def test_a_cluster_serves_one_until_it_is_shut_down(monkeypatch):
 
 
 def test_a_graph_is_read_in_slices_and_failures_escape_the_sample(monkeypatch):
-    monkeypatch.setattr(graph_and_timeline, "SLICE_SECONDS", 0)
-    monkeypatch.setattr(graph_and_timeline, "MOST_ATTEMPTS", 20)
+    monkeypatch.setattr("jobmesh.controller.queries.graph.SLICE_SECONDS", 0)
+    monkeypatch.setattr("jobmesh.controller.queries.timeline.MOST_ATTEMPTS", 20)
     tasks = [(f"rule {n // 100}", "", "true", [n - 100] * (n > 100)) for n in range(1, 300)]
     with embed.embed(embed.Settings(embed.parse_nodes(":"), dashboard=0)) as client:
         api = Api(client.ask(requests.OpenDashboard()))

@@ -1,0 +1,74 @@
+"""Requests that wait for a job's end, run it again or forget it."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from jobmesh.controller.api.context import Context
+from jobmesh.controller.api.handlers import handler
+from jobmesh.controller.queries import jobs
+from jobmesh.controller.storage import restore
+from jobmesh.controller.storage.database import Database
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.messages import requests, views
+
+
+@handler
+async def wait(context: Context, request: requests.WaitForJob) -> views.FinishedJob:
+    id = request.job_id
+    while True:
+        if id in context.core.jobs:
+            context.subscribe(id)
+            await context.until(context.submissions.on_finish.setdefault(id, []).append)
+        else:
+            view = await context.read(lambda database: jobs.finished_job(database, database.known_job(id)))
+            if view["ended"] is not None:
+                return view
+        await context.commit()
+
+
+@handler
+async def reruns(context: Context, request: requests.GetReruns) -> views.Reruns:
+    return jobs.reruns_view(await context.result_of(partial(context.store.reruns, request.job_id)))
+
+
+@handler
+async def retry(context: Context, request: requests.RetryJob) -> int:
+    id, live, retries = request.job_id, context.core.jobs, context.submissions.retries
+    while True:
+        retries_before = retries[id]
+        saved = await context.recall(lambda database: database.load(database.known_job(id)))
+        if saved is None:
+            raise JobmeshError("only a standing controller can retry a job: this one's program has taken the results")
+        has_finished_since = saved.row.ended is None and id not in live
+        if not has_finished_since and retries[id] == retries_before:
+            break
+        await context.commit()  # What was read is out of date.
+    retries[id] += 1
+    context.store.take_up(saved)
+    count = restore.retry(context.core, saved, context.reactor.seconds())
+    if id in live:
+        context.submissions.adopt(live[id], saved.steps)
+    await context.commit()
+    return count
+
+
+@handler
+async def forget(context: Context, request: requests.ForgetJobs) -> Sequence[int]:
+    def query(database: Database) -> list[int]:
+        return (
+            jobs.finished_ids(database) if request.jobs is None else [database.known_job(id).id for id in request.jobs]
+        )
+
+    found, live = await context.read(query), context.core.jobs
+    if unfinished := [id for id in found if id in live]:
+        raise JobmeshError(f"job {unfinished[0]} has not finished: cancel it first")
+    awaited_by = {id: other.id for other in live.values() for id in other.spec.awaited_jobs}
+    if needed := [id for id in request.jobs or () if id in awaited_by]:
+        raise JobmeshError(f"job {awaited_by[needed[0]]} depends on job {needed[0]}, and has not finished")
+    found = [id for id in found if id not in awaited_by]
+    context.store.forget(found)
+    for id in found:
+        context.core.forget_job(id)
+    await context.read(Database.shrink)
+    await context.commit()
+    return found

@@ -1,0 +1,55 @@
+"""Reads tasks' output from a job's feed, by the database's index of it."""
+
+import base64
+from collections.abc import Sequence
+from itertools import groupby
+
+from jobmesh.controller.storage.database import Database, JobRow
+from jobmesh.controller.storage.feed_files import TAIL_BYTES, read_output
+from jobmesh.protocols.messages.agent_messages import Output
+from jobmesh.protocols.messages.tasks import STDERR, STDOUT
+from jobmesh.protocols.messages.views import OutputCursor, OutputPiece, TailPiece
+
+PAGE_BYTES = 2**21
+
+
+def page(
+    database: Database, path: str, job: JobRow, cursor: OutputCursor, last_task: int, since: int = 0
+) -> tuple[list[OutputPiece], OutputCursor]:
+    """The output after `cursor`, in task order, but for what lies before the position `since`; and the next cursor."""
+    rows = database.sql.execute(
+        """SELECT task, position, size FROM output WHERE job = ? AND (task, position) > (?, ?) AND task <= ?
+        AND stream <= ? AND position >= ? ORDER BY task, position LIMIT 4096""",
+        [job.id, *cursor, last_task, STDERR, since],
+    ).fetchall()
+    pieces, total = [], 0
+    for task, position, size in rows:
+        piece = read_output(path, task, position, size)
+        pieces.append((task, piece.attempt, piece.stream, piece.data))
+        cursor = task, position
+        total += size
+        if total >= PAGE_BYTES:
+            break
+    return pieces, cursor
+
+
+def tail_pieces(pieces: Sequence[Output]) -> list[TailPiece]:
+    """Joins neighbours of one stream, so that no character is split, and keeps the last `TAIL_BYTES`."""
+    excess = sum(len(piece.data) for piece in pieces) - TAIL_BYTES
+    joined: list[TailPiece] = []
+    for (attempt, stream), group in groupby(pieces, lambda piece: (piece.attempt, piece.stream)):
+        run = list(group)
+        whole = b"".join(piece.data for piece in run)
+        data = whole[max(0, excess) :]
+        excess -= len(whole)
+        if data:
+            joined.append(
+                {
+                    "attempt": attempt,
+                    "stream": "stdout" if stream == STDOUT else "stderr",
+                    "offset": run[0].offset + len(whole) - len(data),
+                    "text": data.decode(errors="replace"),
+                    "base64": base64.b64encode(data).decode(),
+                }
+            )
+    return joined
