@@ -5,6 +5,7 @@
     job.add(1, profile, Command(b"echo hello").pack())
     job.seal()
     for event in client.events(): ...
+    nodes = client.ask(requests.ListNodes())
 
 A job's edits are kept until the controller has stored them, and requests until it has answered. After a lost
 link both are sent again, and each job's feed is taken up where it stopped.
@@ -17,7 +18,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import count
-from typing import Any, Protocol, TypeVar, cast, overload
+from typing import Protocol, TypeVar, cast
 
 from jobmesh.protocols.errors import JobmeshError, error_from
 from jobmesh.protocols.files.spool import CHUNK_BYTES
@@ -25,7 +26,7 @@ from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages import requests, validation
 from jobmesh.protocols.messages.agent_messages import Input, Output
 from jobmesh.protocols.messages.codec import Decoder, Message, Misfit, to_row
-from jobmesh.protocols.messages.tasks import OVERFLOW, STOP_GRACE_SECONDS, JobSpec, Profile, Result, TaskRow
+from jobmesh.protocols.messages.tasks import OVERFLOW, STOP_GRACE_SECONDS, JobSpec, Profile, TaskRow
 
 UNREAD_BYTES = 32 * 2**20  # of events; past this the mesh is held up until the program has caught up
 UNSTORED_BYTES = 8 * 2**20
@@ -132,7 +133,7 @@ class JobHandle:
         """Blocks until the controller has all that was queued so far, and returns the job's id."""
         sent = threading.Event()
         self._client.call_in_turn(sent.set)
-        self._client.wait_for(sent)
+        self._client._wait_for(sent)
         self._wait_for(lambda: not self._unstored)
         return self.id
 
@@ -165,7 +166,7 @@ class JobHandle:
         submit = c.Submit(self.token, self._edits, to_row(edit))
         self._edits += 1
         self._unstored.append((submit, len(edit.data) if isinstance(edit, c.Put) else 0))
-        self._client._queue(submit)
+        self._client._outbox.append(submit)
 
     def _accepted(self, accepted: c.Accepted) -> None:
         self.id = accepted.job
@@ -204,18 +205,7 @@ class Client:
             self.send(c.Follow(job.token, 0))
         return job
 
-    @overload
-    def ask(self, request: requests.Request[_Answer]) -> _Answer: ...
-
-    @overload
-    def ask(self, request: str, **arguments: Any) -> Any: ...
-
-    def ask(self, request: Any, **arguments: Any) -> Any:
-        if isinstance(request, str):
-            request = _by_name(request, arguments)
-        return self._ask(request)
-
-    def _ask(self, request: requests.Request[_Answer]) -> _Answer:
+    def ask(self, request: requests.Request[_Answer]) -> _Answer:
         """Blocks for the answer. Raises JobmeshError if there is none."""
         outcomes: list[_Answer | JobmeshError] = []
         answered = threading.Event()
@@ -227,29 +217,12 @@ class Client:
             answered.set()
 
         self.ask_later(request, take)
-        self.wait_for(answered)
+        self._wait_for(answered)
         if isinstance(outcomes[0], JobmeshError):
             raise outcomes[0]
         return outcomes[0]
 
-    @overload
     def ask_later(
-        self, request: requests.Request[_Answer], then: Callable[[_Answer | JobmeshError], object] = ...
-    ) -> None: ...
-
-    @overload
-    def ask_later(self, request: str, then: dict[str, Any], old: Callable[[c.Answer], object] = ...) -> None: ...
-
-    def ask_later(self, request: Any, then: Any = lambda outcome: None, old: Any = lambda answer: None) -> None:
-        if isinstance(request, str):
-            self._ask_later(
-                _by_name(request, then),
-                lambda got: old(c.Answer(0, None, str(got)) if isinstance(got, JobmeshError) else c.Answer(0, got)),
-            )
-        else:
-            self._ask_later(request, then)
-
-    def _ask_later(
         self, request: requests.Request[_Answer], then: Callable[[_Answer | JobmeshError], object] = lambda _: None
     ) -> None:
         """`then` is given the answer or the error. It is called on the reactor's thread, and must not block."""
@@ -260,7 +233,7 @@ class Client:
 
         def send() -> None:
             self._asks[ask.number] = ask, answered
-            self._queue(ask)
+            self._outbox.append(ask)
 
         self._post(send)
 
@@ -274,7 +247,7 @@ class Client:
             return JobmeshError(f"the controller's answer is malformed: {fault}")
         return cast(_Answer, answer.value)
 
-    def wait_for(self, event: threading.Event) -> None:
+    def _wait_for(self, event: threading.Event) -> None:
         while not event.wait(0.25):
             if self.failure:
                 raise _fresh(self.failure)
@@ -294,7 +267,7 @@ class Client:
         events, size = batch
         self._read_bytes += size
         if self._paused and self._received_bytes - self._read_bytes <= UNREAD_BYTES // 2:
-            self._call(self._regulate)
+            self._call(self._resume_if_caught_up)
         return events
 
     def events(self) -> Iterator[Message]:
@@ -320,7 +293,7 @@ class Client:
         self.close()
 
     def send(self, message: Message) -> None:
-        self._post(partial(self._queue, message))
+        self._post(lambda: self._outbox.append(message))
 
     def call_in_turn(self, callback: Callable[[], object]) -> None:
         """Calls back on the reactor's thread, once all that was queued before has been sent."""
@@ -363,9 +336,6 @@ class Client:
             size += len(rows[-1][2])
         job._submit(c.Add(rows))
 
-    def _queue(self, message: Message) -> None:
-        self._outbox.append(message)
-
     def _send_outbox(self) -> None:
         messages, self._outbox = self._outbox, []
         if self.failure:
@@ -405,7 +375,7 @@ class Client:
             self._deliver(events)
 
     def _settle(self, message: c.Accepted | c.Refused, events: list[Message]) -> None:
-        if (job := self._jobs.get(message[0])) is None:
+        if (job := self._jobs.get(message.token if isinstance(message, c.Accepted) else message.job)) is None:
             return
         with self.changed:
             if isinstance(message, c.Accepted):
@@ -418,13 +388,9 @@ class Client:
 
     def _deliver(self, events: list[Message]) -> None:
         size = 0
-        for index, event in enumerate(events):
+        for event in events:
             if isinstance(event, c.Ended):
-                results = event.results
-                if type(results[0]) is not Result:
-                    results = [Result(*row) for row in results]
-                    events[index] = c.Ended(event.job, results)
-                size += _TASK_OVERHEAD_BYTES * len(results) + sum([len(result.value) for result in results])
+                size += _TASK_OVERHEAD_BYTES * len(event.results) + sum([len(result.value) for result in event.results])
             elif isinstance(event, Output):
                 size += _OVERFLOW_BYTES if event.stream == OVERFLOW else _TASK_OVERHEAD_BYTES + len(event.data)
             elif isinstance(event, c.Finished) and (job := self._jobs.get(event.job)):
@@ -434,9 +400,9 @@ class Client:
         if not self._paused and self._received_bytes - self._read_bytes > UNREAD_BYTES:
             self._paused = True
             self.connection.pause(True)
-            self._regulate()
+            self._resume_if_caught_up()
 
-    def _regulate(self) -> None:
+    def _resume_if_caught_up(self) -> None:
         if self._paused and self._received_bytes - self._read_bytes <= UNREAD_BYTES // 2:
             self._paused = False
             self.connection.pause(False)
@@ -455,7 +421,3 @@ class Client:
 def _fresh(error: JobmeshError) -> JobmeshError:
     """A copy to raise: an exception keeps its traceback, and several threads may be told of the same failure."""
     return type(error)(*error.args)
-
-
-def _by_name(name: str, arguments: dict[str, Any]) -> Any:
-    return type(name, (requests.Request,), {"wire_name": name, "answer_type": object})(**arguments)

@@ -1,7 +1,7 @@
 """What a client and a controller say to each other."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jobmesh.protocols.messages.codec import Hint, Name, Row, message
 from jobmesh.protocols.messages.tasks import JobSpec, Profile, Result, TaskRow
@@ -124,7 +124,7 @@ class Refused(NamedTuple):
 @message(62)
 class Answer(NamedTuple):
     number: int
-    value: Any  # of the type that its request declares
+    value: object  # of the type that its request declares
     error: str = ""
     code: Hint = ""  # of the JobmeshError
 

@@ -9,6 +9,7 @@ import pytest
 from jobmesh import Cluster, JobmeshError
 from jobmesh.controller.client import embed
 from jobmesh.frontend.futures import blobs
+from jobmesh.protocols.messages import requests
 from jobmesh.protocols.messages.tasks import JobSpec
 from tests.support.daemons import ask
 from tests.support.processes import jobmesh, lines, wait_until
@@ -46,7 +47,7 @@ def test_a_map_is_counted_by_its_items(controller, chunksize):
     assert "999 succeeded, 1 failed" in jobmesh("wait", "2", status=1).stderr
     assert "it raised ZeroDivisionError" in jobmesh("show", "--failed", "2").stdout
     with embed.connect("home") as client:
-        (rule,) = [rule for rule in client.ask("history") if "lambda" in rule["rule"]]
+        (rule,) = [rule for rule in client.ask(requests.GetUsage()) if "lambda" in rule["rule"]]
     assert (rule["succeeded"], rule["failed"]) == (999, 1)
 
 

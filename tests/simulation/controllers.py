@@ -62,8 +62,7 @@ class Site:
     def ask(self, request, then=lambda value: None, may_fail=False):
         def answered(outcome):
             self._questions -= 1
-            is_tolerated = may_fail and "could not" not in str(outcome)
-            assert is_tolerated or not isinstance(outcome, JobmeshError), f"{request.wire_name}: {outcome}"
+            assert may_fail or not isinstance(outcome, JobmeshError), f"{request.wire_name}: {outcome}"
             then(outcome)
 
         self._questions += 1

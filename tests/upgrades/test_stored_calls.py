@@ -25,6 +25,7 @@ PROGRAM = """
 import functools, os, sys
 import helper
 from jobmesh import Cluster
+from jobmesh.protocols.messages.requests import HoldJob
 
 MODEL, TABLE, SCALE, CALLS = None, {}, 1, 0
 
@@ -53,7 +54,7 @@ def closure(captured):
 
 cluster = Cluster.connect(initializer=load, initargs=["model"])
 job = cluster._job.session.job
-job._client.ask("hold", job=job.wait_until_stored())
+job._client.ask(HoldJob(job.wait_until_stored()))
 sys.path[:] = []
 os.environ.clear(), os.chdir("/")
 cluster.submit(score, Point(1))
