@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from functools import partial
 
 from jobmesh.controller.settings import Settings, parse_node
 from jobmesh.protocols.system.startup import import_twisted
@@ -24,11 +25,11 @@ def main() -> None:
 
     def leave_when_done() -> None:
         # Where nothing listens, the agent has most likely died, and its tasks with it.
-        problems = [connector.source.problem.lower() for connector in controller.nodes.removed.connectors.values()]
-        if any("connection refused" not in problem for problem in problems) and reactor.seconds() < give_up_at:
+        untold = controller.nodes.removed.connectors.values()
+        if not all(connector.nothing_listens for connector in untold) and reactor.seconds() < give_up_at:
             reactor.callLater(0.1, leave_when_done)
         else:
-            controller.close(lambda: os._exit(1 if problems else 0))
+            controller.close(partial(os._exit, 1 if untold else 0))
 
     leave_when_done()
     reactor.run(installSignalHandlers=False)

@@ -46,7 +46,7 @@ class OrphanReaper:
             self._process.stdin.write(_encoded(lines))
 
     def close(self) -> None:
-        """It goes to work only if a node has not heard of the end."""
+        """The process is left to its work only if a node has not confirmed the controller's end."""
         if (process := self._process) is None or process.stdin is None:
             return
         if all(source.parted for source in self._sources):

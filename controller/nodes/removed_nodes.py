@@ -11,7 +11,7 @@ class RemovedNodes:
     def __init__(self, core: ControllerCore) -> None:
         self._core = core
         self.connectors: dict[str, Connector] = {}
-        self._terms: dict[Connector, tuple[bool, float]] = {}
+        self._terms: dict[Connector, tuple[bool, float]] = {}  # whether to let it finish, and when to give up
 
     def add(self, connector: Connector, let_finish: bool, now: float) -> None:
         """With `let_finish`, its running tasks do so first."""

@@ -39,7 +39,8 @@ _T = TypeVar("_T")
 class Allocation:
     def __init__(self, now: float, inherited: bool) -> None:
         self.inherited = inherited  # found in Slurm's queue, and perhaps near its end
-        self.submitted = self.needed = now  # the latter is when there was last work for it
+        self.submitted = now
+        self.needed = now  # when there was last work for it
         self.node: Node | None = None
         self.given_back = False
 
@@ -60,7 +61,7 @@ class SlurmConnector(Connector):
         self._acceptor: Acceptor | None = None
         self._allocations: dict[str, Allocation] = {}  # by Slurm's job id
         self._ids_seen: set[str] = set()
-        self._told = ""
+        self._told = ""  # the last failure that clients were told of
         self._thread = context.new_thread("slurm")
         self._busy = False
         self._in_doubt = self._standing  # Slurm may have jobs of ours that we do not know of
@@ -69,7 +70,7 @@ class SlurmConnector(Connector):
         self._timer = Alarm(context.reactor, self._tick)
         # What an allocation is like: as it was asked for, with the benefit of any doubt, until one has been seen.
         self._sample = self._imagine_node()
-        self._longest = 0.0  # that one has had left when it joined
+        self._longest = 0.0  # the most time that an allocation has had left when it joined
 
     def _imagine_node(self) -> Node:
         wanted = self._wanted

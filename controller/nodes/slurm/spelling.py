@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 from jobmesh.controller.settings import MAX_NODES, MAX_SLOTS
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.quantities import parse_duration
+from jobmesh.protocols.quantities import parse_duration, parse_integer
 from jobmesh.protocols.slurm_values import minutes
 
 IDLE_SECONDS = 30.0
@@ -77,6 +77,4 @@ def _minutes(text: str) -> int:
 
 
 def _count(name: str, text: str, most: int) -> int:
-    if not (re.fullmatch(r"[0-9]{1,9}", text) and 0 < int(text) <= most):
-        raise JobmeshError(f"{name} must be a whole number from 1 to {most}, not {text!r}")
-    return int(text)
+    return parse_integer(text, f"{name} must be a whole number from 1 to {most}, not {text!r}", 1, most)

@@ -10,6 +10,7 @@ import signal
 import socket
 import subprocess
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -151,6 +152,8 @@ class Login:
         elif "command-line and remote command" in words:
             words += " (your ssh configuration sets one: add --ssh 'ssh -o RemoteCommand=none')"
         self._link.reason = words or "the connection ended without a word"
+        if "connection refused" in words.lower():  # ssh's exit status is the same for all its failures.
+            self._link.cause = "connection refused"
         self.give_up()
 
     def _settle(self) -> None:
@@ -172,10 +175,8 @@ class Login:
 
     def _signal(self, number: int) -> None:
         if self._process.returncode is None:
-            try:
+            with suppress(ProcessLookupError, PermissionError):  # macOS says the latter of a group that has exited
                 os.killpg(self._process.pid, number)
-            except (ProcessLookupError, PermissionError):  # macOS says the latter of a group that has exited
-                pass
 
     def collect(self, seconds: float) -> None:
         try:
