@@ -70,9 +70,9 @@ class TargetSubmitter:
             setup=b"" if settings.only_here else _check_for_directory(planned.journal),
             overflow=settings.overflow,
         )
-        # A task that is parked on a node would go before a more urgent one that becomes ready later.
+        # A task that a node has prefetched would go before a more urgent one that becomes ready later.
         blocked = [rank for file, rank in self._ranks.items() if self._blockers[file]]
-        self._parkable_from = -min(blocked).minus_priority if blocked else -math.inf
+        self._prefetch_from = -min(blocked).minus_priority if blocked else -math.inf
         self._profiles: dict[tuple[object, ...], int] = {}
         commonest = Counter(file.rule for file in scheduled).most_common(_MOST_LABELS + 1)
         least = commonest[-1][1] if len(commonest) > _MOST_LABELS else 0
@@ -119,7 +119,7 @@ class TargetSubmitter:
         label, demand = self._labels.get(rule, "other rules"), self._planned.demands.get(rule, Demand())
         if (key := (label, demand, priority, rule.timeout, file.shell)) not in self._profiles:
             profile = self._profile._replace(label=label, priority=priority, timeout=rule.timeout, **demand._asdict())
-            profile = profile._replace(shell=file.shell or profile.shell, parkable=priority >= self._parkable_from)
+            profile = profile._replace(shell=file.shell or profile.shell, parkable=priority >= self._prefetch_from)
             self._profiles[key] = self._job.define(profile)
         output = None if file.is_group else self._declared_output(file)
         command = Command(line, title=shown(file.name), declared_output=output)

@@ -115,11 +115,11 @@ class BuildPlan:
         for file in self.graph.files:
             if file.is_group:
                 file.reason = next((source.reason for source in file.sources if source.reason), "")
-        steps: dict[File, None] = {}
+        scheduled: dict[File, None] = {}
         for file in reversed(self.graph.files):
-            if file.reason and (not file.is_group or any(f in steps for f in file.dependants)):
-                steps[file] = None
-        return list(reversed(steps))
+            if file.reason and (not file.is_group or any(f in scheduled for f in file.dependants)):
+                scheduled[file] = None
+        return list(reversed(scheduled))
 
     def pending_targets(self) -> dict[File, PendingTarget]:
         fixed = self._made_in_place()
