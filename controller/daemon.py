@@ -62,7 +62,6 @@ class Controller:
             reactor, settings, home, self.core, self.store, self.new_thread, self.new_link, self._give_up
         )
         self._agents = AgentLinks(reactor, settings, self.core, self.store, self.new_thread, self.act, home is not None)
-        self.scheduler, self.registry = self.core.scheduler, self.core.registry
         self.submissions = Submissions(reactor, self.core)
         self.context = Context(reactor, self.core, self.store, self.nodes, self.submissions, self)
         self.clients = ClientSessions(self.context)

@@ -15,7 +15,6 @@ from jobmesh.controller.nodes.connectors import Connector
 from jobmesh.controller.settings import Settings, check_node_count, parse_nodes
 from jobmesh.controller.storage.database import refusing_damage
 from jobmesh.controller.storage.journal import Journal
-from jobmesh.controller.storage.restore import restore
 from jobmesh.protocols.net.addresses import listen_tcp, listen_unix, parse_listen
 from jobmesh.protocols.net.reactors import Reactor
 from jobmesh.protocols.net.sockets import Acceptor
@@ -109,11 +108,11 @@ class StandingController:
             controller.core.drain(name, True)
         for saved in saved_jobs:
             journal.take_up(saved)
-        restore(controller.core, saved_nodes, saved_jobs, controller.act())
+        controller.core.restore(saved_nodes, saved_jobs, reactor.seconds())
         for spec in unlisted:
             controller.nodes.remove(spec.spelling, let_finish=True)
         for saved in saved_jobs:
-            controller.submissions.adopt(controller.core.jobs[saved.row.id], saved.steps)
+            controller.submissions.adopt(controller.core.jobs[saved.row.id], saved.edits)
         journal.save_setting("identity", identity)
         journal.save_setting("options", {**self._options, "nodes": []})
         controller.nodes.save()

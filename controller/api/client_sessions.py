@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 from jobmesh.controller.api.context import Context
 from jobmesh.controller.api.submissions import Submission
 from jobmesh.controller.core.model import Job
-from jobmesh.controller.core.wait_reasons import certificate_warning
+from jobmesh.controller.core.saved_state import JobRow
+from jobmesh.controller.nodes.certificates import certificate_warning
 from jobmesh.controller.storage.feed_files import Follower
 from jobmesh.protocols.errors import JobmeshError, NotFound
 from jobmesh.protocols.messages import client_messages as c
@@ -16,7 +17,6 @@ from jobmesh.protocols.messages.codec import Message, from_row
 from jobmesh.protocols.messages.requests import JobRequest
 
 if TYPE_CHECKING:
-    from jobmesh.controller.storage.database import JobRow
     from jobmesh.protocols.net.link import Link
 
 _EDITS_PER_ACCEPTANCE = 8  # while more are on their way to the disk
@@ -117,11 +117,9 @@ class ClientSession:
     def _recall_awaited(self, jobs: list[int]) -> None:
         """The core must know how they ended before it opens a job that waits for them."""
         if jobs:
-            from jobmesh.controller.storage.restore import remember_finished
-
             self._store.recall(
                 lambda database: database.summaries(jobs),
-                lambda found: remember_finished(self._core, found or ()),
+                lambda found: self._core.remember_finished(found or ()),
                 lambda error: None,
             )
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence, Sized
 from itertools import chain
 from operator import itemgetter, lt
 
-from jobmesh.controller.core.job_conditions import KINDS
+from jobmesh.controller.core.model import CONDITION_KINDS
 from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.codec import MAX_MESSAGE_BYTES, Message
 from jobmesh.protocols.messages.tasks import MAX_ARRAY_TASKS, JobSpec, Profile
@@ -102,7 +102,7 @@ def _spec_fault(spec: JobSpec) -> str:
     if spec.hold_after and spec.hold_after[0] not in ("succeeded", "failed", "ended"):
         return f"a job cannot be held after tasks have {spec.hold_after[0]!r}"
     for condition in spec.conditions:
-        if condition.kind not in KINDS:
+        if condition.kind not in CONDITION_KINDS:
             return f"there is no kind of condition {condition.kind!r}"
         if abs(condition.delay) > _MOST_SECONDS:
             return f"a condition's time of {condition.delay:g} s would never come"

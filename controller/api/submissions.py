@@ -37,7 +37,7 @@ class Submissions:
 
     def adopt(self, job: Job, edits: Sequence[Message]) -> None:
         """For a job that was rebuilt from the journal."""
-        self.watch_for_orphan(self.by_token.setdefault(job.token, Submission(job.token, job.id, job.steps, edits)))
+        self.watch_for_orphan(self.by_token.setdefault(job.token, Submission(job.token, job.id, job.edits, edits)))
 
     def watch_for_orphan(self, submission: Submission, hung_up: bool = False, nearby: bool = False) -> None:
         """A job outlives its client, but must not wait for ever for tasks or input that will not come."""

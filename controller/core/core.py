@@ -6,14 +6,16 @@ Jobs, tasks, nodes and sources may be read anywhere, and are changed only throug
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
-from jobmesh.controller.core import wait_reasons
-from jobmesh.controller.core.fit import could_run, misfit
-from jobmesh.controller.core.job_conditions import Conditions
+from jobmesh.controller.core.fit import misfit
+from jobmesh.controller.core.job_conditions import JobConditions
+from jobmesh.controller.core.job_lifecycle import JobLifecycle
 from jobmesh.controller.core.model import NEVER, Family, Job, Node, NodeSource, Notify, Peer, Recorder, Task
 from jobmesh.controller.core.node_registry import NodeRegistry
-from jobmesh.controller.core.ready_queue import Line, Shape
+from jobmesh.controller.core.obstacles import Obstacles
+from jobmesh.controller.core.recovery import Recovery
+from jobmesh.controller.core.saved_state import JobSummary, SavedJob, SavedNode
 from jobmesh.controller.core.scheduler import Scheduler
-from jobmesh.controller.core.wait_reasons import obstacle
+from jobmesh.controller.core.wait_reasons import WaitReasons
 from jobmesh.protocols.messages import agent_messages as m
 from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.codec import Message
@@ -35,97 +37,100 @@ class ControllerCore:
     ) -> None:
         """`open_ended` means that nodes other than the listed ones may yet come, as they may if it is `standing`."""
         self._request_flush = request_flush
-        self.scheduler = Scheduler(recorder, notify, on_finished)
-        self.registry = NodeRegistry(self.scheduler, identity, standing, standing or open_ended, node_timeout)
-        self.conditions = Conditions(self.scheduler)
-        self._checked_version = self.scheduler.version
-        self.jobs: Mapping[int, Job] = self.scheduler.jobs  # those that have not finished
-        self.nodes: Collection[Node] = self.scheduler.nodes.keys()  # superseded ones too, while they may hold attempts
-        self.nodes_by_name: Mapping[str, Node] = self.registry.by_name
-        self.nodes_by_boot: Mapping[str, Node] = self.registry.by_boot
-        self.sources: Mapping[str, NodeSource] = self.registry.sources  # by spelling
-        self.drained: Collection[str] = self.registry.drained  # names
+        self._scheduler = Scheduler(recorder, notify)
+        self._lifecycle = JobLifecycle(self._scheduler, on_finished)
+        self._registry = NodeRegistry(self._scheduler, identity, standing, standing or open_ended, node_timeout)
+        self._conditions = JobConditions(self._scheduler, self._lifecycle)
+        self._obstacles = Obstacles(self._scheduler, self._registry)
+        self._wait_reasons = WaitReasons(self._scheduler, self._obstacles, self._conditions, self._registry.by_name)
+        self._recovery = Recovery(self._scheduler, self._lifecycle, self._registry, self._conditions)
+        self.jobs: Mapping[int, Job] = self._scheduler.jobs  # those that have not finished
+        self.nodes: Collection[Node] = self._scheduler.nodes.keys()  # superseded ones too, while they may hold attempts
+        self.nodes_by_name: Mapping[str, Node] = self._registry.by_name
+        self.nodes_by_boot: Mapping[str, Node] = self._registry.by_boot
+        self.sources: Mapping[str, NodeSource] = self._registry.sources  # by spelling
+        self.drained: Collection[str] = self._registry.drained  # names
 
     # The end of a turn.
 
     @property
     def wake_at(self) -> float:
         """When `flush` must be called, if nothing else happens."""
-        placing_at = NEVER if self.registry.back_pressured else self.scheduler.placer.wake_at
-        return min(self.registry.wake_at, placing_at, self.conditions.wake_at)
+        placing_at = NEVER if self._registry.reports.back_pressured else self._scheduler.placer.wake_at
+        return min(self._registry.wake_at, placing_at, self._conditions.wake_at)
 
     def flush(self, now: float) -> None:
         """Called once for all that a turn of the reactor has brought."""
-        scheduler, registry = self.scheduler, self.registry
+        placer, registry = self._scheduler.placer, self._registry
         if now >= registry.wake_at:
             registry.tick(now)
-        self.conditions.tick(now)
+        self._conditions.tick(now)
         while True:
-            if not registry.back_pressured:
-                scheduler.place(now)
-            self._look_for_obstacles()
-            scheduler.publish_results()  # which may let jobs go that waited for these
-            if registry.back_pressured or not (scheduler.queue.news or scheduler.placer.freed):
+            if not registry.reports.back_pressured:
+                placer.place(now)
+            self._obstacles.check()
+            self._lifecycle.publish_results()  # which may unblock jobs that waited for these
+            if registry.reports.back_pressured or not placer.has_work:
                 return
 
     def publish_results(self) -> None:
         """Stands in for `flush` while the controller stops, when nothing more may start."""
-        self.scheduler.publish_results()
+        self._lifecycle.publish_results()
 
     def set_pause(self, reason: str) -> None:
         """Says why nothing that is decided can leave the controller. An empty reason ends the pause."""
         self._request_flush()
-        self.scheduler.pause = reason
+        self._scheduler.pause = reason
 
     def set_back_pressure(self, is_on: bool) -> None:
         """While a client is behind with its output, agents keep theirs, and get no more tasks."""
         self._request_flush()
-        self.registry.back_pressured = is_on
+        self._registry.reports.back_pressured = is_on
         for node in self.nodes:
-            self.registry.confirm(node)
+            self._registry.reports.confirm(node)
 
     # Jobs.
 
     def open_job(self, id: int, token: str, spec: JobSpec) -> Job:
         self._request_flush()
-        return self.scheduler.open(id, token, spec)
+        return self._lifecycle.open(id, token, spec)
 
     def edit_job(self, job: Job, edit: Message) -> None:
         self._request_flush()
-        self.scheduler.apply(job, edit)
+        self._lifecycle.apply(job, edit)
         if job.sealed and isinstance(edit, c.Add | c.AddArray):  # It was on its way when the job was cancelled.
-            self.scheduler.cancel(job, None, 0.0, job.reason)
+            self._lifecycle.cancel(job, None, 0.0, job.reason)
 
     def cut_short(self, job: Job, cause: str) -> None:
         """The job takes no more tasks. Those that it has run on, but it will not count as a success."""
         self._request_flush()
-        self.scheduler.cut_short(job, cause)
+        self._lifecycle.cut_short(job, cause)
 
     def cancel(self, job: Job, numbers: Sequence[int] | None, grace: float, reason: str) -> bool:
         """With no numbers, the whole job. Returns whether there was anything left to cancel."""
         self._request_flush()
-        found = numbers is None or any(self.scheduler.find(job, number) for number in numbers)
-        self.scheduler.cancel(job, numbers, grace, reason)
+        found = numbers is None or any(self._lifecycle.find(job, number) for number in numbers)
+        self._lifecycle.cancel(job, numbers, grace, reason)
         return found
 
     def drop_waiting(self, job: Job, first: int, last: int) -> None:
         """Cancels the tasks from `first` to `last` that do not run, however many they are."""
-        self.scheduler.drop_unexpanded(job, first, last)
+        self._lifecycle.drop_unexpanded(job, first, last)
         numbers = [number for number, task in job.tasks.items() if first <= number <= last and not task.running]
         self.cancel(job, numbers, STOP_GRACE_SECONDS, "")
 
     def withdraw(self, job: Job, numbers: Iterable[int], answer: Callable[[int, bool], None]) -> None:
         """Cancels each task only if it has never started. `answer` is told of each, perhaps after its node is asked."""
         self._request_flush()
-        self.scheduler.withdraw(job, numbers, answer)
+        self._scheduler.withdraw(((number, self._lifecycle.find(job, number)) for number in numbers), answer)
 
     def hold(self, job: Job, held: bool) -> None:
         self._request_flush()
-        self.scheduler.hold(job, held)
+        self._lifecycle.hold(job, held)
 
     def set_limits(self, job: Job, at_once: int, per_node: int) -> None:
         self._request_flush()
-        self.scheduler.set_limits(job, at_once, per_node)
+        self._lifecycle.set_limits(job, at_once, per_node)
 
     def signal(self, job: Job, numbers: Collection[int] | None, name: str, below: str) -> None:
         """With no numbers, all its tasks that run."""
@@ -147,62 +152,83 @@ class ControllerCore:
 
     def release_blob(self, job: Job, blob: int) -> None:
         """Has the nodes delete their copies."""
-        for node in job.nodes:
-            self._send(node, m.Release(job.id, blob))
+        self._request_flush()
+        self._lifecycle.release(job, blob)
 
     def _send(self, node: Node, message: Message) -> None:
         self._request_flush()
         node.send_if_up(message)
 
+    # What the journal has kept.
+
+    def restore(self, nodes: Iterable[SavedNode], jobs: Iterable[SavedJob], now: float) -> None:
+        """After a restart, once the sources have been added."""
+        self._request_flush()
+        for node in nodes:
+            self._recovery.restore_node(node, now)
+        for job in jobs:
+            self._recovery.restore_job(job, now)
+
+    def retry(self, saved: SavedJob, now: float) -> int:
+        """Queues the tasks that failed, or were skipped for a failure. Returns how many, or raises JobmeshError."""
+        self._request_flush()
+        return self._recovery.retry(saved, now)
+
+    def remember_finished(self, summaries: Iterable[JobSummary]) -> None:
+        """For the conditions of a job that is about to be opened."""
+        self._recovery.remember_finished(summaries)
+
     def forget_job(self, id: int) -> None:
         """For a finished job, on which no other may depend from now on."""
-        self.conditions.finished.pop(id, None)
+        self._conditions.finished.pop(id, None)
 
     # What links to agents report.
 
     def greeted(self, peer: Peer, facts: m.Facts, source: NodeSource | None, now: float) -> Node:
         """Raises JobmeshError to refuse the agent."""
         self._request_flush()
-        return self.registry.greeted(peer, facts, source, now)
+        return self._registry.greeted(peer, facts, source, now)
 
     def describe_link(self, node: Node, clock_offset: float, certified_until: float | None) -> None:
         """Keeps these for users to see. They decide nothing."""
-        node.clock_offset = clock_offset
-        node.certified_until = certified_until or node.certified_until
+        node.link.clock_offset = clock_offset
+        node.link.certified_until = certified_until or node.link.certified_until
 
     def received(self, node: Node, message: Message, now: float) -> None:
         """Raises JobmeshError for a message that no agent sends."""
         self._request_flush()
-        self.registry.received(node, message, now)
+        self._registry.received(node, message, now)
 
     def heard_from(self, node: Node, when: float) -> None:
         """Of any bytes. This only puts a deadline off, and so needs no flush."""
-        self.registry.heard_from(node, when)
+        self._registry.heard_from(node, when)
 
     def confirm(self, node: Node) -> None:
         """Called after a flush for each node that has messages to be sent, to add which of its reports are stored."""
-        self.registry.confirm(node)
+        self._registry.reports.confirm(node)
 
-    def unlinked(self, node: Node, reason: str, dead: bool, now: float) -> None:
+    def unlinked(self, node: Node, reason: str, dead: bool) -> None:
         """`dead` is for proof that none of the node's processes is left."""
         self._request_flush()
-        self.registry.unlinked(node, reason, dead, now)
+        self._registry.unlinked(node, reason, dead)
 
     # Nodes.
 
     def drain(self, name: str, draining: bool) -> None:
         self._request_flush()
-        self.registry.drain(name, draining)
+        self._registry.drain(name, draining)
 
     def dismiss(self, node: Node, reason: str, come_back: bool = False) -> None:
         """Tells its agent to kill our tasks and end the session, unless it has been told or has no link."""
         if node.peer is not None and not node.dismissal:
             self._request_flush()
-            self.registry.dismiss(node, reason, come_back)
+            self._registry.dismiss(node, reason, come_back)
 
     def wind_down(self, node: Node, reason: str) -> None:
         """The node gets no more tasks. If it is up and has none, it is dismissed, and may come back."""
-        node.draining = True
+        if not node.draining:
+            self._request_flush()
+            self._scheduler.placer.set_draining(node, True)
         if node.up and not node.tasks:
             self.dismiss(node, reason, come_back=True)
 
@@ -210,43 +236,44 @@ class ControllerCore:
         """The user's word that it is gone for good. Raises JobmeshError if it could not be told so."""
         self._request_flush()
         if node := self.nodes_by_name.get(name):
-            self.registry.remove(node)
-        self.registry.drained.discard(name)
+            self._registry.remove(node)
+        self._registry.drained.discard(name)
 
     def retire(self, node: Node) -> None:
         """Its source knows that it will never be back, so it is forgotten once its patience has ended."""
         if not node.superseded:
             self._request_flush()
-            node.superseded = True
-            self.scheduler.recorder.node_changed(node)
+            self._registry.retire(node)
 
     def extend_lease(self, node: Node, confirmed: Callable[[], object]) -> bool:
         """Lets the node's attempts run on without a controller. Returns whether `confirmed` is to be waited for."""
-        if not node.up or self.registry.lifts.lifts_itself(node):
+        if not node.up or self._registry.leases.extends_itself(node):
             return False
         self._request_flush()
-        self.registry.lifts.lift(node, confirmed)
+        self._registry.leases.extend(node, confirmed)
         return True
 
     def recount_slots(self) -> None:
         """Called when the sources' `slots` may answer differently."""
         self._request_flush()
-        self.registry.recount_slots()
+        self._registry.recount_slots()
 
     # Sources of nodes.
 
-    def add_source(self, source: NodeSource) -> None:
+    def add_source(self, source: NodeSource, name: str = "") -> None:
+        """A `name` replaces the one that it would give its node."""
         self._request_flush()
-        self.registry.add_source(source)
+        source.name = name or source.name
+        self._registry.add_source(source)
 
     def remove_source(self, source: NodeSource) -> None:
         self._request_flush()
-        self.registry.remove_source(source)
+        self._registry.remove_source(source)
 
     def unreachable(self, source: NodeSource, reason: str) -> bool:
         """Returns whether that leaves no hope of any node, in which case it is for the caller to tell."""
         self._request_flush()
-        return self.registry.unreachable(source, reason)
+        return self._registry.unreachable(source, reason)
 
     def expect_answer(self, source: NodeSource, is_due: bool) -> None:
         """Whether it is being dialled in a way that starts an agent if the last has died. The next tick acts on it."""
@@ -255,7 +282,7 @@ class ControllerCore:
     def source_changed(self, source: NodeSource, status: str) -> None:
         """For a source that makes nodes: its status is new, or its `shortfall` may answer differently."""
         self._request_flush()
-        self.registry.source_changed(source, status)
+        self._registry.source_changed(source, status)
 
     def warn(self, source: NodeSource, warning: str) -> None:
         """Tells all clients, and later ones too."""
@@ -263,24 +290,24 @@ class ControllerCore:
         self.announce(warning)
 
     def announce(self, text: str) -> None:
-        self.scheduler.notify(None, text)
+        self._scheduler.notify(None, text)
 
     # Queries.
 
     @property
     def pause(self) -> str:
-        return self.scheduler.pause
+        return self._scheduler.pause
 
     def why(self, task: Task) -> str:
         """What the task waits for, in words. Empty if it simply runs."""
-        return wait_reasons.why(self.scheduler, self.registry, task)
+        return self._wait_reasons.of_task(task)
 
     def why_queued(self, family: Family) -> str:
-        return wait_reasons.why_queued(self.scheduler, self.registry, family)
+        return self._wait_reasons.of_queued(family)
 
     def cause_of_wait(self, job: Job, has_queued_tasks: bool) -> str:
         """As a code: "journal", "hold", "conditions", "nodes", "limit", "counters" or none."""
-        return wait_reasons.cause_of_wait(self.scheduler, self.registry, job, has_queued_tasks)
+        return self._wait_reasons.code(job, has_queued_tasks)
 
     def refusal(self, profile: Profile) -> str:
         """Why no node could ever run such a task. Empty if one could, or if one that has yet to be seen might."""
@@ -290,75 +317,26 @@ class ControllerCore:
 
     def startable_tasks(self) -> Iterator[tuple[Family, int, bool]]:
         """Queued tasks that their jobs let start: a family, how many, and whether each needs a node to itself."""
-        for shape in self.scheduler.queue.shapes.values():
-            for line in shape.lines:
-                family, job = line.family, line.family.job
-                if job.held or job.awaits or line.head() is None:
+        for demand in self._scheduler.queue.demands.values():
+            for bucket in demand.buckets:
+                family, job = bucket.family, bucket.family.job
+                if job.held or job.blocked or bucket.head() is None:
                     continue
-                count = len(line.tasks) + (len(family.unexpanded) if line.main and not family.array_held else 0)
-                if job.spec.limit and not line.displaced:
+                count = len(bucket.tasks) + (len(family.unexpanded) if bucket.has_array else 0)
+                if job.spec.limit and not bucket.displaced:
                     count = min(count, job.spec.limit - job.active)
-                yield family, count, line.alone
+                yield family, count, bucket.alone
 
     def foremost_families(self) -> Iterator[Family]:
         """Of the queued families that ask the same of a node, the most urgent."""
-        return (shape.first.family for shape in self.scheduler.queue.shapes.values())
+        return (demand.first.family for demand in self._scheduler.queue.demands.values())
 
     def awaits_placement(self, node: Node) -> bool:
         """Whether it has room that has not yet been offered to the queue."""
-        return node.up and node in self.scheduler.placer.freed
+        return node.up and self._scheduler.placer.is_offered(node)
 
     def validate(self) -> None:
         """Raises AssertionError unless its counts and indexes agree with its tasks."""
         from jobmesh.controller.core.invariants import validate
 
-        validate(self.scheduler, self.registry)
-
-    def _look_for_obstacles(self) -> None:
-        scheduler, registry = self.scheduler, self.registry
-        queue, suspects = scheduler.queue, dict[Shape, list[Line]]()
-        arrivals, queue.arrivals = queue.arrivals, []
-        if self._checked_version != scheduler.version:
-            self._checked_version = scheduler.version
-            suspects = {shape: list(shape.lines) for shape in queue.shapes.values()}
-        else:
-            for line in arrivals:
-                if line.shape is not None:
-                    suspects.setdefault(line.shape, []).append(line)
-        for lines in suspects.values():
-            if not obstacle(scheduler, registry, lines[0].family):
-                continue
-            for line in lines:
-                if line.head() is None:
-                    continue
-                found = obstacle(scheduler, registry, line.family)
-                if self._is_hopeless(line.family):
-                    scheduler.fail_line(line, line.family.job.set_up_failure or found)
-                else:
-                    self._tell(line.family, found)
-
-    def _is_hopeless(self, family: Family) -> bool:
-        """Whether every node that there will ever be is known, and none can run these tasks."""
-        job, nodes = family.job, self.registry.by_name.values()
-        able = [node for node in nodes if could_run(node, family.profile)]
-        sources = self.registry.sources.values()
-        if not all(source.shortfall(family) if source.shortfall else source.greeted for source in sources):
-            return False
-        if able:
-            return bool(job.set_up_failure) and all(node.name in job.benched for node in able)
-        return not self.registry.open_ended
-
-    def _tell(self, family: Family, found: str) -> None:
-        registry, job = self.registry, family.job
-        # A first connection or a redial is under way, and will have its own say if it fails.
-        pending = any(
-            not (source.problem or source.status or (source.greeted and not source.shortfall))
-            for source in registry.sources.values()
-            if not (source.shortfall and source.shortfall(family))
-        ) or any(
-            node.engaging or not (node.up or node.expired or (node.source and node.source.problem))
-            for node in registry.by_name.values()
-        )
-        if found != job.notice and not pending:
-            job.notice = found
-            self.scheduler.notify(job, f"tasks are waiting: {found}")
+        validate(self._scheduler, self._registry)

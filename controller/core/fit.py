@@ -1,6 +1,7 @@
 """Whether a node could ever run a task, and if no node can, why not."""
 
 from collections.abc import Collection
+from math import ceil
 
 from jobmesh.controller.core.model import Job, Node
 from jobmesh.protocols.messages.tasks import Profile
@@ -32,7 +33,7 @@ def misfit(nodes: Collection[Node], profile: Profile) -> str:
         return f"no node has {profile.python}, which the function needs: {found}"
     wants = [(profile.cpus, max(node.slots for node in selected), "CPUs")]
     memory = max(profile.memory, profile.free_memory)
-    wants.append((-(-memory // 2**20), max(node.facts.memory for node in selected) >> 20, "MiB of memory"))
+    wants.append((ceil(memory / 2**20), max(node.facts.memory for node in selected) >> 20, "MiB of memory"))
     wants += [(n, max(node.resources.get(name, 0) for node in selected), name) for name, n in profile.resources]
     for amount, most, unit in wants:
         if amount > most:

@@ -9,18 +9,17 @@ from collections.abc import Iterable, Sequence
 from heapq import heappop, heappush
 from itertools import count, islice
 
-from jobmesh.controller.core.model import NEVER, Job
-from jobmesh.controller.core.ready_queue import bear
+from jobmesh.controller.core.job_lifecycle import JobLifecycle
+from jobmesh.controller.core.model import NEVER, Job, StopRequest
 from jobmesh.controller.core.scheduler import Scheduler
-from jobmesh.controller.core.task_numbers import Numbers
+from jobmesh.controller.core.task_numbers import TaskNumbers
 from jobmesh.protocols.messages.tasks import CANCELLED, NEVER_HOLDS, Condition, Result
 
 # Finished jobs are remembered for submissions that are on their way. Older ones are read from the journal with them.
 REMEMBERED_SECONDS = 60.0
 REMEMBERED_JOBS = 1000  # however old
 MOST_DESCRIBED = 4
-_VERBS = {"succeeded": "succeed", "failed": "fail", "ended": "end", "started": "start", "each": "succeed"}
-KINDS = (*_VERBS, "namesakes", "time")
+_AWAITED = {"succeeded": "succeed", "failed": "fail", "ended": "end", "started": "start", "each": "succeed"}
 
 
 class _Wait:
@@ -41,9 +40,9 @@ class _Watch:
         self.paired: list[Job] = []  # arrays that wait task by task
 
 
-class Conditions:
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
+class JobConditions:
+    def __init__(self, scheduler: Scheduler, jobs: JobLifecycle) -> None:
+        self._scheduler, self._jobs = scheduler, jobs
         self.finished: dict[int, Job] = {}
         self._stale: list[Job] = []  # to be forgotten at the next sweep
         self._open: dict[Job, dict[_Wait, None]] = {}  # the conditions that are not settled, of each job that has any
@@ -53,7 +52,7 @@ class Conditions:
         self._timed: list[tuple[float, int, _Wait]] = []  # a heap
         self._tie_breaker = count()
         self._now = self._sweep_at = 0.0
-        scheduler.on_changed = self._changed
+        jobs.on_changed = self._changed
 
     @property
     def wake_at(self) -> float:
@@ -62,13 +61,13 @@ class Conditions:
     def remember(self, job: Job) -> None:
         self.finished[job.id] = job
 
-    def awaited(self, job: Job) -> list[Job]:
-        """The jobs that keep this one waiting."""
-        others = [*(wait.other for wait in self._open.get(job, ())), *self._pairs.get(job, ())]
-        return [other for other in others if other is not None and other.unfinished]
-
-    def timed_jobs(self) -> set[Job]:
-        return {wait.job for _, _, wait in self._timed if wait in self._open.get(wait.job, ())}
+    def describe(self, job: Job) -> str:
+        """What a blocked job waits for."""
+        unsettled = self._open.get(job, {})
+        words = [_describe(wait.condition) for wait in islice(unsettled, MOST_DESCRIBED)]
+        if len(unsettled) > len(words):
+            words.append(f"{len(unsettled) - len(words)} more")
+        return (" or " if job.spec.any_condition else " and ").join(words) or "other jobs"
 
     def tick(self, now: float) -> None:
         self._now, due = now, []
@@ -79,12 +78,13 @@ class Conditions:
             for job in self._stale:
                 if self.finished.get(job.id) is job:  # or else it has been asked for since
                     del self.finished[job.id]
-            self._stale, self._sweep_at = list(self.finished.values())[:-REMEMBERED_JOBS], now + REMEMBERED_SECONDS
+            self._stale = list(self.finished.values())[:-REMEMBERED_JOBS]
+            self._sweep_at = now + REMEMBERED_SECONDS
 
     def _changed(self, job: Job, results: Sequence[Result]) -> None:
         done = job.sealed and not job.unfinished
         self._index_name(job, done)
-        if job.awaits and job.sealed and job not in self._open and not done:
+        if job.blocked and job.sealed and job not in self._open and not done:
             self._arm(job)
         if watch := self._watches.get(job):
             self._pass_on(job, watch, [result.task for result in results])
@@ -96,12 +96,17 @@ class Conditions:
     def _index_name(self, job: Job, done: bool) -> None:
         ids = self._by_name.setdefault(job.spec.name, [])
         at = bisect_left(ids, job.id)
-        ids[at : at + (ids[at : at + 1] == [job.id])] = [] if done else [job.id]
+        is_listed = at < len(ids) and ids[at] == job.id
+        if done and is_listed:
+            del ids[at]
+        elif not (done or is_listed):
+            ids.insert(at, job.id)
         if not ids:
             del self._by_name[job.spec.name]
 
     def _pass_on(self, job: Job, watch: _Watch, ended: list[int]) -> None:
-        moved_on, has_dropped = watch.stage != _stage(job) or not job.unfinished, watch.dropped is not job.dropped
+        moved_on = watch.stage != _stage(job) or not job.unfinished
+        has_dropped = watch.dropped is not job.dropped
         watch.stage, watch.dropped = _stage(job), job.dropped
         waits, watch.for_start = list(watch.for_start), {}
         if moved_on:
@@ -126,11 +131,13 @@ class Conditions:
         if others := self._pairs.get(job):
             for family in job.families.values():
                 family.array_held = True
-            self._release_pairs(job, (number for other in others for number in _past_their_turn(job, other)), True)
+            self._release_pairs(
+                job, (number for other in others for number in _with_expanded_counterpart(job, other)), True
+            )
         if waits:
             self._review(list(waits))
         else:
-            self._let_go(job)
+            self._unblock(job)
 
     def _watch(self, job: Job) -> _Watch:
         if job not in self._watches and self._scheduler.jobs.get(job.id) is job:
@@ -139,31 +146,25 @@ class Conditions:
 
     def _review(self, waits: Iterable[_Wait]) -> None:
         """Each is settled, or filed anew."""
-        still_waiting = {}
         for wait in waits:
-            job, open_ = wait.job, self._open.get(wait.job, {})
-            if wait not in open_:
+            job, unsettled = wait.job, self._open.get(wait.job, {})
+            if wait not in unsettled or (holds := self._holds(wait)) is None:
                 continue
-            still_waiting[job] = open_
-            if (holds := self._holds(wait)) is None:
-                continue
-            del open_[wait]
-            if holds == job.spec.any_condition or not open_:
-                open_.clear()
-                self._let_go(job) if holds else self._doom(wait)
-        for job, open_ in still_waiting.items():
-            if open_:
-                words = [_describe(wait.condition) for wait in islice(open_, MOST_DESCRIBED)]
-                words += [f"{len(open_) - len(words)} more"] * (len(open_) > len(words))
-                job.awaits = (" or " if job.spec.any_condition else " and ").join(words)
+            del unsettled[wait]
+            if holds == job.spec.any_condition or not unsettled:
+                unsettled.clear()
+                if holds:
+                    self._unblock(job)
+                else:
+                    self._cancel(wait)
 
-    def _let_go(self, job: Job) -> None:
-        job.awaits = ""
-        self._scheduler.placer.unshelve(job)
+    def _unblock(self, job: Job) -> None:
+        job.blocked = False
+        self._scheduler.queue.unthrottle(job)
 
-    def _doom(self, wait: _Wait) -> None:
+    def _cancel(self, wait: _Wait) -> None:
         cause = f"it waited for {_describe(wait.condition)}" if wait.other else f"there is no job {wait.condition.job}"
-        self._scheduler.cancel(wait.job, None, 0.0, f"{NEVER_HOLDS}: {cause}")
+        self._jobs.cancel(wait.job, None, 0.0, f"{NEVER_HOLDS}: {cause}")
 
     def _holds(self, wait: _Wait) -> bool | None:
         """None while it is too early to tell."""
@@ -216,26 +217,26 @@ class Conditions:
         all_ended = not any(other.unfinished for other in others)
         if some_were_dropped or all_ended:
             for numbers in (numbers for other in others for numbers in other.dropped.upward_of(0)):
-                scheduler.drop_unexpanded(job, numbers[0], numbers[-1])
+                self._jobs.drop_unexpanded(job, numbers[0], numbers[-1])
         if all_ended:  # Those whose counterparts have succeeded can go as they are, with no object each.
             ended = sorted(set().union(*(other.unsuccessful for other in others)))
         for number in ended:
-            family = next((family for family in job.families.values() if number in family.unexpanded), None)
+            family = job.family_of_unexpanded(number)
             if family is None:
                 continue
             if failed := next((other for other in others if _was_unsuccessful(other, number)), None):
                 reason = f"{NEVER_HOLDS}: task {failed.id}_{number} did not succeed"
-                scheduler.stop([bear(family, number)], (CANCELLED, reason, 0.0))
+                scheduler.stop([family.expand(number)], StopRequest(CANCELLED, reason, 0.0))
             elif all(_has_ended(other, number) for other in others):
-                scheduler.queue.push(bear(family, number))
+                scheduler.queue.push(family.expand(number))
         if job.cancelled > cancelled_before and job.cancelled == job.total:
             job.reason = job.reason or f"{NEVER_HOLDS}: none of the tasks that it waited for succeeded"
         if all_ended:
             del self._pairs[job]
             for family in job.families.values():
                 family.array_held = False
-                if not (line := scheduler.queue.main_line(family)).filed:
-                    scheduler.queue.file(line)
+                if not family.fresh.listed:
+                    scheduler.queue.add(family.fresh)
 
 
 def _stage(job: Job) -> tuple[bool, bool, bool]:
@@ -243,17 +244,17 @@ def _stage(job: Job) -> tuple[bool, bool, bool]:
     return job.first_start is not None, bool(job.failed or job.cancelled), job.sealed and not job.unfinished
 
 
-def _past_their_turn(array: Job, other: Job) -> Iterable[int]:
-    """The array's waiting tasks, without those whose counterparts have not had their turn either."""
+def _with_expanded_counterpart(array: Job, other: Job) -> Iterable[int]:
+    """The array's waiting tasks, without those whose counterparts are unexpanded too."""
     for family in array.families.values():
-        rest = Numbers(family.unexpanded.rows())
+        rest = TaskNumbers(family.unexpanded.rows())
         for row in (row for theirs in other.families.values() for row in theirs.unexpanded.rows()):
             rest.cut(row[0], range(*row)[-1])
         yield from (number for row in rest.rows() for number in range(*row))
 
 
 def _has_ended(job: Job, number: int) -> bool:
-    return job.sealed and number not in job.tasks and all(number not in f.unexpanded for f in job.families.values())
+    return job.sealed and number not in job.tasks and job.family_of_unexpanded(number) is None
 
 
 def _was_unsuccessful(job: Job, number: int) -> bool:
@@ -267,4 +268,4 @@ def _describe(condition: Condition) -> str:
         return "the time at which it is to begin"
     what = f"job {condition.job}" if condition.task is None else f"task {condition.job}_{condition.task}"
     later = f", and {condition.delay:g} s more" if condition.delay else ""
-    return f"{what} to {_VERBS[condition.kind]}{later}"
+    return f"{what} to {_AWAITED[condition.kind]}{later}"

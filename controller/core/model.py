@@ -1,29 +1,37 @@
 """What the controller's core keeps track of, and what it needs from the world around it."""
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from enum import Enum, IntEnum, auto
+from typing import NamedTuple, Protocol
 
-from jobmesh.controller.core.task_numbers import Numbers
-from jobmesh.protocols.messages.agent_messages import Facts
+from jobmesh.controller.core import states
+from jobmesh.controller.core.states import ASSIGNED, READY, RUNNING, UP, AttemptState
+from jobmesh.controller.core.task_numbers import TaskNumbers
+from jobmesh.protocols.messages.agent_messages import Facts, Recall
 from jobmesh.protocols.messages.codec import Message
 from jobmesh.protocols.messages.tasks import JobSpec, Profile, Result, node_labels
 
-if TYPE_CHECKING:
-    from jobmesh.controller.core.ready_queue import Line
-
 NEVER = float("inf")
+CONDITION_KINDS = ("succeeded", "failed", "ended", "started", "each", "namesakes", "time")
+# Part of the journal's format, which has no other mark for a job that was cut short: its stored reason begins so.
+INCOMPLETE_MARK = "it is incomplete"
 
-# A task's states. One whose node has been silent too long is ASSIGNED or RUNNING, and in a line as well.
-WAITING = "waiting"  # for other tasks
-READY = "ready"
-ASSIGNED = "assigned"  # sent to a node, and possibly started
-RUNNING = "running"
-DONE = "done"
 
-INCOMPLETE = "it is incomplete"  # begins the reason of a job whose client could not send all of it
+class Charge(IntEnum):
+    """What an attempt's end counts toward. The journal stores these numbers."""
 
-# What an attempt's end counts toward.
-NO_CHARGE, FAILURE, LOSS = 0, 1, 2
+    NONE = 0
+    FAILURE = 1
+    LOSS = 2
+
+
+class StopRequest(NamedTuple):
+    """Why a task is being stopped. The journal stores it, in the column `verdict`."""
+
+    outcome: str
+    reason: str
+    grace: float
 
 
 class Counts(NamedTuple):
@@ -43,30 +51,31 @@ class Counts(NamedTuple):
 class Job:
     def __init__(self, id: int, token: str, spec: JobSpec) -> None:
         self.id, self.token, self.spec = id, token, spec
-        self.steps = 1
-        self.round = 0
-        self.sealed = False
+        self.edits = 1
+        self.round = 0  # how often it has been retried
+        self.sealed = False  # it takes no more tasks
+        self.incomplete = False  # its client could not send all of it
         self.held = spec.held
-        self.awaits = "other jobs" if spec.conditions else ""  # the other jobs that it waits for, in words
-        self.reason = ""  # why it was cancelled
+        self.blocked = bool(spec.conditions)  # until its conditions hold
+        self.reason = ""  # why it was cancelled or cut short
         self.families: dict[int, Family] = {}
         self.tasks: dict[int, Task] = {}  # those that have not ended
         self.total = self.succeeded = self.failed = self.cancelled = 0
-        self.recounted = Counts()  # what its client has added to those, which are of tasks until it has finished
+        self.recounted = Counts()  # its client's corrections to those, which count tasks until it has finished
         self.unsuccessful: set[int] = set()
-        self.dropped = Numbers()  # array tasks that were cancelled before their turn
+        self.dropped = TaskNumbers()  # array tasks that were cancelled before they were expanded
         self.active = 0  # tasks on nodes
         self.first_start: float | None = None
         self.next_start = -NEVER
-        self.shelved: list[Line] = []  # lines that wait for this job's own limits
+        self.throttled: list[Bucket] = []  # out of the queue while this job's own limits let nothing start
         self.active_on: dict[Node, int] = {}  # kept only under a limit per node
         self.nodes: set[Node] = set()  # that keep something of it
-        self.records: dict[str, NodeRecord] = {}
+        self.track_records: dict[str, TrackRecord] = {}  # by node
         self.benched: dict[str, str] = {}  # node, and why
         self.suspects: set[str] = set()  # benched, until another node fails as well
         self.set_up_failure = ""
         self.results: list[Result] = []  # not yet published
-        self.notice = ""
+        self.notice = ""  # the obstacle that its clients were last told of
 
     @property
     def unfinished(self) -> int:
@@ -92,16 +101,19 @@ class Job:
         job.unsuccessful, job.dropped = self.unsuccessful, self.dropped
         return job
 
+    def family_of_unexpanded(self, number: int) -> "Family | None":
+        return next((family for family in self.families.values() if number in family.unexpanded), None)
 
-class NodeRecord:
+
+class TrackRecord:
     """How one job's tasks have fared on one node."""
 
-    __slots__ = ("failed_in_a_row", "outdone", "raised", "succeeded", "succeeded_in_a_row")
+    __slots__ = ("failed_in_a_row", "raised", "succeeded", "succeeded_elsewhere", "succeeded_in_a_row")
 
     def __init__(self) -> None:
         self.succeeded = self.succeeded_in_a_row = self.failed_in_a_row = 0
         self.raised = 0  # of the failures in a row, those that were a function's own exception
-        self.outdone = 0  # its recent failures that then succeeded elsewhere
+        self.succeeded_elsewhere = 0  # of its recent failures
 
 
 class Family:
@@ -112,79 +124,139 @@ class Family:
         self.movable = profile.movable
         self.follow_limits()
         self.mean_seconds: float | None = None
-        self.lines: dict[object, Line] = {}
-        self.unexpanded = Numbers()  # array tasks that have no object yet
+        self.fresh = Bucket(self)  # for tasks that have had no attempt, and those of its array
+        self.buckets: dict[object, Bucket] = {None: self.fresh}
+        self.unexpanded = TaskNumbers()  # array tasks that have no object yet
         self.array_payload = b""
-        self.array_held = False  # each is let go by a condition of its own
+        self.array_held = False  # each is released by a condition of its own
 
     def follow_limits(self) -> None:
         """Called again when the job's limits have changed."""
         profile, spec = self.profile, self.job.spec
         rationed = bool(profile.resources or profile.counters or spec.limit_per_node)
-        self.counted = rationed or bool(profile.memory)
-        self.parkable = profile.parkable and self.movable and not (rationed or spec.delay)
+        self.needs_more_than_cpus = rationed or bool(profile.memory)
+        self.prefetchable = profile.parkable and self.movable and not (rationed or spec.delay)
+
+    def expand(self, number: int) -> "Task":
+        """Gives an array task its object."""
+        self.unexpanded.discard(number)
+        task = self.job.tasks[number] = Task(self, number, self.array_payload, ())
+        return task
 
 
 class Task:
     __slots__ = (
         "attempt",
+        "attempt_state",
         "blobs",
         "blockers",
+        "bucket",
         "cpus",
         "dependants",
         "family",
-        "line",
+        "history",
         "node",
         "number",
         "offsets",
-        "past",
         "payload",
         "since",
         "state",
-        "verdict",
+        "stop_request",
     )
 
     def __init__(self, family: Family, number: int, payload: bytes, blobs: Sequence[int]) -> None:
-        self.family, self.number, self.payload, self.blobs = family, number, payload, blobs
+        self.family = family
+        self.number = number
+        self.payload = payload
+        self.blobs = blobs
         self.state = READY
-        self.attempt = self.blockers = self.cpus = 0
-        self.since = 0.0
-        self.node: Node | None = None
-        self.line: Line | None = None
+        self.blockers = 0  # how many earlier tasks it waits for
         self.dependants: list[Task] | None = None
+        self.bucket: Bucket | None = None  # while it is in the queue
+        self.stop_request: StopRequest | None = None
+        self.history: AttemptHistory | None = None
+        # Its latest attempt. An object for that would add to the cost of every short task.
+        self.attempt = 0
+        self.attempt_state: AttemptState | None = None
+        self.node: Node | None = None  # until the attempt is over
+        self.cpus = 0
+        self.since = 0.0  # when it was assigned, and later when it started
         self.offsets: dict[int, int] | None = None  # bytes received, by stream
-        self.verdict: tuple[str, str, float] | None = None  # outcome, reason and grace, once it is being stopped
-        self.past: Past | None = None
+
+    @property
+    def running(self) -> bool:
+        return self.attempt_state is RUNNING
 
     @property
     def suspendable(self) -> bool:
         """Whether its attempt is suspended, and so may be replaced, once its node is past its patience."""
-        return self.family.movable and not (self.node and self.node.lifted)
-
-    @property
-    def running(self) -> bool:
-        return self.state is RUNNING
-
-    @property
-    def stop_request(self) -> tuple[str, str, float] | None:
-        return self.verdict
+        return self.family.movable and not (self.node and self.node.lease.extended)
 
     @property
     def shown_state(self) -> str:
         """As users are told it."""
         node = self.node
-        if node is not None and (node.expired or (node.lifted and not node.up)):
+        if node is not None and (node.expired or (node.lease.extended and not node.up)):
             return "suspended" if self.suspendable else "unknown"
         return "running" if self.running else "waiting"
 
 
-class Past:
+class AttemptHistory:
     """What earlier attempts leave on a task. Most tasks have none."""
 
     def __init__(self) -> None:
         self.failed_on: list[str] = []
         self.lost_with: list[str] = []  # nodes that went down after it had started there
         self.moved_from = ""  # the last node on which it may have run in vain
+
+
+class Bucket:
+    """Queued tasks of one family that may be placed alike, in order."""
+
+    def __init__(
+        self,
+        family: Family,
+        avoid: frozenset[str] = frozenset(),
+        alone: bool = False,
+        prefetchable: bool = True,
+        displaced: bool = False,
+    ) -> None:
+        self.family = family
+        self.avoid = avoid  # nodes on which they have failed
+        self.alone = alone  # each needs a node to itself
+        self.prefetchable = prefetchable
+        self.displaced = displaced  # they are still on nodes that are past their patience
+        self.tasks: deque[Task] = deque()  # an entry counts only while the task's `bucket` is this one
+        self.listed = False  # in the queue's index, or among its job's throttled buckets
+
+    @property
+    def has_array(self) -> bool:
+        """Whether the family's unexpanded tasks follow its own."""
+        return self is self.family.fresh and not self.family.array_held
+
+    def head(self) -> int | None:
+        """The next task's number."""
+        tasks = self.tasks
+        while tasks:
+            if tasks[0].bucket is self:
+                return tasks[0].number
+            tasks.popleft()
+        family = self.family
+        return family.unexpanded.first() if family.unexpanded and self.has_array else None
+
+    def length(self) -> int:
+        """About how many tasks it holds."""
+        return len(self.tasks) + (self.family.unexpanded.first_run() if self.has_array else 0)
+
+    def pop(self) -> Task | None:
+        number = self.head()
+        if number is None:
+            return None
+        if not self.tasks:
+            return self.family.expand(number)
+        task = self.tasks.popleft()
+        task.bucket = None
+        return task
 
 
 class Peer(Protocol):
@@ -216,83 +288,147 @@ class NodeSource:
         self.problem = ""
         self.greeted = False
         self.answer_due = False  # it is being dialled, and will start an agent if the last one has died
-        self.departing = self.parted = False  # it is no longer listed; and its agent holds nothing of ours
+        self.departing = False  # it is no longer listed
+        self.parted = False  # its agent holds nothing of ours
         # For a source that makes nodes when there is work: why none of them could run these tasks, if so.
         self.shortfall = shortfall
         self.status = ""  # what such a source waits for, once that is worth telling
-        self.warning = ""  # on its node, which works all the same
+        self.warning = ""  # about its node, which works all the same
+
+
+class Departure(Enum):
+    """Why a node's agent is not expected back. The link may end before or after that is known."""
+
+    LEFT = auto()  # it was stopped in order
+    SUPERSEDED = auto()  # a later agent has its name, or its source has given it up
+
+
+class Lease:
+    """For how long a node's attempts may be running."""
+
+    def __init__(self) -> None:
+        self.deadline = -NEVER
+        self.grants: list[tuple[float, float]] = []  # the stamp of each that it may hold, and the deadline implied
+        self.patience = 0.0  # of the latest grant
+        self.recorded_patience = self.stored_patience = 0.0  # the most that a restart will wait for it
+        self.extended_until: float | None = None  # wall-clock time until which they may run with no controller
+        self.resumed_at = NEVER  # the stamp of the first grant on its present link
+
+    @property
+    def extended(self) -> bool:
+        return self.extended_until is not None
+
+
+class Usage:
+    """What the attempts on a node take of it, the prefetched ones included."""
+
+    def __init__(self) -> None:
+        self.cpus = self.memory = 0
+        self.resources: dict[str, int] = {}
+
+
+class Recalls:
+    """Tasks that a node is to give back unless it has started them. Some have a caller who waits to hear which."""
+
+    def __init__(self) -> None:
+        self.asked: dict[Task, Callable[[bool], None] | None] | None = None  # one question is open at a time
+        self.queued: dict[Task, Callable[[bool], None] | None] = {}
+
+
+class LinkInfo:
+    """What has passed over a node's latest link."""
+
+    def __init__(self) -> None:
+        self.prepared: set[Family] = set()  # whose profiles it has been sent
+        self.report_to_confirm = 0
+        self.confirm_soon = False  # it holds output back until it hears `Stored`
+        self.progressed = False  # an attempt has ended since the last tick
+        self.round_trip = 0.0
+        self.clock_offset = 0.0  # how far its wall clock is ahead, less the time that its greeting took
+        self.certified_until: float | None = None
 
 
 class Node:
     """One agent process, as long as it runs or may still hold attempts."""
 
     def __init__(self, name: str, facts: Facts, source: NodeSource | None) -> None:
-        self.name, self.facts, self.source = name, facts, source
+        self.name = name
+        self.describe(facts, source)
         self.slots = facts.slots
         self.first_slot = 0
-        self.labels = labels_of(name, facts, source)  # what tasks may select it by
+        self.ends_at = NEVER
         self.session = ""
-        self.peer: Peer | None = None
-        self.engaging = False  # waiting for `Holding`
-        self.up = False  # linked, reconciled and within its patience
-        self.expired = False
-        self.superseded = False  # by a later agent of the same name
-        self.left = False  # its agent was stopped in order
-        self.removed = False  # by the user
-        self.draining = False
+        self.state = states.AWAY
+        self.departure: Departure | None = None
         self.problem = ""
         self.heard = 0.0
-        self.deadline = -NEVER  # until which its attempts may be running
-        self.grants: list[tuple[float, float]] = []  # stamp, and the deadline that it implies
-        self.lifted_until: float | None = None  # wall-clock time until which its attempts may run without a lease
-        self.resumed_at = NEVER  # the stamp of the first lease on its present link
-        self.patience = 0.0
-        self.recorded_patience = self.stored_patience = 0.0  # the most that a restart will wait for it
-        self.ends_at = NEVER
-        self.clock_offset = 0.0  # how far its wall clock is ahead, less the time that its greeting took
-        self.certified_until: float | None = None
-        self.tasks: dict[tuple[int, int], Task] = {}  # in the order sent
-        self.running: dict[Task, None] = {}
-        self.used_cpus = self.used_memory = 0
-        self.used_resources: dict[str, int] = {}
-        self.resources = dict(facts.resources)
-        self.known: set[Family] = set()
-        self.recalling: dict[Task, Callable[[bool], None] | None] | None = None  # asked for, and not answered
-        self.to_recall: dict[Task, Callable[[bool], None] | None] = {}
-        self.progressed = False  # since the last tick
-        self.report_to_confirm = 0
-        self.confirm_soon = False  # it holds output back until it hears `Stored`
         self.announced_lost = False
+        # What it has been ordered, which holds in any state.
+        self.draining = False
+        self.removed = False  # by the user
         self.dismissal = ""  # why it has been told to kill its tasks and end the session
-        self.round_trip = 0.0
+        self.peer: Peer | None = None
+        self.link, self.lease, self.usage, self.recalls = LinkInfo(), Lease(), Usage(), Recalls()
+        self.tasks: dict[tuple[int, int], Task] = {}  # by job and number, in the order sent
+        self.running: dict[Task, None] = {}  # oldest first
+
+    def describe(self, facts: Facts, source: NodeSource | None) -> None:
+        self.facts, self.source = facts, source
+        self.resources = dict(facts.resources)
+        groups = (*facts.groups, *(source.groups if source else ()))
+        self.labels = node_labels(self.name, source.spelling if source else None, groups)  # that tasks select it by
 
     @property
-    def lifted(self) -> bool:
-        return self.lifted_until is not None
+    def up(self) -> bool:
+        return self.state is UP
+
+    @property
+    def usable(self) -> bool:
+        return self.state is UP and not self.draining
+
+    @property
+    def engaging(self) -> bool:
+        return self.state in (states.CONNECTING, states.RETURNING)
+
+    @property
+    def expired(self) -> bool:
+        """Whether no ordinary lease of it is left, so that its attempts may be replaced."""
+        return self.state not in (UP, states.CONNECTING, states.AWAY)
+
+    @property
+    def superseded(self) -> bool:
+        return self.departure is Departure.SUPERSEDED
+
+    @property
+    def left(self) -> bool:
+        return self.departure is Departure.LEFT
 
     @property
     def shown_state(self) -> str:
         """As users are told it."""
         if self.up and self.draining:
             return "draining" if self.tasks else "drained"
-        if self.up:
-            return "up"
-        if self.expired:
-            return "lost"
-        return "connecting" if self.peer else "away"
-
-    def send_if_up(self, message: Message) -> None:
-        if self.up and self.peer:
-            self.peer.send(message)
+        return "lost" if self.expired else self.state.name.lower()
 
     @property
     def groups(self) -> set[str]:
         return {label[1:] for label in self.labels if label.startswith("@")}
 
+    def unstarted_tasks(self) -> list[Task]:
+        return [task for task in self.tasks.values() if task.attempt_state is ASSIGNED]
 
-def labels_of(name: str, facts: Facts, source: NodeSource | None) -> set[str]:
-    groups = (*facts.groups, *(source.groups if source else ()))
-    return node_labels(name, source.spelling if source else None, groups)
+    def send_if_up(self, message: Message) -> None:
+        if self.state is UP and self.peer:
+            self.peer.send(message)
+
+    def recall(self, tasks: Iterable[Task]) -> None:
+        """Asks for these, and those that are queued to be asked for, once the node has answered the last question."""
+        recalls = self.recalls
+        for task in tasks:
+            recalls.queued.setdefault(task, None)
+        if recalls.queued and recalls.asked is None and self.up:
+            recalls.asked, recalls.queued = recalls.queued, {}
+            self.send_if_up(Recall([(task.family.job.id, task.number) for task in recalls.asked]))
 
 
 class Notify(Protocol):
@@ -304,11 +440,11 @@ class Recorder(Protocol):
     """Where the core writes what must outlast it, and what clients are to hear."""
 
     def assigned(self, task: Task) -> None:
-        """Also when the task's verdict has changed."""
+        """Also when the task's stop request has changed."""
 
     def unassigned(self, task: Task) -> None: ...
 
-    def ended(self, task: Task, result: Result, charge: int, final: bool) -> None: ...
+    def ended(self, task: Task, result: Result, charge: Charge, final: bool) -> None: ...
 
     def reopened(self, job: Job, numbers: Sequence[int]) -> None: ...
 

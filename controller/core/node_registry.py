@@ -1,22 +1,18 @@
-"""The nodes: who is there, who has gone silent, and what each holds when it comes back.
+"""The nodes: who is there, who has gone silent, and who is no longer expected.
 
 A node's attempts may be replaced on two grounds alone. Either there is proof that they are dead, or
 every lease that the node could hold has run out, so that its keepers have suspended them.
 """
 
-from collections.abc import Callable, Sequence
-from math import nextafter
-
-from jobmesh.controller.core.lifted_leases import Lifts
-from jobmesh.controller.core.model import ASSIGNED, NEVER, RUNNING, Job, Node, NodeSource, Peer, Task, labels_of
+from jobmesh.controller.core.agent_reports import AgentReports
+from jobmesh.controller.core.leases import Leases
+from jobmesh.controller.core.model import Departure, Node, NodeSource, Peer, Recalls
 from jobmesh.controller.core.scheduler import Scheduler
+from jobmesh.controller.core.states import AWAY, FORGOTTEN, LOST, NODE_TRANSITIONS, SILENT, UP, NodeEvent
 from jobmesh.controller.settings import MAX_NODES
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import agent_messages as m
-from jobmesh.protocols.messages import client_messages as c
-from jobmesh.protocols.messages.agent_messages import LEAST_PATIENCE_SECONDS, MOST_PATIENCE_SECONDS
 from jobmesh.protocols.messages.codec import Message
-from jobmesh.protocols.messages.tasks import BROKEN, CANCELLED, EXITED, RAISED, Result
 
 MOST_ROUND_TRIP_SECONDS = 0.5  # a longer one was a stall
 TICK_SECONDS = 1.0
@@ -27,24 +23,69 @@ class NodeRegistry:
         self, scheduler: Scheduler, identity: str, standing: bool, open_ended: bool, node_timeout: float | None
     ) -> None:
         self._scheduler, self._recorder = scheduler, scheduler.recorder
-        self._identity, self._standing, self._node_timeout = identity, standing, node_timeout
+        self._identity, self._standing = identity, standing
         self.open_ended = open_ended  # nodes other than the listed ones may yet come
-        self.lifts = Lifts(self._recorder, standing)
+        self.leases = Leases(self._recorder, standing, node_timeout)
+        self.reports = AgentReports(scheduler)
         self.sources: dict[str, NodeSource] = {}
         self.by_boot: dict[str, Node] = {}
         self.by_name: dict[str, Node] = {}
         self.drained: set[str] = set()
-        self.back_pressured = False  # a client is behind with its output, so agents are to keep theirs
+        self.changed = False  # in a way that may alter whether any node could run some task
         self.wake_at = 0.0
         self._tick_at: float | None = None
-        self._handlers: dict[type, Callable[..., None]] = {
-            m.Report: self._report,
-            m.Output: self._output,
-            m.Consumed: self._relay,
-            m.JobOutput: lambda node, message, now: self._relay(node, message._replace(node=node.name), now),
-        }
 
-    # Links.
+    def _move(self, node: Node, event: NodeEvent) -> None:
+        """Every change of a node's state, with all that follows from it whatever its cause."""
+        node.state = NODE_TRANSITIONS[node.state, event]
+        self.changed = True
+        if event == "reconcile":
+            self._scheduler.placer.offer(node)
+        elif event != "engage":
+            self._scheduler.placer.reconsider(node)
+            node.link.prepared.clear()
+            node.link.report_to_confirm = 0
+            recalls, node.recalls = node.recalls, Recalls()
+            for answer in filter(None, [*(recalls.asked or {}).values(), *recalls.queued.values()]):
+                answer(False)
+        if event in ("expire", "die"):
+            node.lease.grants.clear()
+            if node.session:
+                self._recorder.node_changed(node)
+
+    # Sources.
+
+    def add_source(self, source: NodeSource) -> None:
+        self.sources[source.spelling] = source
+        self.changed = True
+        if source.departing:
+            source.departing = False
+            for node in self._scheduler.nodes:
+                if node.source is source and not node.dismissal:
+                    self.drain(node.name, False)
+
+    def remove_source(self, source: NodeSource) -> None:
+        del self.sources[source.spelling]
+        source.departing, source.parted = True, False
+        self.changed = True
+
+    def source_changed(self, source: NodeSource, status: str) -> None:
+        source.status = status
+        self.changed = True
+
+    def unreachable(self, source: NodeSource, reason: str) -> bool:
+        others = (other for other in self.sources.values() if other is not source)
+        is_last_hope = not (source.greeted or source.departing or self.open_ended) and all(
+            other.problem and not other.greeted for other in others
+        )
+        if reason != source.problem and not is_last_hope:
+            self.changed = True
+            if not (source.departing or (source.greeted and source.problem)):
+                self._scheduler.notify(None, f"cannot reach {source.spelling}: {reason}")
+        source.problem = reason
+        return is_last_hope
+
+    # Nodes that come.
 
     def greeted(self, peer: Peer, facts: m.Facts, source: NodeSource | None, now: float) -> Node:
         """Raises JobmeshError to refuse the agent."""
@@ -58,7 +99,7 @@ class NodeRegistry:
             if node.source is not source:
                 raise JobmeshError(f"it is the node {node.name}, which is in the mesh already")
             peer_before = node.peer
-            self.unlinked(node, "it has dialled again", dead=False, now=now)
+            self.unlinked(node, "it has dialled again", dead=False)
             peer_before.drop("it has dialled again")
             node = self.by_boot.get(facts.boot)
         if namesake is not None and namesake is not node and namesake.peer is not None:
@@ -69,33 +110,31 @@ class NodeRegistry:
             node = self.enrol(Node(name, facts, source))
         elif node.name != name:
             raise JobmeshError(f"it is the node {node.name}, which is in the mesh already")
-        node.facts, node.source, node.resources = facts, source, dict(facts.resources)
+        node.describe(facts, source)
         node.slots = source.slots(facts.slots) if source else facts.slots
-        node.labels = labels_of(name, facts, source)
         if facts.lifetime is not None:
             node.ends_at = now + facts.lifetime
             self._scheduler.queue.tell_time_limits_apart(self._scheduler.jobs.values())
         if namesake is not None and namesake is not node and self.by_name.get(name) is namesake:
             node.first_slot = namesake.first_slot if node.slots <= namesake.slots else self._next_slot()
-            self._supersede(namesake, facts, now)
+            self._supersede(namesake, facts)
         elif namesake is None:
             node.first_slot = self._next_slot()
         if source is not None:
-            source.greeted, source.parted, source.answer_due = True, False, False
-        node.superseded = node.left = node.removed = False
-        node.dismissal = ""
+            source.greeted = True
+            source.parted = source.answer_due = False
+        node.departure = None
+        node.removed, node.dismissal = False, ""
         node.draining = name in self.drained or (source is not None and source.departing)
         self.by_name[name] = node
         node.peer = peer
-        self._engage(node)
-        self._scheduler.version += 1
+        self._engage(node, "engage")
         return node
 
-    def _supersede(self, node: Node, successor: m.Facts, now: float) -> None:
-        node.superseded = True
-        self._recorder.node_changed(node)
+    def _supersede(self, node: Node, successor: m.Facts) -> None:
+        self.retire(node)
         if node.tasks and successor.shows_death_of(node.facts):
-            self.unlinked(node, "its agent has died", dead=True, now=now)
+            self.unlinked(node, "its agent has died", dead=True)
             self._scheduler.notify(None, f"lost {node.name}: {node.problem}")
         else:
             self._review(node)
@@ -106,7 +145,7 @@ class NodeRegistry:
         return node
 
     def _make_room(self) -> None:
-        gone = [node for node in self.by_name.values() if node.expired and not (node.source or node.peer or node.tasks)]
+        gone = [node for node in self.by_name.values() if node.state is LOST and not (node.source or node.tasks)]
         if not gone:
             raise JobmeshError(f"the controller has {MAX_NODES} nodes, which is its limit")
         self._forget(min(gone, key=lambda node: node.heard))
@@ -121,110 +160,129 @@ class NodeRegistry:
                     node.first_slot = self._next_slot()
                 node.slots = slots
                 if node.up:
-                    self._take_down(node)
-                    self._engage(node)
+                    self._engage(node, "resize")
 
-    def _engage(self, node: Node) -> None:
+    def _engage(self, node: Node, event: NodeEvent) -> None:
         assert node.peer is not None
-        node.engaging = True
+        self._move(node, event)
         reach = node.source.reach if node.source else "agent"
         node.peer.send(m.Engage(self._identity, self._standing, node.name, node.slots, node.first_slot, reach))
 
-    def unlinked(self, node: Node, reason: str, dead: bool, now: float, blame: bool = True) -> None:
-        """`dead` is for proof that none of the node's processes is left."""
-        was_up = node.up
-        node.peer, node.engaging, node.problem = None, False, reason
-        self._take_down(node)
-        if dead:
-            if node.source is not None:
-                node.source.parted = True
-            self._expire(node)
-            self.lifts.end(node)
-            lost = len(node.running)
-            node.left = not blame
-            node.problem += f"; {lost} of its tasks had started" if lost else ""
-            for task in reversed(list(node.tasks.values())):
-                # An agent that leaves in order has named all that it started.
-                if task.state is ASSIGNED and not blame and was_up:
-                    self._scheduler.take_back(task)
-                else:
-                    self._scheduler.lose(task, f"{node.name} was lost ({reason})", blame)
-            if self._scheduler.jobs and was_up and (lost or not node.draining):
-                self._scheduler.notify(None, f"lost {node.name}: {node.problem}")
-            node.announced_lost = True
-        else:
-            self.lifts.presume(node)
-        self.wake_at = min(self.wake_at, node.deadline)
-        self._review(node)
-
-    def dismiss(self, node: Node, reason: str, come_back: bool = False) -> None:
+    def _reconcile(self, node: Node, holding: m.Holding, now: float) -> None:
         assert node.peer is not None
-        node.dismissal, node.draining = reason, True
+        jobs, kept = self._scheduler.jobs, self.reports.reconcile(node, holding, now)
+        self._move(node, "reconcile")
+        node.session, node.problem = holding.session, ""
+        self._recorder.node_changed(node)
+        node.peer.send(m.Resume(kept, holding.stamp, self.leases.resume(node, holding.stamp, now)))
+        for key, task in node.tasks.items():
+            if task.stop_request:
+                node.peer.send(m.Stop([key], task.stop_request.grace))
+        for job in holding.jobs:
+            if job in jobs:
+                jobs[job].nodes.add(node)
+            else:
+                node.peer.send(m.Release(job, None))
+        if node.announced_lost or (node.source and node.source.problem):
+            self._scheduler.notify(None, f"{node.name} is up")
+        if node.source:
+            node.source.problem = ""
+        node.announced_lost = False
+
+    # Messages.
+
+    def received(self, node: Node, message: Message, now: float) -> None:
+        node.heard = now
+        if type(message) is m.Beat:
+            if node.state is UP:
+                node.link.round_trip = min(message.round_trip, MOST_ROUND_TRIP_SECONDS)
+                self.leases.answer_beat(node, message, now)
+            elif node.state is SILENT:
+                self._engage(node, "engage")
+        elif type(message) is m.Holding:
+            self._reconcile(node, message, now)
+        elif type(message) is m.Leaving:
+            peer = node.peer
+            assert peer is not None
+            for task in filter(None, map(node.tasks.get, message.killed)):
+                self.reports.started(node, [task], now)
+            self.unlinked(node, node.dismissal or "its agent was stopped", dead=True, in_order=True)
+            peer.drop("its agent was stopped")
+        elif node.state is UP:
+            self.reports.received(node, message, now)
+
+    def heard_from(self, node: Node, when: float) -> None:
+        """Of any bytes. On a link that has just slowed down, beats queue behind what was sent before."""
+        if node.up:
+            node.lease.deadline = max(node.lease.deadline, when + node.lease.patience - TICK_SECONDS)
+
+    # Nodes that go.
+
+    def drain(self, name: str, draining: bool) -> None:
+        self.changed = True
+        if draining:
+            self.drained.add(name)
+        else:
+            self.drained.discard(name)
+            self._scheduler.benching.pardon(name, self._scheduler.jobs.values())
+        if node := self.by_name.get(name):
+            self._scheduler.placer.set_draining(node, draining)
+            if draining:
+                node.recall(node.unstarted_tasks())
+
+    def dismiss(self, node: Node, reason: str, come_back: bool) -> None:
+        assert node.peer is not None
+        node.dismissal = reason
+        self._scheduler.placer.set_draining(node, True)
         node.peer.send(m.Dismiss(reason, come_back))
 
     def remove(self, node: Node) -> None:
-        """The user's word ends a lifted lease, and the wait for a node that joined. It is for the caller to tell it."""
-        if node.source is None and not (node.peer or node.expired or node.lifted):
+        """The user's word ends an extended lease, and the wait for a node that joined. The caller tells the node."""
+        if node.source is None and node.state is AWAY and not node.lease.extended:
             raise JobmeshError(f"{node.name} joined by itself, and cannot be told while its link is down: drain it")
-        self._end_lift(node)
+        self._end_extension(node)
         if node.source is None:
             node.removed = True
             self._review(node)
 
-    def add_source(self, source: NodeSource) -> None:
-        self.sources[source.spelling] = source
-        self._scheduler.version += 1
-        if source.departing:
-            source.departing = False
-            for node in self._scheduler.nodes:
-                if node.source is source and not node.dismissal:
-                    self.drain(node.name, False)
+    def retire(self, node: Node) -> None:
+        node.departure = Departure.SUPERSEDED
+        self._recorder.node_changed(node)
 
-    def remove_source(self, source: NodeSource) -> None:
-        del self.sources[source.spelling]
-        source.departing, source.parted = True, False
-        self._scheduler.version += 1
+    def unlinked(self, node: Node, reason: str, dead: bool, in_order: bool = False) -> None:
+        """`dead` is for proof that none of the node's processes is left, and `in_order` for an agent that said so."""
+        was_up = node.up
+        node.peer, node.problem = None, reason
+        self._move(node, "die" if dead else "unlink")
+        if dead:
+            self._settle_death(node, was_up, in_order)
+        else:
+            self.leases.link_closed(node)
+        self.wake_at = min(self.wake_at, node.lease.deadline)
+        self._review(node)
 
-    def source_changed(self, source: NodeSource, status: str) -> None:
-        source.status = status
-        self._scheduler.version += 1
-
-    def unreachable(self, source: NodeSource, reason: str) -> bool:
-        others_failed = all(
-            other.problem and not other.greeted for other in self.sources.values() if other is not source
-        )
-        if others_failed and not (source.greeted or source.departing or self.open_ended):
-            source.problem = reason
-            return True
-        if reason != source.problem and not (source.greeted and source.problem) and not source.departing:
-            self._scheduler.notify(None, f"cannot reach {source.spelling}: {reason}")
-        if reason != source.problem:
-            source.problem = reason
-            self._scheduler.version += 1
-        return False
-
-    def _take_down(self, node: Node) -> None:
-        node.up = False
-        node.known.clear()
-        node.report_to_confirm = 0
-        unanswered = [*(node.recalling or {}).values(), *node.to_recall.values()]
-        node.recalling, node.to_recall = None, {}
-        for answer in unanswered:
-            if answer:
-                answer(False)
-        self._scheduler.placer.freed[node] = None
-        self._scheduler.queue.news = True  # Tasks that preferred this node will now take another.
-        self._scheduler.version += 1
-
-    def _expire(self, node: Node) -> None:
-        node.expired = True
-        node.grants.clear()
-        if node.session:
-            self._recorder.node_changed(node)
+    def _settle_death(self, node: Node, was_up: bool, in_order: bool) -> None:
+        if node.source is not None:
+            node.source.parted = True
+        self.leases.end_extension(node)
+        if not node.superseded:
+            node.departure = Departure.LEFT if in_order else None
+        reason, started = f"{node.name} was lost ({node.problem})", len(node.running)
+        if started:
+            node.problem += f"; {started} of its tasks had started"
+        for task in reversed(list(node.tasks.values())):
+            # An agent that leaves in order has named all that it started.
+            if in_order and was_up and not task.running:
+                self._scheduler.take_back(task)
+            else:
+                self._scheduler.lose(task, reason, blame=not in_order)
+        if self._scheduler.jobs and was_up and (started or not node.draining):
+            self._scheduler.notify(None, f"lost {node.name}: {node.problem}")
+        node.announced_lost = True
 
     def _review(self, node: Node) -> None:
         """Gives up on a node that will not return, and forgets it once it holds nothing."""
-        if node.peer is not None:
+        if node.peer is not None or node.state is FORGOTTEN:
             return
         if node.expired and (node.superseded or node.removed):
             fate = "was replaced by a new one" if node.superseded else "was removed from the mesh"
@@ -232,218 +290,26 @@ class NodeRegistry:
                 if node.removed or not task.family.movable:
                     self._scheduler.lose(task, f"the agent on {node.name} {fate}", blame=False)
         unwanted = node.superseded or (node.expired and not self._is_expected(node))
-        if unwanted and not node.tasks and node in self._scheduler.nodes:
+        if unwanted and not node.tasks:
             self._forget(node)
 
     def _is_expected(self, node: Node) -> bool:
         """Whether a node that is gone stays in the list. So does a group: the last of its nodes stands for it."""
         if node.source is not None:
             return self.sources.get(node.source.spelling) is node.source
-        if node.removed or not node.left:
-            return not node.removed
+        if node.removed:
+            return False
+        if not node.left:
+            return True
         others = [other for other in self.by_name.values() if other is not node]
         return any(all(f"@{group}" not in other.labels for other in others) for group in node.groups)
 
     def _forget(self, node: Node) -> None:
+        self._move(node, "forget")
         del self.by_boot[node.facts.boot], self._scheduler.nodes[node]
         if self.by_name.get(node.name) is node:
             del self.by_name[node.name]
         self._recorder.node_removed(node)
-        self._scheduler.version += 1
-
-    def _end_lift(self, node: Node) -> None:
-        self.lifts.end(node)
-        if node.expired:
-            self._displace_tasks(node)
-
-    def drain(self, name: str, draining: bool) -> None:
-        (self.drained.add if draining else self.drained.discard)(name)
-        if not draining:
-            self._scheduler.unbench(name)
-        if node := self.by_name.get(name):
-            node.draining = draining
-            self._scheduler.placer.freed[node] = None
-            if draining:
-                self._scheduler.recall(node, [task for task in node.tasks.values() if task.state is ASSIGNED])
-        self._scheduler.queue.news = True
-        self._scheduler.version += 1
-
-    # Messages.
-
-    def received(self, node: Node, message: Message, now: float) -> None:
-        kind = type(message)
-        node.heard = now
-        if kind is m.Beat:
-            self._beat(node, m.Beat(*message), now)
-        elif kind is m.Holding:
-            self._reconcile(node, m.Holding(*message), now)
-        elif kind is m.Leaving:
-            peer = node.peer
-            for key in m.Leaving(*message).killed:
-                if key in node.tasks:
-                    self._started(node, [node.tasks[key]], now)
-            self.unlinked(node, node.dismissal or "its agent was stopped", dead=True, now=now, blame=False)
-            if peer is not None:
-                peer.drop("its agent was stopped")
-        elif node.up:
-            self._handlers[kind](node, message, now)
-
-    def heard_from(self, node: Node, when: float) -> None:
-        """Of any bytes. On a link that has just slowed down, beats queue behind what was sent before."""
-        if node.up:
-            node.deadline = max(node.deadline, when + node.patience - TICK_SECONDS)
-
-    def _beat(self, node: Node, beat: m.Beat, now: float) -> None:
-        if node.up and node.lifted and self.lifts.answer(node, beat):
-            return
-        if node.up and node.peer:
-            node.round_trip = min(beat.round_trip, MOST_ROUND_TRIP_SECONDS)
-            node.grants = [grant for grant in node.grants if grant[0] >= beat.echoed]
-            node.peer.send_ahead(m.Echo(beat.stamp, self._grant(node, beat.stamp, now)))
-        elif not node.engaging:
-            self._engage(node)
-
-    def _grant(self, node: Node, stamp: float, now: float) -> float:
-        oldest = next(iter(node.running), None)
-        age = now - oldest.since if oldest else 0.0
-        wanted = self._node_timeout or m.patience_for(age)
-        # A restarted controller must wait as long as any lease may last, so none outgrows the journal.
-        bound = wanted if wanted <= LEAST_PATIENCE_SECONDS else min(MOST_PATIENCE_SECONDS, wanted * 1.25)
-        if wanted * 1.05 > node.recorded_patience < (self._node_timeout or bound):
-            self._record(node, self._node_timeout or bound)
-        node.patience = min(wanted, max(node.stored_patience, self._node_timeout or LEAST_PATIENCE_SECONDS))
-        node.grants.append((stamp, now + node.patience))
-        # The agent may still hold any lease that it has not reported as superseded.
-        node.deadline = max(deadline for _, deadline in node.grants)
-        if node.deadline == now + node.patience and node.recorded_patience > 2 * bound and len(node.grants) <= 2:
-            node.stored_patience = bound
-            self._record(node, bound)
-        return node.patience
-
-    def _record(self, node: Node, patience: float) -> None:
-        def stored() -> None:
-            node.stored_patience = min(patience, node.recorded_patience)
-
-        node.recorded_patience = patience
-        self._recorder.node_changed(node)
-        self._recorder.after_commit(stored)
-
-    def _reconcile(self, node: Node, holding: m.Holding, now: float) -> None:
-        assert node.peer is not None
-        scheduler = self._scheduler
-        held = {(job, task): (attempt, age) for job, task, attempt, age in holding.attempts}
-        kept, running = [], []
-        for key, task in reversed(list(node.tasks.items())):
-            attempt, age = held.get(key, (0, None))
-            if attempt == task.attempt:
-                task.line = None
-                kept.append((*key, list((task.offsets or {}).items())))
-                if age is not None:
-                    running.append((now - age, task))
-            elif holding.session == node.session and task.state is ASSIGNED and task.offsets is None:
-                scheduler.take_back(task)
-            else:
-                scheduler.lose(task, f"{node.name} gave it up while the link was down", blame=False)
-        for since, task in running:
-            self._started(node, [task], since)
-        node.running = dict.fromkeys(sorted(node.running, key=lambda task: task.since))
-        node.session, node.resumed_at = holding.session, holding.stamp
-        # It may hold any earlier lease until it reports the one that it is about to get.
-        node.grants = [(nextafter(holding.stamp, -NEVER), node.deadline)]
-        node.up, node.engaging, node.expired, node.problem = True, False, False, ""
-        self._recorder.node_changed(node)
-        node.peer.send(m.Resume(kept, holding.stamp, self._grant(node, holding.stamp, now)))
-        for task in node.tasks.values():
-            if task.verdict:
-                node.peer.send(m.Stop([(task.family.job.id, task.number)], task.verdict[2]))
-        for job in holding.jobs:
-            if job in scheduler.jobs:
-                scheduler.jobs[job].nodes.add(node)
-            else:
-                node.peer.send(m.Release(job, None))
-        if node.announced_lost or (node.source and node.source.problem):
-            scheduler.notify(None, f"{node.name} is up")
-        if node.source:
-            node.source.problem = ""
-        node.announced_lost = False
-        scheduler.placer.freed[node] = None
-        scheduler.version += 1
-
-    def _started(self, node: Node, tasks: list[Task], since: float) -> None:
-        numbers: dict[Job, list[int]] = {}
-        for task in tasks:
-            if task.state is ASSIGNED:
-                task.state, task.since = RUNNING, since
-                node.running[task] = None
-                numbers.setdefault(task.family.job, []).append(task.number)
-        for job, started in numbers.items():
-            self._recorder.publish(job, c.Started(job.id, node.name, started))
-
-    def _output(self, node: Node, output: m.Output, now: float) -> None:
-        task = node.tasks.get((output.job, output.task))
-        if task is None or task.attempt != output.attempt or (task.verdict and task.verdict[0] == BROKEN):
-            return
-        offsets = task.offsets = task.offsets or {}
-        if output.offset != offsets.get(output.stream, 0):
-            raise JobmeshError(f"output of task {output.task} does not continue at the byte where it stopped")
-        self._started(node, [task], now)
-        node.confirm_soon = True
-        try:
-            self._recorder.publish(task.family.job, output)
-            offsets[output.stream] = output.offset + len(output.data)
-        except JobmeshError as error:
-            task.verdict = None
-            self._scheduler.stop([task], (BROKEN, str(error), 0.0))
-
-    def _relay(self, node: Node, event: Message, now: float) -> None:
-        if job := self._scheduler.jobs.get(event[0]):
-            self._recorder.publish(job, event)
-
-    def _report(self, node: Node, report: m.Report, now: float) -> None:
-        scheduler, tasks = self._scheduler, node.tasks
-        if report.started:
-            known = [(tasks.get((job, number)), attempt) for job, number, attempt in report.started]
-            self._started(node, [task for task, attempt in known if task and task.attempt == attempt], now)
-        if report.ended:
-            node.progressed = True
-            name, wall = node.name, self._recorder.wall_time()
-            for job, number, attempt, outcome, code, seconds, cpu, memory, reason, value in report.ended:
-                task = tasks.get((job, number))
-                if task is not None and task.attempt == attempt:
-                    started = wall - (max(seconds, now - task.since) if task.state is RUNNING else seconds)
-                    cause = ""
-                    if outcome == RAISED:
-                        outcome, cause = EXITED, RAISED
-                    fields = number, outcome, code, name, attempt, started, seconds, cpu, memory, reason, value, cause
-                    scheduler.attempt_ended(task, tuple.__new__(Result, fields))
-        if report.returned is not None:
-            self._returned(node, report.returned)
-        node.report_to_confirm = report.number
-        if node.confirm_soon or report.number % 64 == 0 or len(report.ended) > 256:
-            self.confirm(node)
-
-    def _returned(self, node: Node, returned: Sequence[m.AttemptKey]) -> None:
-        asked, node.recalling = node.recalling or {}, None
-        for job, number, attempt in reversed(returned):
-            task = node.tasks.get((job, number))
-            if task is not None and task.attempt == attempt and task.state is ASSIGNED:
-                answer = asked.pop(task, None) or node.to_recall.pop(task, None)
-                if answer:
-                    task.verdict = task.verdict or (CANCELLED, "", 0.0)
-                self._scheduler.take_back(task)
-                if answer:
-                    answer(True)
-        for answer in asked.values():
-            if answer:
-                answer(False)
-        self._scheduler.placer.freed[node] = None
-        self._scheduler.recall(node, [])
-
-    def confirm(self, node: Node) -> None:
-        """Results alone are confirmed in passing, which spares the agent a wake-up for each."""
-        if node.report_to_confirm and node.up and node.peer and not self.back_pressured:
-            node.peer.send(m.Stored(node.report_to_confirm))
-            node.report_to_confirm, node.confirm_soon = 0, False
 
     # Time.
 
@@ -453,42 +319,49 @@ class NodeRegistry:
         whole_tick = self._tick_at is None or now >= self._tick_at
         if whole_tick:
             self._tick_at = now + TICK_SECONDS
-            self._scheduler.tell_of_benchings()
+            self._scheduler.benching.tell()
         assert self._tick_at is not None
         self.wake_at = self._tick_at
         for node in list(self._scheduler.nodes):
             if (stalled or self._scheduler.pause) and not node.expired:
                 # The silence was ours: its beats may be waiting to be read, or our `Engage` to be stored.
-                node.deadline = max(node.deadline, now + (self._node_timeout or LEAST_PATIENCE_SECONDS))
-            if node.lifted and self.lifts.is_over(node, self.by_name.get(node.name), now):
-                self._end_lift(node)
-            if node.expired:
-                self._review(node)
-            elif now < node.deadline:
-                self.wake_at = min(self.wake_at, node.deadline)
-            elif node.peer is None and node.source is not None and node.source.answer_due:
-                pass  # If its keepers were killed too, nothing suspends its tasks. The new agent will end them.
-            elif node.session:
-                self._lose_patience(node)
-            elif node.peer is None:
-                self._expire(node)
+                node.lease.deadline = max(node.lease.deadline, now + self.leases.least_patience)
+            self._check_lease(node, now)
             if whole_tick and node.up:
-                self.confirm(node)
-                if not (node.progressed or stalled):
-                    self._scheduler.recall(node, self._scheduler.placer.stuck(node))
-                node.progressed = False
+                self.reports.confirm(node)
+                if not (node.link.progressed or stalled):
+                    node.recall(self._scheduler.placer.stuck(node))
+                node.link.progressed = False
+
+    def _check_lease(self, node: Node, now: float) -> None:
+        if self.leases.is_extension_over(node, self.by_name.get(node.name), now):
+            self._end_extension(node)
+        if node.expired:
+            self._review(node)
+        elif now < node.lease.deadline:
+            self.wake_at = min(self.wake_at, node.lease.deadline)
+        elif node.state is AWAY and node.source is not None and node.source.answer_due:
+            pass  # If its keepers were killed too, nothing suspends its tasks. The new agent will end them.
+        elif node.session:
+            self._lose_patience(node)
+        elif node.state is AWAY:
+            self._move(node, "expire")
 
     def _lose_patience(self, node: Node) -> None:
-        self._take_down(node)
-        self._expire(node)
+        self._move(node, "expire")
         node.problem = node.problem or "it has gone silent"
         if node.tasks:
             node.announced_lost = True
             fate = "may move" if any(task.suspendable for task in node.tasks.values()) else "wait for it"
-            silence = f"no word from {node.name} for {node.patience:.0f} s ({node.problem})"
+            silence = f"no word from {node.name} for {node.lease.patience:.0f} s ({node.problem})"
             self._scheduler.notify(None, f"{silence}: its tasks {fate}")
         self._displace_tasks(node)
         self._review(node)
+
+    def _end_extension(self, node: Node) -> None:
+        self.leases.end_extension(node)
+        if node.expired:
+            self._displace_tasks(node)
 
     def _displace_tasks(self, node: Node) -> None:
         for task in reversed(list(node.tasks.values())):

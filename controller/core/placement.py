@@ -1,44 +1,27 @@
-"""Decides which ready task goes to which node.
+"""Decides which ready task goes to which node, and counts what the tasks on nodes use.
 
-Free slots are filled first, evenly across the nodes. Then short tasks are parked on the nodes, enough
-to hide a round trip. Parked tasks are recalled when another node stands idle.
+Free slots are filled first, evenly across the nodes. Then the nodes prefetch short tasks, enough to hide a round trip.
+Prefetched tasks are recalled when another node stands idle. A placement looks only at what has changed since the last,
+so each change to a node's room is made here, or in the queue, and marks itself.
 """
 
 from collections.abc import Callable, Collection
 from itertools import islice
+from math import ceil
 
-from jobmesh.controller.core.benching import may_park
 from jobmesh.controller.core.fit import could_run, is_benched
-from jobmesh.controller.core.model import ASSIGNED, NEVER, Family, Job, Node, Task
-from jobmesh.controller.core.ready_queue import Line, ReadyQueue, Shape
+from jobmesh.controller.core.model import NEVER, Bucket, Family, Job, Node, Task
+from jobmesh.controller.core.ready_queue import Demand, ReadyQueue
+from jobmesh.controller.core.room import NOTHING_HELD, free_room, hold_back, prefetch_room
+from jobmesh.controller.core.states import ASSIGNED, ATTEMPT_TRANSITIONS, RUNNING, TASK_TRANSITIONS, AttemptEvent
 
-PARKED_SECONDS = 0.1  # of work per slot, on top of two round trips
-LEAST_PARKED = 16  # at a time, where there is room
-MOST_PARKED_PER_SLOT = 4096
-MOST_PARKED_BYTES = 2**24
-MOST_PASSED_OVER = 200  # shapes that do not fit yet, in search of a less urgent one that does
+LEAST_PREFETCHED = 16  # at a time, where there is room
+MOST_PASSED_OVER = 200  # demands that do not fit yet, in search of a less urgent one that does
 ALL = 2**31
 
 
-class _HeldBack:
-    """What a node keeps free for a more urgent task that does not fit yet."""
-
-    def __init__(self) -> None:
-        self.cpus = self.memory = 0
-        self.resources: dict[str, int] = {}
-
-
-_NOTHING_HELD = _HeldBack()
-
-
-def _cpus_run_out_first(node: Node, family: Family) -> bool:
-    """Whether a task that is parked there will find its memory free as soon as its CPUs are."""
-    uses = ((family.profile.memory, family.profile.cpus), (node.used_memory, node.used_cpus))
-    return all(memory * node.slots <= cpus * node.facts.memory for memory, cpus in uses)
-
-
-def _is_at_node_limit(shape: Shape, node: Node) -> bool:
-    job = shape.job
+def _is_at_node_limit(demand: Demand, node: Node) -> bool:
+    job = demand.job
     return job is not None and 0 < job.spec.limit_per_node <= job.active_on.get(node, 0)
 
 
@@ -47,256 +30,278 @@ class Placer:
         self,
         queue: ReadyQueue,
         nodes: Collection[Node],
-        assign: Callable[[Node, Line, int, float], int],
+        assign: Callable[[Node, Bucket, int, float], int],
     ) -> None:
-        """`assign` sends a node up to so many tasks of a line, and returns how many it sent."""
+        """`assign` sends a node up to so many tasks of a bucket, and returns how many it sent."""
         self._queue, self._nodes, self._assign = queue, nodes, assign
-        self.freed: dict[Node, None] = {}  # since the last placement
+        self._freed: dict[Node, None] = {}  # since the last placement
         self._roomy: dict[Node, None] = {}  # that were left with room, least recently served first
         self._idle: dict[Node, None] = {}  # with a free slot
-        self._parked_on: dict[Node, None] = {}
+        self._prefetching: dict[Node, None] = {}  # with more tasks than slots
         self.counters: dict[str, int] = {}  # how much of each is in use
         self._holding_back: dict[Node, None] = {}  # that have passed tasks over, to keep room or counters for others
         self._delayed: dict[Job, None] = {}
         self.wake_at = NEVER
 
-    def place(self, now: float) -> None:
-        queue = self._queue
-        if now >= self.wake_at:
-            self.wake_at, delayed, self._delayed = NEVER, self._delayed, {}
-            for job in delayed:
-                self.unshelve(job)
-        while self.freed or queue.news:
-            self._roomy.update(self.freed)
-            nodes = list(self._roomy if queue.news and queue.shapes else self.freed)
-            freed, self.freed, queue.news = self.freed, {}, False
-            for parking in (False, True):
-                turn = nodes
-                while turn and queue.shapes:
-                    turn = [
-                        node
-                        for served, node in enumerate(turn)
-                        if queue.shapes and self._fill(node, parking, len(turn) - served, len(turn) == 1, now)
-                    ]
-            for node in freed:
-                self._take_stock(node)
+    # Changes.
 
-    def _take_stock(self, node: Node) -> None:
-        usable = node.up and not node.draining
-        if usable and node.used_cpus < node.slots:
-            self._idle[node] = None
-        else:
-            self._idle.pop(node, None)
-        if node.up and node.used_cpus > node.slots:
-            self._parked_on[node] = None
-        else:
-            self._parked_on.pop(node, None)
-        if not usable:
-            self._roomy.pop(node, None)
+    def bind(self, task: Task, node: Node, cpus: int, now: float) -> None:
+        """Begins an attempt."""
+        family = task.family
+        task.state = TASK_TRANSITIONS[task.state, "place"]
+        task.attempt_state = ASSIGNED
+        task.node = node
+        task.cpus = cpus
+        task.since = now
+        node.tasks[family.job.id, task.number] = task
+        node.usage.cpus += cpus
+        family.job.active += 1
+        if family.needs_more_than_cpus:
+            self._count_extras(node, family, +1)
 
-    def _fill(self, node: Node, parking: bool, takers: int, alone: bool, now: float) -> bool:
-        """Gives the node its share of one line, which so many nodes wait for. Returns whether it may take more."""
-        if not node.up or node.draining or (not parking and node.used_cpus >= node.slots):
-            return False
-        held, passed_over = _NOTHING_HELD, 0
-        for shape in self._queue.shapes_for(node):
-            if not self._admits(shape, node, now):
-                continue
-            line = shape.first
-            if line.head() is None:
-                self._queue.advance(line)
-                return True
-            if not (allowed := self._allowance(line, now)):
-                self._queue.shelve(line)
-                line.family.job.shelved.append(line)
-                return True
-            if shape.counters and (allowed := min(allowed, self._counter_room(node, shape, now))) <= 0:
-                continue
-            room = self._parking_room(node, line, held) if parking else self._free_room(node, shape, held)
-            if room > 0:
-                share = ALL if alone else max(LEAST_PARKED if parking else 1, min(line.length(), allowed) // takers)
-                self._assign(node, line, min(room, allowed, share), now)
-                if shape.reserved is node:
-                    shape.reserved = None
-                self._queue.advance(line)
-                if self._holding_back:  # What they keep room for may be among these tasks, or now past its limit.
-                    self.freed.update(self._holding_back)
-                    self._holding_back = {}
-                self._roomy[node] = self._roomy.pop(node, None)
-                self._take_stock(node)
-                return True
-            if _is_at_node_limit(shape, node):
-                continue
-            if (passed_over := passed_over + 1) > MOST_PASSED_OVER:
-                break
-            profile = shape.profile
-            if profile.cpus > 1 or shape.alone or profile.memory or profile.resources:
-                if shape.reserved is None or not shape.reserved.up or shape.reserved.draining:
-                    shape.reserved = node
-                if shape.reserved is not node:
-                    continue
-                held = self._hold_back(node, shape, held)
-                self._holding_back[node] = None
-                if not held.cpus:
-                    continue
-            if parking:
-                break
-        return False
+    def unbind(self, task: Task, how: AttemptEvent) -> None:
+        """Ends its attempt, and frees what that used."""
+        node, family, state = task.node, task.family, task.attempt_state
+        assert node is not None and state is not None
+        job = family.job
+        task.attempt_state = ATTEMPT_TRANSITIONS[state, how]
+        task.node = task.offsets = None
+        del node.tasks[job.id, task.number]
+        if state is RUNNING:
+            del node.running[task]
+        node.usage.cpus -= task.cpus
+        job.active -= 1
+        self._freed[node] = None
+        if task.bucket is not None:
+            self._queue.remove(task)
+        if family.needs_more_than_cpus:
+            self._count_extras(node, family, -1)
+        if job.throttled and job.spec.limit:
+            self._queue.unthrottle(job)
 
-    def _admits(self, shape: Shape, node: Node, now: float) -> bool:
-        profile = shape.profile
-        if not could_run(node, profile) or (
-            shape.job is not None and is_benched(node, shape.job, profile, self._nodes)
-        ):
-            return False
-        if profile.timeout is not None and now + profile.timeout > node.ends_at:
-            return False
-        return node.name not in shape.avoid or not any(
-            other.up and not other.draining and other.name not in shape.avoid and self._admits(shape, other, now)
-            for other in self._nodes
-        )
-
-    def _allowance(self, line: Line, now: float) -> int:
-        """How many of its tasks the limits of its job let start."""
-        job = line.family.job
-        spec = job.spec
-        allowed = spec.limit - job.active if spec.limit and not line.displaced else ALL
-        if spec.delay:
-            allowed = min(allowed, int(now >= job.next_start))
-            if now < job.next_start:
-                self._delayed[job] = None
-                self.wake_at = min(self.wake_at, job.next_start)
-        return 0 if job.held or job.awaits else max(0, allowed)
-
-    def _counter_room(self, node: Node, shape: Shape, now: float) -> int:
-        """How many of its tasks the counters let start. What more urgent tasks wait for is kept for them."""
-        if self.scarce_counter(shape.first.family):
-            return 0
-        room = ALL
-        for name, amount, capacity in shape.counters:
-            used = self.counters.get(name, 0)
-            for other in islice(self._queue.by_counter[name], MOST_PASSED_OVER):
-                if other is shape or capacity - used < amount:
-                    break
-                if self._has_claim(other, shape, now):
-                    wanted, most = next(counter[1:] for counter in other.counters if counter[0] == name)
-                    capacity = min(capacity, most) - wanted
-                    self._holding_back[node] = None
-            room = min(room, (capacity - used) // amount)
-        return room
-
-    def _has_claim(self, urgent: Shape, later: Shape, now: float) -> bool:
-        """Between equal priorities, no counter stands idle for a task that lacks only a slot."""
-        line = urgent.first
-        if line.family.profile.priority == later.first.family.profile.priority and not self.scarce_counter(line.family):
-            return False
-        if line.head() is None or not self._allowance(line, now):
-            return False
-        return any(
-            node.up and not node.draining and self._admits(urgent, node, now) and not _is_at_node_limit(urgent, node)
-            for node in self._nodes
-        )
-
-    def _free_room(self, node: Node, shape: Shape, held: _HeldBack) -> int:
-        profile = shape.profile
-        if shape.alone:
-            return int(not node.tasks and not held.cpus)
-        room = (node.slots - node.used_cpus - held.cpus) // profile.cpus
-        if profile.memory:
-            room = min(room, (node.facts.memory - node.used_memory - held.memory) // profile.memory)
-        for name, amount in profile.resources:
-            free = node.resources.get(name, 0) - node.used_resources.get(name, 0) - held.resources.get(name, 0)
-            room = min(room, free // amount if amount else room)
-        if shape.job is not None and shape.job.spec.limit_per_node:
-            room = min(room, shape.job.spec.limit_per_node - shape.job.active_on.get(node, 0))
-        return room
-
-    def _hold_back(self, node: Node, shape: Shape, before: _HeldBack) -> _HeldBack:
-        """Keeps narrower tasks from starving this one. While it waits for a GPU, say, they may use the CPUs."""
-        profile, held = shape.profile, _HeldBack()
-        held.cpus, held.memory, held.resources = before.cpus, before.memory, dict(before.resources)
-        lacks_resource = False
-        for name, amount in profile.resources:
-            held.resources[name] = held.resources.get(name, 0) + amount
-            lacks_resource |= node.used_resources.get(name, 0) + amount > node.resources.get(name, 0)
-        if shape.alone or not lacks_resource:
-            held.memory += profile.memory
-            if shape.alone or not profile.memory or node.used_memory + profile.memory <= node.facts.memory:
-                held.cpus += node.slots if shape.alone else profile.cpus
-        return held
-
-    def _parking_room(self, node: Node, line: Line, held: _HeldBack) -> int:
-        family = line.family
-        if not (family.parkable and line.parkable) or family.mean_seconds is None or node.recalling:
-            return 0
-        if not may_park(family.job, node):
-            return 0
-        if family.profile.memory and (held.memory or not _cpus_run_out_first(node, family)):
-            return 0
-        if len(node.tasks) == 1 and node.used_cpus > family.profile.cpus:
-            return 0  # A wide task or a suspect has the node, for who knows how long.
-        per_slot = (PARKED_SECONDS + 2 * node.round_trip) / (family.mean_seconds + 1e-6)
-        lanes = node.slots // family.profile.cpus
-        size = len(line.tasks[0].payload) if line.tasks else len(family.array_payload)
-        depth = min(int(lanes * min(per_slot, MOST_PARKED_PER_SLOT) + 0.75), MOST_PARKED_BYTES // (size + 1))
-        room = depth + (node.slots - node.used_cpus) // family.profile.cpus
-        return room if room * 2 >= depth else 0  # A few large batches cost less than many small ones.
-
-    def occupy(self, node: Node, family: Family, count: int) -> None:
+    def _count_extras(self, node: Node, family: Family, count: int) -> None:
         """Counts all that `count` tasks use but their CPUs. A negative count frees it."""
         profile, job = family.profile, family.job
-        node.used_memory += count * profile.memory
+        node.usage.memory += count * profile.memory
         for name, amount in profile.resources:
-            node.used_resources[name] = node.used_resources.get(name, 0) + count * amount
+            node.usage.resources[name] = node.usage.resources.get(name, 0) + count * amount
         if job.spec.limit_per_node:
             job.active_on[node] = job.active_on.get(node, 0) + count
         for name, amount, _ in profile.counters:
             self.counters[name] = self.counters.get(name, 0) + count * amount
             if count < 0:
-                self._queue.news = True
+                self._queue.changed = True
 
-    def unshelve(self, job: Job) -> None:
-        lines, job.shelved = job.shelved, []
-        for line in lines:
-            self._queue.file(line)
+    def offer(self, node: Node) -> None:
+        """The node may have room."""
+        self._freed[node] = None
+
+    def reconsider(self, node: Node) -> None:
+        """Tasks that waited for the node, or that kept away from others for its sake, may now go elsewhere."""
+        self._freed[node] = None
+        self._queue.changed = True
+
+    def set_draining(self, node: Node, draining: bool) -> None:
+        node.draining = draining
+        self.reconsider(node)
+
+    def close_recall(self, node: Node) -> dict[Task, Callable[[bool], None] | None]:
+        """The node has answered, and may prefetch again. Returns what it was asked for."""
+        asked, node.recalls.asked = node.recalls.asked, None
+        self.offer(node)
+        return asked or {}
+
+    def is_offered(self, node: Node) -> bool:
+        return node in self._freed
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._freed) or self._queue.changed
+
+    # Placing.
+
+    def place(self, now: float) -> None:
+        queue = self._queue
+        if now >= self.wake_at:
+            self.wake_at = NEVER
+            delayed, self._delayed = self._delayed, {}
+            for job in delayed:
+                queue.unthrottle(job)
+        while self._freed or queue.changed:
+            freed, self._freed = self._freed, {}
+            self._roomy.update(freed)
+            nodes = list(self._roomy if queue.changed and queue.demands else freed)
+            queue.changed = False
+            for prefetching in (False, True):
+                turn = nodes
+                while turn and queue.demands:
+                    turn = [
+                        node
+                        for served, node in enumerate(turn)
+                        if queue.demands and self._fill(node, prefetching, len(turn) - served, len(turn) == 1, now)
+                    ]
+            for node in freed:
+                self._classify(node)
+        if self._idle and self._prefetching:
+            self._recall_surplus()
+
+    def _classify(self, node: Node) -> None:
+        usable, cpus = node.usable, node.usage.cpus
+        if usable and cpus < node.slots:
+            self._idle[node] = None
+        else:
+            self._idle.pop(node, None)
+        if cpus > node.slots and node.up:
+            self._prefetching[node] = None
+        else:
+            self._prefetching.pop(node, None)
+        if not usable:
+            self._roomy.pop(node, None)
+
+    def _fill(self, node: Node, prefetching: bool, takers: int, is_only: bool, now: float) -> bool:
+        """Gives the node its share of one bucket, which so many nodes wait for. Returns whether it may take more."""
+        if (not prefetching and node.usage.cpus >= node.slots) or not node.usable:
+            return False
+        held, passed_over = NOTHING_HELD, 0
+        for demand in self._queue.demands_for(node):
+            if not self._admits(demand, node, now):
+                continue
+            bucket = demand.first
+            if bucket.head() is None:
+                self._queue.advance(bucket)
+                return True
+            if not (allowed := self._allowance(bucket, now)):
+                self._queue.throttle(bucket)
+                return True
+            if demand.counters:
+                allowed = min(allowed, self._counter_room(node, demand, now))
+                if allowed <= 0:
+                    continue
+            room = prefetch_room(node, bucket, held) if prefetching else free_room(node, demand, held)
+            if room > 0:
+                least = LEAST_PREFETCHED if prefetching else 1
+                share = ALL if is_only else max(least, min(bucket.length(), allowed) // takers)
+                self._assign(node, bucket, min(room, allowed, share), now)
+                if demand.reserved is node:
+                    demand.reserved = None
+                self._queue.advance(bucket)
+                if self._holding_back:  # What they keep room for may be among these tasks, or now past its limit.
+                    self._freed.update(self._holding_back)
+                    self._holding_back = {}
+                self._roomy[node] = self._roomy.pop(node, None)
+                self._classify(node)
+                return True
+            if _is_at_node_limit(demand, node):
+                continue
+            passed_over += 1
+            if passed_over > MOST_PASSED_OVER:
+                break
+            profile = demand.profile
+            if profile.cpus > 1 or demand.alone or profile.memory or profile.resources:
+                if demand.reserved is None or not demand.reserved.usable:
+                    demand.reserved = node
+                if demand.reserved is not node:
+                    continue
+                held = hold_back(node, demand, held)
+                self._holding_back[node] = None
+                if not held.cpus:
+                    continue
+            if prefetching:
+                break
+        return False
+
+    def _admits(self, demand: Demand, node: Node, now: float) -> bool:
+        profile = demand.profile
+        if not could_run(node, profile) or (
+            demand.job is not None and is_benched(node, demand.job, profile, self._nodes)
+        ):
+            return False
+        if profile.timeout is not None and now + profile.timeout > node.ends_at:
+            return False
+        return node.name not in demand.avoid or not any(
+            other.usable and other.name not in demand.avoid and self._admits(demand, other, now)
+            for other in self._nodes
+        )
+
+    def _allowance(self, bucket: Bucket, now: float) -> int:
+        """How many of its tasks the limits of its job let start."""
+        job = bucket.family.job
+        spec = job.spec
+        allowed = spec.limit - job.active if spec.limit and not bucket.displaced else ALL
+        if spec.delay:
+            allowed = min(allowed, 1)
+            if now < job.next_start:
+                allowed = 0
+                self._delayed[job] = None
+                self.wake_at = min(self.wake_at, job.next_start)
+        return 0 if job.held or job.blocked else max(0, allowed)
+
+    def _counter_room(self, node: Node, demand: Demand, now: float) -> int:
+        """How many of its tasks the counters let start. What more urgent tasks wait for is kept for them."""
+        if self.scarce_counter(demand.first.family):
+            return 0
+        room = ALL
+        for name, amount, capacity in demand.counters:
+            used = self.counters.get(name, 0)
+            for other in islice(self._queue.by_counter[name], MOST_PASSED_OVER):
+                if other is demand or capacity - used < amount:
+                    break
+                if self._has_claim(other, demand, now):
+                    wanted, most = next((n, most) for counter, n, most in other.counters if counter == name)
+                    capacity = min(capacity, most) - wanted
+                    self._holding_back[node] = None
+            room = min(room, (capacity - used) // amount)
+        return room
+
+    def _has_claim(self, urgent: Demand, later: Demand, now: float) -> bool:
+        """Between equal priorities, no counter stands idle for a task that lacks only a slot."""
+        bucket = urgent.first
+        if bucket.family.profile.priority == later.first.family.profile.priority and not self.scarce_counter(
+            bucket.family
+        ):
+            return False
+        if bucket.head() is None or not self._allowance(bucket, now):
+            return False
+        return any(
+            node.usable and self._admits(urgent, node, now) and not _is_at_node_limit(urgent, node)
+            for node in self._nodes
+        )
 
     def scarce_counter(self, family: Family) -> str:
         counters = family.profile.counters
         return next((name for name, n, most in counters if self.counters.get(name, 0) + n > most), "")
 
-    def surplus(self) -> list[tuple[Node, list[Task]]]:
-        """Parked tasks that idle nodes could run."""
-        if not self._idle or not self._parked_on:
-            return []
-        wanted = []
-        donors = sorted(self._parked_on, key=lambda node: node.used_cpus / node.slots, reverse=True)
+    # Moving tasks that have not started.
+
+    def _recall_surplus(self) -> None:
+        """Asks for prefetched tasks that idle nodes could run."""
+        donors = sorted(self._prefetching, key=lambda node: node.usage.cpus / node.slots, reverse=True)
         for donor, idle in zip(donors, self._idle, strict=False):
-            if donor.recalling is None:
-                parked = donor.used_cpus - donor.slots
-                share = -(-parked * idle.slots // (idle.slots + donor.slots))
-                wanted.append((donor, self._movable_tail(donor, idle, min(parked, max(share, idle.slots)))))
-        return wanted
+            if donor.recalls.asked is None:
+                prefetched = donor.usage.cpus - donor.slots
+                share = ceil(prefetched * idle.slots / (idle.slots + donor.slots))
+                donor.recall(self._movable_tail(donor, idle, min(prefetched, max(share, idle.slots))))
 
     def stuck(self, node: Node) -> list[Task]:
         """Called for a node on which nothing has ended for a tick: its unstarted tasks that should move."""
         if len(node.tasks) == len(node.running):
             return []
-        if node.used_cpus > node.slots:
-            tasks = [task for task in node.tasks.values() if task.state is ASSIGNED]
+        if node.usage.cpus > node.slots:
+            tasks = node.unstarted_tasks()
             for task in tasks:
                 task.family.mean_seconds = max(task.family.mean_seconds or 0.0, 1.0)
             return tasks
         # Other controllers are using its slots.
         idle = next((other for other in islice(self._idle, 16) if len(other.tasks) == len(other.running)), None)
-        return self._movable_tail(node, idle, idle.slots - idle.used_cpus) if idle else []
+        return self._movable_tail(node, idle, idle.slots - idle.usage.cpus) if idle else []
 
     def _movable_tail(self, donor: Node, taker: Node, count: int) -> list[Task]:
         tasks: list[Task] = []
         for task in reversed(donor.tasks.values()):
             job = task.family.job
-            if len(tasks) >= count or task.state is not ASSIGNED:
+            if len(tasks) >= count or task.running:
                 break
-            avoided = task.past is not None and taker.name in task.past.failed_on
+            avoided = task.history is not None and taker.name in task.history.failed_on
             if could_run(taker, task.family.profile) and taker.name not in job.benched and not avoided:
                 tasks.append(task)
         return tasks

@@ -4,7 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
 
 
-class Numbers:
+class TaskNumbers:
     """Hands its numbers out in the order of its ranges, which must not overlap."""
 
     def __init__(self, ranges: Iterable[tuple[int, int, int]] = ()) -> None:
@@ -28,7 +28,7 @@ class Numbers:
         tails = (numbers[max(0, -((numbers.start - start) // numbers.step)) :] for numbers in self._ranges)
         return [tail for tail in tails if tail]
 
-    def cut(self, first: int, last: int) -> "Numbers":
+    def cut(self, first: int, last: int) -> "TaskNumbers":
         """Takes out those from `first` to `last`, and returns them. Its ranges must rise, unless all go."""
         passed, taken = [], []
         while self._ranges and self._ranges[-1][0] <= last:
@@ -37,7 +37,7 @@ class Numbers:
             passed += [part for part in (numbers[:low], numbers[high:]) if part]
             taken.append(numbers[low:high])
         self._ranges += reversed(passed)
-        return Numbers((part.start, part.stop, part.step) for part in taken)
+        return TaskNumbers((part.start, part.stop, part.step) for part in taken)
 
     def first(self) -> int:
         return self._ranges[-1][0]

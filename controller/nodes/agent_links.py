@@ -8,9 +8,9 @@ from twisted.logger import Logger
 
 from jobmesh.controller.core.core import ControllerCore
 from jobmesh.controller.core.model import Node, NodeSource
-from jobmesh.controller.core.wait_reasons import certificate_warning
 from jobmesh.controller.nodes import outdated_agents
 from jobmesh.controller.nodes.blob_sender import BlobSender
+from jobmesh.controller.nodes.certificates import certificate_warning
 from jobmesh.controller.nodes.node_permissions import NodePermissions
 from jobmesh.controller.nodes.orphan_reaper import OrphanReaper
 from jobmesh.controller.settings import Settings
@@ -101,7 +101,7 @@ class AgentLink:
             outdated_agents.wind_down(self._core, self.node)
         self._permissions = NodePermissions(self.node)
         link.last_word = facts.last_word
-        has_new_certificate = link.certified_until not in (None, self.node.certified_until)
+        has_new_certificate = link.certified_until not in (None, self.node.link.certified_until)
         self._core.describe_link(self.node, facts.clock - time.time(), link.certified_until)
         if has_new_certificate and (warning := certificate_warning(self.node)):
             self._core.announce(warning)
@@ -157,4 +157,4 @@ class AgentLink:
     def lost(self, link: Link) -> None:
         _log.info("Lost the link to {name}: {reason}", name=self.node.name, reason=link.reason)
         if self.node.peer is self:
-            self._core.unlinked(self.node, link.reason, link.heard_last_word, self._links.reactor.seconds())
+            self._core.unlinked(self.node, link.reason, link.heard_last_word)

@@ -145,12 +145,12 @@ class NodeList:
         if source.reach == "ssh":  # A host that is listed in more than one way gets a number.
             taken = {LOCAL_NAME, *(other.name for other in self.core.sources.values())}
             names = chain([source.name], (f"{source.name}-{number}" for number in count(2)))
-            source.name = next(name for name in names if name not in taken)
+            return self._list(connector, next(name for name in names if name not in taken))
         return self._list(connector)
 
-    def _list(self, connector: Connector) -> Connector:
+    def _list(self, connector: Connector, name: str = "") -> Connector:
         self.connectors[connector.spec.spelling] = connector
-        self.core.add_source(connector.source)
+        self.core.add_source(connector.source, name)
         return connector
 
     def remove(self, spelling: str, let_finish: bool = False) -> None:

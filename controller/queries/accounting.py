@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from jobmesh.controller.core.core import ControllerCore
 from jobmesh.controller.core.model import Job
+from jobmesh.controller.core.saved_state import JobRow, text
 from jobmesh.controller.queries.jobs import job_view
-from jobmesh.controller.storage.database import Database, JobRow, text
+from jobmesh.controller.storage.database import Database
 from jobmesh.protocols.messages.codec import build, unpack
 from jobmesh.protocols.messages.tasks import JobSpec
 from jobmesh.protocols.messages.views import JobRecord, ResultRow, RuleUsage, UnfinishedTasks

@@ -6,10 +6,11 @@ from collections.abc import Iterable
 from weakref import WeakKeyDictionary
 
 from jobmesh.controller.core.core import ControllerCore
+from jobmesh.controller.core.saved_state import JobRow, text
 from jobmesh.controller.queries.task_definitions import Definitions
 from jobmesh.controller.queries.task_search import SLICE_SECONDS
 from jobmesh.controller.queries.tasks import running_tasks, task_views
-from jobmesh.controller.storage.database import Database, JobRow, text
+from jobmesh.controller.storage.database import Database
 from jobmesh.protocols.messages.views import JobGraph, RuleCounts
 
 MOST_GRAPH_TASKS = 60

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Sequence
 
 from jobmesh.controller.core.core import ControllerCore
 from jobmesh.controller.core.model import Job, Task
+from jobmesh.controller.core.saved_state import AttemptRow, JobRow, text
 from jobmesh.controller.queries.tasks import UNSUCCESSFUL, attempt_view, running_tasks
-from jobmesh.controller.storage.database import AttemptRow, Database, JobRow, text
+from jobmesh.controller.storage.database import Database
 from jobmesh.protocols.messages import views
 from jobmesh.protocols.messages.codec import build, unpack
 from jobmesh.protocols.messages.tasks import JobSpec

@@ -4,7 +4,8 @@ import base64
 from collections.abc import Sequence
 from itertools import groupby
 
-from jobmesh.controller.storage.database import Database, JobRow
+from jobmesh.controller.core.saved_state import JobRow
+from jobmesh.controller.storage.database import Database
 from jobmesh.controller.storage.feed_files import TAIL_BYTES, read_output
 from jobmesh.protocols.messages.agent_messages import Output
 from jobmesh.protocols.messages.tasks import STDERR, STDOUT

@@ -9,8 +9,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from operator import itemgetter
 from typing import NamedTuple, TypeVar
 
-from jobmesh.controller.core.task_numbers import Numbers
-from jobmesh.controller.storage.database import Database, text
+from jobmesh.controller.core.saved_state import text
+from jobmesh.controller.core.task_numbers import TaskNumbers
+from jobmesh.controller.storage.database import Database
 from jobmesh.protocols.errors import NotFound
 from jobmesh.protocols.messages.client_messages import Add, AddArray, Define
 from jobmesh.protocols.messages.tasks import Command, Profile, TaskRow
@@ -37,7 +38,7 @@ class Definitions:
         self._recent_tasks: Sequence[TaskRow] = ()  # of the edit that was read last
         query = "SELECT array_step FROM rules WHERE job = ? AND array_step IS NOT NULL"
         arrays = [self._edit(number, AddArray) for (number,) in self._sql.execute(query, [job]).fetchall()]
-        self._arrays = [(Numbers(array.ranges), array) for array in arrays]
+        self._arrays = [(TaskNumbers(array.ranges), array) for array in arrays]
 
     def _edit(self, number: int, kind: type[_Edit]) -> _Edit:
         query = "SELECT step FROM steps WHERE job = ? AND number = ?"
@@ -106,7 +107,7 @@ def shown_command(payload: bytes) -> Command:
     return command
 
 
-def _array_tasks(numbers: Numbers, array: AddArray, first: int) -> Iterator[TaskRow]:
+def _array_tasks(numbers: TaskNumbers, array: AddArray, first: int) -> Iterator[TaskRow]:
     return ((number, array.profile, array.payload, (), ()) for number in heapq.merge(*numbers.upward_of(first)))
 
 

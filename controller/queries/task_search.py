@@ -7,10 +7,11 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jobmesh.controller.core.model import Job
-from jobmesh.controller.core.task_numbers import Numbers
+from jobmesh.controller.core.saved_state import JobRow
+from jobmesh.controller.core.task_numbers import TaskNumbers
 from jobmesh.controller.queries.task_definitions import Definitions
 from jobmesh.controller.queries.tasks import UNSUCCESSFUL, lowest_numbers, task_views
-from jobmesh.controller.storage.database import Database, JobRow
+from jobmesh.controller.storage.database import Database
 from jobmesh.protocols.messages.requests import SearchTasks
 from jobmesh.protocols.messages.tasks import TaskRow
 from jobmesh.protocols.messages.views import TaskPage
@@ -90,7 +91,7 @@ class Search:
         if not (wanted.state or wanted.node):
             return ((row[0], row) for row in definitions.upward_of(first))
         dropped = self._job.dropped_ranges if wanted.state == "cancelled" and not wanted.node else ()
-        unexpanded = Numbers(dropped).upward_of(first)
+        unexpanded = TaskNumbers(dropped).upward_of(first)
         marked = heapq.merge(self._recorded(first), ((number, True) for number in heapq.merge(*unexpanded)))
         return ((number, definitions.get(number) if is_task else None) for number, is_task in marked)
 

@@ -7,9 +7,10 @@ from itertools import islice
 
 from jobmesh.controller.core.core import ControllerCore
 from jobmesh.controller.core.model import Job, Task
-from jobmesh.controller.core.task_numbers import Numbers
+from jobmesh.controller.core.saved_state import AttemptRow, JobRow, text
+from jobmesh.controller.core.task_numbers import TaskNumbers
 from jobmesh.controller.queries.task_definitions import Definitions, shown_command, spell
-from jobmesh.controller.storage.database import AttemptRow, Database, JobRow, text
+from jobmesh.controller.storage.database import Database
 from jobmesh.protocols.messages.tasks import BROKEN, CANCELLED, EXITED, LOST, UNFIT, Command, TaskRow
 from jobmesh.protocols.messages.views import AttemptView, TaskDetails, TaskView
 
@@ -47,7 +48,7 @@ def task_views(
     by_task: dict[int, list[AttemptRow]] = {}
     for attempt in map(AttemptRow._make, found):
         by_task.setdefault(attempt.task, []).append(attempt)
-    dropped = Numbers(job.dropped_ranges)
+    dropped = TaskNumbers(job.dropped_ranges)
     views: list[TaskView] = []
     for row in rows:
         number, profile, _, _, after = row

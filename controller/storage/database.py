@@ -5,8 +5,9 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
+from jobmesh.controller.core.saved_state import AttemptRow, JobRow, JobSummary, SavedJob, SavedNode
 from jobmesh.controller.storage.migrations import migrate
 from jobmesh.protocols.errors import JobmeshError, NotFound
 from jobmesh.protocols.messages.codec import Message, from_row, pack, to_row, unpack
@@ -50,78 +51,6 @@ CREATE TABLE output (
 """
 
 
-class AttemptRow(NamedTuple):
-    """An attempt that has not ended has no outcome. A task that ended on no node has a row with no node."""
-
-    job: int
-    task: int
-    attempt: int
-    profile: int
-    node: str
-    boot: str | None
-    verdict: bytes | None
-    outcome: str | None
-    code: int | None
-    started: float | None
-    seconds: float | None
-    cpu_seconds: float | None
-    peak_memory: int | None
-    reason: bytes | None
-    charge: int
-    final: int
-
-
-class JobRow(NamedTuple):
-    id: int
-    token: str
-    spec: bytes
-    submitted: float
-    started: float | None
-    ended: float | None
-    sealed: int
-    held: int
-    round: int
-    total: int
-    succeeded: int
-    failed: int
-    cancelled: int
-    reason: bytes | None
-    dropped: bytes | None
-    feed: int
-
-    @property
-    def dropped_ranges(self) -> Sequence[tuple[int, int, int]]:
-        """The array tasks that were cancelled before their turn, which have no row of their own."""
-        return unpack(self.dropped) if self.dropped else ()
-
-
-class SavedNode(NamedTuple):
-    name: str
-    facts: tuple[Any, ...]
-    spelling: str  # of its source; empty for one that joined
-    session: str
-    patience: float
-    slots: int
-    first_slot: int
-    superseded: bool
-    lifted_until: float | None  # wall-clock time
-    problem: str  # if it was lost
-    left: bool
-
-
-class SavedJob(NamedTuple):
-    row: JobRow
-    steps: list[Message]
-    attempts: list[AttemptRow]
-    offsets: list[tuple[int, int, int, int]]  # task, attempt, stream and bytes, of attempts that have not ended
-    awaited: list[tuple[JobRow, list[int]]]  # the `summaries` of the jobs that its conditions name
-
-    @property
-    def spec(self) -> JobSpec:
-        opening: Any = self.steps[0]
-        return JobSpec(*opening.spec)
-
-
 Row = Sequence[object]
 Statement = tuple[str, Sequence[Row]]  # with the rows to run it on
 
@@ -152,11 +81,6 @@ FORGET_JOB = (
     "DELETE FROM jobs WHERE id = ?",
     *(f"DELETE FROM {table} WHERE job = ?" for table in ("steps", "attempts", "rules", "output")),
 )
-
-
-def text(value: bytes | None) -> str:
-    """Reasons are stored as bytes, since they may quote file names that are not UTF-8."""
-    return value.decode(errors="surrogateescape") if value else ""
 
 
 def pack_step(step: Message) -> bytes:
@@ -290,7 +214,7 @@ class Database:
             self.sql.execute("SELECT count(*) FROM steps WHERE job = ?", [row.id]).fetchone()[0],
         )
 
-    def summaries(self, jobs: Iterable[int]) -> list[tuple[JobRow, list[int]]]:
+    def summaries(self, jobs: Iterable[int]) -> list[JobSummary]:
         """Those of the jobs that have finished, each with its tasks that did not succeed."""
         rows = [row for job in set(jobs) if 0 < job < 2**63 and (row := self.job_row(job)) and row.ended is not None]
         query = "SELECT task FROM attempts WHERE job = ? AND (outcome != 'exited' OR code != 0) AND final"

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 
 from twisted.logger import Logger
 
-from jobmesh.controller.core.model import RUNNING, Job, Node, Task
+from jobmesh.controller.core.model import Charge, Job, Node, Task
+from jobmesh.controller.core.saved_state import SavedNode
 from jobmesh.controller.storage import database as db
 from jobmesh.controller.storage import rule_totals
 from jobmesh.controller.storage.store import Query, Store, T
@@ -70,19 +71,19 @@ class DatabaseStore(Store):
         assert node is not None
         key = family.job.id, task.number, task.attempt
         row = *key, family.number, node.name, node.facts.boot
-        if task.verdict is None:
+        if task.stop_request is None:
             self._attempts[key] = db.SAVE_ASSIGNED, row
         else:
-            self._attempts[key] = db.SAVE_STOPPING, (*row, pack(task.verdict))
+            self._attempts[key] = db.SAVE_STOPPING, (*row, pack(task.stop_request))
 
     def unassigned(self, task: Task) -> None:
         key = task.family.job.id, task.number, task.attempt
         self._attempts[key] = db.DELETE_ATTEMPT, key
 
-    def ended(self, task: Task, result: Result, charge: int, final: bool) -> None:
+    def ended(self, task: Task, result: Result, charge: Charge, final: bool) -> None:
         job, attempt = task.family.job.id, task.attempt + (task.node is None)
         number, outcome, code, node, _, started, seconds, cpu, memory, reason, _, _ = result
-        if not started and task.state is RUNNING:  # Its node never reported, so it ran until it was given up.
+        if not started and task.running:  # Its node never reported, so it ran until it was given up.
             seconds = max(0.0, time.monotonic() - task.since)
             started = time.time() - seconds
         row = job, number, attempt, task.family.number, node, started or None, seconds, cpu, memory
@@ -122,25 +123,9 @@ class DatabaseStore(Store):
             if node is None:
                 statements.append((db.DELETE_NODE, [(boot,)]))
             else:
-                statements.append((db.SAVE_NODE, [(boot, pack(_saved_node(node)))]))
+                statements.append((db.SAVE_NODE, [(boot, pack(SavedNode.of(node)))]))
         self._jobs, self._nodes = {}, {}
         return [statement for statement in statements if statement[1]]
-
-
-def _saved_node(node: Node) -> db.SavedNode:
-    return db.SavedNode(
-        node.name,
-        node.facts._replace(last_word=b""),
-        node.source.spelling if node.source else "",
-        node.session,
-        node.recorded_patience,
-        node.slots,
-        node.first_slot,
-        node.superseded,
-        node.lifted_until,
-        node.problem if node.expired else "",
-        node.left,
-    )
 
 
 def _job_row(job: Job, wall_time: float) -> db.Row:

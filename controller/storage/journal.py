@@ -18,6 +18,7 @@ from pathlib import Path
 from twisted.logger import Logger
 
 from jobmesh.controller.core.model import Job
+from jobmesh.controller.core.saved_state import JobRow, SavedJob
 from jobmesh.controller.storage import database as db
 from jobmesh.controller.storage.blob_files import BlobFiles, fingerprinted
 from jobmesh.controller.storage.database_store import DatabaseStore, edit_statements
@@ -195,7 +196,7 @@ class Journal(DatabaseStore):
         return self._feeds[job]
 
     def follow(self, job: int, position: int, follower: Follower, refuse: Callable[[str], object]) -> None:
-        def found(row: db.JobRow) -> None:
+        def found(row: JobRow) -> None:
             if row.ended and job not in self._feeds:
                 FeedFile(job, self.feed_path(job), row.feed, self._file_thread).follow(follower, position)
             else:
@@ -206,9 +207,9 @@ class Journal(DatabaseStore):
     def blob(self, job: int, blob: int, offset: int) -> BlobPieces:
         return self._blobs.pieces(job, blob, offset)
 
-    def take_up(self, saved: db.SavedJob) -> None:
+    def take_up(self, saved: SavedJob) -> None:
         self.feed(saved.row.id, saved.row.feed)
-        for edit in saved.steps:
+        for edit in saved.edits:
             self._blobs.note(saved.row.id, edit)
 
     def finished(self, job: Job) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from operator import itemgetter
 
-from jobmesh.controller.core.task_numbers import Numbers
+from jobmesh.controller.core.task_numbers import TaskNumbers
 from jobmesh.controller.storage.database import Row, Statement
 from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.codec import Message
@@ -37,7 +37,7 @@ def submitted(job: int, number: int, edit: Message) -> list[Statement]:
         profile = Profile(*edit.profile)
         return [(_DEFINE, [(job, edit.number, profile.label.encode(errors="surrogateescape"), profile.kind, number)])]
     if isinstance(edit, c.AddArray):
-        return [(_ADD_ARRAY, [(len(Numbers(edit.ranges)), number, job, edit.profile)])]
+        return [(_ADD_ARRAY, [(len(TaskNumbers(edit.ranges)), number, job, edit.profile)])]
     if isinstance(edit, c.Add):
         dependent = any(map(_AFTER, edit.tasks))
         counts = Counter(map(_PROFILE, edit.tasks))

@@ -11,7 +11,8 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
-from jobmesh.controller.core.model import RUNNING, Job, Node, Recorder, Task
+from jobmesh.controller.core.model import Charge, Job, Node, Recorder, Task
+from jobmesh.controller.core.saved_state import SavedJob
 from jobmesh.controller.storage.feed_files import FeedFile, Follower
 from jobmesh.controller.work_thread import Failed, NewThread
 from jobmesh.protocols.errors import JobmeshError
@@ -23,7 +24,7 @@ from jobmesh.protocols.messages.tasks import LOST, Result
 from jobmesh.protocols.net.reactors import Reactor
 
 if TYPE_CHECKING:  # A controller that keeps no history does not load SQLite.
-    from jobmesh.controller.storage.database import Database, SavedJob
+    from jobmesh.controller.storage.database import Database
 
 T = TypeVar("T")
 Query = Callable[["Database"], T]  # It runs on the database's thread.
@@ -105,7 +106,7 @@ class Store(Recorder):
     def feed_path(self, job: int) -> str:
         raise JobmeshError(_NO_JOURNAL)
 
-    def take_up(self, saved: "SavedJob") -> None:
+    def take_up(self, saved: SavedJob) -> None:
         """For a job that is about to run again: after a restart, or for a retry."""
         raise JobmeshError(_NO_JOURNAL)
 
@@ -217,7 +218,7 @@ class Transient(Store):
 
     unassigned = assigned
 
-    def ended(self, task: Task, result: Result, charge: int, final: bool) -> None:
+    def ended(self, task: Task, result: Result, charge: Charge, final: bool) -> None:
         if not self._lost and result.outcome != LOST:
             return
         job, key = task.family.job.id, (task.family.job.id, task.number)
@@ -226,7 +227,7 @@ class Transient(Store):
         if final:
             self._lost.pop(key, None)
         elif result.outcome == LOST:
-            self._lost[key] = self._lost.get(key, False) or task.state is RUNNING
+            self._lost[key] = self._lost.get(key, False) or task.running
 
     def reopened(self, job: Job, numbers: Sequence[int]) -> None:
         pass

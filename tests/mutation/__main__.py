@@ -24,8 +24,8 @@ from _pytest.runner import runtestprotocol
 from tests.mutation.mutants import mutants_of
 from tests.simulation.scenario import simulate
 
-CONTROLLER = ["core", "scheduler", "node_registry", "lifted_leases", "placement", "ready_queue", "fit", "benching"]
-CONTROLLER += ["job_conditions", "task_numbers", "model"]
+CONTROLLER = ["core", "model", "scheduler", "job_lifecycle", "job_conditions", "task_numbers", "obstacles"]
+CONTROLLER += ["node_registry", "leases", "agent_reports", "placement", "room", "ready_queue", "fit", "benching"]
 AGENT = ["core", "dispatcher", "capacity", "reporter", "model"]
 MODULES = [import_module(f"jobmesh.controller.core.{name}") for name in CONTROLLER]
 MODULES += [import_module(f"jobmesh.agent.core.{name}") for name in AGENT]

@@ -79,7 +79,7 @@ class Site:
     def unfinished(self):
         if self._questions or not self.process.alive:
             return self.jobs
-        live = {job.token for job in self.controller.scheduler.jobs.values()}
+        live = {job.token for job in self.controller.core.jobs.values()}
         return [job for job in self.jobs if not self._has_heard_all(job) or job.handle.token in live]
 
     def _has_heard_all(self, job):

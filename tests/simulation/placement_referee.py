@@ -1,19 +1,19 @@
-"""Checks the placer by brute force: it looks at every task, and uses neither the lines nor the shapes."""
+"""Checks the placer by brute force: it looks at every task, and uses neither the buckets nor the demands."""
 
 from collections import Counter
 
-from jobmesh.controller.core.model import READY, RUNNING
+from jobmesh.controller.core.states import READY
 
 
-class Demand:
+class WaitingTask:
     """A task that waits for a node."""
 
     def __init__(self, family, task=None):
         self.family, self.profile, self.job = family, family.profile, family.job
         self.is_displaced = task is not None and task.node is not None  # It keeps its place under each limit.
-        past = task and task.past
-        self.avoids = past.failed_on if past else ()
-        self.is_suspect = bool(past and len(past.lost_with) + (task.state is RUNNING) >= 2)
+        history = task and task.history
+        self.avoids = history.failed_on if history else ()
+        self.is_suspect = bool(history and len(history.lost_with) + (task.running) >= 2)
         self.urgency = self.profile.priority, -self.job.id
 
     def __repr__(self):
@@ -48,25 +48,25 @@ def _has_extras(node, profile):
 
 class PlacementReferee:
     def __init__(self, core):
-        self._core, self._scheduler = core, core.scheduler
-        self._assign, core.scheduler.placer._assign = core.scheduler.placer._assign, self._checked_assign
+        self._core, self._scheduler = core, core._scheduler
+        self._assign, core._scheduler.placer._assign = core._scheduler.placer._assign, self._checked_assign
         self._last_start = {}  # by job
 
     def _demands(self, now):
         demands = {}
         for job in self._scheduler.jobs.values():
-            if job.held or job.awaits or now < job.next_start:
+            if job.held or job.blocked or now < job.next_start:
                 continue
             if not (is_at_limit := 0 < job.spec.limit <= job.active):
                 for family in job.families.values():
                     if family.unexpanded and not family.array_held:
-                        demands[family] = Demand(family)
+                        demands[family] = WaitingTask(family)
             for task in job.tasks.values():
                 if task.state is READY and not is_at_limit:
-                    if (key := task if task.past else task.family) not in demands:
-                        demands[key] = Demand(task.family, task)
+                    if (key := task if task.history else task.family) not in demands:
+                        demands[key] = WaitingTask(task.family, task)
                 elif task.node and task.node.expired and task.suspendable:
-                    demands[task] = Demand(task.family, task)
+                    demands[task] = WaitingTask(task.family, task)
         return list(demands.values())
 
     def _counters_in_use(self):
@@ -87,7 +87,7 @@ class PlacementReferee:
         return _is_welcome(demand, node) and _has_extras(node, demand.profile) and self._has_counters(demand)
 
     def _fits(self, demand, node):
-        return node.used_cpus + demand.profile.cpus <= node.slots and self._lacks_only_cpus(demand, node)
+        return node.usage.cpus + demand.profile.cpus <= node.slots and self._lacks_only_cpus(demand, node)
 
     def _first_in_line(self, demands, node):
         """The most urgent of those for which the node, or a counter, could be kept."""
@@ -96,27 +96,29 @@ class PlacementReferee:
         return [demand for demand in rivals if demand.urgency == most]
 
     def check_nothing_waits_in_vain(self, now):
-        roomy = [node for node in self._scheduler.nodes if node.up and node.used_cpus < node.slots]
-        if roomy and not self._core.registry.back_pressured and (demands := self._demands(now)):
+        roomy = [node for node in self._scheduler.nodes if node.up and node.usage.cpus < node.slots]
+        if roomy and not self._core._registry.reports.back_pressured and (demands := self._demands(now)):
             for node in roomy:
                 first = self._first_in_line(demands, node)
                 fits = first and all(self._fits(demand, node) for demand in first)
                 assert not fits, f"{first[0]} waits, though {node.name} has room"
 
-    def _checked_assign(self, node, line, most, now):
-        family, job, profile = line.family, line.family.job, line.family.profile
+    def _checked_assign(self, node, bucket, most, now):
+        family, job, profile = bucket.family, bucket.family.job, bucket.family.profile
         assert node.up and not node.draining and _could_run(node, profile), f"{node.name} must not get this task"
-        assert not (job.held or job.awaits), f"job {job.id} must wait"
+        assert not (job.held or job.blocked), f"job {job.id} must wait"
         assert now >= self._last_start.get(job, -1e9) + job.spec.delay, f"job {job.id} starts tasks too quickly"
         urgent = [demand for demand in self._demands(now) if demand.profile.priority > profile.priority]
         self._check_nodes_go_by_priority(urgent, node)
         was_empty = not node.tasks
-        if count := self._assign(node, line, most, now):
+        if count := self._assign(node, bucket, most, now):
             self._last_start[job] = now
-            assert was_empty or not line.alone, "a suspect was given neighbours"
-            assert node.used_cpus <= node.slots or (family.parkable and line.parkable), "it must not be parked"
+            assert was_empty or not bucket.alone, "a suspect was given neighbours"
+            assert node.usage.cpus <= node.slots or (family.prefetchable and bucket.prefetchable), (
+                "it must not be prefetched"
+            )
             assert not 0 < job.spec.limit_per_node < _tasks_on(node, job), f"job {job.id} is past its node limit"
-            if not line.displaced:
+            if not bucket.displaced:
                 assert not 0 < job.spec.limit < job.active, f"job {job.id} is past its limit"
                 self._check_counters_go_by_priority(urgent, profile)
         return count

@@ -93,7 +93,7 @@ class Mesh:
             if len(agent.core.sessions) != sum(not site.is_dead for site in self.sites):
                 yield f"{host.name} has {len(agent.core.sessions)} sessions"
         for site in self.sites:
-            nodes = sorted((node.name, node.up and not node.draining) for node in site.controller.scheduler.nodes)
+            nodes = sorted((node.name, node.up and not node.draining) for node in site.controller.core.nodes)
             if not site.is_dead and nodes != [(host.name, True) for host in self.hosts]:
                 yield f"a controller has the nodes {nodes}"
 

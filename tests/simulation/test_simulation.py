@@ -40,7 +40,7 @@ def hold_the_lease_past_the_patience(original):
 
 
 def take_a_closed_link_for_death(original):
-    return lambda registry, node, reason, dead, now, **rest: original(registry, node, reason, True, now, **rest)
+    return lambda registry, node, reason, dead, **rest: original(registry, node, reason, True, **rest)
 
 
 def drop_output_that_was_in_flight(original):

@@ -32,7 +32,7 @@ class Recorder(Transient):
         self.charges.append(charge)
 
     def assigned(self, task):
-        self.stop_requests += [task.verdict] if task.verdict else []
+        self.stop_requests += [task.stop_request] if task.stop_request else []
 
     def job_changed(self, job):
         self.changed_jobs.append((job.id, job.held, job.first_start))
@@ -93,7 +93,7 @@ class Mesh:
             standing=standing,
             node_timeout=node_timeout,
         )
-        self.scheduler, self.registry = self.core.scheduler, self.core.registry
+        self.scheduler, self.registry = self.core._scheduler, self.core._registry
         self._validating = validating
 
     def _notify(self, job, text, cause=""):
@@ -116,9 +116,9 @@ class Mesh:
             self.now = moment
             if moment == next_beat:
                 next_beat += 1
-                for node in self.scheduler.nodes:
+                for node in self.core.nodes:
                     if node.up and node not in silent:
-                        self.registry.received(node, m.Beat(moment, node.peer.echoed, 0.0), moment)
+                        self.core.received(node, m.Beat(moment, node.peer.echoed, 0.0), moment)
             self.flush()
         self.now = end
 
@@ -131,7 +131,7 @@ class Mesh:
 
     def greet(self, name="a", slots=2, source=None, boot=None, **facts):
         facts = m.Facts(name, boot or name, slots, **{"memory": MEMORY, **facts})
-        return self.registry.greeted(Peer(self), facts, source, self.now)
+        return self.core.greeted(Peer(self), facts, source, self.now)
 
     def join(self, *arguments, **facts):
         node = self.greet(*arguments, **facts)
@@ -140,16 +140,16 @@ class Mesh:
 
     def rejoin(self, node, session="s", age=None, held=None):
         """It holds all that it was given, unless told otherwise."""
-        self.registry.greeted(Peer(self), node.facts, node.source, self.now)
+        self.core.greeted(Peer(self), node.facts, node.source, self.now)
         held = node.tasks.values() if held is None else held
         self.tell(node, m.Holding(session, self.now, [(*key_of(task), age) for task in held], []))
 
     def unlink(self, node, dead=False):
-        self.registry.unlinked(node, "killed" if dead else "cut", dead, self.now)
+        self.core.unlinked(node, "killed" if dead else "cut", dead)
         self.flush()
 
     def tell(self, node, message):
-        self.registry.received(node, message, self.now)
+        self.core.received(node, message, self.now)
         self.flush()
 
     def report(self, node, started=(), ended=(), returned=None, number=1):
@@ -167,31 +167,31 @@ class Mesh:
         self.end(next(iter(node.tasks.values())), *arguments, **more)
 
     def answer_recall(self, node):
-        self.report(node, returned=[key_of(task) for task in node.recalling if task not in node.running])
+        self.report(node, returned=[key_of(task) for task in node.recalls.asked if task not in node.running])
 
     def drain(self, *nodes, code=0):
         self.flush()
         while busy := [node for node in nodes if node.tasks]:
             for node in busy:
                 self.end_one(node, code)
-        assert not self.scheduler.jobs
+        assert not self.core.jobs
 
     # Jobs.
 
     def submit(self, spec=None, tasks=1, sealed=True, array=False, after=None, payload=b"", **profile):
         """`after` gives, by a task's number, those that it comes after."""
-        job = self.scheduler.open(len(self.jobs) + 1, "", spec or JobSpec())
+        job = self.core.open_job(len(self.jobs) + 1, "", spec or JobSpec())
         self.jobs.append(job)
-        self.scheduler.apply(job, c.Define(0, Profile(**profile)))
+        self.core.edit_job(job, c.Define(0, Profile(**profile)))
         rows = [(number, 0, payload, (), (after or {}).get(number, ())) for number in range(0 if array else tasks)]
-        self.scheduler.apply(job, c.AddArray([(0, tasks, 1)], 0, payload) if array else c.Add(rows))
+        self.core.edit_job(job, c.AddArray([(0, tasks, 1)], 0, payload) if array else c.Add(rows))
         if sealed:
-            self.scheduler.apply(job, c.Seal())
+            self.core.edit_job(job, c.Seal())
         self.flush()
         return job
 
     def cancel(self, job, numbers=None, grace=2.0, reason=""):
-        self.scheduler.cancel(job, numbers, grace, reason)
+        self.core.cancel(job, numbers, grace, reason)
         self.flush()
 
     def events(self, kind):
@@ -199,3 +199,11 @@ class Mesh:
 
     def results(self, job):
         return [result for event in self.events(c.Ended) if event.job == job.id for result in event.results]
+
+
+def running_task(node_timeout=None, listed=False, **profile):
+    mesh = Mesh(node_timeout=node_timeout)
+    node = mesh.join(source=mesh.list_source("a") if listed else None)
+    job = mesh.submit(**profile)
+    mesh.start(node)
+    return mesh, node, job, job.tasks[0]

@@ -6,7 +6,6 @@ from functools import partial
 from jobmesh.controller.api.context import Context
 from jobmesh.controller.api.handlers import handler
 from jobmesh.controller.queries import jobs
-from jobmesh.controller.storage import restore
 from jobmesh.controller.storage.database import Database
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import requests, views
@@ -45,9 +44,9 @@ async def retry(context: Context, request: requests.RetryJob) -> int:
         await context.commit()  # What was read is out of date.
     retries[id] += 1
     context.store.take_up(saved)
-    count = restore.retry(context.core, saved, context.reactor.seconds())
+    count = context.core.retry(saved, context.reactor.seconds())
     if id in live:
-        context.submissions.adopt(live[id], saved.steps)
+        context.submissions.adopt(live[id], saved.edits)
     await context.commit()
     return count
 

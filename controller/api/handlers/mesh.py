@@ -33,7 +33,7 @@ async def stop(context: Context, request: requests.StopController) -> views.Stop
         raise JobmeshError("this controller belongs to a running program")
     left_running = () if request.kill else context.core.nodes
     held = sum(len(node.running) for node in left_running if node.up)
-    away = [node.name for node in left_running if node.running and not (node.up or node.lifted)]
+    away = [node.name for node in left_running if node.running and not (node.up or node.lease.extended)]
     context.daemon.on_stop_request(request.kill)  # which takes effect after this turn, and so after the answer
     return {"held": held, "away": away}
 
@@ -58,7 +58,7 @@ async def list_nodes(context: Context, request: requests.ListNodes) -> Sequence[
 @handler
 async def diagnose(context: Context, request: requests.DiagnoseNodes) -> dict[str, views.NodeDiagnosis]:
     return {
-        name: {"version": node.facts.version, "clock": node.clock_offset, "expires": node.certified_until}
+        name: {"version": node.facts.version, "clock": node.link.clock_offset, "expires": node.link.certified_until}
         for name, node in context.core.nodes_by_name.items()
     }
 

@@ -6,8 +6,9 @@ from typing import TypeVar
 
 from jobmesh.controller.api.context import Context
 from jobmesh.controller.api.handlers import handler
+from jobmesh.controller.core.saved_state import JobRow
 from jobmesh.controller.queries import accounting, graph, nodes, task_search, tasks, timeline
-from jobmesh.controller.storage.database import Database, JobRow
+from jobmesh.controller.storage.database import Database
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import requests, views
 

@@ -44,7 +44,7 @@ def test_a_node_that_is_alone_at_work_is_not_benched_and_gets_tasks_parked_after
     mesh = Mesh()
     node, other = mesh.join("a", slots=1), mesh.join("b", slots=1)
     job = mesh.submit(tasks=100)
-    mesh.registry.drain("b", True)
+    mesh.core.drain("b", True)
     mesh.answer_recall(other)
     for _ in range(9):
         assert len(node.tasks) == 1
@@ -67,7 +67,7 @@ def test_a_suspect_is_let_go_when_a_task_succeeds_there():
     bad, _ = mesh.join("bad", slots=3), mesh.join("good")
     job = mesh.submit(tasks=100)
     end(mesh, bad, *[1] * 9)
-    assert job.benched == {"bad": SUSPICION} and bad.recalling
+    assert job.benched == {"bad": SUSPICION} and bad.recalls.asked
     end(mesh, bad, 0)
     assert not job.benched
 
@@ -85,16 +85,16 @@ def test_a_benched_node_still_gets_other_jobs_and_tasks_that_have_nowhere_else_t
     end(mesh, bad, *[1] * 8)
     assert mesh.submit().active
     end(mesh, bad, 0)
-    mesh.scheduler.apply(job, c.Define(1, Profile(nodes=("bad",))))
-    mesh.scheduler.apply(job, c.Add([(100, 1, b"", (), ())]))
+    mesh.core.edit_job(job, c.Define(1, Profile(nodes=("bad",))))
+    mesh.core.edit_job(job, c.Add([(100, 1, b"", (), ())]))
     mesh.flush()
     assert list(bad.tasks) == [(1, 100)]
 
 
 def test_a_node_is_not_blamed_for_tasks_that_are_pinned_to_it():
     mesh, bad, good, job = two_nodes(sealed=False)
-    mesh.scheduler.apply(job, c.Define(1, Profile(nodes=("bad",), priority=1)))
-    mesh.scheduler.apply(job, c.Add([(number, 1, b"", (), ()) for number in range(100, 120)]))
+    mesh.core.edit_job(job, c.Define(1, Profile(nodes=("bad",), priority=1)))
+    mesh.core.edit_job(job, c.Add([(number, 1, b"", (), ()) for number in range(100, 120)]))
     end(mesh, good, 0)
     end(mesh, bad, *[1] * 10)
     assert not job.benched
@@ -121,7 +121,7 @@ def test_a_node_that_fails_often_itself_outdoes_no_other():
 def test_resuming_a_node_ends_its_benching_and_its_record():
     mesh, bad, _, job = two_nodes()
     end(mesh, bad, *[1] * 8)
-    mesh.registry.drain("bad", False)
+    mesh.core.drain("bad", False)
     mesh.flush()
     assert bad.tasks
     end(mesh, bad, *[1] * 7)

@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jobmesh.controller.core.job_conditions import REMEMBERED_JOBS, Conditions
+from jobmesh.controller.core.job_conditions import REMEMBERED_JOBS, JobConditions
+from jobmesh.controller.core.job_lifecycle import JobLifecycle
 from jobmesh.controller.core.scheduler import Scheduler
 from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.tasks import EXITED, Condition, JobSpec, Profile, Result
@@ -15,8 +16,9 @@ class Queue:
     """It has no nodes: a test says how each task ends."""
 
     def __init__(self):
-        self.scheduler = Scheduler(self, self._ignore, self._ignore)
-        self.conditions = Conditions(self.scheduler)
+        self.scheduler = Scheduler(self, self._ignore)
+        self.jobs = JobLifecycle(self.scheduler, self._ignore)
+        self.conditions = JobConditions(self.scheduler, self.jobs)
         self.last_id = 0
 
     def _ignore(self, *_):
@@ -29,24 +31,24 @@ class Queue:
 
     def submit(self, *conditions, tasks=1, **spec):
         self.last_id += 1
-        job = self.scheduler.open(self.last_id, "", JobSpec(conditions=conditions, **spec))
-        for step in (c.Define(0, Profile()), c.AddArray([(0, tasks, 1)], 0, b""), c.Seal()):
-            self.scheduler.apply(job, step)
-        self.scheduler.publish_results()
+        job = self.jobs.open(self.last_id, "", JobSpec(conditions=conditions, **spec))
+        for edit in (c.Define(0, Profile()), c.AddArray([(0, tasks, 1)], 0, b""), c.Seal()):
+            self.jobs.apply(job, edit)
+        self.jobs.publish_results()
         return job
 
     def end(self, job, number=0, code=0):
-        self.scheduler.conclude(self.scheduler.find(job, number), Result(number, EXITED, code))
-        self.scheduler.publish_results()
+        self.scheduler.conclude(self.jobs.find(job, number), Result(number, EXITED, code))
+        self.jobs.publish_results()
 
     def drop(self, job, first, last):
-        self.scheduler.drop_unexpanded(job, first, last)
-        self.scheduler.publish_results()
+        self.jobs.drop_unexpanded(job, first, last)
+        self.jobs.publish_results()
 
 
 def is_free(job, number=0):
     (family,) = job.families.values()
-    return not job.awaits and (number in job.tasks or (number in family.unexpanded and not family.array_held))
+    return not job.blocked and (number in job.tasks or (number in family.unexpanded and not family.array_held))
 
 
 @pytest.mark.parametrize("submitted_late", [False, True])
@@ -108,17 +110,17 @@ def test_each_job_is_settled_at_the_first_moment_that_it_can_be(conditions, any_
 @pytest.mark.parametrize(("any_one", "word"), [(False, "and"), (True, "or")])
 def test_a_job_says_what_it_still_waits_for(any_one, word):
     queue = Queue()
-    first, second = queue.submit(tasks=2, name="same"), queue.submit()
+    _, second = queue.submit(tasks=2, name="same"), queue.submit()
     conditions = [Condition("namesakes"), Condition("time", delay=9.0), Condition("started", 1, 1, 5.0)]
     conditions += [Condition("failed", 1), Condition("ended", 2), Condition("succeeded", 1)]
     job = queue.submit(*conditions, any_condition=any_one, name="same")
     words = ["earlier jobs of the same name to end", "the time at which it is to begin"]
     words += ["task 1_1 to start, and 5 s more", "job 1 to fail", "2 more"]
-    assert job.awaits == f" {word} ".join(words)
-    assert set(queue.conditions.awaited(job)) == {first, second} and queue.conditions.timed_jobs() == {job}
+    assert queue.conditions.describe(job) == f" {word} ".join(words)
+    assert job.blocked and queue.conditions.wake_at == 8
     queue.end(second)
-    assert job.awaits == ("" if any_one else " and ".join([*words[:4], "1 more"]))
-    assert queue.conditions.timed_jobs() == (set() if any_one else {job})
+    assert job.blocked != any_one
+    assert any_one or queue.conditions.describe(job) == " and ".join([*words[:4], "1 more"])
 
 
 @pytest.mark.parametrize(
@@ -143,7 +145,9 @@ def test_an_array_waits_only_for_the_counterparts_that_have_not_finished():
     job = queue.submit(Condition("each", 1), Condition("each", 2), tasks=2)
     queue.end(first)
     queue.end(second, 0, code=1)
-    assert queue.conditions.awaited(job) == [second] and job.unfinished == 1 and not job.reason
+    assert not is_free(job, 1) and job.unfinished == 1 and not job.reason
+    queue.end(second, 1)
+    assert is_free(job, 1)
 
 
 def test_among_alternatives_a_whole_array_is_waited_for():
@@ -161,7 +165,7 @@ def test_a_job_waits_for_the_start_of_one_task(event):
     queue = Queue()
     first = queue.submit(tasks=3)
     job = queue.submit(Condition("started", 1, 1))
-    task = queue.scheduler.find(first, 1 if event == "starts" else 2)
+    task = queue.jobs.find(first, 1 if event == "starts" else 2)
     queue.end(first, 0)
     assert not is_free(job)
     task.attempt = 1
@@ -179,11 +183,11 @@ def test_a_delay_counts_from_the_end_of_a_job_that_never_started():
 def test_a_job_that_had_started_before_a_restart_waits_no_more():
     queue = Queue()
     queue.submit()
-    job = queue.scheduler.open(2, "", JobSpec(conditions=(Condition("ended", 1),)))
+    job = queue.jobs.open(2, "", JobSpec(conditions=(Condition("ended", 1),)))
     job.first_start = 1.0
-    for step in (c.Define(0, Profile()), c.AddArray([(0, 1, 1)], 0, b""), c.Seal()):
-        queue.scheduler.apply(job, step)
-    queue.scheduler.publish_results()
+    for edit in (c.Define(0, Profile()), c.AddArray([(0, 1, 1)], 0, b""), c.Seal()):
+        queue.jobs.apply(job, edit)
+    queue.jobs.publish_results()
     assert is_free(job)
 
 

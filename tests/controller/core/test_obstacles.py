@@ -31,11 +31,11 @@ def test_a_request_that_no_node_fits_fails_unless_more_nodes_may_come(standing, 
     mesh.join("a", source=mesh.list_source("a"), resources=GPU, python="3.10")
     mesh.join("b", source=mesh.list_source("b"), slots=4, memory=2 * MEMORY, python="3.11")
     job = mesh.submit(tasks=2, **profile)
-    mesh.registry.drain("a", False)  # which has it look again
+    mesh.core.drain("a", False)  # which has it look again
     mesh.flush()
     assert mesh.notices == [f"tasks are waiting: {reason}"] * standing
     assert [(result.outcome, result.reason) for result in mesh.results(job)] == [(BROKEN, reason)] * 2 * (not standing)
-    assert standing or not mesh.scheduler.queue.shapes
+    assert standing or not mesh.scheduler.queue.demands
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def test_a_wait_is_told_when_a_drain_causes_it():
     mesh = Mesh()
     mesh.join("a")
     mesh.submit(tasks=2, cpus=2)
-    mesh.registry.drain("a", True)
+    mesh.core.drain("a", True)
     mesh.flush()
     assert "(a is draining" in mesh.notices[0]
 
@@ -71,7 +71,7 @@ def test_nothing_is_said_or_failed_while_a_node_is_being_dialled():
     late = mesh.list_source("b")
     job = mesh.submit(cpus=3)
     assert not mesh.notices
-    mesh.registry.unreachable(late, "refused")
+    mesh.core.unreachable(late, "refused")
     mesh.flush()
     assert mesh.notices[1:] == ["tasks are waiting: no node has 3 CPUs: the most is 2; not reached: agent://b: refused"]
     assert job.unfinished
@@ -87,10 +87,10 @@ def test_a_wait_for_a_node_is_told_once_its_redial_has_failed_and_again_the_next
         mesh.end_one(node)
         mesh.unlink(node)
         mesh.notices.clear()
-        mesh.scheduler.apply(job, c.Add([(number, 0, b"", (), ())]))
+        mesh.core.edit_job(job, c.Add([(number, 0, b"", (), ())]))
         mesh.flush()
         assert not mesh.notices
-        mesh.registry.unreachable(node.source, "refused")
+        mesh.core.unreachable(node.source, "refused")
         mesh.flush()
         assert mesh.notices[1:] == ["tasks are waiting: no node that could run it is available (a is away: refused)"]
         mesh.rejoin(node)
@@ -99,7 +99,7 @@ def test_a_wait_for_a_node_is_told_once_its_redial_has_failed_and_again_the_next
 def test_a_wait_for_a_drained_or_lost_node_is_told():
     mesh = Mesh()
     node = mesh.join()
-    mesh.registry.drain("a", True)
+    mesh.core.drain("a", True)
     mesh.submit()
     mesh.unlink(node)
     assert len(mesh.notices) == 1 and "(a is drained)" in mesh.notices[0]
@@ -117,7 +117,6 @@ def test_a_source_that_makes_nodes_is_waited_for_only_if_they_would_do(shortfall
     source.shortfall, source.greeted = lambda family: shortfall, True
     job = mesh.submit()
     assert job.failed == bool(shortfall) and not mesh.notices
-    source.status = "it is pending"
-    mesh.scheduler.version += 1
+    mesh.core.source_changed(source, "it is pending")
     mesh.flush()
     assert mesh.notices == ["tasks are waiting: no node is up (slurm://long: it is pending)"] * (not shortfall)

@@ -58,9 +58,9 @@ def test_a_licence_does_not_stand_idle_for_an_equal_that_waits_for_a_slot():
 
 
 WAYS_TO_STOP_WAITING = {
-    "it is cancelled": lambda mesh, job: mesh.scheduler.cancel(job, [0], 0.0, ""),
-    "it is held": lambda mesh, job: mesh.scheduler.hold(job, True),
-    "its node is drained": lambda mesh, job: mesh.registry.drain("a", True),
+    "it is cancelled": lambda mesh, job: mesh.core.cancel(job, [0], 0.0, ""),
+    "it is held": lambda mesh, job: mesh.core.hold(job, True),
+    "its node is drained": lambda mesh, job: mesh.core.drain("a", True),
     "its node is cut off": lambda mesh, job: mesh.unlink(mesh.registry.by_name["a"]),
 }
 
@@ -102,8 +102,8 @@ def test_a_licence_goes_to_others_once_the_urgent_job_has_reached_its_limit():
     mesh.submit(nodes=("busy",))
     urgent = mesh.submit(JobSpec(limit=1), sealed=False, counters=(A,), nodes=("busy",), priority=1)
     other = mesh.submit(counters=(A,), nodes=("idle",))
-    mesh.scheduler.apply(urgent, c.Define(1, Profile(nodes=("late",))))
-    mesh.scheduler.apply(urgent, c.Add([(1, 1, b"", (), ())]))
+    mesh.core.edit_job(urgent, c.Define(1, Profile(nodes=("late",))))
+    mesh.core.edit_job(urgent, c.Add([(1, 1, b"", (), ())]))
     mesh.flush()
     mesh.join("late")
     assert other.active
@@ -118,7 +118,7 @@ def test_room_is_kept_for_a_wide_task_only_below_its_jobs_limit_per_node(limit, 
     mesh.join(slots=5)
     wide = mesh.submit(JobSpec(limit_per_node=limit, held=True), tasks=2, cpus=3)
     wide.benched["another node"] = "it fails"
-    mesh.scheduler.hold(wide, False)
+    mesh.core.hold(wide, False)
     assert mesh.submit(tasks=2).active == started
 
 
@@ -138,7 +138,7 @@ def test_a_limit_per_node_can_be_changed_to_and_from_none(limits):
     job = mesh.submit(JobSpec(limit_per_node=limits[0]), tasks=50)
     for limit in limits[1:]:
         mesh.end_one(node)
-        mesh.scheduler.set_limits(job, 0, limit)
+        mesh.core.set_limits(job, 0, limit)
         mesh.flush()
     for _ in range(8):
         mesh.end_one(node)
@@ -152,7 +152,7 @@ def test_a_lower_limit_calls_parked_tasks_back(limits):
     job = mesh.submit(tasks=500)
     mesh.end_one(node, seconds=0.001)
     assert len(node.tasks) > 100
-    mesh.scheduler.set_limits(job, *limits)
+    mesh.core.set_limits(job, *limits)
     mesh.answer_recall(node)
     assert len(node.tasks) == 2
 
@@ -180,11 +180,11 @@ def test_a_client_that_is_behind_stops_placement_without_a_busy_wait():
     mesh = Mesh()
     node = mesh.join()
     mesh.submit(JobSpec(delay=0.25), tasks=2)
-    mesh.registry.back_pressured = True
+    mesh.core.set_back_pressure(True)
     mesh.wait(0.5)
     mesh.flush()
     assert len(node.tasks) == 1
-    mesh.registry.back_pressured = False
+    mesh.core.set_back_pressure(False)
     mesh.flush()
     assert len(node.tasks) == 2
 
@@ -231,10 +231,10 @@ def test_a_retry_goes_to_a_node_where_it_has_not_failed_while_there_is_one():
     mesh.submit(nodes=("b",))
     mesh.end(task, code=1)
     assert task.node is None
-    mesh.registry.drain("b", True)
+    mesh.core.drain("b", True)
     mesh.flush()
     assert task.node is a
-    mesh.registry.drain("b", False)
+    mesh.core.drain("b", False)
     mesh.end(task, code=1)
     assert task.node is None
     mesh.unlink(b)
@@ -288,7 +288,7 @@ def test_another_node_is_kept_once_the_first_is_out_of_use(event):
     for node in nodes:
         mesh.end_one(node)
     kept, other = sorted(nodes, key=lambda node: len(node.tasks))
-    mesh.registry.drain(kept.name, True) if event == "drained" else mesh.unlink(kept)
+    mesh.core.drain(kept.name, True) if event == "drained" else mesh.unlink(kept)
     mesh.end_one(other)
     assert len(other.tasks) == 1
 
@@ -337,8 +337,8 @@ def test_room_is_not_kept_for_a_task_whose_job_has_reached_its_limit_elsewhere()
     mesh.submit()
     job = mesh.submit(JobSpec(limit=1), sealed=False, cpus=2)
     later = mesh.submit(nodes=("a",))
-    mesh.scheduler.apply(job, c.Define(1, Profile(nodes=("b",))))
-    mesh.scheduler.apply(job, c.Add([(1, 1, b"", (), ())]))
+    mesh.core.edit_job(job, c.Define(1, Profile(nodes=("b",))))
+    mesh.core.edit_job(job, c.Add([(1, 1, b"", (), ())]))
     mesh.flush()
     assert not later.active
     mesh.join("b", slots=1)

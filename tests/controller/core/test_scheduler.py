@@ -2,8 +2,8 @@
 
 import pytest
 
-from jobmesh.controller.core import scheduler
-from jobmesh.controller.core.model import FAILURE, INCOMPLETE, LOSS, NO_CHARGE
+from jobmesh.controller.core import job_lifecycle, scheduler
+from jobmesh.controller.core.model import INCOMPLETE_MARK, Charge
 from jobmesh.protocols.messages import agent_messages as m
 from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.tasks import CANCELLED, EXITED, LOST, SKIPPED, TIMED_OUT, Condition, JobSpec
@@ -28,7 +28,7 @@ def test_a_failure_is_tried_again_as_often_as_asked(retries, attempts):
     while node.tasks and task.attempt < 20:
         mesh.end(task, 3)
     assert task.attempt == attempts and job.failed == (retries >= 0)
-    assert set(mesh.recorder.charges) == {FAILURE}
+    assert set(mesh.recorder.charges) == {Charge.FAILURE}
     reasons = ["too slow", "it ended with status 3 on a"]
     assert [event.reason for event in mesh.events(c.Restarted)][:2] == (reasons if retries else [])
 
@@ -42,7 +42,7 @@ def test_a_task_that_starts_again_goes_first(event):
         mesh.end_one(node, 1)
         mesh.end_one(node, 1)
     elif event == "is recalled":
-        mesh.registry.drain("a", True)
+        mesh.core.drain("a", True)
         mesh.answer_recall(node)
     else:
         mesh.unlink(node, dead=event == "is lost")
@@ -75,7 +75,7 @@ def test_a_task_that_three_nodes_went_down_under_fails_and_had_the_last_to_itsel
     spare = mesh.join("d")
     (result,) = mesh.results(job)
     assert (result.outcome, result.code, result.reason) == (LOST, 1, "its node went down 3 times while it ran: a, b, c")
-    assert mesh.recorder.charges == [LOSS] * 3 and not spare.peer.take(m.Assign)
+    assert mesh.recorder.charges == [Charge.LOSS] * 3 and not spare.peer.take(m.Assign)
 
 
 def test_a_node_is_emptied_for_a_suspect_once_its_turn_has_come():
@@ -86,7 +86,7 @@ def test_a_node_is_emptied_for_a_suspect_once_its_turn_has_come():
         node = mesh.join(name)
         mesh.start(node)
         mesh.unlink(node, dead=True)
-    mesh.scheduler.apply(job, c.Add([(number, 0, b"", (), ()) for number in (997, 998, 999, 1001, 1002)]))
+    mesh.core.edit_job(job, c.Add([(number, 0, b"", (), ()) for number in (997, 998, 999, 1001, 1002)]))
     node = mesh.join("c", slots=3)
     mesh.end_one(node)
     mesh.end_one(node)
@@ -102,7 +102,7 @@ def test_a_task_that_had_not_started_is_not_blamed_for_its_node_and_is_not_parke
         node = mesh.join(name)
         assert node.peer.take(m.Assign)[0].queueable == (name == "a")
         mesh.unlink(node, dead=True)
-    assert job.unfinished and mesh.recorder.charges == [NO_CHARGE] * 4
+    assert job.unfinished and mesh.recorder.charges == [Charge.NONE] * 4
 
 
 @pytest.mark.parametrize(("code", "outcome"), [(0, EXITED), (1, CANCELLED)])
@@ -150,7 +150,7 @@ def test_a_cancelled_task_does_not_start_again(event):
 def test_what_depends_on_a_failure_is_skipped_once_even_if_it_comes_later():
     mesh, _, job, task = one_task(tasks=5, sealed=False, after={1: (0,), 2: (0, 1), 3: (2,), 4: (4,)})
     mesh.end(task, 1)
-    mesh.scheduler.apply(job, c.Add([(5, 0, b"", (), (4, 3))]))
+    mesh.core.edit_job(job, c.Add([(5, 0, b"", (), (4, 3))]))
     mesh.flush()
     assert sorted(outcomes(mesh, job)) == [(0, EXITED), *((number, SKIPPED) for number in (1, 2, 3, 5))]
     assert job.tasks[4].node
@@ -168,7 +168,7 @@ def test_a_recall_that_had_to_wait_is_sent_next_and_a_returned_attempt_is_struck
     struck = []
     mesh.recorder.unassigned = struck.append
     for task in job.tasks.values():
-        mesh.scheduler.recall(node, [task])
+        node.recall([task])
     mesh.report(node, returned=[key_of(first)])
     assert struck == [first] and node.peer.take(m.Recall) == [m.Recall([(job.id, 0)]), m.Recall([(job.id, 1)])]
 
@@ -177,7 +177,7 @@ def test_the_dependants_of_a_cancelled_job_count_as_cancelled():
     mesh = Mesh()
     job = mesh.submit(tasks=2, sealed=False, after={1: (0,)})
     mesh.cancel(job)
-    assert mesh.events(c.Finished) == [c.Finished(job.id, 0, 0, 2, "", 0)] and not mesh.scheduler.queue.shapes
+    assert mesh.events(c.Finished) == [c.Finished(job.id, 0, 0, 2, "", 0)] and not mesh.scheduler.queue.demands
 
 
 def test_a_cancelled_array_costs_nothing_for_each_task():
@@ -191,9 +191,9 @@ def test_a_job_that_is_cut_short_runs_on_and_says_so():
     mesh, node, job, _ = one_task(sealed=False)
     whole = mesh.submit()
     for each in (job, whole):
-        mesh.scheduler.cut_short(each, "its client went")
+        mesh.core.cut_short(each, "its client went")
     mesh.drain(node)
-    assert [event.reason for event in mesh.events(c.Finished)] == [f"{INCOMPLETE}: its client went", ""]
+    assert [event.reason for event in mesh.events(c.Finished)] == [f"{INCOMPLETE_MARK}: its client went", ""]
 
 
 @pytest.mark.parametrize(("kind", "ends"), [("failed", 4), ("succeeded", 3), ("ended", 2)])
@@ -210,7 +210,7 @@ def test_a_job_is_held_before_another_task_starts(kind, ends):
 
 def withdrawing(mesh, job, numbers):
     answers = []
-    mesh.scheduler.withdraw(job, numbers, lambda number, withdrawn: answers.append((number, withdrawn)))
+    mesh.core.withdraw(job, numbers, lambda number, withdrawn: answers.append((number, withdrawn)))
     mesh.flush()
     return answers
 
@@ -238,7 +238,7 @@ def test_every_withdrawal_is_answered_when_the_link_is_lost():
 @pytest.mark.parametrize("is_recalled_already", [False, True])
 def test_a_withdrawal_waits_for_an_earlier_recall(is_recalled_already):
     mesh, node, job, task = one_task(tasks=3, sealed=False)
-    mesh.scheduler.recall(node, [task if is_recalled_already else job.tasks[1]])
+    node.recall([task if is_recalled_already else job.tasks[1]])
     mesh.cancel(job, [0], reason="enough")
     answers = withdrawing(mesh, job, [0])
     mesh.report(node, returned=[key_of(task)] * is_recalled_already)
@@ -251,8 +251,8 @@ def test_a_node_that_is_not_reconciled_is_sent_no_order():
     mesh.unlink(node)
     mesh.greet()
     mesh.cancel(job, [0])
-    mesh.registry.drain("a", True)
-    mesh.scheduler.apply(job, c.Drop(1))
+    mesh.core.drain("a", True)
+    mesh.core.edit_job(job, c.Drop(1))
     assert [type(message) for message in node.peer.sent] == [m.Engage]
 
 
@@ -261,7 +261,7 @@ def test_a_hold_and_a_first_start_are_recorded_at_once_and_the_end_is_announced(
     job = mesh.submit()
     node = mesh.join()
     assert mesh.recorder.changed_jobs[-1] == (job.id, False, EPOCH)
-    mesh.scheduler.hold(job, True)
+    mesh.core.hold(job, True)
     mesh.flush()
     assert mesh.recorder.changed_jobs[-1] == (job.id, True, EPOCH)
     mesh.drain(node)
@@ -301,21 +301,21 @@ def test_the_clients_environment_goes_only_to_its_own_machine(reach):
 
 def test_nodes_are_told_what_they_need_keep_no_longer():
     mesh, node, job, task = one_task(sealed=False)
-    mesh.scheduler.apply(job, c.Drop(7))
-    mesh.scheduler.apply(job, c.Seal())
+    mesh.core.edit_job(job, c.Drop(7))
+    mesh.core.edit_job(job, c.Seal())
     mesh.end(task)
-    assert node.peer.take(m.Release) == [m.Release(job.id, 7), m.Release(job.id, None)] and job.steps == 5
+    assert node.peer.take(m.Release) == [m.Release(job.id, 7), m.Release(job.id, None)] and job.edits == 5
 
 
 def test_long_messages_are_split(monkeypatch):
     monkeypatch.setattr(scheduler, "BATCH_BYTES", 20)
-    monkeypatch.setattr(scheduler, "BATCH_RESULTS", 4)
+    monkeypatch.setattr(job_lifecycle, "BATCH_RESULTS", 4)
     mesh = Mesh()
     node = mesh.join(slots=5)
     job = mesh.submit(tasks=14, payload=bytes(10))
     assert [len(assign.tasks) for assign in node.peer.take(m.Assign)] == [2, 2, 1]
     wordy = mesh.submit(tasks=0, sealed=False)
-    mesh.scheduler.apply(wordy, c.Add([(number, 0, b"", (1, 2, 3), ()) for number in range(2)]))
+    mesh.core.edit_job(wordy, c.Add([(number, 0, b"", (1, 2, 3), ()) for number in range(2)]))
     mesh.cancel(job)
     assert [len(assign.tasks) for assign in mesh.join("b").peer.take(m.Assign)] == [1, 1]
     assert [len(event.results) for event in mesh.events(c.Ended)] == [4, 4, 1]

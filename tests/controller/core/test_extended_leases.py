@@ -7,7 +7,7 @@ from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import agent_messages as m
 from tests.support.cores import Mesh
 
-LIFT_SECONDS = m.STANDING_HOLD_SECONDS + m.MOST_PATIENCE_SECONDS
+EXTENSION_SECONDS = m.STANDING_HOLD_SECONDS + m.MOST_PATIENCE_SECONDS
 
 
 def running_task(reach=None, standing=True):
@@ -19,24 +19,27 @@ def running_task(reach=None, standing=True):
     return mesh, node, task
 
 
-def lifted_and_away(reach=None):
+def extended_and_away(reach=None):
     """As the next controller finds it, with room elsewhere."""
     mesh, node, task = running_task(reach)
-    node.lifted_until, node.resumed_at = mesh.recorder.wall_time() + LIFT_SECONDS, NEVER
+    node.lease.extended_until, node.lease.resumed_at = mesh.recorder.wall_time() + EXTENSION_SECONDS, NEVER
     mesh.unlink(node)
     mesh.join("spare")
     return mesh, node, task
 
 
-def test_a_lift_is_stored_before_it_is_sent_and_repeated_until_a_beat_confirms_it():
+def test_an_extension_is_stored_before_it_is_sent_and_repeated_until_a_beat_confirms_it():
     mesh, node, _ = running_task()
     confirmations, mesh.recorder.uncommitted = [], []
     mesh.recorder.changed_nodes.clear()
     node.peer.sent.clear()
-    mesh.registry.lifts.lift(node, lambda: confirmations.append(mesh.now))
-    assert mesh.recorder.changed_nodes == [node] and node.lifted_until == mesh.recorder.wall_time() + LIFT_SECONDS
+    mesh.core.extend_lease(node, lambda: confirmations.append(mesh.now))
+    assert (
+        mesh.recorder.changed_nodes == [node]
+        and node.lease.extended_until == mesh.recorder.wall_time() + EXTENSION_SECONDS
+    )
     mesh.tell(node, m.Beat(2.0, 2.0, 0.0))
-    assert node.lifted and [echo.patience for echo in node.peer.take(m.Echo)] == [7]
+    assert node.lease.extended and [echo.patience for echo in node.peer.take(m.Echo)] == [7]
     mesh.recorder.uncommitted.pop()()
     mesh.tell(node, m.Beat(2.0, 2.0, 0.0))
     first, again = node.peer.take(m.Echo)
@@ -45,10 +48,10 @@ def test_a_lift_is_stored_before_it_is_sent_and_repeated_until_a_beat_confirms_i
     assert confirmations == [3] and node.peer.take(m.Echo) == [m.Echo(3, m.STANDING_HOLD_SECONDS)]
 
 
-def test_no_lift_is_sent_on_a_link_that_is_not_reconciled():
+def test_no_extension_is_sent_on_a_link_that_is_not_reconciled():
     mesh, node, _ = running_task()
     mesh.recorder.uncommitted = []
-    mesh.registry.lifts.lift(node, lambda: None)
+    mesh.core.extend_lease(node, lambda: None)
     mesh.greet()
     mesh.recorder.uncommitted.pop()()
     mesh.tell(node, m.Beat(3.0, 2.0, 0.0))
@@ -59,55 +62,55 @@ def test_no_lift_is_sent_on_a_link_that_is_not_reconciled():
     ("reach", "standing", "silence", "moves"),
     [("local", True, 0, False), ("local", True, 8, True), ("local", False, 0, True), ("agent", True, 0, True)],
 )
-def test_only_the_agent_beside_a_standing_controller_lifts_its_own_lease(reach, standing, silence, moves):
+def test_only_the_agent_beside_a_standing_controller_extends_its_own_lease(reach, standing, silence, moves):
     mesh, node, task = running_task(reach, standing)
     mesh.wait(silence, silent=[node])
     mesh.unlink(node)
     mesh.join("spare")
     mesh.wait(20)
-    assert (task.node is not node) == moves != node.lifted
+    assert (task.node is not node) == moves != node.lease.extended
 
 
-def test_a_lifted_attempt_moves_when_the_day_is_over_however_the_wall_clock_jumps():
-    mesh, node, task = lifted_and_away()
+def test_an_extended_attempt_moves_when_the_day_is_over_however_the_wall_clock_jumps():
+    mesh, node, task = extended_and_away()
     mesh.wait(20)
     mesh.recorder.wall_time = lambda: 0.0
-    for seconds, stays in ((LIFT_SECONDS - 22, True), (3, False)):
+    for seconds, stays in ((EXTENSION_SECONDS - 22, True), (3, False)):
         mesh.now += seconds
         mesh.flush()
         assert (task.node is node) == stays
 
 
-def test_a_second_lift_lasts_a_whole_day_too():
+def test_a_second_extension_lasts_a_whole_day_too():
     mesh, node, task = running_task("local")
     for _ in range(2):
         mesh.greet(source=node.source)
         mesh.unlink(node)
         mesh.wait(1)
-        mesh.now += LIFT_SECONDS * 0.75
+        mesh.now += EXTENSION_SECONDS * 0.75
         mesh.flush()
-    assert node.lifted and task.node is node
+    assert node.lease.extended and task.node is node
 
 
-def test_a_lift_ends_once_the_node_has_reported_an_ordinary_lease():
-    mesh, node, _ = lifted_and_away()
+def test_an_extension_ends_once_the_node_has_reported_an_ordinary_lease():
+    mesh, node, _ = extended_and_away()
     mesh.wait(1)
     mesh.rejoin(node)
     node.peer.sent.clear()
     mesh.tell(node, m.Beat(mesh.now, 2.5, 0.0))
-    assert node.lifted and node.peer.take(m.Echo)
+    assert node.lease.extended and node.peer.take(m.Echo)
     mesh.recorder.changed_nodes.clear()
     mesh.wait(1)
-    assert not node.lifted and mesh.recorder.changed_nodes == [node]
+    assert not node.lease.extended and mesh.recorder.changed_nodes == [node]
 
 
 @pytest.mark.parametrize("reach", [None, "agent"])
 @pytest.mark.parametrize("event", ["is removed", "is killed"])
-def test_a_lift_ends_at_the_users_word_or_with_proof_of_death(event, reach):
-    mesh, node, task = lifted_and_away(reach)
-    mesh.registry.remove(node) if event == "is removed" else mesh.unlink(node, dead=True)
+def test_an_extension_ends_at_the_users_word_or_with_proof_of_death(event, reach):
+    mesh, node, task = extended_and_away(reach)
+    mesh.core.remove_node(node.name) if event == "is removed" else mesh.unlink(node, dead=True)
     mesh.wait(8)
-    assert not node.lifted and task.node is not node
+    assert not node.lease.extended and task.node is not node
 
 
 @pytest.mark.parametrize(
@@ -119,8 +122,8 @@ def test_a_lift_ends_at_the_users_word_or_with_proof_of_death(event, reach):
         (None, True, "two", False),
     ],
 )
-def test_a_lift_ends_when_another_agent_answers_in_the_nodes_place(reach, same_way, host, moves):
-    mesh, node, task = lifted_and_away(reach)
+def test_an_extension_ends_when_another_agent_answers_in_the_nodes_place(reach, same_way, host, moves):
+    mesh, node, task = extended_and_away(reach)
     mesh.wait(10)
     mesh.greet(source=node.source, host="one")
     mesh.unlink(node)
@@ -131,8 +134,8 @@ def test_a_lift_ends_when_another_agent_answers_in_the_nodes_place(reach, same_w
     assert (task.node is not node) == moves
 
 
-def test_a_joined_agent_that_still_dials_keeps_its_lift_though_another_has_its_name():
-    mesh, node, task = lifted_and_away()
+def test_a_joined_agent_that_still_dials_keeps_its_extension_though_another_has_its_name():
+    mesh, node, task = extended_and_away()
     mesh.join(boot="second", host="one")
     for _ in range(20):
         with pytest.raises(JobmeshError, match="a live node is named a"):
