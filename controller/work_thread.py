@@ -22,10 +22,14 @@ class WorkThread:
     def __init__(self, name: str, call_on_reactor: Callable[[Work], object]) -> None:
         self._call_on_reactor = call_on_reactor
         self._work: queue.SimpleQueue[Work | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, name=f"jobmesh-{name}", daemon=True)
+        self._name = f"jobmesh-{name}"
+        self._has_started = False
+        self._thread: threading.Thread | None = None  # only while it runs: leak checks count the objects
 
     def do(self, work: Work) -> None:
-        if self._thread.ident is None:
+        if not self._has_started:
+            self._has_started = True
+            self._thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
             self._thread.start()
         self._work.put(work)
 
@@ -44,9 +48,9 @@ class WorkThread:
     def close(self, seconds: float | None = 0.0) -> bool:
         """Waits so long for the work that it has been given, and says whether that is done."""
         self._work.put(None)
-        if self._thread.is_alive():
-            self._thread.join(seconds)
-        return not self._thread.is_alive()
+        if thread := self._thread:
+            thread.join(seconds)
+        return self._thread is None
 
     def _serve(self) -> None:
         while work := self._work.get():
@@ -54,6 +58,7 @@ class WorkThread:
                 work()
             except Exception as error:
                 self._call_on_reactor(partial(_raise, error))
+        self._thread = None
 
 
 NewThread = Callable[[str], WorkThread]  # given its name

@@ -25,3 +25,8 @@ class RemoteError(JobmeshError):
 
 class RemoteTraceback(Exception):
     """The `__cause__` of a call's exception, so that Python prints where on the node that was raised."""
+
+    @property
+    def tb(self) -> str:
+        """As the standard pool's has it."""
+        return str(self)

@@ -8,7 +8,7 @@ from jobmesh.cluster.call_spec import CallSpec
 from jobmesh.cluster.headers import CallHeader, Headers
 from jobmesh.cluster.script.packer import Packer
 from jobmesh.cluster.submit_chunk import SubmitChunk
-from jobmesh.frontend.futures.blobs import Blob
+from jobmesh.frontend.futures.blobs import Blob, BlobCache
 from jobmesh.frontend.futures.job import MeshJob, MeshSettings
 from jobmesh.frontend.futures.options import TaskOptions
 from jobmesh.frontend.futures.profiles import Profiles
@@ -29,9 +29,9 @@ class WorkerOptions(NamedTuple):
 
 
 class CallSubmitter:
-    def __init__(self, session: JobSession, profiles: Profiles, workers: WorkerOptions) -> None:
+    def __init__(self, session: JobSession, profiles: Profiles, blobs: BlobCache, workers: WorkerOptions) -> None:
         self.session, self.profiles, self.workers = session, profiles, workers
-        self.packer = Packer(session.blobs, lambda: session.events.has_other_hosts)
+        self.packer = Packer(blobs, lambda: session.events.has_other_hosts)
         self.headers = Headers(self.packer, workers.calls_per_worker)
         self._slots: int | None = None
         session.on_finish.append(self.headers.close)
@@ -90,4 +90,4 @@ class ClusterJob(MeshJob):
 
     def _prepare(self, session: JobSession) -> None:
         super()._prepare(session)
-        self.submitter = CallSubmitter(session, self.profiles, self._workers)
+        self.submitter = CallSubmitter(session, self.profiles, self.blobs, self._workers)

@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeVar
 
 from jobmesh.controller.client import embed
 from jobmesh.controller.client.client import Client
+from jobmesh.frontend.futures.blobs import BlobCache
 from jobmesh.frontend.futures.event_thread import EventThread
 from jobmesh.frontend.futures.options import TaskOptions
 from jobmesh.frontend.futures.process import Listener, Process
@@ -72,6 +73,8 @@ class MeshJob:
 
     def _prepare(self, session: JobSession) -> None:
         self.profiles = Profiles(session, self._setup)
+        self.blobs = BlobCache(lambda: session.job)
+        session.on_finish.append(self.blobs.close)  # A job that has ended may stay around, and its files must not.
 
     def _show_dashboard(self, port: int) -> str:
         try:
@@ -131,7 +134,7 @@ class MeshJob:
         session = self.open()
         process = Process(session, owner, args, listener)
         if isinstance(command.stdin, bytes) and len(command.stdin) > INLINE_BYTES:
-            process.stdin_blob = session.blobs.put([command.stdin])
+            process.stdin_blob = self.blobs.put([command.stdin])
             command = command._replace(stdin=process.stdin_blob.number)
             shared = [*shared, process.stdin_blob.number]
         if inputs or outputs:

@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, Protocol
 
 from jobmesh.controller.client.client import JobHandle
 from jobmesh.frontend.follower import JobListener
-from jobmesh.frontend.futures.blobs import BlobCache
 from jobmesh.frontend.futures.event_thread import EventThread
 from jobmesh.frontend.futures.item_counts import ItemCounts
 from jobmesh.frontend.futures.relay import Relay
@@ -78,8 +77,7 @@ class JobSession(JobListener):
         self.failure = ""
         self.halt_hooks: dict[Callable[[], object], object] = {}  # how to halt what may send more, and its owner
         self.open_task: OpenTask | None = None
-        self.blobs = BlobCache(lambda: self.job)
-        self.on_finish: list[Callable[[], object]] = [self.blobs.close]  # The session may stay, and its files must not.
+        self.on_finish: list[Callable[[], object]] = []
         self.lock = threading.RLock()
         self.pending: dict[int, PendingTask] = {}
         self._progress = threading.Condition(self.lock)
