@@ -4,7 +4,7 @@ import os
 import resource
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from twisted.internet.interfaces import IDelayedCall
 from twisted.logger import Logger
@@ -22,7 +22,7 @@ from jobmesh.controller.work_thread import Failed, WorkThread
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.agent_messages import Facts
 from jobmesh.protocols.messages.client_messages import Notice
-from jobmesh.protocols.net.link import Link, Listener
+from jobmesh.protocols.net.link import PROTOCOL_VERSION, Link, Listener
 from jobmesh.protocols.net.reactors import Alarm, Reactor
 
 if TYPE_CHECKING:
@@ -132,12 +132,14 @@ class Controller:
         return list(self.dashboard.throughput) if self.dashboard else []
 
     def new_link(self, source: NodeSource | None = None, dialling: bool = False) -> Link:
-        def welcome(link: Link, role: str, greeting: Any) -> Listener:
+        def welcome(link: Link, role: str, greeting: object) -> Listener:
             if self.closing:
                 raise JobmeshError("the controller is stopping")
             listener: Listener
-            if role == "agent":
-                listener = AgentLink(self._agents, link, Facts(*greeting), source)
+            if isinstance(greeting, Facts):
+                listener = AgentLink(self._agents, link, greeting, source)
+            elif role == "client" and link.version < PROTOCOL_VERSION:  # It could not read a job's results.
+                raise JobmeshError("it is of a later version than this client: upgrade jobmesh here")
             elif role == "client" and not dialling:
                 listener = self.clients.welcome(link)
             else:
@@ -146,7 +148,7 @@ class Controller:
             link.on_end.append(self.links.pop)
             return listener
 
-        return Link(self.reactor, "controller", self.identity, welcome, dialling=dialling)
+        return Link(self.reactor, "controller", self.identity, welcome, dialling=dialling, on_fault=self.fail)
 
     def close(self, closed: Callable[[], object], keep_work: bool = False) -> None:
         """Dismisses the agents. With `keep_work`, those that hold attempts run them on, for the next controller."""

@@ -189,8 +189,11 @@ class ControllerCore:
         self._request_flush()
         return self._registry.greeted(peer, facts, source, now)
 
-    def describe_link(self, node: Node, clock_offset: float, certified_until: float | None) -> None:
-        """Keeps these for users to see. They decide nothing."""
+    def describe_link(
+        self, node: Node, clock_offset: float, certified_until: float | None, unknown_fields: Sequence[str]
+    ) -> None:
+        """Called right after `greeted`. The first two are only for users to see."""
+        node.link.unknown_fields = unknown_fields
         node.link.clock_offset = clock_offset
         node.link.certified_until = certified_until or node.link.certified_until
 

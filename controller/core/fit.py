@@ -8,8 +8,15 @@ from jobmesh.protocols.messages.tasks import Profile
 
 
 def could_run(node: Node, profile: Profile) -> bool:
+    if node.link.unknown_fields and _unknown_options(node, profile):
+        return False
     facts = node.facts
     return profile.selects(node.labels) and profile.fits(node.slots, facts.memory, facts.python, node.resources)
+
+
+def _unknown_options(node: Node, profile: Profile) -> list[str]:
+    """The fields that the profile sets, and that the node's agent is too old to know."""
+    return [name for name in node.link.unknown_fields if getattr(profile, name) != Profile._field_defaults[name]]
 
 
 def is_benched(node: Node, job: Job, profile: Profile, nodes: Collection[Node]) -> bool:
@@ -31,6 +38,9 @@ def misfit(nodes: Collection[Node], profile: Profile) -> str:
     if profile.python and all(node.facts.python != profile.python for node in selected):
         found = _few([f"{node.name} has {node.facts.python}" for node in selected])
         return f"no node has {profile.python}, which the function needs: {found}"
+    if outdated := [node for node in selected if _unknown_options(node, profile)]:
+        options, names = ", ".join(_unknown_options(outdated[0], profile)), _few([node.name for node in outdated])
+        return f"no node that could run it knows the option {options}: upgrade jobmesh on {names}"
     wants = [(profile.cpus, max(node.slots for node in selected), "CPUs")]
     memory = max(profile.memory, profile.free_memory)
     wants.append((ceil(memory / 2**20), max(node.facts.memory for node in selected) >> 20, "MiB of memory"))

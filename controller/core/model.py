@@ -346,6 +346,7 @@ class LinkInfo:
         self.round_trip = 0.0
         self.clock_offset = 0.0  # how far its wall clock is ahead, less the time that its greeting took
         self.certified_until: float | None = None
+        self.unknown_fields: Sequence[str] = ()  # of `Profile`, which are newer than its agent
 
 
 class Node:

@@ -18,7 +18,7 @@ from jobmesh.controller.storage.store import Store
 from jobmesh.controller.work_thread import NewThread
 from jobmesh.protocols.messages.agent_messages import Facts, Fetch, Prepare, Release, Signal, Stop, TimeLimit
 from jobmesh.protocols.messages.codec import Message
-from jobmesh.protocols.messages.tasks import STOP_GRACE_SECONDS
+from jobmesh.protocols.messages.tasks import STOP_GRACE_SECONDS, Profile
 from jobmesh.protocols.net.link import PROTOCOL_VERSION, Link
 from jobmesh.protocols.net.reactors import Reactor
 from jobmesh.protocols.system.signals import linux_number
@@ -102,7 +102,8 @@ class AgentLink:
         self._permissions = NodePermissions(self.node)
         link.last_word = facts.last_word
         has_new_certificate = link.certified_until not in (None, self.node.link.certified_until)
-        self._core.describe_link(self.node, facts.clock - time.time(), link.certified_until)
+        clock_offset, unknown_fields = facts.clock - time.time(), link.peer.unknown_fields(Profile)
+        self._core.describe_link(self.node, clock_offset, link.certified_until, unknown_fields)
         if has_new_certificate and (warning := certificate_warning(self.node)):
             self._core.announce(warning)
         if source is None:

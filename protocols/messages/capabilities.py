@@ -8,12 +8,11 @@ from collections.abc import Iterable
 from jobmesh.protocols.errors import Unsupported
 from jobmesh.protocols.messages.codec import Annotation, Hint, classes, codes
 
-# The first version of the protocol sent no list. It can take no job of today, so the edits' codes are left out.
+# The first version of the protocol sent no list. These are for its agents, and for stopping its controller.
 FIRST_VERSION = (
     *enumerate((6, 3, 2, 3, 4, 1, 2, 4, 4, 1, 5, 2, 2, 3), start=1),
     *enumerate((4, 3, 6, 4, 3, 3, 4, 1), start=20),
     *enumerate((3, 2, 3), start=50),
-    *enumerate((3, 2, 3, 3, 1), start=60),
     (100, 29),
 )
 

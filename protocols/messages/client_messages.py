@@ -143,7 +143,7 @@ class Notice(NamedTuple):
     """Something that the user should be told now, such as why tasks wait."""
 
     text: str
-    cause: str = ""  # UNFIT if a node has failed the job's set-up
+    cause: Hint = ""  # UNFIT if a node has failed the job's set-up
 
 
 # A job's events, besides `messages.Output`, `JobOutput` and `Consumed`.

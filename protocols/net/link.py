@@ -50,7 +50,7 @@ class Listener(Protocol):
 
 
 # Given a link with its peer's role and greeting (`Facts`, from an agent), returns its listener or raises JobmeshError.
-Welcome = Callable[["Link", str, Unchecked], Listener]
+Welcome = Callable[["Link", str, object], Listener]
 
 
 class Link(amp.AMP):

@@ -55,8 +55,11 @@ def spoil(value, path, chance):
 
 def spoiled(rows, chance):
     rows = unpack(pack(rows))
-    if type(rows[0]) is tuple and chance.random() < 0.3:  # Some are left out, and some are said twice.
-        return tuple(chance.choices(rows, k=len(rows)))
+    if type(rows[0]) is tuple and chance.random() < 0.3:  # One is said twice, or out of its place.
+        rows, at = list(rows), chance.randrange(len(rows))
+        row = rows.pop(at) if chance.random() < 0.5 else rows[at]
+        rows.insert(chance.randint(0, len(rows)), row)
+        return tuple(rows)
     return spoil(rows, chance.choice([path for path in places(rows) if path]), chance)
 
 
