@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 from twisted.logger import Logger
 
@@ -30,13 +31,14 @@ from jobmesh.protocols.files.spool import write_at
 from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.agent_messages import Output
 from jobmesh.protocols.messages.codec import Encoder, Message, pack
-from jobmesh.protocols.messages.tasks import STDERR
+from jobmesh.protocols.messages.tasks import STDERR, Result
 from jobmesh.protocols.net.reactors import Alarm, Reactor
 
 RESERVE_BYTES = 64 * 2**20  # of the disk that output and submissions leave for the journal, or a quarter of it
 RETRY_SECONDS = 0.5
 START_NEWS_SECONDS = 0.005
 _log = Logger()
+_FIELDS_BEFORE_CAUSE = Result._fields.index("cause")
 
 
 class _Submission:
@@ -123,6 +125,9 @@ class Journal(DatabaseStore):
         self._group.callbacks.append(callback)
 
     def publish(self, job: Job, event: Message) -> None:
+        if isinstance(event, c.Ended) and not job.spec.wants_causes:
+            # A feed is passed on as it is stored, and a client of 0.1.0 that is following it cannot read more.
+            event = c.Ended(job.id, cast(list[Result], [result[:_FIELDS_BEFORE_CAUSE] for result in event.results]))
         feed, data = self.feed(job.id), self._encode(event)
         # The table `output` says where in the feed the output of each task's latest attempt is.
         if isinstance(event, Output):

@@ -151,6 +151,7 @@ class JobSpec(NamedTuple):
     hold_after: tuple[str, int] | None = None  # the job is held when so many have "succeeded", "failed" or "ended"
     attached: bool = False  # it is of no use without its client, and is cancelled when that has gone
     retry_refusal: str = ""  # set if only its front end can run its tasks again, and says how
+    wants_causes: bool = False  # in its `Result`s
 
     @property
     def awaited_jobs(self) -> list[int]:

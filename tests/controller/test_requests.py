@@ -2,6 +2,7 @@
 
 from typing import get_type_hints
 
+import msgpack
 import pytest
 from twisted.logger import Logger
 
@@ -13,6 +14,7 @@ from jobmesh.protocols.errors import JobmeshError, NotFound, Unsupported
 from jobmesh.protocols.messages import requests, views
 from jobmesh.protocols.messages.tasks import JobSpec
 from tests.support.daemons import detach
+from tests.support.processes import jobmesh
 
 
 def like(wire_name, answer_type=object):
@@ -50,6 +52,14 @@ def test_an_answer_may_have_more_keys_than_the_client_knows_but_no_fewer():
             client.ask(like("about", views.ControllerInfo)())
         with pytest.raises(JobmeshError, match="answer is malformed: about is dict, where str is needed"):
             client.ask(like("about", str)())
+
+
+def test_the_results_in_a_feed_have_the_fields_that_a_client_of_the_first_release_can_read(home):
+    job = detach("true", ":::", "x")
+    jobmesh("wait", job)
+    with open(home / f"jobs/{job}.feed", "rb") as feed:
+        ((_, results),) = [fields for code, fields in msgpack.Unpacker(feed) if code == 72]
+    assert [len(result) for result in results] == [11]
 
 
 def test_a_fault_in_a_handler_stops_the_controller(monkeypatch):

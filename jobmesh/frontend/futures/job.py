@@ -43,7 +43,7 @@ class MeshJob:
 
     def __init__(self, mesh: MeshSettings) -> None:
         self._setup = mesh.setup.replace(b"\r\n", b"\n")
-        self._spec = JobSpec(name=os.path.basename(sys.argv[0]) or "python", origin="cluster")
+        self._spec = JobSpec(name=os.path.basename(sys.argv[0]) or "python", origin="cluster", wants_causes=True)
         self._parent: MeshJob | None = None  # whose client it shares
         if mesh.controller is None:
             timeout = None if mesh.node_timeout is None else parse_node_timeout(str(mesh.node_timeout))
