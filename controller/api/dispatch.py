@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 from twisted.internet.defer import Deferred
 
-from jobmesh import __version__
+import jobmesh
 from jobmesh.controller.api.context import Context
 from jobmesh.controller.api.handlers import HANDLERS, job_control, mesh  # noqa: F401
 from jobmesh.protocols.errors import JobmeshError, Unsupported
@@ -34,7 +34,7 @@ def read_request(name: str, fields: Mapping[str, object]) -> Request[object]:
 
 def _unsupported(what: str) -> Unsupported:
     advice = "install the same jobmesh for both, and restart the controller"
-    return Unsupported(f"the controller (jobmesh {__version__}) does not know {what}: {advice}")
+    return Unsupported(f"the controller (jobmesh {jobmesh.__version__}) does not know {what}: {advice}")
 
 
 def serve(context: Context, request: Request[object], respond: Callable[[object], object]) -> None:

@@ -59,7 +59,7 @@ class Connector:
         self.source = NodeSource(spec.spelling, spec.reach, name, spec.groups, self._count_slots, shortfall)
         self._restarts_agent = spec.reach in ("local", "ssh")
         context.core.expect_answer(self.source, self._restarts_agent)
-        self._last_cause = ""
+        self.last_cause = ""  # as a code, why its last link ended
         new_link = partial(context.new_link, self.source, True)
         self._redialler = Redialler(context.reactor, new_link, self.connect, self._ended)
 
@@ -83,10 +83,10 @@ class Connector:
 
     @property
     def nothing_listens(self) -> bool:
-        return bool(self.source.problem) and self._last_cause == "connection refused"
+        return bool(self.source.problem) and self.last_cause == "connection refused"
 
     def _ended(self, link: Link) -> None:
-        self._last_cause = link.cause
+        self.last_cause = link.cause
         if self.is_stopped:
             return
         if link.listener is not None:  # A link that the far side has closed may mean a killed agent.

@@ -4,25 +4,24 @@ import base64
 from collections.abc import Sequence
 from itertools import groupby
 
-from jobmesh.controller.core.saved_state import JobRow
 from jobmesh.controller.storage.database import Database
 from jobmesh.controller.storage.feed_files import TAIL_BYTES, read_output
 from jobmesh.protocols.messages.agent_messages import Output
+from jobmesh.protocols.messages.requests import ReadOutput
 from jobmesh.protocols.messages.tasks import STDERR, STDOUT
-from jobmesh.protocols.messages.views import OutputCursor, OutputPiece, TailPiece
+from jobmesh.protocols.messages.views import OutputPage, TailPiece
 
 PAGE_BYTES = 2**21
 
 
-def page(
-    database: Database, path: str, job: JobRow, cursor: OutputCursor, last_task: int, since: int = 0
-) -> tuple[list[OutputPiece], OutputCursor]:
-    """The output after `cursor`, in task order, but for what lies before the position `since`; and the next cursor."""
-    rows = database.sql.execute(
-        """SELECT task, position, size FROM output WHERE job = ? AND (task, position) > (?, ?) AND task <= ?
-        AND stream <= ? AND position >= ? ORDER BY task, position LIMIT 4096""",
-        [job.id, *cursor, last_task, STDERR, since],
-    ).fetchall()
+def page(path: str, wanted: ReadOutput, last_task: int, database: Database) -> OutputPage:
+    job, cursor, rows = database.known_job(wanted.job_id), wanted.cursor, []
+    if wanted.round in (None, job.round):
+        rows = database.sql.execute(
+            """SELECT task, position, size FROM output WHERE job = ? AND (task, position) > (?, ?) AND task <= ?
+            AND stream <= ? AND position >= ? ORDER BY task, position LIMIT 4096""",
+            [job.id, *cursor, last_task, STDERR, wanted.since],
+        ).fetchall()
     pieces, total = [], 0
     for task, position, size in rows:
         piece = read_output(path, task, position, size)
@@ -31,7 +30,7 @@ def page(
         total += size
         if total >= PAGE_BYTES:
             break
-    return pieces, cursor
+    return {"pieces": pieces, "cursor": cursor, "round": job.round, "feed_size": job.feed}
 
 
 def tail_pieces(pieces: Sequence[Output]) -> list[TailPiece]:

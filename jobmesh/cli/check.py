@@ -14,12 +14,11 @@ from jobmesh.protocols.system.startup import python_tag
 SETTLE_SECONDS = 60.0
 CLOCK_TOLERANCE_SECONDS = 5.0
 _UNHEARD = NodeDiagnosis(version=None, clock=None, expires=None)
-# For `agent://` nodes, by words of the reason.
+# For `agent://` nodes, by `Link.cause`.
 _ADVICE = {
-    "Connection refused": "start `twistd agent` there, or mend the port",
-    "another mesh": "copy this mesh's agent.pem there, and restart its agent",
-    "TLS handshake": "see that the port is an agent's",
-    "does not speak TLS": "see that the port is an agent's",
+    "connection refused": "start `twistd agent` there, or mend the port",
+    "other mesh": "copy this mesh's agent.pem there, and restart its agent",
+    "not tls": "see that the port is an agent's",
 }
 
 
@@ -36,8 +35,9 @@ def check(names: list[str], options: argparse.Namespace) -> int:
     settings = embed.Settings(embed.parse_nodes(names), open_ended=True)
     with embed.embed(settings, own_process=True) if names else open_standing(options) as client:
         nodes, details = client.ask(requests.ListNodes(settled=SETTLE_SECONDS)), client.ask(requests.DiagnoseNodes())
+        causes = client.ask(requests.GetDialFailures())
         rows = [] if names else [_controller_row(client.ask(requests.GetInfo()))]
-    rows += [_node_row(node, details.get(node["name"], _UNHEARD)) for node in nodes]
+    rows += [_node_row(node, details.get(node["name"], _UNHEARD), causes.get(node["address"], "")) for node in nodes]
     if options.json:
         print_json(rows)
     else:
@@ -56,13 +56,13 @@ def _controller_row(info: ControllerInfo) -> _Finding:
     return _finding("(controller)", info["host"], None, None, details, _mismatches(details, None))
 
 
-def _node_row(node: NodeView, details: NodeDiagnosis) -> _Finding:
+def _node_row(node: NodeView, details: NodeDiagnosis, cause: str) -> _Finding:
     if node["state"] == "on demand":
         problems = []
     elif details["version"] is None or node["state"] in ("away", "lost"):
         problems = [node["reason"] or "it has not answered"]
-        if node["address"].startswith("agent://"):
-            problems += [advice for words, advice in _ADVICE.items() if words in node["reason"]]
+        if node["address"].startswith("agent://") and cause in _ADVICE:
+            problems.append(_ADVICE[cause])
     else:
         problems = _mismatches(details, node["python"])
     return _finding(node["name"], node["address"], node["slots"], node["python"], details, problems)

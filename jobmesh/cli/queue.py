@@ -35,12 +35,11 @@ def logs(arguments: list[str]) -> int:
     options = parser.parse_args(arguments)
     job, task = options.job
     first, last = (0, requests.LAST_TASK) if task is None else (task, task)
-    read = _followed_output if options.follow else _stored_output
     shown_task, shown_attempt = -1, 0
     with open_standing(options) as client:
         if task is not None:
             client.ask(requests.ShowTask(job, task))  # which refuses one that does not exist
-        for (number, attempt, stream, data), is_late in read(client, job, first, last):
+        for (number, attempt, stream, data), is_late in _output(client, job, first, last, options.follow):
             if (number, attempt) != (shown_task, shown_attempt) and (number == shown_task or is_late):
                 say(f"task {number} was restarted, and its output begins again")
             shown_task, shown_attempt = number, attempt
@@ -50,24 +49,17 @@ def logs(arguments: list[str]) -> int:
     return 0
 
 
-def _stored_output(client: Client, job: int, first: int, last: int) -> Iterator[tuple[OutputPiece, bool]]:
-    pieces, cursor = client.ask(requests.ReadOutput(job, (first, -1), last))
-    while pieces:
-        yield from ((piece, False) for piece in pieces)
-        pieces, cursor = client.ask(requests.ReadOutput(job, cursor, last))
-
-
-def _followed_output(client: Client, job: int, first: int, last: int) -> Iterator[tuple[OutputPiece, bool]]:
-    """Each piece, and whether it is out of turn: after a retry, this goes back for the tasks that it has passed."""
+def _output(client: Client, job: int, first: int, last: int, follow: bool) -> Iterator[tuple[OutputPiece, bool]]:
+    """Each piece, and whether it is out of turn: after a retry, `follow` goes back for the tasks that it has passed."""
     round, feed_size = None, 0
-    stretches = [requests.FollowOutput(job, (first, -1), last)]
+    stretches = [requests.ReadOutput(job, (first, -1), last, follow)]
     while stretches:
         stretch = stretches[-1]
-        stretch.round = round
+        stretch.round = round if follow else None
         page = client.ask(stretch)
         stretch.cursor, round = page["cursor"], page["round"]
         if stretch.round not in (None, round):
-            stretches.append(requests.FollowOutput(job, (first, -1), last=stretch.cursor[0] - 1, since=feed_size))
+            stretches.append(requests.ReadOutput(job, (first, -1), stretch.cursor[0] - 1, follow, since=feed_size))
             continue
         feed_size = page["feed_size"]
         yield from ((piece, len(stretches) > 1) for piece in page["pieces"])

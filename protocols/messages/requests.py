@@ -95,6 +95,10 @@ class DiagnoseNodes(Request[dict[str, views.NodeDiagnosis]], name="diagnose"):
     """What the nodes said of themselves when they were last reached, by name."""
 
 
+class GetDialFailures(Request[dict[str, str]], name="dial_failures"):
+    """The `Link.cause` of the last link to each listed node, by address."""
+
+
 class ExplainMisfit(Request[str], name="refusal"):
     """Why no node could ever run such a task. Empty if one could, or if one that has yet to be seen might."""
 
@@ -266,18 +270,12 @@ class GetTimeline(JobRequest[views.Timeline], name="timeline"):
     last: int = LAST_TASK
 
 
-class ReadOutput(JobRequest[tuple[Sequence[views.OutputPiece], views.OutputCursor]], name="output"):
-    """The pieces after the cursor, in task order, and the next cursor. No pieces means the end."""
+class ReadOutput(JobRequest[views.OutputPage], name="read_output"):
+    """The pieces after the cursor, in task order. No pieces means the end, which `follow` waits for."""
 
     cursor: views.OutputCursor
     last: int = LAST_TASK
-
-
-class FollowOutput(JobRequest[views.FollowedOutput], name="follow_output"):
-    """Like `ReadOutput`, but waits for more until the tasks have ended."""
-
-    cursor: views.OutputCursor
-    last: int = LAST_TASK
+    follow: bool = False
     since: int = 0  # leaves out what lies in the feed before this position
     round: int | None = None  # gives no pieces if the job has been retried since this round
 

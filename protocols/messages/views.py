@@ -252,7 +252,7 @@ class Timeline(TypedDict):
 # Output.
 
 
-class FollowedOutput(TypedDict):
+class OutputPage(TypedDict):
     pieces: Sequence[OutputPiece]
     cursor: OutputCursor
     round: int  # how often the job has been retried

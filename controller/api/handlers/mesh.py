@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from jobmesh import __version__
+import jobmesh
 from jobmesh.controller.api.context import Context
 from jobmesh.controller.api.handlers import handler
 from jobmesh.controller.queries import nodes
@@ -17,7 +17,7 @@ from jobmesh.protocols.messages import requests, views
 
 @handler
 async def about(context: Context, request: requests.GetAbout) -> views.About:
-    return {"version": __version__, "host": os.uname().nodename, "standing": context.daemon.home is not None}
+    return {"version": jobmesh.__version__, "host": os.uname().nodename, "standing": context.daemon.home is not None}
 
 
 @handler
@@ -61,6 +61,11 @@ async def diagnose(context: Context, request: requests.DiagnoseNodes) -> dict[st
         name: {"version": node.facts.version, "clock": node.link.clock_offset, "expires": node.link.certified_until}
         for name, node in context.core.nodes_by_name.items()
     }
+
+
+@handler
+async def dial_failures(context: Context, request: requests.GetDialFailures) -> dict[str, str]:
+    return {address: connector.last_cause for address, connector in context.nodes.connectors.items()}
 
 
 @handler

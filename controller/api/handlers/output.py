@@ -1,6 +1,5 @@
 """Requests for what tasks have printed."""
 
-from collections.abc import Sequence
 from functools import partial
 
 from jobmesh.controller.api.context import Context
@@ -14,32 +13,17 @@ from jobmesh.protocols.messages.requests import LAST_TASK
 
 
 @handler
-async def read(
-    context: Context, request: requests.ReadOutput
-) -> tuple[Sequence[views.OutputPiece], views.OutputCursor]:
-    path = context.store.feed_path(request.job_id)
-    return await context.read(
-        lambda db: output.page(db, path, db.known_job(request.job_id), request.cursor, request.last)
-    )
-
-
-@handler
-async def follow(context: Context, request: requests.FollowOutput) -> views.FollowedOutput:
+async def read(context: Context, request: requests.ReadOutput) -> views.OutputPage:
     id, store, live = request.job_id, context.store, context.core.jobs
     path = store.feed_path(id)
 
-    def query(last: int, database: Database) -> views.FollowedOutput:
-        row = database.known_job(id)
-        if request.round not in (None, row.round):
-            return {"pieces": [], "cursor": request.cursor, "round": row.round, "feed_size": row.feed}
-        pieces, cursor = output.page(database, path, row, request.cursor, last, request.since)
-        return {"pieces": pieces, "cursor": cursor, "round": row.round, "feed_size": row.feed}
-
+    if not request.follow:
+        return await context.read(partial(output.page, path, request, request.last))
     while True:
         # No later task's output is read until this one has ended, which keeps it all in task order.
         frontier = _first_unfinished(live[id], request.cursor[0]) if id in live else LAST_TASK
         size_before = store.feed(id).end if id in live else 0
-        page = await context.read(partial(query, min(request.last, frontier)))
+        page = await context.read(partial(output.page, path, request, min(request.last, frontier)))
         has_ended = frontier > request.last or frontier == LAST_TASK
         if store.trouble:  # Tasks that have ended may have output that the page lacks.
             await context.commit()
