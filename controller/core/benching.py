@@ -77,6 +77,14 @@ class Benching:
                 job.track_records.pop(name, None)
                 self._queue.reindex(job)
 
+    def start_afresh(self, job: Job) -> None:
+        """For a retry, before which the user may have mended the nodes."""
+        job.set_up_failure = ""
+        job.benched.clear()
+        job.suspects.clear()
+        job.track_records.clear()
+        self._queue.reindex(job)
+
     def tell(self) -> None:
         """A suspicion is told only at the next tick, since it is often over by then."""
         untold, self.untold = self.untold, {}

@@ -188,7 +188,7 @@ class Placer:
                 if self._holding_back:  # What they keep room for may be among these tasks, or now past its limit.
                     self._freed.update(self._holding_back)
                     self._holding_back = {}
-                self._roomy[node] = self._roomy.pop(node, None)
+                self._roomy[node] = self._roomy.pop(node, None)  # to the end of the order
                 self._classify(node)
                 return True
             if _is_at_node_limit(demand, node):
@@ -212,9 +212,7 @@ class Placer:
 
     def _admits(self, demand: Demand, node: Node, now: float) -> bool:
         profile = demand.profile
-        if not could_run(node, profile) or (
-            demand.job is not None and is_benched(node, demand.job, profile, self._nodes)
-        ):
+        if not could_run(node, profile) or (demand.job and is_benched(node, demand.job, profile, self._nodes)):
             return False
         if profile.timeout is not None and now + profile.timeout > node.ends_at:
             return False
@@ -256,9 +254,8 @@ class Placer:
     def _has_claim(self, urgent: Demand, later: Demand, now: float) -> bool:
         """Between equal priorities, no counter stands idle for a task that lacks only a slot."""
         bucket = urgent.first
-        if bucket.family.profile.priority == later.first.family.profile.priority and not self.scarce_counter(
-            bucket.family
-        ):
+        is_equal = bucket.family.profile.priority == later.first.family.profile.priority
+        if is_equal and not self.scarce_counter(bucket.family):
             return False
         if bucket.head() is None or not self._allowance(bucket, now):
             return False

@@ -159,10 +159,7 @@ class Recovery:
         job.round += 1
         if not job.incomplete:
             job.reason = ""
-        job.set_up_failure = ""
-        job.benched.clear()
-        job.suspects.clear()
-        job.track_records.clear()
+        self._scheduler.benching.start_afresh(job)
         self._scheduler.recorder.reopened(job, numbers)
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from jobmesh.controller.core.saved_state import AttemptRow, JobRow, SavedJob
 from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.tasks import BROKEN, UNFIT, Profile
 from tests.support.cores import Mesh
@@ -40,7 +41,7 @@ def test_no_node_is_benched_for_tasks_that_are_flaky(here, there):
     assert not job.benched
 
 
-def test_a_node_that_is_alone_at_work_is_not_benched_and_gets_tasks_parked_after_a_while():
+def test_a_node_that_is_alone_at_work_is_not_benched_and_gets_tasks_prefetched_after_a_while():
     mesh = Mesh()
     node, other = mesh.join("a", slots=1), mesh.join("b", slots=1)
     job = mesh.submit(tasks=100)
@@ -138,3 +139,23 @@ def test_a_failed_set_up_moves_the_task_unblamed_and_fails_the_job_only_when_no_
     mesh.rejoin(good)
     mesh.end_one(good, 126, outcome=UNFIT, reason="no such module")
     assert [(result.outcome, result.reason) for result in mesh.results(job)] == [(BROKEN, "no such module")] * 100
+
+
+def as_saved(mesh, job, tasks):
+    """What the journal would hold of a job of `Mesh.submit`."""
+    row = JobRow(job.id, "", b"", 0.0, job.first_start, None, 1, 0, 0, tasks, 0, job.failed, 0, None, None, 0)
+    edits = [c.Open(job.spec), c.Define(0, Profile()), c.Add([(number, 0, b"", (), ()) for number in range(tasks)])]
+    attempts = [
+        AttemptRow(job.id, r.task, 1, 0, r.node, None, None, r.outcome, r.code, 0, 0, 0, 0, None, 1, 1)
+        for r in sorted(mesh.results(job))
+    ]
+    return SavedJob(row, edits, attempts, [], [])
+
+
+def test_a_retry_of_a_live_job_gives_its_waiting_tasks_to_the_node_that_was_benched():
+    mesh, bad, _, job = two_nodes()
+    end(mesh, bad, *[1] * 8)
+    assert job.benched and not bad.tasks
+    assert mesh.core.retry(as_saved(mesh, job, 100), mesh.now) == 8 and mesh.flush_requested
+    mesh.flush()
+    assert not job.benched and bad.tasks
