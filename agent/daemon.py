@@ -44,7 +44,8 @@ def _fail(error: Exception) -> None:
 
 def stop_at_broken_invariant(event: LogEvent) -> None:
     """A log observer. Twisted logs what a timer, a reader or a callback raises, and would go on."""
-    if "log_failure" in event and event["log_failure"].check(AssertionError):
+    failure = event.get("log_failure") or event.get("failure")  # The reactor still logs through Twisted's old API.
+    if failure is not None and failure.check(AssertionError):
         os._exit(1)
 
 

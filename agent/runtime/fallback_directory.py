@@ -5,6 +5,8 @@ import os
 import tempfile
 import time
 
+from twisted.internet.defer import Deferred, succeed
+
 from jobmesh.agent.runtime.node_job import NodeJob
 from jobmesh.protocols.messages.tasks import STDERR
 
@@ -20,10 +22,11 @@ class FallbackDirectory:
             places = self._lacking, self._path
             self._job.say(STDERR, b"jobmesh: there is no %s here, so calls' files are kept in %s\n" % places)
 
-    def look_for_files(self) -> None:
+    def look_for_files(self) -> Deferred[None]:
         """A worker says when it has left some, unless it dies first."""
-        if self._told_of != self._path:
-            self._job.disk.do(self._has_files).addCallback(lambda found: self.tell_of_files() if found else None)
+        if self._told_of == self._path:
+            return succeed(None)
+        return self._job.disk.do(self._has_files).addCallback(lambda found: self.tell_of_files() if found else None)
 
     # On the job's disk queue.
 

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, Protocol
 
+from twisted.internet import protocol
 from twisted.python.failure import Failure
 
 from jobmesh.agent import bundle_copy
@@ -70,20 +71,14 @@ class WorkerUser(Protocol):
         """Called every `ROUND_SECONDS`."""
 
 
-class _OutputPipe:
+class _OutputPipe(protocol.Protocol):
     """A pipe that a worker writes to."""
 
     def __init__(self, reactor: Reactor, received: Callable[[bytes], None]) -> None:
         reading, self.far_end = os.pipe()
-        self.dataReceived = received
+        self.dataReceived = received  # type: ignore[assignment]
         self.wire = Wire(reactor, self, reading)
         self.wire.start()
-
-    def makeConnection(self, transport: object) -> None:
-        pass
-
-    def connectionLost(self, reason: Failure) -> None:
-        pass
 
 
 class WorkerHandle:
@@ -215,7 +210,9 @@ class WorkerHandle:
         self.gone = True
         self.channel.drain()
         self._collect_output()
-        self.fallback.look_for_files()
+        self.fallback.look_for_files().addCallback(lambda _: self._report_exit(death))
+
+    def _report_exit(self, death: WorkerExit) -> None:
         if self.user is not None:
             self.user.died(death)
         self.close()

@@ -67,7 +67,7 @@ def _is_in_use(claim: bytes) -> bool:
     return time.time() - touched / 1e9 < _ABANDONED_SECONDS if held is None else held
 
 
-class Claim:
+class PathClaim:
     """One task's use of a staged path. Where the hidden folder cannot be made, nothing is deleted."""
 
     def __init__(self, path: bytes, cleanup: bool, task: str = "", attempt: int = 0, wait: bool = True) -> None:
@@ -168,7 +168,7 @@ class Claim:
         for folder in folders:
             if os.path.isdir(folder) and not os.access(folder, os.W_OK | os.X_OK) and not os.path.islink(folder):
                 os.chmod(folder, 0o700)
-        heirs: dict[bytes, Claim | None] = {self._path: None}
+        heirs: dict[bytes, PathClaim | None] = {self._path: None}
         for path, stamp in entries:
             with suppress(OSError):
                 if stamp and stamp == _stamp(path):
@@ -181,12 +181,12 @@ class Claim:
         return remove_empty(folders)
 
 
-def _heir(path: bytes, known: dict[bytes, Claim | None]) -> Claim | None:
+def _heir(path: bytes, known: dict[bytes, PathClaim | None]) -> PathClaim | None:
     """Where a file is listed, and not deleted, since a task uses it under another claim: alone, or in a folder."""
     while path != b"/":
         if path not in known:
             is_used = os.access(_folder_of_claims(path), os.R_OK) and any(map(_is_in_use, _claims_on(path, _USING)))
-            known[path] = Claim(path, cleanup=False, wait=False) if is_used else None
+            known[path] = PathClaim(path, cleanup=False, wait=False) if is_used else None
         if known[path]:
             return known[path]
         path = os.path.dirname(path)

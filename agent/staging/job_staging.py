@@ -8,7 +8,7 @@ from twisted.internet.defer import Deferred
 from twisted.logger import Logger
 
 from jobmesh.agent.runtime.node_job import NodeJob
-from jobmesh.agent.staging.claims import Claim, remove_empty
+from jobmesh.agent.staging.claims import PathClaim, remove_empty
 from jobmesh.agent.staging.receipts import SentOutput
 from jobmesh.protocols.files.disk_queue import DiskQueue
 
@@ -46,8 +46,8 @@ class JobStaging:
     def __init__(self, job: NodeJob) -> None:
         self._job = job
         self.sent: dict[bytes, list[SentOutput]] = {}  # by path, until they are settled
-        self.bases: dict[bytes, Claim] = {}
-        self.claims: list[Claim] = []
+        self.bases: dict[bytes, PathClaim] = {}
+        self.claims: list[PathClaim] = []
         self.folders: set[bytes] = set()
         self.remembered: set[bytes] = set()
         self.cwd = b"", b""  # the last task's, as it was named and as it really is

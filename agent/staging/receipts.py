@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from twisted.internet.defer import Deferred
 
-from jobmesh.agent.staging.claims import Claim, Stamp, listing
+from jobmesh.agent.staging.claims import PathClaim, Stamp, listing
 from jobmesh.protocols.files.archives import marker_name
 
 
@@ -45,6 +45,6 @@ class SentOutput:
         """For when the receipt has come. Returns the folders of ours that could not go yet."""
         if not self.abandon():
             return []
-        claim = Claim(self.path, cleanup=True)
+        claim = PathClaim(self.path, cleanup=True)
         claim.made(self._made)
         return claim.release()

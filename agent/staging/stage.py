@@ -13,7 +13,7 @@ from twisted.logger import Logger
 
 from jobmesh.agent.core.model import Attempt, Lane
 from jobmesh.agent.runtime.node_job import NodeJob
-from jobmesh.agent.staging.claims import Claim, Stamp, listing, remove_empty
+from jobmesh.agent.staging.claims import PathClaim, Stamp, listing, remove_empty
 from jobmesh.agent.staging.job_staging import JobStaging, paths, wake
 from jobmesh.agent.staging.receipts import SentOutput
 from jobmesh.protocols.errors import JobmeshError
@@ -63,7 +63,7 @@ class Stage:
         self._inputs: dict[bytes, tuple[Transfer, bool]] = {}  # to copy, and whether the disk may be the caller's
         self._outputs: list[_Output] = []
         self._before: dict[bytes, dict[bytes, Stamp]] = {}  # under each output that is to be cleaned up
-        self._claims: list[Claim] = []
+        self._claims: list[PathClaim] = []
         self._folders: set[bytes] = set()  # that were not there before
         self._used: list[bytes] = []
         self._waiting: Deferred[None] | None = None
@@ -211,20 +211,20 @@ class Stage:
             paths.filling.remove(path)
             paths.wake()
 
-    def _claim(self, path: bytes) -> Claim:
+    def _claim(self, path: bytes) -> PathClaim:
         self._make_folder(os.path.dirname(path))
         if self._inputs[path][0].base and not self._staging.scratch:
             bases = self._kept.bases
-            return bases.get(path) or bases.setdefault(path, Claim(path, self._staging.cleanup))
+            return bases.get(path) or bases.setdefault(path, PathClaim(path, self._staging.cleanup))
         return self._hold(path)
 
-    def _hold(self, path: bytes) -> Claim:
+    def _hold(self, path: bytes) -> PathClaim:
         attempt = self._attempt
         task = f"{attempt.family.session.controller} {attempt.family.job} {attempt.task}"
-        self._claims.append(Claim(path, self._staging.cleanup, task, attempt.number))
+        self._claims.append(PathClaim(path, self._staging.cleanup, task, attempt.number))
         return self._claims[-1]
 
-    def _place(self, path: bytes, claim: Claim | None) -> bytes:
+    def _place(self, path: bytes, claim: PathClaim | None) -> bytes:
         """Returns the version of the copy, if that is worth remembering."""
         transfer, perhaps_shared = self._inputs[path]
         claim = claim or self._claim(path)

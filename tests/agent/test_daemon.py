@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from jobmesh import Cluster
-from tests.support.processes import BIN, free_port, is_alive, jobmesh, kill, lines, wait_until
+from tests.support.processes import BIN, free_port, is_alive, jobmesh, kill, lines, start_jobmesh, wait_until
+from tests.support.recipes import write
 
 LAUNCHERS = [["twistd", "-n", "--pidfile="], ["twistd", "--pidfile=", "--logfile=log"], ["twist"]]
 
@@ -101,3 +102,17 @@ def test_two_live_nodes_cannot_share_a_name(mesh):
     with Cluster([one.url, two.url]) as cluster:
         up, refused = sorted(cluster.nodes(), key=lambda node: node.state != "up")
         assert up.state == "up" and "named twin already" in refused.reason
+
+
+def test_an_agent_stops_at_a_broken_invariant_of_its_own(mesh):
+    plant = "from jobmesh.agent.core.states import ATTEMPT_TRANSITIONS as table, RUNNING; del table[RUNNING, 'end']"
+    write("site/sitecustomize.py", f"import sys\nif 'agent' in sys.orig_argv:\n    {plant}")
+    agent = mesh.agent(env={**os.environ, "PYTHONPATH": os.path.abspath("site")})
+    mesh.daemons.remove(agent)  # whose log may hold a traceback
+    run = start_jobmesh("run", "-S", agent.url, ":::", "true")
+    try:
+        assert agent.process.wait(60) == 1 and "'end' cannot happen in AgentAttemptState.RUNNING" in agent.log
+    finally:
+        run.kill()
+        run.communicate()
+        agent.stop()
