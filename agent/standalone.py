@@ -19,8 +19,10 @@ FIRST_LINK_SECONDS = 30.0
 
 
 def leave() -> None:
-    if staging := sys.modules.get("jobmesh.agent.staging.stage"):
-        staging.finish_disk_work()
+    if "jobmesh.agent.staging.stage" in sys.modules:  # It must not leave users' files half cleaned up.
+        from jobmesh.protocols.files.disk_queue import threads
+
+        threads.shutdown()
     os._exit(0)  # The keepers see to the tasks.
 
 

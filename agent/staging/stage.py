@@ -18,7 +18,7 @@ from jobmesh.agent.staging.job_staging import JobStaging, paths, wake
 from jobmesh.agent.staging.receipts import SentOutput
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.files.archives import Archive, ArchiveItem, Receiver, describe, is_there, survey
-from jobmesh.protocols.files.disk_queue import DiskQueue, threads
+from jobmesh.protocols.files.disk_queue import DiskQueue
 from jobmesh.protocols.files.presence import kernel_id
 from jobmesh.protocols.files.spool import CHUNK_BYTES
 from jobmesh.protocols.files.staging import CALLERS, NODES, PERHAPS_CALLERS, Staging, Transfer, resolve
@@ -27,10 +27,6 @@ from jobmesh.protocols.messages.tasks import BROKEN, CANCELLED, EXITED, FILES
 RECEIPT_SECONDS = 10.0  # that a task waits for an earlier one's output to leave its path
 _T = TypeVar("_T")
 _log = Logger()
-
-
-def finish_disk_work() -> None:
-    threads.shutdown()
 
 
 class CommandEnd(NamedTuple):
@@ -101,7 +97,7 @@ class Stage:
             ending = ending.broken(str(error))
         except OSError as error:
             ending = ending.broken(f"cannot stage {describe(error, error.filename or self._cwd)}")
-        except Exception as error:
+        except Exception as error:  # Once it is logged, a broken invariant stops the agent.
             _log.failure("Staging has failed")
             ending = ending.broken(f"staging has failed: {error!r}")
         await self._finish()
@@ -142,7 +138,8 @@ class Stage:
             return  # The keeper will say so.
         named, cwd = self._kept.cwd
         if named != self._cwd:
-            _, cwd = self._kept.cwd = self._cwd, os.path.realpath(self._cwd)
+            cwd = os.path.realpath(self._cwd)
+            self._kept.cwd = self._cwd, cwd
 
         def locate(transfer: Transfer) -> tuple[Transfer, bytes, int]:
             path = os.path.normpath(os.path.join(cwd, transfer.path))
@@ -154,7 +151,8 @@ class Stage:
         for transfer, path, owner in map(locate, staging.inputs):
             if owner == CALLERS or (owner == PERHAPS_CALLERS and _version(path) == transfer.version):
                 continue
-            if self._inputs.setdefault(path, (transfer, owner != NODES))[0].version != transfer.version:
+            first, _ = self._inputs.setdefault(path, (transfer, owner != NODES))
+            if first.version != transfer.version:
                 raise JobmeshError(f"two different inputs would both go to {os.fsdecode(path)}")
         self._outputs = [_Output(*locate(transfer)) for transfer in staging.outputs]
 
@@ -213,7 +211,8 @@ class Stage:
 
     def _claim(self, path: bytes) -> PathClaim:
         self._make_folder(os.path.dirname(path))
-        if self._inputs[path][0].base and not self._staging.scratch:
+        transfer, _ = self._inputs[path]
+        if transfer.base and not self._staging.scratch:
             bases = self._kept.bases
             return bases.get(path) or bases.setdefault(path, PathClaim(path, self._staging.cleanup))
         return self._hold(path)
@@ -310,7 +309,7 @@ class Stage:
         self._remove_scratch()
 
     def _remove_scratch(self) -> None:
-        """Whichever comes last finds it empty: the task's end, or a receipt."""
+        """Called at the task's end and at each receipt. The last of them finds the scratch directory empty."""
         if self._staging.scratch and self._staging.cleanup:
             tops = (self._cwd + b"/", os.path.realpath(self._cwd) + b"/")
             inside = {folder for folder in self._folders.copy() if (folder + b"/").startswith(tops)}
