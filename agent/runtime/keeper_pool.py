@@ -14,7 +14,7 @@ from jobmesh.agent.runtime.fork_server_handle import ForkServerHandle
 from jobmesh.agent.runtime.stray_processes import end_strays
 from jobmesh.protocols.messages.tasks import STDERR
 from jobmesh.protocols.net.reactors import Alarm, Reactor
-from jobmesh.protocols.net.transport import Wire
+from jobmesh.protocols.net.transport import DescriptorTransport
 
 SHORTEST_DELAY_SECONDS, LONGEST_DELAY_SECONDS = 0.0005, 0.008
 IDLE_SECONDS, KEPT_IDLE = 60.0, 8  # An idle keeper holds about 1 MiB.
@@ -40,7 +40,7 @@ class Channel(Protocol, Generic[_Frame]):
         self._paused = False
         self._next_ticket = 0
         self._reader = FrameReader()
-        self._wire = Wire(reactor, self, ours.detach())
+        self._wire = DescriptorTransport(reactor, self, ours.detach())
         self._wire.start()
 
     @property

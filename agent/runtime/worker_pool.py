@@ -24,7 +24,7 @@ from jobmesh.protocols import calls
 from jobmesh.protocols.files.spool import memory_file
 from jobmesh.protocols.messages.tasks import NOTES, STDERR, STDOUT, Profile
 from jobmesh.protocols.net.reactors import Alarm, Reactor
-from jobmesh.protocols.net.transport import Wire
+from jobmesh.protocols.net.transport import DescriptorTransport
 
 ROUND_SECONDS = 2 * calls.CHUNK_BUDGET_SECONDS
 IDLE_PER_SLOT = 2
@@ -77,7 +77,7 @@ class _OutputPipe(protocol.Protocol):
     def __init__(self, reactor: Reactor, received: Callable[[bytes], None]) -> None:
         reading, self.far_end = os.pipe()
         self.dataReceived = received  # type: ignore[assignment]
-        self.wire = Wire(reactor, self, reading)
+        self.wire = DescriptorTransport(reactor, self, reading)
         self.wire.start()
 
 

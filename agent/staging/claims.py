@@ -20,7 +20,7 @@ from functools import lru_cache
 import msgpack
 
 from jobmesh.protocols.files.archives import CLAIM_PREFIX, names_in
-from jobmesh.protocols.files.presence import Presence, Watch, probe, read_presence
+from jobmesh.protocols.files.presence import Presence, PresenceWatch, probe, read_presence
 
 FORMAT_VERSION = 2
 _USING, _LEAVING, _RETIRED = b"using-", b"leaving-", b"retired-"
@@ -82,7 +82,7 @@ class PathClaim:
         self._presence: Presence | None = None
         with suppress(OSError):
             self._presence = self._make_presence()
-            watch = Watch()
+            watch = PresenceWatch()
             while wait and self._presence is not None and watch.is_any_held(_claims_on(path, _LEAVING)):
                 time.sleep(0.002)
 

@@ -157,7 +157,7 @@ def probe(path: bytes) -> tuple[bool | None, int]:
         return False, 0
 
 
-class Watch:
+class PresenceWatch:
     """The other end. It compares a file's time only with that file's earlier one, so clocks need not agree."""
 
     def __init__(self, on_doubt: Callable[[], object] | None = None) -> None:
@@ -194,7 +194,7 @@ class Watch:
         return None if self._silences[path] < SILENCE_SECONDS else False
 
 
-def take_alone(prefix: bytes, watch: Watch) -> Presence | None:
+def take_alone(prefix: bytes, watch: PresenceWatch) -> Presence | None:
     """A lock between hosts, or None if another has it. Each shows itself first, and then looks for the others."""
     folder, start = os.path.split(prefix)
     own = Presence(prefix + os.urandom(8).hex().encode())

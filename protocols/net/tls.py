@@ -14,7 +14,7 @@ from jobmesh.protocols.net.link import Cause, Link
 from jobmesh.protocols.net.reactors import Reactor
 from jobmesh.protocols.net.sockets import Acceptor, Dial
 from jobmesh.protocols.net.tls_layer import Fault, TlsLayer, mutual_context
-from jobmesh.protocols.net.transport import LinkWire, take_descriptor
+from jobmesh.protocols.net.transport import LinkTransport, take_descriptor
 
 AMP_ALPN = b"jobmesh-amp"
 HANDSHAKE_SECONDS = 10.0
@@ -39,7 +39,7 @@ class _Handshake:
         seconds = DIAL_HANDSHAKE_SECONDS if dialled else HANDSHAKE_SECONDS
         self._timer = reactor.callLater(seconds, self.refuse, f"no TLS handshake in {seconds:.0f} s", "not tls")
         self._tls = TlsLayer(context, dialled, self._check_peer, self._lost)
-        self._wire = LinkWire(reactor, self._tls, take_descriptor(connection))
+        self._wire = LinkTransport(reactor, self._tls, take_descriptor(connection))
         self._wire.start()
 
     def refuse(self, reason: str, cause: Cause = "") -> None:

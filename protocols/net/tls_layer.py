@@ -12,7 +12,7 @@ from twisted.python.failure import Failure
 
 from jobmesh.protocols.net.credentials import Credentials
 from jobmesh.protocols.net.link import Cause
-from jobmesh.protocols.net.transport import Wire
+from jobmesh.protocols.net.transport import DescriptorTransport
 
 Fault = tuple[str, Cause]  # in the user's words, and for programs
 _RECORD_BYTES = 2**14
@@ -69,7 +69,7 @@ def mutual_context(credentials: Credentials, names: list[bytes]) -> SSL.Context:
 class TlsLayer:
     """The protocol of a wire, and the transport of the protocol that `on_handshake` sets once the handshake is over."""
 
-    wire: Wire
+    wire: DescriptorTransport
 
     def __init__(
         self, context: SSL.Context, dialled: bool, on_handshake: Callable[[], object], lost: Callable[[Failure], object]
@@ -86,7 +86,7 @@ class TlsLayer:
         self._on_handshake, self._lost = on_handshake, lost
         self._in_handshake = True
 
-    def makeConnection(self, transport: Wire) -> None:
+    def makeConnection(self, transport: DescriptorTransport) -> None:
         self.wire = transport
         self._advance()
 

@@ -18,13 +18,13 @@ LAST_WORD_BYTES = 32
 
 
 class ByteReceiver(Protocol):
-    def makeConnection(self, transport: "Wire") -> None: ...
+    def makeConnection(self, transport: "DescriptorTransport") -> None: ...
     def dataReceived(self, data: bytes) -> None: ...
     def connectionLost(self, reason: Failure) -> None: ...
 
 
 @implementer(IReadDescriptor, IWriteDescriptor)
-class Wire:
+class DescriptorTransport:
     """A transport on a socket or a pair of pipes, which it owns.
 
     Twisted's own transports wait for the next turn of the reactor before they write, which costs two
@@ -139,7 +139,7 @@ class Wire:
 
 @implementer(IWriteDescriptor)
 class _WriteEnd:
-    def __init__(self, wire: Wire, descriptor: int) -> None:
+    def __init__(self, wire: DescriptorTransport, descriptor: int) -> None:
         self._wire, self._descriptor = wire, descriptor
 
     def fileno(self) -> int:
@@ -155,7 +155,7 @@ class _WriteEnd:
         self._wire.connectionLost(reason)
 
 
-class LinkWire(Wire):
+class LinkTransport(DescriptorTransport):
     """Listens for a killed agent's last word, which comes raw, at the very end, under any TLS."""
 
     link: Link | None = None
@@ -177,7 +177,7 @@ class LinkWire(Wire):
 
 def start_plain(reactor: Reactor, link: Link, reading: int, writing: int | None = None) -> None:
     """For descriptors that only this user can reach: a socket pair, a private Unix socket, or ssh."""
-    wire = LinkWire(reactor, link, reading, writing)
+    wire = LinkTransport(reactor, link, reading, writing)
     wire.carry(link)
     wire.start()
 

@@ -23,7 +23,7 @@ from jobmesh.controller.nodes.ssh.command import SshCommand
 from jobmesh.controller.settings import NodeSpec
 from jobmesh.protocols.messages.agent_messages import MOST_PATIENCE_SECONDS
 from jobmesh.protocols.net.link import Link
-from jobmesh.protocols.net.transport import Wire, start_plain
+from jobmesh.protocols.net.transport import DescriptorTransport, start_plain
 from jobmesh.protocols.system import logind
 
 LOGIN_SECONDS = 20
@@ -96,11 +96,11 @@ class Login:
         self.timed_out = False
         self._pending = True
         self._stdout = _Tail(self._heard, self._closed)
-        self._wire = Wire(reactor, self._stdout, run.connection.detach())
+        self._wire = DescriptorTransport(reactor, self._stdout, run.connection.detach())
         assert self._process.stderr is not None
         with self._process.stderr as stderr:
             self._stderr = _Tail(lambda: None, self._closed)
-            self._stderr_wire = Wire(reactor, self._stderr, os.dup(stderr.fileno()))
+            self._stderr_wire = DescriptorTransport(reactor, self._stderr, os.dup(stderr.fileno()))
         self._timer = reactor.callLater(0, self._count_down, seconds, seconds)
         link.on_end.append(lambda _: self._hang_up())
         self._stderr_wire.start()

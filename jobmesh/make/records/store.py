@@ -29,7 +29,7 @@ from jobmesh.make.records.cleanup import Cleaner
 from jobmesh.make.records.targets import BUILDS, FOLDER, Changes, PendingTarget, Records, TargetRecord
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.files.durable_writes import write_atomically
-from jobmesh.protocols.files.presence import SILENCE_SECONDS, Presence, Watch, take_alone
+from jobmesh.protocols.files.presence import SILENCE_SECONDS, Presence, PresenceWatch, take_alone
 from jobmesh.protocols.files.signatures import STARTING, exists, refresh, remove
 
 FORMAT = 2
@@ -41,7 +41,9 @@ _LOOK_AGAIN_SECONDS = 0.05
 _QUIET_SECONDS = 2.0
 _WITHDRAWN = "withdrawn"  # a journal's name, once its build has been taken for dead
 _TAKEN_FOR_DEAD = "this build was silent for so long that one on another host has cleared up after it: run it again"
-_watch = Watch(lambda: say(f"a build on another host has gone silent: it has {SILENCE_SECONDS:g} s to show itself"))
+_watch = PresenceWatch(
+    lambda: say(f"a build on another host has gone silent: it has {SILENCE_SECONDS:g} s to show itself")
+)
 
 
 class JournaledBuild(NamedTuple):

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.files.presence import Presence, Watch, take_alone
+from jobmesh.protocols.files.presence import Presence, PresenceWatch, take_alone
 from jobmesh.protocols.files.text_files import MAX_FILE_BYTES
 from jobmesh.recipes.resume import data_stamps
 from jobmesh.recipes.resume.state_file import StateFile
@@ -125,7 +125,7 @@ class PipelineState:
     def _take_lock(self) -> Presence:
         try:
             os.makedirs(self._folder, exist_ok=True)
-            lock = take_alone(os.fsencode(f"{self.path}.lock-"), Watch())
+            lock = take_alone(os.fsencode(f"{self.path}.lock-"), PresenceWatch())
         except OSError as error:
             raise JobmeshError(f"cannot keep the pipeline's state in {self._folder}: {error.strerror}") from None
         if lock is None:
