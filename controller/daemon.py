@@ -17,7 +17,7 @@ from jobmesh.controller.core.model import Job, NodeSource
 from jobmesh.controller.nodes.agent_links import AgentLink, AgentLinks
 from jobmesh.controller.nodes.node_list import NodeList
 from jobmesh.controller.settings import MAX_NODES, Settings
-from jobmesh.controller.storage.store import Store, Transient
+from jobmesh.controller.storage.store import Store, TransientStore
 from jobmesh.controller.work_thread import Failed, WorkThread
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.agent_messages import Facts
@@ -38,21 +38,22 @@ class Controller:
         self, reactor: Reactor, settings: Settings, store: Store | None = None, home: str | None = None
     ) -> None:
         """A controller with a `home` is a standing one, and its store is a journal."""
-        self.reactor, self.store, self.home = reactor, store or Transient(), home
+        self.reactor, self.store, self.home = reactor, store or TransientStore(), home
         self.dashboard: Dashboard | None = None
         self.identity = settings.identity or os.urandom(16).hex()
-        self.settings = settings = settings._replace(identity=self.identity)
+        settings = settings._replace(identity=self.identity)
         self.links: dict[Link, None] = {}
         self.closing = False
         self.on_failure: Callable[[JobmeshError], object] = lambda error: None  # nothing more will run
         self.on_stop_request: Callable[[bool], object] | None = None
         self._alarm = Alarm(reactor, partial(self._guard, self._flush))
-        self._flusher = Alarm(reactor, partial(self._guard, self._flush))
+        # The core asks by itself. Whoever gives the store work must ask, since it commits in the flush.
+        self.request_flush: Callable[[], None] = Alarm(reactor, partial(self._guard, self._flush)).soon
         self.core = ControllerCore(
             self.store,
             self._notify,
             self.identity,
-            request_flush=self._flusher.soon,
+            request_flush=self.request_flush,
             on_finished=self._job_finished,
             standing=home is not None,
             open_ended=settings.open_ended,
@@ -61,14 +62,16 @@ class Controller:
         self.nodes = NodeList(
             reactor, settings, home, self.core, self.store, self.new_thread, self.new_link, self._give_up
         )
-        self._agents = AgentLinks(reactor, settings, self.core, self.store, self.new_thread, self.act, home is not None)
+        self._agents = AgentLinks(
+            reactor, settings, self.core, self.store, self.new_thread, self.request_flush, home is not None
+        )
         self.submissions = Submissions(reactor, self.core)
         self.context = Context(reactor, self.core, self.store, self.nodes, self.submissions, self)
         self.clients = ClientSessions(self.context)
         self._dashboard_thread = self.new_thread("dashboard")
         self.after_flush: list[Callable[[], object]] = []
         _make_room_for(MAX_NODES if home or settings.listen else len(settings.nodes))
-        self.store.start(reactor, self.new_thread, self.act, self.clients.tell_of_journal)
+        self.store.start(reactor, self.new_thread, self.request_flush, self.clients.tell_of_journal)
 
     def new_thread(self, name: str) -> WorkThread:
         return WorkThread(name, partial(self.reactor.callFromThread, self._guard))
@@ -78,11 +81,6 @@ class Controller:
             work()
         except Exception as error:
             self.fail(error)
-
-    def act(self) -> float:
-        """Has the store commit at the end of the turn, and returns the time."""
-        self._flusher.soon()
-        return self.reactor.seconds()  # type: ignore[no-any-return]
 
     def _notify(self, job: Job | None, text: str, cause: str = "") -> None:
         _log.info("{job}{text}", job=f"job {job.id}: " if job else "", text=text)
@@ -156,7 +154,7 @@ class Controller:
         self._alarm.cancel()
         if self.dashboard is not None:
             self.dashboard.close()
-        self.act()
+        self.request_flush()
         self._dashboard_thread.close()
         self.nodes.stop()
         leaving: set[Link] = set()
@@ -174,7 +172,7 @@ class Controller:
             self._agents.close(closed)
 
         def after_last_commit(_: None) -> None:
-            self.act()
+            self.request_flush()
             self.store.in_turn(hang_up)
 
         seconds = 0.0

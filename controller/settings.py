@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.net.addresses import AGENT_PORT, parse_address
@@ -32,6 +32,15 @@ class Settings(NamedTuple):
     identity: str = ""  # by which agents know it; a new one by default
     held_open: Sequence[int] = ()  # descriptors that its agents on this machine keep open until they end
     on_node_used: Callable[[str, str], object] | None = None  # given a node's spelling and reach, before it gets tasks
+
+
+class StandingOptions(TypedDict, total=False):
+    """The settings that a standing controller takes. One that is left out stays as the last controller had it."""
+
+    nodes: Sequence[str]
+    listen: str
+    node_timeout: float | None
+    dashboard: int | None
 
 
 def parse_node(text: str) -> NodeSpec:

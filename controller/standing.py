@@ -4,7 +4,6 @@ import gc
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from twisted.logger import Logger
 
@@ -12,7 +11,7 @@ from jobmesh.controller import dashboard, home_lock
 from jobmesh.controller.api.dispatch import load_all_handlers
 from jobmesh.controller.daemon import Controller
 from jobmesh.controller.nodes.connectors import Connector
-from jobmesh.controller.settings import Settings, check_node_count, parse_nodes
+from jobmesh.controller.settings import Settings, StandingOptions, check_node_count, parse_nodes
 from jobmesh.controller.storage.database import refusing_damage
 from jobmesh.controller.storage.journal import Journal
 from jobmesh.protocols.net.addresses import listen_tcp, listen_unix, parse_listen
@@ -23,8 +22,8 @@ from jobmesh.protocols.system import logind
 
 
 class StandingController:
-    def __init__(self, folder: str, options: dict[str, Any]) -> None:
-        """Claims the state and the ports. `options` are `Settings` with nodes as text, and override the last."""
+    def __init__(self, folder: str, options: StandingOptions) -> None:
+        """Claims the state and the ports."""
         load_all_handlers()  # now, or an upgrade would give a running controller half of the next version
         self._folder, self._lock = folder, home_lock.claim(folder)
         self._journal: Journal | None = Journal(folder)
@@ -32,10 +31,15 @@ class StandingController:
         with refusing_damage(database.path):
             remembered = database.setting("nodes", [(":", False)])
             self._added = parse_nodes([text for text, was_added in remembered if was_added])
-            options = {**database.setting("options", {}), "nodes": [text for text, _ in remembered], **options}
-            self._options = options
+            last = database.setting("options", StandingOptions())
+            options = self._options = last | {"nodes": [text for text, _ in remembered]} | options
             nodes = {spec.spelling: spec for spec in (*self._added, *parse_nodes(options["nodes"]))}
-            self._settings = settings = Settings(**{**options, "nodes": list(nodes.values())})
+            self._settings = settings = Settings(
+                list(nodes.values()),
+                node_timeout=options.get("node_timeout"),
+                listen=options.get("listen", ""),
+                dashboard=options.get("dashboard"),
+            )
         check_node_count(len(settings.nodes))
         self._dashboard_listener = None if settings.dashboard is None else dashboard.listen(settings.dashboard)
         self._listener = listen_tcp(parse_listen(settings.listen)) if settings.listen else None
@@ -94,7 +98,7 @@ class StandingController:
 
     def _restore(self, reactor: Reactor, journal: Journal) -> list[Connector]:
         database, listed = journal.database, {spec.spelling for spec in self._settings.nodes}
-        identity = database.setting("identity") or os.urandom(16).hex()
+        identity = database.setting("identity", "") or os.urandom(16).hex()
         saved_nodes, saved_jobs = database.nodes(), database.unfinished_jobs()
         controller = self.controller = Controller(
             reactor, self._settings._replace(identity=identity), journal, self._folder
@@ -104,7 +108,7 @@ class StandingController:
         unlisted = [spec for spec in unlisted if spec.reach != "slurm"]
         connectors = [controller.nodes.add(spec) for spec in (*self._settings.nodes, *unlisted)]
         controller.nodes.added = {spec.spelling for spec in self._added}
-        for name in database.setting("drained", ()):
+        for name in database.setting("drained", list[str]()):
             controller.core.drain(name, True)
         for saved in saved_jobs:
             journal.take_up(saved)

@@ -65,7 +65,7 @@ class ClientSession:
             self._submissions.watch_for_orphan(submission, hung_up=True, nearby=link.certified_role is None)
 
     def received(self, messages: list[Message]) -> None:
-        self._context.daemon.act()
+        self._context.daemon.request_flush()
         for index, message in enumerate(messages):
             if self._backlog is not None:
                 self._backlog += messages[index:]

@@ -25,8 +25,7 @@ class Daemon(Protocol):
     home: str | None  # of a standing one
     on_stop_request: Callable[[bool], object] | None
     after_flush: list[Callable[[], object]]
-
-    def act(self) -> float: ...
+    request_flush: Callable[[], None]
 
     def fail(self, error: Exception) -> None: ...
 
@@ -48,7 +47,7 @@ class Context(NamedTuple):
     def result_of(self, start: Callable[[Callable[[_T], object], Failed], object]) -> Awaitable[_T]:
         """Waits for something that calls back with its result, or else with an error."""
         result: Deferred[_T] = Deferred()
-        self.daemon.act()  # The store goes to work at the end of a turn.
+        self.daemon.request_flush()  # The store goes to work at the end of a turn.
         start(result.callback, result.errback)
         return result
 

@@ -42,7 +42,7 @@ class Definitions:
 
     def _edit(self, number: int, kind: type[_Edit]) -> _Edit:
         query = "SELECT step FROM steps WHERE job = ? AND number = ?"
-        edit = self._database.unpack_step(self._sql.execute(query, [self._job, number]).fetchone()[0])
+        edit = self._database.unpack_edit(self._sql.execute(query, [self._job, number]).fetchone()[0])
         assert isinstance(edit, kind)
         return edit
 

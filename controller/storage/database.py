@@ -5,18 +5,18 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
-from typing import Any
+from typing import TypeVar
 
 from jobmesh.controller.core.saved_state import AttemptRow, JobRow, JobSummary, SavedJob, SavedNode
 from jobmesh.controller.storage.migrations import migrate
 from jobmesh.protocols.errors import JobmeshError, NotFound
 from jobmesh.protocols.messages.codec import Message, from_row, pack, to_row, unpack
-from jobmesh.protocols.messages.tasks import JobSpec
 
 FORMAT_VERSION = 2
 OLDEST_SQLITE = (3, 15)  # for row values
 _APPLICATION_ID = 0x6A6D7368
 _MOST_VARIABLES = 32766 if sqlite3.sqlite_version_info >= (3, 32) else 999
+# The table `steps` holds each job's edits, and the column `verdict` an attempt's stop request.
 _SCHEMA = """
 CREATE TABLE settings (name TEXT PRIMARY KEY, value BLOB) WITHOUT ROWID;
 CREATE TABLE nodes (boot TEXT PRIMARY KEY, record BLOB) WITHOUT ROWID;
@@ -51,6 +51,7 @@ CREATE TABLE output (
 """
 
 
+_T = TypeVar("_T")
 Row = Sequence[object]
 Statement = tuple[str, Sequence[Row]]  # with the rows to run it on
 
@@ -61,7 +62,7 @@ ADD_JOB = "INSERT OR IGNORE INTO jobs (id, token, spec, submitted, held) VALUES 
 UPDATE_JOB = """UPDATE jobs SET started = ?, ended = ?, sealed = ?, held = ?, round = ?, total = ?, succeeded = ?,
     failed = ?, cancelled = ?, reason = ?, dropped = ? WHERE id = ?"""
 UPDATE_FEED = "UPDATE jobs SET feed = ? WHERE id = ?"
-ADD_STEP = "INSERT OR IGNORE INTO steps VALUES (?, ?, ?, ?)"
+ADD_EDIT = "INSERT OR IGNORE INTO steps VALUES (?, ?, ?, ?)"
 # The sqlite3 module binds None at ten times the cost of a number, so the usual cases have statements without it.
 _OPEN = "REPLACE INTO attempts (job, task, attempt, profile, node, boot, verdict, charge, final) VALUES "
 SAVE_ASSIGNED = _OPEN + "(?, ?, ?, ?, ?, ?, NULL, 0, 0)"
@@ -83,9 +84,9 @@ FORGET_JOB = (
 )
 
 
-def pack_step(step: Message) -> bytes:
+def pack_edit(edit: Message) -> bytes:
     """With a checksum, which SQLite lacks: a command that the disk has changed must not run."""
-    data = pack(to_row(step))
+    data = pack(to_row(edit))
     return data + _checksum(data)
 
 
@@ -129,29 +130,30 @@ class Database:
                 self.sql.close()
                 raise
 
-    def _pragma(self, text: str) -> Any:
-        return next(iter(self.sql.execute(f"PRAGMA {text}").fetchone() or ()), None)
+    def _pragma(self, text: str) -> str:
+        row = self.sql.execute(f"PRAGMA {text}").fetchone()
+        return str(row[0]) if row else ""
 
     def _open(self, durable: bool) -> None:
         # An exclusive lock lets WAL do without shared memory, which a home on NFS could not give it.
         self._pragma("locking_mode = EXCLUSIVE")
-        if not self._pragma("schema_version"):
+        if self._pragma("schema_version") == "0":
             # The schema goes into the main file at once, so that an empty file can only mean damage.
             self.sql.executescript(
                 f"PRAGMA auto_vacuum = INCREMENTAL; BEGIN; {_SCHEMA} PRAGMA application_id = {_APPLICATION_ID};"
                 f"PRAGMA user_version = {FORMAT_VERSION}; COMMIT;"
             )
-        if self._pragma("application_id") != _APPLICATION_ID:
+        if int(self._pragma("application_id")) != _APPLICATION_ID:
             raise sqlite3.DatabaseError("it is another program's database")
-        if (version := self._pragma("user_version")) > FORMAT_VERSION:
+        if (version := int(self._pragma("user_version"))) > FORMAT_VERSION:
             raise JobmeshError(
                 f"the journal {self.path} has format {version}, which needs a newer jobmesh: upgrade this one"
             )
         self._pragma("journal_mode = WAL")
         self._pragma(f"synchronous = {'FULL' if durable else 'OFF'}")
         self._pragma(f"journal_size_limit = {2**23}")
-        if (verdict := self._pragma("quick_check(1)")) != "ok":
-            raise sqlite3.DatabaseError(" ".join(verdict.split()))
+        if (findings := self._pragma("quick_check(1)")) != "ok":
+            raise sqlite3.DatabaseError(" ".join(findings.split()))
         if version < FORMAT_VERSION:
             migrate(self.sql, version, FORMAT_VERSION)
 
@@ -174,7 +176,7 @@ class Database:
             return
         at, most = 0, _MOST_VARIABLES // len(rows[0])
         while at < len(rows):
-            size = 1 << min(most, len(rows) - at).bit_length() - 1  # Powers of two need few statements compiled.
+            size = 2 ** (min(most, len(rows) - at).bit_length() - 1)  # Powers of two need few statements compiled.
             values = list(chain.from_iterable(rows[at : at + size]))
             self.sql.execute(f"{head} VALUES {', '.join([marks] * size)}", values)
             at += size
@@ -182,14 +184,14 @@ class Database:
     def shrink(self) -> None:
         self.sql.executescript("PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(TRUNCATE);")
 
-    def setting(self, name: str, default: Any = None) -> Any:
+    def setting(self, name: str, default: _T) -> _T:
         row = self.sql.execute("SELECT value FROM settings WHERE name = ?", [name]).fetchone()
         return unpack(row[0]) if row else default
 
     def nodes(self) -> list[SavedNode]:
         return [SavedNode(*unpack(record)) for (record,) in self.sql.execute("SELECT record FROM nodes")]
 
-    def unpack_step(self, stored: bytes) -> Any:
+    def unpack_edit(self, stored: bytes) -> Message:
         data = memoryview(stored)[:-4]
         if _checksum(data) != stored[-4:]:
             raise damaged(self.path, "part of a job is not as it was submitted")
@@ -207,12 +209,11 @@ class Database:
         return row
 
     def progress(self, token: str) -> tuple[JobRow, int] | None:
-        """The job, and how many of its steps are stored."""
+        """The job, and how many of its edits are stored."""
         row = self.job_row(token)
-        return row and (
-            row,
-            self.sql.execute("SELECT count(*) FROM steps WHERE job = ?", [row.id]).fetchone()[0],
-        )
+        if row is None:
+            return None
+        return row, self.sql.execute("SELECT count(*) FROM steps WHERE job = ?", [row.id]).fetchone()[0]
 
     def summaries(self, jobs: Iterable[int]) -> list[JobSummary]:
         """Those of the jobs that have finished, each with its tasks that did not succeed."""
@@ -232,13 +233,13 @@ class Database:
         return [self.load(JobRow(*row)) for row in rows]
 
     def load(self, row: JobRow) -> SavedJob:
-        steps = self.sql.execute("SELECT step FROM steps WHERE job = ? ORDER BY number", [row.id]).fetchall()
+        edits = self.sql.execute("SELECT step FROM steps WHERE job = ? ORDER BY number", [row.id]).fetchall()
         attempts = self.sql.execute("SELECT * FROM attempts WHERE job = ? ORDER BY task, attempt", [row.id])
         offsets = self.sql.execute(
             """SELECT task, attempt, stream, max(upto) FROM attempts JOIN output USING (job, task, attempt)
             WHERE job = ? AND outcome IS NULL GROUP BY task, stream""",
             [row.id],
         ).fetchall()
-        decoded = [self.unpack_step(step) for (step,) in steps]
-        awaited = self.summaries(JobSpec(*decoded[0].spec).awaited_jobs)
-        return SavedJob(row, decoded, list(map(AttemptRow._make, attempts)), offsets, awaited)
+        decoded = [self.unpack_edit(edit) for (edit,) in edits]
+        saved = SavedJob(row, decoded, list(map(AttemptRow._make, attempts)), offsets, [])
+        return saved._replace(awaited=self.summaries(saved.spec.awaited_jobs))

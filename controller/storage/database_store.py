@@ -31,7 +31,7 @@ def edit_statements(job: int, token: str, number: int, edit: Message, packed: by
         statements.append((db.ADD_JOB, [(job, token, pack(edit.spec), time.time(), JobSpec(*edit.spec).held)]))
         statements.append((db.SAVE_SETTING, [("last job", pack(job))]))
     first_task = edit.tasks[0][0] if isinstance(edit, c.Add) and edit.tasks else None
-    return [*statements, (db.ADD_STEP, [(job, number, first_task, packed)])]
+    return [*statements, (db.ADD_EDIT, [(job, number, first_task, packed)])]
 
 
 class DatabaseStore(Store):
@@ -81,7 +81,8 @@ class DatabaseStore(Store):
         self._attempts[key] = db.DELETE_ATTEMPT, key
 
     def ended(self, task: Task, result: Result, charge: Charge, final: bool) -> None:
-        job, attempt = task.family.job.id, task.attempt + (task.node is None)
+        job = task.family.job.id
+        attempt = task.attempt if task.node else task.attempt + 1  # An end on no node has a row of its own.
         number, outcome, code, node, _, started, seconds, cpu, memory, reason, _, _ = result
         if not started and task.running:  # Its node never reported, so it ran until it was given up.
             seconds = max(0.0, time.monotonic() - task.since)
@@ -114,11 +115,11 @@ class DatabaseStore(Store):
         totals = rule_totals.ended(rows.get(db.SAVE_SUCCEEDED, ()), rows.get(db.SAVE_ENDED, ()), self.ended_counts)
         self.statements += [*rows.items(), totals]
 
-    def take(self, wall_time: float) -> list[db.Statement]:
+    def take(self) -> list[db.Statement]:
         """Called between turns of the core, when its state is whole."""
         self._close_attempts()
         statements, self.statements = self.statements, []
-        statements.append((db.UPDATE_JOB, [_job_row(job, wall_time) for job in self._jobs]))
+        statements.append((db.UPDATE_JOB, [_job_row(job) for job in self._jobs]))
         for boot, node in self._nodes.items():
             if node is None:
                 statements.append((db.DELETE_NODE, [(boot,)]))
@@ -128,10 +129,10 @@ class DatabaseStore(Store):
         return [statement for statement in statements if statement[1]]
 
 
-def _job_row(job: Job, wall_time: float) -> db.Row:
+def _job_row(job: Job) -> db.Row:
     return (
         job.first_start,
-        wall_time if job.sealed and not job.unfinished else None,
+        time.time() if job.sealed and not job.unfinished else None,
         job.sealed,
         job.held,
         job.round,

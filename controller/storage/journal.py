@@ -10,7 +10,6 @@ import errno
 import os
 import resource
 import sqlite3
-import time
 from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
@@ -157,7 +156,7 @@ class Journal(DatabaseStore):
             return
         noted = fingerprinted(edit) if isinstance(edit, c.Put) else edit
         self._blobs.note(job, noted)
-        packed = db.pack_step(noted)
+        packed = db.pack_edit(noted)
         statements = edit_statements(job, token, number, noted, packed)
         submission = _Submission(job, edit, statements, len(edit.data if isinstance(edit, c.Put) else packed))
         self._group.submissions.append(submission)
@@ -257,7 +256,7 @@ class Journal(DatabaseStore):
             return
         self._news_alarm.cancel()
         self._group = _Group()
-        group.statements = self.take(time.time())
+        group.statements = self.take()
         if failed := self._failed:
             self._failed = None
             group.statements = failed.statements + group.statements

@@ -1,7 +1,7 @@
 """The one interface to where a controller keeps what its core does not: jobs' edits, blobs, events and history.
 
-A standing controller has a `Journal`. One that lives and dies with its client has a `Transient`, or for a dashboard a
-`TemporaryStore`. Callers need not know which: a store that keeps less answers for itself.
+A standing controller has a `Journal`. One that lives and dies with its client has a `TransientStore`, or for a
+dashboard a `TemporaryStore`. Callers need not know which: a store that keeps less answers for itself.
 """
 
 import socket
@@ -129,7 +129,7 @@ def _pieces(job: int, blob: int, offset: int, read: Callable[[], Iterable[bytes]
     yield BlobData(job, blob, offset, b"", True)
 
 
-class Transient(Store):
+class TransientStore(Store):
     """Passes events straight to the one client. Only a blob that is too large for memory touches the disk."""
 
     def __init__(self) -> None:

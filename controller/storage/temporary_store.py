@@ -1,11 +1,10 @@
 """The store of an embedded controller that serves a dashboard.
 
-It delivers as `Transient` does, and on the side keeps a journal's tables in a nameless temporary file. The
-work never waits for that file, and never fails for it. Of the output it keeps only the ends, in memory.
+It delivers as `TransientStore` does, and on the side keeps a journal's tables in a nameless temporary file.
+The work never waits for that file, and never fails for it. Of the output it keeps only the ends, in memory.
 """
 
 import sqlite3
-import time
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from itertools import count
@@ -14,7 +13,7 @@ from jobmesh.controller.core.model import Job
 from jobmesh.controller.storage import database as db
 from jobmesh.controller.storage.database_store import DatabaseStore, edit_statements
 from jobmesh.controller.storage.feed_files import TAIL_BYTES
-from jobmesh.controller.storage.store import Query, T, Transient
+from jobmesh.controller.storage.store import Query, T, TransientStore
 from jobmesh.controller.work_thread import Failed
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import client_messages as c
@@ -43,7 +42,7 @@ class _Tail:
             self.size -= len(self.pieces.popleft()[1].data) + _PIECE_OVERHEAD_BYTES
 
 
-class TemporaryStore(DatabaseStore, Transient):
+class TemporaryStore(DatabaseStore, TransientStore):
     def __init__(self, reactor: Reactor) -> None:
         super().__init__(db.Database("", durable=False))
         self._alarm = Alarm(reactor, self._write)
@@ -62,7 +61,7 @@ class TemporaryStore(DatabaseStore, Transient):
         elif isinstance(edit, c.Add) and self._calls:
             noted = c.Add([self._without_arguments(job, row) for row in edit.tasks])
         if isinstance(edit, c.Open | c.Define | c.Add | c.AddArray | c.Recount):
-            self.statements += edit_statements(job, token, number, noted, db.pack_step(noted))
+            self.statements += edit_statements(job, token, number, noted, db.pack_edit(noted))
         super().submit(job, token, number, edit, stored)
 
     def _without_arguments(self, job: int, row: TaskRow) -> TaskRow:
@@ -108,7 +107,7 @@ class TemporaryStore(DatabaseStore, Transient):
 
     def _write(self) -> None:
         if self.pending:
-            statements = self.take(time.time())
+            statements = self.take()
             self._database_thread.do(lambda: self._store(statements))
 
     def _store(self, statements: list[db.Statement]) -> None:

@@ -10,7 +10,7 @@ from typing import Annotated, Union, get_args, get_origin
 import pytest
 
 from jobmesh.controller.client import embed
-from jobmesh.controller.storage.database import pack_step
+from jobmesh.controller.storage.database import pack_edit
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages import requests
@@ -173,7 +173,7 @@ def test_a_journal_of_format_1_that_holds_such_input_is_mended(home):
         sql.execute("UPDATE nodes SET record = ?", [pack(unpack(node)[:8])])
         sql.execute("UPDATE attempts SET verdict = ?", [pack(("cancelled", "", None))])
         sql.execute("UPDATE jobs SET spec = ? WHERE id = ?", [pack(spec), waiting])
-        sql.execute("UPDATE steps SET step = ? WHERE job = ? AND number = 0", [pack_step(c.Open(spec)), waiting])
+        sql.execute("UPDATE steps SET step = ? WHERE job = ? AND number = 0", [pack_edit(c.Open(spec)), waiting])
         sql.execute("PRAGMA user_version = 1")
     sql.close()
     jobmesh("up")

@@ -2,7 +2,7 @@
 
 from jobmesh.controller.core.core import ControllerCore
 from jobmesh.controller.core.model import NodeSource
-from jobmesh.controller.storage.store import Transient
+from jobmesh.controller.storage.store import TransientStore
 from jobmesh.protocols.messages import agent_messages as m
 from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.tasks import EXITED, JobSpec, Profile
@@ -15,7 +15,7 @@ def key_of(task):
     return task.family.job.id, task.number, task.attempt
 
 
-class Recorder(Transient):
+class Recorder(TransientStore):
     def __init__(self, mesh):
         super().__init__()
         self._mesh = mesh

@@ -116,7 +116,7 @@ def test_a_migration_that_fails_changes_nothing(sample, home, monkeypatch):
 
     before, later = contents(), database.FORMAT_VERSION + 1
     monkeypatch.setattr(database, "FORMAT_VERSION", later)
-    monkeypatch.setitem(migrations._STEPS, later, fail)
+    monkeypatch.setitem(migrations._MIGRATIONS, later, fail)
     with pytest.raises(JobmeshError, match="disk is full"):
         database.Database(str(home / "journal.db"))
     assert contents() == before
