@@ -60,9 +60,10 @@ class Results:
     """What `imap` returns. It goes on after an item that has raised."""
 
     def __init__(self) -> None:
-        self._done: queue.SimpleQueue[Future[Any] | int] = queue.SimpleQueue()  # at some point, the count of all
+        self._done: queue.SimpleQueue[Future[Any] | int] = queue.SimpleQueue()  # futures, and once their count
         self._next: Future[Any] | None = None
-        self._taken, self._count = 0, -1
+        self._taken = 0
+        self._count: int | None = None  # known once the input has ended
 
     def __iter__(self) -> "Results":
         return self
@@ -81,7 +82,8 @@ class Results:
                 self._next = found
         if timeout is not None and not wait([self._next], timeout).done:
             raise multiprocessing.TimeoutError
-        future, self._next, self._taken = self._next, None, self._taken + 1
+        future, self._next = self._next, None
+        self._taken += 1
         return future.result()
 
     next = __next__
@@ -93,7 +95,10 @@ class Results:
                 future = submit(item)
                 count += 1
                 future.add_done_callback(lambda _: room.release())
-                self._done.put(future) if in_order else future.add_done_callback(self._done.put)
+                if in_order:
+                    self._done.put(future)
+                else:
+                    future.add_done_callback(self._done.put)
                 room.acquire()
         except BaseException as error:
             failed: Future[Any] = Future()

@@ -11,7 +11,7 @@ from typing import Any
 from jobmesh.agent.worker import logs
 from jobmesh.agent.worker.unpacking import Unpacker
 from jobmesh.protocols.calls import main_globals, rebuild
-from jobmesh.protocols.calls.pickler import Overflow, Pickler
+from jobmesh.protocols.calls.pickler import OutOfRoom, Pickler
 from jobmesh.protocols.calls.script_state import Pickled
 from jobmesh.protocols.calls.sources import Sources
 
@@ -68,6 +68,6 @@ def _contents(value: object, room: int = 2**62) -> bytes:
     """Empty if it has outgrown the room, as by a loaded model, or cannot be pickled."""
     try:
         (pieces,), buffers = _ContentsPickler().split(value, room=room)
-    except (Exception, Overflow):
+    except (Exception, OutOfRoom):
         return b""
     return b"".join(pieces + buffers) if sum(map(len, buffers)) <= room else b""

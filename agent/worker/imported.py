@@ -11,7 +11,7 @@ from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 from jobmesh.protocols.calls import ATOMS
-from jobmesh.protocols.calls.pickler import LOCKS, Overflow, Pickler
+from jobmesh.protocols.calls.pickler import LOCKS, OutOfRoom, Pickler
 
 NOTED_BYTES = 2**16
 _UNKNOWN = object()
@@ -34,7 +34,7 @@ def note_variables(module: ModuleType) -> None:
         if not (name.startswith("__") or type(value) in ATOMS or isinstance(value, _WITHOUT_CONTENTS)):
             try:
                 (pieces,), buffers = pickler.split(value, room=NOTED_BYTES)
-            except (Exception, Overflow):
+            except (Exception, OutOfRoom):
                 continue
             if not buffers:
                 noted[name] = b"".join(pieces)

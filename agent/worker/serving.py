@@ -49,7 +49,7 @@ class Worker:
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._channel = _socket.socket(fileno=calls.FRAMES_FD)
-        # Each result takes most of a kilobyte of it, however small, and they gather while the agent naps.
+        # Each result takes most of a kilobyte of it, however small, and they gather while the agent does not read.
         self._channel.setsockopt(_socket.SOL_SOCKET, _socket.SO_SNDBUF, 2**20)
         self._tickets = _socket.socket(fileno=calls.TICKETS_FD)
         self._buffer = mmap.mmap(calls.BUFFER_FD, BUFFER_HEADER_BYTES + calls.BUFFER_BYTES)

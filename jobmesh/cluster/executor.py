@@ -67,7 +67,7 @@ class MeshExecutor(futures.Executor):
     ) -> "MeshExecutor":
         """An executor on the same nodes, whose tasks ask for this. What is not given stays as it is here."""
         given = {"cpus": cpus, "memory": memory, "resources": resources, "timeout": timeout, "retries": retries}
-        options = self._options.changed(env, node=node, priority=priority, requeue=requeue, cwd=cwd, **given)
+        options = self._options.changed(env, nodes=node, priority=priority, requeue=requeue, cwd=cwd, **given)
         return MeshExecutor(self._job, options)
 
     # With the Any, a dictionary of these may be indexed by the plain futures that `as_completed` is said to yield.
@@ -169,7 +169,7 @@ class MeshExecutor(futures.Executor):
         line = word(args) if isinstance(args, str | bytes) else words(args)
         if not line:
             raise ValueError("the command is empty")
-        options = self._options.changed(timeout=timeout, retries=retries, node=node, requeue=requeue)
+        options = self._options.changed(timeout=timeout, retries=retries, nodes=node, requeue=requeue)
         if isinstance(stdin, str):
             stdin = stdin.encode()
         elif isinstance(stdin, bytes | bytearray | memoryview):
@@ -184,7 +184,7 @@ class MeshExecutor(futures.Executor):
     def on_each_node(self, work: Any, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """Calls a function or spawns a command once on each node that is up. Returns the results by node."""
         self._job.open()
-        found, wanted = self._job.nodes(), Profile(nodes=self._options.node)
+        found, wanted = self._job.nodes(), Profile(nodes=self._options.nodes)
         names = [
             node["name"]
             for node in found

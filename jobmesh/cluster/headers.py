@@ -22,7 +22,7 @@ from jobmesh.protocols.calls.script_state import SCOPE, Key, Pickled
 
 REMEMBERED = 256
 MOST_USES = 128
-ALWAYS_INLINE_BYTES, FIRST_INLINE_BYTES = 200, 4096
+ALWAYS_INLINE_BYTES, FIRST_INLINE_BYTES = 200, 4096  # A larger header is a blob: once it is used again, or at once.
 
 
 class CallHeader:
@@ -60,7 +60,7 @@ class Headers:
         self._tracker = ScriptTracker(packer, self._remembered.clear)
         self._configs = WorkerConfigs(packer.blobs, calls_per_worker, self._remembered.clear)
         self._pickler = packer.new_pickler()
-        self._met: weakref.WeakSet[FunctionType] = weakref.WeakSet()
+        self._seen: weakref.WeakSet[FunctionType] = weakref.WeakSet()
 
     def close(self) -> None:
         """Lets go of the script's values and their blobs now, where cycles would keep them until a collection."""
@@ -72,8 +72,8 @@ class Headers:
     def take_apart(self, function: object, args: tuple[object, ...], kwargs: dict[str, object]) -> CallParts:
         """A lambda that is made anew for each call would need a header each, and so goes as an argument if it can."""
         function, args, kwargs = take_apart(function, args, kwargs)
-        if type(function) is FunctionType and "<" in function.__qualname__ and function not in self._met:
-            self._met.add(function)
+        if type(function) is FunctionType and "<" in function.__qualname__ and function not in self._seen:
+            self._seen.add(function)
             if is_stateless(function):
                 return rebuild.call, (function, *args), kwargs
         return function, args, kwargs

@@ -44,7 +44,7 @@ class CallSubmitter:
             spec = header.specs[profile] = CallSpec(self.profiles, profile, header.value, header.blobs, header.versions)
             each_is_counted = self.session.is_watched or options.is_per_task or self.workers.calls_per_worker
             # One slot runs calls in order, which chunks that give some back would not. A named node may have just one.
-            if not (each_is_counted or options.node):
+            if not (each_is_counted or options.nodes):
                 spec.slots_for_chunks = 2 * options.cpus
         return spec
 

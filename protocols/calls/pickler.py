@@ -27,7 +27,7 @@ def sent_class(token: int) -> type:
     return sent_classes[token]
 
 
-class Overflow(BaseException):
+class OutOfRoom(BaseException):
     """No Exception, so that a `__reduce__` cannot take it for its own."""
 
 
@@ -42,7 +42,7 @@ class _Sink:
         piece = data.raw() if isinstance(data, pickle.PickleBuffer) else data
         self.room -= len(piece)
         if self.room < 0:
-            raise Overflow
+            raise OutOfRoom
         self._keep(piece, self.pieces)
 
     def _keep(self, piece: Piece, kept: list[Piece]) -> None:
@@ -67,7 +67,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(self._sink, 5, self._sink.keeps_inside)
 
     def split(self, *values: object, room: int = 2**62) -> tuple[list[list[Piece]], list[Piece]]:
-        """Each value's pickle in pieces, and the buffers of all. Raises Overflow if the pieces need more room.
+        """Each value's pickle in pieces, and the buffers of all. Raises OutOfRoom if the pieces need more room.
 
         A later pickle refers to the objects of an earlier one, so one unpickler must load them in turn.
         """

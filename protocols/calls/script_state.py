@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 MAIN = 0  # the scope of `__main__`
 SCOPE = ""  # the name of the variable whose value is the scope itself: a class, or a dictionary of globals
 FUNCTION = "function"  # the one variable of a local function's scope
-ABSENT: Any = object()  # the value of a variable that is not defined
+ABSENT = object()  # the value of a variable that is not defined
 
 Key = tuple[int, str]  # a scope's number, and a name
 # A count of pickles, of which the last is the value; their pieces; and their buffers. A number stands for a blob.

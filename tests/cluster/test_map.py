@@ -8,6 +8,7 @@ import numpy
 import pytest
 
 from jobmesh import CallCrashed, Cluster
+from jobmesh.cluster.chunk import MOST_CALLS, ChunkSizer
 from tests.support.processes import lines, wait_until
 
 
@@ -164,3 +165,12 @@ def test_a_buffered_map_is_never_cut_short_in_silence(cluster):
 def test_progress(cluster, capfd):
     assert sum(cluster.map(abs, range(500), progress=True)) == sum(range(500))
     assert "500/500" in capfd.readouterr().err
+
+
+def test_chunks_grow_by_steps_and_shrink_at_once():
+    sizer, sizes = ChunkSizer(), []
+    for seconds in [1e-6] * 8 + [0.05] + [1e-6] * 12:
+        sizer.note(seconds)
+        sizes.append(sizer.size)
+    assert sizes[0] < 20 and sizes[7:9] == [MOST_CALLS, 1] and sizes[-1] == MOST_CALLS
+    assert all(later <= 2 * earlier + 16 for earlier, later in itertools.pairwise(sizes))

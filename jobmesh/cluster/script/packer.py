@@ -10,7 +10,7 @@ from jobmesh.cluster.script.scopes import Scopes
 from jobmesh.cluster.script.variables import Uses
 from jobmesh.frontend.futures.blobs import Blob, BlobCache
 from jobmesh.protocols.calls import ATOMS, Piece
-from jobmesh.protocols.calls.pickler import SEPARATE_BYTES, Overflow, Pickler
+from jobmesh.protocols.calls.pickler import SEPARATE_BYTES, OutOfRoom, Pickler
 from jobmesh.protocols.calls.script_state import Pickled
 from jobmesh.protocols.messages.tasks import INLINE_BYTES
 
@@ -56,7 +56,7 @@ class Packer:
         """Large `parts` of the whole are pickled ahead of it, so that their bytes do not depend on the rest."""
         try:
             pickles, buffers = pickler.split(whole, room=INLINE_BYTES)
-        except Overflow:
+        except OutOfRoom:
             pickles, buffers = pickler.split(*[part for part in parts if _is_large(pickler, part)], whole)
         else:
             if not buffers:
@@ -81,7 +81,7 @@ class Packer:
 def _is_large(pickler: Pickler, value: object) -> bool:
     try:
         pickler.split(value, room=INLINE_BYTES)
-    except Overflow:
+    except OutOfRoom:
         return True
     return False
 

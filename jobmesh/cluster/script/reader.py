@@ -54,7 +54,7 @@ class VersionReader:
         self._holders: weakref.WeakSet[Variable] = weakref.WeakSet()  # of mutable objects
 
     def read(self, variable: Variable, room: int, is_unchanged: Check) -> Snapshot:
-        """Raises what pickling raises, and Overflow if the value needs more room."""
+        """Raises what pickling raises, and OutOfRoom if the value needs more room."""
         self.latest += 1
         scope, name, watch = variable.scope, variable.name, ValueWatch()
         if name == SCOPE:

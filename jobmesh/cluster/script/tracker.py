@@ -18,7 +18,7 @@ from jobmesh.cluster.script.reader import VersionReader
 from jobmesh.cluster.script.variables import Access, Dependencies, Scope, ScopedName, Variable, Version
 from jobmesh.cluster.script.watch import SMALL_BYTES, ValueWatch
 from jobmesh.frontend.futures.blobs import Blob
-from jobmesh.protocols.calls.pickler import Overflow
+from jobmesh.protocols.calls.pickler import OutOfRoom
 from jobmesh.protocols.calls.script_state import FUNCTION, SCOPE, Key, ScriptState
 from jobmesh.protocols.errors import JobmeshError
 
@@ -233,7 +233,7 @@ class ScriptTracker:
             room = SMALL_BYTES if access < Access.KEPT else sys.maxsize
             try:
                 snapshot = self._reader.read(variable, room, self._is_unchanged)
-            except (Exception, Overflow) as error:
+            except (Exception, OutOfRoom) as error:
                 if access is not Access.NAMED:
                     variable.is_given_up = True
                     variable.drop_replaced_values()

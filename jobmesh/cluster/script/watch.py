@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from jobmesh.cluster.script.functions import CACHED, DISPATCHING, is_exported
 from jobmesh.protocols.calls import ATOMS, Piece
-from jobmesh.protocols.calls.pickler import LOCKS, Overflow
+from jobmesh.protocols.calls.pickler import LOCKS, OutOfRoom
 from jobmesh.protocols.calls.script_state import ABSENT
 
 SMALL_BYTES = 16 * 1024  # of a pickle that is cheap enough to make again for every call
@@ -108,12 +108,12 @@ class ValueWatch:
             return None
         try:
             joined.start(pickler, sum(watch.size for watch in whole) * 2)
-        except (Exception, Overflow):
+        except (Exception, OutOfRoom):
             return None
         return joined if all(watch.is_unchanged(pickler) for watch in whole) else None
 
     def start(self, pickler: ContentsPickler, room: int = sys.maxsize) -> None:
-        """Takes note of the contents. Raises if they will not pickle, and Overflow if they need more room."""
+        """Takes note of the contents. Raises if they will not pickle, and OutOfRoom if they need more room."""
         if self._mutable:
             self._contents, self.size = self._fingerprint(pickler, room)
 
@@ -121,7 +121,7 @@ class ValueWatch:
         pieces = pickler.contents(self._mutable, room)
         size = sum(map(len, pieces))
         if size > room:
-            raise Overflow
+            raise OutOfRoom
         if size <= KEPT_BYTES:
             return b"".join(pieces), size
         digest = hashlib.sha256()
@@ -146,5 +146,5 @@ class ValueWatch:
                 if keys != known:
                     return False
             return not self._mutable or self._fingerprint(pickler, self.size)[0] == self._contents
-        except (Exception, Overflow):  # A captured variable is unset, or a value has grown or will not pickle.
+        except (Exception, OutOfRoom):  # A captured variable is unset, or a value has grown or will not pickle.
             return False

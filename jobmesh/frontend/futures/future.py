@@ -14,7 +14,7 @@ _DONE = (FINISHED, CANCELLED_AND_NOTIFIED)
 
 
 class _Waiter:
-    """A waiter in the sense of `concurrent.futures.wait`."""
+    """A waiter in the sense of `concurrent.futures.wait`, whose own would slow a single call down."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()

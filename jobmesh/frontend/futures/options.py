@@ -16,12 +16,14 @@ Variables = Mapping[str, str] | Mapping[bytes, bytes]
 
 
 class TaskOptions(NamedTuple):
+    """The fields of a profile that the user may set."""
+
     cpus: int = 1
     memory: int = 0
     resources: tuple[tuple[str, int], ...] = ()
     timeout: float | None = None
     retries: int = 0
-    node: tuple[str, ...] = ()
+    nodes: tuple[str, ...] = ()
     requeue: bool = True
     priority: int = 0
     env: Environment = ()
@@ -47,19 +49,7 @@ class TaskOptions(NamedTuple):
 
     def profile(self) -> Profile:
         base = caller.profile()
-        return base._replace(
-            label=self.label,
-            cpus=self.cpus,
-            memory=self.memory,
-            resources=self.resources,
-            timeout=self.timeout,
-            retries=self.retries,
-            nodes=self.node,
-            requeue=self.requeue,
-            priority=self.priority,
-            env=self.env,
-            cwd=self.cwd or base.cwd,
-        )
+        return base._replace(**self._replace(cwd=self.cwd or base.cwd)._asdict())
 
 
 @functools.lru_cache(maxsize=256)
@@ -138,7 +128,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {  # each is given whatever the user
     "resources": lambda value: tuple(sorted((str(name), whole_number(name, n, 0)) for name, n in dict(value).items())),
     "timeout": _seconds,
     "retries": lambda value: whole_number("retries", value, 0),
-    "node": _nodes,
+    "nodes": _nodes,
     "requeue": bool,
     "priority": lambda value: max(-(2**31), min(2**31, operator.index(value))),
     "cwd": lambda value: word(caller.node_directory(value)),

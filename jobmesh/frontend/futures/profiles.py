@@ -38,7 +38,7 @@ class Profiles:
             with self._lock:
                 self._current.clear()
                 self._directory, self._environment = os.getcwdb(), dict(posix.environ)
-        self._check_groups(options.node)
+        self._check_groups(options.nodes)
         with self._lock:
             profile = options.profile()._replace(setup=self._setup)
             number = self._define(adapter.adapt(profile, options) if adapter else profile)

@@ -175,7 +175,7 @@ def _wait_for_any(cluster: "MeshJob", addresses: list[str]) -> None:
     from jobmesh.frontend.futures.options import TaskOptions
 
     with cluster.group("wait for nodes") as group:
-        probes = [group.spawn(Command([b"true"], cwd=b"~"), TaskOptions(node=(address,))) for address in addresses]
+        probes = [group.spawn(Command([b"true"], cwd=b"~"), TaskOptions(nodes=(address,))) for address in addresses]
         try:
             done = futures.wait(probes, return_when=futures.FIRST_COMPLETED).done.pop().result()
         finally:

@@ -130,7 +130,7 @@ def _start(
         cpus=min(cores, destination.slots or cores) or 1,
         memory=memory,
         resources={name: int(count) for name, count in resources.items()},
-        node=destination.node,
+        nodes=destination.node,
         requeue=requeue and listener.job.requeue,
     )
     words = [*command.line(blob), b"%d" % listener.number, b"jobmesh", b"%d" % messages.DESCRIPTOR]
