@@ -21,8 +21,8 @@ from jobmesh.controller.storage.store import Store, TransientStore
 from jobmesh.controller.work_thread import Failed, WorkThread
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.agent_messages import Facts
-from jobmesh.protocols.messages.client_messages import Notice
-from jobmesh.protocols.net.link import PROTOCOL_VERSION, Link, Listener
+from jobmesh.protocols.messages.client_messages import ClientGreeting, Notice
+from jobmesh.protocols.net.link import Link, Listener
 from jobmesh.protocols.net.reactors import Alarm, Reactor
 
 if TYPE_CHECKING:
@@ -136,10 +136,8 @@ class Controller:
             listener: Listener
             if isinstance(greeting, Facts):
                 listener = AgentLink(self._agents, link, greeting, source)
-            elif role == "client" and link.version < PROTOCOL_VERSION:  # It could not read a job's results.
-                raise JobmeshError("it is of a later version than this client: upgrade jobmesh here")
             elif role == "client" and not dialling:
-                listener = self.clients.welcome(link)
+                listener = self.clients.welcome(link, greeting if isinstance(greeting, ClientGreeting) else None)
             else:
                 raise JobmeshError(f"it is a controller, and has no use for a {role}")
             self.links[link] = None

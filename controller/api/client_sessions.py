@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
 
 from jobmesh.controller.api.context import Context
 from jobmesh.controller.api.submissions import Submission
@@ -26,10 +27,19 @@ class ClientSessions:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._sessions: dict[ClientSession, None] = {}
+        # By client. A session that has lost its link is still here while it has messages to serve.
+        self._newest: WeakValueDictionary[str, ClientSession] = WeakValueDictionary()
 
-    def welcome(self, follower: Follower) -> "ClientSession":
+    def welcome(self, follower: Follower, greeting: c.ClientGreeting | None = None) -> "ClientSession":
         session = ClientSession(self._context, follower, self._sessions.pop)
         self._sessions[session] = None
+        if greeting is not None:
+            session.dial_count = greeting.dial_count
+            other = self._newest.setdefault(greeting.id, session)
+            if other.dial_count < session.dial_count:
+                # The client sends again all that is unanswered. A late copy could undo what it has asked for since.
+                other.superseded = True
+                self._newest[greeting.id] = session
         return session
 
     def notify(self, job: Job | None, notice: c.Notice) -> None:
@@ -50,6 +60,8 @@ class ClientSession:
         self._core, self._store, self._submissions = context.core, context.store, context.submissions
         self.follower, self._on_lost = follower, on_lost
         self.jobs: set[int] = set()  # that it is to hear notices about
+        self.dial_count = 0
+        self.superseded = False  # by a newer link of the same client
         self._told: set[str] = set()
         self._knows_of_pause = False
         self._by_token: dict[str, Submission] = {}
@@ -65,6 +77,8 @@ class ClientSession:
             self._submissions.watch_for_orphan(submission, hung_up=True, nearby=link.certified_role is None)
 
     def received(self, messages: list[Message]) -> None:
+        if self.superseded:
+            return
         self._context.daemon.request_flush()
         for index, message in enumerate(messages):
             if self._backlog is not None:

@@ -1,14 +1,16 @@
 """A client's two ways to a controller: in its own process, or over a link."""
 
+import os
 from collections import deque
 from collections.abc import Callable, Iterator
+from itertools import count
 from typing import TYPE_CHECKING
 
 from twisted.logger import Logger
 
 from jobmesh.controller.client.client import Client
 from jobmesh.protocols.errors import JobmeshError, Unsupported
-from jobmesh.protocols.messages.client_messages import Ask, Notice
+from jobmesh.protocols.messages.client_messages import Ask, ClientGreeting, Notice
 from jobmesh.protocols.messages.codec import Message
 from jobmesh.protocols.messages.requests import StopController
 from jobmesh.protocols.net.link import PROTOCOL_VERSION, Link
@@ -78,13 +80,15 @@ class RemoteConnection:
         self.is_local = is_local
         self._client, self._reactor, self._name = client, reactor, name
         self._link: Link | None = None
+        self._id, self._dial_counts = os.urandom(16).hex(), count()
         self._redialler = Redialler(reactor, self._new_link, dial, self._ended)
         self._redialler.longest_pause = 0.5
         self._was_linked = self._told_of_loss = self._paused = False
         self.received, self.dial = client.received, self._redialler.dial
 
     def _new_link(self) -> Link:
-        return Link(self._reactor, "client", None, self._welcome, dialling=True, on_fault=self._fail)
+        greeting = ClientGreeting(self._id, next(self._dial_counts))
+        return Link(self._reactor, "client", greeting, self._welcome, dialling=True, on_fault=self._fail)
 
     def _fail(self, error: Exception) -> None:
         Logger().failure("The client has failed")

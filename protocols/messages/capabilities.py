@@ -8,11 +8,12 @@ from collections.abc import Iterable
 from jobmesh.protocols.errors import Unsupported
 from jobmesh.protocols.messages.codec import Annotation, Hint, classes, codes
 
-# The first version of the protocol sent no list. These are for its agents, and for stopping its controller.
+# The first version of the protocol sent no list. Its controller is only ever stopped, so the edits are left out.
 FIRST_VERSION = (
     *enumerate((6, 3, 2, 3, 4, 1, 2, 4, 4, 1, 5, 2, 2, 3), start=1),
     *enumerate((4, 3, 6, 4, 3, 3, 4, 1), start=20),
     *enumerate((3, 2, 3), start=50),
+    *enumerate((3, 2, 3, 3, 1), start=60),
     (100, 29),
 )
 

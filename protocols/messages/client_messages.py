@@ -78,6 +78,13 @@ class Recount(NamedTuple):
 # From the client.
 
 
+class ClientGreeting(NamedTuple):
+    """Tells a client's newer link from its older ones. A client of 0.1.0 greets with None."""
+
+    id: Name
+    dial_count: int
+
+
 @message(50)
 class Submit(NamedTuple):
     """One edit. Its token and number let the controller store it once, however often it is sent."""
@@ -170,7 +177,7 @@ class Restarted(NamedTuple):
 @message(72)
 class Ended(NamedTuple):
     job: int
-    results: Sequence[Result]  # plain tuples on the wire; the client restores their type
+    results: Sequence[Result]
 
 
 @message(73)

@@ -54,11 +54,14 @@ def reader(sender: str, receiver: str) -> Callable[[Unchecked], Message]:
 
 
 def read_greeting(role: str, greeting: bytes, more: bytes | None) -> object:
-    """An agent greets before it knows its peer, so the fields that a later version has added are passed over."""
+    """A peer greets before it knows the other, so the fields that a later version has added are passed over."""
     fields, rest = unpack_untrusted(greeting), unpack_untrusted(more) if more else ()
+    if role != "agent" and (role != "client" or fields is None):
+        return fields
+    kind = agent_messages.Facts if role == "agent" else client_messages.ClientGreeting
     if type(fields) is tuple and type(rest) is tuple:
-        fields = (fields + rest)[: len(agent_messages.Facts._fields)]
-    return read_value("Facts", agent_messages.Facts, fields) if role == "agent" else fields
+        fields = (fields + rest)[: len(kind._fields)]
+    return read_value(kind.__name__, kind, fields)
 
 
 def read_field_counts(knows: bytes) -> Sequence[tuple[int, int]]:

@@ -120,7 +120,7 @@ def test_an_agent_of_an_older_protocol_finishes_its_tasks_and_gets_no_more(mesh,
         assert line.endswith("is from before an upgrade: restart it with `jobmesh down && jobmesh up`")
     jobmesh("down")
     jobmesh("up", "-S", f"2/:,{mesh.agent('a', env=older).url}")
-    assert "upgrade jobmesh here" in jobmesh("jobs", env=older, status=255).stderr
+    assert "there is no job 9" in jobmesh("show", "9", env=older, status=255).stderr
     later = detach("echo", ":::", "y")
     wait_until(lambda: [node["state"] for node in ask("nodes")] == ["draining", "unreachable"])
     assert "too old" in ask("nodes")[1]["reason"] and not ask("jobs")[1]["started"]

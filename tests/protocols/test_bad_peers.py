@@ -174,6 +174,20 @@ def restarts_whole(mesh, controller):
     assert jobmesh("run", "--controller", "home", "echo", ":::", "well").stdout == "well\n"
 
 
+async def test_a_clients_newer_link_supersedes_its_older_one(mesh, home):
+    port = mesh.listening_controller("-S", "1/:")
+    wait_until(lambda: [node["state"] for node in ask("nodes")] == ["up"])
+    older = Peer(home, port, "client", c.ClientGreeting("id", 0))
+    await older.say(rows(c.Ask(1, "about", {})), c.Answer)
+    newer = Peer(home, port, "client", c.ClientGreeting("id", 1))
+    await newer.say(rows(c.Ask(2, "about", {})), c.Answer)
+    await older.say(rows(c.Ask(3, "drain", {"nodes": [":"]})))
+    await older.leave()
+    await newer.leave()
+    assert [node["state"] for node in ask("nodes")] == ["up"]
+    assert await Peer(home, port, "client", ("id", "two")).say([], c.Answer) is None
+
+
 async def test_a_client_that_dials_again_hears_its_jobs_id_before_its_feed(mesh, home):
     port = mesh.listening_controller("-S", "2/:")
     steps = [c.Open(JobSpec("x")), c.Define(0, profile()), c.Add([(1, 0, Command(b"true").pack(), (), ())]), c.Seal()]
@@ -290,7 +304,8 @@ async def test_a_fault_of_its_own_stops_a_daemon(mesh, home, kind):
         port = mesh.agent(env=env).port
     else:
         mesh.controller("--listen", f"tcp:{(port := free_port())}:interface=127.0.0.1", "-S", mesh.agent().url, env=env)
-    peer, daemon = Peer(home, port, "controller" if kind == "agent" else "client", ""), mesh.daemons.pop()
+    peer = Peer(home, port, "controller", "") if kind == "agent" else Peer(home, port, "client", None)
+    daemon = mesh.daemons.pop()
     await peer.say(rows(m.Input(1, 1, 0, b"")), m.Leaving)
     try:
         wait_until(daemon.process.poll)
