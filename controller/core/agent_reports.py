@@ -15,7 +15,13 @@ from jobmesh.protocols.messages.tasks import BROKEN, EXITED, RAISED, Result
 class AgentReports:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler, self._recorder = scheduler, scheduler.recorder
-        self.back_pressured = False  # a client is behind with its output, so agents are to keep theirs
+        self.back_pressured = False
+
+    def set_back_pressure(self, is_on: bool) -> None:
+        """While a client is behind with its output, agents keep theirs, and get no more tasks."""
+        self.back_pressured = is_on
+        for node in self._scheduler.nodes:
+            self.confirm(node)
 
     def received(self, node: Node, message: Message, now: float) -> None:
         """For a node that is up."""

@@ -61,6 +61,9 @@ class JobConditions:
     def remember(self, job: Job) -> None:
         self.finished[job.id] = job
 
+    def forget(self, id: int) -> None:
+        self.finished.pop(id, None)
+
     def describe(self, job: Job) -> str:
         """What a blocked job waits for."""
         unsettled = self._open.get(job, {})

@@ -1,14 +1,15 @@
 """A job as a whole: it is opened, filled by its client's edits, changed by users, and finished."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
 
-from jobmesh.controller.core.model import INCOMPLETE_MARK, Family, Job, StopRequest, Task
-from jobmesh.controller.core.scheduler import Scheduler
+from jobmesh.controller.core.model import INCOMPLETE_MARK, Family, Job, Node, StopRequest, Task
+from jobmesh.controller.core.scheduler import WITHDRAWN, Scheduler
 from jobmesh.controller.core.task_numbers import TaskNumbers
 from jobmesh.protocols.messages import agent_messages as m
 from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.codec import BATCH_RESULTS, Message
-from jobmesh.protocols.messages.tasks import CANCELLED, JobSpec, Result
+from jobmesh.protocols.messages.tasks import CANCELLED, STOP_GRACE_SECONDS, JobSpec, Result
 
 
 class JobLifecycle:
@@ -22,7 +23,7 @@ class JobLifecycle:
         self._recorder.job_changed(job)
         return job
 
-    def apply(self, job: Job, edit: Message) -> None:
+    def edit(self, job: Job, edit: Message) -> None:
         job.edits += 1
         if isinstance(edit, c.Add):
             admit = self._scheduler.admit
@@ -42,12 +43,15 @@ class JobLifecycle:
             self.release(job, edit.blob)
         elif isinstance(edit, c.Seal):
             self.seal(job)
+        if job.sealed and isinstance(edit, c.Add | c.AddArray):  # It was on its way when the job was cancelled.
+            self.cancel(job, None, 0.0, job.reason)
 
     def seal(self, job: Job) -> None:
         job.sealed = True
         self._touch(job)
 
     def cut_short(self, job: Job, cause: str) -> None:
+        """The job takes no more tasks. Those that it has run on, but it will not count as a success."""
         if not job.sealed:
             job.incomplete, job.reason = True, f"{INCOMPLETE_MARK}: {cause}"
             self.seal(job)
@@ -58,8 +62,8 @@ class JobLifecycle:
             self._queue.push(family.expand(number))
         return job.tasks.get(number)
 
-    def cancel(self, job: Job, numbers: Iterable[int] | None, grace: float, reason: str) -> None:
-        """With no numbers, the whole job: no task may be added after that."""
+    def cancel(self, job: Job, numbers: Iterable[int] | None, grace: float, reason: str) -> bool:
+        """With no numbers, the whole job, which then takes no more tasks. Returns whether anything was left."""
         if numbers is None:
             job.sealed, job.reason = True, job.reason or reason
             self.drop_unexpanded(job, 0, 2**63)
@@ -68,6 +72,13 @@ class JobLifecycle:
         else:
             tasks = [task for number in numbers if (task := self.find(job, number))]
         self._scheduler.stop(tasks, StopRequest(CANCELLED, reason, grace))
+        return numbers is None or bool(tasks)
+
+    def drop_waiting(self, job: Job, first: int, last: int) -> None:
+        """Cancels the tasks from `first` to `last` that do not run, however many they are."""
+        self.drop_unexpanded(job, first, last)
+        numbers = [number for number, task in job.tasks.items() if first <= number <= last and not task.running]
+        self.cancel(job, numbers, STOP_GRACE_SECONDS, "")
 
     def drop_unexpanded(self, job: Job, first: int, last: int) -> None:
         """Cancels the unexpanded array tasks with these numbers, at no cost for each."""
@@ -76,6 +87,24 @@ class JobLifecycle:
             job.cancelled += len(dropped)
             job.dropped = TaskNumbers(job.dropped.rows() + dropped.rows())
         self._touch(job)
+
+    def withdraw(self, job: Job, numbers: Iterable[int], answer: Callable[[int, bool], None]) -> None:
+        """Cancels each task only if it has never started, which its node may have to confirm."""
+        asked: dict[Node, None] = {}
+        for number in numbers:
+            task = self.find(job, number)
+            if task is None or task.running or task.attempt > (1 if task.node else 0):
+                answer(number, False)
+            elif task.node is None:
+                self._scheduler.stop([task], WITHDRAWN)
+                answer(number, True)
+            elif task.node.up and task.node.recalls.queued.get(task) is None:
+                task.node.recalls.queued[task] = partial(answer, number)
+                asked[task.node] = None
+            else:
+                answer(number, False)
+        for node in asked:
+            node.recall([])
 
     def hold(self, job: Job, held: bool) -> None:
         self._queue.set_held(job, held)
@@ -94,6 +123,23 @@ class JobLifecycle:
             node.recall([task for task in tasks if not task.running])
         self._queue.unthrottle(job)
         self._queue.reindex(job)
+
+    def signal(self, job: Job, numbers: Collection[int] | None, name: str, below: str) -> None:
+        """With no numbers, all its tasks that run."""
+        for node in job.nodes:
+            for task in node.running:
+                if task.family.job is job and (numbers is None or task.number in numbers):
+                    node.send_if_up(m.Signal(job.id, task.number, name, below))
+
+    def interrupt(self, job: Job, numbers: Iterable[int], after: float) -> None:
+        """Has the tasks' running attempts time out once they have run so long, by their nodes' count."""
+        for task in filter(None, map(job.tasks.get, numbers)):
+            if task.node and task.running:
+                task.node.send_if_up(m.TimeLimit([(job.id, task.number)], after))
+
+    def relay_input(self, job: Job, piece: m.Input) -> None:
+        if (task := job.tasks.get(piece.task)) and task.node:
+            task.node.send_if_up(piece)
 
     def release(self, job: Job, blob: int | None) -> None:
         """Has the nodes delete their copies of the blob, or with none all that they keep for the job."""

@@ -71,8 +71,10 @@ class Leases:
 
     # Extended leases.
 
-    def extend(self, node: Node, confirmed: Callable[[], object]) -> None:
-        """For a node that is up. `confirmed` is called when a beat shows that it has the longer lease."""
+    def extend(self, node: Node, confirmed: Callable[[], object]) -> bool:
+        """Returns whether it can and must be done. If so, `confirmed` is called when a beat shows the longer lease."""
+        if not node.up or self._extends_itself(node):
+            return False
 
         def stored() -> None:
             if node.up and node.peer:
@@ -85,12 +87,13 @@ class Leases:
         self._mark_extended(node)
         self._recorder.node_changed(node)
         self._recorder.after_commit(stored)
+        return True
 
-    def extends_itself(self, node: Node) -> bool:
+    def _extends_itself(self, node: Node) -> bool:
         return self._standing and node.source is not None and node.source.reach == "local"
 
     def link_closed(self, node: Node) -> None:
-        if self.extends_itself(node) and not node.expired:
+        if self._extends_itself(node) and not node.expired:
             self._mark_extended(node)
 
     def _mark_extended(self, node: Node) -> None:

@@ -2,11 +2,12 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
 from typing import NamedTuple, Protocol
 
 from jobmesh.controller.core import states
-from jobmesh.controller.core.states import ASSIGNED, READY, RUNNING, UP, AttemptState
+from jobmesh.controller.core.states import ASSIGNED, READY, RUNNING, UP, AttemptState, TaskState
 from jobmesh.controller.core.task_numbers import TaskNumbers
 from jobmesh.protocols.messages.agent_messages import Facts, Recall
 from jobmesh.protocols.messages.codec import Message
@@ -144,44 +145,25 @@ class Family:
         return task
 
 
+@dataclass(eq=False, repr=False, slots=True)
 class Task:
-    __slots__ = (
-        "attempt",
-        "attempt_state",
-        "blobs",
-        "blockers",
-        "bucket",
-        "cpus",
-        "dependants",
-        "family",
-        "history",
-        "node",
-        "number",
-        "offsets",
-        "payload",
-        "since",
-        "state",
-        "stop_request",
-    )
-
-    def __init__(self, family: Family, number: int, payload: bytes, blobs: Sequence[int]) -> None:
-        self.family = family
-        self.number = number
-        self.payload = payload
-        self.blobs = blobs
-        self.state = READY
-        self.blockers = 0  # how many earlier tasks it waits for
-        self.dependants: list[Task] | None = None
-        self.bucket: Bucket | None = None  # while it is in the queue
-        self.stop_request: StopRequest | None = None
-        self.history: AttemptHistory | None = None
-        # Its latest attempt. An object for that would add to the cost of every short task.
-        self.attempt = 0
-        self.attempt_state: AttemptState | None = None
-        self.node: Node | None = None  # until the attempt is over
-        self.cpus = 0
-        self.since = 0.0  # when it was assigned, and later when it started
-        self.offsets: dict[int, int] | None = None  # bytes received, by stream
+    family: Family
+    number: int
+    payload: bytes
+    blobs: Sequence[int]
+    state: TaskState = READY
+    blockers: int = 0  # how many earlier tasks it waits for
+    dependants: "list[Task] | None" = None
+    bucket: "Bucket | None" = None  # while it is in the queue
+    stop_request: StopRequest | None = None
+    history: "AttemptHistory | None" = None
+    # Its latest attempt. An object for that would add to the cost of every short task.
+    attempt: int = 0
+    attempt_state: AttemptState | None = None
+    node: "Node | None" = None  # until the attempt is over
+    cpus: int = 0
+    since: float = 0.0  # when it was assigned, and later when it started
+    offsets: dict[int, int] | None = None  # bytes received, by stream
 
     @property
     def running(self) -> bool:
@@ -210,24 +192,17 @@ class AttemptHistory:
         self.moved_from = ""  # the last node on which it may have run in vain
 
 
+@dataclass(eq=False, repr=False, slots=True)
 class Bucket:
     """Queued tasks of one family that may be placed alike, in order."""
 
-    def __init__(
-        self,
-        family: Family,
-        avoid: frozenset[str] = frozenset(),
-        alone: bool = False,
-        prefetchable: bool = True,
-        displaced: bool = False,
-    ) -> None:
-        self.family = family
-        self.avoid = avoid  # nodes on which they have failed
-        self.alone = alone  # each needs a node to itself
-        self.prefetchable = prefetchable
-        self.displaced = displaced  # they are still on nodes that are past their patience
-        self.tasks: deque[Task] = deque()  # an entry counts only while the task's `bucket` is this one
-        self.listed = False  # in the queue's index, or among its job's throttled buckets
+    family: Family
+    avoid: frozenset[str] = frozenset()  # nodes on which they have failed
+    alone: bool = False  # each needs a node to itself
+    prefetchable: bool = True
+    displaced: bool = False  # they are still on nodes that are past their patience
+    tasks: deque[Task] = field(default_factory=deque)  # an entry counts only while the task's `bucket` is this one
+    listed: bool = False  # in the queue's index, or among its job's throttled buckets
 
     @property
     def has_array(self) -> bool:
@@ -270,30 +245,24 @@ class Peer(Protocol):
     def drop(self, reason: str) -> None: ...
 
 
+@dataclass(eq=False, repr=False, slots=True)
 class NodeSource:
     """One entry of the node list: a way to reach a node."""
 
-    def __init__(
-        self,
-        spelling: str,
-        reach: str,
-        name: str = "",
-        groups: Sequence[str] = (),
-        slots: Callable[[int], int] = lambda offered: offered,
-        shortfall: Callable[[Family], str] | None = None,
-    ) -> None:
-        self.spelling, self.reach, self.groups = spelling, reach, groups
-        self.name = name  # given to its node, in place of the agent's own
-        self.slots = slots  # how many to use, of those that its agent offers
-        self.problem = ""
-        self.greeted = False
-        self.answer_due = False  # it is being dialled, and will start an agent if the last one has died
-        self.departing = False  # it is no longer listed
-        self.parted = False  # its agent holds nothing of ours
-        # For a source that makes nodes when there is work: why none of them could run these tasks, if so.
-        self.shortfall = shortfall
-        self.status = ""  # what such a source waits for, once that is worth telling
-        self.warning = ""  # about its node, which works all the same
+    spelling: str
+    reach: str
+    name: str = ""  # given to its node, in place of the agent's own
+    groups: Sequence[str] = ()
+    slots: Callable[[int], int] = lambda offered: offered  # how many to use, of those that its agent offers
+    # For a source that makes nodes when there is work: why none of them could run these tasks, if so.
+    shortfall: Callable[[Family], str] | None = None
+    status: str = ""  # what such a source waits for, once that is worth telling
+    problem: str = ""
+    warning: str = ""  # about its node, which works all the same
+    greeted: bool = False
+    answer_due: bool = False  # it is being dialled, and will start an agent if the last one has died
+    departing: bool = False  # it is no longer listed
+    parted: bool = False  # its agent holds nothing of ours
 
 
 class Departure(Enum):

@@ -55,7 +55,9 @@ class NodeRegistry:
 
     # Sources.
 
-    def add_source(self, source: NodeSource) -> None:
+    def add_source(self, source: NodeSource, name: str = "") -> None:
+        """A `name` replaces the one that it would give its node."""
+        source.name = name or source.name
         self.sources[source.spelling] = source
         self.changed = True
         if source.departing:
@@ -70,10 +72,12 @@ class NodeRegistry:
         self.changed = True
 
     def source_changed(self, source: NodeSource, status: str) -> None:
+        """For a source that makes nodes: its status is new, or its `shortfall` may answer differently."""
         source.status = status
         self.changed = True
 
     def unreachable(self, source: NodeSource, reason: str) -> bool:
+        """Returns whether that leaves no hope of any node, in which case it is for the caller to tell."""
         others = (other for other in self.sources.values() if other is not source)
         is_last_hope = not (source.greeted or source.departing or self.open_ended) and all(
             other.problem and not other.greeted for other in others
@@ -236,18 +240,22 @@ class NodeRegistry:
         self._scheduler.placer.set_draining(node, True)
         node.peer.send(m.Dismiss(reason, come_back))
 
-    def remove(self, node: Node) -> None:
+    def remove(self, name: str) -> None:
         """The user's word ends an extended lease, and the wait for a node that joined. The caller tells the node."""
-        if node.source is None and node.state is AWAY and not node.lease.extended:
-            raise JobmeshError(f"{node.name} joined by itself, and cannot be told while its link is down: drain it")
-        self._end_extension(node)
-        if node.source is None:
-            node.removed = True
-            self._review(node)
+        if node := self.by_name.get(name):
+            if node.source is None and node.state is AWAY and not node.lease.extended:
+                raise JobmeshError(f"{name} joined by itself, and cannot be told while its link is down: drain it")
+            self._end_extension(node)
+            if node.source is None:
+                node.removed = True
+                self._review(node)
+        self.drained.discard(name)
 
     def retire(self, node: Node) -> None:
-        node.departure = Departure.SUPERSEDED
-        self._recorder.node_changed(node)
+        """It is not expected back, and is forgotten once it holds nothing."""
+        if not node.superseded:
+            node.departure = Departure.SUPERSEDED
+            self._recorder.node_changed(node)
 
     def unlinked(self, node: Node, reason: str, dead: bool, in_order: bool = False) -> None:
         """`dead` is for proof that none of the node's processes is left, and `in_order` for an agent that said so."""

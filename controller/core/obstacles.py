@@ -5,6 +5,7 @@ from jobmesh.controller.core.model import Bucket, Family, Job, Node, NodeSource
 from jobmesh.controller.core.node_registry import NodeRegistry
 from jobmesh.controller.core.ready_queue import Demand
 from jobmesh.controller.core.scheduler import Scheduler
+from jobmesh.protocols.messages.tasks import Profile
 
 
 class Obstacles:
@@ -57,6 +58,11 @@ class Obstacles:
             return misfit(nodes, family.profile) + (f"; not reached: {'; '.join(absent)}" if absent else "")
         causes = [trouble(node, job) for node in able[:8]]
         return f"no node that could run it is available ({'; '.join(causes + absent)})"
+
+    def refusal(self, profile: Profile) -> str:
+        """Why no node could ever run such a task. Empty if one could, or if one that has yet to be seen might."""
+        unseen = set(self._sources) - {node.source for node in self._nodes}
+        return "" if unseen or not self._nodes else misfit(self._nodes, profile)
 
     def _is_hopeless(self, family: Family) -> bool:
         """Whether every node that there will ever be is known, and none can run these tasks."""

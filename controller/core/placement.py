@@ -111,10 +111,10 @@ class Placer:
         self.offer(node)
         return asked or {}
 
-    def is_offered(self, node: Node) -> bool:
-        return node in self._freed
+    def awaits_placement(self, node: Node) -> bool:
+        """Whether it has room that has not yet been offered to the queue."""
+        return node.up and node in self._freed
 
-    @property
     def has_work(self) -> bool:
         return bool(self._freed) or self._queue.changed
 

@@ -5,7 +5,7 @@ of urgency, and one that is pinned is seen by its own node alone.
 """
 
 from bisect import bisect_left, insort
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from heapq import heapify, heappop, heappush, merge
 from operator import attrgetter
 
@@ -205,3 +205,18 @@ class ReadyQueue:
         """Most urgent first. Any change to the queue spoils the rest."""
         lists = [self.by_pin[pin] for pin in ("", *node.labels) if pin in self.by_pin]
         return lists[0] if len(lists) == 1 else merge(*lists, key=_RANK)
+
+    def startable_tasks(self) -> Iterator[tuple[Family, int, bool]]:
+        """Queued tasks that their jobs let start: a family, how many, and whether each needs a node to itself."""
+        for bucket in self.demand_of:
+            family, job = bucket.family, bucket.family.job
+            if job.held or job.blocked or bucket.head() is None:
+                continue
+            count = len(bucket.tasks) + (len(family.unexpanded) if bucket.has_array else 0)
+            if job.spec.limit and not bucket.displaced:
+                count = min(count, job.spec.limit - job.active)
+            yield family, count, bucket.alone
+
+    def foremost_families(self) -> Iterator[Family]:
+        """The most urgent family of each demand."""
+        return (demand.first.family for demand in self.demands.values())

@@ -29,7 +29,14 @@ class Recovery:
     ) -> None:
         self._scheduler, self._jobs, self._registry, self._conditions = scheduler, jobs, registry, conditions
 
-    def restore_node(self, saved: SavedNode, now: float) -> None:
+    def restore(self, nodes: Iterable[SavedNode], jobs: Iterable[SavedJob], now: float) -> None:
+        """After a restart, once the sources have been added."""
+        for node in nodes:
+            self._restore_node(node, now)
+        for job in jobs:
+            self._restore_job(job, now)
+
+    def _restore_node(self, saved: SavedNode, now: float) -> None:
         registry = self._registry
         node = registry.enrol(Node(saved.name, build(Facts, saved.facts), registry.sources.get(saved.spelling)))
         node.session, node.slots, node.first_slot = saved.session, saved.slots, saved.first_slot
@@ -49,6 +56,7 @@ class Recovery:
             node.departure = Departure.LEFT
 
     def remember_finished(self, summaries: Iterable[JobSummary]) -> None:
+        """For the conditions of a job that is about to be opened."""
         for row, unsuccessful in summaries:
             job = Job(row.id, row.token, JobSpec())
             job.first_start, job.unsuccessful = row.started, set(unsuccessful)
@@ -56,7 +64,7 @@ class Recovery:
             job.dropped = TaskNumbers(row.dropped_ranges)
             self._conditions.remember(job.summary())
 
-    def restore_job(self, saved: SavedJob, now: float) -> Job:
+    def _restore_job(self, saved: SavedJob, now: float) -> Job:
         row, attempts_of = saved.row, _by_task(saved)
         self.remember_finished(saved.awaited)
         job = self._jobs.open(row.id, row.token, saved.spec)
@@ -73,7 +81,7 @@ class Recovery:
                     task = Task(job.families[profile], number, payload, blobs)
                     self._restore_task(task, after, attempts_of.get(number, ()), now)
                 continue
-            self._jobs.apply(job, edit)
+            self._jobs.edit(job, edit)
             if isinstance(edit, c.AddArray):
                 family = job.families[edit.profile]
                 for number, attempts in attempts_of.items():
@@ -115,6 +123,7 @@ class Recovery:
         self._scheduler.placer.bind(task, node, node.slots if alone else task.family.profile.cpus, now)
 
     def retry(self, saved: SavedJob, now: float) -> int:
+        """Queues the tasks that failed, or were skipped for a failure. Returns how many, or raises JobmeshError."""
         failed = {number: attempts for number, attempts in _by_task(saved).items() if _has_failed(attempts[-1])}
         if not failed:
             return 0
@@ -129,7 +138,7 @@ class Recovery:
             if saved.spec.attached:
                 cause = "it needs the command that submitted it, which has ended; run that command again"
                 raise JobmeshError(f"job {saved.row.id} cannot be retried: {cause}")
-            job = self.restore_job(saved, now)
+            job = self._restore_job(saved, now)
             job.held = False  # Nobody could release it once it had finished.
         wanted = {number: attempts for number, attempts in failed.items() if number in job.unsuccessful}
         self._reopen(job, list(wanted))

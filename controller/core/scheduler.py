@@ -1,7 +1,6 @@
 """A task's way from the queue to its result: its attempts, and what follows when one ends, is lost or is stopped."""
 
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from collections.abc import Iterable, Sequence
 
 from jobmesh.controller.core.benching import Benching
 from jobmesh.controller.core.model import AttemptHistory, Bucket, Charge, Job, Node, Notify, Recorder, StopRequest, Task
@@ -97,23 +96,6 @@ class Scheduler:
             stopping.setdefault(task.node, []).append((task.family.job.id, task.number))
         for node, keys in stopping.items():
             node.send_if_up(m.Stop(keys, request.grace))
-
-    def withdraw(self, tasks: Iterable[tuple[int, Task | None]], answer: Callable[[int, bool], None]) -> None:
-        """Cancels each task only if it has never started, which its node may have to confirm."""
-        asked: dict[Node, None] = {}
-        for number, task in tasks:
-            if task is None or task.running or task.attempt > (1 if task.node else 0):
-                answer(number, False)
-            elif task.node is None:
-                self.stop([task], WITHDRAWN)
-                answer(number, True)
-            elif task.node.up and task.node.recalls.queued.get(task) is None:
-                task.node.recalls.queued[task] = partial(answer, number)
-                asked[task.node] = None
-            else:
-                answer(number, False)
-        for node in asked:
-            node.recall([])
 
     def _give_up(self, task: Task, request: StopRequest) -> None:
         """Ends a task that is being stopped, and that no node can be asked about."""

@@ -51,6 +51,7 @@ class WaitReasons:
         return ""
 
     def of_task(self, task: Task) -> str:
+        """Empty if it simply runs."""
         node, job, bucket = task.node, task.family.job, task.bucket
         if self._scheduler.pause and (not task.running or task.stop_request):
             return self._scheduler.pause

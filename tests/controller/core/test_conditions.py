@@ -33,7 +33,7 @@ class Queue:
         self.last_id += 1
         job = self.jobs.open(self.last_id, "", JobSpec(conditions=conditions, **spec))
         for edit in (c.Define(0, Profile()), c.AddArray([(0, tasks, 1)], 0, b""), c.Seal()):
-            self.jobs.apply(job, edit)
+            self.jobs.edit(job, edit)
         self.jobs.publish_results()
         return job
 
@@ -186,7 +186,7 @@ def test_a_job_that_had_started_before_a_restart_waits_no_more():
     job = queue.jobs.open(2, "", JobSpec(conditions=(Condition("ended", 1),)))
     job.first_start = 1.0
     for edit in (c.Define(0, Profile()), c.AddArray([(0, 1, 1)], 0, b""), c.Seal()):
-        queue.jobs.apply(job, edit)
+        queue.jobs.edit(job, edit)
     queue.jobs.publish_results()
     assert is_free(job)
 
