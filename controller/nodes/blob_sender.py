@@ -26,7 +26,7 @@ class BlobSender:
     def _read_more(self) -> None:
         self._is_busy = bool(self._blobs) and self._link.open
         if self._is_busy:
-            self._reader.run(self._read, self._offer, lambda error: self._link.drop(str(error)))
+            self._reader.run(self._read, self._offer, lambda error: self._link.refuse(str(error)))
 
     def _read(self) -> list[Message]:
         pieces: list[Message] = []

@@ -5,7 +5,8 @@ import zlib
 from collections.abc import Callable
 
 from jobmesh.controller.storage.feed_files import opened, read_exactly
-from jobmesh.controller.storage.store import BlobPieces, check_offset
+from jobmesh.controller.storage.store import BlobPieces
+from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.files.spool import write_at
 from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.agent_messages import BlobData, NoBlob
@@ -44,13 +45,11 @@ class BlobFiles:
     def pieces(self, job: int, blob: int, offset: int) -> BlobPieces:
         fingerprints = self._fingerprints.get(job, {}).get(blob, {}).copy()
         if not fingerprints:
-            return iter([NoBlob(job, blob)])
-        size = sum(length for length, _ in fingerprints.values())
-        check_offset(job, blob, offset, size)
-        return self._read(job, blob, offset, size, fingerprints)
-
-    def _read(self, job: int, blob: int, offset: int, size: int, fingerprints: _Fingerprints) -> BlobPieces:
-        path = self._path(job, blob)
+            yield NoBlob(job, blob)
+            return
+        path, size = self._path(job, blob), sum(length for length, _ in fingerprints.values())
+        if not 0 <= offset <= size:
+            raise JobmeshError(f"blob {blob} of job {job} has no byte {offset}")
         for start, (length, checksum) in fingerprints.items():
             end = start + length
             if end <= offset < size:

@@ -71,7 +71,7 @@ class Store(Recorder):
 
     @abstractmethod
     def blob(self, job: int, blob: int, offset: int) -> BlobPieces:
-        """The answer to a `Fetch`. Drawing on it may block."""
+        """The answer to a `Fetch`. Drawing on it may block, and raises JobmeshError if the `Fetch` is absurd."""
 
     @abstractmethod
     def finished(self, job: Job) -> None: ...
@@ -112,11 +112,6 @@ class Store(Recorder):
 
     def forget(self, jobs: Collection[int]) -> None:
         raise JobmeshError(_NO_JOURNAL)
-
-
-def check_offset(job: int, blob: int, offset: int, size: int) -> None:
-    if not 0 <= offset <= size:
-        raise JobmeshError(f"blob {blob} of job {job} has no byte {offset}")
 
 
 def _pieces(job: int, blob: int, offset: int, read: Callable[[], Iterable[bytes]]) -> BlobPieces:
@@ -192,7 +187,6 @@ class TransientStore(Store):
             return _pieces(job, blob, offset, lent.read)
         if (spool := self._blobs.get(job, {}).get(blob)) is None:
             return iter([NoBlob(job, blob)])
-        check_offset(job, blob, offset, len(spool))
         return _pieces(job, blob, offset, spool.chunks)
 
     def finished(self, job: Job) -> None:

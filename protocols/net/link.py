@@ -178,11 +178,7 @@ class Link(amp.AMP):
 
     def _draw_from_source(self) -> bool:
         while self._sources:
-            try:
-                item = next(self._sources[0], None)
-            except JobmeshError as error:  # The peer has asked for what is not there.
-                self._refuse(str(error))
-                return False
+            item = next(self._sources[0], None)
             if item is not None:
                 self._sources.rotate(-1)
                 self._enqueue([item])
@@ -288,7 +284,7 @@ class Link(amp.AMP):
             self._deliver()
             self._grant_credit()
         except (Misfit, JobmeshError) as fault:
-            self._refuse(str(fault))
+            self.refuse(str(fault))
         except Exception as error:
             self._fail(error)
 
@@ -302,7 +298,8 @@ class Link(amp.AMP):
     def lengthLimitExceeded(self, length: int) -> None:
         raise Misfit("it is no AMP box")
 
-    def _refuse(self, reason: str) -> None:
+    def refuse(self, reason: str) -> None:
+        """Ends the link over something that the peer has sent, and tells it why."""
         if self.open:
             reason = reason[:_REASON_LENGTH].encode(errors="replace").decode()
             _log.warn("Refused a message, and dropped its link: {reason}", reason=reason)

@@ -106,6 +106,17 @@ async def test_data_that_was_asked_for_too_early_comes_with_the_job(mesh, home):
     await peer.leave()
 
 
+async def test_an_early_fetch_past_the_end_of_a_blob_ends_only_its_link(mesh, home):
+    port = mesh.listening_controller()
+    jobmesh("submit", "--hold", "--wrap", "true")
+    peer = await join(home, port, jobs=[1])
+    await peer.say(rows(m.Fetch(1, 2, 10**9), m.Beat(2.0, 1.0, 0.1)), m.Echo)
+    jobmesh("release", "1")
+    mesh.daemons[0].logged("Refused a message.*has no byte")
+    await peer.leave()
+    jobmesh("jobs")
+
+
 async def test_a_node_has_no_say_in_the_job_of_another(mesh, home):
     port = mesh.listening_controller("-S", "1/:")
     task = "touch started; until test -e go; do sleep 0.05; done"
