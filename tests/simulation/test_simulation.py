@@ -16,7 +16,7 @@ from jobmesh.controller.core.scheduler import Scheduler
 from jobmesh.controller.nodes.agent_links import AgentLink
 from jobmesh.protocols.messages import agent_messages as m
 from jobmesh.protocols.messages import client_messages as c
-from jobmesh.protocols.net.send_window import Window
+from jobmesh.protocols.net.send_window import SendWindow
 from tests.simulation.scenario import simulate
 
 SEEDS = 400
@@ -120,7 +120,7 @@ def resend_no_steps(original):
         (Scheduler, "displace", give_up_a_no_requeue_task_on_a_silent_node, "given up without cause"),
         (Placer, "_counter_room", grant_a_counter_once_too_often, "is granted too often"),
         (Placer, "_has_claim", keep_no_counter_for_an_urgent_task, "priority"),
-        (Window, "__init__", keep_no_window, "suspended without cause"),
+        (SendWindow, "__init__", keep_no_window, "suspended without cause"),
         (Client, "outstanding", resend_no_steps, "refused"),
     ],
     ids=lambda value: value.__name__ if callable(value) else "",
