@@ -179,7 +179,7 @@ class _ControllerLink:
                 agent.on_session()
                 self._link.close()
 
-    def pulse(self) -> Message | None:
+    def heartbeat(self) -> Message | None:
         session = self._current()
         return self._agent.core.beat(session, self._agent.reactor.seconds()) if session else None
 

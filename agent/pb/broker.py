@@ -11,7 +11,7 @@ from jobmesh.agent.pb import arguments
 from jobmesh.agent.pb.process import RemoteProcess
 from jobmesh.agent.pb.session import BrokerSession
 from jobmesh.protocols.messages.agent_messages import patience_for
-from jobmesh.protocols.net.link import PULSE_SECONDS
+from jobmesh.protocols.net.link import HEARTBEAT_SECONDS
 
 INTERFACE_VERSION = 1
 MAX_REFERENCES = 100_000
@@ -72,7 +72,7 @@ class AgentBroker(pb.Broker):
         self._session = BrokerSession(self._agent, self.transport.loseConnection)
         root = Root(self._agent, self._session, self)
         self.setNameForLocal("root", root)  # type: ignore[no-untyped-call]
-        self._timer = self._agent.reactor.callLater(PULSE_SECONDS, self._tick)
+        self._timer = self._agent.reactor.callLater(HEARTBEAT_SECONDS, self._tick)
         super().connectionMade()  # type: ignore[no-untyped-call]
 
     def registerReference(self, object: RemoteProcess) -> int:
@@ -84,10 +84,10 @@ class AgentBroker(pb.Broker):
 
     def _tick(self) -> None:
         # Counting heartbeats, not seconds, keeps a stall of the agent from passing for the client's silence.
-        self._timer = self._agent.reactor.callLater(PULSE_SECONDS, self._tick)
+        self._timer = self._agent.reactor.callLater(HEARTBEAT_SECONDS, self._tick)
         self._silent_beats += 1
         self._session.renew()
-        if self._silent_beats * PULSE_SECONDS > (patience := patience_for(self._session.oldest_age())):
+        if self._silent_beats * HEARTBEAT_SECONDS > (patience := patience_for(self._session.oldest_age())):
             self._drop(f"it answered no keepalive for {patience:.0f} s")
         elif self._silent_beats == 1 and self.currentDialect:
             # Any broker answers a call to an object that it lacks, so clients need no code for this.

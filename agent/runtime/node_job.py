@@ -3,8 +3,10 @@
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from typing import cast
 
 from twisted.internet.defer import Deferred, DeferredList, TimeoutError
+from twisted.internet.interfaces import IReactorTime
 from twisted.python.failure import Failure
 
 from jobmesh.agent.core.core import AgentCore
@@ -33,7 +35,7 @@ class Cleanups:
                 failure.trap(TimeoutError)
 
         self.pending.add(cleanup)
-        cleanup.addTimeout(CLEANUP_SECONDS, self._reactor).addBoth(ended)
+        cleanup.addTimeout(CLEANUP_SECONDS, cast(IReactorTime, self._reactor)).addBoth(ended)
 
     def wait(self) -> Deferred[list[tuple[bool, None]]]:
         return DeferredList(list(self.pending))

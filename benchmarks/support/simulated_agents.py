@@ -56,7 +56,7 @@ class SimulatedAgent:
         self.ended.append((*key, EXITED, 0, seconds, 0.0, 0, "", b""))
         self.alarm.soon()
 
-    def pulse(self):
+    def heartbeat(self):
         return None if self.echoed is None else m.Beat(self.reactor.seconds(), self.echoed, 0.0)
 
     def lost(self, link):

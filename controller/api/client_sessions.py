@@ -67,7 +67,7 @@ class ClientSession:
         self._by_token: dict[str, Submission] = {}
         self._backlog: list[Message] | None = None  # while the journal is asked about a token
 
-    def pulse(self) -> None:
+    def heartbeat(self) -> None:
         return None
 
     def lost(self, link: "Link") -> None:

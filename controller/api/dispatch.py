@@ -9,7 +9,7 @@ from jobmesh.controller.api.context import Context
 from jobmesh.controller.api.handlers import HANDLERS, job_control, mesh  # noqa: F401
 from jobmesh.protocols.errors import JobmeshError, Unsupported
 from jobmesh.protocols.messages import validation
-from jobmesh.protocols.messages.codec import Misfit
+from jobmesh.protocols.messages.codec import BadMessage
 from jobmesh.protocols.messages.requests import BY_NAME, Request
 
 
@@ -28,7 +28,7 @@ def read_request(name: str, fields: Mapping[str, object]) -> Request[object]:
         raise JobmeshError(f"cannot {name}: {min(missing)} is missing")
     try:
         return kind(**{field: validation.read_value(field, kind.field_types[field], fields[field]) for field in fields})
-    except Misfit as fault:
+    except BadMessage as fault:
         raise JobmeshError(f"cannot {name}: {fault}") from None
 
 

@@ -25,7 +25,7 @@ from jobmesh.protocols.files.spool import CHUNK_BYTES
 from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages import requests, validation
 from jobmesh.protocols.messages.agent_messages import Input, Output
-from jobmesh.protocols.messages.codec import Decoder, Message, Misfit, to_row
+from jobmesh.protocols.messages.codec import BadMessage, Decoder, Message, to_row
 from jobmesh.protocols.messages.tasks import OVERFLOW, STOP_GRACE_SECONDS, JobSpec, Profile, TaskRow
 
 UNREAD_BYTES = 32 * 2**20  # of events; past this the mesh is held up until the program has caught up
@@ -243,7 +243,7 @@ class Client:
         try:
             if not self.connection.in_process:
                 validation.read_value(request.wire_name, request.answer_type, answer.value)
-        except Misfit as fault:
+        except BadMessage as fault:
             return JobmeshError(f"the controller's answer is malformed: {fault}")
         return cast(_Answer, answer.value)
 

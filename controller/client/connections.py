@@ -120,7 +120,7 @@ class RemoteConnection:
             self._told_of_loss = True
             self.received([Notice(f"lost {self._name} ({link.reason}); waiting for it to return")])
 
-    def pulse(self) -> None:
+    def heartbeat(self) -> None:
         return None
 
     def lost(self, link: Link) -> None:

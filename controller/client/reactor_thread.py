@@ -38,7 +38,7 @@ def _after_fork() -> None:
     _lock, reactor, _reactor = threading.Lock(), _reactor, None
     if isinstance(reactor, PosixReactorBase):
         # Its pipe leads to the parent, which may have gone.
-        reactor.wakeUp = lambda: None  # type: ignore[method-assign]
+        reactor.wakeUp = lambda: None
         null = os.open(os.devnull, os.O_RDWR)
         # They stay registered: the epoll set is shared with the parent.
         descriptors = {selectable.fileno() for selectable in (*reactor.getReaders(), *reactor.getWriters())}

@@ -124,7 +124,7 @@ class JobConditions:
 
     def _arm(self, job: Job) -> None:
         waits = self._open[job] = {}
-        for condition in (Condition(*row) for row in job.spec.conditions):
+        for condition in job.spec.conditions:
             other = self._scheduler.jobs.get(condition.job) or self.finished.get(condition.job)
             if condition.kind == "each" and other is not None and not job.spec.any_condition:
                 self._pairs.setdefault(job, []).append(other)

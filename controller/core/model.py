@@ -136,7 +136,7 @@ class Family:
         profile, spec = self.profile, self.job.spec
         rationed = bool(profile.resources or profile.counters or spec.limit_per_node)
         self.needs_more_than_cpus = rationed or bool(profile.memory)
-        self.prefetchable = profile.parkable and self.movable and not (rationed or spec.delay)
+        self.prefetchable = profile.prefetchable and self.movable and not (rationed or spec.delay)
 
     def expand(self, number: int) -> "Task":
         """Gives an array task its object."""

@@ -112,4 +112,4 @@ class SavedJob(NamedTuple):
     def spec(self) -> JobSpec:
         opening = self.edits[0]
         assert isinstance(opening, Open)
-        return JobSpec(*opening.spec)
+        return opening.spec

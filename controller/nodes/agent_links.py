@@ -149,7 +149,7 @@ class AgentLink:
             elif message.job in self._core.jobs:
                 self._blobs.send(links.store.blob(*message))
 
-    def pulse(self) -> None:
+    def heartbeat(self) -> None:
         if self.node.peer is self:
             self._core.heard_from(self.node, self._link.heard_at)
             if self._is_outdated:

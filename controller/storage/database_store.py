@@ -16,7 +16,7 @@ from jobmesh.controller.work_thread import Failed
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.codec import Message, pack
-from jobmesh.protocols.messages.tasks import EXITED, JobSpec, Result
+from jobmesh.protocols.messages.tasks import EXITED, Result
 
 _log = Logger()
 
@@ -28,7 +28,7 @@ def _bytes(reason: str) -> bytes | None:
 def edit_statements(job: int, token: str, number: int, edit: Message, packed: bytes) -> list[db.Statement]:
     statements = rule_totals.submitted(job, number, edit)
     if isinstance(edit, c.Open):
-        statements.append((db.ADD_JOB, [(job, token, pack(edit.spec), time.time(), JobSpec(*edit.spec).held)]))
+        statements.append((db.ADD_JOB, [(job, token, pack(edit.spec), time.time(), edit.spec.held)]))
         statements.append((db.SAVE_SETTING, [("last job", pack(job))]))
     first_task = edit.tasks[0][0] if isinstance(edit, c.Add) and edit.tasks else None
     return [*statements, (db.ADD_EDIT, [(job, number, first_task, packed)])]

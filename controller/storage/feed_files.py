@@ -11,7 +11,7 @@ from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.files.spool import CHUNK_BYTES
 from jobmesh.protocols.messages.agent_messages import Output
 from jobmesh.protocols.messages.client_messages import Feed, Refused
-from jobmesh.protocols.messages.codec import Message, from_row, unpack
+from jobmesh.protocols.messages.codec import Message, build, from_row, unpack
 
 TAIL_BYTES = 2**16  # of a task's output, for the dashboard
 READ_BYTES = 2**20
@@ -91,6 +91,6 @@ def read_exactly(path: str, position: int, size: int) -> bytes:
 
 def read_output(path: str, task: int, position: int, size: int) -> Output:
     try:
-        return Output(*from_row(unpack(read_exactly(path, position, size))))
+        return build(Output, from_row(unpack(read_exactly(path, position, size))))
     except (ValueError, TypeError, KeyError):
         raise JobmeshError(f"the output of task {task} in {path} is damaged") from None

@@ -12,7 +12,7 @@ from jobmesh.controller.core.task_numbers import TaskNumbers
 from jobmesh.controller.storage.database import Row, Statement
 from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.codec import Message
-from jobmesh.protocols.messages.tasks import CANCELLED, EXITED, OUT_OF_MEMORY, SKIPPED, TIMED_OUT, Profile
+from jobmesh.protocols.messages.tasks import CANCELLED, EXITED, OUT_OF_MEMORY, SKIPPED, TIMED_OUT
 
 _DEFINE = "INSERT OR IGNORE INTO rules (job, profile, label, kind, step) VALUES (?, ?, ?, ?, ?)"
 _ADD = "UPDATE rules SET total = total + ?, dependent = dependent OR ? WHERE job = ? AND profile = ?"
@@ -34,7 +34,7 @@ _RULE_AND_ENDING = itemgetter(0, 3, 9, 10, 13)  # job, profile, outcome, code, f
 
 def submitted(job: int, number: int, edit: Message) -> list[Statement]:
     if isinstance(edit, c.Define):
-        profile = Profile(*edit.profile)
+        profile = edit.profile
         return [(_DEFINE, [(job, edit.number, profile.label.encode(errors="surrogateescape"), profile.kind, number)])]
     if isinstance(edit, c.AddArray):
         return [(_ADD_ARRAY, [(len(TaskNumbers(edit.ranges)), number, job, edit.profile)])]

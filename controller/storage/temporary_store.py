@@ -19,7 +19,7 @@ from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.agent_messages import Output
 from jobmesh.protocols.messages.codec import Message
-from jobmesh.protocols.messages.tasks import STDERR, Profile, TaskRow
+from jobmesh.protocols.messages.tasks import STDERR, TaskRow
 from jobmesh.protocols.net.reactors import Alarm, Reactor
 
 WRITE_SECONDS = 0.25
@@ -56,7 +56,7 @@ class TemporaryStore(DatabaseStore, TransientStore):
 
     def submit(self, job: int, token: str, number: int, edit: Message, stored: Callable[[str], None]) -> None:
         noted = edit
-        if isinstance(edit, c.Define) and Profile(*edit.profile).kind != "command":
+        if isinstance(edit, c.Define) and edit.profile.kind != "command":
             self._calls.add((job, edit.number))
         elif isinstance(edit, c.Add) and self._calls:
             noted = c.Add([self._without_arguments(job, row) for row in edit.tasks])

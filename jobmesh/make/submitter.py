@@ -119,7 +119,7 @@ class TargetSubmitter:
         label, demand = self._labels.get(rule, "other rules"), self._planned.demands.get(rule, Demand())
         if (key := (label, demand, priority, rule.timeout, file.shell)) not in self._profiles:
             profile = self._profile._replace(label=label, priority=priority, timeout=rule.timeout, **demand._asdict())
-            profile = profile._replace(shell=file.shell or profile.shell, parkable=priority >= self._prefetch_from)
+            profile = profile._replace(shell=file.shell or profile.shell, prefetchable=priority >= self._prefetch_from)
             self._profiles[key] = self._job.define(profile)
         output = None if file.is_group else self._declared_output(file)
         command = Command(line, title=shown(file.name), declared_output=output)

@@ -23,7 +23,7 @@ def profile(options: RunOptions, groups: tuple[str, ...]) -> Profile:
         timeout=options.timeout.seconds,
         retries=options.retries - 1,
         requeue=not options.no_requeue,
-        parkable=options.halt is None and not options.free_memory,
+        prefetchable=options.halt is None and not options.free_memory,
         login_cwd=True,
         nodes=groups,
         setup=os.fsencode(options.setup),

@@ -12,7 +12,7 @@ BATCH_BYTES = 16 * 2**20
 BATCH_RESULTS = 1024
 _SHORT_ARRAY = 4096
 
-Message = tuple[Any, ...]
+Message = tuple[object, ...]
 Row = tuple[int, Message]  # a message's code and fields
 Name = Annotated[str, "printable, and at most 255 characters"]
 Seconds = Annotated[float, "a time that something can have taken"]
@@ -25,7 +25,7 @@ classes: dict[int, type[Message]] = {}  # by code
 codes: dict[type, int] = {}
 
 
-class Misfit(ValueError):
+class BadMessage(ValueError):
     """What a peer has sent is not what the protocol allows."""
 
 
@@ -65,7 +65,7 @@ def build(cls: type[_Record], fields: Sequence[object]) -> _Record:
         if len(fields) <= known:
             raise
         if any(value is not None for value in fields[known:]):
-            raise Misfit(f"a {cls.__name__} has fields that only a later jobmesh knows: upgrade this one") from None
+            raise BadMessage(f"a {cls.__name__} has fields that only a later jobmesh knows: upgrade this one") from None
         return make(*fields[:known])
 
 
@@ -132,7 +132,7 @@ def unpack(data: bytes | memoryview) -> Unchecked:
 
 
 def unpack_untrusted(data: bytes | memoryview) -> Unchecked:
-    """Raises Misfit."""
+    """Raises BadMessage."""
     try:
         try:
             return msgpack.unpackb(data, use_list=False, unicode_errors="surrogateescape", max_array_len=_SHORT_ARRAY)
@@ -143,4 +143,4 @@ def unpack_untrusted(data: bytes | memoryview) -> Unchecked:
             skipper.skip()
             return unpack(data)
     except (msgpack.UnpackException, ValueError, TypeError, OverflowError) as error:
-        raise Misfit(f"it is no msgpack ({str(error) or type(error).__name__})") from None
+        raise BadMessage(f"it is no msgpack ({str(error) or type(error).__name__})") from None

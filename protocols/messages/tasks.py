@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.files.staging import Staging
-from jobmesh.protocols.messages.codec import Misfit, Name, build, message, pack, unpack_untrusted
+from jobmesh.protocols.messages.codec import BadMessage, Name, build, message, pack, unpack_untrusted
 
 STOP_GRACE_SECONDS = 2.0
 MAX_ARRAY_TASKS = 10_000_000
@@ -60,7 +60,7 @@ class Profile(NamedTuple):
     timeout_grace: float = STOP_GRACE_SECONDS
     retries: int = 0  # extra tries after a failure; -1 for no limit
     requeue: bool = True  # False if the task must not run twice
-    parkable: bool = True  # whether a node may prefetch it; if not, the controller can hold it back until it starts
+    prefetchable: bool = True  # False if the controller must be able to hold it back until it starts
 
     # How the agent launches it.
     cwd: bytes = b"~"
@@ -155,7 +155,7 @@ class JobSpec(NamedTuple):
 
     @property
     def awaited_jobs(self) -> list[int]:
-        return [Condition(*row).job for row in self.conditions]
+        return [condition.job for condition in self.conditions]
 
 
 class DeclaredOutput(NamedTuple):
@@ -192,11 +192,11 @@ class Command(NamedTuple):
 
     @classmethod
     def unpack(cls, payload: bytes) -> "Command":
-        """Raises Misfit, since the controller stores a client's payloads unread."""
+        """Raises BadMessage, since the controller stores a client's payloads unread."""
         try:
             return build(cls, unpack_untrusted(payload))
         except TypeError as error:
-            raise Misfit(f"a task's payload is no command ({error})") from None
+            raise BadMessage(f"a task's payload is no command ({error})") from None
 
 
 def blank(name: str, width: int = 0) -> bytes:

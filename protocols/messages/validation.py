@@ -14,8 +14,8 @@ from typing import Annotated, Any, Union, get_args, get_origin, is_typeddict
 from jobmesh.protocols.messages import agent_messages, client_messages
 from jobmesh.protocols.messages.codec import (
     Annotation,
+    BadMessage,
     Message,
-    Misfit,
     Name,
     Seconds,
     Unchecked,
@@ -44,11 +44,11 @@ _SCALARS: dict[type, set[type]] = {
 }
 
 _FieldCounts = Sequence[tuple[int, Annotated[int, range(2**16)]]]
-Check = Callable[[Sequence[Unchecked]], None]  # of many values of one type; raises Misfit
+Check = Callable[[Sequence[Unchecked]], None]  # of many values of one type; raises BadMessage
 
 
 def reader(sender: str, receiver: str) -> Callable[[Unchecked], Message]:
-    """Turns an unpacked row into its message, or raises Misfit."""
+    """Turns an unpacked row into its message, or raises BadMessage."""
     codes, allowed = _SENDS.get((sender, receiver), ()), f"the {sender} may send the {receiver}"
     return lambda row: _read(row, codes, allowed)
 
@@ -70,20 +70,20 @@ def read_field_counts(knows: bytes) -> Sequence[tuple[int, int]]:
 
 
 def read_value(name: str, annotation: Annotation, value: Unchecked) -> Unchecked:
-    """The value with its named tuples built. If it does not fit, raises a Misfit that starts with `name`."""
+    """The value with its named tuples built. If it does not fit, raises a BadMessage that starts with `name`."""
     check, build = _check_and_builder(annotation)
     try:
         check((value,))
-    except Misfit as fault:
-        raise Misfit(f"{name}{fault}") from None
+    except BadMessage as fault:
+        raise BadMessage(f"{name}{fault}") from None
     return build(value) if build and value is not None else value
 
 
 def _read(row: Unchecked, codes: Collection[int], allowed: str) -> Message:
     if type(row) is not tuple or len(row) != 2 or type(row[0]) is not int:
-        raise Misfit("it is no pair of a code and fields")
+        raise BadMessage("it is no pair of a code and fields")
     if row[0] not in codes or (cls := classes.get(row[0])) is None:
-        raise Misfit(f"its code, {row[0]}, is none that {allowed}")
+        raise BadMessage(f"its code, {row[0]}, is none that {allowed}")
     message: Message = read_value(cls.__name__, cls, row[1])
     if type(message) is client_messages.Submit:
         _read(message.edit, _EDITS, "an edit may have")
@@ -130,7 +130,7 @@ def _check(annotation: Annotation) -> Check:
 def _expect(values: Sequence[Unchecked], types: set[type], wanted: str) -> None:
     if not types.issuperset(map(type, values)):
         found = next(value for value in values if type(value) not in types)
-        raise Misfit(f" is {'None' if found is None else type(found).__name__}, where {wanted} is needed")
+        raise BadMessage(f" is {'None' if found is None else type(found).__name__}, where {wanted} is needed")
 
 
 def _scalars(kind: type) -> Check:
@@ -140,9 +140,9 @@ def _scalars(kind: type) -> Check:
         if not types.issuperset(map(type, values)):
             _expect(values, types, name)
         elif kind is int and max(values) >= 2**63:
-            raise Misfit(" is past 63 bits")
+            raise BadMessage(" is past 63 bits")
         elif kind is float and any(map(isnan, values)):
-            raise Misfit(" is not a number")
+            raise BadMessage(" is not a number")
 
     return check
 
@@ -150,20 +150,20 @@ def _scalars(kind: type) -> Check:
 def _names(values: Sequence[Unchecked]) -> None:
     _expect(values, {str}, "str")
     if not all(len(value) <= 255 and value.isprintable() for value in set(values)):
-        raise Misfit(f" is not {get_args(Name)[1]}")
+        raise BadMessage(f" is not {get_args(Name)[1]}")
 
 
 def _durations(values: Sequence[Unchecked]) -> None:
     _check(float)(values)
     if min(values) <= -1 or max(values) > 1e10:  # Rounding may leave one just below 0.
-        raise Misfit(f" is not {get_args(Seconds)[1]}")
+        raise BadMessage(f" is not {get_args(Seconds)[1]}")
 
 
 def _within(allowed: range) -> Check:
     def check(values: Sequence[Unchecked]) -> None:
         _expect(values, {int}, "int")
         if min(values) not in allowed or max(values) not in allowed:
-            raise Misfit(f" is not from {allowed[0]} to {allowed[-1]}")
+            raise BadMessage(f" is not from {allowed[0]} to {allowed[-1]}")
 
     return check
 
@@ -184,7 +184,7 @@ def _alternatives(checks: list[Check]) -> Check:
                 try:
                     alternative([value])
                     break
-                except Misfit as fault:
+                except BadMessage as fault:
                     faults.append(fault)
             else:
                 raise faults[0]
@@ -210,12 +210,12 @@ def _records(kind: Annotation) -> Check:
         for name, annotation in kind.__annotations__.items():
             column = [value[name] for value in values if name in value]
             if len(column) < len(values) and name in kind.__required_keys__:
-                raise Misfit(f".{name} is missing")
+                raise BadMessage(f".{name} is missing")
             try:
                 if column:
                     _check(annotation)(column)
-            except Misfit as fault:
-                raise Misfit(f".{name}{fault}") from None
+            except BadMessage as fault:
+                raise BadMessage(f".{name}{fault}") from None
 
     return check
 
@@ -245,14 +245,14 @@ def _rows(fields: dict[str, object], defaults: tuple[object, ...] = ()) -> Check
         else:
             _expect(values, {tuple}, "an array")
             if odd := set(map(len, values)) - lengths:
-                raise Misfit(f" has {min(odd)} fields, where {len(columns)} are needed")
+                raise BadMessage(f" has {min(odd)} fields, where {len(columns)} are needed")
             if defaults:
                 values = [row + defaults[len(defaults) - len(columns) + len(row) :] for row in values]
             doubtful = list(zip(columns, zip(*values, strict=True), strict=True))
         for (name, _, check_column), column in doubtful:
             try:
                 check_column(column)
-            except Misfit as fault:
-                raise Misfit(f"{name}{fault}") from None
+            except BadMessage as fault:
+                raise BadMessage(f"{name}{fault}") from None
 
     return check

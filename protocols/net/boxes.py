@@ -6,7 +6,7 @@ from typing import ClassVar
 from twisted.protocols import amp
 
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.messages.codec import MAX_MESSAGE_BYTES, Misfit, unpack_untrusted
+from jobmesh.protocols.messages.codec import MAX_MESSAGE_BYTES, BadMessage, unpack_untrusted
 
 _SHORT, _LONG = struct.Struct("!H"), struct.Struct("!I")
 
@@ -81,14 +81,14 @@ class StreamReader:
         self._buffer = bytearray()
 
     def feed(self, data: bytes | memoryview) -> list[object]:
-        """Returns the messages that are now whole, unpacked. Raises Misfit."""
+        """Returns the messages that are now whole, unpacked. Raises BadMessage."""
         buffer, at = self._buffer, 0
         rows = []
         buffer += data
         while at + 4 <= len(buffer):
             (length,) = _LONG.unpack_from(buffer, at)
             if length > MAX_MESSAGE_BYTES:
-                raise Misfit(f"its {length:,} bytes are past the limit of {MAX_MESSAGE_BYTES >> 20} MiB")
+                raise BadMessage(f"its {length:,} bytes are past the limit of {MAX_MESSAGE_BYTES >> 20} MiB")
             if at + 4 + length > len(buffer):
                 break
             with memoryview(buffer)[at + 4 : at + 4 + length] as packed:

@@ -17,7 +17,7 @@ from twisted.python.failure import Failure
 from jobmesh.protocols.errors import JobmeshError, Unsupported
 from jobmesh.protocols.messages import validation
 from jobmesh.protocols.messages.capabilities import FIRST_VERSION, Capabilities, own_field_counts
-from jobmesh.protocols.messages.codec import Message, Misfit, Unchecked, pack, packer, to_row, unpack_untrusted
+from jobmesh.protocols.messages.codec import BadMessage, Message, Unchecked, pack, packer, to_row, unpack_untrusted
 from jobmesh.protocols.net import boxes
 from jobmesh.protocols.net.boxes import BATCH, DATA_COMMANDS, PROBE, PULSE, TAKEN, data_box
 from jobmesh.protocols.net.reactors import Reactor
@@ -25,9 +25,9 @@ from jobmesh.protocols.net.send_window import LEAST_BYTES, SendWindow
 
 # A link speaks the newest that both sides know. So an upgraded controller adopts the tasks that older agents hold.
 OLDEST_VERSION, PROTOCOL_VERSION = 1, 2
-PULSE_SECONDS = 1.0
-SILENT_PULSES = 4  # that the dialling side lets pass before it tries a new link
-HELLO_PULSES = 10
+HEARTBEAT_SECONDS = 1.0
+SILENT_BEATS = 4  # that the dialling side lets pass before it tries a new link
+HELLO_BEATS = 10
 CREDIT_BYTES = 2**21
 MAX_BOX_BYTES = 2**20  # AMP would let one grow without end.
 _FIRST_FACTS = 13  # The first version refuses a greeting of more fields.
@@ -43,7 +43,7 @@ class Listener(Protocol):
     def received(self, messages: list[Message]) -> None:
         """Raises JobmeshError to refuse one, which ends the link."""
 
-    def pulse(self) -> Message | None:
+    def heartbeat(self) -> Message | None:
         """What to send with the next heartbeat."""
 
     def lost(self, link: "Link") -> None: ...
@@ -79,9 +79,9 @@ class Link(amp.AMP):
         self.version = OLDEST_VERSION  # of the protocol, as agreed
         self.peer = Capabilities(own_field_counts())
         self.heard_at = 0.0  # when the peer's last bytes came
-        self.silent_pulses = 0
-        self.silence_limit: int | None = SILENT_PULSES if dialling else None
-        self.hello_limit = HELLO_PULSES
+        self.silent_beats = 0
+        self.silence_limit: int | None = SILENT_BEATS if dialling else None
+        self.hello_limit = HELLO_BEATS
         self.on_end: list[Callable[[Link], object]] = []
         self.on_fault = on_fault
         self.listener: Listener | None = None
@@ -123,7 +123,7 @@ class Link(amp.AMP):
         self._grant_credit()
 
     def close(self) -> None:
-        """Ends the link once all is sent, or at the next pulse if the peer does not take it."""
+        """Ends the link once all is sent, or at the next heartbeat if the peer does not take it."""
         self._closing = True
         self._flush()
 
@@ -192,19 +192,19 @@ class Link(amp.AMP):
             self.callRemote(boxes.Credit, size=size)  # type: ignore[no-untyped-call]
 
     def _tick(self) -> None:
-        # Counting pulses, not seconds, keeps a stall of this process from passing for the peer's silence.
-        self._timer = self._reactor.callLater(PULSE_SECONDS, self._tick)
-        self.silent_pulses += 1
+        # Counting heartbeats, not seconds, keeps a stall of this process from passing for the peer's silence.
+        self._timer = self._reactor.callLater(HEARTBEAT_SECONDS, self._tick)
+        self.silent_beats += 1
         if self._window:
             self._window.age()
         limit = self.silence_limit if self.listener else self.hello_limit
-        if self._closing and self.silent_pulses > 1:
+        if self._closing and self.silent_beats > 1:
             self.drop("closed")
-        elif limit is not None and self.silent_pulses > limit:
-            self.drop(f"no answer for {limit * PULSE_SECONDS:.0f} s")
+        elif limit is not None and self.silent_beats > limit:
+            self.drop(f"no answer for {limit * HEARTBEAT_SECONDS:.0f} s")
         elif self.listener and not self._closing:
             try:
-                self.send_ahead(self.listener.pulse())
+                self.send_ahead(self.listener.heartbeat())
             except Exception as error:
                 self._fail(error)
 
@@ -214,7 +214,7 @@ class Link(amp.AMP):
         amp.BinaryBoxProtocol.makeConnection(self, transport)
 
     def connectionMade(self) -> None:
-        self._timer = self._reactor.callLater(PULSE_SECONDS, self._tick)
+        self._timer = self._reactor.callLater(HEARTBEAT_SECONDS, self._tick)
         if self._dialling:
             hello = self.callRemote(boxes.Hello, version=OLDEST_VERSION, **self._introduction())  # type: ignore[no-untyped-call]
             hello.addCallback(lambda answer: self._take_greeting(**answer))
@@ -260,7 +260,7 @@ class Link(amp.AMP):
                 self.peer = Capabilities(FIRST_VERSION)
             elif knows:
                 self.peer = Capabilities(validation.read_field_counts(knows))
-        except Misfit as fault:
+        except BadMessage as fault:
             raise JobmeshError(f"the {role}'s greeting is malformed: {fault}") from None
         self._window = SendWindow() if self.version >= 2 else None
         self._read = validation.reader(role, self._role)
@@ -275,15 +275,15 @@ class Link(amp.AMP):
         if self.dropped:
             return
         if self.listener and not self._closing:
-            self.silent_pulses, self.heard_at = 0, self._reactor.seconds()
+            self.silent_beats, self.heard_at = 0, self._reactor.seconds()
         self._bytes_since_box += len(data)
         try:
             super().dataReceived(data)  # type: ignore[no-untyped-call]
             if self._bytes_since_box > MAX_BOX_BYTES:
-                raise Misfit("it is an oversized AMP box")
+                raise BadMessage("it is an oversized AMP box")
             self._deliver()
             self._grant_credit()
-        except (Misfit, JobmeshError) as fault:
+        except (BadMessage, JobmeshError) as fault:
             self.refuse(str(fault))
         except Exception as error:
             self._fail(error)
@@ -296,7 +296,7 @@ class Link(amp.AMP):
         self.on_fault(error)
 
     def lengthLimitExceeded(self, length: int) -> None:
-        raise Misfit("it is no AMP box")
+        raise BadMessage("it is no AMP box")
 
     def refuse(self, reason: str) -> None:
         """Ends the link over something that the peer has sent, and tells it why."""
@@ -309,17 +309,17 @@ class Link(amp.AMP):
 
     def _take(self, name: bytes, data: bytes) -> None:
         if self.listener is None:
-            raise Misfit("it came before Hello")
+            raise BadMessage("it came before Hello")
         if name == BATCH:
             self._credit_owed += len(data)
             if self._credit_owed > CREDIT_BYTES + amp.MAX_VALUE_LENGTH:
-                raise Misfit("it is past the sender's credit")
+                raise BadMessage("it is past the sender's credit")
             self._undelivered += map(self._read, self._stream.feed(data))
         elif name == PROBE:
             self._connection.write(b"".join(data_box(TAKEN)))
         elif name == TAKEN:
             if not (self._window and self._window.awaits_answer):
-                raise Misfit("it answers a probe that was not sent")
+                raise BadMessage("it answers a probe that was not sent")
             self._window.answered(self._reactor.seconds(), has_more=bool(self._unsent) and self._credit > 0)
             self._flush()
         elif data:
@@ -340,7 +340,7 @@ class Link(amp.AMP):
         if self.dropped:
             return
         if len(box.keys() & {amp.COMMAND, amp.ANSWER, amp.ERROR}) > 1:
-            raise Misfit("it is an AMP box of two kinds at once")
+            raise BadMessage("it is an AMP box of two kinds at once")
         if name is None:
             self._take_answer(box)
         else:
@@ -348,19 +348,19 @@ class Link(amp.AMP):
 
     def _take_answer(self, box: amp.AmpBox) -> None:
         if not (self._awaits_answer and _HELLO_TAG in (box.get(amp.ANSWER), box.get(amp.ERROR))):
-            raise Misfit("it is an AMP box that asks nothing, and answers nothing that was asked")
+            raise BadMessage("it is an AMP box that asks nothing, and answers nothing that was asked")
         if amp.ERROR in box and not {amp.ERROR_CODE, amp.ERROR_DESCRIPTION} <= box.keys():
-            raise Misfit("it is an AMP error without its code and description")
+            raise BadMessage("it is an AMP error without its code and description")
         self._awaits_answer = False
         super().ampBoxReceived(box)  # type: ignore[no-untyped-call]
 
     def _take_command(self, name: bytes, box: amp.AmpBox) -> None:
         if name not in boxes.COMMANDS:
-            raise Misfit(f"there is no command {name!r}")
+            raise BadMessage(f"there is no command {name!r}")
         try:
             arguments = boxes.COMMANDS[name].parseArguments(box, self)  # type: ignore[no-untyped-call]
         except (KeyError, ValueError) as error:
-            raise Misfit(f"{name.decode()} has a missing or bad argument ({error})") from None
+            raise BadMessage(f"{name.decode()} has a missing or bad argument ({error})") from None
         if name in DATA_COMMANDS:
             self._take(name, **arguments)
         elif name == b"Credit":
@@ -370,7 +370,7 @@ class Link(amp.AMP):
             self.refused = True
             self.drop(f"it refused a message from this side: {arguments['reason']}")
         elif self._dialling or amp.ASK not in box:
-            raise Misfit("Hello is for the side that dialled, and asks for an answer")
+            raise BadMessage("Hello is for the side that dialled, and asks for an answer")
         else:
             super().ampBoxReceived(box)  # type: ignore[no-untyped-call]
 

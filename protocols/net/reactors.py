@@ -3,9 +3,9 @@
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Protocol, cast
 
-from twisted.internet.interfaces import IDelayedCall
+from twisted.internet.interfaces import IDelayedCall, IListeningPort, IReadDescriptor, IWriteDescriptor
 from twisted.internet.posixbase import PosixReactorBase
 
 if sys.platform == "linux":
@@ -13,8 +13,21 @@ if sys.platform == "linux":
 else:
     from twisted.internet.selectreactor import SelectReactor as _PlatformReactor
 
-# Twisted spreads a reactor's methods over a dozen interfaces, and no one type has them all.
-Reactor = Any
+
+class Reactor(Protocol):
+    """What we use of a reactor. Twisted spreads it over a dozen interfaces."""
+
+    def seconds(self) -> float: ...
+    def callLater(self, delay: float, function: Callable[..., object], *arguments: object) -> IDelayedCall: ...
+    def callFromThread(self, function: Callable[..., object], *arguments: object) -> None: ...
+    def callWhenRunning(self, function: Callable[..., object], *arguments: object, **keywords: object) -> object: ...
+    def addReader(self, reader: IReadDescriptor) -> None: ...
+    def removeReader(self, reader: IReadDescriptor) -> None: ...
+    def addWriter(self, writer: IWriteDescriptor) -> None: ...
+    def removeWriter(self, writer: IWriteDescriptor) -> None: ...
+    def adoptStreamPort(self, descriptor: int, family: int, factory: object) -> IListeningPort: ...
+    def run(self, installSignalHandlers: bool = True) -> None: ...
+    def stop(self) -> None: ...
 
 
 def private_reactor() -> Reactor:
@@ -25,7 +38,7 @@ def use_monotonic_time(reactor: object) -> Reactor:
     """Keeps steps of the wall clock from moving timers. Call it before any timer is set."""
     assert isinstance(reactor, PosixReactorBase)
     reactor.seconds = time.monotonic
-    return reactor
+    return cast(Reactor, reactor)
 
 
 class Alarm:

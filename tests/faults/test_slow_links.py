@@ -37,7 +37,7 @@ class End(StringTransport):
         bulk = Output(1, 1, 1, 1, 0, CHUNK) if self.role == "agent" else BlobData(1, 1, 0, CHUNK, False)
         self.link.send_lazily(repeat(bulk))
 
-    def pulse(self):
+    def heartbeat(self):
         return Beat(self.clock.seconds(), 0.0, 0.0) if self.role == "agent" else None
 
     def received(self, messages):

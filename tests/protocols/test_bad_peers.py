@@ -78,7 +78,7 @@ class Peer:
         self.link.send(rows(*[m.Stored(report.number) for report in messages if type(report) is m.Report]))
         self._tell()
 
-    def pulse(self):
+    def heartbeat(self):
         return None
 
     def lost(self, link):

@@ -13,7 +13,7 @@ from jobmesh.protocols.messages import agent_messages as m
 from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.capabilities import FIRST_VERSION, Capabilities, own_field_counts
 from jobmesh.protocols.messages.census import Census
-from jobmesh.protocols.messages.codec import Misfit, classes, codes, pack, to_row, unpack
+from jobmesh.protocols.messages.codec import BadMessage, classes, codes, pack, to_row, unpack
 from jobmesh.protocols.messages.tasks import Command, JobSpec, Profile
 from jobmesh.protocols.net.boxes import StreamReader
 from jobmesh.protocols.net.link import Link
@@ -88,7 +88,7 @@ def test_the_first_version_gets_a_greeting_and_a_hello_no_longer_than_it_takes()
 def test_a_payload_may_have_later_fields_only_if_they_ask_for_nothing():
     command = Command(b"true")
     assert Command.unpack(pack((*command, None))) == command
-    with pytest.raises(Misfit, match="only a later jobmesh knows"):
+    with pytest.raises(BadMessage, match="only a later jobmesh knows"):
         Command.unpack(pack((*command, False)))
 
 

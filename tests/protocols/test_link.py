@@ -38,7 +38,7 @@ class Side:
     def received(self, messages):
         self.messages += messages
 
-    def pulse(self):
+    def heartbeat(self):
         return self.beat
 
     def lost(self, link):
@@ -163,7 +163,7 @@ def test_both_sides_hear_why_a_message_is_refused(data, reason):
         assert side.transport.disconnected and reason in side.link.reason and not side.messages
 
 
-@pytest.mark.parametrize("method", ["welcome", "received", "pulse", "lost"])
+@pytest.mark.parametrize("method", ["welcome", "received", "heartbeat", "lost"])
 def test_a_fault_of_our_own_is_handed_on_and_not_blamed_on_the_peer(method):
     def fail(*_):
         raise KeyError(method)

@@ -20,7 +20,7 @@ from jobmesh.protocols.messages.agent_messages import Facts
 from jobmesh.protocols.net import tls
 from jobmesh.protocols.net.addresses import home
 from jobmesh.protocols.net.credentials import Credentials
-from jobmesh.protocols.net.link import SILENT_PULSES, Link
+from jobmesh.protocols.net.link import SILENT_BEATS, Link
 from jobmesh.protocols.net.reactors import Alarm
 from jobmesh.protocols.net.sockets import Acceptor
 from jobmesh.protocols.system.startup import python_tag
@@ -215,7 +215,7 @@ class SlurmConnector(Connector):
     def _serve(self, credentials: Credentials) -> None:
         def new_link() -> Link:
             link = self.context.new_link(self.source, False)
-            link.silence_limit = SILENT_PULSES + 2  # The agent gives up first, and dials again.
+            link.silence_limit = SILENT_BEATS + 2  # The agent gives up first, and dials again.
             link.on_end.append(self._unlinked)
             return link
 

@@ -225,7 +225,7 @@ class SshConnector(Connector):
             self._last_linked, self._needs_master = now, False
             self._redialler.extra_pause = 0.0
             self._login_seconds = min(LOGIN_SECONDS, max(LEAST_LOGIN_SECONDS, 3 * login.seconds))
-            self._unshared |= self._command.is_openssh and link.silent_pulses > 1
+            self._unshared |= self._command.is_openssh and link.silent_beats > 1
             return
         if login is not None and login.timed_out:
             self._login_seconds = min(LOGIN_SECONDS, self._login_seconds * 1.5)

@@ -8,7 +8,7 @@ import logging
 import queue
 import threading
 from collections.abc import Callable
-from typing import Protocol
+from typing import Protocol, cast
 
 from jobmesh.controller.client.client import Client, JobHandle
 from jobmesh.protocols.errors import JobmeshError
@@ -140,7 +140,8 @@ class EventThread:
             else:
                 _log.warning("%s", event.text)
             return
-        if (session := self._session_of(event[0])) is None:
+        job = cast("int | str", event[0])  # Every other event begins with its job's id or token.
+        if (session := self._session_of(job)) is None:
             return
         if isinstance(event, c.Finished):
             self._finish(session, f"the cluster's job has ended: {event.reason or 'its client was away too long'}")

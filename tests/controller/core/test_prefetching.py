@@ -35,7 +35,7 @@ def prefetched(seconds=0.01, slots=2, round_trip=0.0, code=0, **job):
         ({"memory": MEMORY // 2}, 2 + 20),
         ({"memory": MEMORY // 2, "slots": 3}, 2),
         ({"requeue": False}, 2),
-        ({"parkable": False}, 2),
+        ({"prefetchable": False}, 2),
         ({"resources": (("gpus", 0),)}, 2),
         ({"counters": (("solver", 1, 99),)}, 2),
         ({"spec": JobSpec(limit_per_node=99)}, 2),
