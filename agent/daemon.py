@@ -17,7 +17,7 @@ from jobmesh.agent.core.model import ControllerSession, Family
 from jobmesh.agent.resources import machine
 from jobmesh.agent.runtime.fork_server_handle import ForkServerHandle
 from jobmesh.agent.runtime.runtime import ProcessRuntime
-from jobmesh.agent.runtime.stray_processes import take_census
+from jobmesh.agent.runtime.stray_processes import snapshot_processes
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.agent_messages import Dismiss, Engage, Facts, JobOutput
 from jobmesh.protocols.messages.codec import Message
@@ -80,7 +80,7 @@ class Agent:
             host,
             os.getpid(),
             tuple(groups),
-            census=take_census(),
+            snapshot=snapshot_processes(),
         )
         self._expiry = None if lifetime is None else reactor.seconds() + lifetime
         self._alarm, self._flusher = Alarm(reactor, self._flush), Alarm(reactor, self._flush)

@@ -6,14 +6,14 @@ import time
 
 from jobmesh.agent.keeper import process_marks, processes
 from jobmesh.protocols.files.presence import kernel_id
-from jobmesh.protocols.messages.census import Census
+from jobmesh.protocols.messages.process_snapshot import ProcessSnapshot
 
 EXIT_SECONDS = 1.0  # One that takes longer is stuck in the kernel, and runs no more code of its own.
 MOST_LISTINGS = 8
 _killed: set[int] = set()  # and not yet gone, so that none is waited for twice
 
 
-def take_census() -> Census | None:
+def snapshot_processes() -> ProcessSnapshot | None:
     """Ends all strays, and says which agents still have a process here. None if processes cannot be marked."""
     taken_at = time.monotonic()
     own = process_marks.mark_of(os.getpid())
@@ -21,7 +21,7 @@ def take_census() -> Census | None:
         return None
     tags = {process_marks.tag_of(mark) for mark in end_strays().values()}
     place = f"{kernel_id().decode()} {os.stat('/proc/self/ns/pid').st_ino} {os.getuid()}"
-    return Census(place, process_marks.tag_of(own), taken_at, sorted(tags))
+    return ProcessSnapshot(place, process_marks.tag_of(own), taken_at, sorted(tags))
 
 
 def end_strays() -> dict[int, int]:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Annotated, NamedTuple
 
-from jobmesh.protocols.messages.census import Census
 from jobmesh.protocols.messages.codec import Name, Seconds, message
+from jobmesh.protocols.messages.process_snapshot import ProcessSnapshot
 from jobmesh.protocols.messages.tasks import Profile
 
 Key = tuple[int, int]  # job and task
@@ -45,11 +45,11 @@ class Facts(NamedTuple):
     last_word: bytes = b""  # written raw on this link once a killed agent's tasks are dead
     version: str = ""  # of jobmesh
     clock: Seconds = 0.0  # the wall-clock time at which it greeted
-    census: Census | None = None
+    snapshot: ProcessSnapshot | None = None
 
     def shows_death_of(self, earlier: "Facts") -> bool:
         """Whether no process of that agent, and none of its tasks, was left when this one started."""
-        return bool(self.census and earlier.census and self.census.shows_death_of(Census(*earlier.census)))
+        return bool(self.snapshot and earlier.snapshot and self.snapshot.shows_death_of(earlier.snapshot))
 
 
 # From the controller.

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from jobmesh import Cluster
-from jobmesh.protocols.messages.census import Census
+from jobmesh.protocols.messages.process_snapshot import ProcessSnapshot
 from tests.support.batch import submit
 from tests.support.daemons import detach
 from tests.support.processes import is_alive, jobmesh, kill, lines, missing, needs, start_jobmesh, wait_until
@@ -120,9 +120,13 @@ def test_nothing_moves_while_the_login_that_will_end_the_task_is_under_way(sshd)
 
 
 def test_an_agent_proves_nothing_about_one_that_lives_or_is_elsewhere():
-    earlier = Census("here", 7, 10.0, [7])
-    assert Census("here", 8, 11.0, [8]).shows_death_of(earlier)
-    for other in (Census("here", 8, 11.0, [7, 8]), Census("there", 8, 11.0, [8]), Census("here", 8, 9.0, [8])):
+    earlier = ProcessSnapshot("here", 7, 10.0, [7])
+    assert ProcessSnapshot("here", 8, 11.0, [8]).shows_death_of(earlier)
+    for other in (
+        ProcessSnapshot("here", 8, 11.0, [7, 8]),
+        ProcessSnapshot("there", 8, 11.0, [8]),
+        ProcessSnapshot("here", 8, 9.0, [8]),
+    ):
         assert not other.shows_death_of(earlier)
 
 

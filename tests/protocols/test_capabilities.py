@@ -12,8 +12,8 @@ from twisted.protocols import amp
 from jobmesh.protocols.messages import agent_messages as m
 from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.capabilities import FIRST_VERSION, Capabilities, own_field_counts
-from jobmesh.protocols.messages.census import Census
 from jobmesh.protocols.messages.codec import BadMessage, classes, codes, pack, to_row, unpack
+from jobmesh.protocols.messages.process_snapshot import ProcessSnapshot
 from jobmesh.protocols.messages.tasks import Command, JobSpec, Profile
 from jobmesh.protocols.net.boxes import StreamReader
 from jobmesh.protocols.net.link import Link
@@ -78,7 +78,7 @@ def test_each_record_inside_a_message_has_a_code_so_that_it_can_grow():
 
 
 def test_the_first_version_gets_a_greeting_and_a_hello_no_longer_than_it_takes():
-    facts = FACTS._replace(census=Census("place", 1, 2.0, (1,)))
+    facts = FACTS._replace(snapshot=ProcessSnapshot("place", 1, 2.0, (1,)))
     Link(Clock(), "agent", facts, None, dialling=True).makeConnection(transport := StringTransport())
     (hello,) = amp.parseString(transport.value())
     assert len(hello) <= 8 and len(unpack(hello[b"greeting"])) == 13

@@ -1,7 +1,7 @@
 """A machine with the real agent on it, and what has befallen it."""
 
 from jobmesh.agent.daemon import Agent
-from jobmesh.protocols.messages.census import Census
+from jobmesh.protocols.messages.process_snapshot import ProcessSnapshot
 from jobmesh.protocols.net.redial import Redialler
 from tests.simulation.keepers import KILLED
 from tests.simulation.network import Path, dial
@@ -33,9 +33,11 @@ class Host:
     def boot(self):
         self.agents.append(AgentProcess(self))
 
-    def take_census(self):
+    def snapshot_processes(self):
         living = [tag for tag, agent in enumerate(self.agents) if agent.alive or agent.has_executions]
-        return Census(self.name, len(self.agents), self.world.now, living) if self._can_mark_processes else None
+        return (
+            ProcessSnapshot(self.name, len(self.agents), self.world.now, living) if self._can_mark_processes else None
+        )
 
     def listener(self):
         return self.agent if self.agent.alive and not self.agent.daemon.stopping else None

@@ -81,7 +81,7 @@ def standing_in(world):
         (resource, "setrlimit", lambda *_: None),
         (machine, "gpu_ids", lambda: world.process.host.gpus),
         (machine, "usable_memory", lambda: world.process.host.memory),
-        (daemon, "take_census", lambda: world.process.host.take_census()),
+        (daemon, "snapshot_processes", lambda: world.process.host.snapshot_processes()),
         (daemon, "ProcessRuntime", Runtime),
         (service, "WorkThread", partial(SlowThread, world)),
         (journal.Journal, "_measure_room", lambda _: 2**40),

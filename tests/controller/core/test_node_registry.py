@@ -6,7 +6,7 @@ from jobmesh.controller.core import node_registry
 from jobmesh.controller.core.model import Charge, Node
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import agent_messages as m
-from jobmesh.protocols.messages.census import Census
+from jobmesh.protocols.messages.process_snapshot import ProcessSnapshot
 from jobmesh.protocols.messages.tasks import LOST
 from tests.support.cores import Mesh, running_task
 
@@ -53,16 +53,16 @@ def test_a_node_that_was_superseded_takes_its_name_back_when_it_returns():
 @pytest.mark.parametrize("living", [[], [1]])
 def test_a_task_moves_at_once_if_the_next_agent_has_seen_that_nothing_of_it_is_left(living):
     mesh = Mesh()
-    old = mesh.join(census=Census("here", 1, 0.0, []))
+    old = mesh.join(snapshot=ProcessSnapshot("here", 1, 0.0, []))
     task = mesh.submit().tasks[0]
     mesh.unlink(old)
-    new = mesh.join(boot="second", census=Census("here", 2, 1.0, living))
+    new = mesh.join(boot="second", snapshot=ProcessSnapshot("here", 2, 1.0, living))
     assert task.node is (old if living else new) and ("lost a: its agent has died" in mesh.notices) == (not living)
     while new.tasks:
         mesh.end_one(new)
     mesh.unlink(new)
     mesh.notices.clear()
-    mesh.join(boot="third", census=Census("here", 3, 2.0, living))
+    mesh.join(boot="third", snapshot=ProcessSnapshot("here", 3, 2.0, living))
     assert not mesh.notices
 
 
