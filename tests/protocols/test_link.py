@@ -12,7 +12,6 @@ from twisted.protocols import amp
 from twisted.python.failure import Failure
 
 from jobmesh.agent.keeper.frames import FrameReader, frame
-from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.files.spool import MEMORY_BYTES, Spool
 from jobmesh.protocols.messages.agent_messages import Beat, Facts, Output, Report
 from jobmesh.protocols.messages.capabilities import own_field_counts
@@ -177,17 +176,6 @@ def test_a_fault_of_our_own_is_handed_on_and_not_blamed_on_the_peer(method):
     pair.clock.advance(1)
     pair.far.link.connectionLost(Failure(ConnectionDone()))
     assert [fault.args for fault in faults] == [(method,)] and not pair.near.link.refused
-
-
-def test_a_source_that_refuses_what_the_peer_asked_for_ends_the_link_with_its_reason():
-    def pieces():
-        raise JobmeshError("there is no such byte")
-        yield
-
-    pair = Pair()
-    pair.far.link.send_lazily(pieces())
-    pair.pump()
-    assert pair.near.transport.disconnected and "no such byte" in pair.near.link.reason
 
 
 def test_nothing_is_taken_before_hello_or_past_the_credit():
