@@ -360,9 +360,10 @@ class Client:
                 self._settle(message, events)
             elif isinstance(message, c.Feed):
                 job = self._jobs.get(message.job)
-                if job is not None and message.position == job._position:
-                    job._position += len(message.data)
-                    events += job._decoder.decode(message.data)
+                if job is not None and message.position <= job._position:
+                    unseen = message.data[job._position - message.position :]  # if it is followed twice
+                    job._position += len(unseen)
+                    events += job._decoder.decode(unseen)
             elif isinstance(message, c.Answer):
                 if message.number in self._asks:
                     _, answered = self._asks.pop(message.number)
