@@ -1,5 +1,8 @@
 """The errors that users see. Programs tell them apart by class, and peers by code: never by their words."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class JobmeshError(Exception):
     """Something the user can mend. The message names the cause, and is shown without a traceback."""
@@ -34,3 +37,12 @@ def error_from(code: str, message: str) -> JobmeshError:
     """The error that a peer has sent. A code of a later version gives a plain JobmeshError."""
     classes: dict[str, type[JobmeshError]] = {kind.code: kind for kind in (NotFound, Unsupported)}
     return classes.get(code, JobmeshError)(message)
+
+
+@contextmanager
+def error_context(context: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Turns errors of those kinds into a JobmeshError that reads `CONTEXT: CAUSE`."""
+    try:
+        yield
+    except kinds as error:
+        raise JobmeshError(f"{context}: {error.strerror if isinstance(error, OSError) else error}") from None
