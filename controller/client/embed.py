@@ -38,7 +38,7 @@ def embed(settings: Settings, *, own_process: bool = False) -> Client:
     if not settings.nodes:
         raise JobmeshError("the list of nodes is empty")
     first_local = next((spec for spec in settings.nodes if spec.reach == "local"), None)
-    child = first_local and start_child(settings.held_open)
+    child = start_child(settings.held_open) if first_local else None
     if own_process:
         import_twisted()
     from jobmesh.controller.client.connections import EmbeddedConnection
@@ -61,9 +61,10 @@ def embed(settings: Settings, *, own_process: bool = False) -> Client:
             controller.dashboard = Dashboard(controller.context, listen(settings.dashboard))
     except BaseException:
         if child is not None:
-            child[1].close()
-            child[0].kill()
-            child[0].wait()
+            process, connection = child
+            connection.close()
+            process.kill()
+            process.wait()
         raise
     client.connection = EmbeddedConnection(client, controller)
     for connector in connectors:

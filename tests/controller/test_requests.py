@@ -9,7 +9,6 @@ from twisted.logger import Logger
 from jobmesh.controller.api import dispatch
 from jobmesh.controller.api.handlers import HANDLERS
 from jobmesh.controller.client import embed
-from jobmesh.controller.core.core import ControllerCore
 from jobmesh.protocols.errors import JobmeshError, NotFound, Unsupported
 from jobmesh.protocols.messages import requests, views
 from jobmesh.protocols.messages.tasks import JobSpec
@@ -63,13 +62,13 @@ def test_the_results_in_a_feed_have_the_fields_that_a_client_of_the_first_releas
 
 
 def test_a_fault_in_a_handler_stops_the_controller(monkeypatch):
-    def hold(core, job, held):
+    def hold(job, held):
         raise AssertionError("half done")
 
     logged = []
     monkeypatch.setattr("jobmesh.controller.daemon._log", Logger(observer=logged.append))
-    monkeypatch.setattr(ControllerCore, "hold", hold)
     with embed.embed(embed.Settings(embed.parse_nodes("1/:"))) as client:
+        monkeypatch.setattr(client.connection.controller.core, "hold", hold)
         job = client.open(JobSpec())
         for request in (requests.HoldJob(job.token), requests.ListNodes()):
             with pytest.raises(JobmeshError, match=r"the controller has failed.*half done"):
