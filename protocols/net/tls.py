@@ -14,7 +14,7 @@ from jobmesh.protocols.net.link import Cause, Link
 from jobmesh.protocols.net.reactors import Reactor
 from jobmesh.protocols.net.sockets import Acceptor, Dial
 from jobmesh.protocols.net.tls_layer import Fault, TlsLayer, mutual_context
-from jobmesh.protocols.net.transport import LinkTransport, take_descriptor
+from jobmesh.protocols.net.transport import LinkTransport
 
 AMP_ALPN = b"jobmesh-amp"
 HANDSHAKE_SECONDS = 10.0
@@ -29,9 +29,8 @@ Protocols = Mapping[bytes, Callable[[], Protocol]]  # by their ALPN names
 class _Handshake:
     """Checks the peer's role, then hands the connection to the protocol that ALPN names."""
 
-    def __init__(self, roles: Collection[str], protocols: Protocols, settled: Callable[["_Handshake"], object]) -> None:
-        self.inner: Protocol | None = None
-        self.refusal: Fault = "", ""
+    def __init__(self, roles: Collection[str], protocols: Protocols, settled: Callable[[Fault | None], object]) -> None:
+        """`settled` is called once, with None if the peer was let in."""
         self._roles, self._protocols, self._settled = roles, protocols, settled
 
     def start(self, reactor: Reactor, context: SSL.Context, connection: socket.socket, dialled: bool) -> None:
@@ -39,7 +38,8 @@ class _Handshake:
         seconds = DIAL_HANDSHAKE_SECONDS if dialled else HANDSHAKE_SECONDS
         self._timer = reactor.callLater(seconds, self.refuse, f"no TLS handshake in {seconds:.0f} s", "not tls")
         self._tls = TlsLayer(context, dialled, self._check_peer, self._lost)
-        self._wire = LinkTransport(reactor, self._tls, take_descriptor(connection))
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._wire = LinkTransport(reactor, self._tls, connection.detach())
         self._wire.start()
 
     def refuse(self, reason: str, cause: Cause = "") -> None:
@@ -58,24 +58,23 @@ class _Handshake:
             self.refuse("it named no jobmesh protocol by ALPN")
         elif not self._tls.fault:
             self._timer.cancel()
-            self.inner = self._tls.protocol = make()
-            if isinstance(self.inner, Link):
-                self.inner.certified_role = role
-                self.inner.certified_until = certificate.not_valid_after_utc.timestamp()
-                self._wire.carry(self.inner)
-            self._settled(self)
-            self.inner.makeConnection(self._tls)
+            inner = self._tls.protocol = make()
+            if isinstance(inner, Link):
+                inner.certified_role = role
+                inner.certified_until = certificate.not_valid_after_utc.timestamp()
+                self._wire.carry(inner)
+            self._settled(None)
+            inner.makeConnection(self._tls)
 
     def _lost(self, reason: Failure) -> None:
         if self._timer.active():
             self._timer.cancel()
-        if self.inner is None:
-            self.refusal = self._tls.fault or ("it closed the connection during the handshake", "")
-            self._settled(self)
+        if (inner := self._tls.protocol) is None:
+            self._settled(self._tls.fault or ("it closed the connection during the handshake", ""))
             return
-        if isinstance(self.inner, Link) and self._tls.fault and not self.inner.reason:
-            self.inner.reason, self.inner.cause = self._tls.fault
-        self.inner.connectionLost(reason)
+        if isinstance(inner, Link) and self._tls.fault and not inner.reason:
+            inner.reason, inner.cause = self._tls.fault
+        inner.connectionLost(reason)
 
 
 def serve(
@@ -84,12 +83,12 @@ def serve(
     context = mutual_context(credentials, list(protocols))
     pending: dict[_Handshake, str] = {}
 
-    def settled(handshake: _Handshake) -> None:
-        peer = pending.pop(handshake, None)
-        if handshake.inner is None and peer:
-            _log.warn("Refused a connection from {peer}: {reason}", peer=peer, reason=handshake.refusal[0])
-
     def accepted(connection: socket.socket) -> None:
+        def settled(fault: Fault | None) -> None:
+            peer = pending.pop(handshake, None)
+            if fault and peer:
+                _log.warn("Refused a connection from {peer}: {reason}", peer=peer, reason=fault[0])
+
         if len(pending) >= MAX_HANDSHAKES:
             oldest = next(iter(pending))
             del pending[oldest]
@@ -113,9 +112,9 @@ class Dialler:
     def dial(self, address: Address, role: str, link: Link) -> None:
         """Puts `link` on a connection to a peer that holds `role`. However that goes, the link ends once."""
 
-        def settled(handshake: _Handshake) -> None:
-            if handshake.inner is None:
-                link.ended(*handshake.refusal)
+        def settled(fault: Fault | None) -> None:
+            if fault:
+                link.ended(*fault)
 
         def connected(connection: socket.socket) -> None:
             handshake = _Handshake([role], {AMP_ALPN: lambda: link}, settled)

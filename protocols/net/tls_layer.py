@@ -150,9 +150,3 @@ class TlsLayer:
     def abortConnection(self) -> None:
         self.disconnecting = True
         self.wire.abortConnection()
-
-    def getPeer(self) -> str:
-        return self.wire.getPeer()
-
-    def getHost(self) -> str:
-        return self.wire.getHost()

@@ -1,7 +1,6 @@
 """Puts a link on a connected descriptor, with or without TLS in between."""
 
 import os
-import socket
 from collections import deque
 from typing import Protocol
 
@@ -51,12 +50,6 @@ class DescriptorTransport:
 
     def logPrefix(self) -> str:
         return "jobmesh"
-
-    def getPeer(self) -> str:
-        return "peer"
-
-    def getHost(self) -> str:
-        return "host"
 
     def doRead(self) -> Exception | None:  # type: ignore[override]  # Reactors take no Failure, as declared.
         try:
@@ -180,9 +173,3 @@ def start_plain(reactor: Reactor, link: Link, reading: int, writing: int | None 
     wire = LinkTransport(reactor, link, reading, writing)
     wire.carry(link)
     wire.start()
-
-
-def take_descriptor(connection: socket.socket) -> int:
-    if connection.family != socket.AF_UNIX:
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return connection.detach()
