@@ -110,10 +110,14 @@ def _connect(options: argparse.Namespace, settings: embed.Settings) -> Client:
         nodes, dashboard = embed.parse_nodes(options.nodes or ":"), getattr(options, "dashboard", None)
         settings = settings._replace(nodes=nodes, node_timeout=options.node_timeout, dashboard=dashboard)
         return embed.embed(settings, own_process=True)
+    refuse_nodes_for_standing(options)
+    return embed.connect(options.controller, start=getattr(options, "detach", False), own_process=True)
+
+
+def refuse_nodes_for_standing(options: argparse.Namespace) -> None:
     if options.nodes or options.node_timeout:
         option = "-S" if options.nodes else "--node-timeout"
         raise JobmeshError(f"a standing controller has its own nodes: give {option} to `jobmesh up`")
-    return embed.connect(options.controller, start=getattr(options, "detach", False), own_process=True)
 
 
 def open_standing(options: argparse.Namespace, start: bool = False) -> Client:

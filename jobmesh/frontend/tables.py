@@ -1,12 +1,13 @@
 """Formats for what commands print: tables, CSV, JSON, durations and sizes."""
 
-import json
 import sys
 import time
 from collections.abc import Iterable, Sequence
 
 
 def print_json(value: object) -> None:
+    import json  # which `jobmesh run` would otherwise load before it starts its nodes
+
     print(json.dumps(value, indent=2))
 
 

@@ -21,7 +21,6 @@ from jobmesh.protocols.messages.agent_messages import HOLD_SECONDS, has_orphan_r
 from jobmesh.protocols.net.addresses import home, make_home
 from jobmesh.run.nodes import is_local
 from jobmesh.run.options import RunOptions
-from jobmesh.run.output.joblog import log_path
 
 FORMAT_VERSION = 1
 HEARTBEAT_SECONDS = 1.0  # between a run's signs of life, which are its record's time of change
@@ -58,13 +57,12 @@ class RunRecord:
         self._descriptors: tuple[int, ...] = ()  # The lock lasts as long as any process has this open.
         self._options, self._folder = options, os.path.join(home(), "runs")
         self._path = os.path.join(self._folder, self._identity)
-        has_file = options.joblog and log_path(options.joblog) != "-"
         self._facts: RunFacts = {
             "format": FORMAT_VERSION,
             "host": os.uname().nodename,
             "pid": os.getpid(),
             "started": time.time(),
-            "log": os.path.realpath(log_path(options.joblog)) if has_file else "",
+            "log": os.path.realpath(options.joblog) if options.joblog not in ("", "-") else "",
             "results": os.path.realpath(options.results) if options.results else "",
             "words": os.fsdecode(b" ".join(options.words))[:10_000],
             "directory": os.getcwd(),
@@ -89,10 +87,7 @@ class RunRecord:
         self._descriptors = (descriptor,)
         threading.Thread(target=_touch_forever, args=[descriptor], daemon=True).start()
 
-    def __enter__(self) -> "RunRecord":
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         if not self.has_tasks:
             _remove(self._path)
 

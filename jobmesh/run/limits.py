@@ -1,12 +1,11 @@
-"""The limits that are judged as a run goes: when it stops early, which task is too slow, how many run at once."""
+"""The limits that are judged as a run goes: when it stops early, and which task is too slow."""
 
 import heapq
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
-from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.tasks import Result
-from jobmesh.run.option_values import HaltRule, slots
+from jobmesh.run.option_values import HaltRule
 from jobmesh.run.output.joblog import status_and_signal
 
 MOST_FAILURES_COUNTED = 101
@@ -101,23 +100,3 @@ class MedianLimit:
             del self._running[overdue[-1]]
             self._running[overdue[-1]] = now
         return overdue
-
-
-class SlotsFile:
-    """-j with a file, which the user may change during the run."""
-
-    def __init__(self, path: str, rule: str, apply: Callable[[str], object]) -> None:
-        self._path, self._rule, self._apply = path, rule, apply
-        self._complaint = ""
-
-    def reread(self) -> str:
-        """Returns anything new to tell the user. An empty file is one that is being written."""
-        try:
-            rule = slots("", self._path)
-        except JobmeshError as error:
-            is_new, self._complaint = str(error) != self._complaint, str(error)
-            return f"{error}; going on as before" if is_new else ""
-        if rule and rule != self._rule:
-            self._rule = rule
-            self._apply(rule)
-        return ""

@@ -5,7 +5,7 @@ import re
 from typing import NamedTuple
 
 from jobmesh.controller.client.embed import count_slots
-from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.errors import JobmeshError, error_context
 from jobmesh.protocols.quantities import parse_duration, parse_integer
 
 _ESCAPES = {b"n": b"\n", b"t": b"\t", b"r": b"\r", b"\\": b"\\"}
@@ -90,22 +90,17 @@ def pattern(text: str) -> re.Pattern[bytes]:
             raise JobmeshError(f"{text!r}: write out the characters of {match[0]}")
         return classes[match[1]]
 
-    try:
+    with error_context(f"{text!r} is not a regular expression", re.error, OverflowError, RecursionError):
         return re.compile(os.fsencode(re.sub(r"\[:(\w+):\]", spell, text)))
-    except (re.error, OverflowError, RecursionError) as error:
-        raise JobmeshError(f"{text!r} is not a regular expression: {error}") from None
 
 
 def slots(text: str, path: str) -> str:
     """The rule of -j: the text, or what the file holds if there is one."""
-    try:
+    with error_context(f"-j {path}" if path else "-j", JobmeshError, OSError):
         if path:
             with open(path, encoding="utf-8-sig", errors="replace") as file:
                 text = file.read(100).strip()
         count_slots(text, 1)
-    except (JobmeshError, OSError) as error:
-        cause = error.strerror if isinstance(error, OSError) else error
-        raise JobmeshError(f"-j {path}: {cause}" if path else f"-j: {cause}") from None
     return text
 
 

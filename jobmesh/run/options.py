@@ -3,13 +3,14 @@
 import argparse
 import os
 import re
+import shlex
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import takewhile
 from typing import NamedTuple
 
 from jobmesh.frontend.option_scanner import KnownOption, scan_options
-from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.errors import JobmeshError, error_context
 from jobmesh.protocols.net.addresses import parse_port
 from jobmesh.protocols.quantities import parse_duration, parse_memory, parse_node_timeout
 from jobmesh.run import option_values
@@ -31,7 +32,7 @@ class RunOptions(argparse.Namespace):
     colsep: re.Pattern[bytes] | None = None
     header: str | None = None
     max_args: int | None = None
-    max_replace_args: int | None = None
+    replace_args: int | None = None
     max_lines: int | None = None
     multiple = context = False
     pipe = pipepart = False
@@ -48,6 +49,7 @@ class RunOptions(argparse.Namespace):
     grouping = "task"  # or "line", or "none"
     tagstring: bytes | None = None
     results = joblog = tmpdir = ""
+    appends_to_log = False
     resume = ""  # or "unlogged", "failed" for those too, or "logged" to rerun the failed commands of the log
     bar = progress = False
 
@@ -62,6 +64,7 @@ class RunOptions(argparse.Namespace):
 
     nodes: Sequence[str] = ()
     node_files: Sequence[str] = ()
+    groups: Sequence[str] = ()  # see `choose_nodes`
     ssh = ""
     hostgroups = onall = nonall = False
     transfer = cleanup = False
@@ -80,11 +83,19 @@ class RunOptions(argparse.Namespace):
         return self.onall or self.nonall
 
     @property
+    def shuffles_tasks(self) -> bool:
+        """A log, or the name of a result, must mean the same values by a task's number in the next run."""
+        return self.shuffle and bool(self.joblog or self.results)
+
+    @property
+    def command(self) -> list[bytes]:
+        return list(takewhile(lambda word: word not in SEPARATORS, self.words))
+
+    @property
     def templates(self) -> bytes:
         """All the text that may hold replacement strings."""
-        command = takewhile(lambda word: word not in SEPARATORS, self.words)
         names = map(os.fsencode, (self.results, self.workdir, *self.transfer_files, *self.returns))
-        return b" ".join([*command, self.tagstring or b"", *names])
+        return b" ".join([*self.command, self.tagstring or b"", *names])
 
 
 class Option(NamedTuple):
@@ -109,9 +120,7 @@ SECTIONS = {
         Option("skip-first-line", "skip_first_line", "leave out the first line"),
         Option("header", "header", "with `:`, the first line names the columns", ":"),
         Option("n max-args", "max_args", "N values a task", "N", option_values.size),
-        Option(
-            "N max-replace-args", "max_replace_args", "the same, repeating the word around {}", "N", option_values.size
-        ),
+        Option("N max-replace-args", "replace_args", "the same, repeating the word around {}", "N", option_values.size),
         Option("L", "max_lines", "N lines a task", "N", option_values.size),
         Option("m", "multiple", "as many values as fit a command"),
         Option("X", "context", "the same, repeating the word around {}"),
@@ -228,6 +237,8 @@ def parse(arguments: Sequence[str]) -> RunOptions:
         options.returns = [*options.returns, *options.trc]
     if options.transfer:
         options.transfer_files = [*options.transfer_files, options.replace]
+    if options.joblog.startswith("+"):
+        options.joblog, options.appends_to_log = options.joblog[1:], True
     options.pipe |= options.pipepart
     if options.header == "0":
         options.header = None
@@ -237,8 +248,6 @@ def parse(arguments: Sequence[str]) -> RunOptions:
 
 
 def _read_configured(options: RunOptions, origin: str, text: str) -> None:
-    import shlex
-
     try:
         if rest := _read(options, shlex.split(text)):
             raise JobmeshError(f"{rest[0]!r} is not an option")
@@ -273,10 +282,8 @@ def _find(typed: str) -> Option:
 
 
 def _apply(options: RunOptions, option: Option, typed: str, text: str) -> None:
-    try:
+    with error_context(typed, JobmeshError):
         value = option.read(text) if option.argument else option.constant
-    except JobmeshError as error:
-        raise JobmeshError(f"{typed}: {error}") from None
     if getattr(RunOptions, option.field, None) == ():  # The option may be repeated.
         value = [*getattr(options, option.field), value]
     setattr(options, option.field, value)
@@ -285,13 +292,15 @@ def _apply(options: RunOptions, option: Option, typed: str, text: str) -> None:
 def _check(options: RunOptions) -> None:
     if not options.replace:
         raise JobmeshError("-I: the text that stands in for {} is empty")
+    if options.appends_to_log and not options.joblog:
+        raise JobmeshError("--joblog: name a file after the +")
     if options.resume and not (options.joblog or (options.results and options.resume == "unlogged")):
         raise JobmeshError("--resume needs --joblog or --results, and --resume-failed and --retry-failed need --joblog")
     if options.tmpdir and not (os.path.isdir(options.tmpdir) and os.access(options.tmpdir, os.W_OK)):
         raise JobmeshError(f"--tmpdir: {options.tmpdir} is not a folder that you can write to")
     if not (options.pipepart or 0 <= options.block <= MAX_BLOCK_BYTES):
         raise JobmeshError("--block: without --pipepart, a block holds from 1 byte to 2G")
-    if options.pipepart and (options.max_args or options.max_replace_args or options.max_lines):
+    if options.pipepart and (options.max_args or options.replace_args or options.max_lines):
         raise JobmeshError("--pipepart cannot count records, as -n, -N and -L ask: use --pipe")
     conflicts: dict[str, dict[str, object]] = {
         "--detach": {
@@ -320,14 +329,22 @@ def _check(options: RunOptions) -> None:
                 raise JobmeshError(f"{name} cannot be used with {other}")
 
 
+_USAGE = """\
+usage: jobmesh run [options] COMMAND [::: VALUES | :::+ VALUES | :::: FILES | ::::+ FILES]...
+
+Runs a command once per value, as GNU parallel does. With no source, the values are the lines of stdin.
+In the command, {} is the value, {.} lacks its extension, {/} its folder and {/.} both; {//} is the folder,
+{2} the second value, {#} the task's number and {%} its slot.
+OPTIONS
+
+examples:
+  jobmesh run gzip -k ::: *.log
+  jobmesh run -k convert {} {.}.png :::: pictures.txt
+  jobmesh run -S :,host1 --trc {.}.out ./fit ::: *.in"""
+
+
 def usage() -> str:
-    lines = [
-        "usage: jobmesh run [options] COMMAND [::: VALUES | :::+ VALUES | :::: FILES | ::::+ FILES]...",
-        "",
-        "Runs a command once per value, as GNU parallel does. With no source, the values are the lines of stdin.",
-        "In the command, {} is the value, {.} lacks its extension, {/} its folder and {/.} both; {//} is the folder,",
-        "{2} the second value, {#} the task's number and {%} its slot.",
-    ]
+    lines = []
     for title, options in SECTIONS.items():
         lines += ["", f"{title}:"]
         for option in options:
@@ -335,9 +352,4 @@ def usage() -> str:
             first_long = next((at for at, name in enumerate(names) if len(name) > 2), 0)
             shown = names if option.field == "nodes" else names[: first_long + 1]
             lines.append(f"  {', '.join(shown) + ' ' + option.argument:29} {option.help}")
-    examples = [
-        "gzip -k ::: *.log",
-        "-k convert {} {.}.png :::: pictures.txt",
-        "-S :,host1 --trc {.}.out ./fit ::: *.in",
-    ]
-    return "\n".join([*lines, "", "examples:", *(f"  jobmesh run {example}" for example in examples)])
+    return _USAGE.replace("OPTIONS", "\n".join(lines))

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from jobmesh.frontend.quoting import Quoter, is_outside_quotes, quote, quoters
@@ -126,17 +127,13 @@ class TextTemplate:
     """Text in which values are not quoted."""
 
     def __init__(self, text: bytes, syntax: TemplateSyntax) -> None:
-        self._parts, self._repeat_words = syntax.parts(text), syntax.repeat_words
-        self._totals = syntax.totals
-        self.fields = [part for part in self._parts if isinstance(part, Placeholder)]
-
-    @property
-    def needs_slot(self) -> bool:
-        return any(field.kind in (b"%", b"0%") for field in self.fields)
+        self.parts, self._syntax = syntax.parts(text), syntax
+        self.fields = [part for part in self.parts if isinstance(part, Placeholder)]
+        self.needs_slot = any(field.kind in (b"%", b"0%") for field in self.fields)
 
     def words(self, values: Sequence[bytes], number: int, slot: bytes = SLOT) -> list[bytes]:
         """It is cut between one value and the next."""
-        return self._fill(_lay_out(self._parts, len(values), self._repeat_words), values, number, slot)
+        return self._fill(_lay_out(self.parts, len(values), self._syntax.repeat_words), values, number, slot)
 
     def fill(self, values: Sequence[bytes], number: int, slot: bytes = SLOT) -> bytes:
         return b" ".join(self.words(values, number, slot))
@@ -145,7 +142,7 @@ class TextTemplate:
         """With `{}` in it, the whole of it once for each value."""
         names = []
         for turn in range(1, len(values) + 1) if any(field.repeats for field in self.fields) else [1]:
-            parts = [p._replace(position=turn) if isinstance(p, Placeholder) and p.repeats else p for p in self._parts]
+            parts = [p._replace(position=turn) if isinstance(p, Placeholder) and p.repeats else p for p in self.parts]
             names += self._fill(_lay_out(parts, len(values), False), values, number, SLOT)
         return names
 
@@ -159,7 +156,7 @@ class TextTemplate:
             elif part.position:
                 words[-1] += modifier(part.kind)(values[part.position - 1])
             else:
-                words[-1] += self._totals.counter(part.kind, number, slot)
+                words[-1] += self._syntax.totals.counter(part.kind, number, slot)
         return words
 
 
@@ -167,44 +164,44 @@ class CommandTemplate:
     """Shell text in which each value stays one word of text, unless the values are the command."""
 
     def __init__(self, words: Sequence[bytes], syntax: TemplateSyntax, quote_words: bool, append: bool) -> None:
-        self._whole = TextTemplate(b" ".join(words), syntax)
-        if append and not self._whole.fields:
+        whole = TextTemplate(b" ".join(words), syntax)
+        if append and not whole.fields:
             words = [*words, syntax.whole]
-            self._whole = TextTemplate(b" ".join(words), syntax)
-        self._parts, self._repeat_words = syntax.parts(b" ".join(words)), syntax.repeat_words
+            whole = TextTemplate(b" ".join(words), syntax)
+        self._parts, self._syntax = whole.parts, syntax
         self._arguments = [TextTemplate(word, syntax) for word in words] if quote_words else None
         first = self._parts[0]
         self.values_are_code = not quote_words and isinstance(first, bytes) and not re.search(rb"[\s=]", first)
-        self.needs_slot, self.fields, self._totals = self._whole.needs_slot, self._whole.fields, syntax.totals
-        self._layouts: dict[int, tuple[bytes, list[tuple[Placeholder, Quoter, bytes]]]] = {}
+        self.needs_slot, self.fields = whole.needs_slot, whole.fields
+        self._layout = lru_cache(_MOST_LAYOUTS_KEPT)(self._prepare)
 
     def fill(self, values: Sequence[bytes], number: int, slot: bytes = SLOT) -> bytes:
         if self._arguments is not None:
             return b" ".join([quote(word) for each in self._arguments for word in each.words(values, number, slot)])
-        start, gaps = self._layouts.get(len(values)) or self._prepare(len(values))
+        start, gaps = self._layout(len(values))
         pieces = [start]
         for (position, kind), quoter, following in gaps:
             if position:
                 value = values[position - 1]
                 pieces.append(quoter(modifier(kind)(value) if kind else value))
             else:
-                pieces.append(quoter(b"1").replace(b"1", self._totals.counter(kind, number, slot)))
+                pieces.append(quoter(b"1").replace(b"1", self._syntax.totals.counter(kind, number, slot)))
             pieces.append(following)
         return b"".join(pieces)
 
     def pieces(self, count: int) -> list[bytes]:
         """The text around the fields, with that many values."""
-        start, gaps = self._layouts.get(count) or self._prepare(count)
+        start, gaps = self._layout(count)
         return [start, *(following for _, _, following in gaps)]
 
     def inserted(self, values: Sequence[bytes]) -> list[bytes]:
         """What the command holds of the values, before quoting."""
-        _, gaps = self._layouts.get(len(values)) or self._prepare(len(values))
+        _, gaps = self._layout(len(values))
         return [modifier(kind)(values[position - 1]) for (position, kind), _, _ in gaps if position]
 
     def _prepare(self, count: int) -> tuple[bytes, list[tuple[Placeholder, Quoter, bytes]]]:
         pieces, fields = [b""], []
-        for part in _lay_out(self._parts, count, self._repeat_words):
+        for part in _lay_out(self._parts, count, self._syntax.repeat_words):
             if isinstance(part, Placeholder):
                 fields.append(part)
                 pieces.append(b"")
@@ -213,10 +210,7 @@ class CommandTemplate:
         found = quoters(pieces)
         if self.values_are_code:
             found = [bytes if is_outside_quotes(quoter) else quoter for quoter in found]
-        if len(self._layouts) >= _MOST_LAYOUTS_KEPT:
-            self._layouts.clear()
-        layout = self._layouts[count] = pieces[0], list(zip(fields, found, pieces[1:], strict=True))
-        return layout
+        return pieces[0], list(zip(fields, found, pieces[1:], strict=True))
 
     def growth(self) -> tuple[int, int]:
         """How many bytes of text each further value brings, and how often it is inserted."""

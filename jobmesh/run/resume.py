@@ -5,10 +5,11 @@ import os
 import re
 from array import array
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple, NoReturn
 
 from jobmesh.frontend.quoting import quote
-from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.errors import JobmeshError, error_context
 from jobmesh.run.input.read_ahead import SpooledList
 from jobmesh.run.input.sources import MAX_LINE_BYTES
 from jobmesh.run.output.joblog import COLUMNS
@@ -35,21 +36,19 @@ class LoggedTask(NamedTuple):
 class PastLog:
     """Holds only where each task's last row is, so that a log of millions takes little memory."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, must_exist: bool) -> None:
+        if path == "-" or (must_exist and not os.path.exists(path)):
+            raise JobmeshError(f"there is no job log {path} to go on from")
         self.path = path
         self.last = 0  # the highest number in it
         self.other_commands = 0  # skipped tasks that were run with the same values and another command
         self._pages: dict[int, array[int]] = {}
-        try:
+        with error_context(f"cannot read the job log {path}", OSError), suppress(FileNotFoundError):
             self._file = open(path, "rb")  # noqa: SIM115
             if not self._file.seekable():
                 raise JobmeshError(f"cannot resume from {path}, which is not a file")
             self._index()
             self._size = self._file.tell()
-        except FileNotFoundError:
-            pass
-        except OSError as error:
-            raise JobmeshError(f"cannot read the job log {path}: {error.strerror}") from None
 
     def _index(self) -> None:
         offset, number, is_log = 0, 0, False
@@ -149,9 +148,3 @@ def _fits(pieces: list[bytes], line: bytes) -> bool:
     if len(pieces) > 4 or len(line) > 1000:  # A pattern for these could take very long to fail.
         return line.startswith(pieces[0]) and line.endswith(pieces[-1])
     return bool(re.fullmatch(_WORDS.join(map(re.escape, pieces)), line))
-
-
-def read_log(path: str, must_exist: bool) -> PastLog:
-    if path == "-" or (must_exist and not os.path.exists(path)):
-        raise JobmeshError(f"there is no job log {path} to go on from")
-    return PastLog(path)

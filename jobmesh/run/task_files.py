@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from jobmesh.controller.client.client import JobHandle
 from jobmesh.frontend import caller
 from jobmesh.protocols.messages.tasks import Command, Profile
-from jobmesh.run.nodes import uses_ssh
+from jobmesh.run import nodes
 from jobmesh.run.options import RunOptions
 from jobmesh.run.tasks import RunTask, TaskMaker
 
@@ -37,7 +37,8 @@ class TaskFiles:
             return profile
         cwd = caller.node_directory(self._options.workdir)
         home = os.path.expanduser(b"~").rstrip(b"/")
-        if self._options.workdir == "." and home and (cwd + b"/").startswith(home + b"/") and uses_ssh(self._options):
+        uses_ssh = any(spec.reach == "ssh" for spec in nodes.specs(self._options))
+        if self._options.workdir == "." and home and (cwd + b"/").startswith(home + b"/") and uses_ssh:
             cwd = b"~" + cwd[len(home) :]
         return profile._replace(cwd=cwd, login_cwd=False)
 

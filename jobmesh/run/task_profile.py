@@ -12,7 +12,7 @@ from jobmesh.run.replacement_strings import SLOT
 _BOURNE_SHELLS = (b"sh", b"ash", b"bash", b"dash", b"ksh", b"ksh93", b"mksh", b"posh", b"yash", b"zsh")
 
 
-def profile(options: RunOptions, groups: tuple[str, ...]) -> Profile:
+def profile(options: RunOptions) -> Profile:
     return caller.profile()._replace(
         cpus=options.cpus,
         memory=options.memory,
@@ -25,7 +25,7 @@ def profile(options: RunOptions, groups: tuple[str, ...]) -> Profile:
         requeue=not options.no_requeue,
         prefetchable=options.halt is None and not options.free_memory,
         login_cwd=True,
-        nodes=groups,
+        nodes=tuple(f"@{group}" for group in options.groups),
         setup=os.fsencode(options.setup),
         shell=_shell(options),
         env=(*_copied(options), (b"PARALLEL_SEQ", blank("TASK_ID")), (b"PARALLEL_JOBSLOT", SLOT)),

@@ -5,18 +5,17 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import TYPE_CHECKING
 
 from jobmesh.controller.client.client import JobHandle
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.files.spool import CHUNK_BYTES, memory_file, write_at
 from jobmesh.protocols.messages.tasks import Command, FileRanges, Profile
+from jobmesh.run.input.file_parts import FilePart
+from jobmesh.run.nodes import is_local
+from jobmesh.run.options import RunOptions
 from jobmesh.run.replacement_strings import SLOT
 from jobmesh.run.task_files import TaskFiles
 from jobmesh.run.tasks import RunTask
-
-if TYPE_CHECKING:
-    from jobmesh.run.input.file_parts import FilePart
 
 WINDOW_BYTES = 2**24  # of tasks that have not started
 TASK_BYTES, VALUE_BYTES = 1000, 50  # what each costs in memory besides its text
@@ -30,15 +29,17 @@ _TELL_SLOT = b"printf " + SLOT + b" >&3; exec 3>&-; "
 class TaskSender:
     """`run` has a thread of its own. The other methods are for the thread that follows the job."""
 
-    def __init__(self, job: JobHandle, profile: Profile, files: TaskFiles) -> None:
+    def __init__(self, job: JobHandle, profile: Profile, files: TaskFiles, options: RunOptions) -> None:
         self.tasks: dict[int, RunTask] = {}  # by number, until they are printed
         self.order: deque[int] | None = None  # if it is set, each number is appended as its task is added
         self.sent: dict[int, int] = {}  # bytes of stdin and files
         self.added = 0
         self.error = ""
         self.exhausted = False  # all of the input has been read
-        self.tell_slots = self.renumber = self.local = False
-        self._job, self._profile, self._files = job, profile, files
+        self.tell_slots = False
+        self._renumber = options.every_node or options.shuffles_tasks
+        self._local = is_local(options)
+        self.job, self._profile, self._files = job, profile, files
         self.stager = files.stager
         self._profiles = {profile.nodes: job.define(profile)}
         self._weights: dict[int, int] = {}
@@ -49,28 +50,28 @@ class TaskSender:
         self._adding = threading.Lock()
         self._closed = self._sealed = False
         self._ended = 0
-        self.watched = True
+        self._watched = not options.detach
         self.stopped = threading.Event()  # `run` has returned
         self.on_stop: Callable[[], object] = self.seal
 
     def run(self, tasks: Iterable[RunTask]) -> None:
         try:
             for task in tasks:
-                number = self.added + 1 if self.renumber else task.seq
+                number = self.added + 1 if self._renumber else task.seq
                 profile, payload, blobs = self._compose(number, task)
                 with self._adding:
                     if self._closed:
                         return
-                    if self.watched:
+                    if self._watched:
                         self._remember(number, task, len(payload))
                     else:
                         self._on_end.clear()
                         self._blobs.clear()
                     self.added += 1
-                    self._job.add(number, profile, payload, blobs)
-                if not self.watched:
+                    self.job.add(number, profile, payload, blobs)
+                if not self._watched:
                     if self.added % (10_000 if task.stdin is None else 100) == 0:
-                        self._job.wait_until_stored()
+                        self.job.wait_until_stored()
                 elif self._weight_added - self._weight_gone > WINDOW_BYTES or len(self.tasks) > MOST_UNPRINTED:
                     self._wait_for_room()
             self.exhausted = True
@@ -94,7 +95,7 @@ class TaskSender:
                 is_whole = self._sealed
                 self._closed = self._sealed = True
             return is_whole
-        self.watched = False
+        self._watched = False
         self._room.set()
         self.stopped.wait()
         if self.exhausted:
@@ -116,36 +117,36 @@ class TaskSender:
             blobs += staged
         nodes = task.nodes or self._profile.nodes
         if nodes not in self._profiles:
-            self._profiles[nodes] = self._job.define(self._profile._replace(nodes=nodes))
+            self._profiles[nodes] = self.job.define(self._profile._replace(nodes=nodes))
         return self._profiles[nodes], command.pack(), blobs
 
     def _offer(self, number: int, block: bytes) -> bytes | int | str:
         """Returns a `Command.stdin`. On this machine the task reads a large block from our memory."""
         if len(block) <= INLINE_STDIN_BYTES:
             return block
-        if self.local:
+        if self._local:
             descriptor = memory_file("block")
             self._on_end[number] = partial(os.close, descriptor)
             write_at(descriptor, block, 0)
             return f"/proc/{os.getpid()}/fd/{descriptor}"
         view = memoryview(block)
         starts = range(0, len(view), CHUNK_BYTES)
-        blob = self._blobs[number] = self._job.lend(lambda: (bytes(view[at : at + CHUNK_BYTES]) for at in starts))
+        blob = self._blobs[number] = self.job.lend(lambda: (bytes(view[at : at + CHUNK_BYTES]) for at in starts))
         return blob
 
-    def _offer_part(self, number: int, part: "FilePart") -> int | FileRanges:
+    def _offer_part(self, number: int, part: FilePart) -> int | FileRanges:
         """On this machine the task's keeper reads the file itself."""
         self._on_end[number] = part.file.check
-        if self.local:
+        if self._local:
             return f"/proc/{os.getpid()}/fd/{part.file.descriptor}", part.ranges
-        blob = self._blobs[number] = self._job.lend(part.chunks)
+        blob = self._blobs[number] = self.job.lend(part.chunks)
         part.file.check()
         return blob
 
     def _remember(self, number: int, task: RunTask, size: int) -> None:
         if task.stdin is not None:
             size = self.sent[number] = task.stdin_size
-            if self.local and not isinstance(task.stdin, bytes):
+            if self._local and not isinstance(task.stdin, bytes):
                 size = 0  # It stays in its file.
             task = task._replace(stdin=None)
         self.tasks[number] = task
@@ -160,7 +161,7 @@ class TaskSender:
 
     def _wait_for_room(self) -> None:
         self._room.clear()
-        if self.watched and not self._has_room():
+        if self._watched and not self._has_room():
             self._room.wait()
 
     def started(self, numbers: Iterable[int]) -> None:
@@ -172,7 +173,7 @@ class TaskSender:
         if number in self._on_end:
             self._on_end.pop(number)()
         if number in self._blobs:
-            self._job.drop(self._blobs.pop(number), keep=may_be_retried)
+            self.job.drop(self._blobs.pop(number), keep=may_be_retried)
         self._ended += 1
         if self._files.gives_receipts:
             self._seal_if_due()
@@ -195,4 +196,4 @@ class TaskSender:
         with self._adding:
             if self._closed and not self._sealed and (self._ended == self.added or not self._files.gives_receipts):
                 self._sealed = True
-                self._job.seal()
+                self.job.seal()

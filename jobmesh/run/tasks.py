@@ -1,24 +1,24 @@
 """From the command line and the input to a stream of tasks."""
 
 import os
+import random
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from jobmesh.frontend.notices import say
 from jobmesh.frontend.quoting import is_outside_quotes, quoters
 from jobmesh.frontend.streams import read_block
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.run.input import file_parts
 from jobmesh.run.input.columns import is_table
-from jobmesh.run.input.rows import ValueRows, Values, named_files, open_sources
+from jobmesh.run.input.pipe_blocks import PipeBlocks
+from jobmesh.run.input.rows import ValueRows, Values, open_sources
 from jobmesh.run.input.several_values import gather_rows
 from jobmesh.run.input.sources import file_source, is_stream
 from jobmesh.run.options import RunOptions
 from jobmesh.run.replacement_strings import ANY_SLOT, CommandTemplate, TemplateSyntax, TextTemplate, Totals
-
-if TYPE_CHECKING:
-    from jobmesh.run.input.file_parts import FilePart, PartedFile
 
 _T = TypeVar("_T")
 _COLUMN = re.compile(rb"(?<!\$)\{([A-Za-z_]\w*)[+./]*\}")
@@ -28,7 +28,7 @@ class RunTask(NamedTuple):
     seq: int  # {#}, from 1
     values: Values
     line: bytes  # shell text, which may hold `SLOT`
-    stdin: "bytes | FilePart | None" = None
+    stdin: bytes | file_parts.FilePart | None = None
     nodes: tuple[str, ...] = ()  # where it may run; empty for anywhere
 
     @property
@@ -43,15 +43,13 @@ class TaskMaker:
 
     def __init__(self, options: RunOptions) -> None:
         self._options = options
-        self._parted: list[PartedFile] = []
-        self.words, sources = (self._open_parted(), []) if options.pipepart else open_sources(options)
-        # A log, or the name of a result, must mean the same values by a task's number in the next run.
-        self.shuffles_tasks = options.shuffle and bool(options.joblog or options.results)
+        self._parted = file_parts.open_files(options) if options.pipepart else []
+        sources = [] if options.pipepart else open_sources(options)
         without_values = options.pipe or options.nonall
         if without_values and sources:
             option = "--pipe reads stdin" if options.pipe else "--nonall runs the command as it is"
             raise JobmeshError(f"{option}, and takes no :::, :::: or -a")
-        if without_values and not self.words:
+        if without_values and not options.command:
             raise JobmeshError("name a command")
         if not sources and not options.nonall and options.resume != "logged" and os.isatty(0):
             say("reading the input from the terminal, since there is no ::: or ::::; Ctrl-D ends it")
@@ -63,25 +61,18 @@ class TaskMaker:
         self.reads_stream |= options.pipe and not options.pipepart and is_stream(0)
         self.syntax = TemplateSyntax(
             os.fsencode(options.replace),
-            _as_spelled(self.rows.names, b" ".join(self.words)) if self.rows else (),
-            options.context or options.max_replace_args is not None or options.max_lines is not None,
+            _as_spelled(self.rows.names, b" ".join(options.command)) if self.rows else (),
+            options.context or options.replace_args is not None or options.max_lines is not None,
             options.plus,
             Totals(),
         )
-        self.command = CommandTemplate(self.words, self.syntax, options.quote, append=not options.pipe)
+        self.command = CommandTemplate(options.command, self.syntax, options.quote, append=not options.pipe)
         if self.syntax.names:
             self._check_column_names()
 
-    def _open_parted(self) -> Sequence[bytes]:
-        from jobmesh.run.input.file_parts import PartedFile
-
-        words, paths = named_files(self._options)
-        self._parted = [PartedFile(path) for path in paths or ["-"]]
-        return words
-
     def _check_column_names(self) -> None:
         """`{word}` is left alone if it names no column, but only in quotes was it perhaps meant to be."""
-        text, names = b" ".join(self.words), self.syntax.names
+        text, names = b" ".join(self._options.command), self.syntax.names
         unknown = [found for found in _COLUMN.finditer(text) if found[1] not in (*names, b"print", b"next", b"exit")]
         edges = [0, *(edge for found in unknown for edge in found.span()), len(text)]
         places = quoters([text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)])
@@ -104,7 +95,7 @@ class TaskMaker:
         """The values of each task. `slots` gives the number of tasks that can run at once."""
         if self.rows is None:
             return iter([()])
-        rows = shuffled(self.rows) if self._options.shuffle and not self.shuffles_tasks else self.rows
+        rows = shuffled(self.rows) if self._options.shuffle and not self._options.shuffles_tasks else self.rows
         return gather_rows(rows, self._options, self.command, slots)
 
     def tasks(self, values: Iterator[Values], slots: Callable[[], int] = lambda: 1) -> Iterator[RunTask]:
@@ -112,7 +103,12 @@ class TaskMaker:
         if options.plus and b"{0%}" in options.templates:
             self.syntax.totals.slots = slots()
         if options.pipe:
-            blocks = self._counted(self._blocks(slots))
+            blocks: Iterable[bytes | file_parts.FilePart]
+            if options.pipepart:
+                blocks = file_parts.parts(self._parted, options, slots)
+            else:
+                blocks = PipeBlocks(partial(read_block, 0, "stdin"), options)
+            blocks = self._counted(blocks)
             return (RunTask(seq, (), fill((), seq), block) for seq, block in enumerate(blocks, 1))
         numbered: Iterator[tuple[int, Values]] = enumerate(self._counted(values), 1)
         kinds = {field.kind for field in self.command.fields}
@@ -123,15 +119,6 @@ class TaskMaker:
         if options.hostgroups:
             return (self._grouped(seq, row) for seq, row in numbered)
         return (RunTask(seq, row, fill(row, seq)) for seq, row in numbered)
-
-    def _blocks(self, slots: Callable[[], int]) -> "Iterable[bytes | FilePart]":
-        if self._options.pipepart:
-            from jobmesh.run.input.file_parts import parts
-
-            return parts(self._parted, self._options, slots)
-        from jobmesh.run.input.pipe_blocks import PipeBlocks
-
-        return PipeBlocks(partial(read_block, 0, "stdin"), self._options)
 
     def _counted(self, items: Iterable[_T]) -> Iterable[_T]:
         """Reads all of them first, if a template shows how many they are."""
@@ -165,8 +152,6 @@ def _as_spelled(names: list[bytes], command: bytes) -> list[bytes]:
 
 
 def shuffled(items: Iterable[_T]) -> Iterator[_T]:
-    import random
-
     listed = list(items)
     random.shuffle(listed)
     yield from listed

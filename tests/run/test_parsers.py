@@ -18,7 +18,7 @@ from jobmesh.run.input.pipe_blocks import PipeBlocks
 from jobmesh.run.nodes import choose_nodes
 from jobmesh.run.options import SECTIONS, parse
 from jobmesh.run.output.joblog import JobLog, JobLogRow
-from jobmesh.run.resume import read_log
+from jobmesh.run.resume import PastLog
 from jobmesh.run.tasks import TaskMaker
 from tests.support.processes import jobmesh
 
@@ -60,11 +60,11 @@ def test_a_list_is_read_as_it_was_written(values, end):
 @quick
 @given(st.lists(st.tuples(SCRAPS.filter(lambda text: b"\0" not in text and text[-1:] != b"\r"), st.booleans())))
 def test_a_log_is_read_as_it_was_written(tasks):
-    log = JobLog("log", resuming=False)
+    log = JobLog("log", keep=False)
     for seq, (command, failed) in enumerate(tasks, 1):
         log.add(JobLogRow(seq, b":", 1.0, 2.0, 0, 0, failed, 0, command))
     log.flush()
-    again = [task.line for task in read_log("log", must_exist=True).failed_tasks()]
+    again = [task.line for task in PastLog("log", must_exist=True).failed_tasks()]
     assert again == [command for command, failed in tasks if failed]
 
 
@@ -83,7 +83,7 @@ def test_any_file_is_read_or_refused(data, options):
         lambda: choose_nodes(parse(["--slf", "list"])),
         lambda: parse(["-J", "./list"]),
         lambda: parse(["-j", "list"]),
-        lambda: list(read_log("log", must_exist=True).failed_tasks()),
+        lambda: list(PastLog("log", must_exist=True).failed_tasks()),
     ):
         with suppress(JobmeshError):
             read()

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -109,3 +110,11 @@ def test_a_job_that_runs_on_under_a_standing_controller_is_waited_for(home):
     assert "`jobmesh cancel 1` ends it" in resumed.stderr.readline()
     jobmesh("cancel", "1")
     assert resumed.communicate(timeout=60)[0] == "gone\n"
+
+
+def test_a_halt_percentage_is_of_all_the_input_however_late_that_comes():
+    jobmesh("run", *LOGGED, "test {} -le 2", ":::", "1", "2")
+    options = ["-j1", "--halt", "now,fail=50%", *LOGGED]
+    with subprocess.Popen("sleep 2; seq 6", shell=True, stdout=subprocess.PIPE) as slow:
+        done = jobmesh("run", *options, "test {} -le 2", stdin=slow.stdout, status=50)
+    assert "since task 5 failed" in done.stderr

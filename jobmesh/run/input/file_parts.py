@@ -7,10 +7,10 @@ from functools import partial
 from typing import NamedTuple
 
 from jobmesh.frontend.streams import read_block
-from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.errors import JobmeshError, error_context
 from jobmesh.protocols.files.spool import CHUNK_BYTES
 from jobmesh.run.input.pipe_blocks import PipeBlocks
-from jobmesh.run.options import RunOptions
+from jobmesh.run.options import SEPARATORS, RunOptions
 
 PARTS_PER_SLOT = 10  # without --block
 _SEARCH_BYTES = 2**16
@@ -19,14 +19,12 @@ _SEARCH_BYTES = 2**16
 class PartedFile:
     def __init__(self, path: str) -> None:
         self.path = path
-        try:
+        with error_context(f"cannot read {path}", OSError):
             self.descriptor = os.dup(0) if path == "-" else os.open(path, os.O_RDONLY | os.O_NONBLOCK)
             mode = os.fstat(self.descriptor).st_mode
             if not (stat.S_ISREG(mode) or stat.S_ISBLK(mode)):
                 raise JobmeshError(f"--pipepart needs a file that it can seek in, and {path} is none: use --pipe")
             self.size = os.lseek(self.descriptor, 0, os.SEEK_END)
-        except OSError as error:
-            raise JobmeshError(f"cannot read {path}: {error.strerror}") from None
         self._fault = ""
 
     def read(self, start: int, size: int) -> bytes:
@@ -58,6 +56,14 @@ class FilePart(NamedTuple):
         for start, end in self.ranges:
             for at in range(start, end, CHUNK_BYTES):
                 yield self.file.read(at, min(CHUNK_BYTES, end - at))
+
+
+def open_files(options: RunOptions) -> list[PartedFile]:
+    sources = options.words[len(options.command) :]
+    if {b":::", b":::+"} & {*sources}:
+        raise JobmeshError("--pipepart reads the files that -a or :::: name, and takes no :::")
+    paths = [*options.arg_files, *(os.fsdecode(word) for word in sources if word not in SEPARATORS)]
+    return [PartedFile(path) for path in paths or ["-"]]
 
 
 def parts(files: list[PartedFile], options: RunOptions, slots: Callable[[], int]) -> Iterator[FilePart]:

@@ -21,7 +21,7 @@ class PipeBlocks:
         end = usual_end if options.recend is None else options.recend
         self.boundary, self.cut = end + (options.recstart or b""), len(end)  # One record ends `cut` bytes into it.
         self._multiple = options.max_lines or 1
-        self._records = (options.max_replace_args or options.max_args or 0) * self._multiple
+        self._records = (options.replace_args or options.max_args or 0) * self._multiple
         self._skip_first_line = options.skip_first_line
         self._buffer = bytearray()
         self._ended = False

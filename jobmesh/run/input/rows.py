@@ -14,8 +14,8 @@ from jobmesh.run.options import SEPARATORS, RunOptions
 Values = tuple[bytes, ...]
 
 
-def open_sources(options: RunOptions) -> tuple[Sequence[bytes], list[ValueSource]]:
-    """The command's words, and the sources that the command line names."""
+def open_sources(options: RunOptions) -> list[ValueSource]:
+    """Those that the command line names."""
     words, delimiter, table = options.words, options.delimiter, is_table(options)
     starts = [at for at, word in enumerate(words) if word in SEPARATORS]
     files = [*options.arg_files]
@@ -31,16 +31,7 @@ def open_sources(options: RunOptions) -> tuple[Sequence[bytes], list[ValueSource
         raise JobmeshError("stdin is named as a source twice")
     if starts and not sources:
         raise JobmeshError(":::: needs the name of a file")
-    return words[: starts[0]] if starts else words, sources
-
-
-def named_files(options: RunOptions) -> tuple[Sequence[bytes], list[str]]:
-    """The command's words, and the files of --pipepart."""
-    words = options.words
-    start = next((at for at, word in enumerate(words) if word in SEPARATORS), len(words))
-    if {b":::", b":::+"} & {*words}:
-        raise JobmeshError("--pipepart reads the files that -a or :::: name, and takes no :::")
-    return words[:start], [*options.arg_files, *(os.fsdecode(word) for word in words[start:] if word not in SEPARATORS)]
+    return sources
 
 
 class ValueRows:
@@ -51,8 +42,8 @@ class ValueRows:
         self.names: list[bytes] = []
         self._sources, self._options = sources, options
         self.width = 0 if is_table(options) else len(sources)  # values in a row, if all rows have the same number
-        for source in sources:
-            if options.max_lines:
+        if options.max_lines:
+            for source in sources:
                 source.entries = _continued(source.entries)
         self._titles = cut_into_columns(sources, options) if is_table(options) else []
         if options.skip_first_line and not options.csv:  # A CSV table has lost it already.
@@ -69,7 +60,8 @@ class ValueRows:
                 groups[-1].append(source)
             else:
                 groups.append([source])
-        rows = _product([self._group(group) for group in groups], [len(group) for group in groups])
+        streams = [self._paired(group) if len(group) > 1 else zip(self._values(group[0])) for group in groups]
+        rows = _product(streams, [len(group) for group in groups]) if len(groups) > 1 else streams[0]
         if self._options.no_run_if_empty:
             rows = (row for row in rows if all(map(bytes.strip, row)))
         return map(_columns, rows) if is_table(self._options) else rows
@@ -80,11 +72,6 @@ class ValueRows:
                 self.blank_lines += 1
             else:
                 yield entry
-
-    def _group(self, sources: list[ValueSource]) -> Iterator[Values]:
-        if len(sources) == 1:
-            return zip(self._values(sources[0]))
-        return self._paired(sources)
 
     def _paired(self, sources: list[ValueSource]) -> Iterator[Values]:
         """Line by line, for as long as the sources have their blank lines in the same places."""
@@ -183,9 +170,6 @@ def _continued(entries: Iterator[Entry]) -> Iterator[Entry]:
 
 def _product(groups: list[Iterator[Values]], widths: list[int]) -> Iterator[Values]:
     """The last varies fastest. An empty group counts as one row of empty values, unless all are empty."""
-    if len(groups) == 1:
-        yield from groups[0]
-        return
     firsts = [next(group, None) for group in groups]
     if any(firsts):
         whole = [chain([first or (b"",) * n], group) for first, group, n in zip(firsts, groups, widths, strict=True)]

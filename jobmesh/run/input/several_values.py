@@ -15,7 +15,7 @@ def gather_rows(
     rows: Iterable[Values], options: RunOptions, command: CommandTemplate, slots: Callable[[], int]
 ) -> Iterator[Values]:
     """`slots` gives the number of tasks that can run at once."""
-    counts = [n for n in (options.max_replace_args, options.max_args, options.max_lines) if n is not None]
+    counts = [n for n in (options.replace_args, options.max_args, options.max_lines) if n is not None]
     fills = options.multiple or options.context
     most = next(iter(counts), None if fills else 1)
     if most == 0:

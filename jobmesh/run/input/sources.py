@@ -6,9 +6,10 @@ import re
 import stat
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from itertools import chain
 
 from jobmesh.frontend.streams import read_block
-from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.errors import JobmeshError, error_context
 
 MAX_LINE_BYTES = 16 * 2**20
 _READ_BYTES = 2**16
@@ -25,10 +26,8 @@ class ValueSource:
 
 def file_source(path: str, delimiter: bytes | None, paired: bool = False, is_table: bool = False) -> ValueSource:
     name = "stdin" if path == "-" else path
-    try:
+    with error_context(f"cannot read {name}", OSError):
         descriptor = 0 if path == "-" else os.open(path, os.O_RDONLY)
-    except OSError as error:
-        raise JobmeshError(f"cannot read {name}: {error.strerror}") from None
     blocks: Iterator[bytes] = iter(partial(read_block, descriptor, name, _READ_BYTES), b"")
     if is_table and delimiter is None:
         blocks = _with_line_feeds(blocks)
@@ -42,15 +41,8 @@ def is_stream(descriptor: int) -> bool:
 def word_source(words: Sequence[bytes], delimiter: bytes | None, paired: bool) -> ValueSource:
     """A word that holds several lines, as `"$(ls)"` does, is a list, unless a file has that very name."""
     lists = {word for word in words if (delimiter or b"\n") in word and (delimiter or not os.path.lexists(word))}
-
-    def entries() -> Iterator[Entry]:
-        for word in words:
-            if word in lists:
-                yield from _entries([word], ":::", delimiter)
-            else:
-                yield word
-
-    return ValueSource(":::", entries(), paired)
+    parts = (_entries([word], ":::", delimiter) if word in lists else [word] for word in words)
+    return ValueSource(":::", chain.from_iterable(parts), paired)
 
 
 def _with_line_feeds(blocks: Iterator[bytes]) -> Iterator[bytes]:

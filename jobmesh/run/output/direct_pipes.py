@@ -6,6 +6,7 @@ This puts them in order, as if all had come as events. `agent/keeper/bulk_io.py`
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 
 from jobmesh.protocols.files.spool import CHUNK_BYTES
 from jobmesh.protocols.messages.agent_messages import Output
@@ -54,12 +55,9 @@ class DirectPipes:
                 self._drain(stdout)
                 self._show(stdout, output.data[distance:])
         elif not output.offset:
-            try:
-                stdout.pipe = os.open(
-                    os.path.join(self._folder, output.data[:_NAME_BYTES]), os.O_RDONLY | os.O_NONBLOCK
-                )
-            except OSError:
-                pass  # The task has ended already, or we have no descriptor to spare. It all comes as events then.
+            path = os.path.join(self._folder, output.data[:_NAME_BYTES])
+            with suppress(OSError):  # The task has ended already, or we have no descriptor. It all comes as events.
+                stdout.pipe = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         if stdout.pipe is not None:
             self.pending.add(output.task)
 

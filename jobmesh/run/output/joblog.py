@@ -1,10 +1,11 @@
 """GNU parallel's job log: a row for each task that has ended, with tabs between the columns."""
 
 import os
+from functools import partial
 from typing import NamedTuple
 
 from jobmesh.frontend.streams import write_all
-from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.errors import error_context
 from jobmesh.protocols.messages.tasks import EXITED, TIMED_OUT, Result
 
 COLUMNS = (b"Seq", b"Host", b"Starttime", b"JobRuntime", b"Send", b"Receive", b"Exitval", b"Signal", b"Command")
@@ -32,34 +33,19 @@ def status_and_signal(result: Result) -> tuple[int, int]:
     return result.code or (0 if result.outcome == EXITED else -1), 0
 
 
-def log_path(option: str) -> str:
-    return option.removeprefix("+")
-
-
 class JobLog:
     """Rows wait until `flush`, which comes after their output is written: a logged task has lost none."""
 
-    def __init__(self, option: str, resuming: bool) -> None:
-        self._path = log_path(option)
-        self._rows: list[bytes] = []
-        if self._path == "-":
-            self._descriptor = 1
-            self._rows.append(HEADER)
-        else:
-            self._open(keep=resuming or option.startswith("+"))
+    def __init__(self, path: str, keep: bool) -> None:
+        self._writing = partial(error_context, f"cannot write the job log {path}", OSError)
+        self._descriptor, self._rows = 1, [HEADER]
+        if path != "-":
+            flags = os.O_CREAT | os.O_APPEND | (os.O_RDWR if keep else os.O_WRONLY | os.O_TRUNC)
+            with self._writing():
+                self._descriptor = os.open(path, flags, 0o666)
+                if keep and (size := os.fstat(self._descriptor).st_size):
+                    self._rows = [] if os.pread(self._descriptor, 1, size - 1) == b"\n" else [b"\n"]
         self.flush()
-
-    def _open(self, keep: bool) -> None:
-        flags = os.O_CREAT | os.O_APPEND | (os.O_RDWR if keep else os.O_WRONLY | os.O_TRUNC)
-        try:
-            self._descriptor = os.open(self._path, flags, 0o666)
-            size = os.fstat(self._descriptor).st_size if keep else 0
-            if not size:
-                self._rows.append(HEADER)
-            elif os.pread(self._descriptor, 1, size - 1) != b"\n":
-                self._rows.append(b"\n")
-        except OSError as error:
-            raise JobmeshError(f"cannot write the job log {self._path}: {error.strerror}") from None
 
     def add(self, record: JobLogRow) -> None:
         command = record.command.replace(b"\n", b"\0")
@@ -70,8 +56,6 @@ class JobLog:
         if self._descriptor == 1:
             write_all(1, data)
             return
-        try:
+        with self._writing():
             while data:
                 data = data[os.write(self._descriptor, data) :]
-        except OSError as error:
-            raise JobmeshError(f"cannot write the job log {self._path}: {error.strerror}") from None

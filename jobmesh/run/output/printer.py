@@ -3,11 +3,13 @@
 import os
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 
 from jobmesh.frontend.grouped_output import Grouper, Pieces, append_to_spool
 from jobmesh.frontend.lines import end_of_lines
 from jobmesh.frontend.notices import say
 from jobmesh.frontend.streams import write_all
+from jobmesh.frontend.tables import printable, shorten
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.files.spool import Spool
 from jobmesh.protocols.messages.agent_messages import Output
@@ -39,11 +41,9 @@ class OutputWriter:
         self.flush()
         self._before_writing()
         done = 0
-        try:
+        with suppress(OSError):
             while sent := os.sendfile(STDOUT, file, done, 2**30):
                 done += sent
-        except OSError:
-            pass
         return done
 
     def flush(self) -> None:
@@ -59,11 +59,9 @@ class OutputWriter:
 
     def abandon(self, reason: str) -> None:
         """Says why the run ends, even if nothing else can be written."""
-        try:
+        with suppress(JobmeshError, OSError):
             self.flush()
             self._before_writing()
-        except (JobmeshError, OSError):
-            pass
         say(reason)
 
 
@@ -109,8 +107,7 @@ class Printer:
             return
         end = end_of_lines(data, at_returns=True)
         if end:
-            earlier = begun.pop(stream, None)
-            self._write(task, _pieces(stream, earlier, data[:end]))
+            self._write(task, _pieces(stream, begun.pop(stream, None), data[:end]))
         if end < len(data):
             append_to_spool(begun.get(stream) or begun.setdefault(stream, Spool()), data[end:])
 
@@ -146,6 +143,4 @@ def _pieces(stream: int, earlier: Spool | None, last: bytes) -> Pieces:
 
 def readable(line: bytes) -> str:
     """A command for a message."""
-    from jobmesh.frontend.tables import printable, shorten
-
     return printable(shorten(os.fsdecode(line[:1000]), 200))

@@ -4,7 +4,6 @@ import os
 from bisect import insort
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING
 
 from jobmesh.frontend.arguments import is_standing
 from jobmesh.protocols.messages.agent_messages import Output
@@ -13,11 +12,9 @@ from jobmesh.run.nodes import host, is_one_per_node, is_serial
 from jobmesh.run.options import RunOptions
 from jobmesh.run.output.joblog import JobLog, JobLogRow, status_and_signal
 from jobmesh.run.output.printer import OutputWriter, Printer
+from jobmesh.run.output.results import open_results
 from jobmesh.run.task_sender import TaskSender
 from jobmesh.run.tasks import RunTask, TaskMaker, with_slot
-
-if TYPE_CHECKING:
-    from jobmesh.run.output.results import ResultFiles, ResultTable
 
 Tagger = Callable[[RunTask, bytes], bytes]  # from a task and its slot
 
@@ -31,16 +28,6 @@ def tagger(options: RunOptions, maker: TaskMaker) -> Tagger | None:
     return (lambda task, slot: b" ".join(task.values)) if options.tag else None
 
 
-def results_store(options: RunOptions, maker: TaskMaker, writer: OutputWriter) -> "ResultFiles | ResultTable | None":
-    if not options.results:
-        return None
-    from jobmesh.run.output.results import ResultFiles, ResultTable, is_table
-
-    if is_table(options.results):
-        return ResultTable(options.results, maker, writer, bool(options.resume))
-    return ResultFiles(options.results, maker, options.every_node)
-
-
 class TaskReporter:
     def __init__(
         self, options: RunOptions, maker: TaskMaker, sender: TaskSender, writer: OutputWriter, one_slot: bool = False
@@ -49,10 +36,8 @@ class TaskReporter:
         self.drop_cancelled = False  # whether the output of a task that was stopped is left out
         self._sender, self.writer, self._stager = sender, writer, sender.stager
         tag = tagger(options, maker)
-        self._results = results_store(options, maker, writer)
-        if self._results is not None:
-            self._results.prepare()
-        self._log = JobLog(options.joblog, bool(options.resume)) if options.joblog else None
+        self._results = open_results(options, maker, writer) if options.results else None
+        self._log = JobLog(options.joblog, bool(options.resume) or options.appends_to_log) if options.joblog else None
         self._recording = bool(self._log or self._results)
         grouping = "task" if self._results else options.grouping
         self._printer = Printer(writer, grouping, tag and (lambda n: tag(sender.tasks[n], self._slots.get(n, b""))))
@@ -114,9 +99,8 @@ class TaskReporter:
         if self._stager:
             self._stager.restarted(task)
         if self._printer.void(task):
-            self.writer.say(
-                f"task {self._sender.tasks[task].seq} starts again, and its output so far is void: {reason}"
-            )
+            seq = self._sender.tasks[task].seq
+            self.writer.say(f"task {seq} starts again, and its output so far is void: {reason}")
 
     def reopen(self, number: int) -> None:
         """For a task that has failed, and runs again. If its turn has passed, it goes next."""

@@ -4,13 +4,14 @@ import codecs
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from itertools import chain, groupby
 from typing import BinaryIO
 
 from jobmesh.frontend.grouped_output import Pieces
-from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.errors import error_context
 from jobmesh.protocols.messages.tasks import STDERR, STDOUT
+from jobmesh.run.options import RunOptions
 from jobmesh.run.output.joblog import COLUMNS, JobLogRow
 from jobmesh.run.output.printer import OutputWriter
 from jobmesh.run.tasks import RunTask, TaskMaker
@@ -32,23 +33,15 @@ def _streams(pieces: Pieces) -> Iterator[Iterable[bytes]]:
         yield (data for _, data in group if data)
 
 
-def _failure(name: str | bytes, error: OSError) -> JobmeshError:
-    return JobmeshError(f"cannot write the results to {os.fsdecode(name)}: {error.strerror}")
+def _writing(name: str | bytes) -> AbstractContextManager[None]:
+    return error_context(f"cannot write the results to {os.fsdecode(name)}", OSError)
 
 
 class ResultFiles:
-    def __init__(self, name: str, maker: TaskMaker, by_node: bool) -> None:
-        self._name, self._template, self._by_node = os.fsencode(name), maker.template(name), by_node
-        self._maker = maker
+    def __init__(self, options: RunOptions, maker: TaskMaker) -> None:
+        self._name, self._template = os.fsencode(options.results), maker.template(options.results)
+        self._maker, self._by_node = maker, options.every_node
         self.needs_slot = self._template.needs_slot
-
-    def prepare(self) -> None:
-        """So that a folder that cannot be made is found before anything has run."""
-        if not self._template.fields:
-            try:
-                os.makedirs(self._name, exist_ok=True)
-            except OSError as error:
-                raise _failure(self._name, error) from None
 
     def _paths(self, task: RunTask, slot: bytes, host: bytes) -> list[bytes]:
         """For the task's number, stdout and stderr."""
@@ -82,17 +75,18 @@ class ResultFiles:
         seq, stdout, stderr = self._paths(task, slot, record.host)
         folder = os.path.dirname(stdout)
         unfinished = os.path.join(folder, b".jobmesh-%d.part" % os.getpid())
-        try:
-            os.makedirs(folder or b".", exist_ok=True)
-            contents = chain([[b"%d" % task.seq]], _streams(pieces))
-            for path, data in zip((seq, unfinished, stderr), contents, strict=True):
-                with open(path, "wb") as file:
-                    file.writelines(data)
-            os.replace(unfinished, stdout)
-        except OSError as error:
-            if os.path.exists(unfinished):
-                os.unlink(unfinished)
-            raise _failure(stdout, error) from None
+        contents = chain([[b"%d" % task.seq]], _streams(pieces))
+        with _writing(stdout):
+            try:
+                os.makedirs(folder or b".", exist_ok=True)
+                for path, data in zip((seq, unfinished, stderr), contents, strict=True):
+                    with open(path, "wb") as file:
+                        file.writelines(data)
+                os.replace(unfinished, stdout)
+            except OSError:
+                with suppress(OSError):
+                    os.unlink(unfinished)
+                raise
 
 
 def _folder_name(value: bytes) -> bytes:
@@ -108,20 +102,15 @@ class ResultTable:
     needs_slot = False
 
     def __init__(self, name: str, maker: TaskMaker, writer: OutputWriter, resuming: bool) -> None:
-        self._name, self._names, self._writer, self._resuming = name, maker.syntax.names, writer, resuming
+        self._name, self._names, self._writer = name, maker.syntax.names, writer
         stem, _, kind = name.lower().rpartition(".")
         self._separator = {"csv": b",", "tsv": b"\t"}.get(kind)
-        self._to_stdout = stem == "-"
         self._file: BinaryIO | None = None
         self._headed = False
-
-    def prepare(self) -> None:
-        if not self._to_stdout:
-            try:
-                self._file = open(self._name, "ab" if self._resuming else "wb")  # noqa: SIM115
+        if stem != "-":
+            with _writing(name):
+                self._file = open(name, "ab" if resuming else "wb")  # noqa: SIM115
                 self._headed = os.fstat(self._file.fileno()).st_size > 0
-            except OSError as error:
-                raise _failure(self._name, error) from None
 
     def add(self, task: RunTask, slot: bytes, record: JobLogRow, pieces: Pieces) -> None:
         numbers = b"%.3f %.3f %d %d %d %d" % record[2:8]
@@ -131,13 +120,14 @@ class ResultTable:
             for data in row(fields, task.values, pieces):
                 self._writer.write(STDOUT, data)
             return
-        try:
-            self._file.writelines(row(fields, task.values, pieces))
-            self._file.flush()
-        except OSError as error:
-            with suppress(OSError):  # Or else Python would try the write again, and print a traceback.
-                self._file.close()
-            raise _failure(self._name, error) from None
+        with _writing(self._name):
+            try:
+                self._file.writelines(row(fields, task.values, pieces))
+                self._file.flush()
+            except OSError:
+                with suppress(OSError):  # Or else Python would try the write again, and print a traceback.
+                    self._file.close()
+                raise
 
     def _csv(self, fields: list[bytes], values: Sequence[bytes], pieces: Pieces) -> Iterator[bytes]:
         if not self._headed:
@@ -160,6 +150,16 @@ class ResultTable:
             else:
                 yield first
         yield b"\n"
+
+
+def open_results(options: RunOptions, maker: TaskMaker, writer: OutputWriter) -> ResultFiles | ResultTable:
+    """A file or folder that cannot be made is found here, before anything has run."""
+    if is_table(options.results):
+        return ResultTable(options.results, maker, writer, bool(options.resume))
+    if not maker.template(options.results).fields:
+        with _writing(options.results):
+            os.makedirs(options.results, exist_ok=True)
+    return ResultFiles(options, maker)
 
 
 def _enclosed(chunks: Iterable[bytes], escape: Callable[[bytes], bytes]) -> Iterator[bytes]:
