@@ -159,6 +159,7 @@ class ControllerCore:
     ) -> None:
         """Called right after `greeted`. The first two are only for users to see."""
         node.link.unknown_fields = unknown_fields
+        self._scheduler.queue.tell_apart(unknown_fields, self.jobs.values())
         node.link.clock_offset = clock_offset
         node.link.certified_until = certified_until or node.link.certified_until
 

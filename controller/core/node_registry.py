@@ -118,7 +118,7 @@ class NodeRegistry:
         node.slots = source.slots(facts.slots) if source else facts.slots
         if facts.lifetime is not None:
             node.ends_at = now + facts.lifetime
-            self._scheduler.queue.tell_time_limits_apart(self._scheduler.jobs.values())
+            self._scheduler.queue.tell_apart(["timeout"], self._scheduler.jobs.values())
         if namesake is not None and namesake is not node and self.by_name.get(name) is namesake:
             node.first_slot = namesake.first_slot if node.slots <= namesake.slots else self._next_slot()
             self._supersede(namesake, facts)

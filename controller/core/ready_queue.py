@@ -5,7 +5,7 @@ of urgency, and one that is pinned is seen by its own node alone.
 """
 
 from bisect import bisect_left, insort
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from heapq import heapify, heappop, heappush, merge
 from operator import attrgetter
 
@@ -18,6 +18,7 @@ ALONE_SETBACK = 1000
 
 Rank = tuple[int, int, int, int, Bucket]  # minus the priority, the job, the next task, and a tie-breaker
 _RANK = attrgetter("rank")
+_NEEDS = ("cpus", "memory", "free_memory", "resources", "nodes", "excluded", "python")  # fields of a profile
 
 
 def _rank(bucket: Bucket, number: int) -> Rank:
@@ -80,7 +81,8 @@ class ReadyQueue:
         self.by_counter: dict[str, list[Demand]] = {}  # likewise
         self.changed = False
         self.arrivals: list[Bucket] = []  # of which nobody has yet asked whether any node could run them
-        self._time_limits_matter = False
+        self._needs = set(_NEEDS)  # the fields in which the profiles of one demand agree
+        self._needs_of = attrgetter(*self._needs)
 
     def push(self, task: Task, front: bool = False) -> None:
         family = task.family
@@ -120,19 +122,8 @@ class ReadyQueue:
             return
         job, profile = bucket.family.job, bucket.family.profile
         particular = job if job.benched or job.spec.limit_per_node else None
-        key = (
-            profile.cpus,
-            profile.memory,
-            profile.resources,
-            not bucket.displaced and profile.counters,
-            profile.nodes,
-            profile.excluded,
-            profile.python,
-            self._time_limits_matter and profile.timeout,
-            bucket.avoid,
-            bucket.alone,
-            particular,
-        )
+        counters = not bucket.displaced and profile.counters
+        key = self._needs_of(profile), counters, bucket.avoid, bucket.alone, particular
         if demand := self.demands.get(key):
             self._set_rank(demand, bucket, _rank(bucket, number))
         else:
@@ -174,10 +165,11 @@ class ReadyQueue:
                     self._take_out(bucket)
                     self.add(bucket)
 
-    def tell_time_limits_apart(self, jobs: Iterable[Job]) -> None:
-        """They matter only once a node has a lifetime, and a demand for each would slow every placement."""
-        if not self._time_limits_matter:
-            self._time_limits_matter = True
+    def tell_apart(self, fields: Collection[str], jobs: Iterable[Job]) -> None:
+        """These fields of a profile now decide where a task may go. Until they do, more demands only slow placement."""
+        if not self._needs.issuperset(fields):
+            self._needs.update(fields)
+            self._needs_of = attrgetter(*self._needs)
             for job in jobs:
                 self.reindex(job)
 

@@ -353,3 +353,17 @@ def test_only_so_many_requests_are_passed_over(ahead, runs, monkeypatch):
     for number in range(ahead + 1):
         mesh.submit(memory=MEMORY - number)
     assert mesh.submit().active == runs
+
+
+@pytest.mark.parametrize("need", [{"free_memory": 2**40}, {"niceness": 5}])
+@pytest.mark.parametrize("is_first", [True, False])
+def test_a_task_that_no_node_can_take_is_told_from_one_that_is_otherwise_alike(need, is_first):
+    mesh = Mesh()
+    if is_first:
+        misfit, plain = mesh.submit(**need), mesh.submit()
+    else:
+        plain, misfit = mesh.submit(tasks=2), mesh.submit(**need)
+    node = mesh.greet(slots=4)
+    mesh.core.describe_link(node, 0.0, None, ["niceness"])
+    mesh.tell(node, m.Holding("s", mesh.now, [], []))
+    assert (misfit.active, plain.active) == (0, plain.total)
