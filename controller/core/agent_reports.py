@@ -38,20 +38,18 @@ class AgentReports:
     def reconcile(self, node: Node, holding: m.Holding, now: float) -> list[tuple[int, int, list[tuple[int, int]]]]:
         """Compares the node's attempts with those that it holds. Returns those that go on, with their offsets."""
         held = {(job, task): (attempt, age) for job, task, attempt, age in holding.attempts}
-        kept, running = [], []
+        kept = []
         for key, task in reversed(list(node.tasks.items())):
             attempt, age = held.get(key, (0, None))
             if attempt == task.attempt:
                 self._scheduler.keep(task)
                 kept.append((*key, list((task.offsets or {}).items())))
                 if age is not None:
-                    running.append((now - age, task))
+                    self.started(node, [task], now - age)
             elif holding.session == node.session and not task.running and task.offsets is None:
                 self._scheduler.take_back(task)
             else:
                 self._scheduler.lose(task, f"{node.name} gave it up while the link was down", blame=False)
-        for since, task in running:
-            self.started(node, [task], since)
         node.running = dict.fromkeys(sorted(node.running, key=lambda task: task.since))
         return kept
 
@@ -112,7 +110,8 @@ class AgentReports:
             self.confirm(node)
 
     def _returned(self, node: Node, returned: Sequence[m.AttemptKey]) -> None:
-        asked = self._scheduler.placer.close_recall(node)
+        asked, node.recalls.asked = node.recalls.asked, {}
+        self._scheduler.placer.offer(node)  # It may prefetch again.
         for job, number, attempt in reversed(returned):
             task = node.tasks.get((job, number))
             if task is not None and task.attempt == attempt and not task.running:

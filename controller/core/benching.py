@@ -7,7 +7,7 @@ a node that lacks one job's program may be fine for the next.
 
 from collections.abc import Iterable
 
-from jobmesh.controller.core.model import Job, Node, Notify, Task, TrackRecord
+from jobmesh.controller.core.model import Job, Node, Notify, Task
 from jobmesh.controller.core.ready_queue import ReadyQueue
 from jobmesh.protocols.messages.tasks import RAISED, UNFIT, Result
 
@@ -27,7 +27,7 @@ class Benching:
         self.untold: dict[Job, set[str]] = {}
 
     def succeeded(self, job: Job, task: Task, name: str) -> None:
-        record = job.track_records.get(name) or job.track_records.setdefault(name, TrackRecord())
+        record = job.track_records[name]
         record.succeeded += 1
         record.succeeded_in_a_row += 1
         record.failed_in_a_row = record.raised = record.succeeded_elsewhere = 0
@@ -37,7 +37,7 @@ class Benching:
         if record.succeeded_in_a_row == FAILURES_IN_A_ROW:
             job.suspects.clear()  # They stay benched.
         for failed_on in set(task.history.failed_on) - {name} if task.history else ():
-            other = job.track_records.setdefault(failed_on, TrackRecord())
+            other = job.track_records[failed_on]
             if other.failed_in_a_row:
                 other.succeeded_elsewhere += 1
             # Where the good node fails often too, the tasks are flaky, and no node is to blame.
@@ -49,7 +49,7 @@ class Benching:
 
     def failed(self, job: Job, task: Task, result: Result) -> None:
         name = result.node
-        record = job.track_records.setdefault(name, TrackRecord())
+        record = job.track_records[name]
         record.succeeded_in_a_row = 0
         record.failed_in_a_row += 1
         if result.cause == RAISED:
@@ -120,6 +120,6 @@ def _has_flawless_node(job: Job) -> bool:
         if record is None:
             if any(task.family.job is job for task in node.tasks.values()):
                 return True
-        elif record.succeeded and record.succeeded == record.succeeded_in_a_row and not record.failed_in_a_row:
+        elif record.succeeded and record.succeeded == record.succeeded_in_a_row:
             return True
     return False

@@ -5,8 +5,10 @@ Jobs, tasks, nodes and sources may be read anywhere, and are changed only throug
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import ParamSpec, TypeVar
 
+from jobmesh.controller.core import invariants
 from jobmesh.controller.core.job_conditions import JobConditions
 from jobmesh.controller.core.job_lifecycle import JobLifecycle
 from jobmesh.controller.core.model import NEVER, Job, Node, NodeSource, Notify, Recorder
@@ -15,7 +17,6 @@ from jobmesh.controller.core.obstacles import Obstacles
 from jobmesh.controller.core.recovery import Recovery
 from jobmesh.controller.core.scheduler import Scheduler
 from jobmesh.controller.core.wait_reasons import WaitReasons
-from jobmesh.protocols.messages.codec import Message
 
 _Arguments = ParamSpec("_Arguments")
 _Answer = TypeVar("_Answer")
@@ -70,6 +71,7 @@ class ControllerCore:
 
         # Commands about nodes, their links and their sources.
         self.greeted = command(registry.greeted)
+        self.received = command(registry.received)
         self.unlinked = command(registry.unlinked)
         self.drain = command(registry.drain)
         self.remove_node = command(registry.remove)
@@ -85,13 +87,14 @@ class ControllerCore:
         # Commands that leave nothing for a flush to do.
         self.heard_from = registry.heard_from
         self.confirm = registry.reports.confirm
+        self.announce = partial(notify, None)
         self.remember_finished = recovery.remember_finished
         self.forget_job = conditions.forget
         self.publish_results = lifecycle.publish_results  # in place of `flush`, while the controller stops
 
         # Queries.
         self.jobs: Mapping[int, Job] = scheduler.jobs  # those that have not finished
-        self.nodes: Collection[Node] = scheduler.nodes.keys()  # superseded ones too, while they may hold attempts
+        self.nodes: Collection[Node] = scheduler.nodes  # superseded ones too, while they may hold attempts
         self.nodes_by_name: Mapping[str, Node] = registry.by_name
         self.nodes_by_boot: Mapping[str, Node] = registry.by_boot
         self.sources: Mapping[str, NodeSource] = registry.sources  # by spelling
@@ -103,6 +106,7 @@ class ControllerCore:
         self.startable_tasks = scheduler.queue.startable_tasks
         self.foremost_families = scheduler.queue.foremost_families
         self.awaits_placement = scheduler.placer.awaits_placement
+        self.validate = partial(invariants.validate, scheduler, registry)
 
     @property
     def wake_at(self) -> float:
@@ -123,11 +127,6 @@ class ControllerCore:
             self._lifecycle.publish_results()  # which may unblock jobs that waited for these
             if registry.reports.back_pressured or not placer.has_work():
                 return
-
-    def received(self, node: Node, message: Message, now: float) -> None:
-        """Written out, since `command` would add to the cost of each message."""
-        self._request_flush()
-        self._registry.received(node, message, now)
 
     @property
     def pause(self) -> str:
@@ -171,12 +170,3 @@ class ControllerCore:
         """Tells all clients, and later ones too."""
         source.warning = warning
         self.announce(warning)
-
-    def announce(self, text: str) -> None:
-        self._scheduler.notify(None, text)
-
-    def validate(self) -> None:
-        """Raises AssertionError unless its counts and indexes agree with its tasks."""
-        from jobmesh.controller.core.invariants import validate
-
-        validate(self._scheduler, self._registry)

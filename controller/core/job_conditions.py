@@ -34,8 +34,8 @@ class _Watch:
 
     def __init__(self, job: Job) -> None:
         self.stage, self.dropped = _stage(job), job.dropped
-        self.for_job: dict[_Wait, None] = {}
-        self.for_start: dict[_Wait, None] = {}  # of one task
+        self.for_job: list[_Wait] = []
+        self.for_start: list[_Wait] = []  # of one task
         self.for_end: dict[int, list[_Wait]] = {}  # by task
         self.paired: list[Job] = []  # arrays that wait task by task
 
@@ -43,7 +43,7 @@ class _Watch:
 class JobConditions:
     def __init__(self, scheduler: Scheduler, jobs: JobLifecycle) -> None:
         self._scheduler, self._jobs = scheduler, jobs
-        self.finished: dict[int, Job] = {}
+        self.finished: dict[int, Job] = {}  # their summaries
         self._stale: list[Job] = []  # to be forgotten at the next sweep
         self._open: dict[Job, dict[_Wait, None]] = {}  # the conditions that are not settled, of each job that has any
         self._pairs: dict[Job, list[Job]] = {}  # what each array waits for task by task
@@ -57,9 +57,6 @@ class JobConditions:
     @property
     def wake_at(self) -> float:
         return self._timed[0][0] if self._timed else NEVER
-
-    def remember(self, job: Job) -> None:
-        self.finished[job.id] = job
 
     def forget(self, id: int) -> None:
         self.finished.pop(id, None)
@@ -94,7 +91,7 @@ class JobConditions:
         if done:
             for index in (self._watches, self._open, self._pairs):
                 index.pop(job, None)
-            self.remember(job.summary())
+            self.finished[job.id] = job.summary()
 
     def _index_name(self, job: Job, done: bool) -> None:
         ids = self._by_name.setdefault(job.spec.name, [])
@@ -111,10 +108,10 @@ class JobConditions:
         moved_on = watch.stage != _stage(job) or not job.unfinished
         has_dropped = watch.dropped is not job.dropped
         watch.stage, watch.dropped = _stage(job), job.dropped
-        waits, watch.for_start = list(watch.for_start), {}
+        waits, watch.for_start = watch.for_start, []
         if moved_on:
             waits += watch.for_job
-            watch.for_job = {}
+            watch.for_job = []
         for number in list(watch.for_end) if moved_on or has_dropped else ended:
             waits += watch.for_end.pop(number, ())
         self._review(waits)
@@ -134,9 +131,8 @@ class JobConditions:
         if others := self._pairs.get(job):
             for family in job.families.values():
                 family.array_held = True
-            self._release_pairs(
-                job, (number for other in others for number in _with_expanded_counterpart(job, other)), True
-            )
+            numbers = (number for other in others for number in _with_expanded_counterpart(job, other))
+            self._release_pairs(job, numbers, some_were_dropped=True)
         if waits:
             self._review(list(waits))
         else:
@@ -192,9 +188,9 @@ class JobConditions:
             return kind != "failed" or unsuccessful
         watch = self._watch(other)
         if number is None:
-            watch.for_job[wait] = None
+            watch.for_job.append(wait)
         elif kind == "started":
-            watch.for_start[wait] = None
+            watch.for_start.append(wait)
         else:
             watch.for_end.setdefault(number, []).append(wait)
         return None
@@ -204,7 +200,7 @@ class JobConditions:
         if not (earlier := bisect_left(ids, wait.job.id)):
             return True
         wait.other = self._scheduler.jobs[ids[earlier - 1]]
-        self._watch(wait.other).for_job[wait] = None
+        self._watch(wait.other).for_job.append(wait)
         return None
 
     def _has_come(self, wait: _Wait, moment: float) -> bool | None:

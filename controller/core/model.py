@@ -1,6 +1,6 @@
 """What the controller's core keeps track of, and what it needs from the world around it."""
 
-from collections import deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
@@ -14,6 +14,7 @@ from jobmesh.protocols.messages.codec import Message
 from jobmesh.protocols.messages.tasks import JobSpec, Profile, Result, node_labels
 
 NEVER = float("inf")
+ALL = 2**31  # as a number of tasks
 CONDITION_KINDS = ("succeeded", "failed", "ended", "started", "each", "namesakes", "time")
 # Part of the journal's format, which has no other mark for a job that was cut short: its stored reason begins so.
 INCOMPLETE_MARK = "it is incomplete"
@@ -69,9 +70,9 @@ class Job:
         self.first_start: float | None = None
         self.next_start = -NEVER
         self.throttled: list[Bucket] = []  # out of the queue while this job's own limits let nothing start
-        self.active_on: dict[Node, int] = {}  # kept only under a limit per node
+        self.active_on: Counter[Node] = Counter()  # kept only under a limit per node
         self.nodes: set[Node] = set()  # that keep something of it
-        self.track_records: dict[str, TrackRecord] = {}  # by node
+        self.track_records: defaultdict[str, TrackRecord] = defaultdict(TrackRecord)  # by node
         self.benched: dict[str, str] = {}  # node, and why
         self.suspects: set[str] = set()  # benched, until another node fails as well
         self.set_up_failure = ""
@@ -108,8 +109,6 @@ class Job:
 
 class TrackRecord:
     """How one job's tasks have fared on one node."""
-
-    __slots__ = ("failed_in_a_row", "raised", "succeeded", "succeeded_elsewhere", "succeeded_in_a_row")
 
     def __init__(self) -> None:
         self.succeeded = self.succeeded_in_a_row = self.failed_in_a_row = 0
@@ -223,6 +222,13 @@ class Bucket:
         """About how many tasks it holds."""
         return len(self.tasks) + (self.family.unexpanded.first_run() if self.has_array else 0)
 
+    def allowance(self) -> int:
+        """How many of its tasks their job lets start, if it is time for another."""
+        job = self.family.job
+        if job.held or job.blocked:
+            return 0
+        return max(0, job.spec.limit - job.active) if job.spec.limit and not self.displaced else ALL
+
     def pop(self) -> Task | None:
         number = self.head()
         if number is None:
@@ -289,18 +295,18 @@ class Lease:
 
 
 class Usage:
-    """What the attempts on a node take of it, the prefetched ones included."""
+    """An amount of what a node has."""
 
     def __init__(self) -> None:
         self.cpus = self.memory = 0
-        self.resources: dict[str, int] = {}
+        self.resources: Counter[str] = Counter()
 
 
 class Recalls:
     """Tasks that a node is to give back unless it has started them. Some have a caller who waits to hear which."""
 
     def __init__(self) -> None:
-        self.asked: dict[Task, Callable[[bool], None] | None] | None = None  # one question is open at a time
+        self.asked: dict[Task, Callable[[bool], None] | None] = {}  # one question is open at a time
         self.queued: dict[Task, Callable[[bool], None] | None] = {}
 
 
@@ -338,7 +344,8 @@ class Node:
         self.removed = False  # by the user
         self.dismissal = ""  # why it has been told to kill its tasks and end the session
         self.peer: Peer | None = None
-        self.link, self.lease, self.usage, self.recalls = LinkInfo(), Lease(), Usage(), Recalls()
+        self.link, self.lease, self.recalls = LinkInfo(), Lease(), Recalls()
+        self.usage = Usage()  # by its attempts, the prefetched ones included
         self.tasks: dict[tuple[int, int], Task] = {}  # by job and number, in the order sent
         self.running: dict[Task, None] = {}  # oldest first
 
@@ -396,7 +403,7 @@ class Node:
         recalls = self.recalls
         for task in tasks:
             recalls.queued.setdefault(task, None)
-        if recalls.queued and recalls.asked is None and self.up:
+        if recalls.queued and not recalls.asked and self.up:
             recalls.asked, recalls.queued = recalls.queued, {}
             self.send_if_up(Recall([(task.family.job.id, task.number) for task in recalls.asked]))
 

@@ -28,7 +28,7 @@ class NodeRegistry:
         self.leases = Leases(self._recorder, standing, node_timeout)
         self.reports = AgentReports(scheduler)
         self.sources: dict[str, NodeSource] = {}
-        self.by_boot: dict[str, Node] = {}
+        self.by_boot = scheduler.nodes_by_boot
         self.by_name: dict[str, Node] = {}
         self.drained: set[str] = set()
         self.changed = False  # in a way that may alter whether any node could run some task
@@ -46,7 +46,7 @@ class NodeRegistry:
             node.link.prepared.clear()
             node.link.report_to_confirm = 0
             recalls, node.recalls = node.recalls, Recalls()
-            for answer in filter(None, [*(recalls.asked or {}).values(), *recalls.queued.values()]):
+            for answer in filter(None, [*recalls.asked.values(), *recalls.queued.values()]):
                 answer(False)
         if event in ("expire", "die"):
             node.lease.grants.clear()
@@ -94,36 +94,31 @@ class NodeRegistry:
     def greeted(self, peer: Peer, facts: m.Facts, source: NodeSource | None, now: float) -> Node:
         """Raises JobmeshError to refuse the agent."""
         name = source.name if source and source.name else facts.name
-        node = self.by_boot.get(facts.boot)
-        name = node.name if node is not None and node.source is source else name
+        if known := self.by_boot.get(facts.boot):
+            known.heard = now
+            if known.source is source:
+                name = known.name
+            elif known.peer is not None or known.name != name:
+                raise JobmeshError(f"it is the node {known.name}, which is in the mesh already")
+            if peer_before := known.peer:
+                self.unlinked(known, "it has dialled again", dead=False)  # which may forget it
+                peer_before.drop("it has dialled again")
         namesake = self.by_name.get(name)
-        if node is not None:
-            node.heard = now
-        if node is not None and node.peer is not None:
-            if node.source is not source:
-                raise JobmeshError(f"it is the node {node.name}, which is in the mesh already")
-            peer_before = node.peer
-            self.unlinked(node, "it has dialled again", dead=False)
-            peer_before.drop("it has dialled again")
-            node = self.by_boot.get(facts.boot)
-        if namesake is not None and namesake is not node and namesake.peer is not None:
+        if namesake is not None and namesake.peer is not None:
             raise JobmeshError(f"a live node is named {name} already: give each agent a --name of its own")
         if namesake is None and len(self.by_name) >= MAX_NODES:
             self._make_room()
-        if node is None:
-            node = self.enrol(Node(name, facts, source))
-        elif node.name != name:
-            raise JobmeshError(f"it is the node {node.name}, which is in the mesh already")
+        node = self.by_boot.setdefault(facts.boot, Node(name, facts, source))
         node.describe(facts, source)
         node.slots = source.slots(facts.slots) if source else facts.slots
         if facts.lifetime is not None:
             node.ends_at = now + facts.lifetime
             self._scheduler.queue.tell_apart(["timeout"], self._scheduler.jobs.values())
-        if namesake is not None and namesake is not node and self.by_name.get(name) is namesake:
+        if namesake is None:
+            node.first_slot = self._next_slot()
+        elif namesake is not node:
             node.first_slot = namesake.first_slot if node.slots <= namesake.slots else self._next_slot()
             self._supersede(namesake, facts)
-        elif namesake is None:
-            node.first_slot = self._next_slot()
         if source is not None:
             source.greeted = True
             source.parted = source.answer_due = False
@@ -142,11 +137,6 @@ class NodeRegistry:
             self._scheduler.notify(None, f"lost {node.name}: {node.problem}")
         else:
             self._review(node)
-
-    def enrol(self, node: Node) -> Node:
-        self.by_boot[node.facts.boot] = node
-        self._scheduler.nodes[node] = None
-        return node
 
     def _make_room(self) -> None:
         gone = [node for node in self.by_name.values() if node.state is LOST and not (node.source or node.tasks)]
@@ -314,7 +304,7 @@ class NodeRegistry:
 
     def _forget(self, node: Node) -> None:
         self._move(node, "forget")
-        del self.by_boot[node.facts.boot], self._scheduler.nodes[node]
+        del self.by_boot[node.facts.boot]
         if self.by_name.get(node.name) is node:
             del self.by_name[node.name]
         self._recorder.node_removed(node)
@@ -323,13 +313,12 @@ class NodeRegistry:
 
     def tick(self, now: float) -> None:
         """Called at `wake_at`."""
-        stalled = self._tick_at is not None and now - self._tick_at > TICK_SECONDS / 2
-        whole_tick = self._tick_at is None or now >= self._tick_at
+        due = now if self._tick_at is None else self._tick_at
+        whole_tick, stalled = now >= due, now - due > TICK_SECONDS / 2
         if whole_tick:
-            self._tick_at = now + TICK_SECONDS
+            due = now + TICK_SECONDS
             self._scheduler.benching.tell()
-        assert self._tick_at is not None
-        self.wake_at = self._tick_at
+        self.wake_at = self._tick_at = due
         for node in list(self._scheduler.nodes):
             if (stalled or self._scheduler.pause) and not node.expired:
                 # The silence was ours: its beats may be waiting to be read, or our `Engage` to be stored.

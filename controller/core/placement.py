@@ -5,32 +5,30 @@ Prefetched tasks are recalled when another node stands idle. A placement looks o
 so each change to a node's room is made here, or in the queue, and marks itself.
 """
 
+from collections import Counter
 from collections.abc import Callable, Collection
 from itertools import islice
 from math import ceil
 
 from jobmesh.controller.core.fit import could_run, is_benched
-from jobmesh.controller.core.model import NEVER, Bucket, Family, Job, Node, Task
+from jobmesh.controller.core.model import ALL, NEVER, Bucket, Family, Job, Node, Task, Usage
 from jobmesh.controller.core.ready_queue import Demand, ReadyQueue
-from jobmesh.controller.core.room import NOTHING_HELD, free_room, hold_back, prefetch_room
+from jobmesh.controller.core.room import free_room, hold_back, prefetch_room
 from jobmesh.controller.core.states import ASSIGNED, ATTEMPT_TRANSITIONS, RUNNING, TASK_TRANSITIONS, AttemptEvent
 
 LEAST_PREFETCHED = 16  # at a time, where there is room
 MOST_PASSED_OVER = 200  # demands that do not fit yet, in search of a less urgent one that does
-ALL = 2**31
+_NOTHING = Usage()  # shared, since most placements hold nothing back
 
 
 def _is_at_node_limit(demand: Demand, node: Node) -> bool:
     job = demand.job
-    return job is not None and 0 < job.spec.limit_per_node <= job.active_on.get(node, 0)
+    return job is not None and 0 < job.spec.limit_per_node <= job.active_on[node]
 
 
 class Placer:
     def __init__(
-        self,
-        queue: ReadyQueue,
-        nodes: Collection[Node],
-        assign: Callable[[Node, Bucket, int, float], int],
+        self, queue: ReadyQueue, nodes: Collection[Node], assign: Callable[[Node, Bucket, int, float], int]
     ) -> None:
         """`assign` sends a node up to so many tasks of a bucket, and returns how many it sent."""
         self._queue, self._nodes, self._assign = queue, nodes, assign
@@ -38,7 +36,7 @@ class Placer:
         self._roomy: dict[Node, None] = {}  # that were left with room, least recently served first
         self._idle: dict[Node, None] = {}  # with a free slot
         self._prefetching: dict[Node, None] = {}  # with more tasks than slots
-        self.counters: dict[str, int] = {}  # how much of each is in use
+        self.counters: Counter[str] = Counter()  # how much of each is in use
         self._holding_back: dict[Node, None] = {}  # that have passed tasks over, to keep room or counters for others
         self._delayed: dict[Job, None] = {}
         self.wake_at = NEVER
@@ -84,11 +82,11 @@ class Placer:
         profile, job = family.profile, family.job
         node.usage.memory += count * profile.memory
         for name, amount in profile.resources:
-            node.usage.resources[name] = node.usage.resources.get(name, 0) + count * amount
+            node.usage.resources[name] += count * amount
         if job.spec.limit_per_node:
-            job.active_on[node] = job.active_on.get(node, 0) + count
+            job.active_on[node] += count
         for name, amount, _ in profile.counters:
-            self.counters[name] = self.counters.get(name, 0) + count * amount
+            self.counters[name] += count * amount
             if count < 0:
                 self._queue.changed = True
 
@@ -104,12 +102,6 @@ class Placer:
     def set_draining(self, node: Node, draining: bool) -> None:
         node.draining = draining
         self.reconsider(node)
-
-    def close_recall(self, node: Node) -> dict[Task, Callable[[bool], None] | None]:
-        """The node has answered, and may prefetch again. Returns what it was asked for."""
-        asked, node.recalls.asked = node.recalls.asked, None
-        self.offer(node)
-        return asked or {}
 
     def awaits_placement(self, node: Node) -> bool:
         """Whether it has room that has not yet been offered to the queue."""
@@ -162,7 +154,7 @@ class Placer:
         """Gives the node its share of one bucket, which so many nodes wait for. Returns whether it may take more."""
         if (not prefetching and node.usage.cpus >= node.slots) or not node.usable:
             return False
-        held, passed_over = NOTHING_HELD, 0
+        held, passed_over = _NOTHING, 0
         for demand in self._queue.demands_for(node):
             if not self._admits(demand, node, now):
                 continue
@@ -202,7 +194,8 @@ class Placer:
                     demand.reserved = node
                 if demand.reserved is not node:
                     continue
-                held = hold_back(node, demand, held)
+                held = Usage() if held is _NOTHING else held
+                hold_back(node, demand, held)
                 self._holding_back[node] = None
                 if not held.cpus:
                     continue
@@ -224,15 +217,13 @@ class Placer:
     def _allowance(self, bucket: Bucket, now: float) -> int:
         """How many of its tasks the limits of its job let start."""
         job = bucket.family.job
-        spec = job.spec
-        allowed = spec.limit - job.active if spec.limit and not bucket.displaced else ALL
-        if spec.delay:
-            allowed = min(allowed, 1)
-            if now < job.next_start:
-                allowed = 0
-                self._delayed[job] = None
-                self.wake_at = min(self.wake_at, job.next_start)
-        return 0 if job.held or job.blocked else max(0, allowed)
+        if not job.spec.delay:
+            return bucket.allowance()
+        if now >= job.next_start:
+            return min(1, bucket.allowance())
+        self._delayed[job] = None
+        self.wake_at = min(self.wake_at, job.next_start)
+        return 0
 
     def _counter_room(self, node: Node, demand: Demand, now: float) -> int:
         """How many of its tasks the counters let start. What more urgent tasks wait for is kept for them."""
@@ -240,7 +231,7 @@ class Placer:
             return 0
         room = ALL
         for name, amount, capacity in demand.counters:
-            used = self.counters.get(name, 0)
+            used = self.counters[name]
             for other in islice(self._queue.by_counter[name], MOST_PASSED_OVER):
                 if other is demand or capacity - used < amount:
                     break
@@ -265,8 +256,7 @@ class Placer:
         )
 
     def scarce_counter(self, family: Family) -> str:
-        counters = family.profile.counters
-        return next((name for name, n, most in counters if self.counters.get(name, 0) + n > most), "")
+        return next((name for name, n, most in family.profile.counters if self.counters[name] + n > most), "")
 
     # Moving tasks that have not started.
 
@@ -274,7 +264,7 @@ class Placer:
         """Asks for prefetched tasks that idle nodes could run."""
         donors = sorted(self._prefetching, key=lambda node: node.usage.cpus / node.slots, reverse=True)
         for donor, idle in zip(donors, self._idle, strict=False):
-            if donor.recalls.asked is None:
+            if not donor.recalls.asked:
                 prefetched = donor.usage.cpus - donor.slots
                 share = ceil(prefetched * idle.slots / (idle.slots + donor.slots))
                 donor.recall(self._movable_tail(donor, idle, min(prefetched, max(share, idle.slots))))

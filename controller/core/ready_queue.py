@@ -201,13 +201,9 @@ class ReadyQueue:
     def startable_tasks(self) -> Iterator[tuple[Family, int, bool]]:
         """Queued tasks that their jobs let start: a family, how many, and whether each needs a node to itself."""
         for bucket in self.demand_of:
-            family, job = bucket.family, bucket.family.job
-            if job.held or job.blocked or bucket.head() is None:
-                continue
-            count = len(bucket.tasks) + (len(family.unexpanded) if bucket.has_array else 0)
-            if job.spec.limit and not bucket.displaced:
-                count = min(count, job.spec.limit - job.active)
-            yield family, count, bucket.alone
+            if (allowed := bucket.allowance()) and bucket.head() is not None:
+                count = len(bucket.tasks) + (len(bucket.family.unexpanded) if bucket.has_array else 0)
+                yield bucket.family, min(count, allowed), bucket.alone
 
     def foremost_families(self) -> Iterator[Family]:
         """The most urgent family of each demand."""

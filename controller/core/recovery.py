@@ -1,6 +1,6 @@
 """Rebuilds nodes and jobs from what the journal has kept: after a restart, and to run a job's failed tasks again."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import groupby
 from operator import attrgetter
 
@@ -16,7 +16,7 @@ from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.agent_messages import Facts
 from jobmesh.protocols.messages.codec import build, unpack
-from jobmesh.protocols.messages.tasks import CANCELLED, LOST, JobSpec
+from jobmesh.protocols.messages.tasks import CANCELLED, LOST, JobSpec, TaskRow
 
 
 def _by_task(saved: SavedJob) -> dict[int, list[AttemptRow]]:
@@ -38,7 +38,8 @@ class Recovery:
 
     def _restore_node(self, saved: SavedNode, now: float) -> None:
         registry = self._registry
-        node = registry.enrol(Node(saved.name, build(Facts, saved.facts), registry.sources.get(saved.spelling)))
+        node = Node(saved.name, build(Facts, saved.facts), registry.sources.get(saved.spelling))
+        registry.by_boot[node.facts.boot] = node
         node.session, node.slots, node.first_slot = saved.session, saved.slots, saved.first_slot
         node.heard = now
         node.problem = saved.problem or "the controller has restarted"
@@ -62,7 +63,7 @@ class Recovery:
             job.first_start, job.unsuccessful = row.started, set(unsuccessful)
             job.total, job.succeeded, job.failed, job.cancelled = row.total, row.succeeded, row.failed, row.cancelled
             job.dropped = TaskNumbers(row.dropped_ranges)
-            self._conditions.remember(job.summary())
+            self._conditions.finished[job.id] = job.summary()
 
     def _restore_job(self, saved: SavedJob, now: float) -> Job:
         row, attempts_of = saved.row, _by_task(saved)
@@ -142,23 +143,11 @@ class Recovery:
             job.held = False  # Nobody could release it once it had finished.
         wanted = {number: attempts for number, attempts in failed.items() if number in job.unsuccessful}
         self._reopen(job, list(wanted))
-
-        def requeue(profile: int, number: int, payload: bytes, blobs: Sequence[int], after: Sequence[int]) -> None:
+        for number, profile, payload, blobs, after in _definitions(saved, wanted):
             task = Task(job.families[profile], number, payload, blobs)
             task.attempt = max((attempt.attempt for attempt in wanted[number] if attempt.node), default=0)
             self._scheduler.recorder.publish(job, c.Restarted(job.id, number, "it is being retried"))
             self._scheduler.admit(task, after)
-
-        for edit in saved.edits:
-            if isinstance(edit, c.Add):
-                for number, profile, payload, blobs, after in edit.tasks:
-                    if number in wanted:
-                        requeue(profile, number, payload, blobs, after)
-            elif isinstance(edit, c.AddArray):
-                members = TaskNumbers(edit.ranges)
-                for number in wanted:
-                    if number in members:
-                        requeue(edit.profile, number, edit.payload, (), ())
         self._scheduler.recorder.job_changed(job)
         return len(wanted)
 
@@ -170,6 +159,16 @@ class Recovery:
             job.reason = ""
         self._scheduler.benching.start_afresh(job)
         self._scheduler.recorder.reopened(job, numbers)
+
+
+def _definitions(saved: SavedJob, numbers: Collection[int]) -> Iterator[TaskRow]:
+    """Of these tasks, in the order of their submission."""
+    for edit in saved.edits:
+        if isinstance(edit, c.Add):
+            yield from (row for row in edit.tasks if row[0] in numbers)
+        elif isinstance(edit, c.AddArray):
+            members = TaskNumbers(edit.ranges)
+            yield from ((number, edit.profile, edit.payload, (), ()) for number in numbers if number in members)
 
 
 def _has_failed(attempt: AttemptRow) -> bool:

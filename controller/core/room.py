@@ -1,23 +1,12 @@
 """How many tasks a node has room for: in its free slots, or prefetched behind those that run."""
 
 from jobmesh.controller.core.benching import may_prefetch
-from jobmesh.controller.core.model import Bucket, Family, Node
+from jobmesh.controller.core.model import Bucket, Family, Node, Usage
 from jobmesh.controller.core.ready_queue import Demand
 
 PREFETCHED_SECONDS = 0.1  # of work per slot, on top of two round trips
 MOST_PREFETCHED_PER_SLOT = 4096
 MOST_PREFETCHED_BYTES = 2**24
-
-
-class HeldBack:
-    """What a node keeps free for a more urgent task that does not fit yet."""
-
-    def __init__(self) -> None:
-        self.cpus = self.memory = 0
-        self.resources: dict[str, int] = {}
-
-
-NOTHING_HELD = HeldBack()
 
 
 def _cpus_run_out_first(node: Node, family: Family) -> bool:
@@ -26,7 +15,8 @@ def _cpus_run_out_first(node: Node, family: Family) -> bool:
     return all(memory * node.slots <= cpus * node.facts.memory for memory, cpus in uses)
 
 
-def free_room(node: Node, demand: Demand, held: HeldBack) -> int:
+def free_room(node: Node, demand: Demand, held: Usage) -> int:
+    """`held` is what the node keeps free for more urgent tasks that do not fit yet."""
     profile = demand.profile
     if demand.alone:
         return 0 if node.tasks or held.cpus else 1
@@ -34,30 +24,26 @@ def free_room(node: Node, demand: Demand, held: HeldBack) -> int:
     if profile.memory:
         room = min(room, (node.facts.memory - node.usage.memory - held.memory) // profile.memory)
     for name, amount in profile.resources:
-        free = node.resources.get(name, 0) - node.usage.resources.get(name, 0) - held.resources.get(name, 0)
+        free = node.resources.get(name, 0) - node.usage.resources[name] - held.resources[name]
         room = min(room, free // amount if amount else room)
     if demand.job is not None and demand.job.spec.limit_per_node:
-        room = min(room, demand.job.spec.limit_per_node - demand.job.active_on.get(node, 0))
+        room = min(room, demand.job.spec.limit_per_node - demand.job.active_on[node])
     return room
 
 
-def hold_back(node: Node, demand: Demand, before: HeldBack) -> HeldBack:
+def hold_back(node: Node, demand: Demand, held: Usage) -> None:
     """Keeps narrower tasks from starving this one. While it waits for a GPU, say, they may use the CPUs."""
-    profile, held = demand.profile, HeldBack()
-    held.cpus, held.memory, held.resources = before.cpus, before.memory, dict(before.resources)
-    lacks_resource = False
+    profile, usage = demand.profile, node.usage
     for name, amount in profile.resources:
-        held.resources[name] = held.resources.get(name, 0) + amount
-        if node.usage.resources.get(name, 0) + amount > node.resources.get(name, 0):
-            lacks_resource = True
+        held.resources[name] += amount
+    lacks_resource = any(usage.resources[name] + n > node.resources.get(name, 0) for name, n in profile.resources)
     if demand.alone or not lacks_resource:
         held.memory += profile.memory
-        if demand.alone or not profile.memory or node.usage.memory + profile.memory <= node.facts.memory:
+        if demand.alone or not profile.memory or usage.memory + profile.memory <= node.facts.memory:
             held.cpus += node.slots if demand.alone else profile.cpus
-    return held
 
 
-def prefetch_room(node: Node, bucket: Bucket, held: HeldBack) -> int:
+def prefetch_room(node: Node, bucket: Bucket, held: Usage) -> int:
     family = bucket.family
     if not (family.prefetchable and bucket.prefetchable) or family.mean_seconds is None or node.recalls.asked:
         return 0

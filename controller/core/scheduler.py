@@ -21,9 +21,10 @@ class Scheduler:
     def __init__(self, recorder: Recorder, notify: Notify) -> None:
         self.recorder, self.notify = recorder, notify
         self.jobs: dict[int, Job] = {}  # those that have not finished
-        self.nodes: dict[Node, None] = {}
+        self.nodes_by_boot: dict[str, Node] = {}  # superseded ones too, while they may hold attempts
+        self.nodes = self.nodes_by_boot.values()
         self.queue = ReadyQueue()
-        self.placer = Placer(self.queue, self.nodes.keys(), self._assign)
+        self.placer = Placer(self.queue, self.nodes, self._assign)
         self.benching = Benching(self.queue, notify)
         self.pause = ""  # why nothing that is decided can leave the controller, while that is so
         self.changed_jobs: dict[Job, None] = {}  # since results were last published
@@ -37,8 +38,7 @@ class Scheduler:
                 return
             if (earlier := job.tasks.get(number)) is not None and earlier is not task:
                 task.blockers += 1
-                if earlier.dependants is None:
-                    earlier.dependants = []
+                earlier.dependants = earlier.dependants or []
                 earlier.dependants.append(task)
         if task.blockers:
             task.state = TASK_TRANSITIONS[task.state, "block"]
@@ -167,18 +167,19 @@ class Scheduler:
         request = task.stop_request
         if request and not (succeeded and request.outcome == CANCELLED):
             self.conclude(task, result._replace(outcome=request.outcome, reason=request.reason))
-            return
-        if result.outcome == UNFIT:
-            self.benching.set_up_failed(job, result)
-            self._restart(task, result, Charge.NONE, "report")
-            return
-        if succeeded:
+        elif succeeded:
             self.benching.succeeded(job, task, result.node)
             self.conclude(task, result)
-            return
-        self.benching.failed(job, task, result)
+        elif result.outcome == UNFIT:
+            self.benching.set_up_failed(job, result)
+            self._restart(task, result, Charge.NONE, "report")
+        else:
+            self.benching.failed(job, task, result)
+            self._retry_or_fail(task, result)
+
+    def _retry_or_fail(self, task: Task, result: Result) -> None:
         history = task.history = task.history or AttemptHistory()
-        retries = family.profile.retries
+        retries = task.family.profile.retries
         if retries < 0 or len(history.failed_on) < retries:
             history.failed_on.append(result.node)
             self._restart(task, result, Charge.FAILURE, "report")

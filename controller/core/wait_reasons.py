@@ -7,8 +7,6 @@ from jobmesh.controller.core.model import Family, Job, Task
 from jobmesh.controller.core.obstacles import Obstacles, trouble
 from jobmesh.controller.core.scheduler import Scheduler
 
-_FOR_A_SLOT = "waiting for a free slot"
-
 
 class WaitReasons:
     def __init__(
@@ -18,37 +16,30 @@ class WaitReasons:
         self._node_names = node_names
 
     def code(self, job: Job, has_queued_tasks: bool) -> str:
-        families = job.families.values()
-        causes = {
-            "journal": self._scheduler.pause,
-            "hold": job.held,
-            "conditions": job.blocked or any(family.array_held for family in families),
-            "nodes": has_queued_tasks and any(map(self._obstacles.find, families)),
-            "limit": 0 < job.spec.limit <= job.active,
-            "counters": any(map(self._scheduler.placer.scarce_counter, families)),
-        }
-        return next((name for name in causes if causes[name]), "")
+        code, _ = self._cause(job, job.families.values(), has_queued_tasks)
+        return code
 
     def of_queued(self, family: Family) -> str:
-        return self._more_than_a_slot(family) or _FOR_A_SLOT
+        _, reason = self._cause(family.job, [family])
+        return reason
 
-    def _more_than_a_slot(self, family: Family) -> str:
-        job = family.job
+    def _cause(self, job: Job, families: Collection[Family], has_queued_tasks: bool = True) -> tuple[str, str]:
+        """As a code and in words. There is no code for tasks that lack only a slot."""
         if self._scheduler.pause:
-            return self._scheduler.pause
+            return "journal", self._scheduler.pause
         if job.held:
-            return "the job is held"
+            return "hold", "the job is held"
         if job.blocked:
-            return f"waiting for {self._conditions.describe(job)}"
-        if family.array_held:
-            return "waiting for the task of the same number in another job"
-        if obstacle := self._obstacles.find(family):
-            return obstacle
+            return "conditions", f"waiting for {self._conditions.describe(job)}"
+        if any(family.array_held for family in families):
+            return "conditions", "waiting for the task of the same number in another job"
+        if has_queued_tasks and (obstacle := next(filter(None, map(self._obstacles.find, families)), "")):
+            return "nodes", obstacle
         if 0 < job.spec.limit <= job.active:
-            return f"the job may run only {job.spec.limit} at once"
-        if counter := self._scheduler.placer.scarce_counter(family):
-            return f"waiting for the resource {counter}"
-        return ""
+            return "limit", f"the job may run only {job.spec.limit} at once"
+        if counter := next(filter(None, map(self._scheduler.placer.scarce_counter, families)), ""):
+            return "counters", f"waiting for the resource {counter}"
+        return "", "waiting for a free slot"
 
     def of_task(self, task: Task) -> str:
         """Empty if it simply runs."""
@@ -58,13 +49,13 @@ class WaitReasons:
         if task.blockers:
             return f"waiting for {task.blockers} earlier task{'s' if task.blockers > 1 else ''} of the job"
         if node is None:
-            if reason := self._more_than_a_slot(task.family):
+            code, reason = self._cause(job, [task.family])
+            if code or bucket is None:
                 return reason
-            if bucket and bucket.alone:
+            if bucket.alone:
                 return "waiting for a node of its own, since two have gone down under it"
-            if bucket and bucket.avoid and any(name not in bucket.avoid for name in self._node_names):
-                return f"{_FOR_A_SLOT} on a node where it has not failed"
-            return _FOR_A_SLOT
+            could_go_elsewhere = bucket.avoid and not bucket.avoid.issuperset(self._node_names)
+            return f"{reason} on a node where it has not failed" if could_go_elsewhere else reason
         if not node.up and node.lease.extended:
             return f"{trouble(node, job)}; it may be running there, and stays until the node answers or is removed"
         if node.expired:

@@ -148,8 +148,8 @@ def test_a_node_that_cannot_be_reached_is_told_of_once_and_so_is_its_return():
 
 def test_a_node_that_the_journal_recalls_is_known_by_its_facts_before_it_is_reached():
     mesh = Mesh()
-    node = mesh.registry.enrol(Node("a", m.Facts("a", "boot", 4, resources=(("gpus", 1),), groups=["x"]), None))
-    mesh.registry.by_name["a"] = node
+    node = Node("a", m.Facts("a", "boot", 4, resources=(("gpus", 1),), groups=["x"]), None)
+    mesh.registry.by_boot["boot"] = mesh.registry.by_name["a"] = node
     mesh.submit(cpus=4, resources=(("gpus", 1),), nodes=("@x",))
     assert mesh.notices == ["tasks are waiting: no node that could run it is available (a is lost)"]
 
