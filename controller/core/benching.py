@@ -70,7 +70,7 @@ class Benching:
         self._bench(job, result.node, result.reason)
 
     def pardon(self, name: str, jobs: Iterable[Job]) -> None:
-        """At the user's word."""
+        """When the user resumes the node."""
         for job in jobs:
             job.suspects.discard(name)
             if job.benched.pop(name, None):

@@ -12,13 +12,12 @@ from math import nextafter
 
 from jobmesh.controller.core.model import NEVER, Node, Recorder
 from jobmesh.protocols.messages import agent_messages as m
-from jobmesh.protocols.messages.agent_messages import LEAST_PATIENCE_SECONDS, MOST_PATIENCE_SECONDS
 
 
 class Leases:
     def __init__(self, recorder: Recorder, standing: bool, node_timeout: float | None) -> None:
         self._recorder, self._standing, self._node_timeout = recorder, standing, node_timeout
-        self.least_patience = node_timeout or LEAST_PATIENCE_SECONDS
+        self.least_patience = node_timeout or m.LEAST_PATIENCE_SECONDS
         self._unconfirmed: dict[Node, tuple[float, Callable[[], object]]] = {}  # an extension's stamp, and who waits
         self._extension_ends: dict[Node, float] = {}  # in the core's time, which does not jump
 
@@ -48,7 +47,7 @@ class Leases:
         lease, oldest = node.lease, next(iter(node.running), None)
         wanted = self._node_timeout or m.patience_for(now - oldest.since if oldest else 0.0)
         # A restarted controller must wait as long as any lease may last, so none outgrows the journal.
-        bound = wanted if wanted <= LEAST_PATIENCE_SECONDS else min(MOST_PATIENCE_SECONDS, wanted * 1.25)
+        bound = wanted if wanted <= m.LEAST_PATIENCE_SECONDS else min(m.MOST_PATIENCE_SECONDS, wanted * 1.25)
         if lease.recorded_patience < min(wanted * 1.05, self._node_timeout or bound):
             self._record(node, self._node_timeout or bound)
         lease.patience = min(wanted, max(lease.stored_patience, self.least_patience))
@@ -98,7 +97,7 @@ class Leases:
 
     def _mark_extended(self, node: Node) -> None:
         # By the wall clock, since no other spans a restart. The margin is for the time that stopping takes.
-        node.lease.extended_until = self._recorder.wall_time() + m.STANDING_HOLD_SECONDS + MOST_PATIENCE_SECONDS
+        node.lease.extended_until = self._recorder.wall_time() + m.STANDING_HOLD_SECONDS + m.MOST_PATIENCE_SECONDS
         node.lease.resumed_at = NEVER
         self._extension_ends.pop(node, None)
 
@@ -120,4 +119,4 @@ class Leases:
         if node.source is not None:
             return successor.source is node.source
         # It joined, and so dials every second: from a host that its successor dials from, it would be heard.
-        return successor.facts.host == node.facts.host and now >= node.heard + LEAST_PATIENCE_SECONDS
+        return successor.facts.host == node.facts.host and now >= node.heard + m.LEAST_PATIENCE_SECONDS

@@ -206,7 +206,7 @@ class NodeRegistry:
             self.reports.received(node, message, now)
 
     def heard_from(self, node: Node, when: float) -> None:
-        """Of any bytes. On a link that has just slowed down, beats queue behind what was sent before."""
+        """Any bytes count: on a link that has just slowed down, beats queue behind what was sent before."""
         if node.up:
             node.lease.deadline = max(node.lease.deadline, when + node.lease.patience - TICK_SECONDS)
 

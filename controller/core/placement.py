@@ -21,11 +21,6 @@ MOST_PASSED_OVER = 200  # demands that do not fit yet, in search of a less urgen
 _NOTHING = Usage()  # shared, since most placements hold nothing back
 
 
-def _is_at_node_limit(demand: Demand, node: Node) -> bool:
-    job = demand.job
-    return job is not None and 0 < job.spec.limit_per_node <= job.active_on[node]
-
-
 class Placer:
     def __init__(
         self, queue: ReadyQueue, nodes: Collection[Node], assign: Callable[[Node, Bucket, int, float], int]
@@ -183,7 +178,7 @@ class Placer:
                 self._roomy[node] = self._roomy.pop(node, None)  # to the end of the order
                 self._classify(node)
                 return True
-            if _is_at_node_limit(demand, node):
+            if demand.allowance_on(node) <= 0:
                 continue
             passed_over += 1
             if passed_over > MOST_PASSED_OVER:
@@ -251,8 +246,7 @@ class Placer:
         if bucket.head() is None or not self._allowance(bucket, now):
             return False
         return any(
-            node.usable and self._admits(urgent, node, now) and not _is_at_node_limit(urgent, node)
-            for node in self._nodes
+            node.usable and self._admits(urgent, node, now) and urgent.allowance_on(node) > 0 for node in self._nodes
         )
 
     def scarce_counter(self, family: Family) -> str:

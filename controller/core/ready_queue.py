@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Iterator
 from heapq import heapify, heappop, heappush, merge
 from operator import attrgetter
 
-from jobmesh.controller.core.model import AttemptHistory, Bucket, Family, Job, Node, Task
+from jobmesh.controller.core.model import ALL, AttemptHistory, Bucket, Family, Job, Node, Task
 from jobmesh.controller.core.task_numbers import TaskNumbers
 
 LOSSES_BEFORE_RUNNING_ALONE = 2
@@ -46,6 +46,11 @@ class Demand:
     @property
     def first(self) -> Bucket:
         return self.rank[-1]
+
+    def allowance_on(self, node: Node) -> int:
+        """How many more tasks its job's limit per node lets start there."""
+        job = self.job
+        return job.spec.limit_per_node - job.active_on[node] if job and job.spec.limit_per_node else ALL
 
     def set_rank(self, bucket: Bucket, rank: Rank | None) -> None:
         """None takes the bucket out."""

@@ -72,8 +72,7 @@ class Recovery:
         job.held, job.round, job.first_start = bool(row.held), row.round, row.started
         job.reason, job.incomplete = text(row.reason), row.incomplete
         job.dropped = TaskNumbers(row.dropped_ranges)
-        job.cancelled = len(job.dropped)
-        _count_results(job, (attempts[-1] for attempts in attempts_of.values()))
+        _count_results(job, [attempts[-1] for attempts in attempts_of.values() if attempts[-1].final])
         for edit in saved.edits[1:]:
             if isinstance(edit, c.Add):
                 job.edits += 1
@@ -175,13 +174,9 @@ def _has_failed(attempt: AttemptRow) -> bool:
     return bool(attempt.final) and not attempt.succeeded and attempt.outcome != CANCELLED
 
 
-def _count_results(job: Job, last_attempts: Iterable[AttemptRow]) -> None:
-    for attempt in last_attempts:
-        if attempt.final and attempt.succeeded:
-            job.succeeded += 1
-        elif attempt.final:
-            job.unsuccessful.add(attempt.task)
-            if attempt.outcome == CANCELLED:
-                job.cancelled += 1
-            else:
-                job.failed += 1
+def _count_results(job: Job, results: Sequence[AttemptRow]) -> None:
+    unsuccessful = [result for result in results if not result.succeeded]
+    job.unsuccessful = {result.task for result in unsuccessful}
+    job.succeeded = len(results) - len(unsuccessful)
+    job.failed = sum(map(_has_failed, unsuccessful))
+    job.cancelled = len(unsuccessful) - job.failed + len(job.dropped)

@@ -26,9 +26,7 @@ def free_room(node: Node, demand: Demand, held: Usage) -> int:
     for name, amount in profile.resources:
         free = node.resources.get(name, 0) - node.usage.resources[name] - held.resources[name]
         room = min(room, free // amount if amount else room)
-    if demand.job is not None and demand.job.spec.limit_per_node:
-        room = min(room, demand.job.spec.limit_per_node - demand.job.active_on[node])
-    return room
+    return min(room, demand.allowance_on(node)) if demand.job else room
 
 
 def hold_back(node: Node, demand: Demand, held: Usage) -> None:
