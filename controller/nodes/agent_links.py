@@ -16,6 +16,7 @@ from jobmesh.controller.nodes.orphan_reaper import OrphanReaper
 from jobmesh.controller.settings import Settings
 from jobmesh.controller.storage.store import Store
 from jobmesh.controller.work_thread import NewThread
+from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.agent_messages import Facts, Fetch, Prepare, Release, Signal, Stop, TimeLimit
 from jobmesh.protocols.messages.codec import Message
 from jobmesh.protocols.messages.tasks import STOP_GRACE_SECONDS, Profile
@@ -42,7 +43,7 @@ class AgentLinks:
         self.reactor, self.core, self.store = reactor, core, store
         self.unsent: dict[AgentLink, None] = {}
         self.blob_reader, self._note_thread = new_thread("blobs"), new_thread("notes")
-        self._request_flush, self._on_node_used = request_flush, settings.on_node_used
+        self.request_flush, self._on_node_used = request_flush, settings.on_node_used
         self._orphan_reaper = None if standing else OrphanReaper(settings.identity, settings.ssh)
         self._noted: set[Hashable] = set()
         self._unwritten_notes = 0
@@ -59,7 +60,7 @@ class AgentLinks:
     def _note_once(self, key: Hashable, write: Callable[[], object]) -> None:
         def written(_: object) -> None:
             self._unwritten_notes -= 1
-            self._request_flush()
+            self.request_flush()
 
         if key not in self._noted:
             self._noted.add(key)
@@ -92,6 +93,7 @@ class AgentLink:
     def __init__(self, links: AgentLinks, link: Link, facts: Facts, source: NodeSource | None) -> None:
         self._links, self._link, self._core = links, link, links.core
         self._messages: list[Message] = []
+        self._held: list[Message] = []  # received, and waiting until the store has looked for room for output
         self._blobs = BlobSender(link, links.blob_reader)
         self._is_outdated = link.version < PROTOCOL_VERSION
         if self._is_outdated:
@@ -137,6 +139,26 @@ class AgentLink:
         self._link.drop(reason)
 
     def received(self, messages: list[Message]) -> None:
+        store = self._links.store
+        if self._held:
+            self._held += messages
+        elif store.must_wait_for_room(messages):
+            self._held = messages
+            store.in_turn(partial(self._release, len(messages)))
+            self._links.request_flush()
+        else:
+            self._serve(messages)
+
+    def _release(self, count: int) -> None:
+        """Serves so many of the held messages. The rest have come since, and may have to wait again."""
+        held, self._held = self._held, []
+        try:
+            self._serve(held[:count])
+            self.received(held[count:])
+        except JobmeshError as error:
+            self._link.refuse(str(error))
+
+    def _serve(self, messages: list[Message]) -> None:
         links, node = self._links, self.node
         now = links.reactor.seconds()
         for message in messages:
@@ -157,5 +179,6 @@ class AgentLink:
 
     def lost(self, link: Link) -> None:
         _log.info("Lost the link to {name}: {reason}", name=self.node.name, reason=link.reason)
+        self._release(len(self._held))  # An agent that has left will not send its last results again.
         if self.node.peer is self:
             self._core.unlinked(self.node, link.reason, link.heard_last_word)

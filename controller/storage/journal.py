@@ -2,7 +2,8 @@
 
 Nothing leaves the controller before the rows that it follows from are on disk. A client's edit is
 applied only once it is stored, so a full disk refuses it cleanly. The core's own rows cannot be refused:
-if they do not fit, they are tried again until they do, and whatever depends on them waits.
+if they do not fit, they are tried again until they do, and whatever depends on them waits. Output reaches
+the core only once it is known whether it fits, since its task can be failed for that only until it has a result.
 """
 
 import contextlib
@@ -11,6 +12,7 @@ import os
 import resource
 import sqlite3
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import cast
@@ -20,6 +22,7 @@ from twisted.logger import Logger
 from jobmesh.controller.core.model import Job
 from jobmesh.controller.core.saved_state import JobRow, SavedJob
 from jobmesh.controller.storage import database as db
+from jobmesh.controller.storage import disk_room
 from jobmesh.controller.storage.blob_files import BlobFiles, fingerprinted
 from jobmesh.controller.storage.database_store import DatabaseStore, edit_statements
 from jobmesh.controller.storage.feed_files import TAIL_BYTES, FeedFile, Follower, opened, read_output
@@ -33,19 +36,22 @@ from jobmesh.protocols.messages.codec import Encoder, Message, pack
 from jobmesh.protocols.messages.tasks import STDERR, Result
 from jobmesh.protocols.net.reactors import Alarm, Reactor
 
-RESERVE_BYTES = 64 * 2**20  # of the disk that output and submissions leave for the journal, or a quarter of it
+AHEAD_BYTES = 2**20  # Room is found for this much more output than waits, so that short tasks seldom do.
 RETRY_SECONDS = 0.5
 START_NEWS_SECONDS = 0.005
 _log = Logger()
 _FIELDS_BEFORE_CAUSE = Result._fields.index("cause")
 
 
+@dataclass
 class _Submission:
     """An edit on its way to the disk."""
 
-    def __init__(self, job: int, edit: Message, statements: list[db.Statement], size: int) -> None:
-        self.job, self.edit, self.statements, self.size = job, edit, statements, size
-        self.refusal = ""
+    job: int
+    edit: Message
+    statements: list[db.Statement]
+    size: int
+    refusal: str = ""
 
 
 class _Group:
@@ -58,7 +64,7 @@ class _Group:
         self.urgent = False  # it has events other than the starts of tasks
         self.submissions: list[_Submission] = []
         self.turns: list[Callable[[str], object]] = []  # called with the reason if the commit has failed
-        self.room_left = 0
+        self.waiting_output = 0  # bytes that the commit is to find room for
 
 
 class Journal(DatabaseStore):
@@ -76,7 +82,6 @@ class Journal(DatabaseStore):
             self._count_file = os.open(os.path.join(folder, "journal.tally"), os.O_RDWR | os.O_CREAT, 0o600)
             count = os.pread(self._count_file, 20, 0).strip(b"\0 ")
             os.makedirs(self._jobs_folder, exist_ok=True)
-            self._room = self._measure_room()  # for output, less what has been taken since it was measured
         # SQLite takes a damaged end of its log for a commit that never happened, and says nothing.
         if count.isdigit() and int(count) > self._commits:
             raise JobmeshError(
@@ -85,6 +90,8 @@ class Journal(DatabaseStore):
             )
         self._feeds: dict[int, FeedFile] = {}
         self._blobs = BlobFiles(self._path)
+        self._room = 0  # that has been found for output, and not yet taken
+        self._why_no_more_room = ""
         self._unsynced = ""  # why no commit can succeed any more
         self._group = _Group()
         self._failed: _Group | None = None
@@ -95,11 +102,10 @@ class Journal(DatabaseStore):
         self, reactor: Reactor, new_thread: NewThread, wake: Callable[[], object], on_trouble: Callable[[str], object]
     ) -> None:
         super().start(reactor, new_thread, wake, on_trouble)
-        self._news_alarm = Alarm(reactor, self._tell_of_starts)
-        self._retry_alarm = Alarm(reactor, self._try_again)
+        self._alarm = Alarm(reactor, self._commit_soon)
 
     def close(self) -> None:
-        self._retry_alarm.cancel()
+        self._alarm.cancel()
         self._database_thread.close(None)
         self._file_thread.close()
         self.close_files()
@@ -130,7 +136,7 @@ class Journal(DatabaseStore):
         feed, data = self.feed(job.id), self._encode(event)
         # The table `output` says where in the feed the output of each task's latest attempt is.
         if isinstance(event, Output):
-            self._take_room(feed, len(data))
+            self._take_room(feed, len(event.data))
             row = job.id, event.task, feed.end, len(data), event.attempt, event.stream, event.offset + len(event.data)
             self.statements.append((db.ADD_OUTPUT, [row]))
         elif isinstance(event, c.Restarted):
@@ -140,15 +146,22 @@ class Journal(DatabaseStore):
         self._group.urgent |= not isinstance(event, c.Started)
 
     def _take_room(self, feed: FeedFile, size: int) -> None:
-        """Output is refused before it is written, while its task can still be failed for that."""
         largest_file, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
         if largest_file != resource.RLIM_INFINITY and feed.end + size > largest_file:
             raise JobmeshError(self._no_room("output", os.strerror(errno.EFBIG)))
-        if size > self._room:
-            raise JobmeshError(self._no_room("output", "the disk is full"))
+        # No piece takes more than half of the last room, so that a flood leaves some for the tasks beside it.
+        if self._why_no_more_room and size > self._room / 2:
+            raise JobmeshError(self._no_room("output", self._why_no_more_room))
         self._room -= size
 
     # For clients and nodes.
+
+    def must_wait_for_room(self, messages: list[Message]) -> bool:
+        size = sum(len(message.data) for message in messages if type(message) is Output)
+        if not size or (size <= self._room and not self._why_no_more_room):
+            return False
+        self._group.waiting_output += size
+        return True
 
     def submit(self, job: int, token: str, number: int, edit: Message, stored: Callable[[str], None]) -> None:
         if trouble := self.trouble:
@@ -252,9 +265,9 @@ class Journal(DatabaseStore):
             return
         if not (self.pending or group.callbacks or group.turns or group.urgent):
             if group.feeds:  # A commit for a short task's start would only hold up that for its end.
-                self._news_alarm.at(self._reactor.seconds() + START_NEWS_SECONDS)
+                self._alarm.at(self._reactor.seconds() + START_NEWS_SECONDS)
             return
-        self._news_alarm.cancel()
+        self._alarm.cancel()
         self._group = _Group()
         group.statements = self.take()
         if failed := self._failed:
@@ -262,28 +275,31 @@ class Journal(DatabaseStore):
             group.statements = failed.statements + group.statements
             group.callbacks = failed.callbacks + group.callbacks
             group.feeds.update(failed.feeds)
+        group.feeds = {feed: bytes(feed.uncommitted) for feed in group.feeds}
+        self._busy = True
         if group.statements or group.submissions or group.feeds:
-            self._busy = True
-            group.feeds = {feed: bytes(feed.uncommitted) for feed in group.feeds}
             self._database_thread.run(partial(self._write, group), partial(self._written, group))
         else:
-            self._committed(group, "")
+            self._written(group, "")
 
-    def _tell_of_starts(self) -> None:
+    def _commit_soon(self) -> None:
         self._group.urgent = True
         self._wake()
 
     def _written(self, group: _Group, failure: str) -> None:
-        self._busy = False
-        self._note_room(group.room_left)
-        self._committed(group, failure)
+        def room_found(found: tuple[int, str]) -> None:
+            room, self._why_no_more_room = found
+            self._room = room - sum(len(feed.uncommitted) for feed in self._group.feeds)
+            self._committed(group, failure)
 
-    def _note_room(self, room: int) -> None:
-        self._room = room - sum(len(feed.uncommitted) for feed in self._group.feeds)
-        if self._room < RESERVE_BYTES:  # Whoever frees some must not have to wait for the next commit.
-            self._retry_alarm.at(self._reactor.seconds() + RETRY_SECONDS)
+        if group.waiting_output:
+            search = partial(disk_room.try_writing, self._jobs_folder, group.waiting_output + AHEAD_BYTES)
+            self._database_thread.run(search, room_found)
+        else:
+            self._committed(group, failure)
 
     def _committed(self, group: _Group, failure: str) -> None:
+        self._busy = False
         has_changed = bool(failure) != bool(self.trouble)
         self.trouble = failure
         if has_changed:
@@ -292,7 +308,7 @@ class Journal(DatabaseStore):
             self._on_trouble(failure)
         if failure:
             self._failed = group
-            self._retry_alarm.at(self._reactor.seconds() + RETRY_SECONDS)
+            self._alarm.at(self._reactor.seconds() + RETRY_SECONDS)
         else:
             for feed, data in group.feeds.items():
                 feed.grew(data)
@@ -304,22 +320,7 @@ class Journal(DatabaseStore):
         if group.turns or waiting.turns or (not failure and (self.pending or waiting.callbacks or waiting.feeds)):
             self._wake()
 
-    def _try_again(self) -> None:
-        if self.trouble:
-            self._group.urgent = True
-            self._wake()
-        elif not self._busy:
-            self._database_thread.run(self._measure_room, self._note_room)
-
     # On the thread.
-
-    def _measure_room(self) -> int:
-        """The bytes that are free beyond the reserve."""
-        try:
-            disk = os.statvfs(self.folder)
-        except OSError:
-            return RESERVE_BYTES  # If the disk has failed, the next commit will say how.
-        return disk.f_bavail * disk.f_frsize - min(RESERVE_BYTES, disk.f_blocks * disk.f_frsize // 4)
 
     def _write(self, group: _Group) -> str:
         """Returns why the commit has failed, if it has."""
@@ -337,8 +338,6 @@ class Journal(DatabaseStore):
         except Exception as error:  # The rows stay whole, and every client is told that the queue is paused.
             _log.failure("A commit failed")
             return f"the controller cannot write its journal: {error!r}"
-        finally:
-            group.room_left = self._measure_room()
         self._commits += 1
         with contextlib.suppress(OSError):  # A count that is behind, or a blob that stays, does no harm.
             os.pwrite(self._count_file, b"%20d" % self._commits, 0)
@@ -349,12 +348,12 @@ class Journal(DatabaseStore):
 
     def _write_files(self, group: _Group) -> None:
         unsynced = set()
-        room = self._measure_room() if group.submissions else 0
+        room = disk_room.free_bytes(self.folder) if group.submissions else 0
         for submission in group.submissions:
             room -= submission.size
             try:
                 if room < 0:
-                    raise OSError(errno.ENOSPC, "the disk is full")
+                    raise OSError(errno.ENOSPC, disk_room.FULL)
                 if isinstance(submission.edit, c.Put):
                     unsynced |= {self._blobs.write(submission.job, submission.edit), self._jobs_folder}
             except OSError as error:

@@ -84,6 +84,10 @@ class Store(Recorder):
     def reruns(self, job: int, then: Callable[[dict[int, bool]], object], failed: Failed) -> None:
         """The tasks that had another attempt after a lost one, and whether that one is known to have started."""
 
+    def must_wait_for_room(self, messages: list[Message]) -> bool:
+        """If so, the output among a node's messages is not to be published before `in_turn` has called back."""
+        return False
+
     def read(self, query: Query[T], then: Callable[[T], object], failed: Failed, whole: bool = True) -> None:
         """`query` sees all that has been recorded so far; or if that need not be `whole`, all that was acknowledged."""
         failed(JobmeshError("only a standing controller keeps a history"))

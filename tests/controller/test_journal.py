@@ -219,6 +219,33 @@ def test_output_past_a_file_size_limit_fails_its_task_alone(mesh, home):
     assert jobmesh("run", "--controller", "home", "echo", ":::", "a").stdout == "a\n"
 
 
+@pytest.mark.parametrize("size", ["3000000", "90000000"])
+def test_output_past_a_quota_fails_its_task_alone(mesh, home, tmp_path, size):
+    """The disk has room, so only a write tells. The smaller output is all sent, with its result, before any commit."""
+    write(
+        "quota/sitecustomize.py",
+        """
+        import errno, os, pathlib
+        pwrite = os.pwrite
+        def within_quota(descriptor, data, offset):
+            used = sum(path.stat().st_size for path in pathlib.Path(os.environ["JOBMESH_HOME"]).glob("jobs/*.*"))
+            file = os.fstat(descriptor)
+            room = 2_900_000 - used - offset + (file.st_size if file.st_nlink else 0)
+            if room <= 0:
+                raise OSError(errno.EDQUOT, "Disk quota exceeded")
+            return pwrite(descriptor, data[:room], offset)
+        os.pwrite = within_quota
+        """,
+    )
+    controller = mesh.controller("-S", mesh.agent().url, env={**os.environ, "PYTHONPATH": str(tmp_path / "quota")})
+    done = jobmesh("run", "--controller", "home", "head /dev/zero -c", ":::", size, status=1)
+    assert all(part in done.stderr for part in (os.uname().nodename, str(home), "Disk quota exceeded"))
+    assert jobmesh("run", "--controller", "home", "echo", ":::", "a").stdout == "a\n"
+    assert "cannot store its journal" not in controller.log
+    jobmesh("forget", "1")
+    assert len(jobmesh("run", "--controller", "home", "head /dev/zero -c", ":::", "1000000").stdout) == 10**6
+
+
 def test_no_submission_is_acknowledged_unless_it_is_stored(mesh):
     controller = mesh.controller(preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (10**6,) * 2))
     ids = []

@@ -14,7 +14,7 @@ from jobmesh.controller import daemon as service
 from jobmesh.controller.client import client
 from jobmesh.controller.core.model import Node
 from jobmesh.controller.nodes import agent_links, node_list
-from jobmesh.controller.storage import database_store, journal
+from jobmesh.controller.storage import database_store, disk_room, journal
 from jobmesh.controller.work_thread import WorkThread
 from jobmesh.protocols.net import link
 from tests.simulation.controllers import HostConnector
@@ -84,7 +84,9 @@ def standing_in(world):
         (daemon, "snapshot_processes", lambda: world.process.host.snapshot_processes()),
         (daemon, "ProcessRuntime", Runtime),
         (service, "WorkThread", partial(SlowThread, world)),
-        (journal.Journal, "_measure_room", lambda _: 2**40),
+        (disk_room, "free_bytes", lambda folder: 2**40),
+        (disk_room, "try_writing", lambda folder, wanted: (wanted, "")),
+        (journal, "AHEAD_BYTES", 4096),
         (node_list, "make_connector", HostConnector),
         (agent_links, "OrphanReaper", Inert),
         (client, "UNREAD_BYTES", 4096),
