@@ -43,10 +43,11 @@ class BlobFiles:
         self._fingerprints.pop(job, None)
 
     def pieces(self, job: int, blob: int, offset: int) -> BlobPieces:
-        fingerprints = self._fingerprints.get(job, {}).get(blob, {}).copy()
-        if not fingerprints:
-            yield NoBlob(job, blob)
-            return
+        """Looks the blob up at once, since its job may have finished by the time that a thread draws on them."""
+        fingerprints = self._fingerprints.get(job, {}).get(blob)
+        return self._read(job, blob, offset, fingerprints.copy()) if fingerprints else iter([NoBlob(job, blob)])
+
+    def _read(self, job: int, blob: int, offset: int, fingerprints: _Fingerprints) -> BlobPieces:
         path, size = self._path(job, blob), sum(length for length, _ in fingerprints.values())
         if not 0 <= offset <= size:
             raise JobmeshError(f"blob {blob} of job {job} has no byte {offset}")

@@ -152,6 +152,15 @@ def test_a_blob_is_resumed_at_any_byte(parts):
         assert pieces and held == whole
 
 
+def test_a_fetch_is_answered_though_its_job_finishes_before_the_blob_is_read():
+    blobs = BlobFiles("{}.{}".format)
+    blobs.write(1, edit := c.Put(2, 0, b"abc"))
+    blobs.note(1, fingerprinted(edit))
+    pieces = blobs.pieces(1, 2, 0)
+    blobs.let_go(1)
+    assert [piece.data for piece in pieces] == [b"abc"]
+
+
 def test_a_journal_from_a_later_version_is_left_alone(home):
     jobmesh("up")
     jobmesh("down")
