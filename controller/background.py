@@ -37,7 +37,8 @@ def main() -> None:
     log_thread = WorkThread("log", reactor.callFromThread)
 
     def leave(status: int) -> None:
-        log_thread.close(LOG_SECONDS)
+        log_thread.close()
+        log_thread.join(LOG_SECONDS)
         os._exit(status)
 
     def stop() -> None:

@@ -2,6 +2,7 @@
 
 import os
 import resource
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
@@ -43,6 +44,7 @@ class Controller:
         self.identity = settings.identity or os.urandom(16).hex()
         settings = settings._replace(identity=self.identity)
         self.links: dict[Link, None] = {}
+        self._threads: list[WorkThread] = []
         self.closing = False
         self.on_failure: Callable[[JobmeshError], object] = lambda error: None  # nothing more will run
         self.on_stop_request: Callable[[bool], object] | None = None
@@ -74,7 +76,9 @@ class Controller:
         self.store.start(reactor, self.new_thread, self.request_flush, self.clients.tell_of_journal)
 
     def new_thread(self, name: str) -> WorkThread:
-        return WorkThread(name, partial(self.reactor.callFromThread, self._guard))
+        thread = WorkThread(name, partial(self.reactor.callFromThread, self._guard))
+        self._threads.append(thread)
+        return thread
 
     def _guard(self, work: Callable[[], object]) -> None:
         try:
@@ -189,6 +193,14 @@ class Controller:
             link.on_end.append(left)
         # Past the connectors' thread, so that no process is being started as the controller ends.
         timer: IDelayedCall = self.reactor.callLater(seconds, self.nodes.thread.run, lambda: None, after_last_commit)
+
+    def wait_until_gone(self) -> None:
+        """Called off the reactor's thread, after `close`, so that no child process or thread is left."""
+        for connector in self.nodes.connectors.values():
+            connector.wait_until_gone()
+        deadline = time.monotonic() + CLOSE_SECONDS
+        for thread in self._threads:
+            thread.join(deadline - time.monotonic())
 
 
 def _make_room_for(nodes: int) -> None:

@@ -24,7 +24,7 @@ class WorkThread:
         self._work: queue.SimpleQueue[Work | None] = queue.SimpleQueue()
         self._name = f"jobmesh-{name}"
         self._has_started = False
-        self._thread: threading.Thread | None = None  # only while it runs: leak checks count the objects
+        self._thread: threading.Thread | None = None  # only until it is joined: leak checks count the objects
 
     def do(self, work: Work) -> None:
         if not self._has_started:
@@ -45,11 +45,16 @@ class WorkThread:
 
         self.do(run_and_report)
 
-    def close(self, seconds: float | None = 0.0) -> bool:
-        """Waits so long for the work that it has been given, and says whether that is done."""
+    def close(self) -> None:
+        """It ends when it has done the work that it has been given."""
         self._work.put(None)
+
+    def join(self, seconds: float | None) -> bool:
+        """After `close`: waits so long for its end, and says whether that has come."""
         if thread := self._thread:
             thread.join(seconds)
+            if not thread.is_alive():
+                self._thread = None
         return self._thread is None
 
     def _serve(self) -> None:
@@ -58,7 +63,6 @@ class WorkThread:
                 work()
             except Exception as error:
                 self._call_on_reactor(partial(_raise, error))
-        self._thread = None
 
 
 NewThread = Callable[[str], WorkThread]  # given its name

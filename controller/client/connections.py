@@ -66,8 +66,7 @@ class EmbeddedConnection:
         self.controller.close(closed)
 
     def wait_until_gone(self) -> None:
-        for connector in self.controller.nodes.connectors.values():
-            connector.wait_until_gone()
+        self.controller.wait_until_gone()
 
 
 class RemoteConnection:

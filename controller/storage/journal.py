@@ -106,8 +106,8 @@ class Journal(DatabaseStore):
 
     def close(self) -> None:
         self._alarm.cancel()
-        self._database_thread.close(None)
-        self._file_thread.close()
+        super().close()
+        self._database_thread.join(None)
         self.close_files()
 
     def close_files(self) -> None:

@@ -80,12 +80,14 @@ def test_an_embedded_controllers_reactor_touches_no_file(sshd, watched):
     options = ["-S", "host1", "--no-requeue", "--joblog", "log", "--transfer", "--workdir", "..."]
     assert jobmesh("run", *options, "wc -c <", ":::", "input", env=watched).stdout == "3000000\n"
     program = """if True:
+        import threading
         from jobmesh.controller.client import embed
         from jobmesh.protocols.messages.tasks import JobSpec
         with embed.embed(embed.Settings(embed.parse_nodes(":,local://other"))) as client:
             job = client.open(JobSpec())
             job.drop(job.put(bytes(3_000_000)))
             job.wait_until_stored()
+        assert [thread.name for thread in threading.enumerate()] == ['MainThread', 'jobmesh-reactor']
         """
     subprocess.run([sys.executable, "-c", program], env=watched, check=True)
     check_operations("open", "pwrite", "subprocess.Popen")

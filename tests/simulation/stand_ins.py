@@ -43,8 +43,8 @@ class SlowThread(WorkThread):
         if self._pending:
             self._pending.popleft()()
 
-    def close(self, seconds=0.0):
-        while self._pending and seconds is None:
+    def join(self, seconds):
+        while self._pending:
             self._do_next()
 
 

@@ -94,7 +94,7 @@ class SlurmConnector(Connector):
         self._thread.close()
 
     def wait_until_gone(self) -> None:
-        if self._thread.close(5):
+        if self._thread.join(5):
             self._slurm.close()
 
     # What is wanted.
