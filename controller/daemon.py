@@ -58,6 +58,7 @@ class Controller:
             request_flush=self.request_flush,
             on_finished=self._job_finished,
             standing=home is not None,
+            max_nodes=MAX_NODES,
             open_ended=settings.open_ended,
             node_timeout=settings.node_timeout,
         )

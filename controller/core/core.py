@@ -32,6 +32,7 @@ class ControllerCore:
         request_flush: Callable[[], object],
         on_finished: Callable[[Job], object],
         standing: bool,
+        max_nodes: int,
         open_ended: bool = False,
         node_timeout: float | None = None,
     ) -> None:
@@ -47,7 +48,8 @@ class ControllerCore:
         self._request_flush = request_flush
         self._scheduler = scheduler = Scheduler(recorder, notify)
         self._lifecycle = lifecycle = JobLifecycle(scheduler, on_finished)
-        self._registry = registry = NodeRegistry(scheduler, identity, standing, standing or open_ended, node_timeout)
+        open_ended = open_ended or standing
+        self._registry = registry = NodeRegistry(scheduler, identity, standing, open_ended, max_nodes, node_timeout)
         self._conditions = conditions = JobConditions(scheduler, lifecycle)
         self._obstacles = obstacles = Obstacles(scheduler, registry)
         wait_reasons = WaitReasons(scheduler, obstacles, conditions, registry.by_name)

@@ -9,7 +9,6 @@ from jobmesh.controller.core.leases import Leases
 from jobmesh.controller.core.model import Departure, Node, NodeSource, Peer, Recalls
 from jobmesh.controller.core.scheduler import Scheduler
 from jobmesh.controller.core.states import AWAY, FORGOTTEN, LOST, NODE_TRANSITIONS, SILENT, UP, NodeEvent
-from jobmesh.controller.settings import MAX_NODES
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import agent_messages as m
 from jobmesh.protocols.messages.codec import Message
@@ -20,10 +19,16 @@ TICK_SECONDS = 1.0
 
 class NodeRegistry:
     def __init__(
-        self, scheduler: Scheduler, identity: str, standing: bool, open_ended: bool, node_timeout: float | None
+        self,
+        scheduler: Scheduler,
+        identity: str,
+        standing: bool,
+        open_ended: bool,
+        max_nodes: int,
+        node_timeout: float | None,
     ) -> None:
         self._scheduler, self._recorder = scheduler, scheduler.recorder
-        self._identity, self._standing = identity, standing
+        self._identity, self._standing, self._max_nodes = identity, standing, max_nodes
         self.open_ended = open_ended  # nodes other than the listed ones may yet come
         self.leases = Leases(self._recorder, standing, node_timeout)
         self.reports = AgentReports(scheduler)
@@ -106,7 +111,7 @@ class NodeRegistry:
         namesake = self.by_name.get(name)
         if namesake is not None and namesake.peer is not None:
             raise JobmeshError(f"a live node is named {name} already: give each agent a --name of its own")
-        if namesake is None and len(self.by_name) >= MAX_NODES:
+        if namesake is None and len(self.by_name) >= self._max_nodes:
             self._make_room()
         node = self.by_boot.setdefault(facts.boot, Node(name, facts, source))
         node.describe(facts, source)
@@ -141,7 +146,7 @@ class NodeRegistry:
     def _make_room(self) -> None:
         gone = [node for node in self.by_name.values() if node.state is LOST and not (node.source or node.tasks)]
         if not gone:
-            raise JobmeshError(f"the controller has {MAX_NODES} nodes, which is its limit")
+            raise JobmeshError(f"the controller has {self._max_nodes} nodes, which is its limit")
         self._forget(min(gone, key=lambda node: node.heard))
 
     def _next_slot(self) -> int:

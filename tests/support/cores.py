@@ -2,6 +2,7 @@
 
 from jobmesh.controller.core.core import ControllerCore
 from jobmesh.controller.core.model import NodeSource
+from jobmesh.controller.settings import MAX_NODES
 from jobmesh.controller.storage.store import TransientStore
 from jobmesh.protocols.messages import agent_messages as m
 from jobmesh.protocols.messages import client_messages as c
@@ -77,7 +78,7 @@ class Peer:
 
 
 class Mesh:
-    def __init__(self, standing=True, node_timeout=None, validating=True):
+    def __init__(self, standing=True, node_timeout=None, validating=True, max_nodes=MAX_NODES):
         self.now = 0.0
         self.jobs, self.notices = [], []
         self.order = []  # the job of each task that was assigned
@@ -91,6 +92,7 @@ class Mesh:
             request_flush=self._request_flush,
             on_finished=self.finished.append,
             standing=standing,
+            max_nodes=max_nodes,
             node_timeout=node_timeout,
         )
         self.scheduler, self.registry = self.core._scheduler, self.core._registry

@@ -2,7 +2,6 @@
 
 import pytest
 
-from jobmesh.controller.core import node_registry
 from jobmesh.controller.core.model import Charge, Node
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import agent_messages as m
@@ -112,9 +111,15 @@ def test_a_change_of_slots_is_passed_on_and_keeps_their_numbers_unique():
     assert (b.slots, b.first_slot) == (3, 8) and a.up
 
 
-def test_a_full_mesh_forgets_the_joined_node_that_has_been_lost_longest(monkeypatch):
-    monkeypatch.setattr(node_registry, "MAX_NODES", 5)
+def test_a_retired_node_that_dials_again_shares_no_slot_numbers():
     mesh = Mesh()
+    mesh.join("a")
+    mesh.core.retire(mesh.join("b"))
+    assert mesh.join("b").first_slot == 2
+
+
+def test_a_full_mesh_forgets_the_joined_node_that_has_been_lost_longest():
+    mesh = Mesh(max_nodes=5)
     holder = mesh.join("holder")
     mesh.submit(requeue=False)
     listed, first, second, cut = mesh.join("listed", source=mesh.list_source("l")), *map(mesh.join, "12c")
