@@ -8,6 +8,7 @@ from twisted.internet.defer import Deferred
 
 from jobmesh.controller.api.submissions import Submissions
 from jobmesh.controller.core.core import ControllerCore
+from jobmesh.controller.core.saved_state import JobRow
 from jobmesh.controller.nodes.node_list import NodeList
 from jobmesh.controller.storage.store import Query, Store
 from jobmesh.controller.work_thread import Failed
@@ -71,6 +72,10 @@ class Context(NamedTuple):
             return found
 
         return self.result_of(lambda then, failed: self.store.read(timed, then, failed, whole))
+
+    def read_job(self, id: int, query: Callable[["Database", JobRow], _T], whole: bool = True) -> Awaitable[_T]:
+        """Raises NotFound if there is no such job."""
+        return self.read(lambda database: query(database, database.known_job(id)), whole)
 
     def recall(self, query: Query[_T]) -> Awaitable[_T | None]:
         """Like `read`, but gives None if there is no journal."""

@@ -1,21 +1,33 @@
 """Checks a request, and runs its handler."""
 
-from collections.abc import Callable, Mapping
+import inspect
+from collections.abc import Awaitable, Callable, Mapping
+from types import ModuleType
 
 from twisted.internet.defer import Deferred
 
 import jobmesh
 from jobmesh.controller.api.context import Context
-from jobmesh.controller.api.handlers import HANDLERS, job_control, mesh  # noqa: F401
+from jobmesh.controller.api.handlers import job_control, mesh
 from jobmesh.protocols.errors import JobmeshError, Unsupported
 from jobmesh.protocols.messages import validation
 from jobmesh.protocols.messages.codec import BadMessage
 from jobmesh.protocols.messages.requests import BY_NAME, Request
 
 
+def _handlers_in(*modules: ModuleType) -> dict[type, Callable[..., Awaitable[object]]]:
+    coroutines = [member for module in modules for member in inspect.getmembers(module, inspect.iscoroutinefunction)]
+    return {handler.__annotations__["request"]: handler for name, handler in coroutines if not name.startswith("_")}
+
+
+HANDLERS = _handlers_in(job_control, mesh)
+
+
 def load_all_handlers() -> None:
     """These need SQLite, which most embedded controllers never load."""
-    from jobmesh.controller.api.handlers import finished_jobs, job_views, output, task_views  # noqa: F401
+    from jobmesh.controller.api.handlers import accounting, graph, history, jobs, output, search, tasks, timeline
+
+    HANDLERS.update(_handlers_in(accounting, graph, history, jobs, output, search, tasks, timeline))
 
 
 def read_request(name: str, fields: Mapping[str, object]) -> Request[object]:

@@ -8,12 +8,11 @@ from jobmesh.controller.client import embed
 from jobmesh.frontend.arguments import open_standing
 from jobmesh.frontend.tables import moment, print_json, print_table
 from jobmesh.protocols.messages import requests
-from jobmesh.protocols.messages.views import ControllerInfo, NodeDiagnosis, NodeView
+from jobmesh.protocols.messages.views import ControllerInfo, Installation, NodeDiagnosis
 from jobmesh.protocols.system.startup import python_tag
 
 SETTLE_SECONDS = 60.0
 CLOCK_TOLERANCE_SECONDS = 5.0
-_UNHEARD = NodeDiagnosis(version=None, clock=None, expires=None)
 # For `agent://` nodes, by `Link.cause`.
 _ADVICE = {
     "connection refused": "start `twistd agent` there, or mend the port",
@@ -22,7 +21,7 @@ _ADVICE = {
 }
 
 
-class _Finding(NodeDiagnosis):
+class _Finding(Installation):
     name: str
     address: str
     slots: int | None
@@ -34,10 +33,9 @@ def check(names: list[str], options: argparse.Namespace) -> int:
     """Tries the named nodes. With none, it reports on a standing controller and its nodes."""
     settings = embed.Settings(embed.parse_nodes(names), open_ended=True)
     with embed.embed(settings, own_process=True) if names else open_standing(options) as client:
-        nodes, details = client.ask(requests.ListNodes(settled=SETTLE_SECONDS)), client.ask(requests.DiagnoseNodes())
-        causes = client.ask(requests.GetDialFailures())
+        nodes = client.ask(requests.DiagnoseNodes(settled=SETTLE_SECONDS))
         rows = [] if names else [_controller_row(client.ask(requests.GetInfo()))]
-    rows += [_node_row(node, details.get(node["name"], _UNHEARD), causes.get(node["address"], "")) for node in nodes]
+    rows += map(_node_row, nodes)
     if options.json:
         print_json(rows)
     else:
@@ -52,29 +50,25 @@ def _cells(row: _Finding) -> list[object]:
 
 
 def _controller_row(info: ControllerInfo) -> _Finding:
-    details = NodeDiagnosis(version=info["version"], clock=info["time"] - time.time(), expires=info["expires"])
-    return _finding("(controller)", info["host"], None, None, details, _mismatches(details, None))
+    found = Installation(version=info["version"], clock=info["time"] - time.time(), expires=info["expires"])
+    problems = _mismatches(found, None)
+    return _Finding(name="(controller)", address=info["host"], slots=None, python=None, **found, problems=problems)
 
 
-def _node_row(node: NodeView, details: NodeDiagnosis, cause: str) -> _Finding:
+def _node_row(node: NodeDiagnosis) -> _Finding:
+    found, address, python = node["installation"], node["address"], node["python"]
     if node["state"] == "on demand":
         problems = []
-    elif details["version"] is None or node["state"] in ("away", "lost"):
+    elif found["version"] is None or node["state"] in ("away", "lost"):
         problems = [node["reason"] or "it has not answered"]
-        if node["address"].startswith("agent://") and cause in _ADVICE:
-            problems.append(_ADVICE[cause])
+        if address.startswith("agent://") and node["cause"] in _ADVICE:
+            problems.append(_ADVICE[node["cause"]])
     else:
-        problems = _mismatches(details, node["python"])
-    return _finding(node["name"], node["address"], node["slots"], node["python"], details, problems)
+        problems = _mismatches(found, python)
+    return _Finding(name=node["name"], address=address, slots=node["slots"], python=python, **found, problems=problems)
 
 
-def _finding(
-    name: str, address: str, slots: int | None, python: str | None, details: NodeDiagnosis, problems: list[str]
-) -> _Finding:
-    return {"name": name, "address": address, "slots": slots, "python": python, **details, "problems": problems}
-
-
-def _mismatches(row: NodeDiagnosis, python: str | None) -> list[str]:
+def _mismatches(row: Installation, python: str | None) -> list[str]:
     problems = []
     if row["version"] != __version__:
         problems.append(f"this machine has jobmesh {__version__}: install the same on both, and restart it")

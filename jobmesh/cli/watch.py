@@ -34,7 +34,7 @@ def _follow(client: Client, finished: int, draw: Callable[[list[str]], object]) 
         if (lines := _picture(overview)) != shown:
             draw(lines)
             shown = lines
-        overview = client.ask(requests.NextOverview(finished=finished))
+        overview = client.ask(requests.GetOverview(finished=finished, paced=True))
 
 
 def _picture(overview: Overview) -> list[str]:

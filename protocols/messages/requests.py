@@ -91,12 +91,8 @@ class ListNodes(Request[Sequence[views.NodeView]], name="nodes"):
     settled: Seconds = 0.0  # how long to wait until each listed node has been reached or has failed once
 
 
-class DiagnoseNodes(Request[dict[str, views.NodeDiagnosis]], name="diagnose"):
-    """What the nodes said of themselves when they were last reached, by name."""
-
-
-class GetDialFailures(Request[dict[str, str]], name="dial_failures"):
-    """The `Link.cause` of the last link to each listed node, by address."""
+class DiagnoseNodes(Request[Sequence[views.NodeDiagnosis]], name="diagnose"):
+    settled: Seconds = 0.0  # as in `ListNodes`
 
 
 class ExplainMisfit(Request[str], name="refusal"):
@@ -192,12 +188,7 @@ class GetOverview(Request[views.Overview], name="overview"):
 
     finished: int = 20
     before: int = LAST_TASK  # only finished jobs with lower ids
-
-
-class NextOverview(Request[views.Overview], name="next_overview"):
-    """The same, a second from now: the controller sets the pace for those who watch it."""
-
-    finished: int
+    paced: bool = False  # It comes a second from now: the controller sets the pace for those who watch it.
 
 
 class ShowJob(JobRequest[views.JobWithTasks], name="show"):

@@ -58,10 +58,15 @@ class NodeView(TypedDict):
     groups: Sequence[str]
 
 
-class NodeDiagnosis(TypedDict):
+class Installation(TypedDict):
     version: str | None
     clock: float | None  # how far it is ahead
     expires: float | None  # its certificate
+
+
+class NodeDiagnosis(NodeView):
+    installation: Installation  # when it was last reached
+    cause: str  # the `Link.cause` of the last link to it
 
 
 # Tasks.

@@ -153,7 +153,7 @@ def test_no_request_and_no_condition_costs_the_controller_or_its_node(mesh):
             job.cancel(grace=0)
         client.ask(requests.SetSlots(""))
         client.ask(requests.DrainNodes([]))  # which is answered once all before it is stored
-        client.ask(requests.NextOverview(0))
+        client.ask(requests.GetOverview(0, paced=True))
     assert answered == set(request_kinds)  # Each handler was reached, and no answer was malformed.
     assert "Lost the link" not in controller.log
     controller.kill()

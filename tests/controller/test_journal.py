@@ -12,9 +12,9 @@ import threading
 import pytest
 from twisted.internet.task import Clock
 
+from jobmesh.controller.api.handlers import timeline
 from jobmesh.controller.client import embed
 from jobmesh.controller.core.model import Job
-from jobmesh.controller.queries import timeline
 from jobmesh.controller.storage.blob_files import BlobFiles, fingerprinted
 from jobmesh.controller.storage.database import Database
 from jobmesh.controller.storage.journal import START_NEWS_SECONDS, Journal

@@ -7,7 +7,6 @@ import pytest
 from twisted.logger import Logger
 
 from jobmesh.controller.api import dispatch
-from jobmesh.controller.api.handlers import HANDLERS
 from jobmesh.controller.client import embed
 from jobmesh.protocols.errors import JobmeshError, NotFound, Unsupported
 from jobmesh.protocols.messages import requests, views
@@ -23,7 +22,7 @@ def like(wire_name, answer_type=object):
 
 def test_each_request_has_a_handler_that_returns_its_answer():
     dispatch.load_all_handlers()
-    returned = {kind: get_type_hints(handler)["return"] for kind, handler in HANDLERS.items()}
+    returned = {kind: get_type_hints(handler)["return"] for kind, handler in dispatch.HANDLERS.items()}
     assert returned == {kind: kind.answer_type for kind in requests.BY_NAME.values()}
 
 

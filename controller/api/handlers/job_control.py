@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 
 from jobmesh.controller.api.context import Context
-from jobmesh.controller.api.handlers import handler
 from jobmesh.controller.core.model import Job
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import requests
@@ -24,7 +23,6 @@ async def _change(context: Context, request: requests.JobRequest[object], change
     return job is not None
 
 
-@handler
 async def cancel(context: Context, request: requests.CancelTasks) -> bool:
     if (job := await _live_job(context, request)) is None:
         return False
@@ -34,14 +32,12 @@ async def cancel(context: Context, request: requests.CancelTasks) -> bool:
     return found
 
 
-@handler
 async def cancel_waiting(context: Context, request: requests.CancelWaiting) -> bool:
     if request.first > request.last:
         raise JobmeshError(f"no task lies from {request.first} to {request.last}")
     return await _change(context, request, lambda job: context.core.drop_waiting(job, request.first, request.last))
 
 
-@handler
 async def withdraw(context: Context, request: requests.WithdrawTasks) -> Sequence[int]:
     job, wanted = await _live_job(context, request), dict.fromkeys(request.tasks)
     if job is None or not wanted:
@@ -60,7 +56,6 @@ async def withdraw(context: Context, request: requests.WithdrawTasks) -> Sequenc
     return [number for number in wanted if was_withdrawn[number]]
 
 
-@handler
 async def signal(context: Context, request: requests.SignalTasks) -> bool:
     if not linux_number(request.name):
         raise JobmeshError(f"there is no signal {request.name}")
@@ -69,29 +64,24 @@ async def signal(context: Context, request: requests.SignalTasks) -> bool:
     )
 
 
-@handler
 async def time_out(context: Context, request: requests.TimeOutTasks) -> bool:
     return await _change(context, request, lambda job: context.core.interrupt(job, request.tasks, request.after))
 
 
-@handler
 async def set_limits(context: Context, request: requests.SetLimits) -> bool:
     return await _change(context, request, lambda job: context.core.set_limits(job, request.at_once, request.per_node))
 
 
-@handler
 async def hold(context: Context, request: requests.HoldJob) -> bool:
     return await _change(context, request, lambda job: context.core.hold(job, request.held))
 
 
-@handler
 async def evict(context: Context, request: requests.EvictBlob) -> None:
     job = context.core.jobs.get(request.job_id)
     if job is not None and not job.round:  # After a retry the nodes may be using it again.
         context.core.release_blob(job, request.blob)
 
 
-@handler
 async def notices(context: Context, request: requests.GetNotices) -> Sequence[str]:
     await context.until(context.daemon.after_flush.append)
     return context.submissions.notices(request.job_id)

@@ -19,9 +19,9 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from jobmesh import Cluster
+from jobmesh.controller.api.handlers import search
 from jobmesh.controller.client import embed
 from jobmesh.controller.dashboard.api import ROUTES
-from jobmesh.controller.queries import task_search
 from jobmesh.controller.storage import temporary_store
 from jobmesh.controller.storage.feed_files import TAIL_BYTES
 from jobmesh.protocols.messages import requests
@@ -245,7 +245,7 @@ def test_a_port_that_cannot_be_had_is_one_clear_error():
 
 def test_a_cluster_serves_one_until_it_is_shut_down(monkeypatch):
     monkeypatch.setattr(temporary_store, "KEPT_OUTPUT_BYTES", 8 * TAIL_BYTES * 20)
-    monkeypatch.setattr(task_search, "SLICE_SECONDS", 0)
+    monkeypatch.setattr(search, "SLICE_SECONDS", 0)
     with Cluster(slots=2, dashboard=True) as cluster:
         api = Api(cluster.dashboard_url)
         cluster.spawn("echo the cause >&2; false").result()
@@ -271,8 +271,8 @@ def test_a_cluster_serves_one_until_it_is_shut_down(monkeypatch):
 
 
 def test_a_graph_is_read_in_slices_and_failures_escape_the_sample(monkeypatch):
-    monkeypatch.setattr("jobmesh.controller.queries.graph.SLICE_SECONDS", 0)
-    monkeypatch.setattr("jobmesh.controller.queries.timeline.MOST_ATTEMPTS", 20)
+    monkeypatch.setattr("jobmesh.controller.api.handlers.graph.SLICE_SECONDS", 0)
+    monkeypatch.setattr("jobmesh.controller.api.handlers.timeline.MOST_ATTEMPTS", 20)
     tasks = [(f"rule {n // 100}", "", "true", [n - 100] * (n > 100)) for n in range(1, 300)]
     with embed.embed(embed.Settings(embed.parse_nodes(":"), dashboard=0)) as client:
         api = Api(client.ask(requests.OpenDashboard()))

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from operator import itemgetter
 from typing import NamedTuple, TypeVar
 
-from jobmesh.controller.core.saved_state import text
+from jobmesh.controller.core.saved_state import JobRow, text
 from jobmesh.controller.core.task_numbers import TaskNumbers
 from jobmesh.controller.storage.database import Database
 from jobmesh.protocols.errors import NotFound
@@ -32,24 +32,24 @@ class _ProfileRow(NamedTuple):
 class Definitions:
     """For one query, on the database's thread."""
 
-    def __init__(self, database: Database, job: int) -> None:
-        self._database, self._sql, self._job = database, database.sql, job
+    def __init__(self, database: Database, job: JobRow) -> None:
+        self.database, self.job, self._sql = database, job, database.sql
         self._rules: dict[int, _ProfileRow] = {}
         self._recent_tasks: Sequence[TaskRow] = ()  # of the edit that was read last
         query = "SELECT array_step FROM rules WHERE job = ? AND array_step IS NOT NULL"
-        arrays = [self._edit(number, AddArray) for (number,) in self._sql.execute(query, [job]).fetchall()]
+        arrays = [self._edit(number, AddArray) for (number,) in self._sql.execute(query, [job.id]).fetchall()]
         self._arrays = [(TaskNumbers(array.ranges), array) for array in arrays]
 
     def _edit(self, number: int, kind: type[_Edit]) -> _Edit:
         query = "SELECT step FROM steps WHERE job = ? AND number = ?"
-        edit = self._database.unpack_edit(self._sql.execute(query, [self._job, number]).fetchone()[0])
+        edit = self.database.unpack_edit(self._sql.execute(query, [self.job.id, number]).fetchone()[0])
         assert isinstance(edit, kind)
         return edit
 
     def rule(self, profile: int) -> _ProfileRow:
         if profile not in self._rules:
             query = "SELECT label, kind, step FROM rules WHERE job = ? AND profile = ?"
-            label, kind, edit = self._sql.execute(query, [self._job, profile]).fetchone()
+            label, kind, edit = self._sql.execute(query, [self.job.id, profile]).fetchone()
             self._rules[profile] = _ProfileRow(text(label), kind, edit)
         return self._rules[profile]
 
@@ -59,7 +59,7 @@ class Definitions:
     def _listed_near(self, number: int, before: bool) -> Sequence[TaskRow]:
         """The tasks of the last edit that begins at or before `number`, or of the first that begins after it."""
         where = "first_task <= ? ORDER BY first_task DESC" if before else "first_task > ? ORDER BY first_task"
-        rows = self._sql.execute(f"SELECT number FROM steps WHERE job = ? AND {where} LIMIT 1", [self._job, number])
+        rows = self._sql.execute(f"SELECT number FROM steps WHERE job = ? AND {where} LIMIT 1", [self.job.id, number])
         return next((self._edit(edit, Add).tasks for (edit,) in rows), ())
 
     def listed(self, first: int) -> Iterator[TaskRow]:
@@ -85,7 +85,7 @@ class Definitions:
 
     def known(self, number: int) -> TaskRow:
         if (row := self.get(number)) is None:
-            raise NotFound(f"job {self._job} has no task {number}")
+            raise NotFound(f"job {self.job.id} has no task {number}")
         return row
 
     def describe(self, task: TaskRow) -> str:

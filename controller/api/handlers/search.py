@@ -4,19 +4,21 @@ import heapq
 import re
 import time
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
+from jobmesh.controller.api.context import Context
+from jobmesh.controller.api.handlers.task_definitions import Definitions
+from jobmesh.controller.api.handlers.tasks import UNSUCCESSFUL, lowest_numbers, task_views, update_live_tasks
 from jobmesh.controller.core.model import Job
-from jobmesh.controller.core.saved_state import JobRow
+from jobmesh.controller.core.saved_state import JobRow, text
 from jobmesh.controller.core.task_numbers import TaskNumbers
-from jobmesh.controller.queries.task_definitions import Definitions
-from jobmesh.controller.queries.tasks import UNSUCCESSFUL, lowest_numbers, task_views
 from jobmesh.controller.storage.database import Database
-from jobmesh.protocols.messages.requests import SearchTasks
+from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.messages.requests import GetSearchChoices, SearchTasks
 from jobmesh.protocols.messages.tasks import TaskRow
-from jobmesh.protocols.messages.views import TaskPage
+from jobmesh.protocols.messages.views import SearchChoices, TaskPage
 
 SLICE_SECONDS = 0.05
+MOST_PAGE_TASKS = MOST_RULE_CHOICES = 1000
 _WINDOW_TASKS = 10_000
 _MOST_CANDIDATES = 5000
 
@@ -33,18 +35,34 @@ _LIVE_STATES = ("running", "waiting")
 STATES = (*_LIVE_STATES, *STORED_STATES)
 
 
-class LiveCandidates(NamedTuple):
-    numbers: Sequence[int]
-    next: int | None  # where the core's next ones begin
+async def choices(context: Context, request: GetSearchChoices) -> SearchChoices:
+    labels = await context.read_job(request.job_id, rule_labels, whole=False)
+    rules = list(dict.fromkeys(labels.values()))[:MOST_RULE_CHOICES]
+    return {"rules": rules, "nodes": sorted(context.core.nodes_by_name)}
 
 
-def live_candidates(job: Job | None, wanted: SearchTasks) -> LiveCandidates | None:
-    """The tasks in the wanted state, if that is one that only the core knows."""
-    if wanted.state not in _LIVE_STATES:
-        return None
-    most = _MOST_CANDIDATES if wanted.text or wanted.rule is not None else wanted.limit + 1
-    numbers = _unfinished_numbers(job, wanted, most + 1) if job else []
-    return LiveCandidates(numbers[:most], numbers[most] if len(numbers) > most else None)
+def rule_labels(database: Database, job: JobRow) -> dict[int, str]:
+    """By profile."""
+    rows = database.sql.execute("SELECT profile, label FROM rules WHERE job = ?", [job.id])
+    return {profile: text(label) for profile, label in rows}
+
+
+async def search(context: Context, request: SearchTasks) -> TaskPage:
+    if request.state and request.state not in STATES:
+        raise JobmeshError(f"there is no state {request.state!r}: choose from {', '.join(STATES)}")
+    if not 0 < request.limit <= MOST_PAGE_TASKS:
+        raise JobmeshError(f"a page holds from 1 to {MOST_PAGE_TASKS} tasks")
+    among, more = None, None
+    if request.state in _LIVE_STATES:  # which only the core knows
+        most = _MOST_CANDIDATES if request.text or request.rule is not None else request.limit + 1
+        job = context.core.jobs.get(request.job_id)
+        among = _unfinished_numbers(job, request, most + 1) if job else []
+        more = among.pop() if len(among) > most else None
+    page = await context.read_job(
+        request.job_id, lambda db, row: _Search(db, row, request).page(among, more), whole=False
+    )
+    update_live_tasks(context.core, request.job_id, page["tasks"])
+    return page
 
 
 def _unfinished_numbers(job: Job, wanted: SearchTasks, most: int) -> list[int]:
@@ -61,17 +79,17 @@ def _unfinished_numbers(job: Job, wanted: SearchTasks, most: int) -> list[int]:
     return sorted(numbers)[:most]
 
 
-class Search:
+class _Search:
     def __init__(self, database: Database, job: JobRow, wanted: SearchTasks) -> None:
         self._database, self._job, self._wanted = database, job, wanted
-        self._definitions = Definitions(database, job.id)
+        self._definitions = Definitions(database, job)
         self._text = wanted.text.lower()
         # Any command that holds the text has this in its payload, which is much cheaper to look at.
         self._clue = max(re.findall(r"[a-z0-9]*", self._text), key=len).encode()
 
-    def page(self, live: LiveCandidates | None) -> TaskPage:
+    def page(self, among: Sequence[int] | None, more: int | None) -> TaskPage:
+        """`among` are the core's candidates, if it has the say, and `more` is where its next ones begin."""
         first, limit = self._wanted.first, self._wanted.limit
-        among, more = live or (None, None)
         deadline = time.monotonic() + SLICE_SECONDS
         found: list[TaskRow] = []
         for number, row in self._candidates(first, among):
@@ -81,7 +99,7 @@ class Search:
                 break
             if row is not None and matches:
                 found.append(row)
-        return {"tasks": task_views(self._database, self._job, self._definitions, found), "next": more}
+        return {"tasks": task_views(self._definitions, found), "next": more}
 
     def _candidates(self, first: int, among: Sequence[int] | None) -> Iterator[tuple[int, TaskRow | None]]:
         """In rising order. One with no row only marks how far the search has come."""
@@ -104,9 +122,8 @@ class Search:
         while (start := sql.execute(upcoming, [self._job.id, first]).fetchone()[0]) is not None:
             yield start, False
             first = start + _WINDOW_TASKS
-            yield from (
-                (number, True) for (number,) in sql.execute(query, [self._job.id, start, first - 1, wanted.node])
-            )
+            for (number,) in sql.execute(query, [self._job.id, start, first - 1, wanted.node]):
+                yield number, True
 
     def _matches(self, row: TaskRow) -> bool:
         if self._wanted.rule is None and not self._text:

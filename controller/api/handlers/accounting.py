@@ -1,12 +1,15 @@
 """Jobs with their front ends' own records, their tasks in brief, and what they have used. Arrays stay ranges."""
 
+import time
 from collections.abc import Sequence
 
+from jobmesh.controller.api.context import Context
+from jobmesh.controller.api.handlers.jobs import job_view
 from jobmesh.controller.core.core import ControllerCore
 from jobmesh.controller.core.model import Job
 from jobmesh.controller.core.saved_state import JobRow, text
-from jobmesh.controller.queries.jobs import job_view
 from jobmesh.controller.storage.database import Database
+from jobmesh.protocols.messages import requests
 from jobmesh.protocols.messages.codec import build, unpack
 from jobmesh.protocols.messages.tasks import JobSpec
 from jobmesh.protocols.messages.views import JobRecord, ResultRow, RuleUsage, UnfinishedTasks
@@ -15,13 +18,21 @@ PAGE_RESULTS = 20_000
 _NO_TASKS = UnfinishedTasks(running=(), waiting=(), cause="")
 
 
-def unfinished(core: ControllerCore, jobs: Sequence[int] | None, wall_offset: float) -> dict[int, UnfinishedTasks]:
-    """By job. `wall_offset` turns the core's time into wall-clock time."""
-    ids = core.jobs.keys() if jobs is None else core.jobs.keys() & set(jobs)
-    return {id: _unfinished(core, core.jobs[id], wall_offset) for id in ids}
+async def records(context: Context, request: requests.GetRecords) -> Sequence[JobRecord]:
+    core, wall_offset = context.core, time.time() - context.reactor.seconds()
+    ids = set(core.jobs if request.jobs is None else request.jobs)
+    live = {id: _unfinished(core, core.jobs[id], wall_offset) for id in ids if id in core.jobs}
+
+    def query(database: Database) -> list[JobRecord]:
+        if request.jobs is None and request.since is not None:
+            ids.update(id for (id,) in database.sql.execute("SELECT id FROM jobs WHERE ended >= ?", [request.since]))
+        return [_record(row, live.get(row.id, _NO_TASKS)) for row in map(database.job_row, sorted(ids)) if row]
+
+    return await context.read(query)
 
 
 def _unfinished(core: ControllerCore, job: Job, wall_offset: float) -> UnfinishedTasks:
+    """`wall_offset` turns the core's time into wall-clock time."""
     running, waiting = [], [row for family in job.families.values() for row in family.unexpanded.rows()]
     for task in job.tasks.values():
         # Until its node is back, as after a restart, a task that was sent there may well be running.
@@ -33,40 +44,32 @@ def _unfinished(core: ControllerCore, job: Job, wall_offset: float) -> Unfinishe
     return {"running": running, "waiting": waiting, "cause": core.cause_of_wait(job, bool(waiting))}
 
 
-def records(
-    database: Database, jobs: Sequence[int] | None, since: float | None, live: dict[int, UnfinishedTasks]
-) -> list[JobRecord]:
-    if jobs is None:
-        ended = database.sql.execute("SELECT id FROM jobs WHERE ended >= ?", [since]) if since is not None else ()
-        jobs = [*live, *(id for (id,) in ended)]
-    rows = map(database.job_row, sorted(set(jobs)))
-    return [_record(row, live.get(row.id, _NO_TASKS)) for row in rows if row]
-
-
 def _record(row: JobRow, tasks: UnfinishedTasks) -> JobRecord:
     spec = build(JobSpec, unpack(row.spec))
     return {**job_view(row), **tasks, "details": spec.details, "limit": spec.limit, "dropped": row.dropped_ranges}
 
 
-def results(database: Database, job: int, first: int, last: int) -> list[ResultRow]:
+async def results(context: Context, request: requests.GetResults) -> Sequence[ResultRow]:
     query = """SELECT task, outcome, code, node, attempt, coalesce(started, 0), seconds, cpu_seconds, peak_memory,
         reason FROM attempts WHERE job = ? AND task BETWEEN ? AND ? AND final ORDER BY task LIMIT ?"""
-    return [(*row[:-1], text(row[-1])) for row in database.sql.execute(query, [job, first, last, PAGE_RESULTS])]
+    span = [request.job_id, request.first, request.last, PAGE_RESULTS]
+    return await context.read(lambda db: [(*row[:-1], text(row[-1])) for row in db.sql.execute(query, span)])
 
 
-def usage(database: Database, name: str, latest: int) -> list[RuleUsage]:
-    """Run time and memory by job name and rule, over the `latest` jobs. A negative count takes all."""
-    rows = database.sql.execute(
-        """SELECT spec, label, id, submitted, sum(rules.succeeded), sum(rules.failed - skipped), sum(runs),
-        sum(seconds), sum(cpu_seconds), max(longest), max(peak_memory)
-        FROM (SELECT id, spec, submitted FROM jobs ORDER BY id DESC LIMIT ?) JOIN rules ON job = id
-        WHERE total GROUP BY id, label ORDER BY id DESC""",
-        [latest],
-    )
-    groups: dict[tuple[str, str], list[list[float]]] = {}
-    for spec, label, *figures in rows:
-        groups.setdefault((build(JobSpec, unpack(spec)).name, text(label)), []).append(figures)
-    return [_usage(job, rule, jobs) for (job, rule), jobs in groups.items() if name.lower() in job.lower()]
+async def usage(context: Context, request: requests.GetUsage) -> Sequence[RuleUsage]:
+    def query(database: Database) -> list[RuleUsage]:
+        statement = """SELECT spec, label, id, submitted, sum(rules.succeeded), sum(rules.failed - skipped), sum(runs),
+            sum(seconds), sum(cpu_seconds), max(longest), max(peak_memory)
+            FROM (SELECT id, spec, submitted FROM jobs ORDER BY id DESC LIMIT ?) JOIN rules ON job = id
+            WHERE total GROUP BY id, label ORDER BY id DESC"""
+        groups: dict[tuple[str, str], list[list[float]]] = {}
+        for spec, label, *figures in database.sql.execute(statement, [request.latest]):
+            groups.setdefault((build(JobSpec, unpack(spec)).name, text(label)), []).append(figures)
+        return [
+            _usage(name, rule, jobs) for (name, rule), jobs in groups.items() if request.name.lower() in name.lower()
+        ]
+
+    return await context.read(query, whole=False)
 
 
 def _usage(name: str, rule: str, jobs: list[list[float]]) -> RuleUsage:

@@ -2,15 +2,16 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterable
+from functools import partial
 from weakref import WeakKeyDictionary
 
-from jobmesh.controller.core.core import ControllerCore
+from jobmesh.controller.api.context import Context
+from jobmesh.controller.api.handlers.search import SLICE_SECONDS, rule_labels
+from jobmesh.controller.api.handlers.task_definitions import Definitions
+from jobmesh.controller.api.handlers.tasks import running_tasks, task_views, update_live_tasks
 from jobmesh.controller.core.saved_state import JobRow, text
-from jobmesh.controller.queries.task_definitions import Definitions
-from jobmesh.controller.queries.task_search import SLICE_SECONDS
-from jobmesh.controller.queries.tasks import running_tasks, task_views
 from jobmesh.controller.storage.database import Database
+from jobmesh.protocols.messages import requests
 from jobmesh.protocols.messages.views import JobGraph, RuleCounts
 
 MOST_GRAPH_TASKS = 60
@@ -42,14 +43,28 @@ class _RuleEdges:
 _graphs: WeakKeyDictionary[Database, dict[int, _RuleEdges]] = WeakKeyDictionary()
 
 
-def graph(database: Database, job: JobRow, fold: bool) -> JobGraph:
+async def graph(context: Context, request: requests.GetGraph) -> JobGraph:
+    view = await context.read_job(request.job_id, partial(_stored_graph, request.fold), whole=False)
+    update_live_tasks(context.core, request.job_id, view["tasks"])
+    running = Counter(task.family.profile.label for task in running_tasks(context.core).get(request.job_id, ()))
+    for rule in view["rules"]:
+        rest = rule["total"] - rule["succeeded"] - rule["failed"] - rule["cancelled"]
+        rule["running"] = min(rest, running[rule["rule"]])
+        if request.job_id in context.core.jobs:
+            rule["waiting"] = rest - rule["running"]
+        else:
+            rule["cancelled"] += rest  # array tasks that never had their turn
+    return view
+
+
+def _stored_graph(fold: bool, database: Database, job: JobRow) -> JobGraph:
     """A vertex for each task, or if the job is large, has no dependencies or is to be folded, for each rule."""
-    definitions, rules = Definitions(database, job.id), _rules(database, job)
+    definitions, rules = Definitions(database, job), _rules(database, job)
     dependent = any(rule["dependent"] for rule in rules)
     folded = fold or not dependent or sum(rule["total"] for rule in rules) > MOST_GRAPH_TASKS
     view = JobGraph(tasks=[], rules=[], edges=[], dependent=dependent, complete=True, other_rules=0, folded=folded)
     if not folded:
-        view["tasks"] = task_views(database, job, definitions, list(definitions.upward_of(0)), None)
+        view["tasks"] = task_views(definitions, list(definitions.upward_of(0)), None)
         view["edges"] = [(earlier, task["task"]) for task in view["tasks"] for earlier in task["after"]]
         return view
     failing_first = sorted(rules, key=lambda rule: (rule["skipped"] - rule["failed"], -rule["total"]))
@@ -93,20 +108,3 @@ def _rules(database: Database, job: JobRow) -> list[RuleCounts]:
         }
         for label, total, succeeded, failed, skipped, cancelled, dependent in rows
     ]
-
-
-def rule_labels(database: Database, job: JobRow) -> dict[int, str]:
-    """By profile."""
-    rows = database.sql.execute("SELECT profile, label FROM rules WHERE job = ?", [job.id])
-    return {profile: text(label) for profile, label in rows}
-
-
-def count_unfinished(core: ControllerCore, job: int, rules: Iterable[RuleCounts]) -> None:
-    running = Counter(task.family.profile.label for task in running_tasks(core).get(job, ()))
-    for rule in rules:
-        rest = rule["total"] - rule["succeeded"] - rule["failed"] - rule["cancelled"]
-        rule["running"] = min(rest, running[rule["rule"]])
-        if job in core.jobs:
-            rule["waiting"] = rest - rule["running"]
-        else:
-            rule["cancelled"] += rest  # array tasks that never had their turn

@@ -3,14 +3,17 @@
 import heapq
 import time
 from collections.abc import Container, Iterable, Sequence
+from functools import partial
 from itertools import islice
 
+from jobmesh.controller.api.context import Context
+from jobmesh.controller.api.handlers.task_definitions import Definitions, shown_command, spell
 from jobmesh.controller.core.core import ControllerCore
 from jobmesh.controller.core.model import Job, Task
 from jobmesh.controller.core.saved_state import AttemptRow, JobRow, text
 from jobmesh.controller.core.task_numbers import TaskNumbers
-from jobmesh.controller.queries.task_definitions import Definitions, shown_command, spell
 from jobmesh.controller.storage.database import Database
+from jobmesh.protocols.messages import requests
 from jobmesh.protocols.messages.tasks import BROKEN, CANCELLED, EXITED, LOST, UNFIT, Command, TaskRow
 from jobmesh.protocols.messages.views import AttemptView, TaskDetails, TaskView
 
@@ -18,12 +21,20 @@ LONGEST_LINE = 2**16
 MOST_NEIGHBOURS = 50
 UNSUCCESSFUL = "(outcome != 'exited' OR code != 0)"
 
-# From the database, on its thread.
+
+async def show_task(context: Context, request: requests.ShowTask) -> TaskDetails:
+    job = context.core.jobs.get(request.job_id)
+    unfinished = job.tasks if job else {}
+    view = await context.read_job(request.job_id, partial(_details, request.task, unfinished), whole=False)
+    update_live_tasks(context.core, request.job_id, [view, *view["needs"]])
+    if (task := unfinished.get(request.task)) and task.dependants:
+        view["awaited_by"] = [later.number for later in task.dependants[:MOST_NEIGHBOURS]]
+    return view
 
 
 def task_page(database: Database, job: JobRow, first: int, limit: int, unsuccessful: bool) -> list[TaskView]:
     """From the task numbered `first`. A negative limit takes all."""
-    definitions = Definitions(database, job.id)
+    definitions = Definitions(database, job)
     if unsuccessful:
         query = f"""SELECT task FROM attempts WHERE job = ? AND task >= ? AND {UNSUCCESSFUL} AND final
             ORDER BY task LIMIT ?"""
@@ -31,44 +42,37 @@ def task_page(database: Database, job: JobRow, first: int, limit: int, unsuccess
         rows = list(filter(None, map(definitions.get, numbers)))
     else:
         rows = list(islice(definitions.upward_of(first), limit if limit >= 0 else None))
-    return task_views(database, job, definitions, rows, None)
+    return task_views(definitions, rows, None)
 
 
 def task_views(
-    database: Database,
-    job: JobRow,
-    definitions: Definitions,
-    rows: Sequence[TaskRow],
-    most_after: int | None = MOST_NEIGHBOURS,
+    definitions: Definitions, rows: Sequence[TaskRow], most_after: int | None = MOST_NEIGHBOURS
 ) -> list[TaskView]:
     numbers = ", ".join(str(int(row[0])) for row in rows)
-    found = database.sql.execute(
-        f"SELECT * FROM attempts WHERE job = ? AND task IN ({numbers}) ORDER BY task, attempt", [job.id]
-    )
+    query = f"SELECT * FROM attempts WHERE job = ? AND task IN ({numbers}) ORDER BY task, attempt"
     by_task: dict[int, list[AttemptRow]] = {}
-    for attempt in map(AttemptRow._make, found):
+    for attempt in map(AttemptRow._make, definitions.database.sql.execute(query, [definitions.job.id])):
         by_task.setdefault(attempt.task, []).append(attempt)
-    dropped = TaskNumbers(job.dropped_ranges)
-    views: list[TaskView] = []
-    for row in rows:
+    dropped = TaskNumbers(definitions.job.dropped_ranges)
+
+    def view(row: TaskRow) -> TaskView:
         number, profile, _, _, after = row
         attempts = by_task.get(number, [])
         last = attempts[-1] if attempts and attempts[-1].final else None
         unrecorded_state = CANCELLED if number in dropped else "waiting"
-        views.append(
-            {
-                "task": number,
-                "label": definitions.rule(profile).label,
-                "command": definitions.describe(row),
-                "after": list(after[:most_after]),
-                "after_count": len(after),
-                "state": state_of(last.outcome, last.code) if last else unrecorded_state,
-                "why": text(last.reason) if last else "",
-                "code": _exit_status(last) if last else None,
-                "attempts": [attempt_view(attempt) for attempt in attempts if attempt.node],
-            }
-        )
-    return views
+        return {
+            "task": number,
+            "label": definitions.rule(profile).label,
+            "command": definitions.describe(row),
+            "after": list(after[:most_after]),
+            "after_count": len(after),
+            "state": state_of(last.outcome, last.code) if last else unrecorded_state,
+            "why": text(last.reason) if last else "",
+            "code": _exit_status(last) if last else None,
+            "attempts": [attempt_view(attempt) for attempt in attempts if attempt.node],
+        }
+
+    return list(map(view, rows))
 
 
 def state_of(outcome: str | None, code: int | None) -> str:
@@ -96,13 +100,13 @@ def attempt_view(attempt: AttemptRow) -> AttemptView:
     }
 
 
-def task_details(database: Database, job: JobRow, number: int, unfinished: Container[int]) -> TaskDetails:
+def _details(number: int, unfinished: Container[int], database: Database, job: JobRow) -> TaskDetails:
     """With some of the tasks that it comes after: first those that it still waits for."""
-    definitions = Definitions(database, job.id)
+    definitions = Definitions(database, job)
     _, profile_number, payload, _, after = row = definitions.known(number)
     awaited = (earlier for earlier in after if earlier in unfinished) if number in unfinished else ()
     shown = list(dict.fromkeys([*islice(awaited, MOST_NEIGHBOURS), *after[:MOST_NEIGHBOURS]]))[:MOST_NEIGHBOURS]
-    view, *needs = task_views(database, job, definitions, [row, *filter(None, map(definitions.get, shown))])
+    view, *needs = task_views(definitions, [row, *filter(None, map(definitions.get, shown))])
     profile = definitions.profile(profile_number)
     command = shown_command(payload) if profile.kind == "command" else Command(b"")
     node = view["attempts"][-1]["node"] if view["attempts"] else ""
@@ -121,9 +125,6 @@ def task_details(database: Database, job: JobRow, number: int, unfinished: Conta
         "needs": needs,
         "awaited_by": [],
     }
-
-
-# From the core.
 
 
 def update_live_tasks(core: ControllerCore, job_id: int, views: Iterable[TaskView]) -> None:

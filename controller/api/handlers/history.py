@@ -1,36 +1,13 @@
-"""Requests that wait for a job's end, run it again or forget it."""
+"""Requests that change a job's stored history: they run it again, or forget it."""
 
 from collections.abc import Sequence
-from functools import partial
 
 from jobmesh.controller.api.context import Context
-from jobmesh.controller.api.handlers import handler
-from jobmesh.controller.queries import jobs
 from jobmesh.controller.storage.database import Database
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.messages import requests, views
+from jobmesh.protocols.messages import requests
 
 
-@handler
-async def wait(context: Context, request: requests.WaitForJob) -> views.FinishedJob:
-    id = request.job_id
-    while True:
-        if id in context.core.jobs:
-            context.subscribe(id)
-            await context.until(context.submissions.on_finish.setdefault(id, []).append)
-        else:
-            view = await context.read(lambda database: jobs.finished_job(database, database.known_job(id)))
-            if view["ended"] is not None:
-                return view
-        await context.commit()
-
-
-@handler
-async def reruns(context: Context, request: requests.GetReruns) -> views.Reruns:
-    return jobs.reruns_view(await context.result_of(partial(context.store.reruns, request.job_id)))
-
-
-@handler
 async def retry(context: Context, request: requests.RetryJob) -> int:
     id, live, retries = request.job_id, context.core.jobs, context.submissions.retries
     while True:
@@ -51,12 +28,11 @@ async def retry(context: Context, request: requests.RetryJob) -> int:
     return count
 
 
-@handler
 async def forget(context: Context, request: requests.ForgetJobs) -> Sequence[int]:
     def query(database: Database) -> list[int]:
-        return (
-            jobs.finished_ids(database) if request.jobs is None else [database.known_job(id).id for id in request.jobs]
-        )
+        if request.jobs is None:
+            return [id for (id,) in database.sql.execute("SELECT id FROM jobs WHERE ended IS NOT NULL ORDER BY id")]
+        return [database.known_job(id).id for id in request.jobs]
 
     found, live = await context.read(query), context.core.jobs
     if unfinished := [id for id in found if id in live]:

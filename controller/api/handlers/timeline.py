@@ -1,13 +1,27 @@
 """When and where a job's attempts ran. It costs no more for a larger job."""
 
-from jobmesh.controller.core.core import ControllerCore
-from jobmesh.controller.queries.tasks import UNSUCCESSFUL, running_tasks, state_of
+import time
+
+from jobmesh.controller.api.context import Context
+from jobmesh.controller.api.handlers.mesh import node_views
+from jobmesh.controller.api.handlers.tasks import UNSUCCESSFUL, running_tasks, state_of
 from jobmesh.controller.storage.database import Database
 from jobmesh.protocols.messages.requests import GetTimeline
-from jobmesh.protocols.messages.views import TimelineBar
+from jobmesh.protocols.messages.views import Timeline, TimelineBar
 
 MOST_ATTEMPTS = 1000
 MOST_LOSSES = 200
+
+
+async def timeline(context: Context, request: GetTimeline) -> Timeline:
+    bars, stride = await context.read_job(request.job_id, lambda database, _: ended(database, request), whole=False)
+    now, wall_time = context.reactor.seconds(), time.time()
+    for task in running_tasks(context.core).get(request.job_id, [])[:MOST_ATTEMPTS]:
+        if task.node and request.first <= task.number <= request.last:
+            age = now - task.since
+            bars.append(_bar(task.number, task.attempt, task.node.name, task.shown_state, wall_time - age, age))
+    used = {bar["node"] for bar in bars}
+    return {"attempts": bars, "stride": stride, "nodes": [node for node in node_views(context) if node["name"] in used]}
 
 
 def ended(database: Database, wanted: GetTimeline) -> tuple[list[TimelineBar], int]:
@@ -48,15 +62,6 @@ def ended(database: Database, wanted: GetTimeline) -> tuple[list[TimelineBar], i
         for task, attempt, node, outcome, code, start, seconds in fields
     ]
     return bars, stride
-
-
-def running(core: ControllerCore, wanted: GetTimeline, now: float, wall_time: float) -> list[TimelineBar]:
-    bars = []
-    for task in running_tasks(core).get(wanted.job_id, [])[:MOST_ATTEMPTS]:
-        if task.node and wanted.first <= task.number <= wanted.last:
-            age = now - task.since
-            bars.append(_bar(task.number, task.attempt, task.node.name, task.shown_state, wall_time - age, age))
-    return bars
 
 
 def _bar(task: int, attempt: int, node: str, state: str, started: float, seconds: float) -> TimelineBar:
