@@ -48,4 +48,4 @@ def test_cpython_class(name, tmp_path):
         capture_output=True,
         text=True,
     )
-    assert done.returncode == 0 and "ok\n" in done.stderr, done.stderr
+    assert done.returncode == 0 and " ... ok" in done.stderr, done.stderr
