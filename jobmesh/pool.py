@@ -203,7 +203,7 @@ class Pool:
         return self.cluster
 
     def _starmap(self, func: Function, iterable: Iterable[Iterable[Any]], chunksize: int | None) -> Iterable[Any]:
-        return self._open()._map(func, ((*arguments, None) for arguments in iterable), chunksize=chunksize)
+        return self._open()._new_map(func, chunksize).start((*arguments, None) for arguments in iterable)
 
     def _imap(self, func: Function, iterable: Iterable[Any], in_order: bool) -> Results:
         results = Results()

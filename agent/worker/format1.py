@@ -67,7 +67,6 @@ def _has_changed(value: object, contents: bytes) -> bool:
 def _contents(value: object, room: int = 2**62) -> bytes:
     """Empty if it has outgrown the room, as by a loaded model, or cannot be pickled."""
     try:
-        (pieces,), buffers = _ContentsPickler().split(value, room=room)
+        return b"".join(_ContentsPickler().contents(value, room))
     except (Exception, OutOfRoom):
         return b""
-    return b"".join(pieces + buffers) if sum(map(len, buffers)) <= room else b""

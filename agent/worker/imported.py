@@ -4,6 +4,7 @@ Were it a copy, the script's functions and the module's would each see only thei
 """
 
 import collections
+import contextlib
 import importlib
 import io
 import pickle
@@ -32,12 +33,8 @@ def note_variables(module: ModuleType) -> None:
     pickler = _ContentsPickler()  # of its own, since pickling may import another module
     for name, value in list(vars(module).items()):
         if not (name.startswith("__") or type(value) in ATOMS or isinstance(value, _WITHOUT_CONTENTS)):
-            try:
-                (pieces,), buffers = pickler.split(value, room=NOTED_BYTES)
-            except (Exception, OutOfRoom):
-                continue
-            if not buffers:
-                noted[name] = b"".join(pieces)
+            with contextlib.suppress(Exception, OutOfRoom):
+                noted[name] = b"".join(pickler.contents(value, NOTED_BYTES))
 
 
 def merge(module_name: str, name: str, callers: object, is_first: bool) -> object:
@@ -67,12 +64,12 @@ def _merge(own: Any, callers: Any, before: object, seen: set[int]) -> object:
         for key, value in theirs.items():
             was = _UNKNOWN if earlier is None else earlier.get(key, _UNKNOWN)
             table[key] = _merge(table[key], value, was, seen | {id(own)}) if key in table else value
-    elif isinstance(own, list | set | collections.deque | bytearray):
+    elif isinstance(own, set):
         own.clear()
-        if isinstance(own, set):
-            own.update(callers)
-        else:
-            own.extend(callers)
+        own.update(callers)
+    elif isinstance(own, list | collections.deque | bytearray):
+        own.clear()
+        own.extend(callers)
     else:
         return callers
     return own

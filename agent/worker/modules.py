@@ -62,7 +62,8 @@ class ModuleFinder:
             )
         if inner and not any(known == file or known.startswith(f"{stem}/") for known in sources):
             return None
-        spec = self._nodes_own(name, path)
+        nodes_own = (finder.find_spec(name, path) for finder in sys.meta_path if finder is not self)
+        spec = next(filter(None, nodes_own), None)
         if spec is not None and inner and (file is None or read_source(spec.origin or "") == sources[file]):
             return spec
         if spec is not None and not inner and _has_sources(spec, sources):
@@ -71,10 +72,6 @@ class ModuleFinder:
         folder = os.path.join(self._folder, os.path.dirname(stem)).rstrip("/")
         sys.path_importer_cache.pop(folder, None)
         return PathFinder.find_spec(name, [folder])
-
-    def _nodes_own(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
-        found = (finder.find_spec(name, path) for finder in sys.meta_path if finder is not self)
-        return next(filter(None, found), None)
 
 
 def _has_sources(spec: ModuleSpec, sources: Sources) -> bool:

@@ -7,7 +7,7 @@ import types
 
 from jobmesh.protocols.calls import Piece, generic_models, rebuild, records
 from jobmesh.protocols.calls.memmaps import NotShared
-from jobmesh.protocols.calls.pickler import Pickler, sent_class, sent_classes
+from jobmesh.protocols.calls.pickler import CallOnLoad, Pickler, sent_class, sent_classes
 
 SHOWN_CHARACTERS = 300
 _OUR_FILES = (os.path.dirname(__file__), os.path.dirname(rebuild.__file__))
@@ -56,21 +56,11 @@ def describe(error: BaseException) -> str:
     return "".join(traceback.format_exception(type(error), error, frames))
 
 
-class _Bare:
-    """Pickles an exception so that it is rebuilt without its `__init__`, which need not accept its `args`."""
-
-    def __init__(self, error: BaseException) -> None:
-        self._error = error
-
-    def __reduce__(self) -> tuple[object, ...]:
-        error = self._error
-        return records.bare_exception, (type(error), error.args), vars(error)
-
-
 def _pickle_exception(error: BaseException) -> bytes:
     """The first way that gives back its type and its words. Failing that, one that gives back its type."""
     fallback = b""
-    for form in (error, _Bare(error)):
+    # An exception's `__init__` need not accept its `args`, so the second way does without it.
+    for form in (error, CallOnLoad(records.bare_exception, (type(error), error.args), vars(error))):
         try:
             record = bytearray().join(returned(form))
             copy = records.load(record)

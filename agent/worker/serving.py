@@ -58,7 +58,6 @@ class Worker:
         self._loader: FunctionLoader | Format1Loader
         self._directory = b""
         self._task, self._attempt = _NumberVariable(b"JOBMESH_TASK_ID"), _NumberVariable(b"JOBMESH_ATTEMPT")
-        self._attempt_number = 0
         self._calls_left = -1
         self._refusal = ""
         self._watches_directory = False  # It is a fallback, and the agent is to know once a call has left a file there.
@@ -120,9 +119,7 @@ class Worker:
     def _run(self, task: int, attempt: int, payload: bytes) -> None:
         began = monotonic()
         self._task.set(task)
-        if attempt != self._attempt_number:
-            self._attempt.set(attempt)
-            self._attempt_number = attempt
+        self._attempt.set(attempt)
         mode, header, pickled = marshal.loads(payload)
         if mode == calls.SINGLE:
             reason, value = self._call(header, pickled)

@@ -1,6 +1,6 @@
 """The CPU time and memory that each call takes, its children included."""
 
-import os
+import contextlib
 import resource
 from time import process_time
 
@@ -26,21 +26,12 @@ class UsageMeter:
         if children.ru_maxrss > self._childrens_peak:  # Theirs cannot be reset, so only a new record shows.
             self._childrens_peak = children.ru_maxrss
             peak = max(peak, children.ru_maxrss * 1024)
-        _reset_peak()
+        # Some sandboxes cannot reset the peak, which is then that of the worker's whole life.
+        with contextlib.suppress(OSError), open("/proc/self/clear_refs", "wb", buffering=0) as file:
+            file.write(b"5")
         self._resident = _peak()
         return peak
 
 
 def _peak() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-
-
-def _reset_peak() -> None:
-    try:
-        descriptor = os.open("/proc/self/clear_refs", os.O_WRONLY)
-        try:
-            os.write(descriptor, b"5")
-        finally:
-            os.close(descriptor)
-    except OSError:  # Some sandboxes lack it. The peak is then that of the worker's whole life.
-        pass

@@ -7,14 +7,39 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Generic, TypeVar
 
-from jobmesh.cluster.results import WorkerStreams, failure
+from jobmesh.cluster.errors import failure
+from jobmesh.frontend.futures.relay import Relay
 from jobmesh.protocols.calls import CHUNK_BUDGET_SECONDS, records
-from jobmesh.protocols.messages.tasks import BROKEN, CANCELLED, INLINE_BYTES, LOST, RAISED, Result
+from jobmesh.protocols.messages.tasks import BROKEN, INLINE_BYTES, LOST, RAISED, VALUE, Result
 
 CHUNK_SECONDS = 0.01  # of work in one chunk
 MOST_CALLS, MOST_BYTES = 2048, 4 * INLINE_BYTES
 Item = TypeVar("Item")  # what stands for one call
 Outcome = bytearray | BaseException  # a record, or a failure that left none
+
+
+class WorkerStreams:
+    """Gathers a task's value, and shows its other streams. Most tasks send neither before they end."""
+
+    node = ""
+    _value: bytearray | None = None
+    _relay: Relay | None = None
+
+    def received(self, stream: int, data: bytes) -> None:
+        if stream == VALUE:
+            self._value = self._value or bytearray()
+            self._value += data
+        else:
+            self._relay = self._relay or Relay()
+            self._relay.feed(self.node, stream, data)
+
+    def close_streams(self) -> bytearray:
+        """Returns what is left of the value."""
+        if self._relay is not None:
+            self._relay.flush(self.node)
+        value = self._value or bytearray()
+        self._value = self._relay = None
+        return value
 
 
 class ChunkSizer:
@@ -92,7 +117,7 @@ class Chunk(WorkerStreams, ABC, Generic[Item]):
 
     def _blame(self, result: Result) -> None:
         """A crash is the fault of the call that was running. What is the fault of none fails them all."""
-        blamed = self.items if result.outcome in (BROKEN, LOST, CANCELLED) else self.items[:1]
+        blamed = self.items if result.outcome in (BROKEN, LOST) else self.items[:1]
         self._settle([failure(result) for _ in blamed])
 
     def _settle(self, outcomes: Sequence[Outcome]) -> None:

@@ -1,29 +1,26 @@
 """The ways to put work on a cluster, under one set of options."""
 
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent import futures
 from itertools import repeat
 from operator import itemgetter
-from types import FunctionType, TracebackType
+from types import FunctionType
 from typing import Any, NamedTuple, NoReturn, ParamSpec, TypeVar
 
 from jobmesh.cluster.call import Call
 from jobmesh.cluster.headers import CallSeries
 from jobmesh.cluster.mapping import MapRun
 from jobmesh.cluster.script.functions import CallParts
-from jobmesh.cluster.script.packer import Arguments
 from jobmesh.cluster.script.variables import Uses
 from jobmesh.cluster.submitter import CallSubmitter, ClusterJob
 from jobmesh.frontend import caller
-from jobmesh.frontend.futures.options import TaskOptions, Variables, Word, paths, variables, whole_number, word, words
+from jobmesh.frontend.futures.options import TaskOptions, Variables, Word, paths, variables, word
 from jobmesh.frontend.futures.process import Process
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.tasks import STOP_GRACE_SECONDS, Command, Profile, node_labels
 
 P = ParamSpec("P")
 T = TypeVar("T")
-Self = TypeVar("Self", bound="MeshExecutor")
 
 
 class NodeInfo(NamedTuple):
@@ -85,9 +82,9 @@ class MeshExecutor(futures.Executor):
             header = submitter.headers.current(function, uses)
         except Exception as error:  # They will not pickle.
             submitter.session.check_open()
-            call.failed(error)
+            call.set_exception(error)
             return call
-        spec = submitter.spec(header, submitter.profiles.current(options, header.config), options)
+        spec = submitter.spec(header, submitter.profiles.current(options, header.config.adapt), options)
         submitter.send(call, spec, arguments, blobs)
         return call
 
@@ -96,14 +93,14 @@ class MeshExecutor(futures.Executor):
         submitter = self._open()
         options = self._options.labelled(fn) if submitter.session.is_watched else self._options
         series = CallSeries(submitter.headers, submitter.packer, fn)
-        profile = submitter.profiles.current(options, series.header.config)
+        profile = submitter.profiles.current(options, series.header.config.adapt)
 
         def submit(argument: object) -> Call[T]:
             call: Call[T] = Call(submitter.session, self._token)
             try:
                 arguments, blobs = series.pack((argument, None))
             except Exception as error:  # It will not pickle.
-                call.failed(error)
+                call.set_exception(error)
             else:
                 submitter.send(call, submitter.spec(series.header, profile, options), arguments, blobs)
             return call
@@ -121,31 +118,10 @@ class MeshExecutor(futures.Executor):
     ) -> Iterator[T]:
         """With no `chunksize`, it follows how long the calls take. `buffersize` bounds how far input is read ahead."""
         items = zip(*iterables, repeat(None), strict=False) if iterables else iter(())
-        return self._map(fn, items, timeout, chunksize, buffersize, progress)
+        return self._new_map(fn, chunksize).start(items, timeout, buffersize, progress, self)
 
-    def _map(
-        self,
-        fn: Callable[..., T],
-        items: Iterator[Arguments],
-        timeout: float | None = None,
-        chunksize: int | None = None,
-        buffersize: int | None = None,
-        progress: bool = False,
-    ) -> Iterator[T]:
-        deadline = None if timeout is None else time.monotonic() + timeout
-        chunksize = None if chunksize is None else whole_number("chunksize", chunksize, 1)
-        ahead = None if buffersize is None else whole_number("buffersize", buffersize, 1) * (chunksize or 1)
-        run = MapRun(self._open(), self._token, self._options.labelled(fn), fn, chunksize)
-        if progress:
-            from jobmesh.frontend.progress import Progress
-
-            run.progress = Progress()
-        try:
-            run.collect(items, ahead)
-        except BaseException:
-            run.abandon()
-            raise
-        return run.results(items, deadline, None if ahead is None else self)
+    def _new_map(self, fn: object, chunksize: int | None) -> MapRun:
+        return MapRun(self._open(), self._token, self._options.labelled(fn), fn, chunksize)
 
     def spawn(
         self,
@@ -166,7 +142,7 @@ class MeshExecutor(futures.Executor):
         `inputs` are files and folders to copy to the node first, and `outputs` those to bring back.
         """
         self._open()
-        line = word(args) if isinstance(args, str | bytes) else words(args)
+        line = word(args) if isinstance(args, str | bytes) else list(map(word, args))
         if not line:
             raise ValueError("the command is empty")
         options = self._options.changed(timeout=timeout, retries=retries, nodes=node, requeue=requeue)
@@ -191,9 +167,8 @@ class MeshExecutor(futures.Executor):
             if node["state"] == "up" and wanted.selects(node_labels(node["name"], node["address"], node["groups"]))
         ]
         if not names:
-            raise JobmeshError(
-                "no node is up" + "".join(f"\n  {n['name']}: {n['reason'] or n['state']}" for n in found)
-            )
+            reasons = [f"{node['name']}: {node['reason'] or node['state']}" for node in found]
+            raise JobmeshError("\n  ".join(["no node is up", *reasons]))
         start = MeshExecutor.submit if callable(work) else MeshExecutor.spawn
         started = {name: start(self.options(node=name), work, *args, **kwargs) for name in names}
         futures.wait(started.values())
@@ -236,12 +211,7 @@ class MeshExecutor(futures.Executor):
             self._job.session.stop(self._token, grace)
         self.shutdown(wait)
 
-    def __enter__(self: Self) -> Self:
-        return self
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, KeyboardInterrupt):
             self._stop(STOP_GRACE_SECONDS, wait=True)
         self.shutdown()

@@ -1,15 +1,16 @@
 """A header is what the calls of one function share: the function, and the script as it stands."""
 
+import logging
 import marshal
 import sys
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from jobmesh.cluster.call_spec import CallSpec
-from jobmesh.cluster.log_levels import LevelWatch, log_levels
+from jobmesh.cluster.call import CallSpec
 from jobmesh.cluster.modules.worker_config import WorkerConfig, WorkerConfigs
 from jobmesh.cluster.script.functions import CACHED, CallParts, is_constant, is_stateless, take_apart
 from jobmesh.cluster.script.packer import Arguments, Packer
@@ -25,20 +26,22 @@ MOST_USES = 128
 ALWAYS_INLINE_BYTES, FIRST_INLINE_BYTES = 200, 4096  # A larger header is a blob: once it is used again, or at once.
 
 
+@dataclass(eq=False)
 class CallHeader:
-    def __init__(
-        self, value: bytes | int, blobs: Sequence[Blob], config: WorkerConfig, versions: Sequence[Version]
-    ) -> None:
-        self.value, self.blobs, self.config = value, tuple(dict.fromkeys(blobs)), config
-        self.versions = versions  # Workers keep their copies of these for as long as they live.
-        self.specs: dict[int, CallSpec] = {}  # by profile
+    value: bytes | int
+    blobs: Sequence[Blob]
+    config: WorkerConfig
+    versions: Sequence[Version]  # Workers keep their copies of these for as long as they live.
+    specs: dict[int, CallSpec] = field(default_factory=dict)  # by profile
 
 
+@dataclass(eq=False)
 class _Remembered:
-    def __init__(self, header: CallHeader, description: ScriptDescription, function: object) -> None:
-        self.header, self.function = header, function
-        self.watch: ValueWatch | None = None  # made only when the header is wanted again
-        self.compared, self.uncompared = description.compared, description.uncompared
+    header: CallHeader
+    compared: list[ValueWatch]
+    uncompared: list[ValueWatch]
+    function: object
+    watch: ValueWatch | None = None  # made only when the header is wanted again
 
 
 class PackedFunction(NamedTuple):
@@ -54,7 +57,7 @@ class Headers:
     """For any number of threads."""
 
     def __init__(self, packer: Packer, calls_per_worker: int | None) -> None:
-        self._packer, self._levels = packer, LevelWatch()
+        self._packer, self._level_mark = packer, -id(self)
         self._lock = threading.RLock()
         self._remembered: dict[int, dict[tuple[object, ...], _Remembered]] = {}  # by the function's id, then by uses
         self._tracker = ScriptTracker(packer, self._remembered.clear)
@@ -82,11 +85,11 @@ class Headers:
         """For a call whose arguments have these `uses`."""
         key = tuple(uses)
         with self._lock:
-            if self._levels.has_changed() or not self._configs.is_current():
+            if _have_levels_changed(self._level_mark) or not self._configs.is_current():
                 self._remembered.clear()
             elif header := self._recall(function, key):
                 return header
-            packed = self._pack_function(function, (), {})
+            packed = self.pack_function(function)
             header, description = self.make(packed, uses, FIRST_INLINE_BYTES)
             self._remember(function, key, header, description)
             return header
@@ -109,22 +112,24 @@ class Headers:
         identity, remembered = id(function), self._remembered
         if len(remembered) >= REMEMBERED or len(remembered.get(identity, ())) >= REMEMBERED:
             remembered.clear()
-        known = _Remembered(header, description, function)
+        known = _Remembered(header, description.compared, description.uncompared, function)
         if type(function) is FunctionType or type(function) is CACHED:
             known.function = weakref.ref(function, lambda _: remembered.pop(identity, None))
         remembered.setdefault(identity, {})[key] = known
 
-    def _pack_function(self, function: object, args: tuple[object, ...], kwargs: dict[str, object]) -> PackedFunction:
+    def pack_function(self, function: object, args: tuple[object, ...] = ()) -> PackedFunction:
+        function, args, kwargs = take_apart(function, args, {})
         uses: Uses = {}
         blobs: Sequence[Blob] = ()
         target: Key | list[Pickled]
-        if type(function) in (FunctionType, CACHED) and self._pickler.goes_by_value(function):
-            scope, name = self._tracker.name_of(function)
-            uses[scope, SCOPE] = uses[scope, name] = None
-            target = scope.number, name
-        else:
-            pickled, blobs = self._packer.arguments((function, None), uses)
-            target = [pickled]
+        with self._lock:
+            if type(function) in (FunctionType, CACHED) and self._pickler.goes_by_value(function):
+                scope, name = self._tracker.name_of(function)
+                uses[scope, SCOPE] = uses[scope, name] = None
+                target = scope.number, name
+            else:
+                pickled, blobs = self._packer.arguments((function, None), uses)
+                target = [pickled]
         bound = None
         if args or kwargs:
             pickled, more = self._packer.arguments((*args, kwargs or None), uses)
@@ -146,7 +151,7 @@ class Headers:
             if base_header is not None:
                 config = base_header.config
             value = _marshal(packed, description, [blob.number for blob in config.later_modules])
-            blobs = *packed.blobs, *description.blobs, *config.later_modules
+            blobs = tuple(dict.fromkeys((*packed.blobs, *description.blobs, *config.later_modules)))
             header = CallHeader(value, blobs, config, list(description.versions.values()))
             return self._as_blob(header, inline_bytes), description
 
@@ -156,12 +161,8 @@ class Headers:
         blob = self._packer.blobs.put([header.value])
         return CallHeader(blob.number, (*header.blobs, blob), header.config, header.versions)
 
-    def pack_function(self, function: object) -> PackedFunction:
-        with self._lock:
-            return self._pack_function(*take_apart(function, (), {}))
-
     def set_initializer(self, function: object, args: tuple[object, ...]) -> None:
-        packed = self._pack_function(*take_apart(function, args, {}))
+        packed = self.pack_function(function, args)
         description = self._tracker.describe(Dependencies(packed.uses), is_initializer=True)
         value = _marshal(packed, description, [])
         self._configs.set_initializer(value, (*packed.blobs, *description.blobs), _imports(description))
@@ -207,8 +208,24 @@ class CallSeries:
 
 def _marshal(packed: PackedFunction, description: ScriptDescription, modules: list[int]) -> bytes:
     state: tuple[Any, ...] = tuple(description.state)
-    fields = packed.target, packed.bound, state, _submodules(description), modules, log_levels()
-    return marshal.dumps(fields, 2)
+    return marshal.dumps((packed.target, packed.bound, state, _submodules(description), modules, _log_levels()), 2)
+
+
+def _have_levels_changed(mark: int) -> bool:
+    """Since this was last asked. Setting any level empties the root logger's cache, and takes the mark from it.
+
+    No public name tells of a change, and reading every logger's level would cost more than a call.
+    """
+    if mark in getattr(logging.root, "_cache", ()):
+        return False
+    logging.root.isEnabledFor(mark)
+    return True
+
+
+def _log_levels() -> tuple[tuple[str, int], ...]:
+    loggers = list(logging.root.manager.loggerDict.items())
+    named = [(name, logger.level) for name, logger in loggers if isinstance(logger, logging.Logger) and logger.level]
+    return ("", logging.root.level), *named
 
 
 def _imports(description: ScriptDescription) -> set[str]:

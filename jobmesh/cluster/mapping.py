@@ -4,28 +4,27 @@ A chunk's size follows the time that items have been taking, so only a few chunk
 gives back are cut anew.
 """
 
-import bisect
 import marshal
 import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent import futures
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass, field
+from itertools import groupby, islice
+from typing import TYPE_CHECKING, Any
 
 from jobmesh.cluster.chunk import MOST_BYTES, Chunk, ChunkSizer, Outcome
-from jobmesh.cluster.errors import CallKilled
-from jobmesh.cluster.headers import CallSeries
-from jobmesh.cluster.results import failure, is_unloadable, raised
+from jobmesh.cluster.errors import CallKilled, failure, raised
+from jobmesh.cluster.headers import CallHeader, CallSeries
 from jobmesh.cluster.script.packer import Arguments
 from jobmesh.cluster.submitter import CallSubmitter
 from jobmesh.frontend.futures.blobs import Blob
-from jobmesh.frontend.futures.item_counts import counted_as
-from jobmesh.frontend.futures.options import TaskOptions
+from jobmesh.frontend.futures.options import TaskOptions, whole_number
 from jobmesh.protocols import calls
 from jobmesh.protocols.calls import records
 from jobmesh.protocols.calls.script_state import Pickled, inline_size
-from jobmesh.protocols.messages.tasks import INLINE_BYTES, RAISED, Result
+from jobmesh.protocols.messages.tasks import CANCELLED, INLINE_BYTES, RAISED, Result
 
 if TYPE_CHECKING:
     from jobmesh.frontend.progress import Progress
@@ -36,20 +35,22 @@ AHEAD_OF_FIXED_SIZE = 4096
 Item = tuple[Pickled, Sequence[Blob]]  # its arguments, and the blobs that they name
 
 
-class _Stretch(NamedTuple):
-    """Items that follow each other."""
+@dataclass
+class _Stretch:
+    """Items that follow each other, and have yet to be sent."""
 
     start: int
-    items: deque[Item]
+    header: CallHeader
+    items: deque[Item] = field(default_factory=deque)
     alone: bool = False  # each goes as a task of its own
 
 
 class MapChunk(Chunk[Item]):
-    def __init__(self, run: "MapRun", start: int, items: list[Item], blobs: Sequence[Blob]) -> None:
+    def __init__(self, run: "MapRun", start: int, header: CallHeader, items: list[Item], blobs: list[Blob]) -> None:
         super().__init__(run.owner, items, run.sizer)
         self._run, self.profile = run, run.profile
         self.start = start  # the index of the first item without an outcome
-        self.blobs = blobs  # The mesh keeps them while they are held here.
+        self._header, self.blobs = header, blobs  # The mesh keeps the blobs while they are held here.
         self.has_delivered = False
 
     def started(self, node: str) -> None:
@@ -60,39 +61,37 @@ class MapChunk(Chunk[Item]):
 
     def ended(self, result: Result) -> None:
         super().ended(result)
-        self._run.chunk_ended(self, counted_as(result))
+        unsuccessful = "cancelled" if result.outcome == CANCELLED else "failed"
+        self._run.chunk_ended(self, "succeeded" if result.succeeded else unsuccessful)
 
     def withdrawn(self) -> None:
-        self.failed(futures.CancelledError())
+        self.set_exception(futures.CancelledError())
 
-    def failed(self, error: BaseException) -> None:
-        self._run.halt(error)
+    def set_exception(self, exception: BaseException) -> None:
+        self._run.halt(exception)
         self._run.chunk_ended(self, "cancelled")
 
     def _deliver(self, items: list[Item], outcomes: Sequence[Outcome]) -> None:
-        """Items that this node could not load go to another."""
-        first, plain = 0, records.PLAIN
-        for index, record in enumerate(outcomes):
-            if (
-                type(record) is bytearray
-                and record[0] != plain
-                and is_unloadable(record)
-                and self._run.avoid(self.node)
-            ):
-                self._pass_on(self.start + first, outcomes[first:index])
-                self._run.take_back(_Stretch(self.start + index, deque([items[index]])))
-                first = index + 1
-        self._pass_on(self.start + first, outcomes[first:])
-        self.start += len(outcomes)
+        unsettled = iter(items)
+        for must_move, group in groupby(outcomes, self._must_move):
+            alike = list(group)
+            their_items = deque(islice(unsettled, len(alike)))
+            if must_move:
+                self._run.take_back(_Stretch(self.start, self._header, their_items))
+            else:
+                self.has_delivered = True
+                self._run.deliver(self.start, alike, self.node)
+            self.start += len(alike)
 
-    def _pass_on(self, start: int, outcomes: Sequence[Outcome]) -> None:
-        if outcomes:
-            self.has_delivered = True
-            self._run.deliver(start, outcomes, self.node)
+    def _must_move(self, outcome: Outcome) -> bool:
+        """An item that this node could not load goes to another, if there is one."""
+        if isinstance(outcome, BaseException) or outcome[0] == records.PLAIN:
+            return False
+        return records.is_unloadable(outcome) and self._run.avoid(self.node)
 
     def _give_back(self, items: list[Item]) -> None:
         # After a restart, one of them may be what took the node down. The controller can tell that only of a task.
-        self._run.take_back(_Stretch(self.start + len(self.items), deque(items), alone=self._was_restarted))
+        self._run.take_back(_Stretch(self.start + len(self.items), self._header, deque(items), self._was_restarted))
 
 
 class _LoneItem(MapChunk):
@@ -104,7 +103,7 @@ class _LoneItem(MapChunk):
     def ended(self, result: Result) -> None:
         self.node = result.node
         record = self.close_streams() or bytearray(result.value)
-        if result.succeeded or (result.cause == RAISED and is_unloadable(record)):
+        if result.succeeded or (result.cause == RAISED and records.is_unloadable(record)):
             self._settle([record])
         else:
             self._run.session.keep_for_retry([blob.number for blob in self.blobs])
@@ -116,20 +115,21 @@ class MapRun:
     def __init__(
         self, submitter: CallSubmitter, owner: object, options: TaskOptions, function: object, chunksize: int | None
     ) -> None:
+        chunksize = None if chunksize is None else whole_number("chunksize", chunksize, 1)
+        self._given_size = chunksize or 1  # `buffersize` counts in this
         self.owner, self.session, self._profiles = owner, submitter.session, submitter.profiles
-        self.progress: Progress | None = None
+        self._progress: Progress | None = None
         self._series = CallSeries(submitter.headers, submitter.packer, function)
-        self._headers, self._header_starts = [self._series.header], [0]  # each serves the items from its start on
-        self.profile = self._profiles.current(options, self._series.header.config)
+        self.profile = self._profiles.current(options, self._series.header.config.adapt)
         if options.is_per_task:
             chunksize = 1
         elif submitter.workers.calls_per_worker:
             chunksize = chunksize or 1
         self._fixed_size, self.sizer = chunksize, ChunkSizer()
         self._changed = threading.Condition(threading.RLock())
-        self._unsent: deque[Item] = deque()
-        self._unsent_start = self._count = 0
-        self._returned: deque[_Stretch] = deque()
+        self._count = 0  # of the items that have been read
+        self._newest = _Stretch(0, self._series.header)  # which they are added to
+        self._earlier: deque[_Stretch] = deque()  # mostly of items that chunks have given back
         self._chunks: dict[MapChunk, None] = {}
         self._running = 0
         self._has_room = True  # for another chunk
@@ -140,23 +140,48 @@ class MapRun:
 
     # In the caller's thread.
 
-    def collect(self, items: Iterator[Arguments], most: int | None) -> None:
+    def start(
+        self,
+        items: Iterator[Arguments],
+        timeout: float | None = None,
+        buffersize: int | None = None,
+        progress: bool = False,
+        executor: object = None,
+    ) -> Iterator[Any]:
+        deadline = None if timeout is None else time.monotonic() + timeout
+        ahead = None if buffersize is None else whole_number("buffersize", buffersize, 1) * self._given_size
+        if progress:
+            from jobmesh.frontend.progress import Progress
+
+            self._progress = Progress()
+        try:
+            self._collect(items, ahead)
+        except BaseException:
+            self._abandon()
+            raise
+        return self._results(items, deadline, None if ahead is None else executor)
+
+    def _collect(self, items: Iterator[Arguments], most: int | None) -> None:
         """Takes up to `most` more items, and sends them as there is room."""
-        series, headers, append, session = self._series, self._headers, self._unsent.append, self.session
+        series, session = self._series, self.session
         fewest = self._fixed_size or 1
         goal = None if most is None else self._count + most
         for values in items:
             if session.closed or session.failure:
                 session.check_open()
+            generation = series.generation
             try:
                 item = series.pack(values)
-                if series.header is not headers[-1]:
-                    self._take_new_header()
-                append(item)
-            except Exception as error:
-                self._skip(error)
+            except Exception as error:  # It will not pickle.
+                self._begin_stretch(self._count + 1)
+                self.deliver(self._count, [error], "")
+            else:
+                if series.generation != generation:
+                    self._begin_stretch(self._count)
+                self._newest.header = series.header
+                self._newest.items.append(item)
             self._count += 1
-            if self._has_room and len(self._unsent) >= fewest:
+            if self._has_room and len(self._newest.items) >= fewest:
                 self._feed()
             if self._count == goal:
                 break
@@ -166,24 +191,13 @@ class MapRun:
         if most != 1:  # One at a time, as results are read, would be a message for each.
             session.send_recounts()
 
-    def _take_new_header(self) -> None:
+    def _begin_stretch(self, start: int) -> None:
         with self._changed:
-            if self._series.generation < len(self._headers):
-                self._headers[-1] = self._series.header
-            else:
-                self._headers.append(self._series.header)
-                self._header_starts.append(self._count)
+            if self._newest.items:
+                self._earlier.append(self._newest)
+            self._newest = _Stretch(start, self._series.header)
 
-    def _skip(self, error: Exception) -> None:
-        """The item would not pickle."""
-        with self._changed:
-            if self._unsent:
-                self._returned.append(_Stretch(self._unsent_start, self._unsent.copy()))
-                self._unsent.clear()
-            self._unsent_start = self._count + 1
-            self.deliver(self._count, [error], "")
-
-    def results(self, items: Iterator[Arguments], deadline: float | None, keep: object) -> Iterator[Any]:
+    def _results(self, items: Iterator[Arguments], deadline: float | None, keep: object) -> Iterator[Any]:
         """`keep` stays alive for as long as results are read."""
         index, load = 0, records.load
         try:
@@ -196,18 +210,18 @@ class MapRun:
                     if outcome[0] != records.PLAIN and records.is_raised(outcome):
                         raise raised(outcome, node)
                     if not self._exhausted and not self.session.closed:
-                        self.collect(items, 1)
+                        self._collect(items, 1)
                     yield load(outcome)
             if not self._exhausted and next(items, None) is not None:
                 self.session.check_open()
         finally:
-            self.abandon()
+            self._abandon()
 
     def _await(self, index: int, deadline: float | None) -> tuple[Sequence[Outcome], str]:
         self.session.check_process()
         with self._changed:
             while index not in self._outcomes:
-                if index >= self._unsent_start:
+                if index >= self._newest.start:
                     self._feed(flush=True)
                 if self._halted is not None and not any(chunk.start <= index for chunk in self._chunks):
                     raise self._halted
@@ -215,7 +229,7 @@ class MapRun:
                     raise futures.TimeoutError
             return self._outcomes.pop(index)
 
-    def abandon(self) -> None:
+    def _abandon(self) -> None:
         """Never blocks: the garbage collector may call it, on any thread."""
         self._halted = self._halted or futures.CancelledError()
         if self._chunks and not self.session.inherited:
@@ -223,7 +237,10 @@ class MapRun:
         if not self.session.inherited and self._changed.acquire(blocking=False):
             self._count_rest_as_cancelled()
             self._changed.release()
-        self._end_progress()
+        progress, self._progress = self._progress, None
+        if progress is not None:
+            progress.total = self._count
+            progress.finish()
 
     # In any thread.
 
@@ -236,30 +253,28 @@ class MapRun:
     def _feed(self, flush: bool = False) -> None:
         """Chunks of a fixed size wait to be filled, until `flush` is given or the input has ended."""
         with self._changed:
-            self._count_new_items()
+            new_items = self._count - self._counted
+            self._counted += new_items
+            self.session.recount(self.profile, total=new_items)
             ahead = AHEAD_OF_FIXED_SIZE if self._fixed_size else AHEAD + AHEAD_PER_RUNNING * self._running
             size = self._fixed_size or self.sizer.size
             fewest = size if self._fixed_size and not (flush or self._exhausted or self.session.closed) else 1
             while self._halted is None:
                 self._has_room = len(self._chunks) - self._running < ahead
-                if self._has_room and self._returned:
-                    start, items, alone = self._returned.popleft()
-                    start += self._send(start, items, 1 if alone else size)
-                    if items:
-                        self._returned.appendleft(_Stretch(start, items, alone))
-                elif self._has_room and len(self._unsent) >= fewest:
-                    self._unsent_start += self._send(self._unsent_start, self._unsent, size)
+                if self._has_room and self._earlier:
+                    self._send(self._earlier[0], size)
+                    if not self._earlier[0].items:
+                        self._earlier.popleft()
+                elif self._has_room and len(self._newest.items) >= fewest:
+                    self._send(self._newest, size)
                 else:
                     return
 
-    def _send(self, start: int, source: deque[Item], most: int) -> int:
-        """Sends one chunk from the front of `source`, and returns the number of its items."""
-        later = bisect.bisect(self._header_starts, start)
-        header = self._headers[later - 1]
-        if later < len(self._headers):
-            most = min(most, self._header_starts[later] - start)
-        blobs = dict.fromkeys(header.blobs)
-        items = self._cut(source, most, blobs)
+    def _send(self, source: _Stretch, most: int) -> None:
+        """Sends one chunk from the front of `source`."""
+        items, needed = self._cut(source.items, 1 if source.alone else most)
+        header = source.header  # Only now, since the caller's thread may have added items that need a later one.
+        blobs = list(dict.fromkeys((*header.blobs, *needed)))
         arguments = [pickled for pickled, _ in items]
         is_alone = len(items) == 1
         if is_alone:
@@ -267,7 +282,8 @@ class MapRun:
         else:
             mode = calls.FIXED_CHUNK if self._fixed_size else calls.ELASTIC_CHUNK
             payload = marshal.dumps((mode, header.value, arguments))
-        chunk = (_LoneItem if is_alone else MapChunk)(self, start, items, list(blobs))
+        chunk = (_LoneItem if is_alone else MapChunk)(self, source.start, header, items, blobs)
+        source.start += len(items)
         try:
             self.session.add(chunk, chunk.profile, payload, [blob.number for blob in blobs], accepted=True)
         except RuntimeError as error:  # The cluster has been stopped.
@@ -276,10 +292,10 @@ class MapRun:
             self._chunks[chunk] = None
             self.session.recount(chunk.profile, None if is_alone else chunk.number, total=-1)
             self.session.halt_hooks[self.halt] = self.owner
-        return len(arguments)
 
-    def _cut(self, source: deque[Item], most: int, blobs: dict[Blob, None]) -> list[Item]:
-        """Takes as many as fit into a chunk, and adds what they need to `blobs`."""
+    def _cut(self, source: deque[Item], most: int) -> tuple[list[Item], dict[Blob, None]]:
+        """Takes as many as fit into a chunk. Returns them with the blobs that they need."""
+        blobs: dict[Blob, None] = {}
         items = []
         room = 64 * MOST_BYTES if self._fixed_size else MOST_BYTES
         for _ in range(min(most, len(source))):
@@ -294,12 +310,7 @@ class MapRun:
                 room -= len(pickled)
             if room <= 0:
                 break
-        return items
-
-    def _count_new_items(self) -> None:
-        new = self._count - self._counted
-        self._counted += new
-        self.session.recount(self.profile, total=new)
+        return items, blobs
 
     def _count_outcomes(self, outcomes: Sequence[Outcome]) -> None:
         killed = sum(isinstance(outcome, CallKilled) for outcome in outcomes)
@@ -312,12 +323,6 @@ class MapRun:
             self._counted_ends += rest
             self.session.recount(self.profile, cancelled=rest)
             self.session.send_recounts()
-
-    def _end_progress(self) -> None:
-        progress, self.progress = self.progress, None
-        if progress is not None:
-            progress.total = self._count
-            progress.finish()
 
     # From the chunks.
 
@@ -341,11 +346,7 @@ class MapRun:
 
     def take_back(self, stretch: _Stretch) -> None:
         with self._changed:
-            last = self._returned[-1] if self._returned else None
-            if last is not None and (last.start + len(last.items), last.alone) == (stretch.start, stretch.alone):
-                last.items.extend(stretch.items)
-            else:
-                self._returned.append(stretch)
+            self._earlier.append(stretch)
             self._feed()
 
     def avoid(self, node: str) -> bool:
@@ -357,7 +358,7 @@ class MapRun:
 
     def deliver(self, start: int, outcomes: Sequence[Outcome], node: str) -> None:
         with self._changed:
-            if (progress := self.progress) is not None:
+            if (progress := self._progress) is not None:
                 progress.done += len(outcomes)
                 progress.total = self._count
                 progress.update()

@@ -1,18 +1,19 @@
 """Sends a job's submitted calls: each as a task of its own, or behind a backlog of quick calls, in chunks."""
 
+import marshal
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from jobmesh.cluster.call import Call
-from jobmesh.cluster.call_spec import CallSpec
+from jobmesh.cluster.call import Call, CallSpec, SubmitChunk
 from jobmesh.cluster.headers import CallHeader, Headers
 from jobmesh.cluster.script.packer import Packer
-from jobmesh.cluster.submit_chunk import SubmitChunk
 from jobmesh.frontend.futures.blobs import Blob, BlobCache
 from jobmesh.frontend.futures.job import MeshJob, MeshSettings
 from jobmesh.frontend.futures.options import TaskOptions
 from jobmesh.frontend.futures.profiles import Profiles
 from jobmesh.frontend.futures.session import NODES_SECONDS, JobSession
+from jobmesh.protocols import calls
 from jobmesh.protocols.calls.script_state import Pickled
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import requests
@@ -65,9 +66,9 @@ class CallSubmitter:
                     session.client.wake()  # The event thread sends it when it is due.
                 chunk.add(call, arguments)
         else:
-            call.spec = spec = spec.with_blobs(blobs) if blobs else spec
-            call.payload = spec.payload(arguments)
-            session.add(call, spec.profile, call.payload, spec.blob_numbers)
+            call.spec = spec = replace(spec, blobs=[*spec.blobs, *blobs]) if blobs else spec
+            call.payload = marshal.dumps((calls.SINGLE, spec.header, arguments))
+            session.add(call, spec.profile, call.payload, spec.blob_numbers())
 
     def slots(self) -> int:
         """Of all the nodes. Never blocks, and so is 0 until the controller has said."""

@@ -1,12 +1,11 @@
 """cloudpickle, without copies of large buffers. Only callers and workers import this."""
 
-import contextlib
 import marshal
 import pickle
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped]
@@ -29,6 +28,16 @@ def sent_class(token: int) -> type:
 
 class OutOfRoom(BaseException):
     """No Exception, so that a `__reduce__` cannot take it for its own."""
+
+
+class CallOnLoad:
+    """Unpickles as the result of a call."""
+
+    def __init__(self, *reduced: object) -> None:
+        self._reduced = reduced
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return self._reduced
 
 
 class _Sink:
@@ -63,7 +72,6 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def __init__(self, what: str = "call") -> None:
         self._sink = _Sink(what)
-        self._kept_memo: Memo | None = None
         super().__init__(self._sink, 5, self._sink.keeps_inside)
 
     def split(self, *values: object, room: int = 2**62) -> tuple[list[list[Piece]], list[Piece]]:
@@ -78,8 +86,6 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 self.dump(value)
                 pickles.append(sink.pieces)
                 sink.pieces = []
-            if self._kept_memo is not None:
-                self._kept_memo.update(self.memo.copy())
             return pickles, sink.buffers
         finally:
             sink.pieces, sink.buffers = [], []
@@ -87,14 +93,12 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.memo: Memo = {}
             self.globals_ref.clear()
 
-    @contextlib.contextmanager
-    def keeping_memo(self) -> Iterator[Memo]:
-        """Gives the objects of a value that is pickled meanwhile."""
-        self._kept_memo = {}
-        try:
-            yield self._kept_memo
-        finally:
-            self._kept_memo = None
+    def contents(self, value: object, room: int) -> list[Piece]:
+        """Its pickle and buffers, only to be compared. Raises OutOfRoom if they need more room."""
+        (pieces,), buffers = self.split(value, room=room)
+        if sum(map(len, pieces + buffers)) > room:
+            raise OutOfRoom
+        return pieces + buffers
 
     def reducer_override(self, value: object) -> Any:
         if type(value) is types.CodeType:

@@ -29,6 +29,10 @@ def is_raised(record: Piece) -> bool:
     return record[:1] in (RAISED, UNLOADABLE)
 
 
+def is_unloadable(record: Piece) -> bool:
+    return record[:1] == UNLOADABLE
+
+
 def bare_exception(cls: type[BaseException], args: tuple[object, ...]) -> BaseException:
     error = cls.__new__(cls)
     error.args = args

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from jobmesh import Cluster, JobmeshError
+from jobmesh import CallKilled, Cluster, JobmeshError
 from jobmesh.controller.client import embed
 from jobmesh.frontend.futures import blobs
 from jobmesh.protocols.messages import requests
@@ -76,6 +76,22 @@ def test_a_chunk_is_not_retried_into_a_success(controller):
         list(cluster.map(lambda n: n == 9 and os._exit(3), range(10), chunksize=10))
     assert "only its program" in jobmesh("retry", "1", status=None).stderr
     assert counts() == ("failed", 10, 9, 1, 0)
+
+
+def test_cancelling_a_chunk_kills_only_its_running_item(controller):
+    def work(number):
+        with open("recorder", "a") as file:
+            print(number, file=file)
+        time.sleep(600 if number == 0 else 0)
+
+    with Cluster.connect() as cluster:
+        results = cluster.map(work, range(4), chunksize=4)
+        wait_until(lambda: lines("recorder"))
+        cluster._job.session.job.cancel([1], 0)
+        wait_until(lambda: counts()[1:] == (4, 3, 0, 1))
+        with pytest.raises(CallKilled):
+            next(results)
+    assert lines("recorder") == ["0", "1", "2", "3"]
 
 
 def test_a_call_that_moved_to_a_node_with_its_library_has_not_failed(mesh, tmp_path):

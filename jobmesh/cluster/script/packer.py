@@ -6,8 +6,7 @@ from itertools import chain, groupby
 from typing import Any
 
 from jobmesh.cluster.script.pickler import ScriptPickler, Versions
-from jobmesh.cluster.script.scopes import Scopes
-from jobmesh.cluster.script.variables import Uses
+from jobmesh.cluster.script.variables import Scopes, Uses
 from jobmesh.frontend.futures.blobs import Blob, BlobCache
 from jobmesh.protocols.calls import ATOMS, Piece
 from jobmesh.protocols.calls.pickler import SEPARATE_BYTES, OutOfRoom, Pickler

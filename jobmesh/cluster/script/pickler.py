@@ -8,8 +8,7 @@ from typing import Any
 
 from jobmesh.cluster.script import bytecode
 from jobmesh.cluster.script.functions import CACHED, DISPATCHING, exporter_of_method, is_exported
-from jobmesh.cluster.script.scopes import Scopes
-from jobmesh.cluster.script.variables import ScopedName, Uses, Version
+from jobmesh.cluster.script.variables import ScopedName, Scopes, Uses, Version
 from jobmesh.protocols.calls import Piece, memmaps, rebuild
 from jobmesh.protocols.calls.pickler import LOCKS, Pickler
 from jobmesh.protocols.calls.script_state import SCOPE
@@ -19,16 +18,6 @@ FUNCTION_ATTRIBUTES = ("__defaults__", "__kwdefaults__", "__name__", "__qualname
 _GENERATORS = {"Random": ("random", "_inst"), "RandomState": ("numpy.random.mtrand", "_rand")}
 
 Versions = Mapping[ScopedName, Version]
-
-
-class CallOnLoad:
-    """Unpickles as the result of a call."""
-
-    def __init__(self, *reduced: object) -> None:
-        self._reduced = reduced
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return self._reduced
 
 
 class ScriptPickler(Pickler):
@@ -78,12 +67,10 @@ class ScriptPickler(Pickler):
         return super().reducer_override(function) is not NotImplemented
 
     def contents(self, value: object, room: int) -> list[Piece]:
-        """Its pickle and buffers, only to be compared."""
         try:
-            (pieces,), buffers = self.split(value, room=room)
+            return super().contents(value, room)
         finally:
             self.uses.clear()
-        return pieces + buffers
 
     def class_parts(self, cls: type) -> Any:
         """What cloudpickle makes of it, which has six parts if it goes by value."""
@@ -103,7 +90,7 @@ class ScriptPickler(Pickler):
 
     def _reduce_function(self, function: Any) -> object:
         name = self._scopes.global_name(function) if self._for_call else None
-        if name and (name not in self.versions or self.versions[name].is_of(function)):
+        if name and (name not in self.versions or self.versions[name].function() is function):
             scope, word = name
             self.uses[scope, SCOPE] = self.uses[name] = None
             return rebuild.variable, (scope.number, word)

@@ -13,10 +13,11 @@ from typing import Any
 
 from jobmesh.cluster.script.functions import CACHED
 from jobmesh.cluster.script.packer import Packer
-from jobmesh.cluster.script.pickler import CallOnLoad, ScriptPickler
-from jobmesh.cluster.script.variables import Dependencies, MemoEntry, Scope, Snapshot, Variable, Version
+from jobmesh.cluster.script.pickler import ScriptPickler
+from jobmesh.cluster.script.variables import Dependencies, Objects, Scope, Snapshot, Variable, Version
 from jobmesh.cluster.script.watch import ValueWatch
 from jobmesh.protocols.calls import ATOMS, generic_models, rebuild
+from jobmesh.protocols.calls.pickler import CallOnLoad, Memo
 from jobmesh.protocols.calls.script_state import ABSENT, MAIN, SCOPE, inline_size
 
 Check = Callable[[Variable], bool]
@@ -34,8 +35,14 @@ class _Registrations:
         return int, (abc.get_cache_token(),)
 
 
-class _SharingPickler(ScriptPickler):
-    shared: dict[int, MemoEntry]
+class _NotingPickler(ScriptPickler):
+    def dump(self, value: object) -> None:
+        super().dump(value)
+        self.noted: Memo = self.memo.copy()
+
+
+class _SharingPickler(_NotingPickler):
+    shared: Objects
 
     def persistent_id(self, value: object) -> tuple[int, int] | None:
         if id(value) not in self.shared:
@@ -58,16 +65,16 @@ class VersionReader:
         self.latest += 1
         scope, name, watch = variable.scope, variable.name, ValueWatch()
         if name == SCOPE:
-            return Snapshot(self._read_scope(scope, watch), watch, 0, {})
+            return Snapshot(self._read_scope(scope, watch), watch)
         value = scope.table[name] if scope.is_local else watch.add_entry(scope.table, name)
         if value is ABSENT:
             return self.read_as_undefined(variable)
         if type(value) is threading.local:
-            return Snapshot(self._pickle(CallOnLoad(threading.local, ())), watch, 0, {})
+            return Snapshot(self._pickle(CallOnLoad(threading.local, ())), watch)
         if scope.cls is not None and name == _ABC_REGISTRY:
-            return Snapshot(self._read_registry(scope.cls, watch), watch, 0, {})
+            return Snapshot(self._read_registry(scope.cls, watch), watch)
         if scope.cls is not None and name.endswith("__") and type(value) not in _FUNCTIONS:
-            return Snapshot(self._pickle(value), watch, 0, {})  # Python's own tables, which stay as they are
+            return Snapshot(self._pickle(value), watch)  # Python's own tables, which stay as they are
         module = self._exporter(variable, value)
         try:
             snapshot = self._read_value(variable, value, watch, module, room, is_unchanged)
@@ -76,7 +83,7 @@ class VersionReader:
                 raise
             watch = ValueWatch()
             watch.add_entry(scope.table, name)
-            snapshot = Snapshot(self._pickle(CallOnLoad(rebuild.module_variable, (module, name))), watch, 0, {})
+            snapshot = Snapshot(self._pickle(CallOnLoad(rebuild.module_variable, (module, name))), watch)
         else:
             snapshot.version.module = module
         variable.module = module
@@ -85,16 +92,16 @@ class VersionReader:
     def read_as_undefined(self, variable: Variable) -> Snapshot:
         watch = ValueWatch()
         watch.add_entry(variable.scope.table, variable.name)
-        return Snapshot(Version(self.latest, None, (), Dependencies({})), watch, 0, {})
+        return Snapshot(Version(self.latest, None, (), Dependencies({})), watch)
 
     def _read_value(
         self, variable: Variable, value: object, watch: ValueWatch, module: str, room: int, is_unchanged: Check
     ) -> Snapshot:
-        pickler = self._pickler
-        watch.add_contents(value, pickler)
-        watch.start(pickler, room)
+        watch.add_contents(value, self._pickler)
+        watch.start(self._pickler, room)
         if room < sys.maxsize:
-            pickler.split(value, room=room)
+            self._packer.new_pickler().split(value, room=room)
+        pickler = _NotingPickler(self._packer.scopes, self._packer.has_other_hosts)
         version, objects = self._pickle_noting_objects(pickler, value)
         if shared := self._held_elsewhere(variable, objects, is_unchanged):
             version, objects = self._pickle_sharing(value, shared, version)
@@ -115,18 +122,14 @@ class VersionReader:
         return Snapshot(version, watch, id(value), objects)
 
     def _pickle(self, value: object, pickler: ScriptPickler | None = None) -> Version:
-        pickler = pickler or self._pickler
-        pickler.uses, pickler.has_instances = {}, False
+        pickler = pickler or self._packer.new_pickler()
         pickled, blobs = self._packer.pack(pickler, value)
         size = inline_size(pickled) + sum(blob.size for blob in blobs)
-        version = Version(self.latest, pickled, blobs, Dependencies(pickler.uses), size=size)
-        version.has_instances = pickler.has_instances
-        pickler.uses.clear()
-        return version
+        return Version(self.latest, pickled, blobs, Dependencies(pickler.uses), size, pickler.has_instances)
 
-    def _pickle_noting_objects(self, pickler: ScriptPickler, value: object) -> tuple[Version, dict[int, MemoEntry]]:
-        with pickler.keeping_memo() as memo:
-            version = self._pickle(value, pickler)
+    def _pickle_noting_objects(self, pickler: _NotingPickler, value: object) -> tuple[Version, Objects]:
+        version = self._pickle(value, pickler)
+        memo = pickler.noted
         kinds = {kind for kind in {type(found) for _, found in memo.values()} if self._has_identity(kind)}
         return version, {
             identity: (version, index, found)
@@ -143,10 +146,8 @@ class VersionReader:
             return True
         return kind.__hash__ in (None, object.__hash__) and kind is not types.MappingProxyType
 
-    def _held_elsewhere(
-        self, variable: Variable, objects: dict[int, MemoEntry], is_unchanged: Check
-    ) -> dict[int, MemoEntry]:
-        shared: dict[int, MemoEntry] = {}
+    def _held_elsewhere(self, variable: Variable, objects: Objects, is_unchanged: Check) -> Objects:
+        shared: Objects = {}
         for other in list(self._holders) if objects else ():
             if other is variable or not other.latest or other.latest.objects.keys().isdisjoint(objects.keys()):
                 continue
@@ -155,9 +156,7 @@ class VersionReader:
                 shared.update((identity, theirs[identity]) for identity in theirs.keys() & objects.keys())
         return shared
 
-    def _pickle_sharing(
-        self, value: object, shared: dict[int, MemoEntry], alone: Version
-    ) -> tuple[Version, dict[int, MemoEntry]]:
+    def _pickle_sharing(self, value: object, shared: Objects, alone: Version) -> tuple[Version, Objects]:
         pickler = _SharingPickler(self._packer.scopes, self._packer.has_other_hosts)
         pickler.shared = shared
         version, objects = self._pickle_noting_objects(pickler, value)
@@ -225,7 +224,7 @@ def _members(cls: Any) -> dict[str, tuple[object, object, dict[str, object]]]:
     }
 
 
-def _is_definition(name: str, value: object, objects: dict[int, MemoEntry]) -> bool:
+def _is_definition(name: str, value: object, objects: Objects) -> bool:
     """Whether a `def` or `class` statement has made it under that name, with any decorators."""
     if not callable(value):
         return False

@@ -278,7 +278,7 @@ def _names_in(scopes: Iterable[Scope]) -> list[ScopedName]:
 def _loading_order(versions: dict[ScopedName, Version]) -> list[Key]:
     """Empty classes first, and their instances last, since loading one may run any of the script's code."""
     names = sorted(versions, key=lambda name: (name[1] != SCOPE, versions[name].has_instances))
-    return [(scope.number, word) for scope, word in names]
+    return list(map(_key, names))
 
 
 def _explained(error: BaseException, name: ScopedName, user: ScopedName | None) -> BaseException:

@@ -1,16 +1,21 @@
-"""A variable of the script, and the versions of it that calls carry."""
+"""The script's variables, the scopes that hold them, and the versions of them that calls carry."""
 
 import enum
+import sys
+import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import compress, count, islice, repeat
+from operator import is_
 from typing import Any
 
 from jobmesh.cluster.script.bytecode import CodeSummary
+from jobmesh.cluster.script.functions import is_stateless
 from jobmesh.cluster.script.watch import SMALL_BYTES, ValueWatch
 from jobmesh.frontend.futures.blobs import Blob
-from jobmesh.protocols.calls.script_state import Pickled
+from jobmesh.protocols.calls.pickler import sent_classes
+from jobmesh.protocols.calls.script_state import FUNCTION, MAIN, Pickled
 
 MOST_EARLIER = 8  # versions of one variable that a worker keeps for calls that were submitted before the latest
 
@@ -25,6 +30,53 @@ class Scope:
 ScopedName = tuple[Scope, str]
 # What a pickle needs in a worker: variables, and for its code and the modules that it holds, their imports.
 Uses = dict[ScopedName | CodeSummary | str, None]
+
+
+class Scopes:
+    """For any thread. A scope other than `__main__` is forgotten once no version that is still in use needs it."""
+
+    def __init__(self) -> None:
+        self.main = Scope(MAIN, vars(sys.modules["__main__"]))
+        self.classes: set[type] = set()  # that go by value; kept alive, since results may hold their instances
+        self._by_id: weakref.WeakValueDictionary[int, Scope] = weakref.WeakValueDictionary()
+        self._by_id[id(self.main.table)] = self.main
+        self._numbers = count(-1, -1)  # A class has its id.
+        self._lock = threading.Lock()
+
+    def in_use(self) -> list[Scope]:
+        with self._lock:
+            return list(self._by_id.values())
+
+    def of_local_function(self, function: object) -> Scope:
+        return Scope(next(self._numbers), weakref.WeakValueDictionary({FUNCTION: function}))
+
+    def of_globals(self, table: dict[str, Any]) -> Scope:
+        if table is self.main.table:
+            return self.main
+        with self._lock:
+            return self._by_id.get(id(table)) or self._by_id.setdefault(id(table), Scope(next(self._numbers), table))
+
+    def of_class(self, cls: type) -> Scope:
+        if scope := self._by_id.get(id(cls)):
+            return scope
+        with self._lock:
+            self.classes.add(cls)
+            sent_classes[id(cls)] = cls
+            return self._by_id.setdefault(id(cls), Scope(id(cls), vars(cls), cls))
+
+    def global_name(self, function: Any) -> ScopedName | None:
+        """The global that holds it: where its `def` has put it, or for one that may have state, any of the script's."""
+        name = getattr(function, "__qualname__", "")
+        if self.main.table.get(name) is function:
+            return self.main, name
+        table = getattr(function, "__globals__", {})
+        if table.get(name) is function:
+            return self.of_globals(table), name
+        if not getattr(function, "__closure__", None) and is_stateless(function):
+            return None
+        script = dict(self.main.table)
+        holders = compress(script, map(is_, script.values(), repeat(function)))
+        return next(((self.main, name) for name in holders), None)
 
 
 class Access(enum.IntEnum):
@@ -53,26 +105,23 @@ class Version:
     pickled: Pickled | None  # None if the variable is not defined
     blobs: Sequence[Blob]
     needs: Dependencies
-    sources: list["Version"] = field(default_factory=list)  # of other variables, whose objects it shares
     size: int = 0  # with its sources
     has_instances: bool = False
+    sources: list["Version"] = field(default_factory=list)  # of other variables, whose objects it shares
     is_function: bool = False
-    function: Callable[[], object] | None = None  # a weak reference to the value, if that is one
+    function: Callable[[], object] = lambda: None  # a weak reference to the value, if that is one
     is_cache: bool = False
     is_first: bool = False
     module: str = ""  # that the script has imported it from
     definition: int = 0  # for a top-level `def` or `class`, the number of the first version that was this very object
     earlier: tuple[int, ...] = ()
 
-    def is_of(self, function: object) -> bool:
-        return self.function is not None and self.function() is function
-
     @property
     def is_large(self) -> bool:
         return self.size > SMALL_BYTES
 
 
-MemoEntry = tuple[Version, int, object]  # a version, an index in the memo of its pickle, and the object there
+Objects = dict[int, tuple[Version, int, object]]  # by id: a version, an index in the memo of its pickle, and the object
 
 
 @dataclass(eq=False)
@@ -81,8 +130,8 @@ class Snapshot:
 
     version: Version
     watch: ValueWatch
-    identity: int  # the value's id; the watch keeps it alive
-    objects: dict[int, MemoEntry]  # the mutable objects in it, by id
+    identity: int = 0  # the value's id; the watch keeps it alive
+    objects: Objects = field(default_factory=dict)  # the mutable ones in it
 
     def is_compared(self, access: Access) -> bool:
         if access is Access.OTHER and not self.version.definition:

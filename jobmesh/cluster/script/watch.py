@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Iterable, KeysView, Mapping
 from typing import Any, Protocol
 
-from jobmesh.cluster.script.functions import CACHED, DISPATCHING, is_exported
+from jobmesh.cluster.script.functions import CACHED, DISPATCHING, is_constant, is_exported
 from jobmesh.protocols.calls import ATOMS, Piece
 from jobmesh.protocols.calls.pickler import LOCKS, OutOfRoom
 from jobmesh.protocols.calls.script_state import ABSENT
@@ -68,7 +68,7 @@ class ValueWatch:
         if kind is types.FunctionType or kind is CACHED or isinstance(value, type):
             if value.__module__ != "__main__" and is_exported(value):  # After a reload, it must go by value.
                 self.add_entry(vars(sys.modules[value.__module__]), value.__qualname__.partition(".")[0])
-        elif kind is not types.BuiltinFunctionType or not isinstance(value.__self__, types.ModuleType | type | None):
+        elif not is_constant(value):
             self._mutable.append(value)
         return ()
 
@@ -120,8 +120,6 @@ class ValueWatch:
     def _fingerprint(self, pickler: ContentsPickler, room: int) -> tuple[bytes, int]:
         pieces = pickler.contents(self._mutable, room)
         size = sum(map(len, pieces))
-        if size > room:
-            raise OutOfRoom
         if size <= KEPT_BYTES:
             return b"".join(pieces), size
         digest = hashlib.sha256()

@@ -7,8 +7,9 @@ mesh, as in `cancel()`, and the answer may lie behind events that someone must g
 import logging
 import queue
 import threading
+import time
 from collections.abc import Callable
-from typing import Protocol, cast
+from typing import Protocol
 
 from jobmesh.controller.client.client import Client, JobHandle
 from jobmesh.protocols.errors import JobmeshError
@@ -65,20 +66,30 @@ class CallbackThread:
             del function  # It holds a future, and that its result.
 
 
+class OpenTask(Protocol):
+    """A task that is still being filled. It is sent when it is due, or before any later one."""
+
+    due: float
+
+    def send(self) -> None: ...
+
+
 class ServedSession(Protocol):
     opened: JobHandle | None  # its job, if it has one yet
+    open_task: OpenTask | None
 
     def handle(self, event: Message) -> None: ...
 
-    def send_open_task_if_due(self) -> float | None: ...
+    def send_open_task(self) -> None: ...
 
     def finish(self, reason: str) -> None: ...
 
 
-class EventThread:
+class EventThread(threading.Thread):
     """Serves the sessions of one client, and closes the client when the last has finished."""
 
     def __init__(self, client: Client, has_other_hosts: bool) -> None:
+        super().__init__(name="jobmesh-cluster", daemon=True)
         self.client, self.has_other_hosts = client, has_other_hosts
         self.has_initializer = False
         self.lock = threading.RLock()
@@ -86,33 +97,25 @@ class EventThread:
         self._dismissed: list[ServedSession] = []
         self.ended = False
         self.callbacks = CallbackThread()
-        self._by_job: dict[int | str, ServedSession] = {}  # by its id and by its token
-        self._thread = threading.Thread(target=self._run, name="jobmesh-cluster", daemon=True)
-
-    def start(self) -> None:
-        self._thread.start()
+        self._by_job: dict[object, ServedSession] = {}  # by its id and by its token
 
     def is_current(self) -> bool:
         """Whether this is one of its threads, which must not wait for its end."""
-        return threading.current_thread() in (self._thread, self.callbacks.thread)
+        return threading.current_thread() in (self, self.callbacks.thread)
 
     def call_back(self, function: Callable[[], object]) -> None:
         """A program's own thread runs the callbacks that it sets off, as with the standard futures."""
-        if threading.current_thread() is self._thread:
+        if threading.current_thread() is self:
             self.callbacks.put(function)
         else:
             function()
-
-    def join_if_ended(self) -> None:
-        if self.ended:
-            self._thread.join()
 
     def dismiss(self, session: ServedSession) -> None:
         """Finishes a session that has no job, and so will hear of no end."""
         self._dismissed.append(session)
         self.client.wake()
 
-    def _run(self) -> None:
+    def run(self) -> None:
         reason = "the cluster was shut down"
         try:
             while not self.ended:
@@ -130,8 +133,14 @@ class EventThread:
 
     def _send_due_tasks(self) -> float | None:
         """Returns the seconds until the next is due."""
-        waits = [session.send_open_task_if_due() for session in list(self.sessions)]
-        return min(filter(None, waits), default=None)
+        waits = []
+        for session in list(self.sessions):
+            if (task := session.open_task) is not None:
+                if (seconds := task.due - time.monotonic()) > 0:
+                    waits.append(seconds)
+                else:
+                    session.send_open_task()
+        return min(waits, default=None)
 
     def _route(self, event: Message) -> None:
         if isinstance(event, c.Notice):
@@ -140,8 +149,11 @@ class EventThread:
             else:
                 _log.warning("%s", event.text)
             return
-        job = cast("int | str", event[0])  # Every other event begins with its job's id or token.
-        if (session := self._session_of(job)) is None:
+        job = event[0]  # Every other event begins with its job's id or token.
+        if job not in self._by_job:
+            with self.lock:
+                self._by_job = {key: s for s in self.sessions if s.opened for key in (s.opened.id, s.opened.token)}
+        if (session := self._by_job.get(job)) is None:
             return
         if isinstance(event, c.Finished):
             self._finish(session, f"the cluster's job has ended: {event.reason or 'its client was away too long'}")
@@ -151,12 +163,6 @@ class EventThread:
             self._finish(session, event.reason)
         else:
             session.handle(event)
-
-    def _session_of(self, job: int | str) -> ServedSession | None:
-        if job not in self._by_job:
-            with self.lock:
-                self._by_job = {key: s for s in self.sessions if s.opened for key in (s.opened.id, s.opened.token)}
-        return self._by_job.get(job)
 
     def _finish(self, session: ServedSession, reason: str) -> None:
         with self.lock:

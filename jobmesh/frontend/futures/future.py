@@ -90,12 +90,9 @@ class TaskFuture(futures.Future[T]):
             self._done_callbacks = self._done_callbacks or []
         super().add_done_callback(fn)
 
-    def is_waiting(self) -> bool:
-        return self._state is PENDING
-
     def cancel(self) -> bool:
         """Succeeds only if the task has never started, which its node may have to confirm."""
-        if self.is_waiting():
+        if self._state is PENDING:
             self._session.withdraw([self.number])
         return self.cancelled()
 
@@ -150,6 +147,3 @@ class TaskFuture(futures.Future[T]):
 
     def withdrawn(self) -> None:
         self._settle(CANCELLED_AND_NOTIFIED, None, None)
-
-    def failed(self, error: BaseException) -> None:
-        self.set_exception(error)

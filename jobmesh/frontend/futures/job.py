@@ -26,7 +26,7 @@ from jobmesh.protocols.quantities import parse_node_timeout
 
 SETTLE_SECONDS = 30.0
 Self = TypeVar("Self", bound="MeshJob")
-_reopening = threading.RLock()
+_reopening: dict[int, threading.RLock] = {}  # by pid, since a parent's may have been held when it forked
 
 
 class MeshSettings(NamedTuple):
@@ -91,7 +91,7 @@ class MeshJob:
         session = self.session
         if session.closed or session.failure or session.inherited:
             session.check_open()
-            with _reopening:
+            with _reopening.setdefault(os.getpid(), threading.RLock()):
                 if self.session.inherited:
                     self._begin()
         return self.session
@@ -137,12 +137,11 @@ class MeshJob:
             process.stdin_blob = self.blobs.put([command.stdin])
             command = command._replace(stdin=process.stdin_blob.number)
             shared = [*shared, process.stdin_blob.number]
+        staged = None
         if inputs or outputs:
-            has_cwd = bool(command.cwd or options.cwd)
-            command, process.staged = session.stager().prepare(command, inputs, outputs, make_cwd=has_cwd)
-        if process.staged:
-            shared = [*shared, *process.staged.blobs]
-        session.add(process, self.profiles.current(options), command.pack(), shared)
+            command, staged = session.stager().prepare(command, inputs, outputs, bool(command.cwd or options.cwd))
+            shared = [*shared, *staged.blobs] if staged else shared
+        session.add(process, self.profiles.current(options), command.pack(), shared, staged=staged)
         return process
 
     def shutdown(self, wait: bool = True, cancel_futures: bool = False) -> None:
@@ -188,11 +187,3 @@ def _refuse_own_node(client: Client) -> None:
                 f"a function on {node['name']} cannot submit work to that same node, since waiting functions could "
                 "fill every slot: use Cluster(), which runs on the function's own CPUs, or submit from the caller"
             )
-
-
-def _renew_lock() -> None:
-    global _reopening
-    _reopening = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_renew_lock)

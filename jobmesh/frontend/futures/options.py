@@ -1,6 +1,5 @@
 """What a task asks for, as the user says it and as a profile."""
 
-import functools
 import operator
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -45,16 +44,11 @@ class TaskOptions(NamedTuple):
     def labelled(self, function: object) -> "TaskOptions":
         """Names calls by their function. That takes a profile for each function, which gives up the calls' order."""
         name = getattr(function, "__qualname__", None)
-        return _labelled(self, name if isinstance(name, str) else type(function).__qualname__)
+        return self._replace(label=name if isinstance(name, str) else type(function).__qualname__)
 
     def profile(self) -> Profile:
         base = caller.profile()
         return base._replace(**self._replace(cwd=self.cwd or base.cwd)._asdict())
-
-
-@functools.lru_cache(maxsize=256)
-def _labelled(options: TaskOptions, label: str) -> TaskOptions:
-    return options._replace(label=label)
 
 
 def word(value: Word) -> bytes:
@@ -64,17 +58,8 @@ def word(value: Word) -> bytes:
     return encoded
 
 
-def words(values: Iterable[Any]) -> list[bytes]:
-    values = list(values)
-    try:
-        encoded = os.fsencode("\0".join(values)).split(b"\0")  # quicker than one by one
-    except TypeError:
-        encoded = []
-    return encoded if len(encoded) == len(values) else [word(value) for value in values]
-
-
 def paths(given: Word | Iterable[Word]) -> list[bytes]:
-    return [word(given)] if isinstance(given, str | bytes | os.PathLike) else words(given)
+    return [word(given)] if isinstance(given, str | bytes | os.PathLike) else list(map(word, given))
 
 
 def variables(env: Variables) -> Environment:

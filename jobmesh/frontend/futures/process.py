@@ -1,22 +1,19 @@
 """A command on the mesh, as a future that also behaves like `subprocess.Popen`."""
 
 import io
+import logging
 import os
 import signal
 import subprocess
 from collections.abc import Callable
 from concurrent import futures
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from jobmesh.frontend.futures.blobs import Blob
 from jobmesh.frontend.futures.future import TaskFuture
 from jobmesh.frontend.futures.session import JobSession
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.messages.agent_messages import Output
-from jobmesh.protocols.messages.tasks import BROKEN, CANCELLED, EXITED, FILES, LOST, STDERR, STDOUT, Result
-
-if TYPE_CHECKING:
-    from jobmesh.frontend.staging import Staged, Stager
+from jobmesh.protocols.messages.tasks import BROKEN, CANCELLED, EXITED, LOST, STDERR, STDOUT, Result
 
 MAX_CAPTURED_BYTES = 2**31
 LOST_STATUS = 255
@@ -42,7 +39,6 @@ class Process(TaskFuture[ProcessResult]):
         super().__init__(session, owner)
         self.args, self._listener = args, listener
         self.stdin_blob: Blob | None = None
-        self.staged: Staged | None = None
         self.restarts = 0  # how often it has begun again, and `read` with it
         self._overflowed = False
         self._forget_output()
@@ -78,21 +74,8 @@ class Process(TaskFuture[ProcessResult]):
 
     # From the session.
 
-    def _stager(self) -> "Stager":
-        assert self.staged is not None
-        stager = self._session.stager()
-        stager.track(self.number, self.staged)
-        return stager
-
-    def withdrawn(self) -> None:
-        if self.staged is not None:
-            self._stager().ended(Result(self.number, CANCELLED))
-        super().withdrawn()
-
     def received(self, stream: int, data: bytes) -> None:
-        if stream == FILES:
-            self._stager().received(Output(0, self.number, 0, stream, 0, data))
-        elif self._listener is not None:
+        if self._listener is not None:
             self._tell(self._listener, stream, data)
         elif not self._overflowed:
             self._size += self._output[stream].write(data)
@@ -106,37 +89,29 @@ class Process(TaskFuture[ProcessResult]):
             listener(stream, data)
         except Exception as error:
             self.kill()
-            self.failed(error)
+            self.set_exception(error)
 
     def restarted(self, reason: str) -> None:
         self.restarts += 1
-        if self.staged is not None:
-            self._stager().restarted(self.number)
         if self._listener is not None:
             self._tell(self._listener, RESTARTED, os.fsencode(reason))
         elif self._size:
-            self._session.notice(f"{self.args} starts again, and so does its output: {reason}")
+            logging.getLogger("jobmesh").warning("%s starts again, and so does its output: %s", self.args, reason)
         self._forget_output()
 
     def ended(self, result: Result) -> None:
-        if self.staged is not None:
-            result = self._stager().ended(result)
         if self.stdin_blob is not None and not result.succeeded and result.outcome != CANCELLED:
             self._session.keep_for_retry([self.stdin_blob.number])
         if self._overflowed:
             whose = f"the output of the command on {result.node}"
-            self.failed(JobmeshError(f"{whose} is past the limit of 2 GiB: redirect it to a file"))
+            self.set_exception(JobmeshError(f"{whose} is past the limit of 2 GiB: redirect it to a file"))
             return
         if result.outcome in (BROKEN, LOST):
             self._output[STDERR].write(os.fsencode(f"jobmesh: {result.reason}\n"))
-        stdout, stderr = self.read("stdout"), self.read("stderr")
         code = result.code
         if result.outcome == LOST:
             code = LOST_STATUS
         elif result.outcome != EXITED and not code:
             code = -signal.SIGTERM
-        self.set_result(
-            ProcessResult(
-                code, stdout, stderr, result.node, result.attempts, result.outcome, result.reason, result.seconds
-            )
-        )
+        details = result.node, result.attempts, result.outcome, result.reason, result.seconds
+        self.set_result(ProcessResult(code, self.read("stdout"), self.read("stderr"), *details))

@@ -3,17 +3,14 @@
 import os
 import posix
 import threading
-from typing import Protocol
+from collections.abc import Callable
 
 from jobmesh.frontend.futures.options import TaskOptions
 from jobmesh.frontend.futures.session import NODES_SECONDS, JobSession
 from jobmesh.protocols.messages import requests
 from jobmesh.protocols.messages.tasks import Profile, node_labels
 
-
-class ProfileAdapter(Protocol):
-    def adapt(self, profile: Profile, options: TaskOptions) -> Profile:
-        """Makes a command's profile one for another kind of task."""
+ProfileAdapter = Callable[[Profile, TaskOptions], Profile]  # makes a command's profile one for another kind of task
 
 
 class Profiles:
@@ -41,7 +38,7 @@ class Profiles:
         self._check_groups(options.nodes)
         with self._lock:
             profile = options.profile()._replace(setup=self._setup)
-            number = self._define(adapter.adapt(profile, options) if adapter else profile)
+            number = self._define(adapter(profile, options) if adapter else profile)
             self._current[options, adapter] = number
             return number
 

@@ -1,22 +1,20 @@
 """One job as its caller sees it: the unfinished tasks, and how the job is shut down."""
 
 import contextlib
-import logging
 import os
 import queue
 import sys
 import threading
 import time
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures.process import BrokenProcessPool
 from typing import TYPE_CHECKING, Protocol
 
 from jobmesh.controller.client.client import JobHandle
 from jobmesh.frontend.follower import JobListener
-from jobmesh.frontend.futures.event_thread import EventThread
-from jobmesh.frontend.futures.item_counts import ItemCounts
+from jobmesh.frontend.futures.event_thread import EventThread, OpenTask
 from jobmesh.frontend.futures.relay import Relay
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import client_messages as c
@@ -26,12 +24,11 @@ from jobmesh.protocols.messages.tasks import CANCELLED, FILES, STOP_GRACE_SECOND
 from jobmesh.protocols.messages.views import NodeView
 
 if TYPE_CHECKING:
-    from jobmesh.frontend.staging import Stager
+    from jobmesh.frontend.staging import Staged, Stager
 
 NODES_SECONDS = 2.0
 START_UP_SECONDS = 5.0
 KILL_SECONDS = STOP_GRACE_SECONDS + 1
-_log = logging.getLogger("jobmesh")
 
 
 class BrokenCluster(JobmeshError, BrokenProcessPool):
@@ -56,15 +53,7 @@ class PendingTask(Protocol):
 
     def withdrawn(self) -> None: ...
 
-    def failed(self, error: BaseException) -> None: ...
-
-
-class OpenTask(Protocol):
-    """A task that is still being filled. It is sent when it is due, or before any later one."""
-
-    due: float
-
-    def send(self) -> None: ...
+    def set_exception(self, exception: BaseException) -> None: ...
 
 
 class JobSession(JobListener):
@@ -88,7 +77,7 @@ class JobSession(JobListener):
         self._nodes_stale_at = 0.0
         self._spec = spec
         self._last_number = 0
-        self._item_counts = ItemCounts()
+        self._recounts: dict[int, tuple[Counter[str], list[int]]] = {}  # that have yet to be sent, by profile
         self._sealed = False
         self._begun = threading.Event()  # set when a task has started or ended
         self._finished = threading.Event()
@@ -130,6 +119,7 @@ class JobSession(JobListener):
         blobs: Sequence[int],
         accepted: bool = False,
         numbers: int = 1,
+        staged: "Staged | None" = None,
     ) -> None:
         """What was `accepted` before a shutdown may still be added. A task may use up several `numbers`."""
         with self.lock:
@@ -140,6 +130,8 @@ class JobSession(JobListener):
             task.number = self._last_number + 1
             self._last_number += numbers
             self.pending[task.number] = task
+            if staged is not None:
+                self.stager().track(task.number, staged)
             self.job.add(task.number, profile, payload, blobs)
 
     def keep_for_retry(self, blobs: Sequence[int]) -> None:
@@ -150,26 +142,24 @@ class JobSession(JobListener):
         """Corrects the controller's counts of the job, and names a task that `jobmesh retry` is to leave out."""
         if self.is_watched:
             with self.lock:
-                self._item_counts.add(profile, changes, not_retried)
+                counts, tasks = self._recounts.setdefault(profile, (Counter(), []))
+                counts.update(changes)
+                if not_retried is not None:
+                    tasks.append(not_retried)
 
     def send_recounts(self) -> None:
         with self.lock:
-            for step in self._item_counts.take():
-                self.job.recount(step)
+            # The garbage collector may abandon a map, and so add to them, at any moment.
+            recounts, self._recounts = self._recounts, {}
+            for profile, (counts, not_retried) in recounts.items():
+                if not_retried or any(counts.values()):
+                    self.job.recount(c.Recount(profile, **counts, not_retried=not_retried))
 
     def send_open_task(self) -> None:
         with self.lock:
             task, self.open_task = self.open_task, None
             if task is not None:
                 task.send()
-
-    def send_open_task_if_due(self) -> float | None:
-        """Returns the seconds until it is due, if one stays open."""
-        if (task := self.open_task) is not None:
-            if (seconds := task.due - time.monotonic()) > 0:
-                return seconds
-            self.send_open_task()
-        return None
 
     def stager(self) -> "Stager":
         from jobmesh.frontend.staging import Stager
@@ -190,9 +180,6 @@ class JobSession(JobListener):
                 self._nodes = () if isinstance(answer, JobmeshError) else answer
             self._nodes_stale_at = time.monotonic() + NODES_SECONDS
         return self._nodes
-
-    def notice(self, text: str) -> None:
-        _log.warning("%s", text)
 
     def unfinished(self, owner: object = None) -> list[PendingTask]:
         self.send_open_task()
@@ -273,12 +260,13 @@ class JobSession(JobListener):
             if grace is not None and not self._finished.wait(KILL_SECONDS):
                 self.client.close()  # A node is silent. Its agent kills the tasks once it finds us gone.
             self._finished.wait()
-            self.events.join_if_ended()
+            if self.events.ended:
+                self.events.join()
 
     def _after_ends(self) -> None:
         """Sends what has waited for tasks to end, and wakes those who wait for them."""
         with self.lock:
-            if not self.pending:
+            if self.open_task is not None and not self.pending:
                 self.send_open_task()
             if self.is_watched:
                 self.send_recounts()
@@ -301,37 +289,35 @@ class JobSession(JobListener):
                 task.started(event.node)
 
     def on_output(self, event: Output) -> None:
-        if (task := self.pending.get(event.task)) is not None:
+        if event.stream == FILES:
+            self.stager().received(event)
+        elif (task := self.pending.get(event.task)) is not None:
             task.received(event.stream, event.data)
-        elif self._stager is not None and event.stream == FILES:
-            self._stager.received(event)
 
     def on_restarted(self, event: c.Restarted) -> None:
-        if (task := self.pending.get(event.task)) is not None:
-            task.restarted(event.reason)
-        elif self._stager is not None:
+        if self._stager is not None:
             self._stager.reopen(event.task)
             self._stager.restarted(event.task)
+        if (task := self.pending.get(event.task)) is not None:
+            task.restarted(event.reason)
 
     def on_ended(self, event: c.Ended) -> None:
         if not self._begun.is_set():
             self._begun.set()
         for result in event.results:
-            if (task := self.pending.get(result.task)) is None:
-                if self._stager is not None:
-                    self._stager.ended(result)
-            elif result.outcome != CANCELLED or not self._is_left_to_withdrawer(result):
-                if result.cause == UNFIT and self._all_benched():
-                    self.failure = result.reason
-                task.ended(result)
-                self.pending.pop(result.task, None)
+            if self._stager is not None:
+                result = self._stager.ended(result)
+            task = self.pending.get(result.task)
+            if task is None or (result.outcome == CANCELLED and self._is_left_to_withdrawer(result)):
+                continue
+            if result.cause == UNFIT and all(node["state"] == "benched" for node in self.recent_nodes()):
+                self.failure = result.reason
+            task.ended(result)
+            self.pending.pop(result.task, None)
         self._after_ends()
 
     def on_job_output(self, event: JobOutput) -> None:
         self._set_up_output[event.node].feed(event.node, event.stream, event.data)
-
-    def _all_benched(self) -> bool:
-        return all(node["state"] == "benched" for node in self.recent_nodes())
 
     def _is_left_to_withdrawer(self, result: Result) -> bool:
         with self.lock:
@@ -347,7 +333,7 @@ class JobSession(JobListener):
                 self.failure = reason
             self._sealed = True
         for task in self.unfinished():
-            task.failed(BrokenCluster(reason))
+            task.set_exception(BrokenCluster(reason))
         self.pending.clear()
         while self.on_finish:
             self.on_finish.pop()()
