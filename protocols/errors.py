@@ -1,7 +1,10 @@
 """The errors that users see. Programs tell them apart by class, and peers by code: never by their words."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+
+# Is told of a fault of our own, after which state may be half changed, and stops the program.
+OnFault = Callable[[Exception], object]
 
 
 class JobmeshError(Exception):
@@ -31,6 +34,10 @@ class NoNodeReached(JobmeshError):
 
     def __str__(self) -> str:
         return "no node could be reached:" + "".join(f"\n  {node}: {why}" for node, why in self.reasons.items())
+
+
+def reraise(error: Exception) -> None:
+    raise error
 
 
 def error_from(code: str, message: str) -> JobmeshError:

@@ -3,11 +3,13 @@
 Each side's `Hello` lists its codes, with the number of fields that it knows of each.
 """
 
-from collections.abc import Iterable
+from collections.abc import Sequence
+from typing import Annotated
 
 from jobmesh.protocols.errors import Unsupported
 from jobmesh.protocols.messages.codec import Annotation, Hint, classes, codes
 
+FieldCounts = Sequence[tuple[int, Annotated[int, range(2**16)]]]  # of each code
 # The first version of the protocol sent no list. Its controller is only ever stopped, so the edits are left out.
 FIRST_VERSION = (
     *enumerate((6, 3, 2, 3, 4, 1, 2, 4, 4, 1, 5, 2, 2, 3), start=1),
@@ -18,12 +20,12 @@ FIRST_VERSION = (
 )
 
 
-def own_field_counts() -> list[tuple[int, int]]:
+def own_field_counts() -> FieldCounts:
     return [(code, len(cls.__annotations__)) for code, cls in classes.items()]
 
 
 class Capabilities:
-    def __init__(self, field_counts: Iterable[tuple[int, int]]) -> None:
+    def __init__(self, field_counts: FieldCounts) -> None:
         self._counts = dict(field_counts)
         self.lacks_anything = any(self._counts.get(code, -1) < count for code, count in own_field_counts())
 

@@ -5,24 +5,14 @@ thousand costs little more than one.
 """
 
 from collections.abc import Callable, Collection, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import chain
 from math import isnan
 from types import NoneType, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin, is_typeddict
 
-from jobmesh.protocols.messages import agent_messages, client_messages
-from jobmesh.protocols.messages.codec import (
-    Annotation,
-    BadMessage,
-    Message,
-    Name,
-    Seconds,
-    Unchecked,
-    builder_for,
-    classes,
-    unpack_untrusted,
-)
+from jobmesh.protocols.messages import agent_messages, client_messages, codec
+from jobmesh.protocols.messages.codec import Annotation, BadMessage, Message, Name, Seconds, Unchecked, unpack_untrusted
 
 _INPUT, _LEND = 9, 49
 # The codes that each role may send to each other.
@@ -43,14 +33,13 @@ _SCALARS: dict[type, set[type]] = {
     NoneType: {NoneType},
 }
 
-_FieldCounts = Sequence[tuple[int, Annotated[int, range(2**16)]]]
-Check = Callable[[Sequence[Unchecked]], None]  # of many values of one type; raises BadMessage
+Column = Sequence[Unchecked]  # many values that should be of one type
+Check = Callable[[Column], None]  # raises BadMessage
 
 
 def reader(sender: str, receiver: str) -> Callable[[Unchecked], Message]:
     """Turns an unpacked row into its message, or raises BadMessage."""
-    codes, allowed = _SENDS.get((sender, receiver), ()), f"the {sender} may send the {receiver}"
-    return lambda row: _read(row, codes, allowed)
+    return partial(_read, _SENDS.get((sender, receiver), ()), f"the {sender} may send the {receiver}")
 
 
 def read_greeting(role: str, greeting: bytes, more: bytes | None) -> object:
@@ -64,35 +53,22 @@ def read_greeting(role: str, greeting: bytes, more: bytes | None) -> object:
     return read_value(kind.__name__, kind, fields)
 
 
-def read_field_counts(knows: bytes) -> Sequence[tuple[int, int]]:
-    counts: Sequence[tuple[int, int]] = read_value("knows", _FieldCounts, unpack_untrusted(knows))
-    return counts
-
-
 def read_value(name: str, annotation: Annotation, value: Unchecked) -> Unchecked:
     """The value with its named tuples built. If it does not fit, raises a BadMessage that starts with `name`."""
-    check, build = _check_and_builder(annotation)
-    try:
-        check((value,))
-    except BadMessage as fault:
-        raise BadMessage(f"{name}{fault}") from None
+    _check_part(name, _check(annotation), (value,))
+    build = codec.builder_for(annotation)
     return build(value) if build and value is not None else value
 
 
-def _read(row: Unchecked, codes: Collection[int], allowed: str) -> Message:
+def _read(codes: Collection[int], allowed: str, row: Unchecked) -> Message:
     if type(row) is not tuple or len(row) != 2 or type(row[0]) is not int:
         raise BadMessage("it is no pair of a code and fields")
-    if row[0] not in codes or (cls := classes.get(row[0])) is None:
+    if row[0] not in codes or (cls := codec.classes.get(row[0])) is None:
         raise BadMessage(f"its code, {row[0]}, is none that {allowed}")
     message: Message = read_value(cls.__name__, cls, row[1])
     if type(message) is client_messages.Submit:
-        _read(message.edit, _EDITS, "an edit may have")
+        _read(_EDITS, "an edit may have", message.edit)
     return message
-
-
-@cache
-def _check_and_builder(annotation: Annotation) -> tuple[Check, Callable[[Unchecked], object] | None]:
-    return _check(annotation), builder_for(annotation)
 
 
 @cache
@@ -102,131 +78,110 @@ def _check(annotation: Annotation) -> Check:
     if annotation in (Any, object):
         return lambda values: None
     if annotation in _SCALARS:
-        return _scalars(annotation)
+        return partial(_scalars, annotation)
     if hasattr(annotation, "_fields"):
         fields = {f".{name}": kind for name, kind in annotation.__annotations__.items()}
         return _rows(fields, tuple(annotation._field_defaults.values()))
     if is_typeddict(annotation):
-        return _records(annotation)
+        return partial(_records, annotation)
     if annotation == Name:
         return _names
     if annotation == Seconds:
         return _durations
     if origin is Annotated and isinstance(arguments[1], range):
-        return _within(arguments[1])
+        return partial(_within, arguments[1])
     if origin is Annotated:
         return _check(arguments[0])
     if origin in (Union, UnionType) and len(arguments) == 2 and arguments[1] is NoneType:
-        return _optional(_check(arguments[0]))
+        return partial(_optional, _check(arguments[0]))
     if origin in (Union, UnionType):
-        return _alternatives([_check(argument) for argument in arguments])
+        return partial(_alternatives, list(map(_check, arguments)))
     if origin is dict:
-        return _mappings(_check(arguments[0]), _check(arguments[1]))
+        return partial(_mappings, _check(arguments[0]), _check(arguments[1]))
     if origin is Sequence or arguments[-1] is ...:
-        return _lists(_check(arguments[0]))
+        return partial(_lists, _check(arguments[0]))
     return _rows({f"[{index}]": argument for index, argument in enumerate(arguments)})
 
 
-def _expect(values: Sequence[Unchecked], types: set[type], wanted: str) -> None:
+def _check_part(name: str, check: Check, values: Column) -> None:
+    try:
+        check(values)
+    except BadMessage as fault:
+        raise BadMessage(f"{name}{fault}") from None
+
+
+def _expect(values: Column, types: set[type], wanted: str) -> None:
     if not types.issuperset(map(type, values)):
         found = next(value for value in values if type(value) not in types)
         raise BadMessage(f" is {'None' if found is None else type(found).__name__}, where {wanted} is needed")
 
 
-def _scalars(kind: type) -> Check:
-    types, name = _SCALARS[kind], kind.__name__
-
-    def check(values: Sequence[Unchecked]) -> None:
-        if not types.issuperset(map(type, values)):
-            _expect(values, types, name)
-        elif kind is int and max(values) >= 2**63:
-            raise BadMessage(" is past 63 bits")
-        elif kind is float and any(map(isnan, values)):
-            raise BadMessage(" is not a number")
-
-    return check
+def _scalars(kind: type, values: Column) -> None:
+    _expect(values, _SCALARS[kind], kind.__name__)
+    if kind is int and max(values) >= 2**63:
+        raise BadMessage(" is past 63 bits")
+    if kind is float and any(map(isnan, values)):
+        raise BadMessage(" is not a number")
 
 
-def _names(values: Sequence[Unchecked]) -> None:
+def _names(values: Column) -> None:
     _expect(values, {str}, "str")
     if not all(len(value) <= 255 and value.isprintable() for value in set(values)):
         raise BadMessage(f" is not {get_args(Name)[1]}")
 
 
-def _durations(values: Sequence[Unchecked]) -> None:
-    _check(float)(values)
+def _durations(values: Column) -> None:
+    _scalars(float, values)
     if min(values) <= -1 or max(values) > 1e10:  # Rounding may leave one just below 0.
         raise BadMessage(f" is not {get_args(Seconds)[1]}")
 
 
-def _within(allowed: range) -> Check:
-    def check(values: Sequence[Unchecked]) -> None:
-        _expect(values, {int}, "int")
-        if min(values) not in allowed or max(values) not in allowed:
-            raise BadMessage(f" is not from {allowed[0]} to {allowed[-1]}")
-
-    return check
+def _within(allowed: range, values: Column) -> None:
+    _expect(values, {int}, "int")
+    if min(values) not in allowed or max(values) not in allowed:
+        raise BadMessage(f" is not from {allowed[0]} to {allowed[-1]}")
 
 
-def _optional(check_present: Check) -> Check:
-    def check(values: Sequence[Unchecked]) -> None:
-        if present := [value for value in values if value is not None]:
-            check_present(present)
-
-    return check
+def _optional(check_present: Check, values: Column) -> None:
+    if present := [value for value in values if value is not None]:
+        check_present(present)
 
 
-def _alternatives(checks: list[Check]) -> Check:
-    def check(values: Sequence[Unchecked]) -> None:
-        for value in values:
-            faults = []
-            for alternative in checks if value is not None else reversed(checks):
-                try:
-                    alternative([value])
-                    break
-                except BadMessage as fault:
-                    faults.append(fault)
-            else:
-                raise faults[0]
-
-    return check
-
-
-def _mappings(check_keys: Check, check_items: Check) -> Check:
-    def check(values: Sequence[Unchecked]) -> None:
-        _expect(values, {dict}, "a map")
-        if keys := list(chain.from_iterable(values)):
-            check_keys(keys)
-            check_items([item for value in values for item in value.values()])
-
-    return check
-
-
-def _records(kind: Annotation) -> Check:
-    """For a TypedDict. Keys that it lacks are let through, since a later version may have added them."""
-
-    def check(values: Sequence[Unchecked]) -> None:
-        _expect(values, {dict}, "a map")
-        for name, annotation in kind.__annotations__.items():
-            column = [value[name] for value in values if name in value]
-            if len(column) < len(values) and name in kind.__required_keys__:
-                raise BadMessage(f".{name} is missing")
+def _alternatives(checks: list[Check], values: Column) -> None:
+    for value in values:
+        faults = []
+        for check in checks if value is not None else reversed(checks):
             try:
-                if column:
-                    _check(annotation)(column)
+                check([value])
+                break
             except BadMessage as fault:
-                raise BadMessage(f".{name}{fault}") from None
+                faults.append(fault)
+        else:
+            raise faults[0]
 
-    return check
+
+def _mappings(check_keys: Check, check_items: Check, values: Column) -> None:
+    _expect(values, {dict}, "a map")
+    if keys := list(chain.from_iterable(values)):
+        check_keys(keys)
+        check_items([item for value in values for item in value.values()])
 
 
-def _lists(check_items: Check) -> Check:
-    def check(values: Sequence[Unchecked]) -> None:
-        _expect(values, {tuple}, "an array")
-        if items := values[0] if len(values) == 1 else list(chain.from_iterable(values)):
-            check_items(items)
+def _records(kind: Annotation, values: Column) -> None:
+    """For a TypedDict. Keys that it lacks are let through, since a later version may have added them."""
+    _expect(values, {dict}, "a map")
+    for name, annotation in kind.__annotations__.items():
+        column = [value[name] for value in values if name in value]
+        if len(column) < len(values) and name in kind.__required_keys__:
+            raise BadMessage(f".{name} is missing")
+        if column:
+            _check_part(f".{name}", _check(annotation), column)
 
-    return check
+
+def _lists(check_items: Check, values: Column) -> None:
+    _expect(values, {tuple}, "an array")
+    if items := values[0] if len(values) == 1 else list(chain.from_iterable(values)):
+        check_items(items)
 
 
 def _rows(fields: dict[str, object], defaults: tuple[object, ...] = ()) -> Check:
@@ -234,7 +189,7 @@ def _rows(fields: dict[str, object], defaults: tuple[object, ...] = ()) -> Check
     columns = [(name, annotation, _check(annotation)) for name, annotation in fields.items()]
     lengths = set(range(len(columns) - len(defaults), len(columns) + 1))
 
-    def check(values: Sequence[Unchecked]) -> None:
+    def check(values: Column) -> None:
         if len(values) == 1 and type(values[0]) is tuple and len(values[0]) in lengths:
             # A lone row is as common as a batch, and most of its fields need no call.
             doubtful = [
@@ -250,9 +205,6 @@ def _rows(fields: dict[str, object], defaults: tuple[object, ...] = ()) -> Check
                 values = [row + defaults[len(defaults) - len(columns) + len(row) :] for row in values]
             doubtful = list(zip(columns, zip(*values, strict=True), strict=True))
         for (name, _, check_column), column in doubtful:
-            try:
-                check_column(column)
-            except BadMessage as fault:
-                raise BadMessage(f"{name}{fault}") from None
+            _check_part(name, check_column, column)
 
     return check

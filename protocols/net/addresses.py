@@ -7,7 +7,7 @@ import stat
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
-from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.errors import JobmeshError, error_context
 from jobmesh.protocols.quantities import parse_integer
 
 AGENT_PORT = 7811
@@ -23,15 +23,13 @@ def home() -> str:
 
 
 def make_home(path: str) -> None:
-    try:
+    with error_context(f"cannot use {path} as JOBMESH_HOME", OSError):
         os.makedirs(path, mode=0o700, exist_ok=True)
         status = os.stat(path)
         if status.st_mode & stat.S_ISVTX or status.st_uid != os.geteuid():
             raise OSError(0, "it is not a folder of your own")
         if status.st_mode & 0o077:
             os.chmod(path, 0o700)
-    except OSError as error:
-        raise JobmeshError(f"cannot use {path} as JOBMESH_HOME: {error.strerror}") from None
 
 
 class Address(NamedTuple):

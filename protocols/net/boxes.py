@@ -41,8 +41,10 @@ class Credit(amp.Command):
     requiresAnswer = False
 
 
-class Pulse(_DataCommand):
-    """A heartbeat. It may carry one small message, ahead of the stream."""
+class Heartbeat(_DataCommand):
+    """May carry one small message, ahead of the stream."""
+
+    commandName = b"Pulse"
 
 
 class Probe(_DataCommand):
@@ -60,8 +62,8 @@ class Refuse(amp.Command):
     requiresAnswer = False
 
 
-COMMANDS = {command.commandName: command for command in (Hello, Batch, Credit, Pulse, Probe, Taken, Refuse)}
-BATCH, PULSE, PROBE, TAKEN = DATA_COMMANDS = b"Batch", b"Pulse", b"Probe", b"Taken"
+COMMANDS = {command.commandName: command for command in (Hello, Batch, Credit, Heartbeat, Probe, Taken, Refuse)}
+BATCH, HEARTBEAT, PROBE, TAKEN = DATA_COMMANDS = b"Batch", b"Pulse", b"Probe", b"Taken"
 
 
 def data_box(name: bytes, data: bytes | memoryview = b"") -> tuple[bytes | memoryview, ...]:

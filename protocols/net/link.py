@@ -2,25 +2,26 @@
 
 After `Hello`, messages travel as one stream, cut into `Batch` boxes wherever AMP's size limit
 falls. `Credit` bounds what the receiver must take of that stream. The window bounds what is on its
-way, so that `Pulse`s never queue behind much, however slow the link is.
+way, so that heartbeats never queue behind much, however slow the link is.
 """
 
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Literal, Protocol, cast
 
-from twisted.internet.interfaces import IDelayedCall, ITCPTransport
+from twisted.internet.interfaces import ITCPTransport
 from twisted.logger import Logger
 from twisted.protocols import amp
 from twisted.python.failure import Failure
 
-from jobmesh.protocols.errors import JobmeshError, Unsupported
+from jobmesh.protocols.errors import JobmeshError, OnFault, Unsupported, reraise
 from jobmesh.protocols.messages import validation
-from jobmesh.protocols.messages.capabilities import FIRST_VERSION, Capabilities, own_field_counts
+from jobmesh.protocols.messages.capabilities import FIRST_VERSION, Capabilities, FieldCounts, own_field_counts
 from jobmesh.protocols.messages.codec import BadMessage, Message, Unchecked, pack, packer, to_row, unpack_untrusted
 from jobmesh.protocols.net import boxes
-from jobmesh.protocols.net.boxes import BATCH, DATA_COMMANDS, PROBE, PULSE, TAKEN, data_box
-from jobmesh.protocols.net.reactors import Reactor
+from jobmesh.protocols.net.boxes import BATCH, DATA_COMMANDS, HEARTBEAT, PROBE, TAKEN, data_box
+from jobmesh.protocols.net.reactors import Alarm, Reactor
 from jobmesh.protocols.net.send_window import LEAST_BYTES, SendWindow
 
 # A link speaks the newest that both sides know. So an upgraded controller adopts the tasks that older agents hold.
@@ -62,9 +63,8 @@ class Link(amp.AMP):
         welcome: Welcome,
         *,
         dialling: bool,
-        on_fault: Callable[[Exception], object] | None = None,
+        on_fault: OnFault = reraise,
     ) -> None:
-        """`on_fault` is told of a fault of our own, and is to stop the program. Without it the error is raised."""
         super().__init__()  # type: ignore[no-untyped-call]
         self.reason = ""  # why it ended
         self.cause: Cause = ""
@@ -86,7 +86,7 @@ class Link(amp.AMP):
         self.on_fault = on_fault
         self.listener: Listener | None = None
         self._reactor, self._role, self._greeting, self._welcome = reactor, role, greeting, welcome
-        self._dialling = self._awaits_answer = dialling
+        self.dialling = self._awaits_answer = dialling
         self._pack, self._stream = packer(), boxes.StreamReader()
         self._bytes_since_box = 0
         self._undelivered: list[Message] = []
@@ -96,7 +96,7 @@ class Link(amp.AMP):
         self._window: SendWindow | None = None  # Version 1 has no probes.
         self._credit_owed = 0
         self._paused = self._closing = False
-        self._timer: IDelayedCall | None = None
+        self._next_tick = Alarm(reactor, self._tick)
 
     @property
     def open(self) -> bool:
@@ -115,7 +115,7 @@ class Link(amp.AMP):
     def send_ahead(self, item: Message | None) -> None:
         data = b"".join(self._encode([] if item is None else [item]))
         if self.open:
-            self._connection.write(b"".join(data_box(PULSE, data)))
+            self._connection.write(b"".join(data_box(HEARTBEAT, data)))
 
     def pause(self, paused: bool) -> None:
         """Stops the peer's stream within its credit. Heartbeats go on."""
@@ -132,6 +132,31 @@ class Link(amp.AMP):
             self.dropped = True
             self.reason = self.reason or reason
             self._connection.abortConnection()
+
+    def refuse(self, reason: str) -> None:
+        """Ends the link over something that the peer has sent, and tells it why."""
+        if self.open:
+            reason = reason[:_REASON_LENGTH].encode(errors="replace").decode()
+            _log.warn("Refused a message, and dropped its link: {reason}", reason=reason)
+            self.callRemote(boxes.Refuse, reason=reason)  # type: ignore[no-untyped-call]
+            self.refused = True
+            self.drop(f"a message from it was refused: {reason}")
+
+    def fail(self, error: Exception) -> None:
+        """Ends the link over a fault of our own: all that the peer sends has been checked."""
+        reason = f"this side has failed: {error!r}"
+        self.drop(reason)
+        if self.transport is None and self.listener is None:  # No lost connection will end it.
+            self.ended(reason)
+        self.on_fault(error)
+
+    @contextmanager
+    def catching_faults(self) -> Iterator[None]:
+        """For what the reactor calls, which would only log an exception and go on."""
+        try:
+            yield
+        except Exception as error:
+            self.fail(error)
 
     def _encode(self, messages: list[Message]) -> list[bytes]:
         rows: Iterator[object] = map(to_row, messages)
@@ -193,7 +218,7 @@ class Link(amp.AMP):
 
     def _tick(self) -> None:
         # Counting heartbeats, not seconds, keeps a stall of this process from passing for the peer's silence.
-        self._timer = self._reactor.callLater(HEARTBEAT_SECONDS, self._tick)
+        self._next_tick.after(HEARTBEAT_SECONDS)
         self.silent_beats += 1
         if self._window:
             self._window.age()
@@ -203,19 +228,15 @@ class Link(amp.AMP):
         elif limit is not None and self.silent_beats > limit:
             self.drop(f"no answer for {limit * HEARTBEAT_SECONDS:.0f} s")
         elif self.listener and not self._closing:
-            try:
+            with self.catching_faults():
                 self.send_ahead(self.listener.heartbeat())
-            except Exception as error:
-                self._fail(error)
 
     def makeConnection(self, transport: object) -> None:
         # This skips AMP's own method, which would log every redial. So does `connectionLost`.
         self._connection = cast(ITCPTransport, transport)
         amp.BinaryBoxProtocol.makeConnection(self, transport)
-
-    def connectionMade(self) -> None:
-        self._timer = self._reactor.callLater(HEARTBEAT_SECONDS, self._tick)
-        if self._dialling:
+        self._next_tick.after(HEARTBEAT_SECONDS)
+        if self.dialling:
             hello = self.callRemote(boxes.Hello, version=OLDEST_VERSION, **self._introduction())  # type: ignore[no-untyped-call]
             hello.addCallback(lambda answer: self._take_greeting(**answer))
             hello.addErrback(lambda failure: self.drop(failure.getErrorMessage()))
@@ -224,14 +245,8 @@ class Link(amp.AMP):
         greeting, more = self._greeting, None
         if isinstance(greeting, tuple):
             greeting, more = greeting[:_FIRST_FACTS], pack(greeting[_FIRST_FACTS:])
-        knows = pack(own_field_counts())
-        return {
-            "role": self._role,
-            "greeting": pack(greeting),
-            "newest": PROTOCOL_VERSION,
-            "more": more,
-            "knows": knows,
-        }
+        introduction = {"role": self._role, "greeting": pack(greeting), "more": more}
+        return {**introduction, "newest": PROTOCOL_VERSION, "knows": pack(own_field_counts())}
 
     @boxes.Hello.responder
     def _hello(self, version: int, newest: int | None, **introduction: Unchecked) -> dict[str, object]:
@@ -259,20 +274,28 @@ class Link(amp.AMP):
             if self.version < 2:
                 self.peer = Capabilities(FIRST_VERSION)
             elif knows:
-                self.peer = Capabilities(validation.read_field_counts(knows))
+                self.peer = Capabilities(validation.read_value("knows", FieldCounts, unpack_untrusted(knows)))
+            self._window = SendWindow() if self.version >= 2 else None
+            self._read = validation.reader(role, self._role)
+            self.listener = self._welcome(self, role, unpacked)
         except BadMessage as fault:
             raise JobmeshError(f"the {role}'s greeting is malformed: {fault}") from None
-        self._window = SendWindow() if self.version >= 2 else None
-        self._read = validation.reader(role, self._role)
-        try:
-            self.listener = self._welcome(self, role, unpacked)
         except JobmeshError:
             raise
         except Exception as error:
-            self._fail(error)
+            self.fail(error)
+
+    def strip_last_word(self, data: bytes) -> bytes:
+        """A killed agent's last word comes raw, at the very end, under any TLS."""
+        if not (self.last_word and data.endswith(self.last_word)):
+            return data
+        self.heard_last_word, self.reason = True, "its agent was killed"
+        self._connection.abortConnection()
+        return data.removesuffix(self.last_word)
 
     def dataReceived(self, data: bytes) -> None:
-        if self.dropped:
+        data = self.strip_last_word(data)
+        if self.dropped or not data:
             return
         if self.listener and not self._closing:
             self.silent_beats, self.heard_at = 0, self._reactor.seconds()
@@ -286,26 +309,10 @@ class Link(amp.AMP):
         except (BadMessage, JobmeshError) as fault:
             self.refuse(str(fault))
         except Exception as error:
-            self._fail(error)
-
-    def _fail(self, error: Exception) -> None:
-        """All that the peer sends has been checked, so this is a fault of our own, and state may be half changed."""
-        self.drop(f"this side has failed: {error!r}")
-        if self.on_fault is None:
-            raise error
-        self.on_fault(error)
+            self.fail(error)
 
     def lengthLimitExceeded(self, length: int) -> None:
         raise BadMessage("it is no AMP box")
-
-    def refuse(self, reason: str) -> None:
-        """Ends the link over something that the peer has sent, and tells it why."""
-        if self.open:
-            reason = reason[:_REASON_LENGTH].encode(errors="replace").decode()
-            _log.warn("Refused a message, and dropped its link: {reason}", reason=reason)
-            self.callRemote(boxes.Refuse, reason=reason)  # type: ignore[no-untyped-call]
-            self.refused = True
-            self.drop(f"a message from it was refused: {reason}")
 
     def _take(self, name: bytes, data: bytes) -> None:
         if self.listener is None:
@@ -369,14 +376,13 @@ class Link(amp.AMP):
         elif name == b"Refuse":
             self.refused = True
             self.drop(f"it refused a message from this side: {arguments['reason']}")
-        elif self._dialling or amp.ASK not in box:
+        elif self.dialling or amp.ASK not in box:
             raise BadMessage("Hello is for the side that dialled, and asks for an answer")
         else:
             super().ampBoxReceived(box)  # type: ignore[no-untyped-call]
 
     def connectionLost(self, reason: Failure) -> None:  # type: ignore[override]
-        if self._timer is not None and self._timer.active():
-            self._timer.cancel()
+        self._next_tick.cancel()
         self.reason = self.reason or "the connection was closed"
         self._unsent.clear()
         self._sources.clear()
@@ -388,10 +394,8 @@ class Link(amp.AMP):
         """Also called, with the reason, for a link that never got a connection."""
         self.reason, self.cause = reason or self.reason, cause or self.cause
         callbacks, self.on_end = self.on_end, []
-        try:
+        with self.catching_faults():
             if self.listener is not None:
                 self.listener.lost(self)
             for callback in callbacks:
                 callback(self)
-        except Exception as error:
-            self._fail(error)

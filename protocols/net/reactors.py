@@ -53,6 +53,9 @@ class Alarm:
         if when < self._due:
             self._set(when, max(0.0, when - self._reactor.seconds()))
 
+    def after(self, seconds: float) -> None:
+        self.at(self._reactor.seconds() + seconds)
+
     def soon(self) -> None:
         """At the end of this turn of the reactor, so that all that the turn gathers is one batch."""
         if self._due:
@@ -64,8 +67,7 @@ class Alarm:
         self._call, self._due = None, float("inf")
 
     def _set(self, due: float, delay: float) -> None:
-        if self._call is not None:
-            self._call.cancel()
+        self.cancel()
         self._due, self._call = due, self._reactor.callLater(delay, self._fire)
 
     def _fire(self) -> None:

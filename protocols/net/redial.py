@@ -2,11 +2,9 @@
 
 from collections.abc import Callable
 
-from twisted.internet.interfaces import IDelayedCall
-
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.net.link import Link
-from jobmesh.protocols.net.reactors import Reactor
+from jobmesh.protocols.net.reactors import Alarm, Reactor
 
 
 class Redialler:
@@ -25,7 +23,7 @@ class Redialler:
         self.extra_pause = 0.0
         self._reactor, self._new_link, self._connect, self._on_end = reactor, new_link, connect, ended
         self._pause = self._dialled_at = 0.0
-        self._call: IDelayedCall | None = None
+        self._next_dial = Alarm(reactor, self.dial)
 
     def dial(self) -> None:
         self._dialled_at = self._reactor.seconds()
@@ -35,11 +33,12 @@ class Redialler:
             self._connect(link)
         except (JobmeshError, OSError) as error:
             link.ended(str(error))
+        except Exception as error:
+            link.fail(error)
 
     def stop(self) -> None:
         self.stopped = True
-        if self._call is not None and self._call.active():
-            self._call.cancel()
+        self._next_dial.cancel()
 
     def _ended(self, link: Link) -> None:
         self._on_end(link)
@@ -48,5 +47,5 @@ class Redialler:
         # A link that ends as soon as it is made must not be redialled in a tight loop.
         if link.listener is not None and self._reactor.seconds() - self._dialled_at > 0.25:
             self._pause = 0.0
-        self._call = self._reactor.callLater(self._pause + self.extra_pause, self.dial)
+        self._next_dial.after(self._pause + self.extra_pause)
         self._pause = min(self.longest_pause, self._pause * 2 or 0.05)

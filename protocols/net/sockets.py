@@ -5,13 +5,15 @@ import os
 import socket
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 
-from twisted.internet.interfaces import IReadDescriptor, IWriteDescriptor
+from twisted.internet.interfaces import IReadDescriptor
 from twisted.python.failure import Failure
 from zope.interface import implementer
 
+from jobmesh.protocols.errors import OnFault, reraise
 from jobmesh.protocols.net.addresses import Address
-from jobmesh.protocols.net.link import Cause
+from jobmesh.protocols.net.link import Cause, Link
 from jobmesh.protocols.net.reactors import Reactor
 
 # Short, so that a link is back well inside the least patience once the network is.
@@ -20,8 +22,14 @@ CONNECT_SECONDS = 2.5
 
 @implementer(IReadDescriptor)
 class Acceptor:
-    def __init__(self, reactor: Reactor, listener: socket.socket, accepted: Callable[[socket.socket], object]) -> None:
-        self._reactor, self._listener, self._accepted = reactor, listener, accepted
+    def __init__(
+        self,
+        reactor: Reactor,
+        listener: socket.socket,
+        accepted: Callable[[socket.socket], object],
+        on_fault: OnFault = reraise,
+    ) -> None:
+        self._reactor, self._listener, self._accepted, self._on_fault = reactor, listener, accepted, on_fault
         listener.setblocking(False)
         reactor.addReader(self)
 
@@ -39,7 +47,10 @@ class Acceptor:
                 self._reactor.removeReader(self)
                 self._reactor.callLater(0.5, self._resume)
             return
-        self._accepted(connection)
+        try:
+            self._accepted(connection)
+        except Exception as error:
+            self._on_fault(error)
 
     def _resume(self) -> None:
         if self.fileno() >= 0:
@@ -54,70 +65,35 @@ class Acceptor:
         self.close()
 
 
-@implementer(IWriteDescriptor)
-class Dial:
-    """Tries each address of a host in turn, then calls `connected` or `failed` once."""
+def dial(reactor: Reactor, address: Address, link: Link, connected: Callable[[socket.socket], object]) -> None:
+    """Tries each address of a host in turn. Then it calls `connected`, or ends the link with the reason."""
+    outcome: Future[socket.socket] = Future()
 
-    def __init__(
-        self,
-        reactor: Reactor,
-        address: Address,
-        connected: Callable[[socket.socket], object],
-        failed: Callable[[str, Cause], object],
-    ) -> None:
-        self._reactor, self._connected, self._failed = reactor, connected, failed
-        self._candidates: list[tuple[int, int, int, str, tuple[object, ...]]] = []
-        self._socket: socket.socket | None = None
-        # A thread each: the reactor's pool would let ten slow names hold up every other node.
-        threading.Thread(target=self._resolve, args=[address], daemon=True, name="jobmesh-resolver").start()
-
-    def _resolve(self, address: Address) -> None:
-        reason = ""
+    def connect() -> None:
         try:
-            self._candidates += socket.getaddrinfo(*address, type=socket.SOCK_STREAM)
-        except (OSError, UnicodeError) as error:
-            reason = f"cannot look up {address.host}: {getattr(error, 'strerror', error)}"
-        self._reactor.callFromThread(self._try_next, reason)
+            outcome.set_result(socket.create_connection(address, CONNECT_SECONDS))
+        except Exception as error:
+            outcome.set_exception(error)
+        reactor.callFromThread(finish)
 
-    def _try_next(self, reason: str, status: int = 0) -> None:
-        while self._candidates:
-            family, kind, protocol, _, target = self._candidates.pop(0)
+    def finish() -> None:
+        with link.catching_faults():
             try:
-                self._socket = socket.socket(family, kind, protocol)
-            except OSError as error:
-                reason = os.strerror(error.errno or 0)
-                continue
-            self._socket.setblocking(False)
-            status = self._socket.connect_ex(target)
-            if status in (0, errno.EINPROGRESS):
-                self._timer = self._reactor.callLater(CONNECT_SECONDS, self._settle, errno.ETIMEDOUT)
-                self._reactor.addWriter(self)
-                return
-            self._socket.close()
-            reason = os.strerror(status)
-        self._failed(reason, "connection refused" if status == errno.ECONNREFUSED else "")
+                connection = outcome.result()
+            except (OSError, UnicodeError) as error:
+                link.ended(*_explain(error, address))
+            else:
+                connected(connection)
 
-    def _settle(self, status: int = 0) -> None:
-        connection = self._socket
-        assert connection is not None
-        self._reactor.removeWriter(self)
-        if self._timer.active():
-            self._timer.cancel()
-        status = status or connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
-        if status:
-            connection.close()
-            self._try_next(os.strerror(status), status)
-        else:
-            self._connected(connection)
+    # A thread each: the reactor's pool would let ten slow hosts hold up every other node.
+    try:
+        threading.Thread(target=connect, daemon=True, name="jobmesh-dial").start()
+    except RuntimeError as error:  # The user's limit of processes counts threads too.
+        link.ended(str(error))
 
-    def fileno(self) -> int:
-        return self._socket.fileno() if self._socket else -1
 
-    def logPrefix(self) -> str:
-        return "jobmesh"
-
-    def doWrite(self) -> None:
-        self._settle()
-
-    def connectionLost(self, reason: Failure) -> None:
-        self._settle()
+def _explain(error: OSError | UnicodeError, address: Address) -> tuple[str, Cause]:
+    if isinstance(error, socket.gaierror | UnicodeError):
+        return f"cannot look up {address.host}: {getattr(error, 'strerror', error)}", ""
+    reason = os.strerror(error.errno or errno.ETIMEDOUT)  # Python's own timeout has no number.
+    return reason, "connection refused" if isinstance(error, ConnectionRefusedError) else ""

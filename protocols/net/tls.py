@@ -1,123 +1,108 @@
-"""Mutual TLS. No protocol sees a byte until the handshake has ended and the peer's role is known."""
+"""Serving and dialling with mutual TLS."""
 
 import socket
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection
+from typing import Any
 
-from OpenSSL import SSL
-from twisted.internet.protocol import Protocol
+from OpenSSL import SSL, crypto
 from twisted.logger import Logger
-from twisted.python.failure import Failure
 
+from jobmesh.protocols.errors import OnFault, reraise
+from jobmesh.protocols.net import sockets
 from jobmesh.protocols.net.addresses import Address
-from jobmesh.protocols.net.credentials import Credentials, role_of
-from jobmesh.protocols.net.link import Cause, Link
+from jobmesh.protocols.net.credentials import Credentials
+from jobmesh.protocols.net.link import Link
 from jobmesh.protocols.net.reactors import Reactor
-from jobmesh.protocols.net.sockets import Acceptor, Dial
-from jobmesh.protocols.net.tls_layer import Fault, TlsLayer, mutual_context
-from jobmesh.protocols.net.transport import LinkTransport
+from jobmesh.protocols.net.tls_layer import Fault, TlsLayer, TlsTerms
+from jobmesh.protocols.net.tls_layer import Protocols as Protocols
 
 AMP_ALPN = b"jobmesh-amp"
-HANDSHAKE_SECONDS = 10.0
-DIAL_HANDSHAKE_SECONDS = 5.0
 MAX_HANDSHAKES = 1024
-_HOLDERS = {"agent": "it is an agent, or", "client": "it is a controller, or"}
+_PARTIAL_WRITE = 1  # OpenSSL's SSL_MODE_ENABLE_PARTIAL_WRITE
+# The first is the quickest where the CPU knows AES, and as strong as the keys.
+_CIPHERS = b"TLS_AES_128_GCM_SHA256:TLS_AES_256_GCM_SHA384:TLS_CHACHA20_POLY1305_SHA256"
+_OTHER_MESH: Fault = "its certificate belongs to another mesh", "other mesh"
+_CERTIFICATE_FAULTS: dict[int, Fault] = {
+    SSL.X509VerificationCodes.ERR_CERT_HAS_EXPIRED: ("its certificate has expired", ""),
+    SSL.X509VerificationCodes.ERR_CERT_NOT_YET_VALID: ("its certificate is not valid yet: compare the clocks", ""),
+}
 _log = Logger()
-
-Protocols = Mapping[bytes, Callable[[], Protocol]]  # by their ALPN names
-
-
-class _Handshake:
-    """Checks the peer's role, then hands the connection to the protocol that ALPN names."""
-
-    def __init__(self, roles: Collection[str], protocols: Protocols, settled: Callable[[Fault | None], object]) -> None:
-        """`settled` is called once, with None if the peer was let in."""
-        self._roles, self._protocols, self._settled = roles, protocols, settled
-
-    def start(self, reactor: Reactor, context: SSL.Context, connection: socket.socket, dialled: bool) -> None:
-        self._dialled = dialled
-        seconds = DIAL_HANDSHAKE_SECONDS if dialled else HANDSHAKE_SECONDS
-        self._timer = reactor.callLater(seconds, self.refuse, f"no TLS handshake in {seconds:.0f} s", "not tls")
-        self._tls = TlsLayer(context, dialled, self._check_peer, self._lost)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._wire = LinkTransport(reactor, self._tls, connection.detach())
-        self._wire.start()
-
-    def refuse(self, reason: str, cause: Cause = "") -> None:
-        self._tls.fault = self._tls.fault or (reason, cause)
-        self._wire.abortConnection()
-
-    def _check_peer(self) -> None:
-        certificate = self._tls.connection.get_peer_certificate(as_cryptography=True)
-        assert certificate is not None  # The handshake demands one.
-        role = role_of(certificate)
-        make = self._protocols.get(self._tls.connection.get_alpn_proto_negotiated())
-        if role not in self._roles:
-            kind = _HOLDERS.get(role, "it") if self._dialled else "it"
-            self.refuse(f"{kind} holds the {role}'s certificate, where {' or '.join(self._roles)}.pem is needed")
-        elif make is None:
-            self.refuse("it named no jobmesh protocol by ALPN")
-        elif not self._tls.fault:
-            self._timer.cancel()
-            inner = self._tls.protocol = make()
-            if isinstance(inner, Link):
-                inner.certified_role = role
-                inner.certified_until = certificate.not_valid_after_utc.timestamp()
-                self._wire.carry(inner)
-            self._settled(None)
-            inner.makeConnection(self._tls)
-
-    def _lost(self, reason: Failure) -> None:
-        if self._timer.active():
-            self._timer.cancel()
-        if (inner := self._tls.protocol) is None:
-            self._settled(self._tls.fault or ("it closed the connection during the handshake", ""))
-            return
-        if isinstance(inner, Link) and self._tls.fault and not inner.reason:
-            inner.reason, inner.cause = self._tls.fault
-        inner.connectionLost(reason)
 
 
 def serve(
-    reactor: Reactor, listener: socket.socket, credentials: Credentials, roles: Collection[str], protocols: Protocols
-) -> Acceptor:
-    context = mutual_context(credentials, list(protocols))
-    pending: dict[_Handshake, str] = {}
+    reactor: Reactor,
+    listener: socket.socket,
+    credentials: Credentials,
+    roles: Collection[str],
+    protocols: Protocols,
+    on_fault: OnFault = reraise,
+) -> sockets.Acceptor:
+    terms = TlsTerms(_mutual_context(credentials, list(protocols)), False, roles, protocols, on_fault)
+    pending: dict[TlsLayer, str] = {}  # the peers' addresses, the oldest handshake first
 
     def accepted(connection: socket.socket) -> None:
         def settled(fault: Fault | None) -> None:
-            peer = pending.pop(handshake, None)
+            peer = pending.pop(layer, None)
             if fault and peer:
                 _log.warn("Refused a connection from {peer}: {reason}", peer=peer, reason=fault[0])
 
+        try:
+            peer = connection.getpeername()[0]
+        except OSError:
+            return connection.close()
         if len(pending) >= MAX_HANDSHAKES:
             oldest = next(iter(pending))
             del pending[oldest]
             oldest.refuse("too many handshakes at once")
-        handshake = _Handshake(roles, protocols, settled)
-        try:
-            pending[handshake] = connection.getpeername()[0]
-        except OSError:
-            connection.close()
-            return
-        handshake.start(reactor, context, connection, dialled=False)
+        layer = TlsLayer(reactor, terms, connection, settled)
+        pending[layer] = peer
+        layer.wire.start()
 
-    return Acceptor(reactor, listener, accepted)
+    return sockets.Acceptor(reactor, listener, accepted, on_fault)
 
 
 class Dialler:
     def __init__(self, reactor: Reactor, credentials: Credentials) -> None:
         self._reactor = reactor
-        self._context = mutual_context(credentials, [AMP_ALPN])
+        self._context = _mutual_context(credentials, [AMP_ALPN])
 
     def dial(self, address: Address, role: str, link: Link) -> None:
         """Puts `link` on a connection to a peer that holds `role`. However that goes, the link ends once."""
+        terms = TlsTerms(self._context, True, [role], {AMP_ALPN: lambda: link}, link.fail)
 
         def settled(fault: Fault | None) -> None:
             if fault:
                 link.ended(*fault)
 
         def connected(connection: socket.socket) -> None:
-            handshake = _Handshake([role], {AMP_ALPN: lambda: link}, settled)
-            handshake.start(self._reactor, self._context, connection, dialled=True)
+            TlsLayer(self._reactor, terms, connection, settled).wire.start()
 
-        Dial(self._reactor, address, connected, link.ended)
+        sockets.dial(self._reactor, address, link, connected)
+
+
+def _mutual_context(credentials: Credentials, names: list[bytes]) -> SSL.Context:
+    """For either side. `names` are the protocols to offer or accept by ALPN."""
+
+    def verify(connection: SSL.Connection, certificate: object, code: int, depth: int, valid: int) -> bool:
+        if not valid:
+            connection.get_app_data().fault = _CERTIFICATE_FAULTS.get(code, _OTHER_MESH)
+        return bool(valid)
+
+    def choose(connection: SSL.Connection, offered: list[bytes]) -> Any:
+        return next((name for name in offered if name in names), SSL.NO_OVERLAPPING_PROTOCOLS)
+
+    context = SSL.Context(SSL.TLS_METHOD)
+    context.set_min_proto_version(SSL.TLS1_3_VERSION)
+    context.set_tls13_ciphersuites(_CIPHERS)
+    context.clear_mode(_PARTIAL_WRITE)  # with which every record takes a turn of a loop in Python
+    context.set_options(SSL.OP_NO_TICKET)
+    context.set_session_cache_mode(SSL.SESS_CACHE_OFF)
+    context.use_certificate(credentials.certificate)
+    context.use_privatekey(credentials.key)
+    store = context.get_cert_store()
+    assert store is not None
+    store.add_cert(crypto.X509.from_cryptography(credentials.authority))
+    context.set_verify(SSL.VERIFY_PEER | SSL.VERIFY_FAIL_IF_NO_PEER_CERT, verify)
+    context.set_alpn_protos(names)
+    context.set_alpn_select_callback(choose)
+    return context

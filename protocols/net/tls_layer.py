@@ -1,26 +1,31 @@
-"""TLS between a wire and a protocol, on pyOpenSSL's public interface.
+"""TLS between a socket and a protocol, which sees no byte until the handshake has ended and the peer's role is known.
 
 Twisted's wrapper hands on each 16 kB record singly, which costs large output a fifth more CPU time.
 """
 
-from collections.abc import Callable
-from typing import Any
+import socket
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from typing import NamedTuple
 
-from OpenSSL import SSL, crypto
+from OpenSSL import SSL
 from twisted.internet.protocol import Protocol
 from twisted.python.failure import Failure
 
-from jobmesh.protocols.net.credentials import Credentials
-from jobmesh.protocols.net.link import Cause
+from jobmesh.protocols.errors import OnFault
+from jobmesh.protocols.net.credentials import role_of
+from jobmesh.protocols.net.link import Cause, Link
+from jobmesh.protocols.net.reactors import Reactor
 from jobmesh.protocols.net.transport import DescriptorTransport
 
 Fault = tuple[str, Cause]  # in the user's words, and for programs
+Protocols = Mapping[bytes, Callable[[], Protocol]]  # by their ALPN names
+
+HANDSHAKE_SECONDS = 10.0
+DIAL_HANDSHAKE_SECONDS = 5.0
 _RECORD_BYTES = 2**14
-_PARTIAL_WRITE = 1  # OpenSSL's SSL_MODE_ENABLE_PARTIAL_WRITE
-# The first is the quickest where the CPU knows AES, and as strong as the keys.
-_CIPHERS = b"TLS_AES_128_GCM_SHA256:TLS_AES_256_GCM_SHA384:TLS_CHACHA20_POLY1305_SHA256"
+_HOLDERS = {"agent": "it is an agent, or", "client": "it is a controller, or"}
 _NOT_TLS: Fault = "it does not speak TLS", "not tls"
-_OTHER_MESH: Fault = "its certificate belongs to another mesh", "other mesh"
 _FAULTS: dict[str, Fault] = {  # by OpenSSL's reason, since pyOpenSSL gives no code
     "certificate required": ("it wants a certificate, and this side gave none", ""),
     "peer did not return a certificate": ("it gave no certificate", ""),
@@ -32,83 +37,77 @@ _FAULTS: dict[str, Fault] = {  # by OpenSSL's reason, since pyOpenSSL gives no c
     "packet length too long": _NOT_TLS,
     "no application protocol": ("it is no jobmesh daemon", ""),
 }
-_CERTIFICATE_FAULTS: dict[int, Fault] = {
-    SSL.X509VerificationCodes.ERR_CERT_HAS_EXPIRED: ("its certificate has expired", ""),
-    SSL.X509VerificationCodes.ERR_CERT_NOT_YET_VALID: ("its certificate is not valid yet: compare the clocks", ""),
-}
 
 
-def mutual_context(credentials: Credentials, names: list[bytes]) -> SSL.Context:
-    """For either side. `names` are the protocols to offer or accept by ALPN."""
+class TlsTerms(NamedTuple):
+    """What this side offers, and whom it lets in."""
 
-    def verify(connection: SSL.Connection, certificate: object, code: int, depth: int, valid: int) -> bool:
-        if not valid:
-            connection.get_app_data().fault = _CERTIFICATE_FAULTS.get(code, _OTHER_MESH)
-        return bool(valid)
-
-    def choose(connection: SSL.Connection, offered: list[bytes]) -> Any:
-        return next((name for name in offered if name in names), SSL.NO_OVERLAPPING_PROTOCOLS)
-
-    context = SSL.Context(SSL.TLS_METHOD)
-    context.set_min_proto_version(SSL.TLS1_3_VERSION)
-    context.set_tls13_ciphersuites(_CIPHERS)
-    context.clear_mode(_PARTIAL_WRITE)  # with which every record takes a turn of a loop in Python
-    context.set_options(SSL.OP_NO_TICKET)
-    context.set_session_cache_mode(SSL.SESS_CACHE_OFF)
-    context.use_certificate(credentials.certificate)
-    context.use_privatekey(credentials.key)
-    store = context.get_cert_store()
-    assert store is not None
-    store.add_cert(crypto.X509.from_cryptography(credentials.authority))
-    context.set_verify(SSL.VERIFY_PEER | SSL.VERIFY_FAIL_IF_NO_PEER_CERT, verify)
-    context.set_alpn_protos(names)
-    context.set_alpn_select_callback(choose)
-    return context
+    context: SSL.Context
+    dialling: bool
+    roles: Collection[str]
+    protocols: Protocols
+    on_fault: OnFault
 
 
 class TlsLayer:
-    """The protocol of a wire, and the transport of the protocol that `on_handshake` sets once the handshake is over."""
-
-    wire: DescriptorTransport
+    """The protocol of a socket, and the transport of the protocol that ALPN names."""
 
     def __init__(
-        self, context: SSL.Context, dialled: bool, on_handshake: Callable[[], object], lost: Callable[[Failure], object]
+        self, reactor: Reactor, terms: TlsTerms, connection: socket.socket, settled: Callable[[Fault | None], object]
     ) -> None:
-        self.protocol: Protocol | None = None
+        """`settled` is called once the handshake is over, with None if the peer was let in."""
         self.fault: Fault | None = None
         self.disconnecting = False
-        self.connection = SSL.Connection(context, None)
-        self.connection.set_app_data(self)
-        if dialled:
-            self.connection.set_connect_state()
-        else:
-            self.connection.set_accept_state()
-        self._on_handshake, self._lost = on_handshake, lost
+        self._terms, self._settled = terms, settled
+        self._protocol: Protocol | None = None
         self._in_handshake = True
+        self._tls = SSL.Connection(terms.context, None)
+        self._tls.set_app_data(self)
+        if terms.dialling:
+            self._tls.set_connect_state()
+        else:
+            self._tls.set_accept_state()
+        with suppress(OSError):  # If the peer has gone already, the first read says so.
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.wire = DescriptorTransport(reactor, self, connection.detach())
+        seconds = DIAL_HANDSHAKE_SECONDS if terms.dialling else HANDSHAKE_SECONDS
+        self._timer = reactor.callLater(seconds, self.refuse, f"no TLS handshake in {seconds:.0f} s", "not tls")
+
+    def refuse(self, reason: str, cause: Cause = "") -> None:
+        self.fault = self.fault or (reason, cause)
+        self.abortConnection()
 
     def makeConnection(self, transport: DescriptorTransport) -> None:
-        self.wire = transport
         self._advance()
 
     def dataReceived(self, data: bytes) -> None:
-        if not self.fault:
-            self.connection.bio_write(data)
+        if isinstance(self._protocol, Link):
+            data = self._protocol.strip_last_word(data)
+        if data and not self.fault:
+            self._tls.bio_write(data)
             self._advance()
 
     def connectionLost(self, reason: Failure) -> None:
         self.disconnecting = True
-        self._lost(reason)
+        if self._timer.active():
+            self._timer.cancel()
+        if self._protocol is None:
+            self._settled(self.fault or ("it closed the connection during the handshake", ""))
+            return
+        if isinstance(link := self._protocol, Link) and self.fault and not link.reason:
+            link.reason, link.cause = self.fault
+        self._protocol.connectionLost(reason)
 
     def _advance(self) -> None:
         records, ended = [], False
         try:
             if self._in_handshake:
-                self.connection.do_handshake()
+                self._tls.do_handshake()
                 self._in_handshake = False
                 self._flush()
-                self._on_handshake()
-            while self.protocol is not None:
-                records.append(self.connection.recv(_RECORD_BYTES))
+                self._check_peer()
+            while self._protocol is not None:
+                records.append(self._tls.recv(_RECORD_BYTES))
         except SSL.WantReadError:
             pass
         except SSL.ZeroReturnError:
@@ -117,18 +116,41 @@ class TlsLayer:
             known = (fault for words, fault in _FAULTS.items() if words in str(error))
             self.fault = self.fault or next(known, (f"TLS failed: {error}", ""))
             ended = True
-        if records and self.protocol is not None:
-            self.protocol.dataReceived(b"".join(records))
+        except Exception as error:
+            self.refuse(f"this side has failed: {error!r}")
+            self._terms.on_fault(error)
+        if records and self._protocol is not None:
+            self._protocol.dataReceived(b"".join(records))
         else:
             self._flush()  # the handshake, or an alert
         if ended:
             self.loseConnection()
             self.wire.loseConnection()
 
+    def _check_peer(self) -> None:
+        certificate = self._tls.get_peer_certificate(as_cryptography=True)
+        assert certificate is not None  # The handshake demands one.
+        role, roles = role_of(certificate), self._terms.roles
+        new_protocol = self._terms.protocols.get(self._tls.get_alpn_proto_negotiated())
+        if role not in roles:
+            kind = _HOLDERS.get(role, "it") if self._terms.dialling else "it"
+            self.refuse(f"{kind} holds the {role}'s certificate, where {' or '.join(roles)}.pem is needed")
+        elif new_protocol is None:
+            self.refuse("it named no jobmesh protocol by ALPN")
+        else:
+            self._timer.cancel()
+            protocol = self._protocol = new_protocol()
+            if isinstance(protocol, Link):
+                protocol.certified_role = role
+                protocol.certified_until = certificate.not_valid_after_utc.timestamp()
+                protocol.descriptor = self.wire.fileno()
+            self._settled(None)
+            protocol.makeConnection(self)
+
     def _flush(self, expected: int = 0) -> None:
         size = expected + 4096
         try:
-            while len(data := self.connection.bio_read(size)) == size:
+            while len(data := self._tls.bio_read(size)) == size:
                 self.wire.write(data)
         except SSL.WantReadError:
             return
@@ -136,7 +158,7 @@ class TlsLayer:
 
     def write(self, data: bytes) -> None:
         if not (self.disconnecting or self.fault):
-            self.connection.sendall(data)
+            self._tls.sendall(data)
             self._flush(len(data) + len(data) // 256)
 
     def loseConnection(self) -> None:
@@ -144,7 +166,7 @@ class TlsLayer:
         if not self.disconnecting:
             self.disconnecting = True
             if not (self.fault or self._in_handshake):
-                self.connection.shutdown()
+                self._tls.shutdown()
             self._flush()
 
     def abortConnection(self) -> None:

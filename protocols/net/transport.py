@@ -32,9 +32,7 @@ class DescriptorTransport:
 
     def __init__(self, reactor: Reactor, protocol: ByteReceiver, reading: int, writing: int | None = None) -> None:
         self.disconnecting = False
-        self.protocol = protocol
-        self._reactor = reactor
-        self._reading = reading
+        self._reactor, self._protocol, self._reading = reactor, protocol, reading
         self._writer = self if writing is None else _WriteEnd(self, writing)
         self._unsent: deque[memoryview] = deque()
         self._aborted = False
@@ -43,7 +41,7 @@ class DescriptorTransport:
 
     def start(self) -> None:
         self._reactor.addReader(self)
-        self.protocol.makeConnection(self)
+        self._protocol.makeConnection(self)
 
     def fileno(self) -> int:
         return self._reading
@@ -60,23 +58,16 @@ class DescriptorTransport:
             return main.CONNECTION_LOST
         if not data:
             return main.CONNECTION_DONE
-        self.received(data)
+        self._protocol.dataReceived(data)
         return None
-
-    def received(self, data: bytes) -> None:
-        self.protocol.dataReceived(data)
 
     def write(self, data: bytes) -> None:
         if self._aborted or not data:
             return
-        if not self._unsent:
-            written = self._write(data)
-            if written == len(data):
-                return
-            self._reactor.addWriter(self._writer)
+        written = 0 if self._unsent else self._write(data)
+        if written < len(data):
             self._unsent.append(memoryview(data)[written:])
-        else:
-            self._unsent.append(memoryview(data))
+            self._reactor.addWriter(self._writer)
 
     def _write(self, data: bytes | memoryview) -> int:
         try:
@@ -127,7 +118,7 @@ class DescriptorTransport:
         os.close(self._reading)
         self._reading = -1
         self._unsent.clear()
-        self.protocol.connectionLost(reason)
+        self._protocol.connectionLost(reason)
 
 
 @implementer(IWriteDescriptor)
@@ -148,28 +139,7 @@ class _WriteEnd:
         self._wire.connectionLost(reason)
 
 
-class LinkTransport(DescriptorTransport):
-    """Listens for a killed agent's last word, which comes raw, at the very end, under any TLS."""
-
-    link: Link | None = None
-
-    def carry(self, link: Link) -> None:
-        self.link = link
-        link.descriptor = self._writer.fileno()
-
-    def received(self, data: bytes) -> None:
-        link = self.link
-        if link is not None and link.last_word and data.endswith(link.last_word):
-            link.heard_last_word = True
-            link.reason = "its agent was killed"
-            self.abortConnection()
-            data = data[:-LAST_WORD_BYTES]
-        if data:
-            self.protocol.dataReceived(data)
-
-
 def start_plain(reactor: Reactor, link: Link, reading: int, writing: int | None = None) -> None:
     """For descriptors that only this user can reach: a socket pair, a private Unix socket, or ssh."""
-    wire = LinkTransport(reactor, link, reading, writing)
-    wire.carry(link)
-    wire.start()
+    link.descriptor = reading if writing is None else writing
+    DescriptorTransport(reactor, link, reading, writing).start()

@@ -16,7 +16,7 @@ from jobmesh.protocols.files.spool import MEMORY_BYTES, Spool
 from jobmesh.protocols.messages.agent_messages import Beat, Facts, Output, Report
 from jobmesh.protocols.messages.capabilities import own_field_counts
 from jobmesh.protocols.messages.codec import Decoder, Encoder, pack, to_row
-from jobmesh.protocols.net.boxes import Batch, Credit, Pulse, with_length
+from jobmesh.protocols.net.boxes import Batch, Credit, Heartbeat, with_length
 from jobmesh.protocols.net.link import CREDIT_BYTES, Link
 from tests.support.programs import run_program
 
@@ -76,14 +76,14 @@ def test_messages_of_any_size_cross_however_the_bytes_are_cut():
     assert pair.far.messages == messages
 
 
-def test_the_quick_way_to_send_batches_and_pulses_is_plain_amp():
+def test_the_quick_way_to_send_batches_and_heartbeats_is_plain_amp():
     pair = Pair()
     pair.near.link.send([message := output(10)])
     pair.near.link.send_ahead(None)
     quick = pair.near.transport.value()
     pair.near.transport.clear()
     pair.near.link.callRemote(Batch, data=b"".join(with_length(Encoder().encode(message))))
-    pair.near.link.callRemote(Pulse, data=b"")
+    pair.near.link.callRemote(Heartbeat, data=b"")
     assert quick == pair.near.transport.value()
 
 
