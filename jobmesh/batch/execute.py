@@ -9,7 +9,7 @@ from contextlib import ExitStack
 
 from jobmesh.batch.job_builder import QUEUED_NOTICE_SECONDS, STEP_BLOB, JobBuilder, JobCommand
 from jobmesh.batch.job_environment import filled_on_node
-from jobmesh.batch.options import SRUN, SlurmOptions, overlaid, srun_variables
+from jobmesh.batch.options import SRUN, overlaid, srun_variables
 from jobmesh.batch.step_environment import INSIDE_JOB, step_variables
 from jobmesh.batch.steps import terminal
 from jobmesh.batch.usage import parse_command
@@ -26,17 +26,7 @@ from jobmesh.protocols.messages.tasks import BROKEN, EXITED, Result
 
 INPUT_BYTES = 2**18
 REPEAT_SECONDS = 0.5
-_FOR_THE_STEP = (
-    "output",
-    "error",
-    "input",
-    "open-mode",
-    "label",
-    "unbuffered",
-    "kill-on-bad-exit",
-    "gpus-per-task",
-    "pty",
-)
+_FOR_THE_STEP = "output error input open-mode label unbuffered kill-on-bad-exit gpus-per-task pty"
 
 
 class StdinForwarder:
@@ -83,14 +73,12 @@ def main(arguments: list[str]) -> int:
     if "pty" in options and not os.isatty(0):
         del options["pty"]
         builder.tell("--pty has no effect, since stdin is not a terminal")
-    streams = options.get("input", "all") == "all" and _has_input()
+    live_stdin = options.get("input", "all") == "all" and _has_input()
     with builder.connect() as client:
-        profile = builder.fit(client)
-        if "test-only" in options:
-            say(builder.describe())
+        job = builder.submit(client, _job_command(builder, command)._replace(live_stdin=live_stdin))
+        if job is None:
             return 0
-        job = builder.send(client, profile, _job_command(builder, options, command), live_stdin=streams)
-        return CommandFollower(client, job, builder, StdinForwarder(job) if streams else None).run()
+        return CommandFollower(client, job, builder, StdinForwarder(job) if live_stdin else None).run()
 
 
 def _has_input() -> bool:
@@ -98,15 +86,13 @@ def _has_input() -> bool:
     return not (stat.S_ISCHR(given.st_mode) and given.st_rdev == os.stat(os.devnull).st_rdev)
 
 
-def _job_command(builder: JobBuilder, options: SlurmOptions, command: list[str]) -> JobCommand:
+def _job_command(builder: JobBuilder, command: list[str]) -> JobCommand:
+    options = builder.options
     if builder.resources.tasks == 1 and options.keys().isdisjoint({"label", "pty"}) and not builder.warning:
-        builder.as_one_step()
         variables = step_variables(0, 1, 0, filled_on_node("NODE"))
         return JobCommand(command, shlex.join(command), variables, has_steps=False)
-    builder.redirects = []
-    passed = [
-        f"--{name}={options[name]}" if options[name] else f"--{name}" for name in _FOR_THE_STEP if name in options
-    ]
+    names = [name for name in _FOR_THE_STEP.split() if name in options]
+    passed = [f"--{name}={options[name]}" if options[name] else f"--{name}" for name in names]
     line = [filled_on_node(STEP_BLOB), f"--ntasks={builder.resources.tasks}", *passed, "--", *command]
     return JobCommand(line, shlex.join(command), terminal.size_variables() if "pty" in options else {})
 

@@ -19,19 +19,8 @@ def fields(
     def job_and_step(width: int) -> str:
         return _spell(job, width) + ("" if step == "batch" else f".{step}")
 
-    index = NO_INDEX if index is None else index
-    return {
-        "j": job,
-        "J": job_and_step,
-        "A": array,
-        "a": index,
-        "s": step,
-        "n": 0,
-        "t": 0,
-        "N": node,
-        "u": user,
-        "x": name,
-    }
+    numbers: Fields = {"j": job, "J": job_and_step, "A": array, "a": NO_INDEX if index is None else index}
+    return {**numbers, "s": step, "n": 0, "t": 0, "N": node, "u": user, "x": name}
 
 
 def _spell(value: str | Number, width: int) -> str:

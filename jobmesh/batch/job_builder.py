@@ -7,9 +7,8 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
-from jobmesh.batch import file_patterns, option_values, ulimits
+from jobmesh.batch import dependencies, file_patterns, option_values, ulimits
 from jobmesh.batch.arrays import parse_array, spelled
-from jobmesh.batch.dependencies import check_conditions, parse_conditions
 from jobmesh.batch.job_environment import filled_on_node, job_variables, own_id, passed_on
 from jobmesh.batch.option_values import read
 from jobmesh.batch.options import SlurmOptions, SlurmSyntax
@@ -23,7 +22,7 @@ from jobmesh.controller.client.client import Client, JobHandle
 from jobmesh.frontend import caller
 from jobmesh.frontend.node_groups import has_groups
 from jobmesh.frontend.notices import say
-from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.errors import JobmeshError, error_context
 from jobmesh.protocols.messages import requests
 from jobmesh.protocols.messages.tasks import Command, JobSpec, Profile
 from jobmesh.protocols.messages.views import NodeView
@@ -38,12 +37,13 @@ class JobCommand(NamedTuple):
     line: Sequence[str]
     title: str  # shown in place of the line
     variables: dict[str, str]
-    has_steps: bool = True
+    has_steps: bool = True  # False for a command that is its job's only process, and stands for its step 0
     script: bytes | None = None  # which makes it a batch job. Without one, its events are followed
+    live_stdin: bool = False
 
 
 class JobBuilder:
-    """Making one checks all that needs no controller. `fit` checks the rest, and `send` submits the job."""
+    """Making one checks all that needs no controller. `submit` checks the rest."""
 
     def __init__(self, options: SlurmOptions, syntax: SlurmSyntax, default_name: str) -> None:
         self.options = options
@@ -52,7 +52,7 @@ class JobBuilder:
         self.array = read(options, "array", parse_array, None)
         self.minutes = read(options, "time", option_values.minutes, 0)
         self.warning = read(options, "signal", option_values.warning, None)
-        self.conditions, self.any_condition = parse_conditions(options)
+        self.conditions, self.any_condition = dependencies.parse_conditions(options)
         nice = read(options, "nice", lambda text: option_values.integer(text or "100"), 0)
         self.priority = read(options, "priority", option_values.integer, -nice)
         self.propagated = read(options, "propagate", ulimits.parse_propagate, ulimits.NAMES)
@@ -70,25 +70,34 @@ class JobBuilder:
             self.without_effect.append("signal")
         self.counters = self._licenses()
         self._passed_on = passed_on(options)
-        self.redirects = file_patterns.redirects(options, self._file_fields("batch"))
+        self._script_redirects = self._redirects("batch")  # This also checks --open-mode.
         for name in ("output", "error"):  # Such a folder would be made, under that very name.
             folder = os.path.dirname(options.get(name, ""))
             if re.search(r"^~|\$[{A-Za-z]", folder) and not os.path.isdir(folder):
-                raise JobmeshError(
-                    f"--{name}={options[name]}: neither ~ nor $NAME is expanded here: write the path out"
-                )
+                advice = "neither ~ nor $NAME is expanded here: write the path out"
+                raise JobmeshError(f"--{name}={options[name]}: {advice}")
 
     def connect(self) -> Client:
         return embed.connect(self.options.get("controller", ""), start=True, own_process=True)
 
-    def fit(self, client: Client) -> Profile:
+    def submit(self, client: Client, command: JobCommand) -> JobHandle | None:
+        """With --test-only it says what it would submit, and returns None."""
+        profile = self._fit(client)
+        if "test-only" not in self.options:
+            return self._send(client, profile, command)
+        count, resources = sum(map(len, self.array.ranges)) if self.array else 1, self.resources
+        wants = {"CPUs": resources.cpus, "GPUs": resources.gpus, "MiB": resources.megabytes, **resources.others}
+        each = ", ".join(f"{unit} {amount}" for unit, amount in wants.items() if amount)
+        say(f"the job would be accepted, and was not submitted (tasks {count}; each with {each})")
+        return None
+
+    def _fit(self, client: Client) -> Profile:
         """Settles where the job may run, or refuses it. Says which options had no effect."""
         options, resources = self.options, self.resources
         is_large = resources.cpus > 1 or resources.gpus or resources.megabytes or resources.others
-        nodes = client.ask(
-            requests.ListNodes(settled=SETTLING_SECONDS if is_large or _LIMITING & options.keys() else 0.0)
-        )
-        self.conditions = check_conditions(client, self.conditions, self.array, self.tell)
+        seconds = SETTLING_SECONDS if is_large or _LIMITING & options.keys() else 0.0
+        nodes = client.ask(requests.ListNodes(settled=seconds))
+        self.conditions = dependencies.check_conditions(client, self.conditions, self.array, self.tell)
         starts_here_now = all(node["address"] == ":" for node in nodes) and not (self.conditions or "hold" in options)
         if nodes and client.connection.is_local and starts_here_now:
             directory = os.path.expanduser(self.directory)
@@ -131,18 +140,7 @@ class JobBuilder:
             if (view := client.ask(requests.ShowJob(job, limit=0)))["waiting"] and not view["running"]:
                 self.tell(f"job {job} is queued: {view['why']}")
 
-    def describe(self) -> str:
-        """For --test-only."""
-        count, resources = sum(map(len, self.array.ranges)) if self.array else 1, self.resources
-        wants = {"CPUs": resources.cpus, "GPUs": resources.gpus, "MiB": resources.megabytes, **resources.others}
-        each = ", ".join(f"{unit} {amount}" for unit, amount in wants.items() if amount)
-        return f"the job would be accepted, and was not submitted (tasks {count}; each with {each})"
-
-    def as_one_step(self) -> None:
-        """For a command that is its job's only process, and stands for its step 0."""
-        self.redirects = file_patterns.redirects(self.options, self._file_fields(0))
-
-    def send(self, client: Client, profile: Profile, command: JobCommand, live_stdin: bool = False) -> JobHandle:
+    def _send(self, client: Client, profile: Profile, command: JobCommand) -> JobHandle:
         line, script = list(command.line), command.script
         if self.warning:
             for_script, name, seconds = self.warning
@@ -164,13 +162,11 @@ class JobBuilder:
         job = client.open(spec, follow=script is None)
         blobs = tuple(job.put(data) for data in (step_program(), script) if data is not None)
         env = tuple((os.fsencode(name), os.fsencode(value)) for name, value in variables.items())
-        payload = Command(
-            list(map(os.fsencode, line)),
-            live_stdin=live_stdin,
-            redirects=tuple((number, os.fsencode(path), append) for number, path, append in self.redirects),
-            title=title,
-        )
-        profile = profile._replace(env=env, blobs=blobs, requeue=profile.requeue and not live_stdin)
+        redirects = self._script_redirects
+        if script is None:  # srun opens the files of its own step.
+            redirects = () if command.has_steps else self._redirects(0)
+        payload = Command(list(map(os.fsencode, line)), live_stdin=command.live_stdin, redirects=redirects, title=title)
+        profile = profile._replace(env=env, blobs=blobs, requeue=profile.requeue and not command.live_stdin)
         ranges = [(r.start, r.stop, r.step) for r in self.array.ranges] if self.array else [(0, 1, 1)]
         job.add_array(ranges, job.define(profile), payload.pack())
         job.seal()
@@ -178,10 +174,8 @@ class JobBuilder:
 
     def _licenses(self) -> tuple[tuple[str, int, int], ...]:
         wanted = read(self.options, "licenses", option_values.amounts, dict[str, int]())
-        try:
+        with error_context("JOBMESH_LICENSES", ValueError):
             owned = option_values.amounts(os.environ.get("JOBMESH_LICENSES", "") if wanted else "")
-        except ValueError as error:
-            raise JobmeshError(f"JOBMESH_LICENSES: {error}") from None
         self.without_effect += [f"licenses={name}" for name in wanted if name not in owned]
         for name in wanted.keys() & owned.keys():
             if wanted[name] > owned[name]:
@@ -223,10 +217,12 @@ class JobBuilder:
             self.resources = self.resources._replace(megabytes=largest["memory"] >> 20)
         return wanted or tuple(f"@{name}" for name in groups), excluded
 
-    def _file_fields(self, step: str | int) -> file_patterns.Fields:
+    def _redirects(self, step: str | int) -> tuple[tuple[int, bytes, bool], ...]:
         index = partial(filled_on_node, "TASK_ID") if self.array else None
         job, array = partial(own_id, self.array), partial(filled_on_node, "JOB_ID")
-        return file_patterns.fields(job, array, index, step, filled_on_node("NODE"), user_name(), self.name)
+        fields = file_patterns.fields(job, array, index, step, filled_on_node("NODE"), user_name(), self.name)
+        redirects = file_patterns.redirects(self.options, fields)
+        return tuple((number, os.fsencode(path), append) for number, path, append in redirects)
 
     def _details(self, command: str, has_steps: bool) -> SlurmDetails:
         resources, options = self.resources, self.options

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from jobmesh.batch.options import SlurmOptions
-from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.errors import JobmeshError, error_context
 from jobmesh.protocols.quantities import parse_integer
 from jobmesh.protocols.slurm_values import NUMBER
 from jobmesh.protocols.slurm_values import hosts as hosts
@@ -19,10 +19,8 @@ def read(options: SlurmOptions, name: str, parse: Callable[[str], _T], default: 
     """For a bad value, `parse` raises an error that says which form it expects."""
     if name not in options:
         return default
-    try:
+    with error_context(f"--{name}={options[name][:80]}", ValueError, JobmeshError):
         return parse(options[name].strip())
-    except (ValueError, JobmeshError) as error:
-        raise JobmeshError(f"--{name}={options[name][:80]}: {error}") from None
 
 
 def count(text: str) -> int:

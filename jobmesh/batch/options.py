@@ -41,15 +41,14 @@ _SRUN_REFUSED = "epilog= het-group= jobid= multi-prog prolog= task-epilog= task-
 
 _OLD_NAMES = {"workdir": "chdir", "tasks-per-node": "ntasks-per-node", "cluster": "clusters", "cpu_bind": "cpu-bind"}
 _OPPOSITES = {"requeue": "no-requeue", "no-requeue": "requeue"}
-_VARIABLES = {"ARRAY_INX": "array", "TIMELIMIT": "time", "MEM_PER_NODE": "mem"} | {
-    name.upper().replace("-", "_"): name
-    for name in re.findall(
-        r"\S+",
-        """account clusters constraint container cpus-per-gpu distribution error exclusive export gpus gpus-per-node
-        gpus-per-task gres gres-flags hint input job-name mem-per-cpu mem-per-gpu no-requeue open-mode output
-        overcommit partition qos requeue reservation signal wait wckey""",
-    )
-}
+# These may be given as variables too: SBATCH_JOB_NAME for --job-name.
+_IN_VARIABLES = """
+    account clusters constraint container cpus-per-gpu distribution error exclusive export gpus gpus-per-node
+    gpus-per-task gres gres-flags hint input job-name mem-per-cpu mem-per-gpu no-requeue open-mode output
+    overcommit partition qos requeue reservation signal wait wckey
+"""
+_VARIABLES = {"ARRAY_INX": "array", "TIMELIMIT": "time", "MEM_PER_NODE": "mem"}
+_VARIABLES |= {name.upper().replace("-", "_"): name for name in _IN_VARIABLES.split()}
 
 
 def _entries(table: str) -> list[tuple[str, str, str]]:
@@ -72,14 +71,11 @@ class SlurmSyntax:
 
         def find(typed: str) -> KnownOption:
             name = self._short.get(typed) or self._complete(typed)
-            return KnownOption(f"--{name}", self._takes[name], partial(self._apply, options, name))
+            if name in self._refused:
+                raise JobmeshError(f"--{name} is not supported")
+            return KnownOption(f"--{name}", self._takes[name], partial(_set, options, name))
 
         return options, scan_options(words, find)
-
-    def _apply(self, options: SlurmOptions, name: str, value: str) -> None:
-        if name in self._refused:
-            raise JobmeshError(f"--{name} is not supported")
-        _set(options, name, value)
 
     def _complete(self, typed: str) -> str:
         if typed in self._long:

@@ -7,8 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from jobmesh.batch.arrays import INDEX_BOUND, common, merged, parse_id, spelled
-from jobmesh.batch.step_environment import user_name
-from jobmesh.batch.stored_details import ORIGINS, SlurmDetails
+from jobmesh.batch.stored_details import SlurmDetails
 from jobmesh.batch.times import format_duration
 from jobmesh.controller.client.client import Client
 from jobmesh.protocols.errors import JobmeshError
@@ -87,7 +86,7 @@ class SlurmRow(NamedTuple):
     @property
     def own_id(self) -> int:
         """As the task sees it in SLURM_JOB_ID."""
-        id: int = self.job["id"]
+        id = self.job["id"]
         return id * INDEX_BOUND + self.indices[0][0] if self.details.is_array and self.is_one_task else id
 
     @property
@@ -153,13 +152,7 @@ def fetch_jobs(
 ) -> list[tuple[JobRecord, SlurmDetails]]:
     """With no selection, those that have not finished and those that have since then."""
     jobs = client.ask(requests.GetRecords(jobs=list(selection) or None, since=since))
-    return [(job, _details(job)) for job in jobs]
-
-
-def _details(job: JobRecord) -> SlurmDetails:
-    if job["origin"] in ORIGINS:
-        return SlurmDetails.unpack(job["details"])
-    return SlurmDetails(user=user_name(), is_array=job["total"] > 1)
+    return [(job, SlurmDetails.of(job)) for job in jobs]
 
 
 def rows(

@@ -4,10 +4,11 @@ import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from jobmesh.batch.step_environment import user_name
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.messages.views import JobRecord
 
 VERSION = 1
-ORIGINS = ("submit", "exec")
 DEFAULT_PARTITION = "all"
 
 
@@ -36,8 +37,10 @@ class SlurmDetails(NamedTuple):
         return json.dumps({"version": VERSION, **self._asdict()}).encode()
 
     @classmethod
-    def unpack(cls, packed: bytes) -> "SlurmDetails":
-        fields = json.loads(packed)
+    def of(cls, job: JobRecord) -> "SlurmDetails":
+        if job["origin"] not in ("submit", "exec"):
+            return cls(user=user_name(), is_array=job["total"] > 1)
+        fields = json.loads(job["details"])
         if (version := fields.pop("version")) != VERSION:
             raise JobmeshError(f"a job's record has format {version}, which needs a newer jobmesh")
         return cls(**fields)

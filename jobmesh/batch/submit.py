@@ -6,18 +6,16 @@ import re
 import shlex
 import threading
 
-from jobmesh.batch import usage
+from jobmesh.batch import records, usage
 from jobmesh.batch.job_builder import QUEUED_NOTICE_SECONDS, SCRIPT_BLOB, JobBuilder, JobCommand
 from jobmesh.batch.job_environment import filled_on_node
 from jobmesh.batch.options import SBATCH, SlurmOptions, overlaid, sbatch_variables
-from jobmesh.batch.records import all_results
 from jobmesh.batch.script import BatchScript, read_script
 from jobmesh.batch.step_environment import INSIDE_JOB
 from jobmesh.controller.client.client import Client, JobHandle
-from jobmesh.frontend import caller
+from jobmesh.frontend import caller, reruns
 from jobmesh.frontend.interrupts import Interrupts
 from jobmesh.frontend.notices import say
-from jobmesh.frontend.reruns import remark_on_job
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import requests
 from jobmesh.protocols.messages.tasks import EXITED
@@ -36,14 +34,12 @@ def main(arguments: list[str]) -> int:
     builder = JobBuilder(options, SBATCH, name)
     for warning in script.warnings:
         builder.tell(warning)
+    title = given.get("wrap") or shlex.join(words) or name
+    line = [*script.interpreter, filled_on_node(SCRIPT_BLOB), *words[1:]]
     with builder.connect() as client:
-        profile = builder.fit(client)
-        if "test-only" in options:
-            say(builder.describe())
+        handle = builder.submit(client, JobCommand(line, title, _variables(script), script=script.text))
+        if handle is None:
             return 0
-        title = given.get("wrap") or shlex.join(words) or name
-        line = [*script.interpreter, filled_on_node(SCRIPT_BLOB), *words[1:]]
-        handle = builder.send(client, profile, JobCommand(line, title, _variables(script), script=script.text))
         job = handle.wait_until_stored()
         if "parsable" in options or "quiet" not in options:
             print(job if "parsable" in options else f"Submitted batch job {job}", flush=True)
@@ -92,12 +88,12 @@ def _wait(client: Client, handle: JobHandle, builder: JobBuilder) -> int:
         raise
     if interrupts and interrupts.status:
         return interrupts.status
-    if remark := remark_on_job(view):
+    if remark := reruns.remark_on_job(view):
         say(f"job {job}: {remark}")
     if view["state"] == "succeeded":
         return 0
     status, reasons = 1, [f"job {job}: {view['why']}"] if view["why"] else []
-    for result in all_results(client, job):
+    for result in records.all_results(client, job):
         status = max(status, result.code if result.outcome == EXITED else 1)
         if result.outcome != EXITED and not view["why"] and len(reasons) < MOST_REASONS_SHOWN:
             which = f"task {job}_{result.task}" if builder.array else f"job {job}"

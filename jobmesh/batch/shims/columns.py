@@ -52,7 +52,7 @@ def parser_for(command: str, description: str, examples: str) -> Parser:
 
 
 def given(options: argparse.Namespace) -> dict[str, str]:
-    """For `values.read`."""
+    """For `option_values.read`."""
     return {name: value for name, value in vars(options).items() if isinstance(value, str)}
 
 

@@ -4,21 +4,19 @@ import argparse
 import os
 from collections.abc import Iterable, Iterator
 
-from jobmesh.batch import file_patterns, option_values, records
-from jobmesh.batch.arrays import INDEX_BOUND
+from jobmesh.batch import arrays, file_patterns, option_values, records, usage
 from jobmesh.batch.records import SlurmRow
 from jobmesh.batch.shims import columns, sinfo
 from jobmesh.batch.step_environment import CLUSTER
 from jobmesh.batch.stored_details import DEFAULT_PARTITION
 from jobmesh.batch.times import format_duration, format_time
-from jobmesh.batch.usage import SLURM_VERSION
 from jobmesh.controller.client.client import Client
 from jobmesh.frontend.arguments import Parser, add_controller_option, open_standing
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import requests
 
 USES = "hold JOBS, release JOBS, and show job, node, partition, config or hostnames"
-CONFIG = {"ClusterName": CLUSTER, "MaxArraySize": INDEX_BOUND, "SLURM_VERSION": SLURM_VERSION.split()[1]}
+CONFIG = {"ClusterName": CLUSTER, "MaxArraySize": arrays.INDEX_BOUND, "SLURM_VERSION": usage.SLURM_VERSION.split()[1]}
 
 
 def release(arguments: list[str]) -> int:

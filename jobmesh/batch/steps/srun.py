@@ -10,18 +10,10 @@ import time
 from contextlib import nullcontext
 from typing import NoReturn
 
-from jobmesh.batch import file_patterns, option_values, ulimits
+from jobmesh.batch import file_patterns, option_values, step_environment, ulimits
 from jobmesh.batch.options import SlurmOptions
 from jobmesh.batch.resources import Resources, parse_resources
-from jobmesh.batch.step_environment import (
-    INSIDE_JOB,
-    INSIDE_STEP,
-    STEP_NAME,
-    TERMINAL_SIZE,
-    WITH_WARNING,
-    exported,
-    step_variables,
-)
+from jobmesh.batch.step_environment import INSIDE_JOB, INSIDE_STEP, STEP_NAME, TERMINAL_SIZE, WITH_WARNING
 from jobmesh.batch.steps import terminal
 from jobmesh.batch.steps.allocation import JobAllocation
 from jobmesh.batch.steps.processes import IGNORED_BY_PYTHON, StepProcesses, report_failure_to_start
@@ -45,7 +37,8 @@ def run_step(arguments: list[str]) -> int:
     node, all_cpus = env["JOBMESH_NODE"], int(env["SLURM_CPUS_ON_NODE"])
     all_gpus = env.get(gpu_variable(env), "").split(",") if "SLURM_GPUS_ON_NODE" in env else []
     resources = _fit(options, all_cpus, len(all_gpus))
-    if not set(option_values.read(options, "nodelist", option_values.hosts, list[str]())) <= {node, *_host_names()}:
+    own_names = {node, os.uname().nodename, os.uname().nodename.partition(".")[0]}
+    if not own_names.issuperset(option_values.read(options, "nodelist", option_values.hosts, list[str]())):
         raise JobmeshError(f"--nodelist={options['nodelist']}: the job has only the node {node}")
     limit = 60 * option_values.read(options, "time", option_values.minutes, 0)
     allocation = JobAllocation()
@@ -64,7 +57,8 @@ def run_step(arguments: list[str]) -> int:
         env["SLURM_CPUS_PER_TASK"] = str(resources.cpus_per_task)
     per_task = option_values.read(options, "gpus-per-task", option_values.gpus, 0)
     ulimits.keep_only(option_values.read(options, "propagate", ulimits.parse_propagate, ulimits.NAMES))
-    shared = exported(options, env) | {name: env[name] for name in RESTRICTING_VARIABLES if name in env}
+    shared = step_environment.exported(options, env)
+    shared |= {name: env[name] for name in RESTRICTING_VARIABLES if name in env}
     has_keyboard = "pty" in options and os.isatty(0)
     if has_keyboard:
         shared |= terminal.size_variables()
@@ -72,7 +66,7 @@ def run_step(arguments: list[str]) -> int:
     unbuffered = has_terminal or "unbuffered" in options
     processes = StepProcesses(resources.tasks, label="label" in options and not has_terminal, unbuffered=unbuffered)
     for rank in range(resources.tasks):
-        own = shared | step_variables(step, resources.tasks, rank, node)
+        own = shared | step_environment.step_variables(step, resources.tasks, rank, node)
         if all_gpus:
             visible = gpus[rank * per_task : (rank + 1) * per_task] or gpus or all_gpus
             own |= {gpu_variable(env): ",".join(visible), "SLURM_GPUS_ON_NODE": str(len(visible))}
@@ -84,10 +78,6 @@ def run_step(arguments: list[str]) -> int:
             processes.start([env[INSIDE_JOB], _IN_TERMINAL, *command], own, [])
     with terminal.raw_keys() if has_keyboard else nullcontext():
         return processes.wait(limit, all_or_none=options.get("kill-on-bad-exit", "0") != "0")
-
-
-def _host_names() -> tuple[str, str]:
-    return os.uname().nodename, os.uname().nodename.partition(".")[0]
 
 
 def _fit(options: SlurmOptions, all_cpus: int, all_gpus: int) -> Resources:
