@@ -91,7 +91,13 @@ def is_standing(options: argparse.Namespace) -> bool:
 
 def open_client(options: argparse.Namespace, settings: embed.Settings) -> Client:
     """For a command that has the node options and `--controller`. `settings` are for an embedded controller."""
-    client = _connect(options, settings)
+    if is_standing(options):
+        refuse_nodes_for_standing(options)
+        client = embed.connect(options.controller, start=getattr(options, "detach", False), own_process=True)
+    else:
+        nodes, dashboard = embed.parse_nodes(options.nodes or ":"), getattr(options, "dashboard", None)
+        settings = settings._replace(nodes=nodes, node_timeout=options.node_timeout, dashboard=dashboard)
+        client = embed.embed(settings, own_process=True)
     try:
         announce_dashboard(client, options)
     except BaseException:
@@ -103,15 +109,6 @@ def open_client(options: argparse.Namespace, settings: embed.Settings) -> Client
 def announce_dashboard(client: Client, options: argparse.Namespace) -> None:
     if (port := getattr(options, "dashboard", None)) is not None:
         say(f"the dashboard is at {client.ask(requests.OpenDashboard(port))}")
-
-
-def _connect(options: argparse.Namespace, settings: embed.Settings) -> Client:
-    if not is_standing(options):
-        nodes, dashboard = embed.parse_nodes(options.nodes or ":"), getattr(options, "dashboard", None)
-        settings = settings._replace(nodes=nodes, node_timeout=options.node_timeout, dashboard=dashboard)
-        return embed.embed(settings, own_process=True)
-    refuse_nodes_for_standing(options)
-    return embed.connect(options.controller, start=getattr(options, "detach", False), own_process=True)
 
 
 def refuse_nodes_for_standing(options: argparse.Namespace) -> None:

@@ -26,9 +26,9 @@ def directory() -> bytes:
 def node_directory(workdir: str | bytes | os.PathLike[str]) -> bytes:
     """`~` is left for the node to fill in, and any other relative path starts at the caller's directory."""
     path = os.fsencode(workdir)
-    return (
-        path if path == b"~" or path.startswith((b"~/", b"/")) else os.path.join(directory(), path).removesuffix(b"/.")
-    )
+    if path == b"~" or path.startswith((b"~/", b"/")):
+        return path
+    return os.path.join(directory(), path).removesuffix(b"/.")
 
 
 def umask() -> int:

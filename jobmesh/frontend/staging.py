@@ -8,6 +8,7 @@ import os
 import threading
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 from jobmesh.controller.client.client import JobHandle
 from jobmesh.frontend import caller
@@ -124,9 +125,7 @@ class Stager:
         if staged is None or staged.failure:
             return
         staged.returned += len(output.data)
-        staged.receiver = staged.receiver or Receiver(
-            staged.destinations, lambda path: os.makedirs(path, exist_ok=True)
-        )
+        staged.receiver = staged.receiver or Receiver(staged.destinations, partial(os.makedirs, exist_ok=True))
         try:
             staged.receiver.feed(output.data)
         except JobmeshError as error:

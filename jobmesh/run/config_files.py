@@ -9,19 +9,15 @@ from jobmesh.run.input.sources import file_source
 
 def configured_options(profiles: Sequence[str]) -> Iterator[tuple[str, str]]:
     """Where each text is from, and the text. Later ones override. Named profiles stand in for the configuration."""
-    folders = _folders()
+    shared = os.environ.get("XDG_CONFIG_HOME")
+    homes = [os.environ.get("PARALLEL_HOME"), shared and f"{shared}/parallel", os.path.expanduser("~/.parallel")]
+    folders = [folder for folder in homes if folder]
     usual = ["/etc/parallel/config", *(f"{folder}/config" for folder in folders), os.path.expanduser("~/.parallelrc")]
     for path in [_find(name, folders) for name in profiles] or filter(os.path.isfile, usual):
         lines = (os.fsdecode(line) for line in file_source(path, None).entries if line)
         yield path, "\n".join(line for line in lines if not line.lstrip().startswith("#"))
     if (text := os.environ.get("PARALLEL", "").strip()).startswith("-"):
         yield "the variable PARALLEL", text
-
-
-def _folders() -> list[str]:
-    shared = os.environ.get("XDG_CONFIG_HOME")
-    folders = [os.environ.get("PARALLEL_HOME"), shared and f"{shared}/parallel", os.path.expanduser("~/.parallel")]
-    return [folder for folder in folders if folder]
 
 
 def _find(name: str, folders: list[str]) -> str:

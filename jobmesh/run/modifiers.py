@@ -102,11 +102,7 @@ _WITH_ARGUMENTS: list[tuple[bytes, Callable[..., Modifier]]] = [
     (rb",,([^}]+)", partial(_recasing, b"%s", 0, bytes.lower)),
     (rb",([^}]+)", partial(_recasing, b"^(?:%s)", 1, bytes.lower)),
 ]
-
-
-def any_with_arguments() -> bytes:
-    """A regular expression without groups."""
-    return b"|".join(form.replace(b"(", b"(?:") for form, _ in _WITH_ARGUMENTS)
+ANY_WITH_ARGUMENTS = b"|".join(form.replace(b"(", b"(?:") for form, _ in _WITH_ARGUMENTS)  # It has no groups.
 
 
 @lru_cache(1000)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from jobmesh.frontend.quoting import Quoter, is_outside_quotes, quote, quoters
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.tasks import blank
-from jobmesh.run.modifiers import PLUS, USUAL, any_with_arguments, modifier
+from jobmesh.run.modifiers import ANY_WITH_ARGUMENTS, PLUS, USUAL, modifier
 
 SLOT = blank("SLOT")
 ANY_SLOT = re.compile(rb"\0SLOT:([0-9]+)\0")  # with the width that it is padded to
@@ -74,7 +74,7 @@ class TemplateSyntax(NamedTuple):
             b"|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) for spellings in (known, endings)
         )
         if self.plus:
-            pattern += rb"|\{(?:(-?[0-9]{1,9})\s*)?(%s)\}" % any_with_arguments()
+            pattern += rb"|\{(?:(-?[0-9]{1,9})\s*)?(%s)\}" % ANY_WITH_ARGUMENTS
         parts: list[bytes | Placeholder] = []
         end = 0
         for found in re.finditer(pattern, text):

@@ -26,7 +26,6 @@ _WORDS = rb"""(?:[^\n;&|<>()'"]|'[^']*'|"'")*"""
 
 
 class LoggedTask(NamedTuple):
-    seq: int
     sent: int
     succeeded: bool
     command: bytes
@@ -78,7 +77,7 @@ class PastLog:
         if row is None:
             raise JobmeshError(f"the job log {self.path} was changed while it was being read")
         succeeded = not int(row[3]) and not int(row[4])
-        return LoggedTask(seq, int(row[2]), succeeded, row[5].replace(b"\0", b"\n"), line.endswith(b"\n"))
+        return LoggedTask(int(row[2]), succeeded, row[5].replace(b"\0", b"\n"), line.endswith(b"\n"))
 
     def failed_tasks(self) -> Iterator[RunTask]:
         for page in sorted(self._pages):

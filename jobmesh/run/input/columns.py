@@ -3,15 +3,10 @@
 import os
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
-from jobmesh.frontend.notices import counted
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.run.input.sources import Entry, ValueSource
 from jobmesh.run.options import RunOptions
-
-if TYPE_CHECKING:
-    from jobmesh.run.input.table_layout import TableLayout, TableSample
 
 BETWEEN_COLUMNS = b"\0"  # which no value holds
 _USUAL_SEPARATORS = {b",": ",", b";": ";", b"\t": "\t", rb"\t": "\t"}
@@ -23,28 +18,15 @@ def is_table(options: RunOptions) -> bool:
 
 def cut_into_columns(sources: list[ValueSource], options: RunOptions) -> list[str]:
     """Puts `BETWEEN_COLUMNS` into the sources' entries. Returns what to tell the user of rows that are left out."""
-    if not options.csv:
-        for source in sources:
-            rows = _split_rows(source.name, source.entries, options.colsep or re.compile(b"\t"))
-            source.entries = _joined(rows, options)
-        return []
-    from jobmesh.run.input.table_layout import TableSample, WantedColumns
+    if options.csv:
+        from jobmesh.run.input.table_layout import read_tables
 
-    separator, wanted = _given_separator(options.colsep), WantedColumns.by(options.templates)
-    samples = [
-        TableSample(source.name, source.entries, separator, options.skip_first_line and source is sources[0])
-        for source in sources
-    ]
-    if len(sources) > 1:  # A number may mean a column of any of them.
-        plain_names = [sample.plain_names() for sample in samples if options.header is not None]
-        wanted = WantedColumns(wanted.names.difference(*plain_names), 0)
-    remarks = []
-    for source, sample in zip(sources, samples, strict=True):
-        layout = sample.layout(wanted, options.header is not None)
-        source.entries = _joined(_csv_rows(source.name, sample, layout), options)
-        if layout.title_rows:
-            header = f"the header on line {layout.first_line + 1} of {source.name}"
-            remarks.append(f"skipped {counted(layout.title_rows, 'row')} above {header}")
+        tables, remarks = read_tables(sources, _given_separator(options.colsep), options)
+    else:
+        separator = options.colsep or re.compile(b"\t")
+        tables, remarks = [_split_rows(source.name, source.entries, separator) for source in sources], []
+    for source, rows in zip(sources, tables, strict=True):
+        source.entries = _joined(rows, options)
     return remarks
 
 
@@ -81,22 +63,3 @@ def _given_separator(colsep: re.Pattern[bytes] | None) -> str:
     if len(separator) != 1 or separator in '"\r\n\0':
         raise JobmeshError("with --csv, --colsep is the one character between columns")
     return separator
-
-
-def _csv_rows(name: str, sample: "TableSample", layout: "TableLayout") -> Iterator[list[bytes] | None]:
-    import csv
-
-    from jobmesh.run.input.table_layout import read_rows
-
-    is_first, line = sample.is_guess and layout.separator == ",", layout.first_line + 1
-    try:
-        for end, row in read_rows(sample.entries(layout), layout.separator):
-            if is_first and len(row) == 1 and (other := re.search(b"[;\t]", row[0])):
-                raise JobmeshError(
-                    f"the columns of {name} seem not to end at commas: add --colsep {other[0].decode()!r}"
-                )
-            is_first, line = is_first and not row, layout.first_line + end + 1
-            yield row or None
-    except csv.Error as error:
-        cause = "a cell is longer than the limit of 16 MiB" if "limit" in str(error) else f"check its quotes ({error})"
-        raise JobmeshError(f"line {line} of {name} is not CSV: {cause}") from None

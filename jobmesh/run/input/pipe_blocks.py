@@ -90,7 +90,8 @@ class PipeBlocks:
             if length := self._whole_records():
                 return length
             self._block = math.ceil(self._block * 1.3) + 1
-        return self._whole_records() or len(self._buffer) if self._multiple > 1 else len(self._buffer)
+        whole = self._whole_records() if self._multiple > 1 else 0
+        return whole or len(self._buffer)
 
     def _whole_records(self) -> int:
         if not self.boundary:
