@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.run.input.sources import file_source
+from jobmesh.run.value_sources import file_source
 
 
 def configured_options(profiles: Sequence[str]) -> Iterator[tuple[str, str]]:

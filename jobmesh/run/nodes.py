@@ -9,8 +9,8 @@ from jobmesh.frontend.node_groups import has_groups
 from jobmesh.protocols.errors import JobmeshError, error_context
 from jobmesh.protocols.messages import requests
 from jobmesh.protocols.messages.views import NodeView
-from jobmesh.run.input.sources import file_source
 from jobmesh.run.options import RunOptions
+from jobmesh.run.value_sources import file_source
 
 SPREAD_WAIT_SECONDS = 5.0  # that nodes have to answer before -m and -X count their slots
 _USUAL_LISTS = {"..": "~/.parallel/sshloginfile", ".": "/etc/parallel/sshloginfile"}

@@ -11,11 +11,11 @@ from typing import NamedTuple, NoReturn
 from jobmesh.frontend.quoting import quote
 from jobmesh.protocols.errors import JobmeshError, error_context
 from jobmesh.run.input.read_ahead import SpooledList
-from jobmesh.run.input.sources import MAX_LINE_BYTES
 from jobmesh.run.output.joblog import COLUMNS
 from jobmesh.run.output.printer import readable
 from jobmesh.run.replacement_strings import ANY_SLOT, CommandTemplate
 from jobmesh.run.tasks import RunTask, with_slot
+from jobmesh.run.value_sources import MAX_LINE_BYTES
 
 _PAGE = 1024
 _ROW = re.compile(

@@ -16,9 +16,9 @@ from jobmesh.run.input.columns import is_table
 from jobmesh.run.input.pipe_blocks import PipeBlocks
 from jobmesh.run.input.rows import ValueRows, Values, open_sources
 from jobmesh.run.input.several_values import gather_rows
-from jobmesh.run.input.sources import file_source, is_stream
 from jobmesh.run.options import RunOptions
 from jobmesh.run.replacement_strings import ANY_SLOT, CommandTemplate, TemplateSyntax, TextTemplate, Totals
+from jobmesh.run.value_sources import file_source, is_stream
 
 _T = TypeVar("_T")
 _COLUMN = re.compile(rb"(?<!\$)\{([A-Za-z_]\w*)[+./]*\}")

@@ -1,1 +1,1 @@
-"""Reads a run's values from arguments, files, tables and stdin."""
+"""Turns a run's input into the values or the stdin of each task."""

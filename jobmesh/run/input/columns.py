@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.run.input.sources import Entry, ValueSource
 from jobmesh.run.options import RunOptions
+from jobmesh.run.value_sources import Entry, ValueSource
 
 BETWEEN_COLUMNS = b"\0"  # which no value holds
 _USUAL_SEPARATORS = {b",": ",", b";": ";", b"\t": "\t", rb"\t": "\t"}

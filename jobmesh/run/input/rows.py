@@ -8,8 +8,8 @@ from jobmesh.frontend.notices import counted
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.run.input.columns import BETWEEN_COLUMNS, cut_into_columns, is_table
 from jobmesh.run.input.read_ahead import SpooledList
-from jobmesh.run.input.sources import Entry, ValueSource, file_source, word_source
 from jobmesh.run.options import SEPARATORS, RunOptions
+from jobmesh.run.value_sources import Entry, ValueSource, file_source, word_source
 
 Values = tuple[bytes, ...]
 

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from jobmesh.frontend.notices import counted
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.run.input.sources import MAX_LINE_BYTES, Entry, ValueSource
 from jobmesh.run.options import RunOptions
+from jobmesh.run.value_sources import MAX_LINE_BYTES, Entry, ValueSource
 
 MOST_LINES_SEARCHED = 50
 _SEPARATORS = ",;\t"
