@@ -19,9 +19,8 @@ from jobmesh.agent.runtime.fork_server_handle import ForkServerHandle
 from jobmesh.agent.runtime.runtime import ProcessRuntime
 from jobmesh.agent.runtime.stray_processes import snapshot_processes
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.messages.agent_messages import Dismiss, Engage, Facts, JobOutput
+from jobmesh.protocols.messages.agent_messages import Dismiss, Engage, Facts
 from jobmesh.protocols.messages.codec import Message
-from jobmesh.protocols.messages.tasks import STDERR
 from jobmesh.protocols.net.link import Link, Listener
 from jobmesh.protocols.net.reactors import Alarm, Reactor
 from jobmesh.protocols.net.transport import LAST_WORD_BYTES
@@ -88,18 +87,18 @@ class Agent:
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         descriptors = most * LANES_SHARE_OF_DESCRIPTORS
-        capacity = Capacity(self.facts.slots, self.facts.memory, resources, gpus, descriptors, self._tell_of_ulimit)
-        self.core = AgentCore(capacity, partial(ProcessRuntime, reactor, fork_server), _token, self._flusher.soon)
+        self.capacity = Capacity(
+            self.facts.slots, self.facts.memory, resources, gpus, descriptors, self._tell_of_ulimit
+        )
+        self.core = AgentCore(self.capacity, partial(ProcessRuntime, reactor, fork_server), _token, self._flusher.soon)
         self._told: WeakSet[ControllerSession] = WeakSet()
 
     def _tell_of_ulimit(self, family: Family, lanes: int) -> None:
         if family.session not in self._told:
             self._told.add(family.session)
             most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-            text = (
-                f"jobmesh: {family.session.name} runs only {lanes} tasks at once: raise `ulimit -Hn` ({most}) there\n"
-            )
-            self.core.tell(family.session, JobOutput(family.job, STDERR, os.fsencode(text)))
+            text = f"{family.session.name} runs only {lanes} tasks at once: raise `ulimit -Hn` ({most}) there"
+            self.core.supervisor.warn(family, text)
 
     def when_idle(self, callback: Callable[[], object]) -> None:
         """It is called whenever the agent is left with no session, unless the agent has such a callback already."""
@@ -111,7 +110,7 @@ class Agent:
             self.core.flush(self.reactor.seconds())
         except Exception as error:
             _fail(error)
-        self._alarm.at(self.core.wake_at)
+        self._alarm.at(self.core.supervisor.wake_at)
         if self.on_idle and not self.core.sessions:
             self.on_idle()
 

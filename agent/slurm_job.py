@@ -53,25 +53,23 @@ def main() -> None:
 
 def _seconds_left(job: str) -> float | None:
     end = os.environ.get("SLURM_JOB_END_TIME", "")  # since Slurm 23.02
-    try:
-        query = ["squeue", "--noheader", f"--jobs={job}", "--format=%e"]
-        env = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SLURM_CLUSTERS"))}
-        env["SLURM_TIME_FORMAT"] = "%s"
+    query = ["squeue", "--noheader", f"--jobs={job}", "--format=%e"]
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SLURM_CLUSTERS"))}
+    env["SLURM_TIME_FORMAT"] = "%s"
+    with suppress(OSError, subprocess.TimeoutExpired):
         end = end or subprocess.run(query, env=env, capture_output=True, text=True, timeout=20).stdout.strip()
-    except (OSError, subprocess.TimeoutExpired):
-        pass
     return int(end) - time.time() if end.isdecimal() else None
 
 
 def _has_outlasted(agent: "Agent", began: float, seconds: float) -> bool:
     """Whether the time is up, and a task has had nearly all of it."""
     now = time.monotonic()
-    first_start = now - agent.core.longest_run(now)
+    first_start = now - agent.core.supervisor.longest_run(now)
     return now >= began + seconds - LAST_SECONDS and first_start - began < seconds / 10
 
 
 def _join(agent: "Agent", folder: str) -> None:
-    from jobmesh.protocols.files.disk_queue import DiskQueue
+    from jobmesh.agent.jobs.node_job import defer_to, disk_thread
     from jobmesh.protocols.net import credentials, tls
     from jobmesh.protocols.net.redial import Redialler
 
@@ -87,7 +85,7 @@ def _join(agent: "Agent", folder: str) -> None:
         return parse_address(address, CONTROLLER_PORT)
 
     def connect(link: "Link") -> None:
-        read = DiskQueue(agent.reactor).do(read_address)
+        read = defer_to(disk_thread(agent.reactor).do, agent.reactor, read_address)
         read.addCallback(dialler.dial, "client", link).addErrback(lambda failure: link.ended(failure.getErrorMessage()))
 
     def ended(link: "Link") -> None:

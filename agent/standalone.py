@@ -20,7 +20,7 @@ FIRST_LINK_SECONDS = 30.0
 
 def leave() -> None:
     if "jobmesh.agent.staging.stage" in sys.modules:  # It must not leave users' files half cleaned up.
-        from jobmesh.protocols.files.disk_queue import threads
+        from jobmesh.agent.staging.job_staging import threads
 
         threads.shutdown()
     os._exit(0)  # The keepers see to the tasks.

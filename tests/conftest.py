@@ -37,8 +37,8 @@ def home(tmp_path_factory, tmp_path, monkeypatch):
     environment, failures = dict(os.environ), []
 
     def observe(event):
-        if "log_failure" in event:
-            failures.append(f"{formatEvent(event)}\n{event['log_failure'].getTraceback()}")
+        if failure := event.get("log_failure") or event.get("failure"):  # The reactor logs through the old API.
+            failures.append(f"{formatEvent(event)}\n{failure.getTraceback()}")
 
     globalLogPublisher.addObserver(observe)
     yield folder

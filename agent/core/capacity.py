@@ -6,11 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from jobmesh.agent.core.model import Family, Lane
 from jobmesh.protocols.messages.tasks import Profile
 
-_LANE_DESCRIPTORS = {"command": 3, "call": 10}
-
 
 def _descriptors(profile: Profile) -> int:
-    return _LANE_DESCRIPTORS.get(profile.kind, 3)
+    """That the agent holds for one lane."""
+    return 10 if profile.kind == "call" else 3
 
 
 class Capacity:
@@ -43,17 +42,15 @@ class Capacity:
         if self._lanes and _descriptors(profile) > self._free_descriptors:
             self._on_few_descriptors(family, self._lanes)
             return False
-        return profile.memory <= self._free_memory and (
-            not profile.resources
-            or all(amount <= self._free_resources.get(name, 0) for name, amount in profile.resources)
-        )
+        has_resources = all(amount <= self._free_resources.get(name, 0) for name, amount in profile.resources)
+        return has_resources and profile.memory <= self._free_memory
 
     def take(self, family: Family) -> Lane:
         profile = family.profile
         self._count(profile, -1)
         self._lanes += 1
         slot = heapq.heappop(self._free_numbers) if self._free_numbers else self._lanes
-        wanted = dict(profile.resources).get("gpus", 0) if profile.resources else 0
+        wanted = dict(profile.resources).get("gpus", 0)
         return Lane(family, slot, [self._free_gpus.pop(0) for _ in range(wanted)])
 
     def give_back(self, lane: Lane) -> None:

@@ -1,10 +1,11 @@
 """What the agent's core keeps track of, and what it needs from the world around it. Only the core changes these."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from jobmesh.agent.core.states import ACTIVE, HANDING_IN, PREPARING, RECONCILING, UNLINKED
+from jobmesh.protocols.files.background_spool import BackgroundSpool
 from jobmesh.protocols.messages.agent_messages import LEAST_PATIENCE_SECONDS, BlobData, EndedRow, NoBlob, Release
 from jobmesh.protocols.messages.codec import Message
 from jobmesh.protocols.messages.tasks import Profile
@@ -26,9 +27,7 @@ class Family:
 
 
 class Stream:
-    __slots__ = ("sent", "spool")
-
-    def __init__(self, spool: "OutputSpool") -> None:
+    def __init__(self, spool: BackgroundSpool) -> None:
         self.spool = spool  # what the controller has not yet stored
         self.sent = 0
 
@@ -40,24 +39,16 @@ class ForcedEnd(NamedTuple):
     reason: str = ""
 
 
-class Attempt:
-    __slots__ = (
-        "blobs",
-        "family",
-        "input_consumed",
-        "input_offset",
-        "lane",
-        "number",
-        "payload",
-        "queueable",
-        "result",
-        "started",
-        "state",
-        "stop_request",
-        "streams",
-        "task",
-    )
+class AttemptEnd(NamedTuple):
+    outcome: str
+    code: int
+    seconds: float = 0.0
+    cpu_seconds: float = 0.0
+    peak_memory: int = 0
+    reason: str = ""
 
+
+class Attempt:
     def __init__(
         self, family: Family, task: int, number: int, payload: bytes, blobs: Sequence[int], queueable: bool
     ) -> None:
@@ -66,7 +57,7 @@ class Attempt:
         self.state = PREPARING
         self.lane: Lane | None = None
         self.started: float | None = None
-        self.streams: dict[int, Stream] | None = None
+        self.streams: dict[int, Stream] = {}
         self.stop_request: ForcedEnd | None = None
         self.result: EndedRow | None = None
         self.input_offset = self.input_consumed = 0
@@ -153,25 +144,8 @@ class ControllerSession:
         return self.state not in (ACTIVE, RECONCILING, UNLINKED)
 
 
-class OutputSpool(Protocol):
-    """One stream's output, as a `BackgroundSpool` keeps it: no method waits for a disk."""
-
-    start: int
-    end: int
-    unwritten: int
-    fault: str
-
-    def append(self, data: bytes) -> None: ...
-
-    def read(self, offset: int) -> bytes: ...
-
-    def discard(self, before: int) -> None: ...
-
-    def close(self) -> None: ...
-
-
 class Runner(Protocol):
-    """Runs a lane's attempts in order, and tells the core of their output and their ends."""
+    """Runs a lane's attempts in order, and tells the supervisor of their output and their ends."""
 
     def start(self, attempts: list[Attempt]) -> None: ...
 
@@ -199,16 +173,16 @@ class Runtime(Protocol):
     """Everything that touches processes and files."""
 
     def prepare(self, attempt: Attempt) -> bool:
-        """Returns whether the attempt can start. If not, it calls the core's `prepared` later."""
+        """Returns whether the attempt can start. If not, it calls the supervisor's `prepared` later."""
 
     def runner(self, lane: Lane) -> Runner: ...
 
-    def spool(self, attempt: Attempt) -> OutputSpool:
-        """Whenever the disk has done something for it, the runtime calls the core's `spool_changed`."""
+    def spool(self, attempt: Attempt) -> BackgroundSpool:
+        """Whenever the disk has done something for it, the runtime calls the supervisor's `spool_changed`."""
 
     def resumed(self, session: ControllerSession) -> None: ...
 
     def received(self, session: ControllerSession, message: BlobData | NoBlob | Release) -> None: ...
 
-    def clean_up(self, session: ControllerSession) -> bool:
-        """Returns whether the session's files have gone. If not, it calls the core's `cleaned_up` later."""
+    def clean_up(self, session: ControllerSession, later: Callable[[], None]) -> bool:
+        """Returns whether the session's files have gone. If not, it calls `later` once they have."""

@@ -29,7 +29,7 @@ class Reporter:
 
     def resume(self, attempt: Attempt, offsets: Iterable[tuple[int, int]]) -> None:
         received = dict(offsets)
-        for number, stream in (attempt.streams or {}).items():
+        for number, stream in attempt.streams.items():
             # The controller may have more than it has acknowledged, but never less.
             stream.sent = max(stream.spool.start, received.get(number, 0))
             stream.spool.discard(stream.sent)
@@ -43,9 +43,8 @@ class Reporter:
             del self._session.attempts[key]
         self.changed.pop(attempt, None)
         self.announced.discard(attempt)
-        if attempt.streams is not None:
-            for stream in attempt.streams.values():
-                stream.spool.close()
+        for stream in attempt.streams.values():
+            stream.spool.close()
 
     def compose(self) -> list[Message]:
         messages, self.others = self.others, []
@@ -53,7 +52,7 @@ class Reporter:
         finished: list[Attempt] = []
         ended: list[EndedRow] = []
         for attempt in self.changed:
-            complete = attempt.streams is None or self._add_output(attempt, messages, sent)
+            complete = not attempt.streams or self._add_output(attempt, messages, sent)
             if complete and attempt.state is ENDED and attempt.result is not None:
                 finished.append(attempt)
                 ended.append(attempt.result)
@@ -79,7 +78,6 @@ class Reporter:
 
     def _add_output(self, attempt: Attempt, messages: list[Message], sent: _SentOutput) -> bool:
         """Returns whether all of the attempt's output has now been sent."""
-        assert attempt.streams is not None
         complete = True
         for number, stream in attempt.streams.items():
             spool, before = stream.spool, stream.sent

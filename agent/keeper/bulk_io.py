@@ -1,20 +1,23 @@
 """Large input and output, which the kernel moves between a task's pipe and a file or pipe without our reading it."""
 
-from __future__ import annotations
-
 import _socket
 import errno
+import fcntl
 import os
 import sys
+from time import monotonic
+
+from jobmesh.agent.keeper.frames import frame
 
 PIPE_BYTES = 2**20
 _INBOX = "inbox"  # the socket that `frontend/grouped_output.py` binds in the folder
+# Even a quick reader fills a bypass thousands of times a second, so short waits are added up.
+UNREPORTED_SECONDS = 0.05
+NEVER = float("inf")
 _SET_PIPE_SIZE = 1031  # F_SETPIPE_SZ
 
 
 def widen(pipe: int, size: int) -> None:
-    import fcntl
-
     try:
         fcntl.fcntl(pipe, _SET_PIPE_SIZE, size)
     except OSError:  # past the user's allowance for pipes
@@ -95,7 +98,6 @@ class Bypass:
 
     def take(self, source: int) -> bool:
         """Returns whether the caller may have found it empty, and must be woken. Raises BlockingIOError if full."""
-        import fcntl
         import termios
 
         assert self.pipe is not None
@@ -109,3 +111,29 @@ class Bypass:
             os.unlink(self._path)
         except OSError:
             pass  # The caller has gone, and its folder with it.
+
+
+class ReaderWaits:
+    """The time that a task waits for the reader of its bypass, which does not count towards its time limit."""
+
+    def __init__(self, outbox: bytearray) -> None:
+        self._outbox = outbox
+        self.report_at = NEVER
+        self._allowance = UNREPORTED_SECONDS
+        self._is_reported = False
+
+    def begin(self) -> None:
+        if self.report_at == NEVER and not self._is_reported:
+            self.report_at = monotonic() + self._allowance
+
+    def report(self) -> None:
+        self.report_at, self._allowance = NEVER, UNREPORTED_SECONDS
+        self._is_reported = True
+        self._outbox += frame("held", True, UNREPORTED_SECONDS)
+
+    def end(self) -> None:
+        if self._is_reported:
+            self._is_reported = False
+            self._outbox += frame("held", False, 0.0)
+        else:
+            self._allowance, self.report_at = self.report_at - monotonic(), NEVER

@@ -4,10 +4,9 @@ It holds a copy of each of the agent's links. When the agent is gone and its kee
 tasks, the fork server writes that link's last word. Only this lets a controller move the tasks at once.
 """
 
-from __future__ import annotations
-
 import _signal  # type: ignore[import-not-found]
 import _socket
+import fcntl
 import gc
 import marshal
 import os
@@ -139,7 +138,6 @@ def _keep_only(descriptors: list[int], highest_other: int) -> list[int]:
 
 def _remove_unless_locked(folder: str) -> None:
     """A caller that is alive holds a lock on its folder, which may hold output that it has yet to read."""
-    import fcntl
     import shutil
 
     try:

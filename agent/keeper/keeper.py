@@ -20,15 +20,15 @@ from jobmesh.agent.keeper.frames import FrameReader, frame, take_ticket
 from jobmesh.agent.keeper.launch import Launcher, LaunchError, why_unstartable
 from jobmesh.agent.keeper.output_guard import LOOK_AGAIN_SECONDS, OutputGuard
 from jobmesh.agent.keeper.pipes import READ_BYTES, Pipes
-from jobmesh.agent.keeper.reader_waits import ReaderWaits
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
+    from collections.abc import Callable
 
     from jobmesh.agent.keeper.frames import Frame
 
 NEVER = float("inf")
+_EXITED, _BROKEN, _OUT_OF_MEMORY = "exited", "broken", "out of memory"  # as in the task model
 MEMORY_CHECK_SECONDS = 0.2
 # A task that ends within this time has its output and its status sent in one write.
 FIRST_OUTPUT_SECONDS, FIRST_OUTPUT_BYTES = 0.005, 2**16
@@ -38,7 +38,6 @@ class RunningTask:
     def __init__(self, ticket: int, pid: int, pipes: Pipes, guard: OutputGuard | None) -> None:
         self.ticket, self.pid, self.pipes, self.guard = ticket, pid, pipes, guard
         self.started = monotonic()
-        self.reader_waits = ReaderWaits()
         self.code: int | None = None
         self.cpu_seconds, self.peak_memory = 0.0, 0
         self.kill_at = NEVER
@@ -116,15 +115,8 @@ class Keeper:
                     self._send()
                 if events & ~select.POLLOUT:
                     self._receive()
-            elif task is not None and descriptor == task.pipes.feed:
-                self._outbox += task.pipes.write()
-            elif task is not None and descriptor == task.pipes.full_bypass:
-                task.pipes.read_on()
-                self._outbox += task.reader_waits.end()
-            elif task is not None and descriptor in task.pipes.outputs:
-                self._outbox += task.pipes.read(descriptor)
-                if task.pipes.full_bypass is not None:
-                    task.reader_waits.begin()
+            elif task is not None:
+                task.pipes.handle(descriptor)
                 if len(self._outbox) >= FIRST_OUTPUT_BYTES:
                     self._send_at = 0.0
 
@@ -142,8 +134,8 @@ class Keeper:
             self._suspended = processes.suspend_tree()
             if task.guard is not None:
                 task.guard.suspended()
-        if now >= task.reader_waits.report_at:
-            self._outbox += task.reader_waits.report()
+        if now >= task.pipes.reader_waits.report_at:
+            task.pipes.reader_waits.report()
         if now >= task.check_memory_at:
             task.check_memory_at = now + MEMORY_CHECK_SECONDS
             if processes.tree_memory(exact=False) > self._memory:
@@ -152,7 +144,7 @@ class Keeper:
         return min(
             task.kill_at,
             task.look_at,
-            task.reader_waits.report_at,
+            task.pipes.reader_waits.report_at,
             task.check_memory_at,
             self._lease if self._suspended is None else NEVER,
             self._send_at if self._outbox and not self._congested else NEVER,
@@ -189,18 +181,9 @@ class Keeper:
                 self._task.pipes.listen(not self._congested)
 
     def _set_profile(
-        self,
-        env: dict[bytes, bytes],
-        shell: tuple[bytes, ...],
-        umask: int,
-        memory: int,
-        sweep: bool,
-        overflow: bytes = b"",
-        bypass: bool = False,
-        limits: Sequence[tuple[str, int | None]] = (),
-        niceness: int | None = None,
+        self, launcher: Frame, memory: int, sweep: bool, overflow: bytes = b"", bypass: bool = False
     ) -> None:
-        self._launcher = Launcher(env, shell, umask, limits, niceness)
+        self._launcher = Launcher(*launcher)
         self._memory, self._sweep, self._overflow_folder, self._bypass = memory, sweep, overflow, bypass
 
     def _limit_memory(self, memory: int) -> None:
@@ -234,7 +217,7 @@ class Keeper:
                 processes.signal_tree(_signal.SIGTERM)
             task.kill_at = min(task.kill_at, monotonic() + grace)
 
-    def _signal(self, ticket: int, number: int, below: str = "") -> None:
+    def _signal(self, ticket: int, number: int, below: str) -> None:
         if self._task is None:
             self._start_next()
         if self._task is not None and self._task.ticket == ticket and self._task.code is None:
@@ -270,7 +253,7 @@ class Keeper:
             guard = None if declared_output is None else OutputGuard(*declared_output)
             if ticket == self._stopped_early:
                 raise LaunchError("it was stopped before it could start", -_signal.SIGKILL)
-            pipes = Pipes(self._poll, ticket, streams, stdin, self._overflow_folder, self._bypass)
+            pipes = Pipes(self._poll, self._outbox, streams, stdin, self._overflow_folder, self._bypass)
             descriptors = {0: self._null, **pipes.far_ends, **dict(enumerate(self._passed, streams + 1))}
             pid = self._launcher.launch(line, env, cwd, descriptors, redirects, guard.begin if guard else None)
         except Exception as error:
@@ -279,12 +262,11 @@ class Keeper:
                 pipes.close()
             if guard is not None:
                 guard.end(succeeded=False)
-            self._outbox += frame("ended", ticket, failure.code, 0.0, 0.0, 0, failure.reason, "", False)
+            self._outbox += frame("ended", (_BROKEN, failure.code, 0.0, 0.0, 0, failure.reason), False)
             return True
         task = self._task = RunningTask(ticket, pid, pipes, guard)
         self._send_at = task.started + FIRST_OUTPUT_SECONDS
-        if self._memory:
-            self._limit_memory(self._memory)
+        self._limit_memory(self._memory)
         return True
 
     def _collect(self, block: bool = False) -> bool:
@@ -334,23 +316,18 @@ class Keeper:
         self._task = None
         if self._congested:
             task.pipes.listen(True)
-        self._outbox += task.pipes.read_the_rest()
+        task.pipes.read_the_rest()
         task.pipes.close(keep_outputs=self._retired)
         if self._retired:
             self._background_pipes = list(task.pipes.outputs)
             process_marks.let_go()
             os.close(self._alive_pipe)
-        self._outbox += frame(
-            "ended",
-            task.ticket,
-            task.code,
-            monotonic() - task.started,
-            task.cpu_seconds,
-            task.peak_memory,
-            (task.guard.end(task.has_made_output) if task.guard else "") or task.pipes.fault,
-            task.out_of_memory,
-            self._retired,
-        )
+        usage = monotonic() - task.started, task.cpu_seconds, task.peak_memory
+        reason = (task.guard.end(task.has_made_output) if task.guard else "") or task.pipes.fault
+        outcome = _BROKEN if reason else _EXITED
+        if task.out_of_memory:
+            outcome, reason = _OUT_OF_MEMORY, task.out_of_memory
+        self._outbox += frame("ended", (outcome, task.code, *usage, reason), self._retired)
 
     def _serve_background(self) -> None:
         """Stays with what a task left in the background, so that it meets no closed pipe."""

@@ -7,7 +7,7 @@ import errno
 import os
 import stat
 
-from jobmesh.agent.keeper.limits import TaskLimits
+from jobmesh.agent.keeper.limits import Limits, TaskLimits
 from jobmesh.agent.keeper.shell import is_skippable, plain_words, redirected, shell_command
 
 TYPE_CHECKING = False
@@ -42,8 +42,8 @@ class Launcher:
         env: dict[bytes, bytes],
         shell: tuple[bytes, ...],
         umask: int,
-        limits: Sequence[tuple[str, int | None]],
-        niceness: int | None,
+        limits: Limits = (),
+        niceness: int | None = None,
     ) -> None:
         self._env, self._shell = env, shell
         self._skippable = is_skippable(shell, env)

@@ -4,17 +4,13 @@
 niceness, which it could not take back, the task is forked, at over twice the cost.
 """
 
-from __future__ import annotations
-
 import _signal  # type: ignore[import-not-found]
 import errno
+import fcntl
 import os
 import resource
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
+Limits = tuple[tuple[str, int | None], ...]  # as in a `Profile`
 # The least of each under which a keeper can start a process.
 _LEAST_FOR_KEEPER = {"CORE": 0, "FSIZE": 0, "MEMLOCK": 0, "RSS": 0, "NOFILE": 256, "NPROC": 1024, "STACK": 2**20}
 
@@ -22,7 +18,7 @@ _LEAST_FOR_KEEPER = {"CORE": 0, "FSIZE": 0, "MEMLOCK": 0, "RSS": 0, "NOFILE": 25
 class TaskLimits:
     """Unless it `needs_fork`, a process that is started inside its `with` block has the limits."""
 
-    def __init__(self, limits: Sequence[tuple[str, int | None]], niceness: int | None, ignored: list[int]) -> None:
+    def __init__(self, limits: Limits, niceness: int | None, ignored: list[int]) -> None:
         """`ignored` are the signals that the keeper ignores, and a task must not."""
         self._niceness, self._ignored = niceness, ignored
         self._limits: list[tuple[str, int, int]] = []  # name, kind and amount, where the keeper has another
@@ -69,7 +65,7 @@ class TaskLimits:
         self, program: bytes, argv: list[bytes], env: dict[bytes, bytes], descriptors: dict[int, int], report: int
     ) -> None:
         try:
-            report = _out_of_the_way(report, max(descriptors))
+            report = fcntl.fcntl(report, fcntl.F_DUPFD_CLOEXEC, max(descriptors) + 1)  # out of their way
             os.setpgid(0, 0)
             for theirs, ours in descriptors.items():
                 os.dup2(ours, theirs)
@@ -99,12 +95,6 @@ class TaskLimits:
 
 def _size(limit: int) -> float:
     return float("inf") if limit == resource.RLIM_INFINITY else limit
-
-
-def _out_of_the_way(descriptor: int, highest_taken: int) -> int:
-    while descriptor <= highest_taken:
-        descriptor = os.dup(descriptor)
-    return descriptor
 
 
 def _set_niceness(wanted: int) -> int:

@@ -3,8 +3,6 @@
 The fields are those of `tasks.DeclaredOutput`. Paths are relative to the task's directory, which is the keeper's too.
 """
 
-from __future__ import annotations
-
 import errno
 import os
 
@@ -13,24 +11,13 @@ from jobmesh.protocols.files import signatures
 from jobmesh.protocols.files.presence import Presence, read_presence
 from jobmesh.protocols.files.signatures import exists, refresh, remove
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
 LOOK_AGAIN_SECONDS = 0.05
 _STARTING, _SUCCEEDED = signatures.STARTING.encode(), signatures.SUCCEEDED.encode()
 
 
 class OutputGuard:
     def __init__(
-        self,
-        path: bytes,
-        backup: bytes,
-        aside: bytes,
-        marker: bytes,
-        permit: bytes,
-        wait: float,
-        reads: Sequence[bytes],
+        self, path: bytes, backup: bytes, aside: bytes, marker: bytes, permit: bytes, wait: float, reads: list[bytes]
     ) -> None:
         self._path, self._backup, self._aside, self._marker = path, backup, aside, marker
         self._permit, self._wait, self._reads = permit, wait, reads

@@ -30,7 +30,7 @@ class Root(arguments.Checked):
         facts = self._agent.facts
         return {
             **{field: getattr(facts, field) for field in ("name", "host", "pid", "slots", "memory", "python")},
-            "free": self._agent.core.free_cpus,
+            "free": self._agent.capacity.free_cpus,
             "resources": dict(facts.resources),
             "groups": list(facts.groups),
             "version": __version__,

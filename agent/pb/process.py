@@ -10,11 +10,11 @@ from twisted.spread import banana, pb
 
 from jobmesh.agent.pb.arguments import Checked
 from jobmesh.protocols.files.background_spool import BackgroundSpool
-from jobmesh.protocols.files.disk_queue import DiskQueue
 from jobmesh.protocols.files.spool import MEMORY_BYTES
 from jobmesh.protocols.messages import agent_messages as m
 from jobmesh.protocols.messages.codec import Message
 from jobmesh.protocols.messages.tasks import EXITED, STDERR, STDOUT
+from jobmesh.protocols.system.work_thread import WorkThread
 
 PUSH_BYTES = 2**17  # Banana takes time in the square of a string's length.
 _NO_STDIN = "the process has ended, or its stdin is closed"
@@ -25,7 +25,7 @@ class RemoteProcess(Checked):
         self,
         key: m.Key,
         node: str,
-        disk: DiskQueue,
+        disk: WorkThread,
         tell_core: Callable[[Message], object],
         observer: pb.RemoteReference | None,
         on_progress: Callable[[], object],

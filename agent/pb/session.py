@@ -6,8 +6,8 @@ from collections.abc import Callable
 from twisted.spread import pb
 
 from jobmesh.agent.daemon import Agent
+from jobmesh.agent.jobs.node_job import disk_thread
 from jobmesh.agent.pb.process import RemoteProcess
-from jobmesh.protocols.files.disk_queue import DiskQueue
 from jobmesh.protocols.messages import agent_messages as m
 from jobmesh.protocols.messages.codec import Message
 from jobmesh.protocols.messages.tasks import Command, Profile
@@ -27,7 +27,7 @@ class BrokerSession:
         self._to_kill: list[m.Key] = []
         self._inbox: list[Message] = []
         self._reader = Alarm(agent.reactor, self._read_inbox)
-        self._disk = DiskQueue(agent.reactor)
+        self._disk = disk_thread(agent.reactor)
         self._over = False
         now, facts = agent.reactor.seconds(), agent.facts
         engage = m.Engage(f"pb-{os.urandom(8).hex()}", False, facts.name, facts.slots, 0, "agent")
@@ -54,7 +54,7 @@ class BrokerSession:
         self.tell_core(m.Echo(self._agent.reactor.seconds(), m.HOLD_SECONDS))
 
     def oldest_age(self) -> float:
-        return self._agent.core.longest_run(self._agent.reactor.seconds(), self._session)
+        return self._agent.core.supervisor.longest_run(self._agent.reactor.seconds(), self._session)
 
     def spawn(self, command: Command, profile: Profile, observer: pb.RemoteReference | None) -> RemoteProcess:
         task = self._spawned = self._spawned + 1

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from jobmesh.agent import bundle_copy
 from jobmesh.agent.core.model import Attempt, Family, Lane
+from jobmesh.agent.jobs.node_job import NodeJob
 from jobmesh.agent.resources import gpu_limits
 from jobmesh.agent.runtime.environment import directory, lane_environment
-from jobmesh.agent.runtime.node_job import NodeJob
 from jobmesh.protocols.messages.tasks import NOTES, STDERR, Command, blank
 
 _PYTHON_BLANK = blank("PYTHON")
@@ -29,17 +29,8 @@ class CommandBuilder:
         if profile.programs:  # The job has brought them along. JOBMESH_PYTHON can run those in Python.
             env[b"PATH"] = job.folder.path + b":" + env.get(b"PATH", os.fsencode(os.defpath))
             env[b"JOBMESH_PYTHON"] = os.fsencode(sys.executable)
-        self.keeper_profile = (
-            {**env, b"PWD": self._cwd},
-            profile.shell,
-            profile.umask,
-            profile.memory,
-            profile.sweep,
-            profile.overflow,
-            profile.bypass,
-            profile.limits,
-            profile.niceness,
-        )
+        launcher = {**env, b"PWD": self._cwd}, profile.shell, profile.umask, profile.limits, profile.niceness
+        self.keeper_profile = launcher, profile.memory, profile.sweep, profile.overflow, profile.bypass
 
     def lacks_programs(self, attempt: Attempt) -> bool:
         return not self._python and (self._all_need_programs or _PYTHON_BLANK in attempt.payload)

@@ -5,35 +5,36 @@ Commands queue on the keeper itself. One that needs the disk first waits here un
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 from twisted.internet.defer import Deferred, succeed
 from twisted.python.failure import Failure
 
-from jobmesh.agent.core.model import READER_BEHIND, STAGING, Attempt, Lane
+from jobmesh.agent.core.model import READER_BEHIND, STAGING, Attempt, AttemptEnd, Lane
 from jobmesh.agent.keeper.launch import why_unstartable
 from jobmesh.agent.runtime.command_builder import CommandBuilder
 from jobmesh.agent.runtime.keeper_pool import KeeperFrame, KeeperPool, ReadDelays
 from jobmesh.protocols.files.presence import kernel_id
 from jobmesh.protocols.files.staging import Staging
-from jobmesh.protocols.messages.tasks import BROKEN, EXITED, OUT_OF_MEMORY, Command
+from jobmesh.protocols.messages.tasks import BROKEN, Command
 
 if TYPE_CHECKING:
-    from jobmesh.agent.staging.stage import CommandEnd, Stage
+    from jobmesh.agent.staging.stage import Stage
 
-_KEEPER_LOST = "the process that kept it was killed, or could not be started"
+_KEEPER_LOST = AttemptEnd(BROKEN, -9, reason="the process that kept it was killed, or could not be started")
 
 
 class CommandRunner:
     def __init__(self, lane: Lane, builder: CommandBuilder, pool: KeeperPool, delays: ReadDelays) -> None:
         self._lane, self._builder, self._pool, self._delays = lane, builder, pool, delays
-        self._core, self._now = builder.job.core, builder.job.reactor.seconds
+        self._supervisor, self._now = builder.job.supervisor, builder.job.reactor.seconds
         self._spent = self._waits_for_disk = False
         self._tickets: list[int] = []  # of the attempts that the keeper has
         self._held: deque[Attempt] = deque()  # the rest
         self._stage: Stage | None = None
-        self._staged_command: Deferred[CommandEnd] | None = None  # while it runs
-        self._early_input: list[bytes] = []
+        self._staged_command: Deferred[AttemptEnd] | None = None  # while it runs
+        self._early: list[Callable[[], None]] = []  # input and signals for a first attempt that waits for the disk
         self._keeper = pool.take()
         self._keeper.listener = self._heard
         self._keeper.set_profile(builder.keeper_profile)
@@ -67,14 +68,14 @@ class CommandRunner:
         def done(failure: Failure | None) -> None:
             self._waits_for_disk = False
             if self._held and not self._spent:
-                self._core.held(self._lane, STAGING, False, self._now())
+                self._supervisor.held(self._lane, STAGING, False, self._now())
                 if failure is not None:
                     self._run([(self._held.popleft(), why_unstartable(failure.value))])
                 self.start([])
 
         self._waits_for_disk = True
-        self._core.held(self._lane, STAGING, True, self._now())
-        self._builder.job.disk.do(work).addBoth(done)
+        self._supervisor.held(self._lane, STAGING, True, self._now())
+        self._builder.job.on_disk(work).addBoth(done)
 
     def _run(self, commands: Sequence[tuple[Attempt, Command | str]]) -> None:
         """In the place of a command may stand why it cannot start. The keeper reports that in its turn."""
@@ -90,8 +91,8 @@ class CommandRunner:
             except Exception as error:  # as in `start`
                 tasks.append((ticket, why_unstartable(error)))
         self._keeper.send("run", tasks)
-        while self._early_input:
-            self.write(self._early_input.pop(0))
+        while self._early:
+            self._early.pop(0)()
 
     def _is_at_home(self, staging: Staging, cwd: bytes) -> bool:
         """On the caller's own node and in the caller's directory, nothing is copied."""
@@ -104,30 +105,30 @@ class CommandRunner:
         return not self._is_at_home(staging, cwd) and bool(staging.inputs or cwd != self._builder.made_cwd)
 
     def _begin_stage(self, attempt: Attempt, command: Command) -> None:
-        from jobmesh.agent.staging.stage import CommandEnd, Stage
+        from jobmesh.agent.staging.stage import Stage
 
         staging, cwd = command.staging, self._builder.cwd(attempt, command, self._lane)
         assert staging is not None
 
-        def launch() -> Deferred[CommandEnd]:
+        def launch() -> Deferred[AttemptEnd]:
             if self._spent:
-                return succeed(CommandEnd(BROKEN, -9, reason=_KEEPER_LOST))
+                return succeed(_KEEPER_LOST)
             if staging.make_cwd and not staging.scratch:
                 self._builder.made_cwd = cwd
-            self._core.held(self._lane, STAGING, False, self._now())
+            self._supervisor.held(self._lane, STAGING, False, self._now())
             self._run([(attempt, command)])
             self._staged_command = Deferred()
             return self._staged_command
 
-        def staged(ending: CommandEnd) -> None:
+        def staged(ending: AttemptEnd) -> None:
             self._stage = None
-            self._early_input.clear()
-            self._ended(self._now(), *ending)
+            self._early.clear()
+            self._ended(self._now(), ending)
 
         def failed(failure: Failure) -> None:
-            staged(CommandEnd(BROKEN, 126, reason=why_unstartable(failure.value)))
+            staged(AttemptEnd(BROKEN, 126, reason=why_unstartable(failure.value)))
 
-        self._core.held(self._lane, STAGING, True, self._now())
+        self._supervisor.held(self._lane, STAGING, True, self._now())
         self._stage = Stage(self._builder.job, self._lane, attempt, staging, cwd, self._is_at_home(staging, cwd))
         Deferred.fromCoroutine(self._stage.run(launch)).addCallbacks(staged, failed)
 
@@ -136,7 +137,7 @@ class CommandRunner:
         del self._tickets[len(self._tickets) - count :]
         count += len(self._held)
         if self._held and self._stage is None:
-            self._early_input.clear()
+            self._early.clear()
         self._held.clear()
         return count
 
@@ -146,15 +147,17 @@ class CommandRunner:
         if self._tickets:
             self._keeper.send("stop", self._tickets[-1], grace)
 
-    def signal(self, number: int, below: str = "") -> None:
+    def signal(self, number: int, below: str) -> None:
         if self._tickets:
             self._keeper.send("signal", self._tickets[0], number, below)
+        elif self._stage is None:
+            self._early.append(partial(self.signal, number, below))
 
     def write(self, data: bytes) -> None:
         if self._tickets:
             self._keeper.send("input", self._tickets[0], data)
         else:
-            self._early_input.append(data)
+            self._early.append(partial(self.write, data))
 
     def lease(self, until: float) -> None:
         self._keeper.set_lease(until)
@@ -171,40 +174,33 @@ class CommandRunner:
             self._pool.give_back(self._keeper)
 
     def _heard(self, frames: list[KeeperFrame] | None) -> None:
-        core, lane, now = self._core, self._lane, self._now()
+        supervisor, lane, now = self._supervisor, self._lane, self._now()
         if frames is None:
             self._keeper_lost(now)
             return
         for frame in frames:
             if frame[0] == "ended":
-                _, _, code, seconds, cpu_seconds, peak, reason, out_of_memory, self._spent = frame
-                outcome = BROKEN if reason else EXITED
-                if out_of_memory:
-                    outcome, reason = OUT_OF_MEMORY, out_of_memory
+                _, end, self._spent = frame
                 del self._tickets[0]
-                self._ended(now, outcome, code, seconds, cpu_seconds, peak, reason)
+                self._ended(now, AttemptEnd(*end))
             elif frame[0] == "output":
-                _, _, stream, data = frame
-                core.output(lane, stream, data, now)
+                _, stream, data = frame
+                supervisor.output(lane, stream, data, now)
             elif frame[0] == "held":
                 _, is_held, seconds_ago = frame
-                core.held(lane, READER_BEHIND, is_held, now - seconds_ago)
+                supervisor.held(lane, READER_BEHIND, is_held, now - seconds_ago)
             else:
-                core.consumed(lane)
+                supervisor.consumed(lane)
         if not self._held:
             self._delays.consider(self._keeper, lane)
 
-    def _ended(
-        self, now: float, outcome: str, code: int, seconds: float, cpu_seconds: float, peak: int, reason: str
-    ) -> None:
+    def _ended(self, now: float, end: AttemptEnd) -> None:
         if self._staged_command is not None:
-            from jobmesh.agent.staging.stage import CommandEnd
-
             command, self._staged_command = self._staged_command, None
-            self._core.held(self._lane, STAGING, True, now)
-            command.callback(CommandEnd(outcome, code, seconds, cpu_seconds, peak, reason))
+            self._supervisor.held(self._lane, STAGING, True, now)
+            command.callback(end)
             return
-        self._core.ended(self._lane, now, outcome, code, seconds, cpu_seconds, peak, reason, spent=self._spent)
+        self._supervisor.ended(self._lane, now, end, spent=self._spent)
         if self._held and not self._spent:
             self.start([])
 
@@ -212,6 +208,6 @@ class CommandRunner:
         self._spent = True
         self._tickets.clear()
         if not self._lane.attempts:
-            self._core.runner_lost(self._lane)
+            self._supervisor.runner_lost(self._lane)
         elif self._stage is None or self._staged_command is not None:
-            self._ended(now, BROKEN, -9, now - (self._lane.attempts[0].started or now), 0.0, 0, _KEEPER_LOST)
+            self._ended(now, _KEEPER_LOST._replace(seconds=now - (self._lane.attempts[0].started or now)))

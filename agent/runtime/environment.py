@@ -7,6 +7,7 @@ from jobmesh.agent.core.model import Family, Lane
 from jobmesh.agent.resources import gpu_limits
 from jobmesh.protocols.system.gpus import gpu_variable
 
+EnvironmentChanges = Mapping[bytes, bytes | None]  # with None for a variable that is removed
 _THREADS, _OUR_THREADS = b"OMP_NUM_THREADS", b"JOBMESH_THREADS"
 
 
@@ -24,8 +25,7 @@ def base_environment(family: Family) -> dict[bytes, bytes]:
     return env
 
 
-def task_environment(family: Family, set_up: Mapping[bytes, bytes | None]) -> dict[bytes, bytes]:
-    """`set_up` holds what the job's set-up has changed, with None for a variable that it has removed."""
+def task_environment(family: Family, set_up: EnvironmentChanges) -> dict[bytes, bytes]:
     env = {name: value for name, value in {**base_environment(family), **set_up}.items() if value is not None}
     gpu_limits.confine(env, whole=True)
     # OpenBLAS, MKL, BLIS and numexpr all fall back on this one variable, so any that the user sets wins.

@@ -4,11 +4,11 @@ import os
 import shlex
 from collections.abc import Callable
 
-from jobmesh.agent.core.model import Attempt, Family
-from jobmesh.agent.runtime.environment import base_environment, directory
+from jobmesh.agent.core.model import Attempt, AttemptEnd, Family
+from jobmesh.agent.jobs.node_job import NodeJob
+from jobmesh.agent.runtime.environment import EnvironmentChanges, base_environment, directory
 from jobmesh.agent.runtime.fork_server_handle import ForkServerHandle
 from jobmesh.agent.runtime.keeper_pool import KeeperFrame, KeeperHandle
-from jobmesh.agent.runtime.node_job import NodeJob
 from jobmesh.protocols.messages.tasks import NOTES, STDERR, STDOUT
 
 SHOWN_BYTES = 4096  # of its stderr, if it fails
@@ -33,17 +33,16 @@ class SetUp:
     def __init__(
         self, job: NodeJob, family: Family, fork_server: ForkServerHandle, ended: Callable[["SetUp"], None]
     ) -> None:
-        self.done = False
         self.ended_at = 0.0
         self.failure = ""
-        self.changes: dict[bytes, bytes | None] = {}  # to the environment, with None for a variable that is removed
+        self.changes: EnvironmentChanges | None = None  # until it has succeeded
         self.waiting: list[Attempt] = []
         self._job, self._family, self._ended = job, family, ended
         self._before = base_environment(family)
         self._report, self._stderr = bytearray(), bytearray()
         self._keeper = KeeperHandle(job.reactor, fork_server)
         self._keeper.listener = self._heard
-        job.disk.do(self._find_cwd_and_shell).addCallback(lambda found: self._start(*found))
+        job.on_disk(self._find_cwd_and_shell).addCallback(lambda found: self._start(*found))
 
     def _find_cwd_and_shell(self) -> tuple[bytes, bytes]:
         cwd = directory(self._family)
@@ -53,8 +52,7 @@ class SetUp:
     def _start(self, cwd: bytes, shell: bytes) -> None:
         profile = self._family.profile
         script = os.fsencode(_SCRIPT % shlex.quote(os.fsdecode(profile.setup)))
-        self._keeper.set_profile(({**self._before, b"PWD": cwd}, (shell,), profile.umask, 0, False))
-        self._keeper.run_one([shell, b"-c", script, b"setup"], cwd, NOTES)
+        self._keeper.run_one([shell, b"-c", script, b"setup"], self._before, cwd, profile.umask, streams=NOTES)
 
     def abandon(self) -> None:
         self._keeper.close()
@@ -64,10 +62,10 @@ class SetUp:
             self._finish(-9, "the process that kept it was killed")
         for frame in frames or ():
             if frame[0] == "ended":
-                _, _, code, _, _, _, reason, _, _ = frame
-                self._finish(code, reason)
+                end = AttemptEnd(*frame[1])
+                self._finish(end.code, end.reason)
             elif frame[0] == "output":
-                _, _, stream, data = frame
+                _, stream, data = frame
                 if stream == NOTES:
                     self._report += data
                 elif stream == STDERR:
@@ -77,7 +75,7 @@ class SetUp:
 
     def _finish(self, code: int, reason: str) -> None:
         self._keeper.close()
-        self.done, self.ended_at = True, self._job.reactor.seconds()
+        self.ended_at = self._job.reactor.seconds()
         reports = (b"\0" + bytes(self._report)).split(b"\0=")
         if code or reason or len(reports) < 2:
             how = reason or (f"status {code}" if code else "it replaced its shell, and so left no environment")

@@ -3,6 +3,7 @@
 import select
 import socket
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Generic, Literal, TypeVar
 
 from twisted.internet.protocol import Protocol, connectionDone
@@ -20,11 +21,10 @@ SHORTEST_DELAY_SECONDS, LONGEST_DELAY_SECONDS = 0.0005, 0.008
 IDLE_SECONDS, KEPT_IDLE = 60.0, 8  # An idle keeper holds about 1 MiB.
 
 KeeperFrame = (
-    tuple[Literal["output"], int, int, bytes]  # ticket, stream and data
+    tuple[Literal["output"], int, bytes]  # stream and data
     | tuple[Literal["held"], bool, float]  # whether the task waits for its reader, and for how long that has been so
-    | tuple[Literal["consumed"], int]
-    # ticket, code, seconds, CPU seconds, peak memory, why it is broken, why it was out of memory, whether it retires
-    | tuple[Literal["ended"], int, int, float, float, int, str, str, bool]
+    | tuple[Literal["consumed"]]
+    | tuple[Literal["ended"], tuple[str, int, float, float, int, str], bool]  # an `AttemptEnd`, and whether it retires
 )
 _Frame = TypeVar("_Frame")
 
@@ -66,11 +66,9 @@ class Channel(Protocol, Generic[_Frame]):
     def take_back(self) -> int:
         """Returns how many tickets the process had not taken."""
         taken = 0
-        try:
+        with suppress(BlockingIOError):
             while self.open:
                 taken += len(self._tickets.recv(2**16, socket.MSG_DONTWAIT))
-        except BlockingIOError:
-            pass
         return taken // TICKET_BYTES
 
     def drain(self) -> None:
@@ -129,8 +127,19 @@ class KeeperHandle(Channel[KeeperFrame]):
             self.send("profile", *profile)
         self._profile = profile
 
-    def run_one(self, argv: list[bytes], cwd: bytes, streams: int = STDERR) -> None:
+    def run_one(
+        self,
+        argv: list[bytes],
+        env: dict[bytes, bytes],
+        cwd: bytes,
+        umask: int,
+        memory: int = 0,
+        *,
+        sweep: bool = False,
+        streams: int = STDERR,
+    ) -> None:
         """For a keeper that is to run nothing else. The ticket is 0."""
+        self.send("profile", ({**env, b"PWD": cwd}, (), umask), memory, sweep)
         self.send("run", [(self.issue(1), argv, {}, cwd, (), streams, None, None)])
 
     def set_lease(self, until: float) -> None:
@@ -159,7 +168,7 @@ class ReadDelays:
     def consider(self, channel: Channel[_Frame], lane: Lane) -> None:
         """Called after the channel's frames have been handled."""
         seconds = min(LONGEST_DELAY_SECONDS, (len(lane.attempts) - 1) * (lane.family.mean_seconds or 0.0) / 2)
-        if seconds >= SHORTEST_DELAY_SECONDS and len(lane.attempts) > 3 and lane.attempts[0].streams is None:
+        if seconds >= SHORTEST_DELAY_SECONDS and len(lane.attempts) > 3 and not lane.attempts[0].streams:
             channel.listen(False)
             self._resumers.append(channel.listen)
             self._alarm.at(self._reactor.seconds() + seconds)

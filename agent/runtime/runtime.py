@@ -1,29 +1,27 @@
 """Gives the core real processes and files: fetches what an attempt needs, and finds its lane a runner."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from weakref import WeakKeyDictionary
 
 from twisted.python.failure import Failure
 
-from jobmesh.agent.core.core import AgentCore
-from jobmesh.agent.core.model import NEVER, Attempt, ControllerSession, Family, ForcedEnd, Lane, Runner
+from jobmesh.agent.core.model import NEVER, Attempt, AttemptEnd, ControllerSession, Family, ForcedEnd, Lane, Runner
+from jobmesh.agent.core.supervisor import Supervisor
+from jobmesh.agent.jobs.folders import JobFolders
+from jobmesh.agent.jobs.node_job import Cleanups, NodeJob, disk_thread
 from jobmesh.agent.keeper.launch import why_unstartable
 from jobmesh.agent.resources.free_memory import FreeMemory
-from jobmesh.agent.runtime.broken_runner import BrokenRunner
-from jobmesh.agent.runtime.call_runner import CallRunner
+from jobmesh.agent.runtime.call_runner import WorkerKind
 from jobmesh.agent.runtime.command_builder import CommandBuilder
 from jobmesh.agent.runtime.command_runner import CommandRunner
 from jobmesh.agent.runtime.environment import directory, task_environment
 from jobmesh.agent.runtime.fork_server_handle import ForkServerHandle
-from jobmesh.agent.runtime.job_folders import JobFolders
 from jobmesh.agent.runtime.job_setup import SetUp
 from jobmesh.agent.runtime.keeper_pool import KeeperPool, ReadDelays
-from jobmesh.agent.runtime.node_job import Cleanups, NodeJob
-from jobmesh.agent.runtime.worker_pool import WorkerKind, WorkerPool
+from jobmesh.agent.runtime.worker_pool import WorkerPool
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.files.background_spool import BackgroundSpool
-from jobmesh.protocols.files.disk_queue import DiskQueue
 from jobmesh.protocols.messages.agent_messages import BlobData, NoBlob, Release
 from jobmesh.protocols.messages.tasks import BROKEN, UNFIT
 from jobmesh.protocols.net.reactors import Reactor
@@ -41,15 +39,30 @@ class _FamilyState:
         self.worker_kind: WorkerKind | None = None
 
 
+class _BrokenRunner:
+    """Stands in for a runner that could not be made, until its task has failed with the reason."""
+
+    def __init__(self, lane: Lane) -> None:
+        self._lane = lane
+
+    def take_back(self) -> int:
+        return len(self._lane.attempts) - 1
+
+    def _ignore(self, *arguments: object, **named: object) -> None:
+        pass
+
+    start = stop = signal = write = lease = pause = release = _ignore
+
+
 class ProcessRuntime:
-    def __init__(self, reactor: Reactor, fork_server: ForkServerHandle, core: AgentCore) -> None:
-        self._reactor, self._fork_server, self._core = reactor, fork_server, core
-        self._keepers, self._workers = KeeperPool(reactor, fork_server), WorkerPool(reactor, fork_server)
+    def __init__(self, reactor: Reactor, fork_server: ForkServerHandle, supervisor: Supervisor) -> None:
+        self._reactor, self._fork_server, self._supervisor = reactor, fork_server, supervisor
         self._delays = ReadDelays(reactor)
-        self._free_memory = FreeMemory(reactor, core)
+        self._keepers, self._workers = KeeperPool(reactor, fork_server), WorkerPool(reactor, fork_server, self._delays)
+        self._free_memory = FreeMemory(reactor, supervisor)
         self._folders = JobFolders(partial(reactor.callFromThread, fork_server.remove_at_exit))
         self._cleanups = Cleanups(reactor)
-        self._spool_disk = DiskQueue(reactor)
+        self._spool_disk = disk_thread(reactor)
         self._jobs: dict[ControllerSession, dict[int, NodeJob]] = {}
         self._families: dict[Family, _FamilyState] = {}
         self._set_ups: dict[tuple[ControllerSession, int, bytes], SetUp] = {}
@@ -60,7 +73,7 @@ class ProcessRuntime:
     def _add_family(self, family: Family) -> _FamilyState:
         jobs = self._jobs.setdefault(family.session, {})
         if family.job not in jobs:
-            jobs[family.job] = NodeJob(self._core, self._reactor, family, self._folders, self._cleanups)
+            jobs[family.job] = NodeJob(self._supervisor, self._reactor, family, self._folders, self._cleanups)
         state = self._families[family] = _FamilyState(jobs[family.job])
         state.job.on_release.append(lambda: self._families.pop(family))
         return state
@@ -88,9 +101,9 @@ class ProcessRuntime:
             return False
         if family.profile.setup:
             set_up = self._set_up(family, job)
-            if not set_up.done or set_up.failure:
+            if set_up.changes is None:
                 set_up.waiting.append(attempt)
-                if set_up.done:
+                if set_up.failure:
                     self._reactor.callLater(0, self._set_up_ended, set_up)
                 return False
         if family.profile.free_memory:
@@ -100,10 +113,10 @@ class ProcessRuntime:
 
     def _prepare_again(self, attempt: Attempt) -> None:
         if attempt.is_preparing and self.prepare(attempt):
-            self._core.prepared(attempt)
+            self._supervisor.prepared(attempt)
 
     def _fail(self, attempt: Attempt, failure: Failure) -> None:
-        self._core.prepared(attempt, ForcedEnd(BROKEN, failure.getErrorMessage()))
+        self._supervisor.prepared(attempt, ForcedEnd(BROKEN, failure.getErrorMessage()))
         failure.trap(JobmeshError)
 
     def _prepare_in_turn(self, job: NodeJob) -> None:
@@ -113,7 +126,7 @@ class ProcessRuntime:
                 settled = job.blobs.when_whole(missing[0]).addErrback(partial(self._fail, attempt))
                 settled.addCallback(lambda _: self._prepare_in_turn(job))
                 return
-            self._core.prepared(job.calls_in_turn.popleft())
+            self._supervisor.prepared(job.calls_in_turn.popleft())
 
     def _set_up(self, family: Family, job: NodeJob) -> SetUp:
         key = _set_up_key(family)
@@ -129,7 +142,7 @@ class ProcessRuntime:
         waiting, set_up.waiting = set_up.waiting, []
         for attempt in waiting:
             if set_up.failure:
-                self._core.prepared(attempt, ForcedEnd(UNFIT, set_up.failure))
+                self._supervisor.prepared(attempt, ForcedEnd(UNFIT, set_up.failure))
             else:
                 self._prepare_again(attempt)
 
@@ -143,7 +156,9 @@ class ProcessRuntime:
             make = self._call_runner if lane.family.profile.kind == "call" else self._command_runner
             runner = make(lane, state)
         except Exception as error:  # A profile's fields are its submitter's, and may be anything.
-            return BrokenRunner(self._reactor, self._core, lane, why_unstartable(error))
+            end = AttemptEnd(BROKEN, 126, reason=why_unstartable(error))
+            self._reactor.callLater(0, lambda: self._supervisor.ended(lane, self._reactor.seconds(), end, spent=True))
+            return _BrokenRunner(lane)
         if not lane.family.movable:
             runner.lease(NEVER)
         return runner
@@ -155,7 +170,7 @@ class ProcessRuntime:
             kind = WorkerKind(state.job, family.profile.worker, directory(family), env, family.profile.umask)
         worker = self._workers.take(kind, lane)
         state.worker_kind = worker.kind  # It is equal, and makes the next comparison one of identities.
-        return CallRunner(lane, worker, self._workers, self._delays)
+        return worker
 
     def _command_runner(self, lane: Lane, state: _FamilyState) -> Runner:
         family = lane.family
@@ -167,11 +182,12 @@ class ProcessRuntime:
         return CommandRunner(lane, state.builder, self._keepers, self._delays)
 
     def _environment(self, family: Family) -> dict[bytes, bytes]:
-        return task_environment(family, self._set_ups[_set_up_key(family)].changes if family.profile.setup else {})
+        changes = self._set_ups[_set_up_key(family)].changes if family.profile.setup else None
+        return task_environment(family, changes or {})
 
     def spool(self, attempt: Attempt) -> BackgroundSpool:
         def changed() -> None:
-            self._core.spool_changed(attempt, self._reactor.seconds())
+            self._supervisor.spool_changed(attempt, self._reactor.seconds())
 
         return BackgroundSpool(self._spool_disk, attempt.family.session.name, changed)
 
@@ -187,7 +203,7 @@ class ProcessRuntime:
             return
         if isinstance(message, BlobData):
             self._count_unwritten(session, len(message.data))
-            job.blobs.receive(message).addCallback(lambda _: self._count_unwritten(session, -len(message.data)))
+            job.blobs.receive(message, partial(self._count_unwritten, session, -len(message.data)))
         elif isinstance(message, NoBlob):
             job.blobs.drop(message.blob, JobmeshError(message.reason))
         elif message.blob is not None:
@@ -197,16 +213,17 @@ class ProcessRuntime:
 
     def _count_unwritten(self, session: ControllerSession, change: int) -> None:
         unwritten = self._unwritten[session] = self._unwritten.get(session, 0) + change
-        self._core.pause_link(session, unwritten > UNWRITTEN_BYTES)
+        if session.peer is not None:
+            session.peer.pause(unwritten > UNWRITTEN_BYTES)
 
-    def clean_up(self, session: ControllerSession) -> bool:
+    def clean_up(self, session: ControllerSession, later: Callable[[], None]) -> bool:
         for job in self._jobs.pop(session, {}).values():
             job.release()
         for key in [key for key in self._set_ups if key[0] is session]:
             self._set_ups.pop(key).abandon()
         if not self._cleanups.pending:
             return True
-        self._cleanups.wait().addCallback(lambda _: self._core.cleaned_up(session))
+        self._cleanups.wait().addCallback(lambda _: later())
         return False
 
 

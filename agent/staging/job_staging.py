@@ -2,16 +2,18 @@
 
 from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from twisted.internet.defer import Deferred
 from twisted.logger import Logger
 
-from jobmesh.agent.runtime.node_job import NodeJob
+from jobmesh.agent.jobs.node_job import NodeJob, defer_to
 from jobmesh.agent.staging.claims import PathClaim, remove_empty
 from jobmesh.agent.staging.receipts import SentOutput
-from jobmesh.protocols.files.disk_queue import DiskQueue
 
+# One for each stage that is at work, so that none waits for another's disk. The agent's exit waits for them.
+threads = ThreadPoolExecutor(128, "jobmesh-staging")
 _log = Logger()
 
 
@@ -73,7 +75,7 @@ class JobStaging:
 
         def received() -> None:
             output.settling.acquire()
-            done = DiskQueue(self._job.reactor).do(settle)
+            done = defer_to(threads.submit, self._job.reactor, settle)
             done.addErrback(lambda failure: _log.failure("Could not clean up after a task", failure))
             done.addCallback(settled)
 
@@ -93,7 +95,7 @@ class JobStaging:
             for path in self.remembered:
                 paths.placed.pop(path, None)
             sent = [output for outputs in self.sent.values() for output in outputs]
-            self._job.cleanups.add(DiskQueue(self._job.reactor).do(partial(self._tidy, sent)))
+            self._job.cleanups.add(defer_to(threads.submit, self._job.reactor, partial(self._tidy, sent)))
 
     def _tidy(self, sent: list[SentOutput]) -> None:
         for output in sent:

@@ -11,14 +11,13 @@ from typing import NamedTuple, TypeVar
 from twisted.internet.defer import CancelledError, Deferred
 from twisted.logger import Logger
 
-from jobmesh.agent.core.model import Attempt, Lane
-from jobmesh.agent.runtime.node_job import NodeJob
+from jobmesh.agent.core.model import Attempt, AttemptEnd, Lane
+from jobmesh.agent.jobs.node_job import NodeJob, defer_to
 from jobmesh.agent.staging.claims import PathClaim, Stamp, listing, remove_empty
-from jobmesh.agent.staging.job_staging import JobStaging, paths, wake
+from jobmesh.agent.staging.job_staging import JobStaging, paths, threads, wake
 from jobmesh.agent.staging.receipts import SentOutput
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.files.archives import Archive, ArchiveItem, Receiver, describe, is_there, survey
-from jobmesh.protocols.files.disk_queue import DiskQueue
 from jobmesh.protocols.files.presence import kernel_id
 from jobmesh.protocols.files.spool import CHUNK_BYTES
 from jobmesh.protocols.files.staging import CALLERS, NODES, PERHAPS_CALLERS, Staging, Transfer, resolve
@@ -27,21 +26,6 @@ from jobmesh.protocols.messages.tasks import BROKEN, CANCELLED, EXITED, FILES
 RECEIPT_SECONDS = 10.0  # that a task waits for an earlier one's output to leave its path
 _T = TypeVar("_T")
 _log = Logger()
-
-
-class CommandEnd(NamedTuple):
-    outcome: str
-    code: int
-    seconds: float = 0.0
-    cpu_seconds: float = 0.0
-    peak_memory: int = 0
-    reason: str = ""
-
-    def broken(self, reason: str) -> "CommandEnd":
-        """A command's own failure says more than what followed from it."""
-        if self.code or self.outcome != EXITED:
-            return self
-        return self._replace(outcome=BROKEN, code=1, reason=reason)
 
 
 class _Output(NamedTuple):
@@ -54,7 +38,6 @@ class Stage:
     def __init__(self, job: NodeJob, lane: Lane, attempt: Attempt, staging: Staging, cwd: bytes, at_home: bool) -> None:
         self._job, self._lane, self._attempt, self._staging, self._cwd = job, lane, attempt, staging, cwd
         self._kept = JobStaging.take(job)
-        self._disk = DiskQueue(job.reactor)
         self._at_home = at_home
         self._inputs: dict[bytes, tuple[Transfer, bool]] = {}  # to copy, and whether the disk may be the caller's
         self._outputs: list[_Output] = []
@@ -76,8 +59,8 @@ class Stage:
         if self._waiting is not None and self._sending and not self._waiting.called:
             self._waiting.callback(None)
 
-    async def run(self, launch: Callable[[], Deferred[CommandEnd]]) -> CommandEnd:
-        ending = CommandEnd(EXITED, 0)
+    async def run(self, launch: Callable[[], Deferred[AttemptEnd]]) -> AttemptEnd:
+        ending = AttemptEnd(EXITED, 0)
         try:
             await self._job.cleanups.wait()  # An earlier job may be about to remove this task's empty directory.
             await self._on_thread(self._locate_files)
@@ -94,12 +77,12 @@ class Stage:
         except CancelledError:
             ending = ending._replace(outcome=CANCELLED, code=ending.code or -9)
         except JobmeshError as error:
-            ending = ending.broken(str(error))
+            ending = _broken(ending, str(error))
         except OSError as error:
-            ending = ending.broken(f"cannot stage {describe(error, error.filename or self._cwd)}")
+            ending = _broken(ending, f"cannot stage {describe(error, error.filename or self._cwd)}")
         except Exception as error:  # Once it is logged, a broken invariant stops the agent.
             _log.failure("Staging has failed")
-            ending = ending.broken(f"staging has failed: {error!r}")
+            ending = _broken(ending, f"staging has failed: {error!r}")
         await self._finish()
         return ending
 
@@ -108,7 +91,7 @@ class Stage:
             raise CancelledError
 
     def _on_thread(self, work: Callable[..., _T], *arguments: object) -> Deferred[_T]:
-        return self._disk.do(partial(work, *arguments))
+        return defer_to(threads.submit, self._job.reactor, partial(work, *arguments))
 
     async def _wait(self, waiting: Deferred[None]) -> None:
         self._raise_if_stopped()
@@ -258,7 +241,7 @@ class Stage:
         try:
             while items and (data := await self._on_thread(next, chunks, b"")):
                 self._raise_if_stopped()
-                self._job.core.output(self._lane, FILES, data, self._job.reactor.seconds())
+                self._job.supervisor.output(self._lane, FILES, data, self._job.reactor.seconds())
                 if self._lane.paused:
                     await self._wait(Deferred())
         except CancelledError:
@@ -316,6 +299,13 @@ class Stage:
             gone = inside.difference(remove_empty(inside))
             self._folders -= gone
             self._kept.folders -= gone
+
+
+def _broken(ending: AttemptEnd, reason: str) -> AttemptEnd:
+    """A command's own failure says more than what followed from it."""
+    if ending.code or ending.outcome != EXITED:
+        return ending
+    return ending._replace(outcome=BROKEN, code=1, reason=reason)
 
 
 def _version(path: bytes) -> bytes:

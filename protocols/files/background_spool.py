@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from functools import cached_property
 
-from jobmesh.protocols.files.disk_queue import DiskQueue
 from jobmesh.protocols.files.spool import CHUNK_BYTES, MEMORY_BYTES, Spool, spool_failure
+from jobmesh.protocols.system.work_thread import WorkThread
 
 
 class BackgroundSpool:
@@ -14,13 +14,13 @@ class BackgroundSpool:
     and stop at a `fault`: the spool then ends with the last byte that it could keep.
     """
 
-    def __init__(self, disk: DiskQueue, host: str, on_change: Callable[[], object]) -> None:
+    def __init__(self, disk: WorkThread, host: str, on_change: Callable[[], object]) -> None:
         self.start = self.end = self.unwritten = 0
         self.fault = ""
         self._disk, self._host, self._on_change = disk, host, on_change
         self._memory = bytearray()
         self._is_loading = False
-        self._file_fault = ""  # This and `_file` are the disk queue's.
+        self._file_fault = ""  # This and `_file` belong to the disk's thread.
 
     @cached_property
     def _file(self) -> Spool:
@@ -31,14 +31,14 @@ class BackgroundSpool:
 
     @property
     def has_room_in_memory(self) -> bool:
-        return self.end - self.start == len(self._memory) < MEMORY_BYTES
+        return len(self) == len(self._memory) < MEMORY_BYTES
 
     def append(self, data: bytes) -> None:
         if self.has_room_in_memory:
             self._memory += data
         else:
             self.unwritten += len(data)
-            self._disk.do(lambda: self._write(data)).addCallback(self._written)
+            self._disk.run(lambda: self._write(data), self._written)
         self.end += len(data)
 
     def read(self, offset: int, size: int = CHUNK_BYTES) -> bytes:
@@ -54,17 +54,16 @@ class BackgroundSpool:
             self._load_more()
 
     def close(self) -> None:
-        if self.end - self.start > len(self._memory):
+        if len(self) > len(self._memory):
             self._disk.do(lambda: self._file.close())
         self.start = self.end
         self._memory.clear()
         self._on_change = lambda: None
 
     def _load_more(self) -> None:
-        in_memory = len(self._memory)
-        if in_memory < self.end - self.start and in_memory < MEMORY_BYTES and not self._is_loading:
+        if len(self._memory) < min(len(self), MEMORY_BYTES) and not self._is_loading:
             self._is_loading = True
-            self._disk.do(self._load).addCallback(self._loaded)
+            self._disk.run(self._load, self._loaded)
 
     def _written(self, size: int) -> None:
         self.unwritten -= size
@@ -80,7 +79,7 @@ class BackgroundSpool:
         self._load_more()
         self._on_change()
 
-    # On the disk queue's thread.
+    # On the disk's thread.
 
     def _write(self, data: bytes) -> int:
         try:

@@ -30,8 +30,6 @@ def temporary_file() -> BinaryIO:
 class Spool:
     """Offsets count from the first byte ever appended, whatever has been discarded since."""
 
-    __slots__ = ("_base", "_file", "_memory", "_memory_bytes", "end", "start")
-
     def __init__(self, memory_bytes: int = MEMORY_BYTES) -> None:
         self._memory_bytes = memory_bytes
         self.start = self.end = 0

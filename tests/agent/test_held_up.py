@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from jobmesh.agent.core.core import OVERDUE_SECONDS, PAUSE_BYTES
 from jobmesh.agent.core.model import STAGING
+from jobmesh.agent.core.supervisor import OVERDUE_SECONDS, PAUSE_BYTES
 from jobmesh.protocols.messages import agent_messages as m
 from tests.support.agent_core import running
 from tests.support.processes import jobmesh, start_jobmesh, wait_until
@@ -48,11 +48,11 @@ def test_holds_that_overlap_count_once(staging_ends):
     node, controller, runner = running(timeout=4.0)
     node.wait(1)
     runner.print(bytes(PAUSE_BYTES))
-    node.core.held(runner.lane, STAGING, True, node.now)
+    node.supervisor.held(runner.lane, STAGING, True, node.now)
     for second in range(2, 31):  # The lease is over from 6 to 20.
         node.wait(1)
         if second == staging_ends:
-            node.core.held(runner.lane, STAGING, False, node.now)
+            node.supervisor.held(runner.lane, STAGING, False, node.now)
         if second >= 20:
             controller.echo()
         if second == 20 and staging_ends < 20:

@@ -27,7 +27,7 @@ from tests.simulation.scenario import simulate
 CONTROLLER = ["core", "model", "scheduler", "job_lifecycle", "job_conditions", "task_numbers", "obstacles"]
 CONTROLLER += ["node_registry", "leases", "agent_reports", "placement", "room", "ready_queue", "fit", "benching"]
 CONTROLLER += ["recovery", "wait_reasons"]
-AGENT = ["core", "dispatcher", "capacity", "reporter", "model"]
+AGENT = ["core", "supervisor", "dispatcher", "capacity", "reporter", "model"]
 MODULES = [import_module(f"jobmesh.controller.core.{name}") for name in CONTROLLER]
 MODULES += [import_module(f"jobmesh.agent.core.{name}") for name in AGENT]
 UNIT_TESTS = ["tests/controller/core", "tests/agent/core"]

@@ -3,9 +3,7 @@
 from collections import deque
 from weakref import WeakSet
 
-from twisted.internet.defer import Deferred
-
-from jobmesh.agent.core.model import ForcedEnd
+from jobmesh.agent.core.model import AttemptEnd, ForcedEnd
 from jobmesh.protocols.files.background_spool import BackgroundSpool
 from jobmesh.protocols.messages import agent_messages as m
 from jobmesh.protocols.messages.codec import unpack
@@ -140,7 +138,7 @@ class Keeper:
             return
         if task.piece_bytes:
             stream, data = task.piece(execution.number, execution.pieces_written)
-            self.agent.call(lambda: self.runtime.core.output(self.lane, stream, data, self.agent.seconds()))
+            self.agent.call(lambda: self.runtime.supervisor.output(self.lane, stream, data, self.agent.seconds()))
         execution.pieces_written += 1
         if execution.pieces_written < PIECES:
             self._work(task.seconds / PIECES)
@@ -157,26 +155,27 @@ class Keeper:
         self._generation += 1
         self.referee.ended(execution)
         spent = self._spent = state is ENDED and execution.task.leaves_background
-        core, seconds = self.runtime.core, self.world.now - execution.began
-        self.agent.call(lambda: core.ended(self.lane, self.agent.seconds(), EXITED, code, seconds, spent=spent))
+        supervisor, end = self.runtime.supervisor, AttemptEnd(EXITED, code, self.world.now - execution.began)
+        self.agent.call(lambda: supervisor.ended(self.lane, self.agent.seconds(), end, spent=spent))
         self._start_next()
 
 
 class Disk:
-    """A `DiskQueue` whose work takes 10 ms."""
+    """A `WorkThread` whose work takes 10 ms."""
 
     def __init__(self, agent):
         self._agent = agent
 
     def do(self, work):
-        done = Deferred()
-        self._agent.callLater(0.01, lambda: done.callback(work()))
-        return done
+        self._agent.callLater(0.01, work)
+
+    def run(self, work, then):
+        self.do(lambda: then(work()))
 
 
 class Runtime:
-    def __init__(self, agent, fork_server, core):
-        self.agent, self.core = agent, core
+    def __init__(self, agent, fork_server, supervisor):
+        self.agent, self.supervisor = agent, supervisor
         self._disk = Disk(agent)
         self._ready = WeakSet()  # families
         self.keepers = []
@@ -190,22 +189,22 @@ class Runtime:
         if missing := [blob for blob in attempt.blobs if (family.session, family.job, blob) not in self._whole]:
             if (key := (family.session, family.job, missing[0])) not in self.blobs:
                 self.blobs[key] = bytearray()
-                self.core.tell(family.session, m.Fetch(family.job, missing[0], 0))
+                self.supervisor.tell(family.session, m.Fetch(family.job, missing[0], 0))
             self._awaiting.append(attempt)
             return False
         if family.profile.setup == self.agent.host.name.encode():
             self.agent.callLater(
-                random.uniform(0, 0.5), self.core.prepared, attempt, ForcedEnd(UNFIT, "its set-up failed")
+                random.uniform(0, 0.5), self.supervisor.prepared, attempt, ForcedEnd(UNFIT, "its set-up failed")
             )
             return False
         if family not in self._ready and random.random() < 0.1:
-            self.agent.callLater(random.uniform(0, 0.5), self.core.prepared, attempt)
+            self.agent.callLater(random.uniform(0, 0.5), self.supervisor.prepared, attempt)
             return False
         self._ready.add(family)
         return True
 
     def spool(self, attempt):
-        return BackgroundSpool(self._disk, "", lambda: self.core.spool_changed(attempt, self.agent.seconds()))
+        return BackgroundSpool(self._disk, "", lambda: self.supervisor.spool_changed(attempt, self.agent.seconds()))
 
     def check_blobs(self, attempt, task):
         for blob in task.blobs:
@@ -219,7 +218,7 @@ class Runtime:
     def resumed(self, session):
         for key, data in self.blobs.items():
             if key[0] is session and key not in self._whole:
-                self.core.tell(session, m.Fetch(key[1], key[2], len(data)))
+                self.supervisor.tell(session, m.Fetch(key[1], key[2], len(data)))
 
     def received(self, session, message):
         assert type(message) is not m.NoBlob, message
@@ -234,9 +233,9 @@ class Runtime:
                 awaiting, self._awaiting = self._awaiting, []
                 for attempt in awaiting:
                     if attempt.is_preparing and self.prepare(attempt):
-                        self.core.prepared(attempt)
+                        self.supervisor.prepared(attempt)
 
-    def clean_up(self, session):
+    def clean_up(self, session, later):
         self._forget(lambda key: key[0] is session)
         return True
 

@@ -3,10 +3,9 @@
 import math
 from collections import deque
 
-from twisted.internet.defer import Deferred
-
 from jobmesh.agent.core.capacity import Capacity
 from jobmesh.agent.core.core import AgentCore
+from jobmesh.agent.core.model import AttemptEnd
 from jobmesh.protocols.files.background_spool import BackgroundSpool
 from jobmesh.protocols.messages import agent_messages as m
 from jobmesh.protocols.messages.tasks import EXITED, STDOUT, Profile
@@ -39,12 +38,12 @@ class Runner:
         self.node.runners.remove(self)
 
     def print(self, data, stream=STDOUT):
-        self.node.core.output(self.lane, stream, data, self.node.now)
+        self.node.supervisor.output(self.lane, stream, data, self.node.now)
         self.node.flush()
 
-    def end(self, code=0, seconds=1.0, flush=True, **more):
+    def end(self, code=0, seconds=1.0, flush=True, value=b"", spent=False, **more):
         del self.attempts[0]
-        self.node.core.ended(self.lane, self.node.now, EXITED, code, seconds, **more)
+        self.node.supervisor.ended(self.lane, self.node.now, AttemptEnd(EXITED, code, seconds, **more), value, spent)
         if flush:
             self.node.flush()
 
@@ -109,7 +108,8 @@ class Node:
         self.disk_work, self.is_disk_stalled = deque(), False
         resources = {"gpus": len(gpus), "tapes": 1}
         capacity = Capacity(slots, 8, resources, gpus, descriptors, lambda _, lanes: self.complaints.append(lanes))
-        self.core = AgentCore(capacity, lambda core: self, lambda: f"token {self.now}", self._request_flush)
+        self.core = AgentCore(capacity, lambda supervisor: self, lambda: f"token {self.now}", self._request_flush)
+        self.supervisor = self.core.supervisor
 
     def _request_flush(self):
         self.flush_requests += 1
@@ -118,17 +118,20 @@ class Node:
         return not attempt.blobs
 
     def spool(self, attempt):
-        return BackgroundSpool(self, "a", lambda: self.core.spool_changed(attempt, self.now))
+        return BackgroundSpool(self, "a", lambda: self.supervisor.spool_changed(attempt, self.now))
 
     def do(self, work):
-        self.disk_work.append((work, done := Deferred()))
-        return done
+        self.disk_work.append(work)
+
+    def run(self, work, then):
+        self.do(lambda: then(work()))
 
     def runner(self, lane):
         self.runners.append(Runner(self, lane))
         return self.runners[-1]
 
-    def clean_up(self, session):
+    def clean_up(self, session, later):
+        self.finish_cleaning_up = later
         return self.is_quick_to_clean_up
 
     def received(self, session, message):
@@ -137,18 +140,17 @@ class Node:
     def flush(self):
         self.core.flush(self.now)
         while self.disk_work and not self.is_disk_stalled:
-            work, done = self.disk_work.popleft()
-            done.callback(work())
+            self.disk_work.popleft()()
             self.core.flush(self.now)
         self.core.validate()
 
     def wait(self, seconds):
         """The core is called only when it has asked to be."""
         end = self.now + seconds
-        while self.core.wake_at <= end:
-            self.now = self.core.wake_at
+        while self.supervisor.wake_at <= end:
+            self.now = self.supervisor.wake_at
             self.flush()
-            assert self.core.wake_at > self.now
+            assert self.supervisor.wake_at > self.now
         self.now = end
 
     @property

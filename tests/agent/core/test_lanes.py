@@ -10,7 +10,7 @@ from tests.support.agent_core import Controller, Node, running
 def test_thousands_of_slots_are_filled_over_many_turns():
     node, _, _ = running(tasks=4096, slots=4096)
     assert len(node.runners) == MOST_OPENED
-    while node.core.wake_at == node.now:
+    while node.supervisor.wake_at == node.now:
         node.core.flush(node.now)
     assert len(node.runners) == 4096
 

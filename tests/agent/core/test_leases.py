@@ -2,8 +2,8 @@
 
 import pytest
 
-from jobmesh.agent.core.core import OVERDUE_SECONDS, PAUSE_BYTES
 from jobmesh.agent.core.model import READER_BEHIND, STAGING, ForcedEnd
+from jobmesh.agent.core.supervisor import OVERDUE_SECONDS, PAUSE_BYTES
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import agent_messages as m
 from jobmesh.protocols.messages.tasks import BROKEN, CANCELLED, EXITED, OUT_OF_MEMORY, STDOUT, TIMED_OUT
@@ -154,7 +154,7 @@ def test_an_attempt_that_is_replaced_in_the_turn_that_it_ends_or_starts_is_not_r
     node, controller, runner = running(tasks=3)
     runner.end(seconds=0.001)
     controller.sent.clear()
-    node.core.output(runner.lane, STDOUT, b"a", node.now)
+    node.supervisor.output(runner.lane, STDOUT, b"a", node.now)
     runner.end(flush=False)
     controller.tell(m.Resume([(1, 0, ())], node.now, 7.0))
     assert not controller.starts and controller.endings == [(0, EXITED, 0)]
@@ -167,7 +167,7 @@ def test_a_time_limit_pauses_once_for_holds_that_overlap():
     node, _, runner = running(timeout=10.0, requeue=False)
     for cause, is_held in ((STAGING, True), (READER_BEHIND, True), (STAGING, False), (READER_BEHIND, False)):
         node.wait(8)
-        node.core.held(runner.lane, cause, is_held, node.now)
+        node.supervisor.held(runner.lane, cause, is_held, node.now)
     node.wait(1.9)
     assert not runner.stops
     node.wait(0.2)
@@ -189,7 +189,7 @@ def test_a_time_limit_pauses_while_output_is_backed_up():
 def test_a_hold_saves_no_task_that_was_past_its_limit_and_does_not_pass_to_the_next():
     node, _, runner = running(tasks=2, timeout=1.0)
     node.now += 2
-    node.core.held(runner.lane, STAGING, True, node.now)
+    node.supervisor.held(runner.lane, STAGING, True, node.now)
     node.flush()
     node.wait(0.1)
     assert len(runner.stops) == 1
@@ -200,7 +200,7 @@ def test_a_hold_saves_no_task_that_was_past_its_limit_and_does_not_pass_to_the_n
 
 def test_the_runtime_can_kill_a_task_with_a_reason():
     node, controller, runner = running()
-    node.core.kill(runner.attempts[0], ForcedEnd(OUT_OF_MEMORY, "too little is free"))
+    node.supervisor.kill(runner.attempts[0], ForcedEnd(OUT_OF_MEMORY, "too little is free"))
     runner.end(-9)
     assert runner.stops == [0] and controller.endings == [(0, OUT_OF_MEMORY, -9)]
 
@@ -278,9 +278,9 @@ def test_a_task_waits_until_the_runtime_has_prepared_it_or_has_failed_to():
     ready, failed, cancelled = controller.session.attempts.values()
     controller.tell(m.Stop([(1, 2), (1, 2)], 0.0))
     assert not node.runners
-    node.core.prepared(ready)
-    node.core.prepared(failed, ForcedEnd(BROKEN, "no input"))
-    node.core.prepared(cancelled)
+    node.supervisor.prepared(ready)
+    node.supervisor.prepared(failed, ForcedEnd(BROKEN, "no input"))
+    node.supervisor.prepared(cancelled)
     node.flush()
     assert node.queues == [[0]] and controller.endings == [(2, CANCELLED, -9), (1, BROKEN, 126)]
 
@@ -306,7 +306,7 @@ def test_live_input_is_written_once_and_confirmed_again_if_it_is_repeated():
     for offset, data in ((0, b"ab"), (0, b"ab"), (5, b"gap")):
         controller.tell(m.Input(1, 0, offset, data))
     assert not controller.all(m.Consumed)
-    node.core.consumed(runner.lane)
+    node.supervisor.consumed(runner.lane)
     for offset, data in ((0, b"ab"), (2, b"c"), (3, b""), (3, b"")):
         controller.tell(m.Input(1, 0, offset, data))
     controller.tell(m.Input(1, 9, 0, b"for no task"))

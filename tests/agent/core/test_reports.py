@@ -3,8 +3,8 @@
 import pytest
 
 from jobmesh.agent.core import reporter
-from jobmesh.agent.core.core import DOUBT_SECONDS, PAUSE_BYTES
-from jobmesh.agent.core.model import STAGING, ForcedEnd
+from jobmesh.agent.core.model import STAGING, AttemptEnd, ForcedEnd
+from jobmesh.agent.core.supervisor import DOUBT_SECONDS, PAUSE_BYTES
 from jobmesh.protocols.files.spool import CHUNK_BYTES, MEMORY_BYTES, Spool
 from jobmesh.protocols.messages import agent_messages as m
 from jobmesh.protocols.messages.tasks import BROKEN, CANCELLED, EXITED, STDERR, STDOUT
@@ -54,14 +54,14 @@ def test_what_a_lost_runner_had_not_started_goes_to_another_unless_it_was_stoppe
     (second,) = node.runners
     assert second is not runner and node.queues == [[2, 3]]
     controller.tell(m.Stop([(1, 2)], 2.0))
-    node.core.runner_lost(second.lane)
+    node.supervisor.runner_lost(second.lane)
     node.flush()
     assert controller.endings[-1] == (2, CANCELLED, -9) and node.queues == [[3]]
 
 
 def test_a_task_that_has_been_announced_is_never_returned():
     node, controller, runner = running()
-    node.core.runner_lost(runner.lane)
+    node.supervisor.runner_lost(runner.lane)
     controller.tell(m.Recall([(1, 0)]))
     assert controller.all(m.Report)[-1].returned == []
 
@@ -71,7 +71,7 @@ def test_a_short_task_is_announced_only_if_it_has_output():
     runner.end(seconds=0.001)
     runner.end(flush=False)
     runner.end(flush=False)
-    node.core.output(runner.lane, STDOUT, b"a", node.now)
+    node.supervisor.output(runner.lane, STDOUT, b"a", node.now)
     runner.end()
     controller.tell(m.Stored(99))
     assert controller.starts == [0, 1, 3, 4]
@@ -130,7 +130,7 @@ def test_a_task_is_held_up_while_any_of_its_streams_is_backed_up_but_not_without
     controller.tell(m.Stored(2))
     assert runner.paused
     node.wait(7)
-    node.core.output(runner.lane, STDOUT, b"more", node.now)
+    node.supervisor.output(runner.lane, STDOUT, b"more", node.now)
     assert not runner.paused
 
 
@@ -220,25 +220,26 @@ def test_a_controller_is_left_only_once_its_files_have_gone():
     runner.end(-9)
     node.flush()
     assert node.core.sessions and not controller.all(m.Leaving)
-    node.core.cleaned_up(controller.session)
+    node.finish_cleaning_up()
     assert not node.core.sessions and controller.sent[-1] == m.Leaving([(1, 0)]) and controller.closed
 
 
 def test_every_fact_asks_for_a_flush():
     node, controller, runner = running(tasks=2)
-    core, session, lane, attempt = node.core, controller.session, runner.lane, runner.attempts[0]
+    core, supervisor = node.core, node.supervisor
+    session, lane, attempt = controller.session, runner.lane, runner.attempts[0]
     for fact, *arguments in [
         (core.resize, 2),
-        (core.tell, session, m.Fetch(1, 1, 0)),
+        (supervisor.tell, session, m.Fetch(1, 1, 0)),
         (core.received, session, m.Stored(0), node.now),
-        (core.prepared, attempt),
-        (core.output, lane, STDOUT, b"a", node.now),
-        (core.spool_changed, attempt, node.now),
-        (core.held, lane, STAGING, True, node.now),
-        (core.consumed, lane),
-        (core.kill, attempt, ForcedEnd(CANCELLED)),
-        (core.ended, lane, node.now, EXITED, 0, 1.0),
-        (core.runner_lost, lane),
+        (supervisor.prepared, attempt),
+        (supervisor.output, lane, STDOUT, b"a", node.now),
+        (supervisor.spool_changed, attempt, node.now),
+        (supervisor.held, lane, STAGING, True, node.now),
+        (supervisor.consumed, lane),
+        (supervisor.kill, attempt, ForcedEnd(CANCELLED)),
+        (supervisor.ended, lane, node.now, AttemptEnd(EXITED, 0)),
+        (supervisor.runner_lost, lane),
         (core.unlinked, session, True, node.now),
         (core.engage, controller, m.Engage("c", False, "a", 1, 0, "agent"), node.now),
         (core.end, session),
@@ -251,6 +252,6 @@ def test_every_fact_asks_for_a_flush():
 def test_what_may_be_lost_is_not_kept_for_the_next_link():
     node, controller, _ = running()
     controller.engage()
-    node.core.tell(controller.session, m.Fetch(1, 1, 0))
+    node.supervisor.tell(controller.session, m.Fetch(1, 1, 0))
     controller.resume()
     assert not controller.all(m.Fetch)

@@ -4,12 +4,11 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 from twisted.internet.defer import Deferred, succeed
-from twisted.python.failure import Failure
 
-from jobmesh.agent.runtime.blob_files import BlobFolder
+from jobmesh.agent.jobs.folders import BlobFolder
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.files.disk_queue import DiskQueue
 from jobmesh.protocols.messages.agent_messages import BlobData, Fetch, NoBlob
+from jobmesh.protocols.system.work_thread import WorkThread
 
 
 class _Arrival:
@@ -19,7 +18,7 @@ class _Arrival:
 
 
 class JobBlobs:
-    def __init__(self, job: int, folder: BlobFolder, disk: DiskQueue, send: Callable[[Fetch], None]) -> None:
+    def __init__(self, job: int, folder: BlobFolder, disk: WorkThread, send: Callable[[Fetch], None]) -> None:
         self.on_drop: dict[int, Callable[[], object]] = {}  # by blob
         self._job, self._folder, self._disk, self._send = job, folder, disk, send
         self._whole: set[int] = set()
@@ -45,32 +44,33 @@ class JobBlobs:
         for blob, arrival in self._arriving.items():
             self._send(Fetch(self._job, blob, arrival.size))
 
-    def receive(self, piece: BlobData) -> Deferred[None]:
-        """Fires when the piece has left memory."""
+    def receive(self, piece: BlobData, left_memory: Callable[[], object]) -> None:
         arrival = self._arriving.get(piece.blob)
         if arrival is None or arrival.size != piece.offset:
-            return succeed(None)
+            left_memory()
+            return
         arrival.size += len(piece.data)
 
-        def written(failure: Failure | None) -> None:
+        def written(error: JobmeshError | None) -> None:
+            left_memory()
             if self._arriving.get(piece.blob) is not arrival:
                 return
-            if failure is not None:
-                self.drop(piece.blob, failure)
+            if error is not None:
+                self.drop(piece.blob, error)
             elif piece.last:
                 del self._arriving[piece.blob]
                 self._whole.add(piece.blob)
                 for waiter in arrival.waiters:
                     waiter.callback(None)
 
-        return self._disk.do(partial(self._folder.write, piece)).addBoth(written)
+        self._disk.run(partial(self._folder.write, piece), written, written)
 
-    def drop(self, blob: int, why: Failure | JobmeshError | None = None) -> None:
+    def drop(self, blob: int, why: JobmeshError | None = None) -> None:
         if blob in self.on_drop:
             self.on_drop.pop(blob)()
         arrival = self._arriving.pop(blob, None)
         if arrival is not None or blob in self._whole:
             self._whole.discard(blob)
-            self._disk.start(partial(self._folder.delete, blob))
+            self._disk.do(partial(self._folder.delete, blob))
         for waiter in arrival.waiters if arrival else ():
             waiter.errback(why or JobmeshError(NoBlob(self._job, blob).reason))

@@ -5,6 +5,7 @@ lie elsewhere, and hold only what is small. What is large needs TMPDIR's room: i
 agent holds open, and a link to that descriptor stands for it in the folder.
 """
 
+import errno
 import fcntl
 import os
 import resource
@@ -15,7 +16,12 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.files.presence import kernel_id
+from jobmesh.protocols.files.spool import held_path, memory_file, spool_failure, temporary_file, write_at
+from jobmesh.protocols.messages.agent_messages import BlobData
+
+SMALL_BYTES = 2**18  # A larger blob goes to TMPDIR.
 
 PLACES = ("/var/tmp", "/dev/shm", "/tmp")
 HELD_SHARE_OF_DESCRIPTORS = 0.1
@@ -23,7 +29,7 @@ NEW_SECONDS = 60.0
 
 
 class JobFolders:
-    """The disk queues of all jobs use it, each on its own thread."""
+    """The threads of all jobs use it."""
 
     def __init__(self, remove_at_exit: Callable[[str], object]) -> None:
         self._remove_at_exit = remove_at_exit
@@ -50,6 +56,76 @@ class JobFolders:
             os.close(descriptor)
 
 
+class BlobFolder:
+    """One job's blobs, each named by its number. All that changes them runs on the job's thread."""
+
+    def __init__(self, folders: JobFolders, node: str) -> None:
+        self.path = b""  # until it has been made
+        self._folders, self._node = folders, node
+        self._nameless: dict[int, int] = {}  # the descriptor of each blob that has only a link in the folder
+
+    def make(self) -> None:
+        self.path = self.path or self._folders.make()
+
+    def path_of(self, blob: int) -> bytes:
+        return b"%s/%d" % (self.path, blob)
+
+    def write(self, piece: BlobData) -> None:
+        try:
+            self.make()
+            if piece.offset <= SMALL_BYTES < piece.offset + len(piece.data) and self._folders.can_hold_more():
+                with temporary_file() as file:
+                    self._move_to(piece.blob, os.dup(file.fileno()))
+            if piece.blob in self._nameless:
+                write_at(self._nameless[piece.blob], piece.data, piece.offset)
+            else:
+                descriptor = os.open(self.path_of(piece.blob), os.O_WRONLY | os.O_CREAT, 0o700)
+                try:
+                    write_at(descriptor, piece.data, piece.offset)
+                finally:
+                    os.close(descriptor)
+        except OSError as error:
+            raise JobmeshError(spool_failure(error, self._node)) from None
+
+    def _move_to(self, blob: int, descriptor: int) -> None:
+        """Moves what has come of the blob to that nameless file, and leaves a link in its place."""
+        path, earlier = self.path_of(blob), self._nameless.get(blob)
+        self._nameless[blob] = descriptor
+        self._folders.descriptors.add(descriptor)
+        try:
+            if os.path.exists(path):
+                with open(path, "rb") as file:
+                    write_at(descriptor, file.read(), 0)
+                os.unlink(path)
+            os.symlink(held_path(descriptor), path)
+        finally:
+            if earlier is not None:
+                self._folders.close(earlier)
+
+    def add_program(self, name: bytes, blob: int) -> None:
+        """Raises OSError if it could not be run: the PATH would then lead to another program of that name."""
+        path = self.path_of(blob)
+        if not os.access(path, os.X_OK) and self._folders.can_hold_more():  # The folder is mounted noexec.
+            self._move_to(blob, memory_file("jobmesh-program"))
+        if not os.access(path, os.X_OK):
+            raise OSError(errno.EACCES, os.strerror(errno.EACCES), os.fsdecode(path))
+        with suppress(FileExistsError):
+            os.symlink(os.path.basename(path), os.path.join(self.path, name))
+
+    def delete(self, blob: int) -> None:
+        if self.path:
+            with suppress(OSError):  # None of it has come, or could be kept.
+                os.unlink(self.path_of(blob))
+        if blob in self._nameless:
+            self._folders.close(self._nameless.pop(blob))
+
+    def remove(self) -> None:
+        if self.path:
+            shutil.rmtree(self.path, ignore_errors=True)
+        while self._nameless:
+            self._folders.close(self._nameless.popitem()[1])
+
+
 def _make_parent() -> str:
     temporary = os.path.realpath(os.environ.get("TMPDIR") or "/tmp")
 
@@ -60,11 +136,9 @@ def _make_parent() -> str:
     # `rm -rf *` passes over the dot. Only on one kernel does a lock show whether a folder's agent lives.
     prefix = f".jobmesh-{os.getuid()}-{kernel_id()[:8].decode()}-"
     for place in sorted(filter(os.path.isdir, PLACES), key=drawbacks):
-        try:
+        with suppress(OSError):
             folder = tempfile.mkdtemp(prefix=prefix, dir=place)
             break
-        except OSError:
-            pass
     else:
         folder = tempfile.mkdtemp(prefix=prefix)
     with suppress(OSError):

@@ -1,0 +1,1 @@
+"""What a node keeps for each job, between its tasks."""
