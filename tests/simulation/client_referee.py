@@ -89,6 +89,8 @@ class ClientReferee:
         if task.profile.movable:
             assert result.attempts >= 3 and (host.agents[0].is_gone or causes.was_silent(host, site, 0.0)), complaint
             return
-        assert all(execution.state is not RUNNING for execution in task.executions), complaint
+        # A user's retry may have started a later attempt before the client hears of this one.
+        given_up = [execution for execution in task.executions if execution.number <= result.attempts]
+        assert all(execution.state is not RUNNING for execution in given_up), complaint
         gave_up_on_us = not site.is_standing and causes.was_silent(host, site, 0.0)
         assert host.agents[0].is_gone or host in site.removed_until or gave_up_on_us, complaint
