@@ -16,7 +16,7 @@ from jobmesh.agent.keeper.launch import why_unstartable
 from jobmesh.agent.runtime.command_builder import CommandBuilder
 from jobmesh.agent.runtime.keeper_pool import KeeperFrame, KeeperPool, ReadDelays
 from jobmesh.protocols.files.presence import kernel_id
-from jobmesh.protocols.files.staging import Staging
+from jobmesh.protocols.messages.staging import Staging
 from jobmesh.protocols.messages.tasks import BROKEN, Command
 
 if TYPE_CHECKING:

@@ -20,7 +20,7 @@ from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.files.archives import Archive, ArchiveItem, Receiver, describe, is_there, survey
 from jobmesh.protocols.files.presence import kernel_id
 from jobmesh.protocols.files.spool import CHUNK_BYTES
-from jobmesh.protocols.files.staging import CALLERS, NODES, PERHAPS_CALLERS, Staging, Transfer, resolve
+from jobmesh.protocols.messages.staging import CALLERS, NODES, PERHAPS_CALLERS, Staging, Transfer, resolve
 from jobmesh.protocols.messages.tasks import BROKEN, CANCELLED, EXITED, FILES
 
 RECEIPT_SECONDS = 10.0  # that a task waits for an earlier one's output to leave its path

@@ -15,8 +15,8 @@ from jobmesh.frontend import caller
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.files.archives import Archive, ArchiveItem, Receiver, describe, survey
 from jobmesh.protocols.files.presence import kernel_id
-from jobmesh.protocols.files.staging import Anchor, Staging, Transfer, resolve
 from jobmesh.protocols.messages.agent_messages import Output
+from jobmesh.protocols.messages.staging import Anchor, Staging, Transfer, resolve
 from jobmesh.protocols.messages.tasks import BROKEN, CANCELLED, INLINE_BYTES, Command, Result
 
 _DROPPED_TOGETHER = 64  # small blobs: a message to the nodes for each would cost more than sending it did

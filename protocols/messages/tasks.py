@@ -10,8 +10,8 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.files.staging import Staging
 from jobmesh.protocols.messages.codec import BadMessage, Name, build, message, pack, unpack_untrusted
+from jobmesh.protocols.messages.staging import Staging
 
 STOP_GRACE_SECONDS = 2.0
 MAX_ARRAY_TASKS = 10_000_000
