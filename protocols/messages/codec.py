@@ -75,7 +75,6 @@ def _inner_builders(cls: type) -> list[tuple[int, Callable[[Unchecked], object]]
     return [(index, builder) for index, builder in builders if builder]
 
 
-@cache
 def builder_for(annotation: Annotation) -> Callable[[Unchecked], object] | None:
     """For a named tuple, an optional one or a sequence of them. None for any other annotation."""
     if hasattr(annotation, "_fields"):
