@@ -75,13 +75,14 @@ def _inner_builders(cls: type) -> list[tuple[int, Callable[[Unchecked], object]]
     return [(index, builder) for index, builder in builders if builder]
 
 
+@cache
 def builder_for(annotation: Annotation) -> Callable[[Unchecked], object] | None:
     """For a named tuple, an optional one or a sequence of them. None for any other annotation."""
     if hasattr(annotation, "_fields"):
         return partial(build, annotation)
     origin: object = get_origin(annotation)
     arguments = get_args(annotation)
-    first = builder_for(arguments[0]) if arguments else None
+    first = builder_for(arguments[0]) if arguments and origin is not Callable else None
     if first and origin in (tuple, Sequence):
         return lambda items: tuple(map(first, items))
     return first
