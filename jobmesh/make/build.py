@@ -3,7 +3,7 @@
 import os
 import re
 
-from jobmesh.controller.client.client import Client, JobHandle
+from jobmesh.controller.client.client import Client
 from jobmesh.frontend.follower import JobFollower
 from jobmesh.frontend.grouped_output import Grouper
 from jobmesh.frontend.interrupts import CLOSED_PIPE_STATUS, Interrupts
@@ -15,8 +15,8 @@ from jobmesh.make.files import shown
 from jobmesh.make.planning.graph import File
 from jobmesh.make.planning.plan import command_digest, group_version, source_versions
 from jobmesh.make.records.cleanup import Cleaner
-from jobmesh.make.records.targets import FINISHED, UNFINISHED, Changes, PendingTarget, unfinished
-from jobmesh.make.submitter import BuildSettings, PlannedBuild, TargetSubmitter
+from jobmesh.make.records.targets import Changes, PendingTarget
+from jobmesh.make.submitter import TargetSubmitter
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.files.signatures import exists, refresh
 from jobmesh.protocols.messages import client_messages as c
@@ -29,11 +29,11 @@ _GNU_VARIABLE = re.compile(rb"\$[@<^]")
 
 
 class Build(JobFollower):
-    def __init__(self, client: Client, job: JobHandle, planned: PlannedBuild, settings: BuildSettings) -> None:
-        self._planned = planned
-        self._submitter = TargetSubmitter(job, planned, settings)
+    def __init__(self, client: Client, submitter: TargetSubmitter, shows_bar: bool) -> None:
+        job, planned = submitter.job, submitter.planned
+        self._submitter, self._journal, self._pending = submitter, planned.journal, planned.pending
         self._grouper = Grouper()
-        self._progress = Progress() if settings.bar else None
+        self._progress = Progress() if shows_bar else None
         self._ended = self._made = self._failed = 0
         self._obstacles: set[str] = set()  # why no node could start tasks
         self._cleaner = Cleaner(planned.records)
@@ -57,15 +57,14 @@ class Build(JobFollower):
                     self.interrupts.stop_for(error)
         if self.finished is None:  # The journal stays open, and the next build takes over what the tasks have made.
             return self.interrupts.leave_running(self.client, lambda: self._submitter.sealed)
-        self._planned.journal.close(self._attempted)
+        self._journal.close(self._attempted)
         return self._conclude(self.finished)
 
     def _advance(self) -> None:
         if not self.interrupts.status:
-            self._submitter.advance(self._ended)
-        while self._submitter.refused:
-            self._failed += 1
-            self._say(self._submitter.refused.pop(0))
+            for refusal in self._submitter.advance(self._ended):
+                self._failed += 1
+                self._say(refusal)
 
     def timeout(self) -> float | None:
         return self._progress.interval if self._progress else None
@@ -89,75 +88,67 @@ class Build(JobFollower):
         self._say(event.text)
 
     def _count(self, progress: Progress) -> None:
-        progress.total, progress.failed = len(self._planned.plan.targets), self._failed
+        progress.total, progress.failed = len(self._pending), self._failed
         progress.done = self._made + self._failed
 
     def on_ended(self, event: c.Ended) -> None:
         """All is recorded before anything is printed, which may block or fail."""
-        results = event.results
-        self._ended += len(results)
-        self._planned.journal.check_still_ours()
-        ended = [(self._submitter.sent[result.task - 1], result) for result in results if result.attempts]
-        self._attempted += [self._planned.pending[file] for file, _ in ended if not file.is_group]
-        for folder in {file.path.rpartition("/")[0] for file, _ in ended}:
+        self._ended += len(event.results)
+        self._journal.check_still_ours()
+        ended = {self._submitter.sent[result.task - 1]: result for result in event.results}
+        remarks = self._record({file: result for file, result in ended.items() if result.attempts})
+        self._failed += sum(map(_has_failed, event.results))
+        for file, result in ended.items():
+            self._print(result.task)
+            if _has_failed(result):
+                self._report_failure(file, result, remarks.get(file, []))
+
+    def _record(self, attempts: dict[File, Result]) -> dict[File, list[str]]:
+        """Returns what it has done to clean up after each failure."""
+        self._attempted += [self._pending[file] for file in attempts if not file.is_group]
+        for folder in {file.path.rpartition("/")[0] for file in attempts}:
             refresh(folder)
         changes: Changes = {}
-        made, complaints = [], {}
-        for file, result in ended:
-            if result.attempts > 1 and not file.is_group:
-                self._cleaner.after_restarts(self._planned.pending[file])
-            if not result.succeeded:
-                complaints[file] = self._fail(file, result, changes)
-                continue
-            self._submitter.succeeded(file)
+        made, remarks = [], {}
+        for file, result in attempts.items():
+            if result.succeeded:
+                self._submitter.succeeded(file)
             if file.is_group:
                 file.look()
                 file.version = group_version(file)
                 continue
-            target = self._planned.pending[file]
-            changes[file.path] = target.record()._replace(command=command_digest(file), versions=source_versions(file))
-            made.append(target)
-        self._planned.journal.append(changes)
+            target = self._pending[file]
+            if result.attempts > 1:
+                self._cleaner.after_restarts(target)
+            if result.succeeded:
+                record = target.record()
+                changes[file.path] = record._replace(command=command_digest(file), versions=source_versions(file))
+                made.append(target)
+                continue
+            refresh(os.path.dirname(target.marker))
+            if found := target.record_from_files(file.record):  # It may have finished just before it was stopped.
+                remarks[file] = self._cleaner.after_attempt(target, found.finished)
+                # With nothing left and nothing running, a file that appears later is the user's own.
+                is_clear = not found.finished and result.outcome == EXITED and not exists(target.path)
+                changes[file.path] = None if is_clear else found
+        self._journal.append(changes)
         self._made += len(made)
         for target in made:
-            self._cleaner.after_success(target)
-        self._planned.journal.append(self._cleaner.take_changes())
-        for result in results:
-            file = self._submitter.sent[result.task - 1]
-            if not result.attempts and result.outcome not in (SKIPPED, CANCELLED):
-                complaints[file] = self._fail(file, result, changes)
-            self._print(result.task)
-            if complaint := complaints.get(file):
-                self._say(complaint)
+            self._cleaner.after_attempt(target, has_finished=True)
+        self._journal.append(self._cleaner.take_changes())
+        return remarks
 
-    def _fail(self, file: File, result: Result, changes: Changes) -> str:
-        """Cleans up the target, and returns what to tell the user."""
-        if result.outcome != CANCELLED:
-            self._failed += 1
-        remarks = [result.reason or describe_exit(result.code)]
-        target = self._planned.pending.get(file)
-        if target is not None and result.attempts:
-            refresh(os.path.dirname(target.marker))
-            progress = target.progress()
-            if progress == FINISHED:  # just before it was stopped
-                changes[file.path] = target.record()
-                self._cleaner.after_success(target)
-            elif progress == UNFINISHED:
-                remarks += self._cleaner.after_failure(target)
-                # With nothing left and nothing running, a file that appears later is the user's own.
-                is_clear = result.outcome == EXITED and not exists(target.path)
-                changes[file.path] = None if is_clear else unfinished(file.record)
-        if result.outcome == CANCELLED:
-            return ""
+    def _report_failure(self, file: File, result: Result, remarks: list[str]) -> None:
         if not result.node:  # What keeps one task from every node may keep thousands, and is said once.
             if result.reason in self._obstacles:
-                return ""
+                return
             self._obstacles.add(result.reason)
+        remarks = [result.reason or describe_exit(result.code), *remarks]
         if result.outcome == EXITED and (found := _GNU_VARIABLE.search(file.command or b"")):
             remarks.append(f"if {found[0].decode()} is meant as in GNU make, write ${{TARGET}} or ${{SOURCES}}")
         assert file.rule is not None
         node = f" on {result.node}" if result.node else ""
-        return f"{file.rule.where}: {shown(file.name)} failed{node}: {'; '.join(remarks)}"
+        self._say(f"{file.rule.where}: {shown(file.name)} failed{node}: {'; '.join(remarks)}")
 
     def _print(self, task: int) -> None:
         if self._grouper.has(task):
@@ -171,21 +162,18 @@ class Build(JobFollower):
             self._progress.clear()
         say(text)
 
-    def _report_reruns(self) -> None:
-        sent, reruns = self._submitter.sent, ask_for_reruns(self.client, self.job)
-        certain, possible = ([shown(sent[task - 1].name) for task in tasks] for tasks in reruns)
-        if certain or possible:
-            say(remark_on_names(certain, possible))
-
     def _conclude(self, finished: c.Finished) -> int:
-        total, status = len(self._planned.plan.targets), self.interrupts.status
+        total, status = len(self._pending), self.interrupts.status
         if self._progress:
             self._count(self._progress)
             self._progress.finish()
         if remark := self._cleaner.remark():
             say(remark)
         if self._has_restarts:
-            self._report_reruns()
+            sent, reruns = self._submitter.sent, ask_for_reruns(self.client, self.job)
+            certain, possible = ([shown(sent[task - 1].name) for task in tasks] for tasks in reruns)
+            if certain or possible:
+                say(remark_on_names(certain, possible))
         if self._made == total:
             return status
         if finished.reason and not status:
@@ -193,3 +181,7 @@ class Build(JobFollower):
         if status != CLOSED_PIPE_STATUS:
             say(f"{self._made} made, {self._failed} failed, {max(0, total - self._made - self._failed)} left undone")
         return status or FAILURE_STATUS
+
+
+def _has_failed(result: Result) -> bool:
+    return not result.succeeded and result.outcome not in (SKIPPED, CANCELLED)

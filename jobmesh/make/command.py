@@ -9,16 +9,7 @@ from contextlib import ExitStack
 
 from jobmesh.controller.client.client import Client
 from jobmesh.controller.client.embed import Settings
-from jobmesh.frontend import caller
-from jobmesh.frontend.arguments import (
-    Parser,
-    add_controller_option,
-    add_node_options,
-    checked,
-    is_standing,
-    open_client,
-    whole_number,
-)
+from jobmesh.frontend import arguments, caller
 from jobmesh.frontend.grouped_output import overflow_folder
 from jobmesh.frontend.notices import say
 from jobmesh.frontend.streams import write_all
@@ -27,12 +18,11 @@ from jobmesh.make.build import Build
 from jobmesh.make.files import shown
 from jobmesh.make.mariofile import reader
 from jobmesh.make.planning.graph import Graph
-from jobmesh.make.planning.plan import BuildPlan, is_disabled
-from jobmesh.make.planning.resources import Capacities, Demand
-from jobmesh.make.planning.rules import Rule, RuleSet
+from jobmesh.make.planning.plan import BuildPlan
+from jobmesh.make.planning.rules import RuleSet
 from jobmesh.make.records import store
 from jobmesh.make.records.targets import Records
-from jobmesh.make.submitter import ENCLOSING_BUILDS, BuildSettings, PlannedBuild
+from jobmesh.make.submitter import ENCLOSING_BUILDS, PlannedBuild, TargetSubmitter, base_profile
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import requests
 from jobmesh.protocols.messages.tasks import JobSpec, Profile
@@ -44,8 +34,8 @@ _MOST_NOTES = 5
 _SETTLING_SECONDS = 5.0  # for nodes that are still being reached
 
 
-def _parser() -> Parser:
-    parser = Parser(
+def _parser() -> arguments.Parser:
+    parser = arguments.Parser(
         "make",
         "Builds the targets of a MarioFile, on any nodes that share this directory.",
         "jobmesh make\njobmesh make -f mario.ini --workers 8 -S :,node2 north-south.csv\njobmesh make -n --explain",
@@ -58,7 +48,7 @@ def _parser() -> Parser:
         "--jobs",
         "--workers",
         dest="workers",
-        type=whole_number,
+        type=arguments.whole_number,
         metavar="N",
         help="commands at once (default: one in every slot)",
     )
@@ -72,30 +62,30 @@ def _parser() -> Parser:
     add("--no-requeue", action="store_true", help="never start a command again after a lost node")
     add(
         "--latency-wait",
-        type=checked(parse_duration),
+        type=arguments.checked(parse_duration),
         default=LATENCY_SECONDS,
         metavar="DURATION",
         help="how long a target has to appear after its command has ended (default: 10 s)",
     )
     add("--local-scheduler", action="store_true", help="use no standing controller")
-    add("-p", "--port", type=whole_number, help="whatever the number: use your standing controller")
-    add_node_options(parser)
-    add_controller_option(parser)
+    add("-p", "--port", type=arguments.whole_number, help="whatever the number: use your standing controller")
+    arguments.add_node_options(parser)
+    arguments.add_controller_option(parser)
     return parser
 
 
-def _parse(arguments: list[str]) -> argparse.Namespace:
+def _parse(words: list[str]) -> argparse.Namespace:
     parser = _parser()
-    end = arguments.index("--") if "--" in arguments else len(arguments)
-    options = parser.parse_intermixed_args(arguments[:end])
-    options.targets += arguments[end + 1 :]
+    end = words.index("--") if "--" in words else len(words)
+    options = parser.parse_intermixed_args(words[:end])
+    options.targets += words[end + 1 :]
     if options.workers == 0:
         parser.error("--workers must be at least 1")
     if not all((*options.targets, *options.force)):
         parser.error("the name of a target is empty")
     if options.local_scheduler and options.controller:
         parser.error("--local-scheduler and --controller exclude each other")
-    options.only_here = not options.nodes and (options.local_scheduler or not is_standing(options))
+    options.only_here = not options.nodes and (options.local_scheduler or not arguments.is_standing(options))
     if options.local_scheduler:
         options.nodes = options.nodes or [":"]
     elif options.port is not None and not options.controller:
@@ -103,8 +93,8 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     return options
 
 
-def main(arguments: list[str]) -> int:
-    options = _parse(arguments)
+def main(words: list[str]) -> int:
+    options = _parse(words)
     started_in = caller.directory()
     if options.directory:
         os.chdir(options.directory)
@@ -120,7 +110,7 @@ def main(arguments: list[str]) -> int:
         raise JobmeshError(f"name a target: {options.file} has no rule for DEFAULT, and no plain name at its top")
     if options.graph or options.dry_run:
         plan = _plan(rules, store.peek(), options)
-        _demands(plan)
+        plan.demands()  # for its checks
         _print_notes(plan, options)
         _print(reports.dot(plan) if options.graph else reports.script(plan, options.explain))
         return 0
@@ -129,7 +119,7 @@ def main(arguments: list[str]) -> int:
         return 0
     gc.freeze()
     gc.enable()
-    again = f"`{shlex.join(['jobmesh', 'make', *arguments])[:1000]}` again, in {os.fsdecode(started_in)}"
+    again = f"`{shlex.join(['jobmesh', 'make', *words])[:1000]}` again, in {os.fsdecode(started_in)}"
     return _build(planned, options, f"only a build keeps the records of its targets; run {again}")
 
 
@@ -139,12 +129,6 @@ def _print(pieces: Iterable[bytes]) -> None:
 
 def _plan(rules: RuleSet, records: Records, options: argparse.Namespace) -> BuildPlan:
     return BuildPlan(Graph(rules, records, options.targets, options.force), store.new_build_id())
-
-
-def _demands(plan: BuildPlan) -> dict[Rule, Demand]:
-    capacities = Capacities()
-    rules = dict.fromkeys(file.rule for file in plan.targets if not is_disabled(file))
-    return {rule: capacities.demand(rule) for rule in rules if rule is not None}
 
 
 def _print_notes(plan: BuildPlan, options: argparse.Namespace) -> None:
@@ -166,7 +150,7 @@ def _plan_under_lock(rules: RuleSet, options: argparse.Namespace) -> PlannedBuil
             plan = _plan(rules, records, options)
             conflict = _conflict(plan, others)
             if conflict is None:
-                demands, pending = _demands(plan), plan.pending_targets()
+                demands, pending = plan.demands(), plan.pending_targets()
                 store.check_still_locked(lock)
                 if plan.adopted:
                     store.save({**records, **plan.adopted})
@@ -213,14 +197,15 @@ def _build(planned: PlannedBuild, options: argparse.Namespace, retry_refusal: st
     spec = JobSpec(name=name, origin="make", limit=limit, retry_refusal=retry_refusal)
     with ExitStack() as stack:
         overflow = stack.enter_context(overflow_folder()) if options.only_here else b""
-        settings = BuildSettings(not options.no_requeue, latency, bar, options.only_here, overflow)
         try:
-            client = stack.enter_context(open_client(options, Settings(slots=slots)))
+            client = stack.enter_context(arguments.open_client(options, Settings(slots=slots)))
             _refuse_if_too_wide(client, planned)
         except JobmeshError:
             planned.journal.close()
             raise
-        return Build(client, client.open(spec), planned, settings).run()
+        profile = base_profile(planned.journal, options.only_here)
+        profile = profile._replace(requeue=not options.no_requeue, overflow=overflow)
+        return Build(client, TargetSubmitter(client.open(spec), planned, profile, latency), bar).run()
 
 
 def _refuse_if_too_wide(client: Client, planned: PlannedBuild) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from jobmesh.frontend.quoting import quote
 from jobmesh.make.files import shown
 from jobmesh.make.planning.graph import MISSING, File
-from jobmesh.make.planning.plan import BuildPlan, is_deferred, is_disabled, render
+from jobmesh.make.planning.plan import BuildPlan, is_deferred, render
 from jobmesh.make.planning.rules import DEFAULT_SHELL
 
 _LEAVES_ITS_SHELL_ALONE = re.compile(rb"(?!(?:cd|exit|exec|export|set|source|\.|trap|umask|unset) )[^\n;&|=]*")
@@ -23,8 +23,8 @@ def script(plan: BuildPlan, explain: bool) -> Iterator[bytes]:
     for file in plan.targets:
         if explain:
             yield explanation(file)
-        if is_disabled(file) or is_deferred(file):
-            why = "its rule is disabled" if is_disabled(file) else "its command is known once its sources are made"
+        if file.is_disabled or is_deferred(file):
+            why = "its rule is disabled" if file.is_disabled else "its command is known once its sources are made"
             yield os.fsencode(f"# {shown(file.name)}: {why}\n")
             continue
         if (folder := os.path.dirname(file.path)) not in folders and not os.path.isdir(folder):

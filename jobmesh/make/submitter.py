@@ -12,26 +12,18 @@ from jobmesh.frontend import caller
 from jobmesh.frontend.quoting import quote
 from jobmesh.make.files import shown
 from jobmesh.make.planning.graph import File
-from jobmesh.make.planning.plan import BuildPlan, is_deferred, is_disabled, render
+from jobmesh.make.planning.plan import BuildPlan, is_deferred, render
 from jobmesh.make.planning.resources import Demand
 from jobmesh.make.planning.rules import Rule
 from jobmesh.make.records.store import BuildJournal
 from jobmesh.make.records.targets import PendingTarget, Records
 from jobmesh.make.shell.failure_checks import strict
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.messages.tasks import Command, DeclaredOutput, blank
+from jobmesh.protocols.messages.tasks import Command, DeclaredOutput, Profile, blank
 
 ENCLOSING_BUILDS = "JOBMESH_MAKE_BUILDS"  # in a command's environment
 _MOST_LINE_BYTES = 100_000  # Linux takes 128 KiB in one argument. A longer command travels as a file.
 _MOST_LABELS = 100  # Each label needs a profile, and only tasks that share one travel in batches.
-
-
-class BuildSettings(NamedTuple):
-    requeue: bool
-    latency: float  # seconds that a target has to appear
-    bar: bool
-    only_here: bool  # no other node takes part
-    overflow: bytes  # as in `Profile`
 
 
 class PlannedBuild(NamedTuple):
@@ -42,37 +34,25 @@ class PlannedBuild(NamedTuple):
     records: Records  # as they were when it was planned
 
 
-class _Rank(NamedTuple):
-    """The lowest is submitted first."""
-
-    minus_priority: int
-    position: int  # in the plan
-
-
 class TargetSubmitter:
     """Adds all targets at once, except one whose template reads its sources, and what depends on that."""
 
-    def __init__(self, job: JobHandle, planned: PlannedBuild, settings: BuildSettings) -> None:
-        self._job, self._planned, self._settings = job, planned, settings
+    def __init__(self, job: JobHandle, planned: PlannedBuild, profile: Profile, latency: float) -> None:
+        """`latency` is the seconds that a target has to appear."""
+        self.job, self.planned = job, planned
+        self._profile, self._latency = profile, latency
         self.sent: list[File] = []  # by task number, less one
-        self.refused: list[str] = []  # why targets cannot be added
         self._numbers: dict[File, int] = {}
         scheduled = planned.plan.scheduled
-        self._ranks = _ranks(scheduled)
+        self._priorities = _priorities(scheduled)
+        self._by_rank = sorted(scheduled, key=lambda file: -self._priorities[file])
+        self._ranks = {file: rank for rank, file in enumerate(self._by_rank)}
         self._deferred = set(filter(is_deferred, scheduled))
         self._blockers = {file: sum(source in self._ranks for source in file.sources) for file in scheduled}
-        self._ready = [self._ranks[file] for file in scheduled if not self._blockers[file]]
-        heapq.heapify(self._ready)
-        builds = f"{os.environ.get(ENCLOSING_BUILDS, '')} {planned.journal.id}".strip()
-        self._profile = caller.profile()._replace(
-            requeue=settings.requeue,
-            env=((ENCLOSING_BUILDS.encode(), os.fsencode(builds)),),
-            setup=b"" if settings.only_here else _check_for_directory(planned.journal),
-            overflow=settings.overflow,
-        )
+        self._ready = [rank for file, rank in self._ranks.items() if not self._blockers[file]]  # a heap
         # A task that a node has prefetched would go before a more urgent one that becomes ready later.
-        blocked = [rank for file, rank in self._ranks.items() if self._blockers[file]]
-        self._prefetch_from = -min(blocked).minus_priority if blocked else -math.inf
+        blocked = [self._priorities[file] for file in scheduled if self._blockers[file]]
+        self._prefetch_from = max(blocked, default=-math.inf)
         self._profiles: dict[tuple[object, ...], int] = {}
         commonest = Counter(file.rule for file in scheduled).most_common(_MOST_LABELS + 1)
         least = commonest[-1][1] if len(commonest) > _MOST_LABELS else 0
@@ -83,19 +63,21 @@ class TargetSubmitter:
         if self._deferred:
             self._unblock(file, deferred=True)
 
-    def advance(self, ended: int) -> None:
+    def advance(self, ended: int) -> list[str]:
+        """Adds the targets that are ready, and returns the reasons of those that cannot be added."""
+        refusals = []
         while self._ready:
-            rank = heapq.heappop(self._ready)
-            file = self._planned.plan.scheduled[rank.position]
+            file = self._by_rank[heapq.heappop(self._ready)]
             try:
-                self._add(file, -rank.minus_priority)
+                self._add(file)
             except JobmeshError as error:
-                self.refused.append(str(error))
+                refusals.append(str(error))
             else:
                 self._unblock(file, deferred=False)
         if not self.sealed and len(self.sent) in (ended, len(self._ranks)):
             self.sealed = True
-            self._job.seal()
+            self.job.seal()
+        return refusals
 
     def _unblock(self, file: File, deferred: bool) -> None:
         for dependant in file.dependants:
@@ -104,42 +86,48 @@ class TargetSubmitter:
                 if not self._blockers[dependant]:
                     heapq.heappush(self._ready, self._ranks[dependant])
 
-    def _add(self, file: File, priority: int) -> None:
-        rule = file.rule
+    def _add(self, file: File) -> None:
+        rule, priority = file.rule, self._priorities[file]
         assert rule is not None
-        if is_disabled(file):
+        if rule.disabled:
             raise JobmeshError(f"{rule.where}: [{rule.name}] is disabled, and {shown(file.name)} is needed")
         line: bytes | Sequence[bytes] = (b"true",)
         if not file.is_group:
             line = strict(render(file)) if rule.has_default_shell else render(file)
         blobs = []
         if isinstance(line, bytes) and len(line) > _MOST_LINE_BYTES:
-            blobs = [self._job.put(line)]
+            blobs = [self.job.put(line)]
             line = (*file.shell, blank(str(blobs[0])))
-        label, demand = self._labels.get(rule, "other rules"), self._planned.demands.get(rule, Demand())
+        label, demand = self._labels.get(rule, "other rules"), self.planned.demands.get(rule, Demand())
         if (key := (label, demand, priority, rule.timeout, file.shell)) not in self._profiles:
             profile = self._profile._replace(label=label, priority=priority, timeout=rule.timeout, **demand._asdict())
             profile = profile._replace(shell=file.shell or profile.shell, prefetchable=priority >= self._prefetch_from)
-            self._profiles[key] = self._job.define(profile)
+            self._profiles[key] = self.job.define(profile)
         output = None if file.is_group else self._declared_output(file)
         command = Command(line, title=shown(file.name), declared_output=output)
         after = [self._numbers[source] for source in file.sources if source in self._numbers]
         self.sent.append(file)
         self._numbers[file] = len(self.sent)
-        self._job.add(len(self.sent), self._profiles[key], command.pack(), blobs, after)
+        self.job.add(len(self.sent), self._profiles[key], command.pack(), blobs, after)
 
     def _declared_output(self, file: File) -> DeclaredOutput:
-        target = self._planned.pending[file]
+        target = self.planned.pending[file]
         made_in = {source.path.rpartition("/")[0] for source in file.sources if source in self._ranks}
         return DeclaredOutput(
             os.fsencode(target.path),
             os.fsencode(target.backup) if target.movable else b"",
             os.fsencode(target.interrupted),
             os.fsencode(target.marker),
-            os.fsencode(self._planned.journal.path),
-            self._settings.latency if file.dependants or target.existed else 0.0,
+            os.fsencode(self.planned.journal.path),
+            self._latency if file.dependants or target.existed else 0.0,
             [os.fsencode(folder) for folder in made_in],
         )
+
+
+def base_profile(journal: BuildJournal, only_here: bool) -> Profile:
+    builds = f"{os.environ.get(ENCLOSING_BUILDS, '')} {journal.id}".strip()
+    setup = b"" if only_here else _check_for_directory(journal)
+    return caller.profile()._replace(env=((ENCLOSING_BUILDS.encode(), os.fsencode(builds)),), setup=setup)
 
 
 def _check_for_directory(journal: BuildJournal) -> bytes:
@@ -150,15 +138,10 @@ def _check_for_directory(journal: BuildJournal) -> bytes:
     return b"test -e %s || { printf %%s %s >&2; exit 1; }" % (path, complaint)
 
 
-def _priority(file: File) -> int:
-    return file.rule.priority if file.rule else 0
-
-
-def _ranks(scheduled: Sequence[File]) -> dict[File, _Rank]:
+def _priorities(scheduled: Sequence[File]) -> dict[File, int]:
     """A target is as urgent as the most urgent one that waits for it."""
-    ranks: dict[File, _Rank] = {}
-    for index in reversed(range(len(scheduled))):
-        file = scheduled[index]
-        inherited = [-ranks[f].minus_priority if f in ranks else _priority(f) for f in file.dependants]
-        ranks[file] = _Rank(-max([_priority(file), *filter(None, inherited)]), index)
-    return ranks
+    priorities: dict[File, int] = {}
+    for file in reversed(scheduled):
+        inherited = [priorities.get(dependant, dependant.priority) for dependant in file.dependants]
+        priorities[file] = max([file.priority, *filter(None, inherited)])
+    return priorities

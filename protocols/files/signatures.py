@@ -3,15 +3,9 @@
 Keepers use this module, so it imports only the cheapest ones.
 """
 
-from __future__ import annotations
-
 import errno
 import os
 import stat
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator
 
 ASIDE = ".jobmesh"  # is in the name of all that a build keeps for itself
 
@@ -74,18 +68,21 @@ def folder_signature(path: str) -> Signature:
     return -1 - checksum, max((time for _, _, time in entries), default=0) or os.stat(path).st_mtime_ns
 
 
-def _entries(top: str) -> Iterator[tuple[str, int, int]]:
+def _entries(top: str) -> list[tuple[str, int, int]]:
+    """The name, size and time of all that is in a folder."""
+    entries = []
     for folder, folders, names in os.walk(top):
         folders[:] = [name for name in folders if not _is_ours(name)]
         inside = folder[len(top) :]
-        yield from ((f"{inside}/{name}", 0, 0) for name in folders)
+        entries += [(f"{inside}/{name}", 0, 0) for name in folders]
         for name in names:
             if not _is_ours(name):
                 try:
                     status = os.stat(f"{folder}/{name}")
                 except OSError:  # a dangling link, or a file that has just gone
                     continue
-                yield f"{inside}/{name}", status.st_size, status.st_mtime_ns
+                entries.append((f"{inside}/{name}", status.st_size, status.st_mtime_ns))
+    return entries
 
 
 def _is_ours(name: str) -> bool:

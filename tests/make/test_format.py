@@ -9,7 +9,7 @@ import pytest
 from jobmesh.make.mariofile import reader
 from jobmesh.make.planning.graph import Graph
 from jobmesh.make.planning.plan import BuildPlan, render
-from jobmesh.make.planning.resources import Capacities
+from jobmesh.make.planning.resources import demands
 from jobmesh.make.planning.rules import RuleSet
 from jobmesh.protocols.errors import JobmeshError
 from tests.support.builds import make, mariofile, reasons, refusal, tree, write
@@ -279,9 +279,9 @@ def test_capacities():
     write({"client.cfg": "[DEFAULT]\nlog = x\n[resources]\ndisk = 1\n"})
     assert refusal("-n") == "mario.ini:5: [DEFAULT] needs 2 of disk, and client.cfg declares only 1"
     write({"luigi.cfg": "\ufeff[Resources]\r\nDisk: 5  # ours\r\n"})
-    assert Capacities().demand(rule) == (3, (("db", 1, 1), ("disk", 2, 5)), ())
+    assert demands([rule])[rule] == (3, (("db", 1, 1), ("disk", 2, 5)), ())
     write({"luigi.cfg": "[resources]\ndisk = 2\ncpus = 64\n"})
-    assert Capacities().demand(rule) == (1, (("cpus", 3, 64), ("db", 1, 1), ("disk", 2, 2)), ())
+    assert demands([rule])[rule] == (1, (("cpus", 3, 64), ("db", 1, 1), ("disk", 2, 2)), ())
     write({"luigi.cfg": "[resources]\ndisk = lots\n"})
     assert refusal().startswith("luigi.cfg: the capacity of disk must be a whole number")
 

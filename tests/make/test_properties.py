@@ -13,7 +13,7 @@ from jobmesh.make.mariofile.templates import Template
 from jobmesh.make.planning.graph import Graph
 from jobmesh.make.planning.patterns import Pattern, PatternIndex
 from jobmesh.make.planning.plan import BuildPlan
-from jobmesh.make.planning.resources import Capacities
+from jobmesh.make.planning.resources import demands
 from jobmesh.make.planning.rules import RuleSet
 from jobmesh.protocols.errors import JobmeshError
 
@@ -97,5 +97,6 @@ def test_any_text_gives_a_plan_or_a_message(content, configuration):
         assert all(file.command is not None for file in plan.targets)
     with contextlib.suppress(JobmeshError):
         Path("mario.ini").write_text("RESOURCES_a = 1\nout:\n")
-        ((name, amount, capacity),) = Capacities().demand(RuleSet(reader.read("mario.ini")).find("out")).counters
+        rule = RuleSet(reader.read("mario.ini")).find("out")
+        ((name, amount, capacity),) = demands([rule])[rule].counters
         assert (name, amount) == ("a", 1) and set(str(capacity)) == {"1"}

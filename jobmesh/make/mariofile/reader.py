@@ -120,25 +120,23 @@ def _lines(path: str, site: str) -> Iterable[str]:
     return io.StringIO(text, newline=None)
 
 
-def _statements(path: str, lines: Iterable[str]) -> Iterator[_Statement]:
+def _statements(path: str, lines: Iterable[str]) -> list[_Statement]:
     """Blank lines belong to a statement only if an indented line follows them."""
-    statement: _Statement | None = None
+    statements: list[_Statement] = []
     blanks = 0
     for number, line in enumerate(map(str.rstrip, lines), 1):
         if not line:
             blanks += 1
-        elif line[0].isspace() and statement is not None:
-            statement.lines.extend([""] * blanks + [line])
-            statement.numbers.extend(range(number - blanks, number + 1))
+        elif line[0].isspace() and statements:
+            statements[-1].lines.extend([""] * blanks + [line])
+            statements[-1].numbers.extend(range(number - blanks, number + 1))
             blanks = 0
-        elif line[0].isspace() and not line.lstrip().startswith("#"):
-            raise JobmeshError(f"{path}:{number}: {_STRAY_INDENT}")
         elif not line.lstrip().startswith("#"):
-            if statement is not None:
-                yield statement
-            statement, blanks = _Statement([_without_comment(line)], [number]), 0
-    if statement is not None:
-        yield statement
+            if line[0].isspace():
+                raise JobmeshError(f"{path}:{number}: {_STRAY_INDENT}")
+            statements.append(_Statement([_without_comment(line)], [number]))
+            blanks = 0
+    return statements
 
 
 def _without_comment(line: str) -> str:
@@ -216,11 +214,8 @@ def _rule(path: str, statement: _Statement) -> RuleText:
             f"{path}:{first[0]}: a target is a regular expression: for {wildcard} write (.*), and \\1 in the sources"
         )
     command = "\n".join(statement.lines[1:]) if _continuation(statement) else ""
-    return RuleText(
-        Text(pattern, path, first),
-        Text(sources, path, first),
-        Text(command, path, statement.numbers[1:] or first),
-    )
+    command_numbers = statement.numbers[1:] or first
+    return RuleText(Text(pattern, path, first), Text(sources, path, first), Text(command, path, command_numbers))
 
 
 def _with_sources_joined(statement: _Statement) -> _Statement:

@@ -46,12 +46,13 @@ class File:
 
     def look(self) -> None:
         status = look(self.path)
-        self.kind, self._signature = MISSING, None
-        if status is not None and stat.S_ISDIR(status.st_mode):
-            self.kind = FOLDER
-        elif status is not None and stat.S_ISREG(status.st_mode):
+        if status is None:
+            self.kind, self._signature = MISSING, None
+        elif stat.S_ISDIR(status.st_mode):
+            self.kind, self._signature = FOLDER, None
+        elif stat.S_ISREG(status.st_mode):
             self.kind, self._signature = REGULAR, (status.st_size, status.st_mtime_ns)
-        elif status is not None:
+        else:
             self.kind, self._signature = SPECIAL, (0, 0)
 
     @property
@@ -63,6 +64,14 @@ class File:
     @property
     def is_group(self) -> bool:
         return self.rule is not None and self.rule.is_group and not self.rule.disabled
+
+    @property
+    def is_disabled(self) -> bool:
+        return self.rule is not None and self.rule.disabled
+
+    @property
+    def priority(self) -> int:
+        return self.rule.priority if self.rule else 0
 
     def holds(self, other: "File") -> bool:
         if self.path.startswith(("/", ".")):  # It may be above the current directory.

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 
-from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.errors import error_context
 
 _ANY = "\0"  # in a plain name, an unescaped dot: it matches any character
 _PLAIN_NAME = re.compile(r"\^?((?:\\\W|[^\\^$*+?{}\[\]|()])+)\$?")
@@ -32,13 +32,10 @@ class Pattern:
     def regex(self) -> re.Pattern[str]:
         """It matches from the start of a name, or from just after a slash, to the end."""
         flags = found[0] if (found := _FLAGS.match(self.text)) else ""
-        try:
+        complaint = f"{self._where}: the target {self.text[:200]} is no regular expression"
+        with error_context(complaint, re.error, OverflowError, RecursionError, ValueError):
             re.compile(self.text)  # by itself, so that no bracket pairs with ours and positions are the user's
             return re.compile(rf"{flags}(?<![^/])(?:{self.text[len(flags) :]})\Z", re.DOTALL)
-        except (re.error, OverflowError, RecursionError, ValueError) as error:
-            raise JobmeshError(
-                f"{self._where}: the target {self.text[:200]} is no regular expression: {error}"
-            ) from None
 
 
 class PatternIndex:

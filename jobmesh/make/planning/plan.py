@@ -5,7 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from jobmesh.make import files
 from jobmesh.make.files import shown
+from jobmesh.make.planning import resources
 from jobmesh.make.planning.graph import FOLDER, MISSING, REGULAR, SPECIAL, File, Graph
+from jobmesh.make.planning.rules import Rule
 from jobmesh.make.records.targets import PendingTarget, Records, TargetRecord, Version
 from jobmesh.protocols.errors import JobmeshError
 
@@ -37,61 +39,26 @@ class BuildPlan:
                 file.version = group_version(file)
                 continue
             file.version = _ANY_CONTENTS if file.is_mkdir else build
-            if not is_disabled(file) and not is_deferred(file):
+            if not file.is_disabled and not is_deferred(file):
                 render(file)
 
-    # What has changed.
-
     def _find_reason(self, file: File) -> None:
-        record = file.record
         if file.is_group:
             file.version = group_version(file)
             file.newest = max(_newest(file, file.sources), _time(file) if file.kind == REGULAR else 0)
-        elif is_disabled(file) or (file.is_mkdir and file.kind != MISSING) or (file.problem and record is None):
-            pass
-        elif record is None:
-            self._adopt(file)
-        else:
-            file.newest = _newest(file, file.sources) if file.kind == MISSING and not file.is_mkdir else 0
-            file.reason = self._change(file, record)
-
-    def _adopt(self, file: File) -> None:
-        """Also a missing intermediate gets a record, through which later changes of its sources are seen."""
-        if file.kind == MISSING:
-            file.newest = 0 if file.is_mkdir else _newest(file, file.sources)
-        else:
-            for source in file.sources:
-                if _newest(file, [source]) > _time(file):
-                    through = "a source of " if source.kind == MISSING else ""
-                    file.reason = f"it has no record, and {through}{shown(source.name)} is newer"
-                    return
-            if file.kind == SPECIAL:
-                return
-        if not file.dependants and file.kind == MISSING:
             return
-        version = _ANY_CONTENTS if file.is_mkdir else _own_version(file) or f"before {self.build}"
-        command = command_digest(file) if _can_render(file) else b""
-        record = TargetRecord(command, _paths(file), source_versions(file), version, file.signature)
-        file.record = self.adopted[file.path] = record
-
-    def _change(self, file: File, record: TargetRecord) -> str:
-        if not record.finished:
-            return "its last attempt did not finish"
-        if file.kind == REGULAR and record.signature and file.signature != record.signature:
-            size, time = file.signature or record.signature
-            recorded_size, recorded_time = record.signature
-            if time == recorded_time and size < recorded_size:
-                return "it has lost data since it was made"
-        if _paths(file) != record.sources:
-            return "its list of sources has changed"
-        for source, version, recorded in zip(file.sources, source_versions(file), record.versions, strict=True):
-            if version != recorded and not (source.kind == MISSING and (source.rule is None or source.problem)):
-                return f"{shown(source.name)} has changed"
-        if record.command and _can_render(file) and command_digest(file) != record.command:
-            return "its command has changed"
-        return ""
-
-    # What those changes make necessary.
+        if file.is_disabled or (file.is_mkdir and file.kind != MISSING) or (file.problem and file.record is None):
+            return
+        if file.kind == MISSING and not file.is_mkdir:
+            file.newest = _newest(file, file.sources)
+        file.reason = _newer_source(file) if file.record is None else _change(file, file.record)
+        # Also a missing intermediate gets a record, through which later changes of its sources are seen.
+        is_adoptable = file.kind in (REGULAR, FOLDER) or (file.kind == MISSING and file.dependants)
+        if file.record is None and not file.reason and is_adoptable:
+            version = _ANY_CONTENTS if file.is_mkdir else _own_version(file) or f"before {self.build}"
+            command = command_digest(file) if _can_render(file) else b""
+            record = TargetRecord(command, _paths(file), source_versions(file), version, file.signature)
+            file.record = self.adopted[file.path] = record
 
     def _spread(self, due: list[File]) -> None:
         """All that depends on a target is made after it, and what it needs is made first if that is missing."""
@@ -99,7 +66,7 @@ class BuildPlan:
         for file in due:
             if file.problem:
                 raise JobmeshError(file.problem)
-            for dependant in () if file.is_mkdir or is_disabled(file) else file.dependants:
+            for dependant in () if file.is_mkdir or file.is_disabled else file.dependants:
                 if not dependant.reason and not (dependant.is_mkdir and dependant.kind != MISSING):
                     dependant.reason = f"{shown(file.name)} is to be made"
                     due.append(dependant)
@@ -107,7 +74,7 @@ class BuildPlan:
                 if source.kind == MISSING and not source.reason and not source.is_group:
                     source.reason = f"it is missing, and {shown(file.name)} needs it"
                     due.append(source)
-                elif is_disabled(source) and not source.reason:  # As in mariobros, that holds back its dependants.
+                elif source.is_disabled and not source.reason:  # As in mariobros, that holds back its dependants.
                     source.reason = f"{shown(file.name)} needs it"
 
     def _schedule(self) -> list[File]:
@@ -120,6 +87,11 @@ class BuildPlan:
             if file.reason and (not file.is_group or any(f in scheduled for f in file.dependants)):
                 scheduled[file] = None
         return list(reversed(scheduled))
+
+    def demands(self) -> dict[Rule, resources.Demand]:
+        return resources.demands(
+            dict.fromkeys(file.rule for file in self.targets if file.rule and not file.is_disabled)
+        )
 
     def pending_targets(self) -> dict[File, PendingTarget]:
         fixed = self._made_in_place()
@@ -160,8 +132,32 @@ class BuildPlan:
         return fixed
 
 
-def is_disabled(file: File) -> bool:
-    return file.rule is not None and file.rule.disabled
+def _newer_source(file: File) -> str:
+    """Why a target that has no record is to be made. Empty if it is not."""
+    for source in () if file.kind == MISSING else file.sources:
+        if _newest(file, [source]) > _time(file):
+            through = "a source of " if source.kind == MISSING else ""
+            return f"it has no record, and {through}{shown(source.name)} is newer"
+    return ""
+
+
+def _change(file: File, record: TargetRecord) -> str:
+    """How a target differs from its record. Empty if it does not."""
+    if not record.finished:
+        return "its last attempt did not finish"
+    if file.kind == REGULAR and file.signature and record.signature:
+        size, time = file.signature
+        recorded_size, recorded_time = record.signature
+        if time == recorded_time and size < recorded_size:
+            return "it has lost data since it was made"
+    if _paths(file) != record.sources:
+        return "its list of sources has changed"
+    for source, version, recorded in zip(file.sources, source_versions(file), record.versions, strict=True):
+        if version != recorded and not (source.kind == MISSING and (source.rule is None or source.problem)):
+            return f"{shown(source.name)} has changed"
+    if record.command and _can_render(file) and command_digest(file) != record.command:
+        return "its command has changed"
+    return ""
 
 
 def is_deferred(file: File) -> bool:

@@ -1,7 +1,7 @@
 """What a rule's `RESOURCES_` variables ask of the mesh, given the capacities in Luigi's configuration."""
 
 import os
-from functools import cached_property
+from collections.abc import Collection
 from typing import NamedTuple
 
 from jobmesh.make.planning.rules import MOST_NUMBER, Rule
@@ -9,6 +9,7 @@ from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.quantities import parse_integer
 
 CONFIGURATIONS = ("/etc/luigi/client.cfg", "/etc/luigi/luigi.cfg", "client.cfg", "luigi.cfg")
+_Capacities = dict[str, tuple[int, str]]  # each with the file that declares it
 
 
 class Demand(NamedTuple):
@@ -19,35 +20,38 @@ class Demand(NamedTuple):
     resources: tuple[tuple[str, int], ...] = ()
 
 
-class Capacities:
-    @cached_property
-    def _capacities(self) -> dict[str, tuple[int, str]]:
-        """Each with the file that declares it."""
-        capacities = {}
-        for path in filter(os.path.isfile, (*CONFIGURATIONS, os.environ.get("LUIGI_CONFIG_PATH", ""))):
-            for name, value in _declarations(path):
-                complaint = f"{path}: the capacity of {name} must be a whole number, and is {value!r}"
-                capacities[name] = parse_integer(value, complaint, most=MOST_NUMBER), path
-        return capacities
+def demands(rules: Collection[Rule]) -> dict[Rule, Demand]:
+    capacities = _read_capacities() if any(rule.resources for rule in rules) else {}
+    return {rule: _demand(rule, capacities) for rule in rules}
 
-    def demand(self, rule: Rule) -> Demand:
-        cpus, counters, resources = 1, [], []
-        for spelling, amount in rule.resources.items():
-            name = spelling.lower()
-            if name in self._capacities:
-                capacity, path = self._capacities[name]
-                if amount > capacity:
-                    raise JobmeshError(
-                        f"{rule.where}: [{rule.name}] needs {amount} of {spelling}, and {path} declares only {capacity}"
-                    )
-                counters.append((name, amount, capacity))
-            elif name == "cpus":
-                cpus = amount
-            elif name == "gpus":
-                resources.append((name, amount))
-            else:
-                counters.append((name, 1, 1))
-        return Demand(cpus, tuple(counters), tuple(resources))
+
+def _demand(rule: Rule, capacities: _Capacities) -> Demand:
+    cpus, counters, resources = 1, [], []
+    for spelling, amount in rule.resources.items():
+        name = spelling.lower()
+        if name in capacities:
+            capacity, path = capacities[name]
+            if amount > capacity:
+                raise JobmeshError(
+                    f"{rule.where}: [{rule.name}] needs {amount} of {spelling}, and {path} declares only {capacity}"
+                )
+            counters.append((name, amount, capacity))
+        elif name == "cpus":
+            cpus = amount
+        elif name == "gpus":
+            resources.append((name, amount))
+        else:
+            counters.append((name, 1, 1))
+    return Demand(cpus, tuple(counters), tuple(resources))
+
+
+def _read_capacities() -> _Capacities:
+    capacities = {}
+    for path in filter(os.path.isfile, (*CONFIGURATIONS, os.environ.get("LUIGI_CONFIG_PATH", ""))):
+        for name, value in _declarations(path):
+            complaint = f"{path}: the capacity of {name} must be a whole number, and is {value!r}"
+            capacities[name] = parse_integer(value, complaint, most=MOST_NUMBER), path
+    return capacities
 
 
 def _declarations(path: str) -> list[tuple[str, str]]:

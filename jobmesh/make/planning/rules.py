@@ -1,6 +1,5 @@
 """A MarioFile's rules, with their variables rendered."""
 
-import os
 import re
 from functools import cached_property
 
@@ -8,8 +7,8 @@ from jobmesh.make.mariofile import variables
 from jobmesh.make.mariofile.reader import TOP, RuleText, Section, Text
 from jobmesh.make.mariofile.templates import GIVEN, Namespace, Template
 from jobmesh.make.planning.patterns import Pattern, PatternIndex
-from jobmesh.make.shell.rule_script import RuleScript, is_posix, render_words
-from jobmesh.protocols.errors import JobmeshError
+from jobmesh.make.shell.rule_script import RuleScript, render_words
+from jobmesh.protocols.errors import JobmeshError, error_context
 from jobmesh.protocols.quantities import parse_integer
 
 DEFAULT_SHELL = "/bin/bash"
@@ -24,7 +23,7 @@ class Rule:
         self.pattern = Pattern(namespace[_PATTERN], self.where)
         self.is_group = not text.command.text
         self.has_default_shell = variables.SHELL_TEXT not in namespace
-        self._text, self._namespace = text, namespace
+        self._command, self._namespace = text.command, namespace
         self._sources: list[str] = namespace[_SOURCES].split()
         self._sources_are_plain = "\\" not in namespace[_SOURCES]
         numbers = {key: _whole_number(key, namespace[key], own[key]) for key in own if _is_number(key)}
@@ -56,10 +55,8 @@ class Rule:
         values = template.pick(self._namespace)
         if varies := not GIVEN.isdisjoint(template.names):
             values.update(TARGET=target, SOURCES=sources, MATCH=self.pattern.regex.search(target))
-        try:
+        with error_context(f"{template.source.where()}: in SHELL", ValueError):
             words = render_words(template, values)
-        except ValueError as error:
-            raise JobmeshError(f"{template.source.where()}: in SHELL: {error}") from None
         if not words:
             raise JobmeshError(f"{template.source.where()}: SHELL is empty")
         self._fixed_shell = None if varies else words
@@ -67,9 +64,7 @@ class Rule:
 
     def script(self, shell: tuple[bytes, ...]) -> RuleScript:
         if shell not in self._scripts:
-            self._scripts[shell] = RuleScript(
-                self._text.command, self._namespace, is_posix(os.fsdecode(b" ".join(shell)))
-            )
+            self._scripts[shell] = RuleScript(self._command, self._namespace, shell)
         return self._scripts[shell]
 
     def command(self, target: str, sources: tuple[str, ...], shell: tuple[bytes, ...]) -> bytes:

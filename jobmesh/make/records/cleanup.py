@@ -30,19 +30,25 @@ class Cleaner:
             return f"{self._kept[0]}, and {len(self._kept) - 1} more likewise"
         return "".join(self._kept)
 
-    def after_success(self, target: PendingTarget) -> None:
-        """Only once the target's new record is safe."""
+    def after_restarts(self, target: PendingTarget) -> None:
+        for path in takewhile(exists, (f"{target.interrupted}{number}" for number in count(1))):
+            self._kept.append(f"what was at {shown(target.path)} when it started again is kept as {shown(path)}")
+
+    def after_attempt(self, target: PendingTarget, has_finished: bool) -> list[str]:
+        """Returns what it has done about a failure. After a success, the target's new record must be safe first."""
+        if not has_finished:
+            return self._restore(target)
         self._clear_failed_output(target)
         remove(target.marker + SUCCEEDED)
-        if not exists(target.backup):
-            return
-        if self._is_as_built(target.backup, target.path) or files.are_equal_links(target.backup, target.path):
-            remove(target.backup)
-        else:
-            self._keep_backup(target)
+        if exists(target.backup):
+            if self._is_as_built(target.backup, target.path) or files.are_equal_links(target.backup, target.path):
+                remove(target.backup)
+            else:
+                self._keep_backup(target)
+        return []
 
-    def after_failure(self, target: PendingTarget) -> list[str]:
-        """Puts the earlier target back, and returns what it has done."""
+    def _restore(self, target: PendingTarget) -> list[str]:
+        """Sets aside what a failed attempt has left, and puts the earlier target back."""
         if not target.movable:
             return []
         has_backup = exists(target.backup)
@@ -56,8 +62,7 @@ class Cleaner:
                 return []
             self._clear_failed_output(target)
             if is_as_left:
-                record = TargetRecord(b"", (), (), None, signature(target.path), built=True)
-                self._changes[target.failed_output] = record
+                self._changes[target.failed_output] = TargetRecord(signature=signature(target.path), built=True)
             else:
                 self._kept.append(
                     f"the command for {shown(target.path)} did not finish: "
@@ -69,10 +74,6 @@ class Cleaner:
             os.rename(target.backup, target.path)
             done.append("the one from before is back")
         return done
-
-    def after_restarts(self, target: PendingTarget) -> None:
-        for path in takewhile(exists, (f"{target.interrupted}{number}" for number in count(1))):
-            self._kept.append(f"what was at {shown(target.path)} when it started again is kept as {shown(path)}")
 
     def _keep_backup(self, target: PendingTarget) -> None:
         path, backup = shown(target.path), shown(target.backup)

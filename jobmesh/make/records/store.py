@@ -18,7 +18,7 @@ import threading
 import time
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -220,10 +220,7 @@ def _clean_up(build: JournaledBuild, records: Records) -> None:
     for target in build.pending:
         if (record := changes.get(target.path)) is not None:
             cleaner.after_restarts(target)
-            if record.finished:
-                cleaner.after_success(target)
-            else:
-                cleaner.after_failure(target)
+            cleaner.after_attempt(target, record.finished)
     _apply({**changes, **cleaner.take_changes()}, records)
     save(records)
     _discard(build.id)
@@ -294,10 +291,8 @@ def _entries(data: bytes) -> Iterator[Any]:
     """As far as they are whole."""
     unpacker = msgpack.Unpacker(max_buffer_size=len(data) + 1)
     unpacker.feed(data)
-    try:
+    with suppress(ValueError, msgpack.UnpackException):
         yield from takewhile(lambda entry: entry is not None, map(_decode, unpacker))
-    except (ValueError, msgpack.UnpackException):
-        return
 
 
 def _read_journal(id: str) -> JournaledBuild:

@@ -19,14 +19,12 @@ BUILDS = f"{FOLDER}/builds"
 # A group has a digest of its members', and a folder whose contents do not count has 0.
 Version = str | tuple[int, int, int] | bytes | int | None
 
-UNTOUCHED, UNFINISHED, FINISHED = range(3)
-
 
 class TargetRecord(NamedTuple):
-    command: bytes  # a digest
-    sources: tuple[str, ...]
-    versions: tuple[Version, ...]  # of the sources
-    version: Version  # of the target, as long as it has this signature or is missing
+    command: bytes = b""  # a digest
+    sources: tuple[str, ...] = ()
+    versions: tuple[Version, ...] = ()  # of the sources
+    version: Version = None  # of the target, as long as it has this signature or is missing
     signature: Signature | None = None
     built: bool = False  # the signature is that of a task's own file, so a file that has it may be deleted
     finished: bool = True  # False if an attempt since then did not
@@ -34,7 +32,6 @@ class TargetRecord(NamedTuple):
 
 Records = dict[str, TargetRecord]
 Changes = dict[str, TargetRecord | None]  # None forgets the path
-_NEVER_FINISHED = TargetRecord(b"", (), (), None, finished=False)
 
 
 class PendingTarget(NamedTuple):
@@ -66,16 +63,6 @@ class PendingTarget(NamedTuple):
         """With a number after it, the name for a file that a new attempt finds, if the last one left no note."""
         return files.aside(self.path, f"{self.build}-attempt")
 
-    def progress(self) -> int:
-        if exists(self.marker):
-            return UNFINISHED
-        if not self.movable:
-            return UNTOUCHED
-        has_backup = exists(self.backup)
-        if (has_backup or not self.existed) and os.path.exists(self.path):
-            return FINISHED
-        return UNFINISHED if has_backup else UNTOUCHED
-
     def record(self) -> TargetRecord:
         """After a success. An edit since then shows as any other does, by a signature that differs."""
         _, notes = read_presence(os.fsencode(self.marker + SUCCEEDED))
@@ -87,11 +74,16 @@ class PendingTarget(NamedTuple):
         return TargetRecord(self.command, self.sources, self.versions, self.build, recorded, is_proven)
 
     def record_from_files(self, earlier: TargetRecord | None) -> TargetRecord | None:
-        """For a task whose end no build has seen. None if it has not begun."""
-        progress = self.progress()
-        if progress == UNTOUCHED:
+        """For a task that is not known to have succeeded. None if it has not begun."""
+        unfinished = (earlier or TargetRecord())._replace(finished=False)
+        if exists(self.marker):
+            return unfinished
+        if not self.movable:
             return None
-        return self.record() if progress == FINISHED else unfinished(earlier)
+        has_backup = exists(self.backup)
+        if (has_backup or not self.existed) and os.path.exists(self.path):
+            return self.record()
+        return unfinished if has_backup else None
 
     def is_as_left(self) -> bool | None:
         """Whether the target is as an unfinished attempt left it. None if its node died before it noted that."""
@@ -100,7 +92,3 @@ class PendingTarget(NamedTuple):
         if noted is not None and are_alike(noted, signature(self.path) or NOTHING):
             return True
         return False if has_ended and noted is not None else None
-
-
-def unfinished(earlier: TargetRecord | None) -> TargetRecord:
-    return (earlier or _NEVER_FINISHED)._replace(finished=False)

@@ -274,7 +274,7 @@ class _Parser:
             elif before == b"=" and self._skip(b"("):
                 self._array()
             elif before and before in b"?*+@!" and self._skip(b"("):
-                self._to_closing_parenthesis()
+                self._up_to(b")", _IN_PARENTHESES)
             elif not self._expansion():
                 return self._text[start : self._at]
 
@@ -313,19 +313,16 @@ class _Parser:
             if self._skip(closer):
                 return
             if filling is _IN_PARENTHESES and self._skip(b"("):
-                self._to_closing_parenthesis()
+                self._up_to(b")", _IN_PARENTHESES)
             elif not self._expansion():
                 raise Unreadable
-
-    def _to_closing_parenthesis(self) -> None:
-        self._up_to(b")", _IN_PARENTHESES)
 
     def _arithmetic(self) -> bool:
         """Two opening parentheses may also begin a subshell in a subshell."""
         start, substitutions = self._at, len(self._command.substitutions)
         if not self._skip(b"(("):
             return False
-        self._to_closing_parenthesis()
+        self._up_to(b")", _IN_PARENTHESES)
         if self._skip(b")"):
             self._note_status(_STATUS.search(self._text, start, self._at))
             return True

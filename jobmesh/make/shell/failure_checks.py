@@ -9,15 +9,8 @@ from collections import Counter
 from typing import NamedTuple
 
 from jobmesh.frontend.quoting import quote
-from jobmesh.make.shell.bash_syntax import (
-    CommandKind,
-    ShellCommand,
-    ShellPipeline,
-    ShellStatement,
-    Statements,
-    Unreadable,
-    parse,
-)
+from jobmesh.make.shell import bash_syntax
+from jobmesh.make.shell.bash_syntax import CommandKind, ShellCommand, ShellPipeline, ShellStatement, Statements
 
 _MOST_SHOWN_BYTES = 200
 _MAY_HAVE_SEVERAL_COMMANDS = re.compile(rb"[;&|\n(`]")
@@ -56,8 +49,8 @@ def strict(script: bytes) -> bytes:
     if not _MAY_HAVE_SEVERAL_COMMANDS.search(script):
         return script
     try:
-        return _Checks(script, parse(script)).script()
-    except Unreadable:
+        return _Checks(script, bash_syntax.parse(script)).script()
+    except bash_syntax.Unreadable:
         return b"set -e -o pipefail; " + script
 
 
@@ -99,9 +92,8 @@ class _Checks:
 
     def _block(self, block: Statements, context: _Context) -> None:
         for statement in block:
-            self._statement(
-                statement, context if statement is block[-1] else _Context(context.is_tested, is_last=False)
-            )
+            own_context = context if statement is block[-1] else _Context(context.is_tested, is_last=False)
+            self._statement(statement, own_context)
 
     def _statement(self, statement: ShellStatement, context: _Context) -> None:
         pipelines = statement.pipelines

@@ -86,6 +86,6 @@ def _has_here_document(text: str) -> bool:
 
 def _dedented(text: str) -> str:
     """Takes the first line's indentation from every line but those that a backslash joins to the one before."""
-    indentation = re.match(r"\n*([ \t]*)", text)
-    assert indentation is not None
-    return re.sub(rf"(?<!\\\n)^{indentation[1]}", "", text, flags=re.MULTILINE)
+    body = text.lstrip("\n")
+    indentation = body.removesuffix(body.lstrip(" \t"))
+    return re.sub(rf"(?<!\\\n)^{indentation}", "", text, flags=re.MULTILINE)

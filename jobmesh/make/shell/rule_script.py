@@ -17,7 +17,7 @@ from jobmesh.frontend import quoting
 from jobmesh.make.mariofile.reader import Text
 from jobmesh.make.mariofile.templates import CODE, GIVEN, Namespace, Template, Values, as_text, items, joined
 from jobmesh.make.shell import preprocess
-from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.errors import JobmeshError, error_context
 
 _ODD_CHARACTERS = [char for char in map(chr, range(128)) if not char.isalnum() and char not in "_./+:@=,%-"]
 _ODD = re.compile(f"[{re.escape(''.join(_ODD_CHARACTERS))}]")
@@ -26,24 +26,21 @@ _MASKS = {code: 0xD800 + code for code in map(ord, _ODD_CHARACTERS)}
 _UNMASKS = {mask: code for code, mask in _MASKS.items()}
 _MASK = re.compile("[\ud800-\ud87f]")
 _WORD = re.compile("\\$\\w+|~\\w*/|\\\\[ -~]|([\\w./+\ud800-\ud87f-]+)")
-_POSIX_SHELLS = re.compile(r"(?:^|[/ ])(?:ba|da|a|k|mk|z)?sh(?: |$)")
+_POSIX_SHELLS = re.compile(rb"(?:^|[/ ])(?:ba|da|a|k|mk|z)?sh(?: |$)")
 _PURE_CALL = re.compile(
     r"\b(?:re|math|shlex|string|itertools)\.|\bos\.(?:environ|getenv|path\.(?:basename|dirname|split|join|normpath))"
 )
 
 
-def is_posix(shell: str) -> bool:
-    return bool(_POSIX_SHELLS.search(shell))
-
-
 class RuleScript:
-    def __init__(self, command: Text, namespace: Namespace, posix: bool) -> None:
-        command = preprocess.prepared(command, namespace, posix)
-        text, self._template, self._posix = command.text, Template(command), posix
+    def __init__(self, command: Text, namespace: Namespace, shell: tuple[bytes, ...]) -> None:
+        self._posix = bool(_POSIX_SHELLS.search(b" ".join(shell)))
+        command = preprocess.prepared(command, namespace, self._posix)
+        self._template, self._where = Template(command), command.where()
         self._variables = self._template.pick(namespace)
         self.uses_match = "MATCH" in self._template.names
-        self.reads_files = _may_read_files(text, self._variables)
-        self.only_makes_folders = bool(re.fullmatch(r"\s*mkdir\s[^;&|\n<>]*", text))
+        self.reads_files = _may_read_files(command.text, self._variables)
+        self.only_makes_folders = bool(re.fullmatch(r"\s*mkdir\s[^;&|\n<>]*", command.text))
 
     def render(self, target: str, sources: tuple[str, ...], match: re.Match[str] | None) -> bytes:
         values = {**self._variables, "TARGET": target, "SOURCES": sources, "MATCH": match}
@@ -54,7 +51,7 @@ class RuleScript:
                 self._refuse_unquotable((target, *sources))
         text = self._template.render(values)
         if "\0" in text:
-            raise JobmeshError(f"{self._template.source.where()}: a command cannot hold a NUL byte")
+            raise JobmeshError(f"{self._where}: a command cannot hold a NUL byte")
         return os.fsencode(text.strip())
 
     def _render_odd(self, values: Values) -> bytes:
@@ -73,10 +70,8 @@ class RuleScript:
             return _WORD.sub(lambda word: f"\0{word[0]}\0" if _MASK.search(word[0]) else word[0], candidate)
 
         pieces = os.fsencode(self._template.render(values, show).strip().translate(_UNMASKS)).split(b"\0")
-        try:
+        with error_context(self._where, JobmeshError):
             return quoting.fill(pieces[::2], pieces[1::2])
-        except JobmeshError as error:
-            raise JobmeshError(f"{self._template.source.where()}: {error}") from None
 
     def _masked_values(self, values: Values) -> Iterator[str]:
         """What each expression gives for the masked names, as far as the template gets with them."""
@@ -94,8 +89,7 @@ class RuleScript:
         """For an interpreter whose quoting we do not know, names may hold nothing that could leave a string."""
         for name in names:
             if re.search(r"""['"`\\$\n{]""", name):
-                where = self._template.source.where()
-                raise JobmeshError(f"{where}: {name!r} cannot be quoted for a SHELL that is no Bourne shell")
+                raise JobmeshError(f"{self._where}: {name!r} cannot be quoted for a SHELL that is no Bourne shell")
 
 
 def render_words(template: Template, values: Values) -> tuple[bytes, ...]:
@@ -166,10 +160,6 @@ class _OddNames:
 
 def _may_read_files(text: str, variables: Namespace) -> bool:
     """Whether the template's own code may look at its sources, and so must wait until they are made."""
-    ways_to_read = {
-        "open",
-        "import",
-        "__import__",
-        *(name for name in variables if isinstance(variables[name], ModuleType)),
-    }
-    return not ways_to_read.isdisjoint(re.findall(r"\w+", _PURE_CALL.sub("", " ".join(CODE.findall(text)))))
+    modules = [name for name, value in variables.items() if isinstance(value, ModuleType)]
+    code = _PURE_CALL.sub("", " ".join(CODE.findall(text)))
+    return not {"open", "import", "__import__", *modules}.isdisjoint(re.findall(r"\w+", code))
