@@ -61,12 +61,14 @@ class PatternIndex:
     def last_match(self, name: str) -> int:
         """Its position among the patterns, or -1."""
         best = -1
-        for length, layouts in self._layouts(name):
-            for dots in layouts:
-                plain = name[-length:]
+        start = 0  # of the name, and then of what follows each of its slashes
+        for part in name.split("/"):
+            for dots in self._dots.get(len(name) - start, ()):
+                plain = name[start:]
                 for dot in dots:
                     plain = f"{plain[:dot]}{_ANY}{plain[dot + 1 :]}"
                 best = max(best, self._plain.get(plain, -1))
+            start += len(part) + 1
         for length, by_text in self._by_text.items():
             if len(by_text) <= len(name):
                 held: Iterable[str] = [text for text in by_text if text in name]
@@ -77,15 +79,6 @@ class PatternIndex:
                     if number > best and self._patterns[number].regex.search(name):
                         best = number
         return best
-
-    def _layouts(self, name: str) -> Iterable[tuple[int, set[tuple[int, ...]]]]:
-        """For the name, and for what follows each of its slashes."""
-        start = 0
-        while True:
-            if layouts := self._dots.get(len(name) - start):
-                yield len(name) - start, layouts
-            if not (start := name.find("/", start) + 1):
-                return
 
 
 def _required_texts(pattern: Pattern) -> list[str]:
