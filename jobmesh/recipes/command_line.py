@@ -12,10 +12,11 @@ from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 from jobmesh import __version__
-from jobmesh.frontend.arguments import Parser, add_controller_option, add_node_options
+from jobmesh.controller.client.embed import parse_nodes
+from jobmesh.frontend import arguments
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.recipes.config import Config
-from jobmesh.recipes.dispatch.hosts import MeshOptions
+from jobmesh.recipes.dispatch.hosts import RecipeOptions
 from jobmesh.recipes.ingredient import BoolField, Field, Flag, Ingredients
 
 LOG_FORMAT, DATE_FORMAT = "%(asctime)s %(levelname)-7s %(name)s: %(message)s", "%Y-%m-%d %H:%M:%S"
@@ -58,18 +59,18 @@ def _examples(script: str, inputs: Ingredients) -> str:
 
 
 def parse(
-    arguments: Sequence[str], inputs: Ingredients, standard: Sequence[Field], description: str | None
-) -> tuple[MeshOptions, int]:
-    """Assigns the inputs that were given. Returns where jobs are to run, and the level of the log."""
+    words: Sequence[str], inputs: Ingredients, standard: Sequence[Field], description: str | None
+) -> RecipeOptions:
+    """Assigns the inputs that were given. Returns the other options."""
     script = os.path.basename(sys.argv[0])
     about, examples = inspect.cleandoc(description or ""), _examples(script, inputs)
-    parser = Parser("", about, examples, conflict_handler="resolve")
+    parser = arguments.Parser("", about, examples, conflict_handler="resolve")
     parser.usage = "%(prog)s [options] [ARGS ...]"
     parser.prog = script
     parser.add_argument("--version", action="version", version=f"jobmesh {__version__}", help="show jobmesh's version")
     own, common = parser.add_argument_group("inputs"), parser.add_argument_group("inputs of every recipe")
-    add_node_options(parser)
-    add_controller_option(parser)
+    arguments.add_node_options(parser)
+    arguments.add_controller_option(parser)
     parser.add_argument("--setup", default="", metavar="TEXT", help="shell text, run once on each node before its jobs")
     parser.add_argument("--workdir", metavar="DIR", help="where jobs start; ~ is the node's home (default: here)")
     parser.add_argument("--no-requeue", action="store_true", help="never start a job again after a lost node")
@@ -80,19 +81,20 @@ def parse(
     for name, field in sorted(inputs.fields.items(), key=lambda item: item[1] not in standard):
         if name != "args" or field not in standard:
             _add_field(common if field in standard else own, name, field)
-    options = parser.parse_intermixed_args(arguments)
+    options = parser.parse_intermixed_args(words, RecipeOptions())
     if options.args:
         inputs.assign("args", options.args, "the command line")
     for key, value in vars(options).items():
         if (name := key.removeprefix(_PREFIX)) != key:
             inputs.assign(name, value, options_of(name, inputs.fields[name])[-1])
-    given = {name: value for name, value in vars(options).items() if name in MeshOptions._fields}
-    mesh = MeshOptions(**given, requeue=not getattr(options, "no_requeue", False))
-    return mesh, logging.DEBUG if getattr(options, "debug", False) else logging.INFO
+    parse_nodes(options.nodes)  # for its checks
+    if arguments.is_standing(options):
+        arguments.refuse_nodes_for_standing(options)
+    return options
 
 
 @contextlib.contextmanager
-def logging_to(config: Config, logger: logging.Logger, level: int) -> Iterator[None]:
+def logging_to(config: Config, logger: logging.Logger, debug: bool) -> Iterator[None]:
     """Stderr, unless the program has set logging up itself, and the configuration's log file."""
     root = logging.getLogger()
     handlers: list[logging.Handler] = [] if root.handlers else [logging.StreamHandler()]
@@ -105,7 +107,7 @@ def logging_to(config: Config, logger: logging.Logger, level: int) -> Iterator[N
     except (OSError, ValueError) as error:
         raise JobmeshError(f"cannot log as the configuration's [logging] says: {error}") from None
     if not logger.level:
-        logger.setLevel(level)
+        logger.setLevel(logging.DEBUG if debug else logging.INFO)
     for handler in handlers:
         handler.setFormatter(formatter)
         root.addHandler(handler)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.errors import JobmeshError, error_context
 from jobmesh.protocols.files.durable_writes import write_atomically
 from jobmesh.protocols.files.text_files import Path, read_text
 from jobmesh.recipes import current_step
@@ -117,11 +117,10 @@ def _entries(text: str, path: Path) -> Iterator[tuple[int, str]]:
 def _read_list(text: str, path: Path) -> list[DataProduct]:
     products, without_skip, all_pairs = [], [], True
     for line, source in _entries(text, path):
-        try:
+        with error_context(f"{path}:{line}", ValueError):
             entry = _literal(source)
-            products.append(product := _product(entry))
-        except ValueError as error:
-            raise JobmeshError(f"{path}:{line}: {error}") from None
+            product = _product(entry)
+        products.append(product)
         is_pair = not isinstance(entry, Mapping) and len(entry) == 2
         all_pairs &= is_pair
         if is_pair or (isinstance(entry, Mapping) and "skip" not in entry):

@@ -103,21 +103,22 @@ class Pipeline(BaseRecipe):
 
     def _prepare(self, name: str, task: str | type[BaseRecipe], overrides: dict[str, Any]) -> BaseRecipe:
         section = self._tasks.section_named(name)
-        recipe = (self._find_recipe(self._tasks.value(section, "recipe", name)) if isinstance(task, str) else task)()
+        kind = self._find_recipe(self._tasks.value(section, "recipe", name)) if isinstance(task, str) else task
+        recipe = kind()
         recipe.config, recipe._tasks, recipe._hosts = self.config, self._tasks, self._hosts
         recipe.logger = self.logger.getChild(name)
         datafiles = overrides.pop("datafiles")
-        if datafiles := [datafiles] if isinstance(datafiles, str | os.PathLike) else list(datafiles or ()):
-            overrides = {"args": datafiles, **overrides}
+        args = [datafiles] if isinstance(datafiles, str | os.PathLike) else list(datafiles or ())
+        if args:
+            overrides.setdefault("args", args)
         if self.inputs["dry_run"]:  # A task file's `dry_run = False` must not undo -n.
-            overrides = {**overrides, "dry_run": True}
-        inherited = [
-            key for key in STANDARD_INPUTS if key != "args" and key in self.inputs and recipe._is_standard(key)
-        ]
+            overrides["dry_run"] = True
+        standard = filter(recipe._is_standard, STANDARD_INPUTS)
+        inherited = [(key, self.inputs[key]) for key in standard if key != "args" and key in self.inputs]
         try:
             for key, value in overrides.items():
                 recipe.inputs.assign(key, value, "run_task")
-            recipe._complete_inputs(name, [(key, self.inputs[key]) for key in inherited])
+            recipe._complete_inputs(name, inherited)
         except IngredientError as error:
             raise IngredientError(f"{name}: {error}") from None
         if isinstance(recipe, Pipeline):

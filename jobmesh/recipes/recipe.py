@@ -12,11 +12,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.quantities import parse_integer
 from jobmesh.recipes import command_line
 from jobmesh.recipes import ingredient as fields
 from jobmesh.recipes.command_line import PipelineQuit
 from jobmesh.recipes.config import FRAMEWORK_SECTIONS, Config, fill, fill_from, find_config
-from jobmesh.recipes.dispatch.hosts import Hosts, MeshOptions
+from jobmesh.recipes.dispatch.hosts import Hosts, RecipeOptions
 from jobmesh.recipes.dispatch.runner import run_jobs
 from jobmesh.recipes.ingredient import IngredientError, Ingredients
 from jobmesh.recipes.jobs import ComputeJob, NoResult, pretend
@@ -79,26 +80,18 @@ class BaseRecipe:
 
     def go(self) -> int | None:
         """Override it, call this one first, and return 0 for success."""
-        self._prepared_hosts()
+        if self._hosts is None:  # It is called without `main`.
+            self._prepare_hosts(RecipeOptions())
         return 0
-
-    def _prepared_hosts(self) -> Hosts:
-        """For a recipe that is called without `main`, this reads the configuration first."""
-        if self._hosts is None:
-            self._configure(find_config(self.__file__))
-        return self._hosts or self._use(Hosts(MeshOptions(), self.logger.warning))
 
     def main(self, arguments: Sequence[str] | None = None) -> int:
         """Runs the recipe as a program, and returns its exit status."""
         try:
-            with command_line.quitting_on_signals(), contextlib.ExitStack() as stack:
-                mesh, level = self._read_command_line(sys.argv[1:] if arguments is None else arguments)
-                hosts = Hosts(mesh, self.logger.warning)
-                self._configure(find_config(self.__file__))
-                stack.enter_context(command_line.logging_to(self.config, self.logger, level))
-                stack.callback(hosts.close)
-                self._use(hosts)
-                return self._run_and_report()
+            with command_line.quitting_on_signals():
+                options = self._read_command_line(sys.argv[1:] if arguments is None else arguments)
+                hosts = self._prepare_hosts(options)
+                with command_line.logging_to(self.config, self.logger, options.debug), contextlib.closing(hosts):
+                    return self._run_and_report()
         except JobmeshError as error:
             print(f"{self.name}: {error}", file=sys.stderr)
             return BAD_INPUT_STATUS
@@ -106,16 +99,25 @@ class BaseRecipe:
             print(f"{self.name}: interrupted", file=sys.stderr)
             return getattr(interrupt, "status", PipelineQuit.status)
 
-    def _read_command_line(self, arguments: Sequence[str]) -> tuple[MeshOptions, int]:
+    def _read_command_line(self, arguments: Sequence[str]) -> RecipeOptions:
         standard = [*STANDARD_INPUTS.values()]
-        mesh, level = command_line.parse(arguments, self.inputs, standard, vars(type(self)).get("__doc__"))
+        options = command_line.parse(arguments, self.inputs, standard, vars(type(self)).get("__doc__"))
         for name in dict.fromkeys((self.name, self._script_name)):
             # A pipeline's own parset may have that name too, and holds no options.
             path = f"{name}.parset"
             if os.path.isfile(path) and os.path.realpath(path) not in map(os.path.realpath, self.inputs["args"]):
                 parset = Parset(path)
                 fill(self.inputs, ((key, parset[key], parset.where(key)) for key in parset))
-        return mesh, level
+        return options
+
+    def _prepare_hosts(self, options: RecipeOptions) -> Hosts:
+        """Reads the configuration first, which has a say in how they are reached."""
+        self._configure(find_config(self.__file__))
+        _, method, place = self.config.setting("remote", "method") or ("", "ssh", "")
+        if method.lower() not in ("ssh", "local"):
+            raise JobmeshError(f"{place}: the method must be ssh or local; for other nodes use -S, as in -S slurm://")
+        self._hosts = Hosts(options, self.logger.warning, all_local=method.lower() == "local")
+        return self._hosts
 
     @property
     def _script_name(self) -> str:
@@ -179,14 +181,6 @@ class BaseRecipe:
             raise IngredientError(f"no value was given for the {noun} {', '.join(names)}")
         dict(inputs)  # Reading a default checks it.
 
-    def _use(self, hosts: Hosts) -> Hosts:
-        self._hosts = hosts
-        _, method, place = self.config.setting("remote", "method") or ("", "ssh", "")
-        if method.lower() not in ("ssh", "local"):
-            raise JobmeshError(f"{place}: the method must be ssh or local; for other nodes use -S, as in -S slurm://")
-        hosts.all_local = method.lower() == "local"
-        return hosts
-
     def _run(self) -> int:
         """Calls `go`, and checks its outputs."""
         try:
@@ -224,20 +218,19 @@ class RemoteCommandRecipeMixIn:
     def _schedule_jobs(self, jobs: Iterable[ComputeJob], max_per_node: int | None = None) -> dict[int, ComputeJob]:
         """Blocks until all have ended. A job that fails sets `error`, and the others go on."""
         assert isinstance(self, BaseRecipe)
-        hosts = self._prepared_hosts()
+        hosts = self._hosts or self._prepare_hosts(RecipeOptions())
         jobs = list(jobs)
         limit: object = max_per_node or 0
         name = "max_per_node"
         if not limit and (setting := self.config.setting("remote", name)):
             _, limit, place = setting
             name = f"{place}: {name}"
-        if not str(limit).isdecimal():
-            raise JobmeshError(f"{name} must be a whole number, not {limit!r}")
+        most = parse_integer(str(limit), f"{name} must be a whole number, not {limit!r}")
         if self.inputs["dry_run"]:
             pretend(jobs, self.logger)
         else:
             call_id = self._step and f"{self._step}-{next(self._calls)}"
-            run_jobs(jobs, hosts, self.logger, int(str(limit)), call_id)
+            run_jobs(jobs, hosts, self.logger, most, call_id)
         if any(job.results["returncode"] for job in jobs):
             self.error.set()
         return dict(enumerate(jobs))

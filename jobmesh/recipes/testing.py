@@ -10,7 +10,7 @@ from logging.handlers import BufferingHandler
 from typing import Any, NamedTuple
 
 from jobmesh.protocols.files.text_files import Path
-from jobmesh.recipes.dispatch.hosts import Hosts, MeshOptions
+from jobmesh.recipes.dispatch.hosts import Hosts, RecipeOptions
 from jobmesh.recipes.recipe import BaseRecipe
 
 
@@ -26,7 +26,7 @@ class Outcome(NamedTuple):
 
 class _LocalHosts(Hosts):
     def __init__(self, folders: Mapping[str, Path], logger: logging.Logger) -> None:
-        super().__init__(MeshOptions(), logger.warning)
+        super().__init__(RecipeOptions(), logger.warning)
         self._standing = False
         self._folders = {host: os.path.abspath(folder) for host, folder in folders.items()}
 

@@ -17,19 +17,15 @@ class WatchedConfig(configparser.ConfigParser):
 
     def as_written(self, section: str | None, key: str | None) -> dict[tuple[str, str], str]:
         """The values by section and key, the same in each run. None stands for all sections, or all keys."""
-        values: dict[tuple[str, str], str | None] = {}
-        for name in (name for name in self if section in (None, name)):
-            values.update(
-                {(name, each): self._without_start_time(name, each) for each in self[name] if key in (None, each)}
-            )
-        for (name, each), value in self._replaced.items():
-            if section in (None, name) and key in (None, each):
-                values[name, each] = value
-        return {
-            place: value
-            for place, value in values.items()
-            if value is not None and place[0] not in _WITHOUT_EFFECT_ON_RESULTS
-        }
+        places = list(self._replaced)
+        for name in self:
+            if section in (None, name):
+                places += [(name, each) for each in self[name]]
+        values = {}
+        for name, each in places:
+            if section in (None, name) and key in (None, each) and name not in _WITHOUT_EFFECT_ON_RESULTS:
+                values[name, each] = self._replaced.get((name, each), self._without_start_time(name, each))
+        return {place: value for place, value in values.items() if value is not None}
 
     def _without_start_time(self, section: str, key: str) -> str | None:
         try:

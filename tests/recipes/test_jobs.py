@@ -178,6 +178,29 @@ def test_a_dry_run_runs_nothing():
     assert outcome.messages == ["[h] would run touch ran # with [1]"] and not Path("ran").exists()
 
 
+def test_threads_may_log_while_the_outputs_are_sent():
+    command = node_script(
+        """
+        logger = self.logger
+        threading.Thread(target=lambda: [logger.info("x" * 99_999) for _ in range(50)]).start()
+        self.outputs["text"] = "y" * 5_000_000
+        """,
+        head="import threading",
+    )
+    job = ComputeJob("north", command)
+    assert schedule(job).messages == ["[north] " + "x" * 99_999] * 50
+    assert job.results["text"] == "y" * 5_000_000
+
+
+def test_a_limit_too_large_to_send_is_refused():
+    class Wide(BaseRecipe, RemoteCommandRecipeMixIn):
+        def go(self):
+            self._schedule_jobs([ComputeJob("north", "true")], max_per_node=2**64)
+
+    with pytest.raises(JobmeshError, match="max_per_node must be a whole number"):
+        run_recipe(Wide)
+
+
 def test_records_and_printed_lines_are_marked_with_the_host():
     command = node_script(
         """

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar, cast
 
 from jobmesh.frontend.parsets.value_syntax import QUOTED, Items, parse_bool, parse_list, unquote
-from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.errors import JobmeshError, error_context
 from jobmesh.protocols.files.text_files import Path, read_text
 
 _MARKS = re.compile(rf"""{QUOTED}|["'#=]""")
@@ -117,10 +117,8 @@ class Parset(Mapping[str, str]):
             if default is _REQUIRED:
                 raise MissingKey(f"{self.path} has no key {key}")
             return cast(_T, default)  # The caller answers for its own default.
-        try:
+        with error_context(f"{self.where(key)}: {key} is not {kind}", ValueError):
             return convert(self._entries[key].text)
-        except ValueError as error:
-            raise JobmeshError(f"{self.where(key)}: {key} is not {kind}: {error}") from None
 
     def _read_one(self, key: str, default: object, kind: str, convert: Callable[[str], _T]) -> _T:
         return self._read(key, default, kind, lambda text: convert(unquote(text)))

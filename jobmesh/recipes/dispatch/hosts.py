@@ -4,32 +4,36 @@ The nodes that the user named are one cluster. This machine and the hosts reache
 a recipe never adds nodes to a standing controller.
 """
 
-import os
+import argparse
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent import futures
 from typing import TYPE_CHECKING, NamedTuple
 
-from jobmesh.controller.client.embed import parse_nodes
+from jobmesh.frontend.arguments import is_standing
+from jobmesh.frontend.futures.options import TaskOptions, word
 from jobmesh.protocols.errors import JobmeshError, NoNodeReached
 from jobmesh.protocols.messages.tasks import Command
+from jobmesh.protocols.messages.views import NodeView
 
 if TYPE_CHECKING:
     from jobmesh.frontend.futures.job import MeshJob
-    from jobmesh.protocols.messages.views import NodeView
 
 _THIS_MACHINE = ":"
 _NOT_REACHED = ("connecting", "unreachable")
 
 
-class MeshOptions(NamedTuple):
-    nodes: Sequence[str] = ()
-    controller: str = ""
+class RecipeOptions(argparse.Namespace):
+    """These values also stand in for an option that the recipe has taken over for an input of its own."""
+
+    nodes: list[str] = []  # noqa: RUF012
+    controller = ""
     node_timeout: float | None = None
-    setup: str = ""
+    setup = ""
     workdir: str | None = None
-    requeue: bool = True
+    no_requeue = False
     dashboard: int | None = None  # its port
+    debug = False
 
 
 class Destination(NamedTuple):
@@ -43,21 +47,16 @@ _Located = tuple[str | None, Destination | str]  # a host, with its destination 
 
 
 class Hosts:
-    def __init__(self, options: MeshOptions, warn: Callable[..., object]) -> None:
-        self.options, self._warn = options, warn
-        self.all_local = False
-        self._standing = bool(options.controller or (os.environ.get("JOBMESH_CONTROLLER") and not options.nodes))
+    def __init__(self, options: RecipeOptions, warn: Callable[..., object], all_local: bool = False) -> None:
+        self.options, self._warn, self._all_local = options, warn, all_local
+        self._standing = is_standing(options)
         self._named: MeshJob | None = None  # the nodes of -S, or a standing controller
         self._direct: MeshJob | None = None  # this machine, and the hosts reached by ssh
         self._added: set[str] = set()
-        parse_nodes(options.nodes)
-        if self._standing and (options.nodes or options.node_timeout):
-            option = "-S" if options.nodes else "--node-timeout"
-            raise JobmeshError(f"a standing controller has its own nodes: give {option} to `jobmesh up`")
 
     def spelling(self, host: str | None) -> str:
         """How to reach a host that is none of the named nodes."""
-        if host is None or host.lower() in ("localhost", "local", _THIS_MACHINE) or self.all_local:
+        if host is None or host.lower() in ("localhost", "local", _THIS_MACHINE) or self._all_local:
             return _THIS_MACHINE
         return host
 
@@ -72,42 +71,41 @@ class Hosts:
         if pending:
             yield from self._reach(list(pending))
 
-    def _named_cluster(self) -> "MeshJob":
-        if self._named is None:
-            self._named = self._open(self.options.controller if self._standing else None, self.options.nodes)
-        return self._named
-
     def _open(self, controller: str | None, nodes: Sequence[str]) -> "MeshJob":
         from jobmesh.frontend.futures.job import MeshJob, MeshSettings
-        from jobmesh.frontend.futures.options import word
 
         options = self.options
         port = None if self._named or self._direct else options.dashboard  # One port can show only the first cluster.
         return MeshJob(MeshSettings(controller, nodes, None, options.node_timeout, word(options.setup), port))
 
+    def _destination(self, cluster: "MeshJob", host: str | None, node: NodeView) -> Destination | str:
+        if node["state"] == "unreachable":
+            return _unreachable(host, node["reason"])
+        return Destination(cluster, host and node["name"], node["slots"], self.workdir(host))
+
     def _find_among_named(self, pending: dict[str | None, None]) -> Iterator[_Located]:
         """Takes out of `pending` the hosts that it finds."""
-        cluster = self._named_cluster()
+        if self._named is None:
+            self._named = self._open(self.options.controller if self._standing else None, self.options.nodes)
+        cluster = self._named
         if None in pending:
             del pending[None]
             yield None, Destination(cluster, None, 0, self.workdir(None))
         while pending:
             nodes = cluster.nodes()
-            named = _by_label([node for node in nodes if node["state"] not in _NOT_REACHED])
-            if not self._standing and _THIS_MACHINE in named:
-                named.setdefault("localhost", named[_THIS_MACHINE])
-            for host in [host for host in pending if host and (host in named or host.lower() in named)]:
-                node = named.get(host) or named[host.lower()]
-                del pending[host]
-                yield host, Destination(cluster, node["name"], node["slots"], self.workdir(host))
-            for node in [node for node in nodes if node["state"] == "unreachable" and not _has_unknown_name(node)]:
-                for host in [host for host in pending if host in (node["name"], node["address"])]:
+            reached = _by_label([node for node in nodes if node["state"] not in _NOT_REACHED])
+            if not self._standing and _THIS_MACHINE in reached:
+                reached.setdefault("localhost", reached[_THIS_MACHINE])
+            failed = [node for node in nodes if node["state"] == "unreachable" and not _has_unknown_name(node)]
+            for host in list(filter(None, pending)):
+                failures = (node for node in failed if host in (node["name"], node["address"]))
+                if node := reached.get(host) or reached.get(host.lower()) or next(failures, None):
                     del pending[host]
-                    yield host, _unreachable(host, node["reason"])
+                    yield host, self._destination(cluster, host, node)
             if here := [host for host in pending if self.spelling(host) == _THIS_MACHINE]:
                 yield from self._reach(here)
-                for reached in here:
-                    del pending[reached]
+                for local_host in here:
+                    del pending[local_host]
             silent = [node["address"] for node in nodes if node["state"] in _NOT_REACHED and _has_unknown_name(node)]
             if self._standing or not silent or not pending:
                 return
@@ -141,13 +139,9 @@ class Hosts:
                     yield host, _unreachable(host, reasons.get(spelling, str(error)))
                 return
             for host, spelling in list(spellings.items()):
-                if (node := nodes[spelling])["state"] == "connecting":
-                    continue
-                del spellings[host]
-                if node["state"] == "unreachable":
-                    yield host, _unreachable(host, node["reason"])
-                else:
-                    yield host, Destination(self._direct, host and node["name"], node["slots"], self.workdir(host))
+                if nodes[spelling]["state"] != "connecting":
+                    del spellings[host]
+                    yield host, self._destination(self._direct, host, nodes[spelling])
 
     def close(self) -> None:
         clusters = self._named, self._direct
@@ -160,20 +154,18 @@ def _unreachable(host: str | None, reason: str) -> str:
     return f"cannot reach {host or 'this machine'}: {reason}"
 
 
-def _by_label(nodes: list["NodeView"]) -> dict[str, "NodeView"]:
+def _by_label(nodes: list[NodeView]) -> dict[str, NodeView]:
     labels = {node["name"].lower(): node for node in nodes} | {node["address"]: node for node in nodes}
     return labels | {node["name"]: node for node in nodes}
 
 
-def _has_unknown_name(node: "NodeView") -> bool:
+def _has_unknown_name(node: NodeView) -> bool:
     """Only an agent that we dial has a name that its address does not tell."""
     return node["address"].startswith("agent://")
 
 
 def _wait_for_any(cluster: "MeshJob", addresses: list[str]) -> None:
     """A command for a node waits until that node is up, and says why meanwhile."""
-    from jobmesh.frontend.futures.options import TaskOptions
-
     with cluster.group("wait for nodes") as group:
         probes = [group.spawn(Command([b"true"], cwd=b"~"), TaskOptions(nodes=(address,))) for address in addresses]
         try:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from jobmesh.frontend import caller
 from jobmesh.frontend.quoting import SHELL_WORD
-from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.errors import JobmeshError, error_context
 from jobmesh.protocols.files.text_files import MAX_FILE_BYTES
 from jobmesh.protocols.messages.tasks import blank
 
@@ -120,19 +120,16 @@ def files_of(script: str) -> dict[str, bytes]:
     seen: set[str] = set()
     pending, room = [name], MAX_FILE_BYTES
     for name in pending:
-        try:
-            with open(os.path.join(folder, name), "rb") as file:
-                files[name] = file.read(room + 1)
-        except OSError as error:
-            raise JobmeshError(f"cannot read {error.filename}: {error.strerror}") from None
+        path = os.path.join(folder, name)
+        with error_context(f"cannot read {path}", OSError), open(path, "rb") as file:
+            files[name] = file.read(room + 1)
         if (room := room - len(files[name])) < 0:
             raise JobmeshError(f"{script} and the modules beside it are larger than the limit of 16 MiB")
-        for module in set(_imports(files[name])) - seen - {"jobmesh"}:
+        for module in _top_modules(files[name]) - seen - {"jobmesh"}:
             seen.add(module)
             for pattern in (f"{module}.py", f"{module}/**/*.py"):
-                pending += [
-                    found for found in glob.glob(pattern, root_dir=folder, recursive=True) if found not in files
-                ]
+                found = glob.glob(pattern, root_dir=folder, recursive=True)
+                pending += [each for each in found if each not in files]
     return files
 
 
@@ -144,13 +141,18 @@ def _compile(path: str, source: bytes) -> dict[tuple[str, str, int], bytes]:
         return {}
 
 
-def _imports(source: bytes) -> Iterator[str]:
+def _top_modules(source: bytes) -> set[str]:
     try:
         tree = ast.parse(source)
     except (SyntaxError, ValueError):
-        return  # The node's Python may be newer, and will otherwise say what is wrong.
+        return set()  # The node's Python may be newer, and will otherwise say what is wrong.
+    return {module.partition(".")[0] for level, module in imports_in(tree) if not level}
+
+
+def imports_in(tree: ast.AST) -> Iterator[tuple[int, str]]:
+    """For each name that is imported, the number of its leading dots and the rest of it."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
-            yield from (alias.name.partition(".")[0] for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            yield node.module.partition(".")[0]
+            yield from ((0, alias.name) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from ((node.level, f"{node.module or ''}.{alias.name}".lstrip(".")) for alias in node.names)

@@ -10,8 +10,9 @@ from concurrent import futures
 from typing import TYPE_CHECKING, cast
 
 from jobmesh.frontend.caller import node_directory
+from jobmesh.frontend.futures.options import TaskOptions, word
 from jobmesh.frontend.lines import LineSplitter
-from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.errors import JobmeshError, error_context
 from jobmesh.protocols.messages.tasks import CANCELLED, NOTES, STDERR, STDOUT, Command
 from jobmesh.protocols.system.signals import describe_exit
 from jobmesh.recipes import current_step
@@ -29,22 +30,18 @@ LINE_BYTES = 2**16
 _LEVELS = {STDOUT: logging.INFO, STDERR: logging.WARNING}
 
 
-def _problem_with(job: ComputeJob) -> str:
-    from jobmesh.frontend.futures.options import TaskOptions
-
+def _checked_options(job: ComputeJob) -> TaskOptions:
+    """Those that do not depend on its node. Raises ValueError or TypeError for a job that makes no sense."""
     if job.host is not None and not (isinstance(job.host, str) and re.fullmatch(r"[^\s,@-][^\s,]*", job.host)):
-        return f"its host must be a name or None, not {job.host!r}"
+        raise ValueError(f"its host must be a name or None, not {job.host!r}")
     if not isinstance(job.command, str) or not job.command.strip() or "\0" in job.command:
-        return f"its command must be text, not {job.command!r}"
+        raise ValueError(f"its command must be text, not {job.command!r}")
     if isinstance(job.arguments, str | bytes | Mapping) or not isinstance(job.arguments, Iterable):
-        return "its arguments must be a list"
+        raise ValueError("its arguments must be a list")
     if bad := [name for name, n in job.resources.items() if name != "memory" and not str(n).isdecimal()]:
-        return f"its resource {bad[0]} must be a whole number"
-    try:
-        TaskOptions().changed(None, memory=job.resources.get("memory"))
-    except (ValueError, TypeError) as error:
-        return str(error)
-    return ""
+        raise ValueError(f"its resource {bad[0]} must be a whole number")
+    counts = {name: int(count) for name, count in job.resources.items() if name not in ("cores", "memory")}
+    return TaskOptions().changed(memory=job.resources.get("memory"), resources=counts, requeue=job.requeue)
 
 
 class _JobListener:
@@ -53,8 +50,8 @@ class _JobListener:
     def __init__(self, number: int, job: ComputeJob, logger: logging.Logger, call_id: str) -> None:
         self.number, self.job, self._logger = number, job, logger
         job.results, job.node = {"returncode": NOT_RUN}, ""
-        if problem := _problem_with(job):
-            raise JobmeshError(f"job {number}: {problem}")
+        with error_context(f"job {number}", ValueError, TypeError):
+            self.options = _checked_options(job)
         level, lock_name = logger.getEffectiveLevel(), call_id and f"{call_id}-{number}"
         try:
             self.request = messages.request(list(job.arguments), level, job.host is None, lock_name)
@@ -122,17 +119,9 @@ def _start(
     group: "MeshJob", listener: _JobListener, command: NodeCommand, blob: int, destination: Destination, requeue: bool
 ) -> "Process":
     """`blob` holds the command's launcher."""
-    from jobmesh.frontend.futures.options import TaskOptions, word
-
-    resources = dict(listener.job.resources)
-    cores, memory = int(resources.pop("cores", 0)), resources.pop("memory", None)
-    options = TaskOptions().changed(
-        cpus=min(cores, destination.slots or cores) or 1,
-        memory=memory,
-        resources={name: int(count) for name, count in resources.items()},
-        nodes=destination.node,
-        requeue=requeue and listener.job.requeue,
-    )
+    cores = int(listener.job.resources.get("cores", 0))
+    cpus = min(cores, destination.slots or cores) or 1
+    options = listener.options.changed(cpus=cpus, nodes=destination.node, requeue=requeue and listener.options.requeue)
     words = [*command.line(blob), b"%d" % listener.number, b"jobmesh", b"%d" % messages.DESCRIPTOR]
     env = ((b"OMP_NUM_THREADS", b"%d" % cores),) if cores else ()
     cwd = None if destination.workdir is None else word(node_directory(destination.workdir))
@@ -153,21 +142,20 @@ def run_jobs(jobs: Sequence[ComputeJob], hosts: Hosts, logger: logging.Logger, m
     commands = prepare({job.command for job in jobs})
     current_step.recorder().note_jobs(jobs, {text: command.script for text, command in commands.items()})
     running: dict[Process, _JobListener] = {}
-    groups: dict[MeshJob, MeshJob] = {}  # for each cluster, the one that takes these jobs
+    requeue = not hosts.options.no_requeue
     share = functools.cache(lambda group, launcher: group.share(launcher))
     try:
         with contextlib.ExitStack() as stack:
+            group_for = functools.cache(lambda cluster: stack.enter_context(cluster.group(logger.name, max_per_node)))
             try:
                 for host, destination in hosts.locate(by_host):
                     for listener in by_host[host]:
                         if isinstance(destination, str):
                             listener.finish(UNREACHABLE, destination)
                             continue
-                        if (cluster := destination.cluster) not in groups:
-                            groups[cluster] = stack.enter_context(cluster.group(logger.name, max_per_node))
-                        group, command = groups[cluster], commands[listener.job.command]
+                        group, command = group_for(destination.cluster), commands[listener.job.command]
                         blob = share(group, command.launcher)
-                        running[_start(group, listener, command, blob, destination, hosts.options.requeue)] = listener
+                        running[_start(group, listener, command, blob, destination, requeue)] = listener
                 for done in futures.as_completed(list(running)):
                     running.pop(cast("Process", done)).on_ended(done.result())
             except Exception:

@@ -109,12 +109,7 @@ class NodeTask:
         except Exception as error:
             self.logger.error("cannot send the job's outputs: %s: %s", type(error).__name__, error)
             return 1
-        if "jobmesh.recipes.node.log_forwarding" in sys.modules:
-            from jobmesh.recipes.node.log_forwarding import send_between_records
-
-            send_between_records(messages.OUTPUTS, status, outputs)
-        else:
-            messages.send(messages.OUTPUTS, status, outputs)
+        messages.send(messages.OUTPUTS, status, outputs)
         return status
 
 

@@ -26,11 +26,3 @@ def forward(level: int) -> None:
     if _forwarder not in root.handlers:
         root.addHandler(_forwarder)
         root.setLevel(level)
-
-
-def send_between_records(*message: object) -> None:
-    _forwarder.acquire()
-    try:
-        messages.send(*message)
-    finally:
-        _forwarder.release()

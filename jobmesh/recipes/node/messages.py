@@ -4,6 +4,7 @@ Every node script imports this, so it loads nothing that plain values do not nee
 a third to an interpreter's start.
 """
 
+import _thread
 import marshal
 import os
 import sys
@@ -20,7 +21,7 @@ HOST, RECORD, OUTPUTS = "host", "record", "outputs"  # the kinds of message
 _MARSHAL_VERSION = 4
 _MOST_PLAIN_ITEMS, _MOST_PLAIN_LENGTH = 2000, 2**28
 _SCALARS = (type(None), bool, int, float)
-# A piece fits one atomic write to a pipe, and names its writer, so forked children can send messages too.
+# A piece fits one atomic write to a pipe, and names the thread that wrote it, so all threads and children may send.
 _HEAD_BYTES, _PIECE_BYTES = 10, 4096 - 10
 
 
@@ -78,11 +79,10 @@ def read_request() -> "tuple[int, bool, str, Packed]":
 
 
 def send(*message: "Any") -> None:
-    """The caller keeps its own threads from sending at once."""
     data = memoryview(marshal.dumps(message, _MARSHAL_VERSION))
     for at in range(0, len(data), _PIECE_BYTES):
         piece = data[at : at + _PIECE_BYTES]
-        head = b"%06x%03x%d" % (os.getpid(), len(piece), at + _PIECE_BYTES >= len(data))
+        head = b"%06x%03x%d" % (_thread.get_native_id(), len(piece), at + _PIECE_BYTES >= len(data))
         os.write(DESCRIPTOR, head + piece)
 
 

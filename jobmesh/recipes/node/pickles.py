@@ -62,7 +62,8 @@ def dump(value: object) -> list[Pickle]:
     except (pickle.PicklingError, AttributeError):
         modules = {"__main__"}
     if "__main__" in modules:
-        (data, modules), python = _dump_with_code(value, []), sys.version_info[:2]
+        data, modules = _dump_with_code(value, [])
+        python = sys.version_info[:2]
     pickles = [(data, python)]
     own: set[str] = set()
     with contextlib.suppress(Exception):  # Without the second, the reader needs the modules, and says so.

@@ -13,8 +13,9 @@ from collections.abc import Iterable, Iterator
 from types import CodeType
 from typing import NamedTuple
 
+from jobmesh.recipes.dispatch.node_commands import imports_in
+
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-_IMPORTS = (ast.Import, ast.ImportFrom)
 _INSTALLED = (os.path.dirname(os.__file__), "/site-packages", "/dist-packages")
 
 
@@ -24,7 +25,7 @@ class _Part(NamedTuple):
     text: str
     defines: set[str]  # It matters if one of these names does.
     mentions: set[str]
-    imports: list[tuple[int, str]]  # the number of leading dots, and the rest of the name
+    imports: list[tuple[int, str]]  # as from `imports_in`
 
 
 def of_file(path: str, name: str, loaded_at: float = float("inf")) -> str:
@@ -89,8 +90,7 @@ def _part(statement: ast.stmt) -> _Part:
         is_plain = isinstance(statement, ast.Assign) and all(isinstance(each, ast.Name) for each in statement.targets)
         if not is_plain and not text.startswith("if __name__ == '__main__'"):
             defines |= mentions  # It may change any of them, as in `TABLE.update(...)`.
-    imports = [each for node in nodes if isinstance(node, _IMPORTS) for each in _imported_by(node)]
-    return _Part(text, defines, mentions, imports)
+    return _Part(text, defines, mentions, list(imports_in(statement)))
 
 
 def _bound_by(node: ast.AST) -> list[str]:
@@ -99,12 +99,6 @@ def _bound_by(node: ast.AST) -> list[str]:
     if isinstance(node, ast.alias):
         return [node.asname or node.name.partition(".")[0]]
     return [node.name] if isinstance(node, _DEFINITIONS) else []
-
-
-def _imported_by(node: ast.Import | ast.ImportFrom) -> list[tuple[int, str]]:
-    if isinstance(node, ast.Import):
-        return [(0, alias.name) for alias in node.names]
-    return [(node.level, f"{node.module or ''}.{alias.name}".lstrip(".")) for alias in node.names]
 
 
 def _needed_for(name: str, parts: list[_Part]) -> Iterable[_Part]:

@@ -10,7 +10,7 @@ import pickle
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.errors import JobmeshError, error_context
 from jobmesh.protocols.files.presence import Presence, PresenceWatch, take_alone
 from jobmesh.protocols.files.text_files import MAX_FILE_BYTES
 from jobmesh.recipes.resume import data_stamps
@@ -18,7 +18,7 @@ from jobmesh.recipes.resume.state_file import StateFile
 
 _EXISTS = "exists"  # the stamp of a file that a step made
 
-# What a step depends on besides its inputs. PipelineState files hold these tuples.
+# What a step depends on besides its inputs. State files hold these tuples.
 SettingKind = Literal["setting", "task setting"]
 Key = (
     tuple[Literal["code"], str, str]  # the file, and the recipe's name in it
@@ -123,11 +123,9 @@ class PipelineState:
             raise
 
     def _take_lock(self) -> Presence:
-        try:
+        with error_context(f"cannot keep the pipeline's state in {self._folder}", OSError):
             os.makedirs(self._folder, exist_ok=True)
             lock = take_alone(os.fsencode(f"{self.path}.lock-"), PresenceWatch())
-        except OSError as error:
-            raise JobmeshError(f"cannot keep the pipeline's state in {self._folder}: {error.strerror}") from None
         if lock is None:
             raise JobmeshError(f"cannot lock {self.path}: this pipeline is running already")
         return lock
@@ -185,7 +183,7 @@ class PipelineState:
 
     def skip(self) -> dict[str, Any]:
         """Returns the next step's saved outputs."""
-        step = self._steps[self.done]
+        step = self.next_step
         try:
             outputs: dict[str, Any] = pickle.loads(step.outputs)
         except Exception as error:

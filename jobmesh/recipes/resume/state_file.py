@@ -13,7 +13,7 @@ import re
 from collections.abc import Iterable
 from typing import Generic, TypeVar
 
-from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.errors import JobmeshError, error_context
 from jobmesh.protocols.files.durable_writes import write_atomically
 from jobmesh.protocols.files.spool import write_at
 
@@ -66,13 +66,10 @@ class StateFile(Generic[Entry]):
         length, self._length = self._length, 0  # in case this fails
         self._checksum.update(data)
         summary = _length_and_checksum(length + len(data), self._checksum.digest())
-        try:
-            with open(self._path, "r+b", buffering=0) as file:
-                for piece, offset in ((data, _BODY_OFFSET + length), (summary, len(_HEADER))):
-                    write_at(file.fileno(), piece, offset)
-                    os.fsync(file.fileno())
-        except OSError as error:
-            raise JobmeshError(f"cannot write {self._path}: {error.strerror}") from None
+        with error_context(f"cannot write {self._path}", OSError), open(self._path, "r+b", buffering=0) as file:
+            for piece, offset in ((data, _BODY_OFFSET + length), (summary, len(_HEADER))):
+                write_at(file.fileno(), piece, offset)
+                os.fsync(file.fileno())
         self._length = length + len(data)
 
 
