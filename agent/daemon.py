@@ -23,7 +23,6 @@ from jobmesh.protocols.messages.agent_messages import Dismiss, Engage, Facts
 from jobmesh.protocols.messages.codec import Message
 from jobmesh.protocols.net.link import Link, Listener
 from jobmesh.protocols.net.reactors import Alarm, Reactor
-from jobmesh.protocols.net.transport import LAST_WORD_BYTES
 from jobmesh.protocols.system.startup import python_tag
 
 STOP_SECONDS = 3.0  # for handing in results before an orderly exit
@@ -32,10 +31,10 @@ _log = Logger(namespace="jobmesh.agent")
 
 
 def _token() -> str:
-    return os.urandom(LAST_WORD_BYTES // 2).hex()
+    return os.urandom(16).hex()
 
 
-def _fail(error: Exception) -> None:
+def stop_at_fault(error: Exception) -> None:
     """Tasks would wait for ever behind a healthy heartbeat. After the exit their keepers kill them, and they move."""
     _log.failure("The agent has failed, and stops")
     os._exit(1)
@@ -109,7 +108,7 @@ class Agent:
         try:
             self.core.flush(self.reactor.seconds())
         except Exception as error:
-            _fail(error)
+            stop_at_fault(error)
         self._alarm.at(self.core.supervisor.wake_at)
         if self.on_idle and not self.core.sessions:
             self.on_idle()
@@ -127,7 +126,7 @@ class Agent:
 
         lifetime = None if self._expiry is None else self._expiry - self.reactor.seconds()
         facts = self.facts._replace(last_word=last_word, lifetime=lifetime, version=__version__, clock=time.time())
-        return Link(self.reactor, "agent", facts, welcome, dialling=dialling, on_fault=_fail)
+        return Link(self.reactor, "agent", facts, welcome, dialling=dialling, on_fault=stop_at_fault)
 
     def stop(self, stopped: Callable[[], object]) -> None:
         """Kills all tasks, and tells each controller so."""

@@ -20,6 +20,8 @@ from jobmesh.protocols.system.gpus import GPU_VARIABLES
 from jobmesh.protocols.system.startup import import_twisted
 
 if TYPE_CHECKING:
+    from twisted.python.failure import Failure
+
     from jobmesh.agent.daemon import Agent
     from jobmesh.protocols.net.link import Link
 
@@ -86,7 +88,12 @@ def _join(agent: "Agent", folder: str) -> None:
 
     def connect(link: "Link") -> None:
         read = defer_to(disk_thread(agent.reactor).do, agent.reactor, read_address)
-        read.addCallback(dialler.dial, "client", link).addErrback(lambda failure: link.ended(failure.getErrorMessage()))
+        read.addCallback(dialler.dial, "client", link).addErrback(no_address, link)
+
+    def no_address(failure: "Failure", link: "Link") -> None:
+        with link.catching_faults():
+            failure.trap(JobmeshError, UnicodeError)
+            link.ended(failure.getErrorMessage())
 
     def ended(link: "Link") -> None:
         nonlocal reason

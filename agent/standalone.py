@@ -67,6 +67,7 @@ def serve(
         leave()
 
     agent = start_agent(lambda: agent.stop(stopped), elastic=True)
+    from jobmesh.agent.daemon import stop_at_fault
     from jobmesh.protocols.net.sockets import Acceptor
     from jobmesh.protocols.net.transport import start_plain
 
@@ -98,6 +99,6 @@ def serve(
 
     agent.on_session = leave_when_idle
     agent.reactor.callLater(FIRST_LINK_SECONDS, leave_when_idle)
-    Acceptor(agent.reactor, listener, accepted)
+    Acceptor(agent.reactor, listener, accepted, stop_at_fault)
     on_ready()
     agent.reactor.run(installSignalHandlers=False)

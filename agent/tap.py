@@ -9,7 +9,7 @@ from twisted.application.service import Service
 from twisted.internet.defer import Deferred
 from twisted.logger import Logger, globalLogPublisher
 
-from jobmesh.agent.daemon import Agent, stop_at_broken_invariant
+from jobmesh.agent.daemon import Agent, stop_at_broken_invariant, stop_at_fault
 from jobmesh.agent.pb.broker import AgentBroker
 from jobmesh.agent.resources import machine
 from jobmesh.agent.runtime.fork_server_handle import ForkServerHandle
@@ -93,7 +93,9 @@ class AgentService(Service):
         self._agent = agent = self._new_agent(self._reactor, ForkServerHandle())
         if self._listener is not None:
             protocols: tls.Protocols = {tls.AMP_ALPN: agent.new_link, PB_ALPN: partial(AgentBroker, agent)}
-            self._acceptor = tls.serve(self._reactor, self._listener, self._credentials, ["client"], protocols)
+            self._acceptor = tls.serve(
+                self._reactor, self._listener, self._credentials, ["client"], protocols, stop_at_fault
+            )
             address = Address(*self._listener.getsockname()[:2])
             _log.info("{f.name} offers {f.slots} slots on {address}", f=agent.facts, address=str(address))
         if self._controller is not None:

@@ -82,7 +82,7 @@ class AgentCore:
                 (job, task, attempt.number, None if attempt.started is None else now - attempt.started)
                 for (job, task), attempt in session.attempts.items()
             ]
-            peer.send([m.Holding(session.token, now, held, sorted({job for job, _ in session.families}))])
+            peer.send([m.Inventory(session.token, now, held, sorted({job for job, _ in session.families}))])
         return session
 
     def received(self, session: ControllerSession, message: Message, now: float) -> None:

@@ -20,7 +20,7 @@ def available_bytes() -> int:
 
 class FreeMemory:
     def __init__(self, reactor: Reactor, supervisor: Supervisor) -> None:
-        self._reactor, self._supervisor = reactor, supervisor
+        self._supervisor = supervisor
         self._alarm = Alarm(reactor, self._look)
         self._held: list[Attempt] = []
         self._told: WeakSet[Family] = WeakSet()
@@ -39,7 +39,7 @@ class FreeMemory:
         return False
 
     def watch(self) -> None:
-        self._alarm.at(self._reactor.seconds() + LOOK_SECONDS)
+        self._alarm.after(LOOK_SECONDS)
 
     def _look(self) -> None:
         supervisor, available = self._supervisor, available_bytes()

@@ -171,7 +171,7 @@ class ReadDelays:
         if seconds >= SHORTEST_DELAY_SECONDS and len(lane.attempts) > 3 and not lane.attempts[0].streams:
             channel.listen(False)
             self._resumers.append(channel.listen)
-            self._alarm.at(self._reactor.seconds() + seconds)
+            self._alarm.after(seconds)
 
     def _wake(self) -> None:
         while self._resumers:
@@ -195,7 +195,7 @@ class KeeperPool:
         keeper.listener = None
         self._idle.append(keeper)
         if len(self._idle) > KEPT_IDLE:
-            self._alarm.at(self._reactor.seconds() + IDLE_SECONDS)
+            self._alarm.after(IDLE_SECONDS)
 
     def _thin_out(self) -> None:
         while len(self._idle) > KEPT_IDLE:

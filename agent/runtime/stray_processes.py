@@ -6,7 +6,7 @@ import time
 
 from jobmesh.agent.keeper import process_marks, processes
 from jobmesh.protocols.files.presence import kernel_id
-from jobmesh.protocols.messages.process_snapshot import ProcessSnapshot
+from jobmesh.protocols.messages.agent_messages import ProcessSnapshot
 
 EXIT_SECONDS = 1.0  # One that takes longer is stuck in the kernel, and runs no more code of its own.
 MOST_LISTINGS = 8

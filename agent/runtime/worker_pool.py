@@ -35,7 +35,7 @@ class WorkerPool:
                 kind.job.on_release.append(lambda: self._release(kind.job))
             worker = CallRunner(kind, lane, self._fork_server, self._launchers[kind.job], self._delays, self._give_back)
         self._busy[worker] = None
-        self._alarm.at(self._reactor.seconds() + ROUND_SECONDS)
+        self._alarm.after(ROUND_SECONDS)
         return worker
 
     def _give_back(self, worker: CallRunner) -> None:
@@ -71,4 +71,4 @@ class WorkerPool:
             # Not as each call ends: that would wake the keeper twice for every one.
             worker.lease(NEVER)
         if self._busy:
-            self._alarm.at(self._reactor.seconds() + ROUND_SECONDS)
+            self._alarm.after(ROUND_SECONDS)

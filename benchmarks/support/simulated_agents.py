@@ -26,7 +26,7 @@ class SimulatedAgent:
     def received(self, messages):
         for message in messages:
             if isinstance(message, m.Engage):
-                self.link.send([m.Holding("session", self.reactor.seconds(), [], [])])
+                self.link.send([m.Inventory("session", self.reactor.seconds(), [], [])])
             elif isinstance(message, m.Resume | m.Echo):
                 self.echoed = message.stamp
             elif isinstance(message, m.Assign):

@@ -35,9 +35,9 @@ class AgentReports:
             assert type(message) is m.Consumed
             self._relay(message)
 
-    def reconcile(self, node: Node, holding: m.Holding, now: float) -> list[tuple[int, int, list[tuple[int, int]]]]:
+    def reconcile(self, node: Node, inventory: m.Inventory, now: float) -> list[tuple[int, int, list[tuple[int, int]]]]:
         """Compares the node's attempts with those that it holds. Returns those that go on, with their offsets."""
-        held = {(job, task): (attempt, age) for job, task, attempt, age in holding.attempts}
+        held = {(job, task): (attempt, age) for job, task, attempt, age in inventory.attempts}
         kept = []
         for key, task in reversed(list(node.tasks.items())):
             attempt, age = held.get(key, (0, None))
@@ -46,7 +46,7 @@ class AgentReports:
                 kept.append((*key, list((task.offsets or {}).items())))
                 if age is not None:
                     self.started(node, [task], now - age)
-            elif holding.session == node.session and not task.running and task.offsets is None:
+            elif inventory.session == node.session and not task.running and task.offsets is None:
                 self._scheduler.take_back(task)
             else:
                 self._scheduler.lose(task, f"{node.name} gave it up while the link was down", blame=False)

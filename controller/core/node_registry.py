@@ -167,17 +167,17 @@ class NodeRegistry:
         reach = node.source.reach if node.source else "agent"
         node.peer.send(m.Engage(self._identity, self._standing, node.name, node.slots, node.first_slot, reach))
 
-    def _reconcile(self, node: Node, holding: m.Holding, now: float) -> None:
+    def _reconcile(self, node: Node, inventory: m.Inventory, now: float) -> None:
         assert node.peer is not None
-        jobs, kept = self._scheduler.jobs, self.reports.reconcile(node, holding, now)
+        jobs, kept = self._scheduler.jobs, self.reports.reconcile(node, inventory, now)
         self._move(node, "reconcile")
-        node.session, node.problem = holding.session, ""
+        node.session, node.problem = inventory.session, ""
         self._recorder.node_changed(node)
-        node.peer.send(m.Resume(kept, holding.stamp, self.leases.resume(node, holding.stamp, now)))
+        node.peer.send(m.Resume(kept, inventory.stamp, self.leases.resume(node, inventory.stamp, now)))
         for key, task in node.tasks.items():
             if task.stop_request:
                 node.peer.send(m.Stop([key], task.stop_request.grace))
-        for job in holding.jobs:
+        for job in inventory.jobs:
             if job in jobs:
                 jobs[job].nodes.add(node)
             else:
@@ -198,7 +198,7 @@ class NodeRegistry:
                 self.leases.answer_beat(node, message, now)
             elif node.state is SILENT:
                 self._engage(node, "engage")
-        elif type(message) is m.Holding:
+        elif type(message) is m.Inventory:
             self._reconcile(node, message, now)
         elif type(message) is m.Leaving:
             peer = node.peer

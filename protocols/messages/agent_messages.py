@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Annotated, NamedTuple
 
 from jobmesh.protocols.messages.codec import Name, Seconds, message
-from jobmesh.protocols.messages.process_snapshot import ProcessSnapshot
 from jobmesh.protocols.messages.tasks import Profile
 
 Key = tuple[int, int]  # job and task
@@ -27,6 +26,18 @@ def has_orphan_reaper(reach: str) -> bool:
 def patience_for(age: float) -> float:
     """How long a peer may be silent before work that has run for `age` seconds is given up."""
     return min(MOST_PATIENCE_SECONDS, max(LEAST_PATIENCE_SECONDS, age / 10))
+
+
+class ProcessSnapshot(NamedTuple):
+    """What an agent saw at its start, after it had killed the tasks that dead agents had left."""
+
+    place: str  # the kernel's boot, the pid namespace and the user: two agents with the same see the same processes
+    tag: int  # in the mark that all of this agent's processes carry
+    taken_at: float  # on that kernel's monotonic clock
+    living: Sequence[int]  # the tags that some process still had
+
+    def shows_death_of(self, other: "ProcessSnapshot") -> bool:
+        return self.place == other.place and self.taken_at > other.taken_at and other.tag not in self.living
 
 
 class Facts(NamedTuple):
@@ -57,7 +68,7 @@ class Facts(NamedTuple):
 
 @message(1)
 class Engage(NamedTuple):
-    """Opens or resumes a session. The agent answers with `Holding`, and reports nothing until `Resume`."""
+    """Opens or resumes a session. The agent answers with its `Inventory`, and reports nothing until `Resume`."""
 
     controller: Name
     standing: bool
@@ -69,7 +80,7 @@ class Engage(NamedTuple):
 
 @message(2)
 class Resume(NamedTuple):
-    """Settles `Holding`. Held attempts that are not kept were replaced, and are killed."""
+    """Answers the `Inventory`. Held attempts that are not kept were replaced, and are killed."""
 
     kept: Sequence[tuple[int, int, Sequence[tuple[int, int]]]]  # job, task, and bytes received by stream
     stamp: float
@@ -179,7 +190,9 @@ class TimeLimit(NamedTuple):
 
 
 @message(20)
-class Holding(NamedTuple):
+class Inventory(NamedTuple):
+    """What the agent holds for this controller."""
+
     session: Name  # changes when the agent has given up an earlier session's attempts
     stamp: float
     attempts: Sequence[tuple[int, int, int, Seconds | None]]  # job, task, attempt, age if started

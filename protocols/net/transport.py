@@ -13,7 +13,6 @@ from jobmesh.protocols.net.link import Link
 from jobmesh.protocols.net.reactors import Reactor
 
 READ_BYTES = 2**18
-LAST_WORD_BYTES = 32
 
 
 class ByteReceiver(Protocol):

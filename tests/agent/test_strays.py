@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from jobmesh import Cluster
-from jobmesh.protocols.messages.process_snapshot import ProcessSnapshot
+from jobmesh.protocols.messages.agent_messages import ProcessSnapshot
 from tests.support.batch import submit
 from tests.support.daemons import detach
 from tests.support.processes import is_alive, jobmesh, kill, lines, missing, needs, start_jobmesh, wait_until

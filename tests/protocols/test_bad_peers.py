@@ -132,7 +132,7 @@ async def test_an_agent_outlives_bad_orders(mesh, home):
     for number in range(CONVERSATIONS):
         peer = Peer(home, agent.port, "controller", "")
         engage = rows(m.Engage(f"c{number}", False, "a", 2, 0, "agent"))
-        stamp = (await peer.say(engage, m.Holding)).stamp
+        stamp = (await peer.say(engage, m.Inventory)).stamp
         command = Command(b"true", env=((b"B", b"c"),), live_stdin=True).pack()
         first = rows(
             m.Resume([(1, 9, [(1, 0)])], stamp, 60.0),
@@ -236,7 +236,7 @@ async def test_a_controller_outlives_bad_reports(mesh, home):
         facts = m.Facts(f"n{number}", f"b{number}", 2, 2**30, (("x", 1),), lifetime=1e6, last_word=b"12345678")
         peer = Peer(home, port, "agent", spoiled(facts, chance) if number % 4 == 0 else facts)
         await peer.say([], m.Engage)
-        await peer.say(rows(m.Holding("s", 1.0, [], [])), m.Resume)
+        await peer.say(rows(m.Inventory("s", 1.0, [], [])), m.Resume)
         if assign := await peer.say([], m.Assign if number % 4 else None):
             assigned += 1
             key = assign.job, *assign.tasks[0][:2]
@@ -247,7 +247,7 @@ async def test_a_controller_outlives_bad_reports(mesh, home):
                 m.Consumed(*key[:2], 0),
                 m.JobOutput(assign.job, 1, b"x"),
                 m.Report(1, [key], [(*key, EXITED, 0, 1.0, 1.0, 1, "", b"")], [key]),
-                m.Holding("s", 3.0, [(*key, 1.0)], [assign.job]),
+                m.Inventory("s", 3.0, [(*key, 1.0)], [assign.job]),
             )
             print(number, said := spoiled(said, chance))
             await peer.say(said)
@@ -261,7 +261,7 @@ async def test_a_controller_outlives_bad_reports(mesh, home):
 async def assigned_to_a_new_agent(home, port, name):
     agent = Peer(home, port, "agent", m.Facts(name, name, 1, 2**30))
     await agent.say([], m.Engage)
-    return agent, await agent.say(rows(m.Holding("s", 1.0, [], [])), m.Assign)
+    return agent, await agent.say(rows(m.Inventory("s", 1.0, [], [])), m.Assign)
 
 
 async def test_a_controller_outlives_a_payload_that_is_no_command_and_an_agent_that_knows_nothing(

@@ -11,9 +11,9 @@ from twisted.protocols import amp
 
 from jobmesh.protocols.messages import agent_messages as m
 from jobmesh.protocols.messages import client_messages as c
+from jobmesh.protocols.messages.agent_messages import ProcessSnapshot
 from jobmesh.protocols.messages.capabilities import FIRST_VERSION, Capabilities, own_field_counts
 from jobmesh.protocols.messages.codec import BadMessage, classes, codes, pack, to_row, unpack
-from jobmesh.protocols.messages.process_snapshot import ProcessSnapshot
 from jobmesh.protocols.messages.tasks import Command, JobSpec, Profile
 from jobmesh.protocols.net.boxes import StreamReader
 from jobmesh.protocols.net.link import Link

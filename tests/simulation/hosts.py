@@ -1,7 +1,7 @@
 """A machine with the real agent on it, and what has befallen it."""
 
 from jobmesh.agent.daemon import Agent
-from jobmesh.protocols.messages.process_snapshot import ProcessSnapshot
+from jobmesh.protocols.messages.agent_messages import ProcessSnapshot
 from jobmesh.protocols.net.redial import Redialler
 from tests.simulation.keepers import KILLED
 from tests.simulation.network import Path, dial

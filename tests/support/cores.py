@@ -137,14 +137,14 @@ class Mesh:
 
     def join(self, *arguments, **facts):
         node = self.greet(*arguments, **facts)
-        self.tell(node, m.Holding("s", self.now, [], []))
+        self.tell(node, m.Inventory("s", self.now, [], []))
         return node
 
     def rejoin(self, node, session="s", age=None, held=None):
         """It holds all that it was given, unless told otherwise."""
         self.core.greeted(Peer(self), node.facts, node.source, self.now)
         held = node.tasks.values() if held is None else held
-        self.tell(node, m.Holding(session, self.now, [(*key_of(task), age) for task in held], []))
+        self.tell(node, m.Inventory(session, self.now, [(*key_of(task), age) for task in held], []))
 
     def unlink(self, node, dead=False):
         self.core.unlinked(node, "killed" if dead else "cut", dead)

@@ -117,7 +117,9 @@ def test_a_new_link_ends_the_old_one_and_hears_what_is_held():
     old.engage()
     assert not old.closed
     new = Controller(node)
-    assert old.closed and new.all(m.Holding) == [m.Holding("token 100.0", 102, [(1, 0, 1, 2.0), (1, 1, 1, None)], [1])]
+    assert old.closed and new.all(m.Inventory) == [
+        m.Inventory("token 100.0", 102, [(1, 0, 1, 2.0), (1, 1, 1, None)], [1])
+    ]
     assert new.starts == [0]
 
 

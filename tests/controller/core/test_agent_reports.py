@@ -30,7 +30,7 @@ def test_a_node_that_returns_gives_the_ages_of_its_tasks():
     job = mesh.submit(tasks=3)
     mesh.unlink(node)
     mesh.greet(slots=3)
-    mesh.tell(node, m.Holding("s", 0.0, [(1, 0, 1, 500.0), (1, 1, 1, 5.0), (1, 2, 1, None)], [job.id, 9]))
+    mesh.tell(node, m.Inventory("s", 0.0, [(1, 0, 1, 500.0), (1, 1, 1, 5.0), (1, 2, 1, None)], [job.id, 9]))
     mesh.wait(2)
     assert node.peer.take(m.Echo)[-1].patience == pytest.approx(50.2) and len(node.running) == 2
     assert node.peer.take(m.Release) == [m.Release(9, None)]
@@ -40,7 +40,7 @@ def test_a_node_that_keeps_something_of_a_job_from_an_earlier_controller_is_told
     mesh = Mesh()
     job = mesh.submit(tasks=0, sealed=False)
     node = mesh.greet()
-    mesh.tell(node, m.Holding("s", 0.0, [], [job.id]))
+    mesh.tell(node, m.Inventory("s", 0.0, [], [job.id]))
     mesh.cancel(job)
     assert node.peer.take(m.Release) == [m.Release(job.id, None)]
 

@@ -111,10 +111,10 @@ def test_a_node_goes_through_its_states():
     node = mesh.greet()
     events = [
         (lambda: None, CONNECTING),
-        (lambda: mesh.tell(node, m.Holding("s", mesh.now, [], [])), UP),
+        (lambda: mesh.tell(node, m.Inventory("s", mesh.now, [], [])), UP),
         (lambda: mesh.wait(8, silent=[node]), SILENT),
         (lambda: mesh.tell(node, m.Beat(mesh.now, 0.0, 0.0)), RETURNING),
-        (lambda: mesh.tell(node, m.Holding("s", mesh.now, [], [])), UP),
+        (lambda: mesh.tell(node, m.Inventory("s", mesh.now, [], [])), UP),
         (lambda: mesh.unlink(node), AWAY),
         (lambda: mesh.wait(8), LOST),
         (lambda: mesh.core.remove_node("a"), FORGOTTEN),
@@ -153,7 +153,7 @@ def test_an_attempt_that_has_started_cannot_be_taken_back():
 def test_an_agent_that_says_what_it_holds_unasked_breaks_no_invariant(silence):
     mesh, node, _, task = running_task()
     mesh.wait(silence, silent=[node])
-    mesh.tell(node, m.Holding("s", mesh.now, [(*key_of(task), 1.0)], []))
+    mesh.tell(node, m.Inventory("s", mesh.now, [(*key_of(task), 1.0)], []))
     assert node.up and task.running
 
 

@@ -128,7 +128,7 @@ def test_a_silent_node_that_beats_again_is_reconciled_and_keeps_its_task():
         mesh.tell(node, m.Beat(mesh.now, 0.0, 0.0))
     mesh.report(node, ended=[(*key_of(task), EXITED, 0, 1.0, 0.0, 0, "", b"")])
     assert [type(message) for message in node.peer.sent] == [m.Engage] and task.running
-    mesh.tell(node, m.Holding("s", mesh.now, [(*key_of(task), 8.0)], []))
+    mesh.tell(node, m.Inventory("s", mesh.now, [(*key_of(task), 8.0)], []))
     mesh.unlink(node)
     mesh.rejoin(node)
     mesh.join("spare")
@@ -167,7 +167,7 @@ def test_a_node_is_not_given_up_before_its_patience_is_over_or_while_it_has_a_li
     mesh.registry.sources.clear()
     mesh.wait(9, silent=[new])
     assert list(mesh.core.nodes) == [new] and job.failed
-    mesh.tell(new, m.Holding("s", mesh.now, [], []))
+    mesh.tell(new, m.Inventory("s", mesh.now, [], []))
     mesh.unlink(new)
     assert mesh.core.nodes
 

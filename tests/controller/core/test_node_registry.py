@@ -5,7 +5,7 @@ import pytest
 from jobmesh.controller.core.model import Charge, Node
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import agent_messages as m
-from jobmesh.protocols.messages.process_snapshot import ProcessSnapshot
+from jobmesh.protocols.messages.agent_messages import ProcessSnapshot
 from jobmesh.protocols.messages.tasks import LOST
 from tests.support.cores import Mesh, running_task
 
@@ -105,7 +105,7 @@ def test_a_change_of_slots_is_passed_on_and_keeps_their_numbers_unique():
     a.source.slots, b.source.slots, c.source.slots = (lambda _: 1), (lambda _: 2), (lambda _: 4)
     mesh.core.recount_slots()
     assert [[engage[3:5] for engage in peer.take(m.Engage)] for peer in peers] == [[(1, 0)], [], [(4, 4)]]
-    mesh.tell(a, m.Holding("s", 0.0, [], []))
+    mesh.tell(a, m.Inventory("s", 0.0, [], []))
     b.source.slots = lambda _: 3
     mesh.core.recount_slots()
     assert (b.slots, b.first_slot) == (3, 8) and a.up

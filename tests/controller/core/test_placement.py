@@ -365,5 +365,5 @@ def test_a_task_that_no_node_can_take_is_told_from_one_that_is_otherwise_alike(n
         plain, misfit = mesh.submit(tasks=2), mesh.submit(**need)
     node = mesh.greet(slots=4)
     mesh.core.describe_link(node, 0.0, None, ["niceness"])
-    mesh.tell(node, m.Holding("s", mesh.now, [], []))
+    mesh.tell(node, m.Inventory("s", mesh.now, [], []))
     assert (misfit.active, plain.active) == (0, plain.total)

@@ -18,7 +18,7 @@ HOME = ("--controller", "home")
 async def join(home, port, name="mock", jobs=(), **facts):
     peer = Peer(home, port, "agent", m.Facts(name, os.urandom(8).hex(), 1, 2**30, **facts))
     await peer.say([], m.Engage)
-    await peer.say(rows(m.Holding("s", 1.0, [], jobs)), m.Resume)
+    await peer.say(rows(m.Inventory("s", 1.0, [], jobs)), m.Resume)
     return peer
 
 
