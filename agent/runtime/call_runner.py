@@ -28,7 +28,7 @@ COMPLAINT_BYTES = 4096
 
 WorkerFrame = (
     tuple[Literal["ready"], float]  # the CPU seconds of its start
-    | tuple[Literal["unfit"], str]
+    | tuple[Literal["unfit"], str, bool]  # why, and whether that is the initializer's fault
     | tuple[Literal["value"], bytes]
     | tuple[Literal["left files"]]  # in the fallback directory
     # code, seconds, CPU seconds, peak memory, what it raised, the rest of the value, and whether the worker retires
@@ -231,7 +231,8 @@ class CallRunner:
                 _, self._cpu_seconds = frame
                 self._become_ready(now)
             elif frame[0] == "unfit":
-                self._refusal = ForcedEnd(tasks.UNFIT, frame[1])
+                _, reason, is_initializers = frame
+                self._refusal = ForcedEnd(tasks.INITIALIZER_FAILED if is_initializers else tasks.UNFIT, reason)
             elif lane is None:
                 return
             elif frame[0] == "ended":
@@ -325,7 +326,7 @@ class CallRunner:
             return self._refusal
         if complaint := (self._complaint + death.reason).strip():
             return ForcedEnd(tasks.UNFIT, f"its Python worker could not start: {complaint}")
-        return ForcedEnd(tasks.UNFIT, f"the initializer failed: {_how(death.code)}")
+        return ForcedEnd(tasks.INITIALIZER_FAILED, f"the initializer failed: {_how(death.code)}")
 
 
 def _how(code: int) -> str:

@@ -91,14 +91,14 @@ class Worker:
             try:
                 self._loader.initialize(config)
             except BaseException as error:
-                self._give_up(f"the initializer failed:\n{outcomes.describe(error).rstrip()}")
+                self._give_up(f"the initializer failed:\n{outcomes.describe(error).rstrip()}", is_initializers=True)
         self._directory, self._watches_directory = _directory(), lacks_directory
         _flush()
         self._channel.sendall(frame("ready", self._usage.since_last(float("inf"))[0]))
 
-    def _give_up(self, reason: str) -> NoReturn:
+    def _give_up(self, reason: str, is_initializers: bool = False) -> NoReturn:
         _flush()
-        self._channel.sendall(frame("unfit", reason))
+        self._channel.sendall(frame("unfit", reason, is_initializers))
         os._exit(1)
 
     def serve(self) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from jobmesh.controller.core.model import Job, Node, Notify, Task
 from jobmesh.controller.core.ready_queue import ReadyQueue
-from jobmesh.protocols.messages.tasks import RAISED, UNFIT, Result
+from jobmesh.protocols.messages.tasks import RAISED, Result
 
 SUCCESSES_ELSEWHERE = 3
 FAILURES_IN_A_ROW = 8
@@ -66,7 +66,7 @@ class Benching:
             self._bench(job, name, f"all {record.failed_in_a_row} tasks that ran there failed, and none has elsewhere")
 
     def set_up_failed(self, job: Job, result: Result) -> None:
-        job.set_up_failure = result.reason
+        job.set_up_failure, job.set_up_outcome = result.reason, result.outcome
         self._bench(job, result.node, result.reason)
 
     def pardon(self, name: str, jobs: Iterable[Job]) -> None:
@@ -79,7 +79,7 @@ class Benching:
 
     def start_afresh(self, job: Job) -> None:
         """For a retry, before which the user may have mended the nodes."""
-        job.set_up_failure = ""
+        job.set_up_failure = job.set_up_outcome = ""
         job.benched.clear()
         job.suspects.clear()
         job.track_records.clear()
@@ -91,7 +91,7 @@ class Benching:
         for job, names in untold.items():
             for name in sorted(names & job.benched.keys()):
                 text = f"{name} gets no more of this job's tasks: {job.benched[name]}"
-                self._notify(job, text, UNFIT if job.set_up_failure else "")
+                self._notify(job, text, job.set_up_outcome)
 
     def _bench(self, job: Job, name: str, reason: str) -> None:
         if name not in job.benched:

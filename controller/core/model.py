@@ -75,7 +75,7 @@ class Job:
         self.track_records: defaultdict[str, TrackRecord] = defaultdict(TrackRecord)  # by node
         self.benched: dict[str, str] = {}  # node, and why
         self.suspects: set[str] = set()  # benched, until another node fails as well
-        self.set_up_failure = ""
+        self.set_up_failure = self.set_up_outcome = ""  # of the last attempt that its node was unfit for
         self.results: list[Result] = []  # not yet published
         self.notice = ""  # the obstacle that its clients were last told of
 

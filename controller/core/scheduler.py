@@ -10,7 +10,7 @@ from jobmesh.controller.core.states import DISPLACED, DONE, PLACED, TASK_TRANSIT
 from jobmesh.protocols.messages import agent_messages as m
 from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.codec import BATCH_BYTES
-from jobmesh.protocols.messages.tasks import BROKEN, CANCELLED, EXITED, LOST, SKIPPED, UNFIT, Result
+from jobmesh.protocols.messages.tasks import BROKEN, CANCELLED, EXITED, INITIALIZER_FAILED, LOST, SKIPPED, UNFIT, Result
 
 LOSSES_BEFORE_FAILING = 3
 WITHDRAWN = StopRequest(CANCELLED, "", 0.0)
@@ -170,9 +170,9 @@ class Scheduler:
         elif succeeded:
             self.benching.succeeded(job, task, result.node)
             self.conclude(task, result)
-        elif result.outcome == UNFIT:
+        elif result.outcome in (UNFIT, INITIALIZER_FAILED):
             self.benching.set_up_failed(job, result)
-            self._restart(task, result, Charge.NONE, "report")
+            self._restart(task, result._replace(outcome=UNFIT), Charge.NONE, "report")
         else:
             self.benching.failed(job, task, result)
             self._retry_or_fail(task, result)

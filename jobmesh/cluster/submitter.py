@@ -37,7 +37,6 @@ class CallSubmitter:
         self._slots: int | None = None
         session.on_finish.append(self.headers.close)
         if workers.initializer is not None:
-            session.events.has_initializer = True
             self.headers.set_initializer(workers.initializer, workers.initargs)
 
     def spec(self, header: CallHeader, profile: int, options: TaskOptions) -> CallSpec:

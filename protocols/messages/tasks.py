@@ -28,6 +28,7 @@ CANCELLED = "cancelled"
 OUT_OF_MEMORY = "out of memory"
 BROKEN = "broken"  # it could not be started, or its output could not be kept
 UNFIT = "unfit"  # the node failed the job's set-up
+INITIALIZER_FAILED = "initializer failed"  # in a Python worker; the controller stores it as UNFIT
 RAISED = "raised"  # a call's function did; the controller stores it as EXITED, with this as the `cause`
 LOST = "lost"  # with its node
 SKIPPED = "skipped"  # something that it depends on failed

@@ -456,6 +456,20 @@ def test_a_set_up_or_initializer_that_fails_everywhere_breaks_the_cluster():
                 cluster.submit(abs, 1).result()
 
 
+@pytest.mark.parametrize(
+    ("setup", "initializer", "logger"),
+    [
+        ("exit 3", int, "jobmesh"),
+        ("true", lambda: 1 / 0, "concurrent.futures"),
+        ("true", os.abort, "concurrent.futures"),
+    ],
+)
+def test_only_an_initializers_failure_is_logged_where_a_pool_logs_it(caplog, setup, initializer, logger):
+    with Cluster(1, setup=setup, initializer=initializer) as cluster, pytest.raises(BrokenCluster):
+        cluster.submit(abs, 1).result()
+    assert [record.name for record in caplog.records if "gets no more" in record.message] == [logger]
+
+
 def test_a_set_up_may_activate_a_virtualenv(tmp_path):
     with Cluster(setup=f"{sys.executable} -m venv --without-pip env && . env/bin/activate") as cluster:
         assert cluster.submit(lambda: sys.prefix).result() == str(tmp_path / "env")

@@ -15,7 +15,7 @@ from jobmesh.controller.client.client import Client, JobHandle
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.codec import Message
-from jobmesh.protocols.messages.tasks import UNFIT
+from jobmesh.protocols.messages.tasks import INITIALIZER_FAILED
 
 _log = logging.getLogger("jobmesh")
 
@@ -91,7 +91,6 @@ class EventThread(threading.Thread):
     def __init__(self, client: Client, has_other_hosts: bool) -> None:
         super().__init__(name="jobmesh-cluster", daemon=True)
         self.client, self.has_other_hosts = client, has_other_hosts
-        self.has_initializer = False
         self.lock = threading.RLock()
         self.sessions: set[ServedSession] = set()
         self._dismissed: list[ServedSession] = []
@@ -144,7 +143,7 @@ class EventThread(threading.Thread):
 
     def _route(self, event: Message) -> None:
         if isinstance(event, c.Notice):
-            if event.cause == UNFIT and self.has_initializer:  # Logged where the standard executors log it.
+            if event.cause == INITIALIZER_FAILED:  # Logged where the standard executors log it.
                 logging.getLogger("concurrent.futures").critical("%s", event.text)
             else:
                 _log.warning("%s", event.text)
