@@ -25,9 +25,9 @@ HANDLERS = _handlers_in(job_control, mesh)
 
 def load_all_handlers() -> None:
     """These need SQLite, which most embedded controllers never load."""
-    from jobmesh.controller.api.handlers import accounting, graph, history, jobs, output, search, tasks, timeline
+    from jobmesh.controller.api.handlers import accounting, graph, jobs, output, search, tasks, timeline
 
-    HANDLERS.update(_handlers_in(accounting, graph, history, jobs, output, search, tasks, timeline))
+    HANDLERS.update(_handlers_in(accounting, graph, jobs, output, search, tasks, timeline))
 
 
 def read_request(name: str, fields: Mapping[str, object]) -> Request[object]:

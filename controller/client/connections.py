@@ -1,7 +1,6 @@
 """A client's two ways to a controller: in its own process, or over a link."""
 
 import os
-from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import count
 from typing import TYPE_CHECKING
@@ -26,18 +25,9 @@ class _InProcessFollower:
 
     def __init__(self, client: Client) -> None:
         self.send = client.received
-        self.paused = False
-        self._sources: deque[Iterator[Message]] = deque()
 
-    def send_lazily(self, messages: Iterator[Message] | None = None) -> None:
-        if messages is not None:
-            self._sources.append(messages)
-        while self._sources and not self.paused:
-            message = next(self._sources[0], None)
-            if message is None:
-                self._sources.popleft()
-            else:
-                self.send([message])
+    def send_lazily(self, messages: Iterator[Message]) -> None:
+        self.send(list(messages))
 
 
 class EmbeddedConnection:
@@ -45,8 +35,7 @@ class EmbeddedConnection:
 
     def __init__(self, client: Client, controller: "Controller") -> None:
         self.controller = controller
-        self._follower = _InProcessFollower(client)
-        self._session = controller.clients.welcome(self._follower)
+        self._session = controller.clients.welcome(_InProcessFollower(client))
         controller.on_failure = client.fail
 
     def send(self, messages: list[Message]) -> None:
@@ -57,10 +46,7 @@ class EmbeddedConnection:
             raise
 
     def pause(self, paused: bool) -> None:
-        self._follower.paused = paused
         self.controller.core.set_back_pressure(paused)
-        if not paused:
-            self._follower.send_lazily()
 
     def close(self, closed: Callable[[], object]) -> None:
         self.controller.close(closed)
@@ -128,7 +114,9 @@ class RemoteConnection:
     def send(self, messages: list[Message]) -> None:
         if self._link is None:
             return
-        if self._link.version == PROTOCOL_VERSION or all(map(_is_stop_request, messages)):
+        # To stop is the one thing that a controller of an older protocol is sure to understand.
+        asks_to_stop = (isinstance(message, Ask) and message.name == StopController.wire_name for message in messages)
+        if self._link.version == PROTOCOL_VERSION or all(asks_to_stop):
             self._link.send(messages)
         else:
             advice = "restart it with `jobmesh down && jobmesh up`"
@@ -149,8 +137,3 @@ class RemoteConnection:
 
     def wait_until_gone(self) -> None:
         pass
-
-
-def _is_stop_request(message: Message) -> bool:
-    """That is the one thing that a controller of an older protocol is sure to understand."""
-    return isinstance(message, Ask) and message.name == StopController.wire_name

@@ -5,31 +5,17 @@ processes load it side by side.
 """
 
 import os
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from functools import partial
 
 from jobmesh.controller.client.client import Client
 from jobmesh.controller.nodes.local_agent import start_child
-from jobmesh.controller.settings import NodeSpec, Settings, count_slots, parse_node, parse_nodes
+from jobmesh.controller.settings import NodeSpec, Settings, count_slots, parse_nodes
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.net.addresses import CONTROLLER_PORT, home, parse_address
 from jobmesh.protocols.system.startup import import_twisted
 
-if TYPE_CHECKING:
-    from jobmesh.protocols.net.link import Link
-
-__all__ = [
-    "NodeSpec",
-    "Settings",
-    "connect",
-    "count_slots",
-    "dismiss_nodes",
-    "embed",
-    "parse_node",
-    "parse_nodes",
-    "standing_runs",
-    "start_standing",
-]
+__all__ = ["NodeSpec", "Settings", "count_slots", "parse_nodes"]  # re-exported: front ends may not import settings
 
 
 def embed(settings: Settings, *, own_process: bool = False) -> Client:
@@ -87,28 +73,26 @@ def connect(address: str = "", *, start: bool = False, own_process: bool = False
         import_twisted()
     from jobmesh.controller.client.connections import RemoteConnection
     from jobmesh.controller.client.reactor_thread import shared_reactor
+    from jobmesh.protocols.net.link import Link
     from jobmesh.protocols.net.transport import start_plain
 
     reactor = shared_reactor()
     client = Client(reactor.callFromThread)
-    dial: Callable[[Link], object]
     if address == "home":
         home_lock.reach(folder).close()
-        name = "the controller"
 
-        def dial(link: "Link") -> None:
+        def dial(link: Link) -> None:
             start_plain(reactor, link, home_lock.reach(folder).detach())
+
+        connection = RemoteConnection(client, reactor, "the controller", dial, is_local=True)
     else:
         from jobmesh.protocols.net import credentials, tls
 
         target = parse_address(address, CONTROLLER_PORT)
         dialler = tls.Dialler(reactor, credentials.load(os.path.join(folder, "client.pem"), "client"))
-        name = f"the controller at {target}"
-
-        def dial(link: "Link") -> None:
-            dialler.dial(target, "client", link)
-
-    connection = client.connection = RemoteConnection(client, reactor, name, dial, address == "home")
+        dial_tls = partial(dialler.dial, target, "client")
+        connection = RemoteConnection(client, reactor, f"the controller at {target}", dial_tls, is_local=False)
+    client.connection = connection
     reactor.callFromThread(connection.dial)
     return client
 

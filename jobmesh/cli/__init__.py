@@ -10,7 +10,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import NoReturn
 
-# Name: the module, its function, and a summary. The function takes the arguments and returns the status.
+# Name: the module, its function, and a summary. The function takes the arguments and may return a status.
 COMMANDS = {
     "run": ("jobmesh.run.command", "main", "run a command once per value, as GNU parallel does"),
     "submit": ("jobmesh.batch.submit", "main", "queue a batch script, as sbatch does"),
@@ -66,8 +66,7 @@ def _dispatch(arguments: list[str]) -> int:
         command = getattr(__import__(module, fromlist=[function]), function)
         gc.freeze()
         gc.enable()
-        status: int = command(rest)
-        return status
+        return command(rest) or 0
     elif name in ("-h", "--help", "help"):
         print(_usage())
     else:

@@ -21,7 +21,7 @@ _jobmesh() {
 complete -o default -F _jobmesh jobmesh"""
 
 
-def main(arguments: list[str]) -> int:
+def main(arguments: list[str]) -> None:
     parser = Parser(
         "completion", "Prints a script that completes commands and options.", 'eval "$(jobmesh completion bash)"'
     )
@@ -29,4 +29,3 @@ def main(arguments: list[str]) -> int:
     if parser.parse_args(arguments).shell == "zsh":
         print("autoload -U +X compinit bashcompinit && { (( $+functions[compdef] )) || compinit; } && bashcompinit")
     print(_SCRIPT % " ".join(COMMANDS))
-    return 0

@@ -7,20 +7,10 @@ from datetime import datetime
 from urllib.parse import urlsplit
 
 from jobmesh.controller.client.client import Client
+from jobmesh.frontend import tables
 from jobmesh.frontend.arguments import Parser, add_controller_option, job_and_task, open_standing, whole_number
 from jobmesh.frontend.notices import say
 from jobmesh.frontend.reruns import remark_on_job
-from jobmesh.frontend.tables import (
-    duration,
-    moment,
-    print_csv,
-    print_json,
-    print_lines,
-    print_table,
-    printable,
-    shorten,
-    size,
-)
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import requests
 from jobmesh.protocols.messages.views import JobView, JobWithTasks, ListedJob, RuleUsage, TaskView
@@ -31,7 +21,7 @@ ALL_TASKS = 2**62
 _ATTEMPT_FIELDS = ("attempt", "node", "state", "code", "started", "seconds", "cpu_seconds", "peak_memory", "why")
 
 
-def jobs(arguments: list[str]) -> int:
+def jobs(arguments: list[str]) -> None:
     parser = Parser(
         "jobs",
         f"Lists the jobs that have not finished, and the last {RECENT_JOBS} that have.",
@@ -52,20 +42,19 @@ def jobs(arguments: list[str]) -> int:
             watch(client, RECENT_JOBS)
         found = client.ask(requests.ListJobs(finished=-1 if options.all or options.json else RECENT_JOBS))
     if options.json:
-        print_json(found)
+        tables.print_json(found)
     else:
         headings = ("JOB", "NAME", "STATE", "TASKS", "RUNNING", "SUCCEEDED", "FAILED", "SUBMITTED", "WHY")
-        print_table(headings, map(_job_row, found))
-    return 0
+        tables.print_table(headings, map(_job_row, found))
 
 
 def _job_row(job: ListedJob) -> list[object]:
     counts = job["total"], job["running"], job["succeeded"], job["failed"]
     why = "; ".join(filter(None, [job["why"], remark_on_job(job, most=10)]))
-    return [job["id"], shorten(job["name"], 32), job["state"], *counts, moment(job["submitted"]), why]
+    return [job["id"], tables.shorten(job["name"], 32), job["state"], *counts, tables.moment(job["submitted"]), why]
 
 
-def show(arguments: list[str]) -> int:
+def show(arguments: list[str]) -> None:
     parser = Parser("show", "Shows a job's tasks, each attempt, and why a task waits.", "jobmesh show 12 --failed")
     parser.add_argument("job", type=job_and_task, metavar="JOB[_TASK]")
     parser.add_argument("--failed", action="store_true", help="only the tasks that did not succeed")
@@ -76,30 +65,25 @@ def show(arguments: list[str]) -> int:
     job, task = options.job
     limit = 1 if task is not None else options.limit or (ALL_TASKS if options.json else PAGE_TASKS)
     with open_standing(options) as client:
-        view = _fetch(client, job, task or 0, limit, options.failed)
+        pages = list(_pages(client, job, task or 0, limit, options.failed))
+    view: JobWithTasks = {**pages[-1], "tasks": [found for page in pages for found in page["tasks"]]}
     if task is not None and [found["task"] for found in view["tasks"]] != [task]:
         raise JobmeshError(f"job {job} has no {'failed task' if options.failed else 'task'} {task}")
     if options.json:
-        print_json(view)
-        return 0
+        tables.print_json(view)
+        return
     counts = spell_counts(view)
-    print_lines([f"job {job} ({printable(view['name'])}): {view['state']}; {counts or 'no tasks'}"])
+    tables.print_lines([f"job {job} ({tables.printable(view['name'])}): {view['state']}; {counts or 'no tasks'}"])
     headings = ("TASK", "ATTEMPT", "STATE", "NODE", "STATUS", "TIME", "COMMAND", "WHY")
-    print_table(headings, (row for found in view["tasks"] for row in _task_rows(found, task is not None)))
+    tables.print_table(headings, (row for found in view["tasks"] for row in _task_rows(found, task is not None)))
     if task is None and len(view["tasks"]) == limit < view["total"]:
         print(f"These are the first {limit} tasks. --limit shows more.")
-    return 0
 
 
 def spell_counts(job: JobView) -> str:
     states = "running", "waiting", "succeeded", "failed", "cancelled"
     counts = job["running"], job["waiting"], job["succeeded"], job["failed"], job["cancelled"]
     return ", ".join(f"{count} {state}" for count, state in zip(counts, states, strict=True) if count)
-
-
-def _fetch(client: Client, job: int, first: int, limit: int, unsuccessful: bool) -> JobWithTasks:
-    pages = list(_pages(client, job, first, limit, unsuccessful))
-    return {**pages[-1], "tasks": [task for page in pages for task in page["tasks"]]}
 
 
 def _pages(client: Client, job: int, first: int, limit: int, unsuccessful: bool) -> Iterator[JobWithTasks]:
@@ -114,26 +98,18 @@ def _pages(client: Client, job: int, first: int, limit: int, unsuccessful: bool)
 
 
 def _task_rows(task: TaskView, whole: bool) -> Iterator[list[object]]:
-    command = task["command"] if whole else shorten(task["command"], 48)
+    command = task["command"] if whole else tables.shorten(task["command"], 48)
     for attempt in task["attempts"]:
         seconds, why = attempt["seconds"], attempt["why"]
         if attempt["state"] in ("running", "waiting", "suspended", "unknown"):
             seconds, why = attempt["started"] and time.time() - attempt["started"], task["why"]
-        yield [
-            task["task"],
-            attempt["attempt"],
-            attempt["state"],
-            attempt["node"],
-            attempt["code"],
-            duration(seconds),
-            command,
-            why,
-        ]
+        number, state, node, code = attempt["attempt"], attempt["state"], attempt["node"], attempt["code"]
+        yield [task["task"], number, state, node, code, tables.duration(seconds), command, why]
     if not task["attempts"] or task["attempts"][-1]["state"] != task["state"]:
         yield [task["task"], None, task["state"], None, None, None, command, task["why"]]
 
 
-def history(arguments: list[str]) -> int:
+def history(arguments: list[str]) -> None:
     parser = Parser(
         "history",
         "Shows run time and peak memory by job name and rule, for all the jobs that the controller remembers.",
@@ -150,28 +126,29 @@ def history(arguments: list[str]) -> int:
         parser.error("--attempts goes with --csv")
     with open_standing(options) as client:
         if options.attempts:
-            print_csv(("job", "name", "task", "rule", "command", *_ATTEMPT_FIELDS), _attempts(client, options.name))
-            return 0
+            tables.print_csv(
+                ("job", "name", "task", "rule", "command", *_ATTEMPT_FIELDS), _attempts(client, options.name)
+            )
+            return
         found = client.ask(requests.GetUsage(name=options.name))
     if options.json:
-        print_json(found)
+        tables.print_json(found)
     elif options.csv:
         columns = list(RuleUsage.__annotations__)
-        print_csv(columns, (_csv_cells(row, columns, last_submitted=row["last_submitted"]) for row in found))
+        tables.print_csv(columns, (_csv_cells(row, columns, last_submitted=row["last_submitted"]) for row in found))
     else:
         headings = ("NAME", "RULE", "JOBS", "SUCCEEDED", "FAILED", "MEAN", "LONGEST", "TOTAL", "MEMORY", "LAST")
-        print_table(headings, map(_usage_row, found))
-    return 0
+        tables.print_table(headings, map(_usage_row, found))
 
 
 def _usage_row(row: RuleUsage) -> list[object]:
     return [
-        shorten(row["name"], 32),
-        shorten(row["rule"], 32) or None,
+        tables.shorten(row["name"], 32),
+        tables.shorten(row["rule"], 32) or None,
         *(row["jobs"], row["succeeded"], row["failed"]),
-        *map(duration, (row["mean_seconds"], row["longest_seconds"], row["total_seconds"])),
-        size(row["peak_memory"]),
-        moment(row["last_submitted"]),
+        *map(tables.duration, (row["mean_seconds"], row["longest_seconds"], row["total_seconds"])),
+        tables.size(row["peak_memory"]),
+        tables.moment(row["last_submitted"]),
     ]
 
 
@@ -194,7 +171,7 @@ def _iso(wall_time: float | None) -> str | None:
     return datetime.fromtimestamp(wall_time).astimezone().isoformat(timespec="milliseconds")
 
 
-def dashboard(arguments: list[str]) -> int:
+def dashboard(arguments: list[str]) -> None:
     parser = Parser(
         "dashboard",
         "Prints the address of the standing controller's dashboard. If it serves none, it begins to, on a free port.",
@@ -207,4 +184,3 @@ def dashboard(arguments: list[str]) -> int:
             port = urlsplit(address).port
             say(f"that address is on {host}: reach it through `ssh -L {port}:127.0.0.1:{port} {host}`")
     print(address)
-    return 0

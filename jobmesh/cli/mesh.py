@@ -12,7 +12,7 @@ from jobmesh.protocols.messages import requests
 from jobmesh.protocols.net.addresses import home, parse_listen
 
 
-def init(arguments: list[str]) -> int:
+def init(arguments: list[str]) -> None:
     parser = Parser(
         "init",
         "Makes the mesh's credentials in JOBMESH_HOME. Only --renew overwrites any.",
@@ -31,10 +31,9 @@ def init(arguments: list[str]) -> int:
     print_lines(f"{path:{len(paths[0])}}  {use}" for path, use in zip(paths, uses[-len(paths) :], strict=True))
     if options.renew:
         say("daemons keep the old ones until they restart; old and new work side by side")
-    return 0
 
 
-def up(arguments: list[str]) -> int:
+def up(arguments: list[str]) -> None:
     parser = Parser(
         "up",
         "Starts your standing controller in the background. An option that you leave out stays as it was\n"
@@ -70,10 +69,9 @@ def up(arguments: list[str]) -> int:
                 say(f"cannot reach {node['address']}: {node['reason']}")
         for warning in client.ask(requests.GetInfo())["warnings"]:
             say(warning)
-    return 0
 
 
-def down(arguments: list[str]) -> int:
+def down(arguments: list[str]) -> None:
     parser = Parser(
         "down",
         "Stops your standing controller. The queue is kept, and the running tasks go on.",
@@ -84,7 +82,7 @@ def down(arguments: list[str]) -> int:
     if not embed.standing_runs():
         advice = "; to kill tasks that one has left, run `jobmesh up` first" if options.kill else ""
         say(f"no controller runs on {home()}{advice}")
-        return 0
+        return
     with embed.connect("home", own_process=True) as client:
         client.on_notice = say
         answer = client.ask(requests.StopController(kill=options.kill))
@@ -97,4 +95,3 @@ def down(arguments: list[str]) -> int:
         say(f"{name} cannot be told to run on, so it suspends the tasks that may move until `jobmesh up`")
     if held := answer.get("held"):
         say(f"{held} running task{'s go' if held > 1 else ' goes'} on; the nodes wait 24 hours for `jobmesh up`")
-    return 0

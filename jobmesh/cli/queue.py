@@ -23,7 +23,7 @@ def _point_to_files(client: Client, job: int, task: int | None) -> None:
             say(f"the output of task {first['task']} goes to {printable(' and '.join(paths))}")
 
 
-def logs(arguments: list[str]) -> int:
+def logs(arguments: list[str]) -> None:
     parser = Parser(
         "logs",
         "Prints the tasks' stdout on stdout and their stderr on stderr, in task order.",
@@ -46,7 +46,6 @@ def logs(arguments: list[str]) -> int:
             write_all(stream, data)
         if shown_task < 0:
             _point_to_files(client, job, task)
-    return 0
 
 
 def _output(client: Client, job: int, first: int, last: int, follow: bool) -> Iterator[tuple[OutputPiece, bool]]:
@@ -92,7 +91,7 @@ def wait(arguments: list[str]) -> int:
     return max(statuses)
 
 
-def cancel(arguments: list[str]) -> int:
+def cancel(arguments: list[str]) -> None:
     parser = Parser(
         "cancel",
         "Cancels jobs or tasks. Those that run get TERM, and KILL 2 s later.",
@@ -114,10 +113,9 @@ def cancel(arguments: list[str]) -> int:
                     say(f"job {job} has finished already")
             elif not client.ask(requests.CancelTasks(job, tasks)):
                 say(f"those tasks of job {job} have ended already")
-    return 0
 
 
-def retry(arguments: list[str]) -> int:
+def retry(arguments: list[str]) -> None:
     parser = Parser(
         "retry",
         "Runs a job's failed tasks again, and those that were skipped because of them.",
@@ -132,10 +130,9 @@ def retry(arguments: list[str]) -> int:
                 say(f"job {job}: retrying {counted(count, 'task')}")
             else:
                 say(f"job {job} has no failed task; cancelled ones are not retried")
-    return 0
 
 
-def forget(arguments: list[str]) -> int:
+def forget(arguments: list[str]) -> None:
     parser = Parser(
         "forget", "Deletes finished jobs, with their output and history.", "jobmesh forget 12 13\njobmesh forget --all"
     )
@@ -147,4 +144,3 @@ def forget(arguments: list[str]) -> int:
         parser.error("name the jobs, or give --all")
     with open_standing(options) as client:
         client.ask(requests.ForgetJobs(jobs=options.jobs or None))
-    return 0

@@ -69,8 +69,10 @@ async def wait(context: Context, request: requests.WaitForJob) -> views.Finished
         if request.job_id in context.core.jobs:
             context.subscribe(request.job_id)
             await context.until(context.submissions.on_finish.setdefault(request.job_id, []).append)
-        elif (view := await context.read_job(request.job_id, _finished_job))["ended"] is not None:
-            return view
+        else:
+            view = await context.read_job(request.job_id, _finished_job)
+            if view["ended"] is not None:
+                return view
         await context.commit()
 
 
@@ -82,7 +84,8 @@ async def _read_jobs(context: Context, query: Callable[[Database], list[_View]],
     """Reads views from the database, and adds what only the core knows."""
 
     def with_mean_seconds(database: Database) -> tuple[list[_View], dict[int, float | None]]:
-        found, statement = query(database), "SELECT sum(seconds) / sum(runs) FROM rules WHERE job = ?"
+        found = query(database)
+        statement = "SELECT sum(seconds) / sum(runs) FROM rules WHERE job = ?"
         begun = [job["id"] for job in found if job["ended"] is None and (job["succeeded"] or job["failed"])]
         return found, {id: database.sql.execute(statement, [id]).fetchone()[0] for id in begun}
 

@@ -126,8 +126,6 @@ class _Search:
                 yield number, True
 
     def _matches(self, row: TaskRow) -> bool:
-        if self._wanted.rule is None and not self._text:
-            return True
         rule = self._definitions.rule(row[1])
         if self._wanted.rule not in (None, rule.label):
             return False

@@ -181,7 +181,8 @@ def test_markup_and_binary_output_stay_text_in_a_narrow_dark_window(page):
         expect(page.locator(place)).to_contain_text(MARKUP)
         assert not page.locator("main img, main b:text-is('bold')").count()
         assert page.evaluate("document.documentElement.scrollWidth") <= 360, path
-    output = page.get_by_label("Output").text_content()
+    # Where stderr falls among the pieces of stdout depends on when the two pipes were read.
+    output = "".join(page.locator(".output .stdout").all_text_contents())
     assert "␀␁" in output
     assert "xyz{|}~\x7f\ufffd" in output
     assert "red\n100%" in output
