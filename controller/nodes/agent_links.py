@@ -17,7 +17,7 @@ from jobmesh.controller.settings import Settings
 from jobmesh.controller.storage.store import Store
 from jobmesh.controller.work_thread import NewThread
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.messages.agent_messages import Facts, Fetch, Prepare, Release, Signal, Stop, TimeLimit
+from jobmesh.protocols.messages.agent_messages import Beat, Facts, Fetch, Prepare, Release, Signal, Stop, TimeLimit
 from jobmesh.protocols.messages.codec import Message
 from jobmesh.protocols.messages.tasks import STOP_GRACE_SECONDS, Profile
 from jobmesh.protocols.net.link import PROTOCOL_VERSION, Link
@@ -139,15 +139,16 @@ class AgentLink:
         self._link.drop(reason)
 
     def received(self, messages: list[Message]) -> None:
-        store = self._links.store
-        if self._held:
-            self._held += messages
-        elif store.must_wait_for_room(messages):
-            self._held = messages
-            store.in_turn(partial(self._release, len(messages)))
-            self._links.request_flush()
-        else:
+        store, was_waiting = self._links.store, bool(self._held)
+        if not (was_waiting or store.must_wait_for_room(messages)):
             self._serve(messages)
+            return
+        # Beats travel ahead of the stream, and must not wait for a disk.
+        self._held += [message for message in messages if type(message) is not Beat]
+        if not was_waiting:
+            store.in_turn(partial(self._release, len(self._held)))
+            self._links.request_flush()
+        self._serve([message for message in messages if type(message) is Beat])
 
     def _release(self, count: int) -> None:
         """Serves so many of the held messages. The rest have come since, and may have to wait again."""
