@@ -3,9 +3,10 @@
 import gc
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-from twisted.logger import Logger
+from twisted.logger import Logger, LogPublisher, globalLogPublisher
 
 from jobmesh.controller import dashboard, home_lock
 from jobmesh.controller.api.dispatch import load_all_handlers
@@ -14,11 +15,29 @@ from jobmesh.controller.nodes.connectors import Connector
 from jobmesh.controller.settings import Settings, StandingOptions, check_node_count, parse_nodes
 from jobmesh.controller.storage.database import refusing_damage
 from jobmesh.controller.storage.journal import Journal
+from jobmesh.controller.work_thread import WorkThread
+from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.net.addresses import listen_tcp, listen_unix, parse_listen
 from jobmesh.protocols.net.reactors import Reactor
 from jobmesh.protocols.net.sockets import Acceptor
 from jobmesh.protocols.net.transport import start_plain
 from jobmesh.protocols.system import logind
+
+LOG_SECONDS = 5.0  # that an exit waits for the log to be written
+
+
+def _log_on_thread(thread: WorkThread) -> Callable[[], None]:
+    """Until the function that it returns is called. Twisted has no public way to the observers that twistd has made."""
+    observers = globalLogPublisher._observers
+    write = LogPublisher(*observers)
+    globalLogPublisher._observers = [lambda event: thread.do(partial(write, event))]  # type: ignore[list-item]
+
+    def finish() -> None:
+        thread.close()
+        if thread.join(LOG_SECONDS):
+            globalLogPublisher._observers = observers
+
+    return finish
 
 
 class StandingController:
@@ -44,6 +63,8 @@ class StandingController:
         self._dashboard_listener = None if settings.dashboard is None else dashboard.listen(settings.dashboard)
         self._listener = listen_tcp(parse_listen(settings.listen)) if settings.listen else None
         self._acceptors: list[Acceptor] = []
+        self._keep_work = True
+        self._finish_log: Callable[[], None] = lambda: None
         logind.warn("the controller", "jobmesh up")
 
     def prepare_to_fork(self) -> None:
@@ -56,9 +77,7 @@ class StandingController:
             self._journal.close_files()
             self._journal = None
 
-    def start(
-        self, reactor: Reactor, stop_process: Callable[[], object], exit: Callable[[int], object] = os._exit
-    ) -> None:
+    def start(self, reactor: Reactor, stop_process: Callable[[], object]) -> None:
         journal = self._journal = self._journal or Journal(self._folder)
         gc.disable()
         try:
@@ -74,15 +93,17 @@ class StandingController:
             self._keep_work = not kill
             stop_process()
 
-        self._keep_work = True
-        controller.on_stop_request = stop_requested
-        controller.on_failure = lambda error: exit(70)  # The journal is whole, and a restart mends the rest.
+        def failed(error: JobmeshError) -> None:
+            self._finish_log()
+            os._exit(70)  # The journal is whole, and a restart mends the rest.
+
+        controller.on_stop_request, controller.on_failure = stop_requested, failed
         if self._listener is not None:
             from jobmesh.protocols.net import tls
 
             protocols = {tls.AMP_ALPN: controller.new_link}
-            roles = ["client", "agent"]
-            self._acceptors.append(tls.serve(reactor, self._listener, controller.nodes.credentials(), roles, protocols))
+            credentials = controller.nodes.credentials()
+            self._acceptors.append(tls.serve(reactor, self._listener, credentials, ["client", "agent"], protocols))
         if self._dashboard_listener is not None:
             controller.dashboard = dashboard.Dashboard(controller.context, self._dashboard_listener)
         private = listen_unix(os.path.join(self._folder, home_lock.SOCKET))
@@ -93,6 +114,7 @@ class StandingController:
         # Not before: until the reactor runs, TERM would end twistd outright, and leave a new agent behind.
         for connector in connectors:
             reactor.callWhenRunning(connector.start)
+        self._finish_log = _log_on_thread(controller.new_thread("log"))
         log = Logger(namespace="jobmesh.controller")
         reactor.callWhenRunning(log.info, "The controller is serving {folder}", folder=self._folder)
 
@@ -126,6 +148,7 @@ class StandingController:
         def closed() -> None:
             Path(self._folder, home_lock.SOCKET).unlink(missing_ok=True)
             os.ftruncate(self._lock, 0)
+            self._finish_log()
             stopped()
 
         for acceptor in self._acceptors:

@@ -105,3 +105,30 @@ def test_a_task_keeps_its_lease_while_the_controllers_disk_stalls(mesh, watched)
         os.unlink("stall")
     assert jobmesh("logs", "-f", job).stdout.split() == [str(n) for n in range(1, 91)]
     assert len(ask("show", job)["tasks"][0]["attempts"]) == 1
+
+
+def test_twistds_log_holds_up_nothing_and_loses_nothing(mesh, tmp_path):
+    write(
+        "slow/sitecustomize.py",
+        """
+        import os, time
+        from twisted.logger import FileLogObserver
+        write_event = FileLogObserver.__call__
+        def stalling(observer, event):
+            while os.path.exists("stall"):
+                open("stalled", "w").close()
+                time.sleep(0.05)
+            write_event(observer, event)
+        FileLogObserver.__call__ = stalling
+        """,
+    )
+    controller = mesh.controller(env={**os.environ, "PYTHONPATH": str(tmp_path / "slow")})
+    write("stall", "")
+    try:
+        jobmesh("nodes", "add", mesh.agent().url)
+        wait_until(lambda: os.path.exists("stalled"))
+        assert jobmesh("run", "--controller", "home", "echo", ":::", "a").stdout == "a\n"
+    finally:
+        os.unlink("stall")
+    controller.stop()
+    assert all(text in controller.log for text in ("Linked to", "Lost the link", "Server Shut Down"))

@@ -226,3 +226,15 @@ def test_pydantic_takes_a_generic_model_from_its_cache():
 
     set_cached_generic_type(Box, (int,), Copy, Box, (int,))
     assert Box[int] is Copy
+
+
+@relies_on("_observers")
+def test_a_log_publisher_tells_the_observers_that_its_list_holds_at_that_moment():
+    from twisted.logger import LogPublisher
+
+    first, second = [], []
+    publisher = LogPublisher(first.append)
+    assert publisher._observers == [first.append]
+    publisher._observers = [second.append]
+    publisher({"text": "a"})
+    assert (first, second) == ([], [{"text": "a"}])
