@@ -5,8 +5,7 @@ import zlib
 from collections.abc import Callable
 
 from jobmesh.controller.storage.feed_files import opened, read_exactly
-from jobmesh.controller.storage.store import BlobPieces
-from jobmesh.protocols.errors import JobmeshError
+from jobmesh.controller.storage.store import BlobPieces, check_offset
 from jobmesh.protocols.files.spool import write_at
 from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.agent_messages import BlobData, NoBlob
@@ -49,8 +48,7 @@ class BlobFiles:
 
     def _read(self, job: int, blob: int, offset: int, fingerprints: _Fingerprints) -> BlobPieces:
         path, size = self._path(job, blob), sum(length for length, _ in fingerprints.values())
-        if not 0 <= offset <= size:
-            raise JobmeshError(f"blob {blob} of job {job} has no byte {offset}")
+        check_offset(job, blob, offset, size)
         for start, (length, checksum) in fingerprints.items():
             end = start + length
             if end <= offset < size:

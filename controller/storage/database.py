@@ -159,14 +159,10 @@ class Database:
 
     def commit(self, statements: Iterable[Statement]) -> None:
         """All or nothing."""
-        try:
+        with self.sql:
             self.sql.execute("BEGIN")
             for statement, rows in statements:
                 self._run(statement, rows)
-            self.sql.execute("COMMIT")
-        finally:
-            if self.sql.in_transaction:
-                self.sql.execute("ROLLBACK")
 
     def _run(self, statement: str, rows: Sequence[Row]) -> None:
         """Inserts many rows to a statement. After each statement the thread has to win the GIL back."""

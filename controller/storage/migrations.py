@@ -16,7 +16,7 @@ def _to_format_2(sql: sqlite3.Connection) -> None:
 
 
 def _extend_nodes(sql: sqlite3.Connection) -> None:
-    """A node's record gains the end of its lifted lease, why it is gone, and whether it left in order."""
+    """A node's record gains the end of its extended lease, why it is gone, and whether it left in order."""
     for boot, record in sql.execute("SELECT boot, record FROM nodes").fetchall():
         sql.execute("UPDATE nodes SET record = ? WHERE boot = ?", [pack((*unpack(record), None, "", False)), boot])
 
@@ -47,12 +47,8 @@ _MIGRATIONS: dict[int, Callable[[sqlite3.Connection], None]] = {2: _to_format_2}
 
 def migrate(sql: sqlite3.Connection, present: int, wanted: int) -> None:
     """All or nothing. Migrations use `execute`: `executescript` would commit halfway."""
-    try:
+    with sql:
         sql.execute("BEGIN")
         for version in range(present + 1, wanted + 1):
             _MIGRATIONS[version](sql)
         sql.execute(f"PRAGMA user_version = {wanted}")
-        sql.execute("COMMIT")
-    finally:
-        if sql.in_transaction:
-            sql.execute("ROLLBACK")

@@ -8,7 +8,7 @@ import socket
 import time
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 from jobmesh.controller.core.model import Charge, Job, Node, Recorder, Task
@@ -118,9 +118,16 @@ class Store(Recorder):
         raise JobmeshError(_NO_JOURNAL)
 
 
-def _pieces(job: int, blob: int, offset: int, read: Callable[[], Iterable[bytes]]) -> BlobPieces:
+def check_offset(job: int, blob: int, offset: int, size: int) -> None:
+    if not 0 <= offset <= size:
+        raise JobmeshError(f"blob {blob} of job {job} has no byte {offset}")
+
+
+def _pieces(job: int, blob: int, offset: int, source: Spool | c.Lend) -> BlobPieces:
+    if isinstance(source, Spool):
+        check_offset(job, blob, offset, len(source))
     end = 0
-    for data in read():
+    for data in source.chunks() if isinstance(source, Spool) else source.read():
         end += len(data)
         if end > offset:
             yield BlobData(job, blob, offset, data[offset - end :], False)
@@ -133,52 +140,55 @@ class TransientStore(Store):
 
     def __init__(self) -> None:
         super().__init__()
-        self._blobs: dict[int, dict[int, Spool]] = {}
-        self._lent: dict[int, dict[int, c.Lend]] = {}
+        self._blobs: dict[int, dict[int, Spool | c.Lend]] = {}  # by job and number
         self._queued = 0  # calls that the thread has yet to answer
         self._follower: Follower | None = None
         self._events: list[Message] = []
         self._lost: dict[tuple[int, int], bool] = {}  # by job and task: whether a lost attempt had started
         self._reruns: dict[int, dict[int, bool]] = {}  # the same, of the tasks that have had another attempt since
 
-    def _in_order(self, work: Callable[[], T], then: Callable[[T], object], uses_disk: bool) -> None:
-        """At once, unless it needs the thread or comes after something that does."""
+    def _on_thread(self, work: Callable[[], T], then: Callable[[T], object]) -> None:
+        """For what needs the disk, and for all that comes after it meanwhile."""
 
         def done(value: T) -> None:
             self._queued -= 1
             self._wake()
             then(value)
 
-        if uses_disk or self._queued:
-            self._queued += 1
-            self._file_thread.run(work, done)
-        else:
-            then(work())
+        self._queued += 1
+        self._file_thread.run(work, done)
 
     def submit(self, job: int, token: str, number: int, edit: Message, stored: Callable[[str], None]) -> None:
-        size = 0
-        if isinstance(edit, c.Put | c.Drop):
-            size += len(self._blobs.get(job, {}).get(edit.blob, b""))
-        if isinstance(edit, c.Put):
-            size += len(edit.data)
-        self._in_order(lambda: self._apply(job, edit), stored, uses_disk=size > MEMORY_BYTES)
+        if self._queued or (isinstance(edit, c.Put | c.Drop) and self._uses_disk(job, edit)):
+            self._on_thread(lambda: self._apply(job, edit), stored)
+        else:
+            stored(self._apply(job, edit))
+
+    def _uses_disk(self, job: int, edit: c.Put | c.Drop) -> bool:
+        blob = self._blobs.get(job, {}).get(edit.blob)
+        size = len(blob) if isinstance(blob, Spool) else 0
+        return size + (len(edit.data) if isinstance(edit, c.Put) else 0) > MEMORY_BYTES
 
     def _apply(self, job: int, edit: Message) -> str:
         """Returns why it could not."""
-        try:
-            if isinstance(edit, c.Put):
-                self._blobs.setdefault(job, {}).setdefault(edit.blob, Spool()).append(edit.data)
-            elif isinstance(edit, c.Lend):
-                self._lent.setdefault(job, {})[edit.blob] = edit
-            elif isinstance(edit, c.Drop):
-                self._lent.get(job, {}).pop(edit.blob, None)
-                self._blobs.get(job, {}).pop(edit.blob, None)
-        except OSError as error:
-            return spool_failure(error, socket.gethostname())
+        if isinstance(edit, c.Put):
+            spool = self._blobs.setdefault(job, {}).setdefault(edit.blob, Spool())
+            assert isinstance(spool, Spool)
+            try:
+                spool.append(edit.data)
+            except OSError as error:
+                return spool_failure(error, socket.gethostname())
+        elif isinstance(edit, c.Lend):
+            self._blobs.setdefault(job, {})[edit.blob] = edit
+        elif isinstance(edit, c.Drop):
+            self._blobs.get(job, {}).pop(edit.blob, None)
         return ""
 
     def in_turn(self, callback: Callable[[], object]) -> None:
-        self._in_order(lambda: None, lambda _: callback(), uses_disk=False)
+        if self._queued:
+            self._on_thread(lambda: None, lambda _: callback())
+        else:
+            callback()
 
     def after_commit(self, callback: Callable[[], object]) -> None:
         callback()
@@ -187,18 +197,12 @@ class TransientStore(Store):
         self._follower = follower
 
     def blob(self, job: int, blob: int, offset: int) -> BlobPieces:
-        if lent := self._lent.get(job, {}).get(blob):
-            return _pieces(job, blob, offset, lent.read)
-        if (spool := self._blobs.get(job, {}).get(blob)) is None:
-            return iter([NoBlob(job, blob)])
-        return _pieces(job, blob, offset, spool.chunks)
+        source = self._blobs.get(job, {}).get(blob)
+        return iter([NoBlob(job, blob)]) if source is None else _pieces(job, blob, offset, source)
 
     def finished(self, job: Job) -> None:
-        def let_go() -> None:
-            self._blobs.pop(job.id, None)  # which closes their files
-            self._lent.pop(job.id, None)
-
-        self._in_order(let_go, lambda _: None, uses_disk=job.id in self._blobs)
+        if self._queued or job.id in self._blobs:
+            self._file_thread.do(lambda: self._blobs.pop(job.id, None))  # which closes their files
 
     def reruns(self, job: int, then: Callable[[dict[int, bool]], object], failed: Failed) -> None:
         then(self._reruns.get(job, {}))
@@ -211,11 +215,6 @@ class TransientStore(Store):
             events, self._events = self._events, []
             self._follower.send(events)
 
-    def assigned(self, task: Task) -> None:
-        pass
-
-    unassigned = assigned
-
     def ended(self, task: Task, result: Result, charge: Charge, final: bool) -> None:
         if not self._lost and result.outcome != LOST:
             return
@@ -227,6 +226,9 @@ class TransientStore(Store):
         elif result.outcome == LOST:
             self._lost[key] = self._lost.get(key, False) or task.running
 
+    def assigned(self, task: Task) -> None:
+        pass
+
     def reopened(self, job: Job, numbers: Sequence[int]) -> None:
         pass
 
@@ -236,4 +238,4 @@ class TransientStore(Store):
     def node_changed(self, node: Node) -> None:
         pass
 
-    node_removed = node_changed
+    unassigned, node_removed = assigned, node_changed
