@@ -16,6 +16,7 @@ from jobmesh.controller.api.submissions import Submissions
 from jobmesh.controller.core.core import ControllerCore
 from jobmesh.controller.core.model import Job, NodeSource
 from jobmesh.controller.nodes.agent_links import AgentLink, AgentLinks
+from jobmesh.controller.nodes.connectors import NodeContext
 from jobmesh.controller.nodes.node_list import NodeList
 from jobmesh.controller.settings import MAX_NODES, Settings
 from jobmesh.controller.storage.store import Store, TransientStore
@@ -62,12 +63,10 @@ class Controller:
             open_ended=settings.open_ended,
             node_timeout=settings.node_timeout,
         )
-        self.nodes = NodeList(
+        shared = NodeContext(
             reactor, settings, home, self.core, self.store, self.new_thread, self.new_link, self._give_up
         )
-        self._agents = AgentLinks(
-            reactor, settings, self.core, self.store, self.new_thread, self.request_flush, home is not None
-        )
+        self.nodes, self._agents = NodeList(shared), AgentLinks(shared, self.request_flush)
         self.submissions = Submissions(reactor, self.core)
         self.context = Context(reactor, self.core, self.store, self.nodes, self.submissions, self)
         self.clients = ClientSessions(self.context)
@@ -101,7 +100,8 @@ class Controller:
             self.core.publish_results()
         else:
             self.core.flush(self.reactor.seconds())
-            self.nodes.removed.review(self.reactor.seconds())
+            if self.nodes.removed:
+                self.nodes.dismiss_removed(self.reactor.seconds())
             self._alarm.at(self.core.wake_at)
         self._agents.send_after_commit()
         self.store.commit()
@@ -160,6 +160,7 @@ class Controller:
         self.request_flush()
         self._dashboard_thread.close()
         self.nodes.stop()
+        connector_thread = self.nodes.context.thread
         leaving: set[Link] = set()
 
         def left(link: Link) -> None:
@@ -170,7 +171,7 @@ class Controller:
         def hang_up() -> None:
             for link in list(self.links):
                 link.close()
-            self.nodes.thread.close()
+            connector_thread.close()
             self.store.close()
             self._agents.close(closed)
 
@@ -193,7 +194,7 @@ class Controller:
             leaving.add(link)
             link.on_end.append(left)
         # Past the connectors' thread, so that no process is being started as the controller ends.
-        timer: IDelayedCall = self.reactor.callLater(seconds, self.nodes.thread.run, lambda: None, after_last_commit)
+        timer: IDelayedCall = self.reactor.callLater(seconds, connector_thread.run, lambda: None, after_last_commit)
 
     def wait_until_gone(self) -> None:
         """Called off the reactor's thread, after `close`, so that no child process or thread is left."""

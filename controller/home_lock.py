@@ -29,8 +29,9 @@ def _holder(folder: str) -> dict[str, object]:
         return {}
 
 
-def _remote_holder(folder: str, holder: dict[str, object]) -> str:
-    """Empty if the holder is on this host."""
+def _remote_holder(folder: str) -> str:
+    """What to do about a holder on another host, if there is one."""
+    holder = _holder(folder)
     host = holder.get("host", socket.gethostname())
     if host == socket.gethostname():
         return ""
@@ -44,20 +45,20 @@ def _remote_holder(folder: str, holder: dict[str, object]) -> str:
 def claim(folder: str) -> int:
     """Returns a descriptor that holds the lock for as long as it is open."""
     make_home(folder)
+    # Not every shared file system passes locks between hosts, so another host's record counts as its lock.
+    if advice := _remote_holder(folder):
+        raise HomeInUse(advice)
     try:
         lock = os.open(os.path.join(folder, LOCK), os.O_RDWR | os.O_CREAT, 0o600)
     except OSError as error:
         raise JobmeshError(f"cannot use {folder} as JOBMESH_HOME: {error.strerror}") from None
-    holder = _holder(folder)
     try:
-        # Not every shared file system passes locks between hosts, so another host's record counts as its lock.
-        if _remote_holder(folder, holder):
-            raise BlockingIOError
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         os.close(lock)
+        holder = _holder(folder)
         pid = f" (process {holder['pid']})" if "pid" in holder else ""
-        raise HomeInUse(_remote_holder(folder, holder) or f"a controller runs on {folder} already{pid}") from None
+        raise HomeInUse(f"a controller runs on {folder} already{pid}") from None
     except OSError as error:
         os.close(lock)
         raise JobmeshError(
@@ -72,7 +73,7 @@ def record_holder(lock: int, port: int | None) -> None:
 
 
 def runs(folder: str) -> bool:
-    if advice := _remote_holder(folder, _holder(folder)):
+    if advice := _remote_holder(folder):
         raise JobmeshError(advice)
     try:
         with open(os.path.join(folder, LOCK)) as file:
@@ -89,7 +90,7 @@ def reach(folder: str) -> socket.socket:
         return connect_unix(os.path.join(folder, SOCKET))
     except (FileNotFoundError, ConnectionRefusedError):
         absent = f"no controller runs on {folder}: start one with `jobmesh up`"
-        raise JobmeshError(_remote_holder(folder, _holder(folder)) or absent) from None
+        raise JobmeshError(_remote_holder(folder) or absent) from None
     except OSError as error:
         raise JobmeshError(f"cannot reach the controller in {folder}: {error.strerror or error}") from None
 

@@ -25,7 +25,7 @@ def main() -> None:
 
     def leave_when_done() -> None:
         # Where nothing listens, the agent has most likely died, and its tasks with it.
-        untold = controller.nodes.removed.connectors.values()
+        untold = controller.nodes.removed
         if not all(connector.nothing_listens for connector in untold) and reactor.seconds() < give_up_at:
             reactor.callLater(0.1, leave_when_done)
         else:

@@ -102,7 +102,7 @@ class StandingController:
             from jobmesh.protocols.net import tls
 
             protocols = {tls.AMP_ALPN: controller.new_link}
-            credentials = controller.nodes.credentials()
+            credentials = controller.nodes.context.credentials
             self._acceptors.append(tls.serve(reactor, self._listener, credentials, ["client", "agent"], protocols))
         if self._dashboard_listener is not None:
             controller.dashboard = dashboard.Dashboard(controller.context, self._dashboard_listener)

@@ -6,22 +6,17 @@ from functools import partial
 
 from twisted.logger import Logger
 
-from jobmesh.controller.core.core import ControllerCore
 from jobmesh.controller.core.model import Node, NodeSource
-from jobmesh.controller.nodes import outdated_agents
 from jobmesh.controller.nodes.blob_sender import BlobSender
 from jobmesh.controller.nodes.certificates import certificate_warning
+from jobmesh.controller.nodes.connectors import NodeContext
 from jobmesh.controller.nodes.node_permissions import NodePermissions
 from jobmesh.controller.nodes.orphan_reaper import OrphanReaper
-from jobmesh.controller.settings import Settings
-from jobmesh.controller.storage.store import Store
-from jobmesh.controller.work_thread import NewThread
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.agent_messages import Beat, Facts, Fetch, Prepare, Release, Signal, Stop, TimeLimit
 from jobmesh.protocols.messages.codec import Message
 from jobmesh.protocols.messages.tasks import STOP_GRACE_SECONDS, Profile
 from jobmesh.protocols.net.link import PROTOCOL_VERSION, Link
-from jobmesh.protocols.net.reactors import Reactor
 from jobmesh.protocols.system.signals import linux_number
 
 _log = Logger(namespace="jobmesh.controller")
@@ -30,21 +25,13 @@ _log = Logger(namespace="jobmesh.controller")
 class AgentLinks:
     """What all the links share."""
 
-    def __init__(
-        self,
-        reactor: Reactor,
-        settings: Settings,
-        core: ControllerCore,
-        store: Store,
-        new_thread: NewThread,
-        request_flush: Callable[[], object],
-        standing: bool,
-    ) -> None:
-        self.reactor, self.core, self.store = reactor, core, store
+    def __init__(self, context: NodeContext, request_flush: Callable[[], object]) -> None:
+        settings = context.settings
+        self.reactor, self.core, self.store = context.reactor, context.core, context.store
         self.unsent: dict[AgentLink, None] = {}
-        self.blob_reader, self._note_thread = new_thread("blobs"), new_thread("notes")
+        self.blob_reader, self._note_thread = context.new_thread("blobs"), context.new_thread("notes")
         self.request_flush, self._on_node_used = request_flush, settings.on_node_used
-        self._orphan_reaper = None if standing else OrphanReaper(settings.identity, settings.ssh)
+        self._orphan_reaper = None if context.home else OrphanReaper(settings.identity, settings.ssh)
         self._noted: set[Hashable] = set()
         self._unwritten_notes = 0
 
@@ -92,15 +79,17 @@ class AgentLinks:
 class AgentLink:
     def __init__(self, links: AgentLinks, link: Link, facts: Facts, source: NodeSource | None) -> None:
         self._links, self._link, self._core = links, link, links.core
+        self.send_ahead, self.drop = link.send_ahead, link.drop
         self._messages: list[Message] = []
         self._held: list[Message] = []  # received, and waiting until the store has looked for room for output
         self._blobs = BlobSender(link, links.blob_reader)
+        # An agent from before an upgrade cannot read the tasks of today, but those that it holds must not be lost.
         self._is_outdated = link.version < PROTOCOL_VERSION
-        if self._is_outdated:
-            outdated_agents.check_greeting(self._core, facts)
+        known = self._core.nodes_by_boot.get(facts.boot)
+        if self._is_outdated and (known is None or known.left):
+            raise JobmeshError(f"its agent, of jobmesh {facts.version}, is too old: upgrade and restart it")
         self.node: Node = self._core.greeted(self, facts, source, links.reactor.seconds())
-        if self._is_outdated:
-            outdated_agents.wind_down(self._core, self.node)
+        self._wind_down_if_outdated()
         self._permissions = NodePermissions(self.node)
         link.last_word = facts.last_word
         has_new_certificate = link.certified_until not in (None, self.node.link.certified_until)
@@ -131,12 +120,6 @@ class AgentLink:
             self._core.confirm(self.node)
         messages, self._messages = self._messages, []
         return self._link, messages
-
-    def send_ahead(self, message: Message) -> None:
-        self._link.send_ahead(message)
-
-    def drop(self, reason: str) -> None:
-        self._link.drop(reason)
 
     def received(self, messages: list[Message]) -> None:
         store, was_waiting = self._links.store, bool(self._held)
@@ -175,8 +158,12 @@ class AgentLink:
     def heartbeat(self) -> None:
         if self.node.peer is self:
             self._core.heard_from(self.node, self._link.heard_at)
-            if self._is_outdated:
-                outdated_agents.wind_down(self._core, self.node)
+            self._wind_down_if_outdated()
+
+    def _wind_down_if_outdated(self) -> None:
+        """An agent that the controller has started exits when dismissed, and is started anew."""
+        if self._is_outdated:
+            self._core.wind_down(self.node, "its agent was from before an upgrade")
 
     def lost(self, link: Link) -> None:
         _log.info("Lost the link to {name}: {reason}", name=self.node.name, reason=link.reason)

@@ -1,62 +1,72 @@
 """The ways to reach an agent. Each entry of the node list has a connector, which keeps a link to it up."""
 
 import contextlib
+import hashlib
 import os
 import socket
 import subprocess
 from collections.abc import Callable
-from functools import partial
-from typing import TYPE_CHECKING, Protocol
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, TypeVar
 
 from jobmesh.controller.core.core import ControllerCore
-from jobmesh.controller.core.model import Family, NodeSource
+from jobmesh.controller.core.model import NodeSource
 from jobmesh.controller.nodes.local_agent import Child, start_agent, start_child
 from jobmesh.controller.settings import LOCAL_NAME, NodeSpec, Settings, count_slots
-from jobmesh.controller.work_thread import NewThread, WorkThread
-from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.net.addresses import AGENT_PORT, connect_unix, parse_address
+from jobmesh.controller.storage.store import Store
+from jobmesh.controller.work_thread import NewThread
+from jobmesh.protocols.errors import JobmeshError, NoNodeReached
+from jobmesh.protocols.net.addresses import AGENT_PORT, connect_unix, home, parse_address
 from jobmesh.protocols.net.link import Link
 from jobmesh.protocols.net.reactors import Reactor
 from jobmesh.protocols.net.redial import Redialler
 from jobmesh.protocols.net.transport import start_plain
 
 if TYPE_CHECKING:
+    from jobmesh.protocols.net.credentials import Credentials
     from jobmesh.protocols.net.tls import Dialler
 
+_T = TypeVar("_T")
 
-class ConnectorContext(Protocol):
-    """What a connector needs of its controller."""
+
+@dataclass
+class NodeContext:
+    """What the node list, its connectors and the links to agents have of their controller."""
 
     reactor: Reactor
     settings: Settings
     home: str | None  # of a standing controller
     core: ControllerCore
-    thread: WorkThread  # for the brief things that may block, such as starting a process
+    store: Store
     new_thread: NewThread
     new_link: Callable[[NodeSource, bool], Link]  # given the source, and whether this side dials
+    give_up: Callable[[JobmeshError], object]
 
-    def unreachable(self, source: NodeSource, reason: str) -> None: ...
+    def __post_init__(self) -> None:
+        self.thread = self.new_thread("connectors")  # for the brief things that may block, such as starting a process
 
-    def dialler(self) -> "Dialler": ...
+    @cached_property
+    def credentials(self) -> "Credentials":
+        """Blocks the first time, which is when a listener or a connector is made."""
+        from jobmesh.protocols.net.credentials import load
 
+        return load(os.path.join(self.home or home(), "client.pem"), "client")
 
-def fail(link: Link, error: JobmeshError) -> None:
-    link.ended(str(error))
+    @cached_property
+    def dialler(self) -> "Dialler":
+        from jobmesh.protocols.net.tls import Dialler
+
+        return Dialler(self.reactor, self.credentials)
 
 
 class Connector:
     owns_agent = True  # so that the agent has as many slots as the user asks for
 
-    def __init__(
-        self,
-        context: ConnectorContext,
-        spec: NodeSpec,
-        name: str = "",
-        shortfall: Callable[[Family], str] | None = None,
-    ) -> None:
+    def __init__(self, context: NodeContext, spec: NodeSpec, name: str = "") -> None:
         """May block, and any thread may call it. Raises JobmeshError if the node can never be reached."""
         self.context, self.spec = context, spec
-        self.source = NodeSource(spec.spelling, spec.reach, name, spec.groups, self._count_slots, shortfall)
+        self.source = NodeSource(spec.spelling, spec.reach, name, spec.groups, self._count_slots)
         self._restarts_agent = spec.reach in ("local", "ssh")
         context.core.expect_answer(self.source, self._restarts_agent)
         self.last_cause = ""  # as a code, why its last link ended
@@ -85,6 +95,20 @@ class Connector:
     def nothing_listens(self) -> bool:
         return bool(self.source.problem) and self.last_cause == "connection refused"
 
+    @property
+    def key(self) -> str:
+        """The same for each controller of this identity, which so finds what the last one has started."""
+        return hashlib.sha256(os.fsencode(f"{self.context.settings.identity} {self.spec.spelling}")).hexdigest()
+
+    def _prepare(self, link: Link, work: Callable[[], _T], then: Callable[[_T], object]) -> None:
+        """For the part of `connect` that may block. If that fails, the link ends."""
+        self.context.thread.run(work, then, lambda error: link.ended(str(error)))
+
+    def _unreachable(self, reason: str) -> None:
+        core = self.context.core
+        if core.unreachable(self.source, reason):
+            self.context.give_up(NoNodeReached({source.spelling: source.problem for source in core.sources.values()}))
+
     def _ended(self, link: Link) -> None:
         self.last_cause = link.cause
         if self.is_stopped:
@@ -93,7 +117,7 @@ class Connector:
             self.context.core.expect_answer(self.source, self._restarts_agent and not link.dropped)
         elif link.reason:
             self.context.core.expect_answer(self.source, False)
-            self.context.unreachable(self.source, link.reason)
+            self._unreachable(link.reason)
 
     def _count_slots(self, offered: int) -> int:
         slots = self.spec.slots or count_slots(self.context.settings.slots, offered)
@@ -103,7 +127,7 @@ class Connector:
 class ChildConnector(Connector):
     """An agent on this machine that dies with the controller."""
 
-    def __init__(self, context: ConnectorContext, spec: NodeSpec, started: Child | None) -> None:
+    def __init__(self, context: NodeContext, spec: NodeSpec, started: Child | None) -> None:
         super().__init__(context, spec, spec.spelling.partition("://")[2] or LOCAL_NAME)
         self._started = started
         self._processes: list[subprocess.Popen[bytes]] = []
@@ -111,9 +135,7 @@ class ChildConnector(Connector):
     def connect(self, link: Link) -> None:
         link.silence_limit = None  # Its link cannot be dialled again, and does not fail by itself.
         link.hello_limit = 120
-        self.context.thread.run(
-            self._start_agent, partial(start_plain, self.context.reactor, link), partial(fail, link)
-        )
+        self._prepare(link, self._start_agent, partial(start_plain, self.context.reactor, link))
 
     def _start_agent(self) -> int:
         process, connection = self._started or start_child(self.context.settings.held_open)
@@ -130,7 +152,7 @@ class ChildConnector(Connector):
 class DetachedConnector(Connector):
     """An agent on this machine that outlives a standing controller."""
 
-    def __init__(self, context: ConnectorContext, spec: NodeSpec, folder: str) -> None:
+    def __init__(self, context: NodeContext, spec: NodeSpec, folder: str) -> None:
         super().__init__(context, spec, LOCAL_NAME)
         self._folder = folder
         self._process: subprocess.Popen[bytes] | None = None
@@ -143,7 +165,7 @@ class DetachedConnector(Connector):
                 start_plain(self.context.reactor, link, connection.detach())
 
         link.silence_limit = None  # The agent takes a closed link for our end, and lets its tasks run on.
-        self.context.thread.run(self._reach_or_start, reached, partial(fail, link))
+        self._prepare(link, self._reach_or_start, reached)
 
     def _reach_or_start(self) -> socket.socket | None:
         path, log_path = os.path.join(self._folder, "agent.sock"), os.path.join(self._folder, "agent.log")
@@ -171,10 +193,10 @@ class DetachedConnector(Connector):
 class AgentConnector(Connector):
     owns_agent = False
 
-    def __init__(self, context: ConnectorContext, spec: NodeSpec) -> None:
+    def __init__(self, context: NodeContext, spec: NodeSpec) -> None:
         super().__init__(context, spec)
         self._address = parse_address(spec.spelling.removeprefix("agent://"), AGENT_PORT)
-        self._dialler = context.dialler()
+        self._dialler = context.dialler
 
     def connect(self, link: Link) -> None:
         self._dialler.dial(self._address, "agent", link)

@@ -18,7 +18,7 @@ from jobmesh.batch.options import SBATCH
 from jobmesh.batch.resources import parse_resources
 from jobmesh.batch.script import MAX_SCRIPT_BYTES, read_script
 from jobmesh.batch.shims import columns, sacct_fields, squeue
-from jobmesh.controller.nodes.slurm.spelling import parse_request
+from jobmesh.controller.nodes.slurm.spelling import parse_allocation
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.tasks import Condition
 
@@ -241,7 +241,7 @@ def test_any_text_is_read_or_refused_with_a_message(text):
         lambda: columns.parse_format(text, squeue.FIELDS),
         lambda: sacct_fields.parse_fields(text),
         lambda: records.parse_selection([text]),
-        lambda: parse_request(f"slurm://?{text}"),
+        lambda: parse_allocation(f"slurm://?{text}"),
     ]
     for parse in parsers:
         with suppress(JobmeshError):

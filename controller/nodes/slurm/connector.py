@@ -3,18 +3,17 @@
 Slurm is asked about its queue only while one of these jobs has no link, and ever more rarely.
 """
 
-import hashlib
 import math
-import os
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
 from jobmesh.controller.core.fit import misfit
 from jobmesh.controller.core.model import NEVER, Family, Node
-from jobmesh.controller.nodes.connectors import Connector, ConnectorContext
+from jobmesh.controller.nodes.connectors import Connector, NodeContext
 from jobmesh.controller.nodes.slurm.commands import Slurm, SqueueJob, listen, require_commands
-from jobmesh.controller.nodes.slurm.spelling import parse_request
+from jobmesh.controller.nodes.slurm.spelling import parse_allocation
 from jobmesh.controller.settings import MAX_SLOTS, NodeSpec
 from jobmesh.protocols.messages.agent_messages import Facts
 from jobmesh.protocols.net import tls
@@ -36,13 +35,13 @@ _ENDING = "COMPLETING"  # which does not yet say how
 _T = TypeVar("_T")
 
 
+@dataclass
 class Allocation:
-    def __init__(self, now: float, inherited: bool) -> None:
-        self.inherited = inherited  # found in Slurm's queue, and perhaps near its end
-        self.submitted = now
-        self.needed = now  # when there was last work for it
-        self.node: Node | None = None
-        self.given_back = False
+    inherited: bool  # found in Slurm's queue, and perhaps near its end
+    submitted: float
+    needed: float  # when there was last work for it
+    node: Node | None = None
+    given_back: bool = False
 
     @property
     def linked(self) -> bool:
@@ -50,13 +49,13 @@ class Allocation:
 
 
 class SlurmConnector(Connector):
-    def __init__(self, context: ConnectorContext, spec: NodeSpec) -> None:
-        super().__init__(context, spec, shortfall=self._shortfall)
-        self._wanted = parse_request(spec.spelling)
+    def __init__(self, context: NodeContext, spec: NodeSpec) -> None:
+        super().__init__(context, spec)
+        self.source.shortfall = self._shortfall
+        self._wanted = parse_allocation(spec.spelling)
         require_commands()
-        tag = hashlib.sha256(os.fsencode(f"{context.settings.identity} {spec.spelling}")).hexdigest()[:16]
         self._standing = context.home is not None
-        self._slurm = Slurm(self._wanted, context.home or home(), tag, self._standing)
+        self._slurm = Slurm(self._wanted, context.home or home(), self.key[:16], self._standing)
         self._listener, self._address = listen(self._wanted.listen)
         self._acceptor: Acceptor | None = None
         self._allocations: dict[str, Allocation] = {}  # by Slurm's job id
@@ -104,7 +103,7 @@ class SlurmConnector(Connector):
         profile, job = family.profile, family.job
         if self._wanted.python and not self._sample.facts.boot:
             profile = profile._replace(python="")
-        if job.set_up_failure and any(name.rpartition("-")[2] in self._ids_seen for name in job.benched):
+        if job.set_up_failure and any(_job_id(name) in self._ids_seen for name in job.benched):
             return job.set_up_failure
         lifetime = min((self._wanted.seconds or NEVER) - OVERHEAD_SECONDS, self._longest or NEVER)
         if profile.timeout is not None and profile.timeout > lifetime:
@@ -156,7 +155,7 @@ class SlurmConnector(Connector):
             interval = LEAST_POLL_SECONDS
         if unlinked and now - self._polled >= interval:
             if not (self._in_doubt and now < self._retry_at):
-                self._ask(self._survey(), self._surveyed)
+                self._survey()
         elif coming < demand and not self._in_doubt and now >= self._retry_at:
             count = min(math.ceil(demand - coming), self._wanted.nodes - len(self._allocations), 10)
             if count > 0:
@@ -172,18 +171,15 @@ class SlurmConnector(Connector):
 
     def _match_nodes(self, now: float) -> None:
         for node in self.context.core.nodes:
-            allocation = self._allocations.get(_job_id(node)) if node.source is self.source else None
+            allocation = self._allocations.get(_job_id(node.name)) if node.source is self.source else None
             if allocation is None or allocation.node is node:
                 continue
             allocation.node, allocation.needed = node, now
-            self._learn(node)
+            self._sample = Node(self.spec.spelling, node.facts._replace(slots=node.slots, groups=()), self.source)
+            self._retry_seconds = 0.0
+            self.context.core.source_changed(self.source, "")
             if not allocation.inherited:
                 self._longest = max(self._longest, node.ends_at - now - 1)
-
-    def _learn(self, node: Node) -> None:
-        self._sample = Node(self.spec.spelling, node.facts._replace(slots=node.slots, groups=()), self.source)
-        self._retry_seconds = 0.0
-        self.context.core.source_changed(self.source, "")
 
     def _give_back(self, id: str, allocation: Allocation) -> None:
         node = allocation.node
@@ -242,10 +238,11 @@ class SlurmConnector(Connector):
 
     def _adopt(self, id: str, inherited: bool = False) -> None:
         self._changed = self._polled = now = self.context.reactor.seconds()
-        self._allocations.setdefault(id, Allocation(now, inherited))
+        self._allocations.setdefault(id, Allocation(inherited, submitted=now, needed=now))
         self._ids_seen.add(id)
 
-    def _survey(self) -> Callable[[], tuple[dict[str, SqueueJob], dict[str, str | None]]]:
+    def _survey(self) -> None:
+        """Asks Slurm for our jobs, and takes the logs of those that have ended."""
         # Only of a job that never joined does it matter how it has ended.
         ends = {id: _ENDED | {_ENDING} if a.node or a.given_back else _ENDED for id, a in self._allocations.items()}
 
@@ -253,10 +250,9 @@ class SlurmConnector(Connector):
             jobs = self._slurm.jobs()
             return jobs, {id: self._slurm.take_log(id) for id in ends if id not in jobs or jobs[id].state in ends[id]}
 
-        return survey
+        self._ask(survey, lambda found: self._surveyed(*found))
 
-    def _surveyed(self, found: tuple[dict[str, SqueueJob], dict[str, str | None]]) -> None:
-        jobs, logs = found
+    def _surveyed(self, jobs: dict[str, SqueueJob], logs: dict[str, str | None]) -> None:
         self._polled = now = self.context.reactor.seconds()
         self._in_doubt = False
         for id, listed in jobs.items():
@@ -271,7 +267,7 @@ class SlurmConnector(Connector):
                 if "CANCELLED AT" not in why:
                     self._failed(f"Slurm's job {id} ended ({state}) before its agent had joined: {why}")
         for node in self.context.core.nodes:
-            if node.source is self.source and _job_id(node) not in self._allocations:
+            if node.source is self.source and _job_id(node.name) not in self._allocations:
                 self.context.core.retire(node)
         held = {
             id: jobs[id] for id, allocation in self._allocations.items() if id in jobs and not allocation.given_back
@@ -306,11 +302,11 @@ class SlurmConnector(Connector):
                 self.context.core.announce(f"{self.spec.spelling}: {reason}")
             self._told = reason
         else:
-            self.context.unreachable(self.source, reason)
+            self._unreachable(reason)
 
 
-def _job_id(node: Node) -> str:
-    return node.name.rpartition("-")[2]
+def _job_id(node_name: str) -> str:
+    return node_name.rpartition("-")[2]
 
 
 def _has_work(node: Node) -> bool:

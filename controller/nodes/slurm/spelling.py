@@ -29,7 +29,7 @@ class AllocationSpec(NamedTuple):
     python: str = ""
 
 
-def parse_request(spelling: str) -> AllocationSpec:
+def parse_allocation(spelling: str) -> AllocationSpec:
     partition, _, query = spelling.removeprefix("slurm://").partition("?")
     spec = AllocationSpec((f"--partition={unquote(partition.rstrip('/'))}",) if partition.rstrip("/") else ())
     try:

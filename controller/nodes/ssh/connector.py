@@ -4,7 +4,6 @@
 finds it again by a key made from this controller's identity.
 """
 
-import hashlib
 import os
 import signal
 import socket
@@ -17,7 +16,7 @@ from typing import NamedTuple
 from twisted.internet.protocol import Protocol
 from twisted.python.failure import Failure
 
-from jobmesh.controller.nodes.connectors import Connector, ConnectorContext, fail
+from jobmesh.controller.nodes.connectors import Connector, NodeContext
 from jobmesh.controller.nodes.ssh.bundle import bundle
 from jobmesh.controller.nodes.ssh.command import SshCommand
 from jobmesh.controller.settings import NodeSpec
@@ -85,7 +84,7 @@ class Login:
     """One run of ssh. It puts the link on its connection, or ends the link with what ssh has printed."""
 
     def __init__(
-        self, context: ConnectorContext, run: _Run, link: Link, seconds: float, on_mortal: Callable[[], object]
+        self, context: NodeContext, run: _Run, link: Link, seconds: float, on_mortal: Callable[[], object]
     ) -> None:
         """`on_mortal` is called if the host would kill the agent at the end of the login."""
         self._reactor = reactor = context.reactor
@@ -187,10 +186,9 @@ class Login:
 
 
 class SshConnector(Connector):
-    def __init__(self, context: ConnectorContext, spec: NodeSpec) -> None:
+    def __init__(self, context: NodeContext, spec: NodeSpec) -> None:
         self._command = SshCommand(spec.spelling, context.settings.ssh)
         super().__init__(context, spec, self._command.destination.rpartition("@")[2])
-        self._key = hashlib.sha256(os.fsencode(f"{context.settings.identity} {spec.spelling}")).hexdigest()[:32]
         self._login: Login | None = None
         self._login_seconds: float = LOGIN_SECONDS
         self._last_linked = -MOST_PATIENCE_SECONDS - 1.0
@@ -206,9 +204,7 @@ class SshConnector(Connector):
                 self._login.give_up()
 
         link.on_end.insert(0, self._pace_redials)
-        self.context.thread.run(
-            partial(_run_ssh, self._command, self._key, self._unshared), started, partial(fail, link)
-        )
+        self._prepare(link, partial(_run_ssh, self._command, self.key[:32], self._unshared), started)
 
     def _warn_of_logout(self) -> None:
         if not self.source.warning:

@@ -13,7 +13,7 @@ import pytest
 from jobmesh import Cluster, JobmeshError
 from jobmesh.agent.resources import slurm_grant
 from jobmesh.controller.nodes.slurm import commands as slurm_commands
-from jobmesh.controller.nodes.slurm.spelling import parse_request
+from jobmesh.controller.nodes.slurm.spelling import parse_allocation
 from jobmesh.protocols.slurm_values import hosts
 from tests.support.docs import example
 from tests.support.processes import BIN, is_alive, lines, wait_until
@@ -213,7 +213,7 @@ def test_the_manuals_example_runs(slurm):
     [("5", 300), ("2:30", 180), ("1:00:00", 3600), ("1-2", 93600), ("0-2:30", 9000), ("0", None), ("2h", 7200)],
 )
 def test_times_are_read_as_slurm_reads_them(text, seconds):
-    assert parse_request(f"slurm://?time={text}").seconds == seconds
+    assert parse_allocation(f"slurm://?time={text}").seconds == seconds
 
 
 @pytest.mark.parametrize(
@@ -256,7 +256,7 @@ def test_an_agent_inside_an_allocation_uses_only_its_share(mesh, host, granted):
 
 def test_empty_chatty_and_failed_replies_of_slurms_commands(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    commands = slurm_commands.Slurm(parse_request("slurm://"), str(tmp_path), "tag", standing=True)
+    commands = slurm_commands.Slurm(parse_allocation("slurm://"), str(tmp_path), "tag", standing=True)
 
     def replying(script):
         for name in ("sbatch", "squeue"):

@@ -71,9 +71,9 @@ def test_giving_a_job_back_spares_another_clusters_job_of_that_number(site, home
     script = """if True:
         import os, subprocess
         from jobmesh.controller.nodes.slurm.commands import Slurm
-        from jobmesh.controller.nodes.slurm.spelling import parse_request
+        from jobmesh.controller.nodes.slurm.spelling import parse_allocation
 
-        slurm = Slurm(parse_request("slurm://?hold"), os.environ["JOBMESH_HOME"], "tag", standing=True)
+        slurm = Slurm(parse_allocation("slurm://?hold"), os.environ["JOBMESH_HOME"], "tag", standing=True)
         slurm.set_up("localhost:1")
         ours = slurm.submit()
         assert list(slurm.jobs()) == [ours]
