@@ -66,6 +66,7 @@ class Link(amp.AMP):
         on_fault: OnFault = reraise,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self.dialling = dialling
         self.reason = ""  # why it ended
         self.cause: Cause = ""
         self.dropped = False  # by this side
@@ -86,7 +87,7 @@ class Link(amp.AMP):
         self.on_fault = on_fault
         self.listener: Listener | None = None
         self._reactor, self._role, self._greeting, self._welcome = reactor, role, greeting, welcome
-        self.dialling = self._awaits_answer = dialling
+        self._awaits_answer = dialling
         self._pack, self._stream = packer(), boxes.StreamReader()
         self._bytes_since_box = 0
         self._undelivered: list[Message] = []
@@ -141,6 +142,10 @@ class Link(amp.AMP):
             self.callRemote(boxes.Refuse, reason=reason)  # type: ignore[no-untyped-call]
             self.refused = True
             self.drop(f"a message from it was refused: {reason}")
+
+    def log_at_peer(self, text: str) -> None:
+        """Ends the link. Of a link that it has accepted, jobmesh 0.1.0 logs nothing but an unknown command's name."""
+        self.sendBox(amp.AmpBox({amp.COMMAND: text.encode()}))  # type: ignore[no-untyped-call]
 
     def fail(self, error: Exception) -> None:
         """Ends the link over a fault of our own: all that the peer sends has been checked."""
@@ -340,14 +345,14 @@ class Link(amp.AMP):
     def ampBoxReceived(self, box: amp.AmpBox) -> None:
         """AMP would answer a faulty box with a traceback in the log, and no reason for the peer."""
         self._bytes_since_box = 0
+        if len(box.keys() & {amp.COMMAND, amp.ANSWER, amp.ERROR}) > 1:
+            raise BadMessage("it is an AMP box of two kinds at once")
         name = box.get(amp.COMMAND)
-        if name in DATA_COMMANDS and len(box) == 2 and b"data" in box:
+        if name in DATA_COMMANDS and b"data" in box:
             return self._take(name, box[b"data"])
         self._deliver()
         if self.dropped:
             return
-        if len(box.keys() & {amp.COMMAND, amp.ANSWER, amp.ERROR}) > 1:
-            raise BadMessage("it is an AMP box of two kinds at once")
         if name is None:
             self._take_answer(box)
         else:
@@ -368,9 +373,7 @@ class Link(amp.AMP):
             arguments = boxes.COMMANDS[name].parseArguments(box, self)  # type: ignore[no-untyped-call]
         except (KeyError, ValueError) as error:
             raise BadMessage(f"{name.decode()} has a missing or bad argument ({error})") from None
-        if name in DATA_COMMANDS:
-            self._take(name, **arguments)
-        elif name == b"Credit":
+        if name == b"Credit":
             self._credit += arguments["size"]
             self._flush()
         elif name == b"Refuse":
