@@ -13,7 +13,7 @@ from jobmesh.frontend.quoting import quote
 from jobmesh.make.files import shown
 from jobmesh.make.planning.graph import File
 from jobmesh.make.planning.plan import BuildPlan, is_deferred, render
-from jobmesh.make.planning.resources import Demand
+from jobmesh.make.planning.resources import RuleDemand
 from jobmesh.make.planning.rules import Rule
 from jobmesh.make.records.store import BuildJournal
 from jobmesh.make.records.targets import PendingTarget, Records
@@ -29,7 +29,7 @@ _MOST_LABELS = 100  # Each label needs a profile, and only tasks that share one 
 class PlannedBuild(NamedTuple):
     plan: BuildPlan
     pending: dict[File, PendingTarget]
-    demands: dict[Rule, Demand]
+    demands: dict[Rule, RuleDemand]
     journal: BuildJournal
     records: Records  # as they were when it was planned
 
@@ -98,7 +98,7 @@ class TargetSubmitter:
         if isinstance(line, bytes) and len(line) > _MOST_LINE_BYTES:
             blobs = [self.job.put(line)]
             line = (*file.shell, blank(str(blobs[0])))
-        label, demand = self._labels.get(rule, "other rules"), self.planned.demands.get(rule, Demand())
+        label, demand = self._labels.get(rule, "other rules"), self.planned.demands.get(rule, RuleDemand())
         if (key := (label, demand, priority, rule.timeout, file.shell)) not in self._profiles:
             profile = self._profile._replace(label=label, priority=priority, timeout=rule.timeout, **demand._asdict())
             profile = profile._replace(shell=file.shell or profile.shell, prefetchable=priority >= self._prefetch_from)

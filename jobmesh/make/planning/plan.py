@@ -88,7 +88,7 @@ class BuildPlan:
                 scheduled[file] = None
         return list(reversed(scheduled))
 
-    def demands(self) -> dict[Rule, resources.Demand]:
+    def demands(self) -> dict[Rule, resources.RuleDemand]:
         return resources.demands(
             dict.fromkeys(file.rule for file in self.targets if file.rule and not file.is_disabled)
         )

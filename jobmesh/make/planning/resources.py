@@ -12,7 +12,7 @@ CONFIGURATIONS = ("/etc/luigi/client.cfg", "/etc/luigi/luigi.cfg", "client.cfg",
 _Capacities = dict[str, tuple[int, str]]  # each with the file that declares it
 
 
-class Demand(NamedTuple):
+class RuleDemand(NamedTuple):
     """What each of a rule's tasks takes. The fields are those of `Profile`."""
 
     cpus: int = 1
@@ -20,12 +20,12 @@ class Demand(NamedTuple):
     resources: tuple[tuple[str, int], ...] = ()
 
 
-def demands(rules: Collection[Rule]) -> dict[Rule, Demand]:
+def demands(rules: Collection[Rule]) -> dict[Rule, RuleDemand]:
     capacities = _read_capacities() if any(rule.resources for rule in rules) else {}
     return {rule: _demand(rule, capacities) for rule in rules}
 
 
-def _demand(rule: Rule, capacities: _Capacities) -> Demand:
+def _demand(rule: Rule, capacities: _Capacities) -> RuleDemand:
     cpus, counters, resources = 1, [], []
     for spelling, amount in rule.resources.items():
         name = spelling.lower()
@@ -42,7 +42,7 @@ def _demand(rule: Rule, capacities: _Capacities) -> Demand:
             resources.append((name, amount))
         else:
             counters.append((name, 1, 1))
-    return Demand(cpus, tuple(counters), tuple(resources))
+    return RuleDemand(cpus, tuple(counters), tuple(resources))
 
 
 def _read_capacities() -> _Capacities:
