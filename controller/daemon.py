@@ -64,7 +64,7 @@ class Controller:
             node_timeout=settings.node_timeout,
         )
         shared = NodeContext(
-            reactor, settings, home, self.core, self.store, self.new_thread, self.new_link, self._give_up
+            reactor, settings, home, self.core, self.store, self.new_thread, self.new_link, self._give_up, self.fail
         )
         self.nodes, self._agents = NodeList(shared), AgentLinks(shared, self.request_flush)
         self.submissions = Submissions(reactor, self.core)

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import socket
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -102,14 +103,16 @@ class StandingController:
             from jobmesh.protocols.net import tls
 
             protocols = {tls.AMP_ALPN: controller.new_link}
-            credentials = controller.nodes.context.credentials
-            self._acceptors.append(tls.serve(reactor, self._listener, credentials, ["client", "agent"], protocols))
+            credentials, roles = controller.nodes.context.credentials, ["client", "agent"]
+            self._acceptors.append(tls.serve(reactor, self._listener, credentials, roles, protocols, controller.fail))
         if self._dashboard_listener is not None:
             controller.dashboard = dashboard.Dashboard(controller.context, self._dashboard_listener)
+
+        def accepted(connection: socket.socket) -> None:
+            start_plain(reactor, controller.new_link(), connection.detach())
+
         private = listen_unix(os.path.join(self._folder, home_lock.SOCKET))
-        self._acceptors.append(
-            Acceptor(reactor, private, lambda peer: start_plain(reactor, controller.new_link(), peer.detach()))
-        )
+        self._acceptors.append(Acceptor(reactor, private, accepted, controller.fail))
         home_lock.record_holder(self._lock, self._listener.getsockname()[1] if self._listener else None)
         # Not before: until the reactor runs, TERM would end twistd outright, and leave a new agent behind.
         for connector in connectors:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Hashable
 from functools import partial
+from typing import NoReturn
 
 from twisted.logger import Logger
 
@@ -34,6 +35,14 @@ class AgentLinks:
         self._orphan_reaper = None if context.home else OrphanReaper(settings.identity, settings.ssh)
         self._noted: set[Hashable] = set()
         self._unwritten_notes = 0
+        self._told_of_age: set[str] = set()  # agents, by boot
+
+    def refuse_outdated(self, link: Link, facts: Facts) -> NoReturn:
+        """An agent that has dialled logs the error. One that was dialled is told once, and not at each redial."""
+        if link.dialling and facts.boot not in self._told_of_age:
+            self._told_of_age.add(facts.boot)
+            link.log_at_peer("this agent is too old for its controller: upgrade and restart it")
+        raise JobmeshError(f"its agent, of jobmesh {facts.version}, is too old: upgrade and restart it")
 
     def note_use(self, node: Node, prepare: Prepare) -> None:
         """Whoever clears up after an embedded controller's death must know of a node before it has tasks."""
@@ -87,7 +96,7 @@ class AgentLink:
         self._is_outdated = link.version < PROTOCOL_VERSION
         known = self._core.nodes_by_boot.get(facts.boot)
         if self._is_outdated and (known is None or known.left):
-            raise JobmeshError(f"its agent, of jobmesh {facts.version}, is too old: upgrade and restart it")
+            links.refuse_outdated(link, facts)
         self.node: Node = self._core.greeted(self, facts, source, links.reactor.seconds())
         self._wind_down_if_outdated()
         self._permissions = NodePermissions(self.node)

@@ -16,7 +16,7 @@ from jobmesh.controller.nodes.local_agent import Child, start_agent, start_child
 from jobmesh.controller.settings import LOCAL_NAME, NodeSpec, Settings, count_slots
 from jobmesh.controller.storage.store import Store
 from jobmesh.controller.work_thread import NewThread
-from jobmesh.protocols.errors import JobmeshError, NoNodeReached
+from jobmesh.protocols.errors import JobmeshError, NoNodeReached, OnFault
 from jobmesh.protocols.net.addresses import AGENT_PORT, connect_unix, home, parse_address
 from jobmesh.protocols.net.link import Link
 from jobmesh.protocols.net.reactors import Reactor
@@ -42,6 +42,7 @@ class NodeContext:
     new_thread: NewThread
     new_link: Callable[[NodeSource, bool], Link]  # given the source, and whether this side dials
     give_up: Callable[[JobmeshError], object]
+    on_fault: OnFault
 
     def __post_init__(self) -> None:
         self.thread = self.new_thread("connectors")  # for the brief things that may block, such as starting a process

@@ -32,7 +32,7 @@ from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.files.spool import write_at
 from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.agent_messages import Output
-from jobmesh.protocols.messages.codec import Encoder, Message, pack
+from jobmesh.protocols.messages.codec import Message, pack, packer, to_row
 from jobmesh.protocols.messages.tasks import STDERR, Result
 from jobmesh.protocols.net.reactors import Alarm, Reactor
 
@@ -96,7 +96,7 @@ class Journal(DatabaseStore):
         self._group = _Group()
         self._failed: _Group | None = None
         self._busy = False
-        self._encode = Encoder().encode
+        self._pack = packer()
 
     def start(
         self, reactor: Reactor, new_thread: NewThread, wake: Callable[[], object], on_trouble: Callable[[str], object]
@@ -133,7 +133,7 @@ class Journal(DatabaseStore):
         if isinstance(event, c.Ended) and not job.spec.wants_causes:
             # A feed is passed on as it is stored, and a client of 0.1.0 that is following it cannot read more.
             event = c.Ended(job.id, cast(list[Result], [result[:_FIELDS_BEFORE_CAUSE] for result in event.results]))
-        feed, data = self.feed(job.id), self._encode(event)
+        feed, data = self.feed(job.id), self._pack(to_row(event))
         # The table `output` says where in the feed the output of each task's latest attempt is.
         if isinstance(event, Output):
             self._take_room(feed, len(event.data))
@@ -265,7 +265,7 @@ class Journal(DatabaseStore):
             return
         if not (self.pending or group.callbacks or group.turns or group.urgent):
             if group.feeds:  # A commit for a short task's start would only hold up that for its end.
-                self._alarm.at(self._reactor.seconds() + START_NEWS_SECONDS)
+                self._alarm.after(START_NEWS_SECONDS)
             return
         self._alarm.cancel()
         self._group = _Group()
@@ -308,7 +308,7 @@ class Journal(DatabaseStore):
             self._on_trouble(failure)
         if failure:
             self._failed = group
-            self._alarm.at(self._reactor.seconds() + RETRY_SECONDS)
+            self._alarm.after(RETRY_SECONDS)
         else:
             for feed, data in group.feeds.items():
                 feed.grew(data)

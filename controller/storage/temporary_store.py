@@ -103,7 +103,7 @@ class TemporaryStore(DatabaseStore, TransientStore):
     def commit(self) -> None:
         super().commit()
         if self.pending:
-            self._alarm.at(self._reactor.seconds() + WRITE_SECONDS)
+            self._alarm.after(WRITE_SECONDS)
 
     def _write(self) -> None:
         if self.pending:

@@ -93,16 +93,6 @@ def packer() -> Callable[[object], bytes]:
     return msgpack.Packer(unicode_errors="surrogateescape").pack
 
 
-class Encoder:
-    """For use by one thread."""
-
-    def __init__(self) -> None:
-        self._pack = packer()
-
-    def encode(self, item: Message) -> bytes:
-        return self._pack((codes[type(item)], item))
-
-
 class Decoder:
     """Turns a stored stream of bytes, cut anywhere, back into messages."""
 

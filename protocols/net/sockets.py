@@ -11,7 +11,7 @@ from twisted.internet.interfaces import IReadDescriptor
 from twisted.python.failure import Failure
 from zope.interface import implementer
 
-from jobmesh.protocols.errors import OnFault, reraise
+from jobmesh.protocols.errors import OnFault
 from jobmesh.protocols.net.addresses import Address
 from jobmesh.protocols.net.link import Cause, Link
 from jobmesh.protocols.net.reactors import Reactor
@@ -23,11 +23,7 @@ CONNECT_SECONDS = 2.5
 @implementer(IReadDescriptor)
 class Acceptor:
     def __init__(
-        self,
-        reactor: Reactor,
-        listener: socket.socket,
-        accepted: Callable[[socket.socket], object],
-        on_fault: OnFault = reraise,
+        self, reactor: Reactor, listener: socket.socket, accepted: Callable[[socket.socket], object], on_fault: OnFault
     ) -> None:
         self._reactor, self._listener, self._accepted, self._on_fault = reactor, listener, accepted, on_fault
         listener.setblocking(False)

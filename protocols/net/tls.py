@@ -7,7 +7,7 @@ from typing import Any
 from OpenSSL import SSL, crypto
 from twisted.logger import Logger
 
-from jobmesh.protocols.errors import OnFault, reraise
+from jobmesh.protocols.errors import OnFault
 from jobmesh.protocols.net import sockets
 from jobmesh.protocols.net.addresses import Address
 from jobmesh.protocols.net.credentials import Credentials
@@ -35,7 +35,7 @@ def serve(
     credentials: Credentials,
     roles: Collection[str],
     protocols: Protocols,
-    on_fault: OnFault = reraise,
+    on_fault: OnFault,
 ) -> sockets.Acceptor:
     terms = TlsTerms(_mutual_context(credentials, list(protocols)), False, roles, protocols, on_fault)
     pending: dict[TlsLayer, str] = {}  # the peers' addresses, the oldest handshake first

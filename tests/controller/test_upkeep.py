@@ -119,7 +119,8 @@ def test_an_agent_of_an_older_protocol_finishes_its_tasks_and_gets_no_more(mesh,
         (line,) = jobmesh(*command, status=255).stderr.splitlines()
         assert line.endswith("is from before an upgrade: restart it with `jobmesh down && jobmesh up`")
     jobmesh("down")
-    jobmesh("up", "-S", f"2/:,{mesh.agent('a', env=older).url}")
+    agent = mesh.agent("a", env=older)
+    jobmesh("up", "-S", f"2/:,{agent.url}")
     assert "there is no job 9" in jobmesh("show", "9", env=older, status=255).stderr
     later = detach("echo", ":::", "y")
     wait_until(lambda: [node["state"] for node in ask("nodes")] == ["draining", "unreachable"])
@@ -127,6 +128,7 @@ def test_an_agent_of_an_older_protocol_finishes_its_tasks_and_gets_no_more(mesh,
     open("go", "w").close()
     assert [jobmesh("logs", "-f", job).stdout for job in (held, later)] == ["1 x\n", "y\n"]
     assert ask("nodes")[0]["pid"] != pid
+    assert agent.log.count("this agent is too old for its controller: upgrade and restart it") == 1
 
 
 def test_a_home_that_starts_with_a_tilde(tmp_path):

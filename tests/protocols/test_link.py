@@ -15,7 +15,7 @@ from jobmesh.agent.keeper.frames import FrameReader, frame
 from jobmesh.protocols.files.spool import MEMORY_BYTES, Spool
 from jobmesh.protocols.messages.agent_messages import Beat, Facts, Output, Report
 from jobmesh.protocols.messages.capabilities import own_field_counts
-from jobmesh.protocols.messages.codec import Decoder, Encoder, pack, to_row
+from jobmesh.protocols.messages.codec import Decoder, pack, to_row
 from jobmesh.protocols.net.boxes import Batch, Credit, Heartbeat, with_length
 from jobmesh.protocols.net.link import CREDIT_BYTES, Link
 from tests.support.programs import run_program
@@ -82,7 +82,7 @@ def test_the_quick_way_to_send_batches_and_heartbeats_is_plain_amp():
     pair.near.link.send_ahead(None)
     quick = pair.near.transport.value()
     pair.near.transport.clear()
-    pair.near.link.callRemote(Batch, data=b"".join(with_length(Encoder().encode(message))))
+    pair.near.link.callRemote(Batch, data=b"".join(with_length(pack(to_row(message)))))
     pair.near.link.callRemote(Heartbeat, data=b"")
     assert quick == pair.near.transport.value()
 
@@ -189,7 +189,7 @@ def test_nothing_is_taken_before_hello_or_past_the_credit():
 
 
 def test_a_peer_may_order_the_keys_of_a_box_as_it_likes():
-    pair, data = Pair(), b"".join(with_length(Encoder().encode(sent := output(10))))
+    pair, data = Pair(), b"".join(with_length(pack(to_row(sent := output(10)))))
     pair.far.link.dataReceived(b"\0\4data\0" + bytes([len(data)]) + data + b"\0\x08_command\0\5Batch\0\0")
     assert pair.far.messages == [sent]
 
@@ -246,7 +246,8 @@ def test_stray_bytes_among_frames_are_refused_at_once():
 
 def test_the_decoder_of_stored_messages_answers_any_damage_with_one_kind_of_error():
     chance, refused = random.Random(2), 0
-    sound = b"".join(map(Encoder().encode, [output(20), Report(1, [(1, 2, 3)], [], None), Beat(1.0, 2.0, 3.0)]))
+    messages = [output(20), Report(1, [(1, 2, 3)], [], None), Beat(1.0, 2.0, 3.0)]
+    sound = b"".join(pack(to_row(message)) for message in messages)
     for _ in range(5000):
         try:
             Decoder().decode(damaged(sound, chance))

@@ -215,8 +215,8 @@ class SlurmConnector(Connector):
             link.on_end.append(self._unlinked)
             return link
 
-        reactor = self.context.reactor
-        self._acceptor = tls.serve(reactor, self._listener, credentials, ["agent"], {tls.AMP_ALPN: new_link})
+        reactor, protocols = self.context.reactor, {tls.AMP_ALPN: new_link}
+        self._acceptor = tls.serve(reactor, self._listener, credentials, ["agent"], protocols, self.context.on_fault)
         self._timer.soon()
 
     def _unlinked(self, link: Link) -> None:
