@@ -8,6 +8,7 @@ from twisted.internet.defer import Deferred, succeed
 from jobmesh.agent.jobs.folders import BlobFolder
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.agent_messages import BlobData, Fetch, NoBlob
+from jobmesh.protocols.net.reactors import Alarm, Reactor
 from jobmesh.protocols.system.work_thread import WorkThread
 
 
@@ -18,11 +19,16 @@ class _Arrival:
 
 
 class JobBlobs:
-    def __init__(self, job: int, folder: BlobFolder, disk: WorkThread, send: Callable[[Fetch], None]) -> None:
+    def __init__(
+        self, reactor: Reactor, job: int, folder: BlobFolder, disk: WorkThread, send: Callable[[Fetch], None]
+    ) -> None:
         self.on_drop: dict[int, Callable[[], object]] = {}  # by blob
         self._job, self._folder, self._disk, self._send = job, folder, disk, send
         self._whole: set[int] = set()
         self._arriving: dict[int, _Arrival] = {}
+        # Waking a thread and being woken by it costs more than a small write, so a turn's pieces go together.
+        self._pieces: list[tuple[BlobData, _Arrival, Callable[[], object]]] = []
+        self._writer = Alarm(reactor, self._write_pieces)
 
     def missing(self, blobs: Iterable[int]) -> list[int]:
         """Also sends for them."""
@@ -50,22 +56,31 @@ class JobBlobs:
             left_memory()
             return
         arrival.size += len(piece.data)
+        self._pieces.append((piece, arrival, left_memory))
+        self._writer.soon()
 
-        def written(error: JobmeshError | None) -> None:
-            left_memory()
-            if self._arriving.get(piece.blob) is not arrival:
-                return
-            if error is not None:
-                self.drop(piece.blob, error)
-            elif piece.last:
-                del self._arriving[piece.blob]
-                self._whole.add(piece.blob)
-                for waiter in arrival.waiters:
-                    waiter.callback(None)
+    def stop_receiving(self) -> None:
+        self._arriving.clear()
 
-        self._disk.run(partial(self._folder.write, piece), written, written)
+    def _write_pieces(self) -> None:
+        pieces, self._pieces = self._pieces, []
+        wanted = [piece for piece, arrival, _ in pieces if self._arriving.get(piece.blob) is arrival]
 
-    def drop(self, blob: int, why: JobmeshError | None = None) -> None:
+        def written(faults: dict[int, str]) -> None:
+            for piece, arrival, left_memory in pieces:
+                left_memory()
+                if self._arriving.get(piece.blob) is not arrival:
+                    continue
+                if piece.blob in faults:
+                    self.drop(piece.blob, faults[piece.blob])
+                elif piece.last:
+                    self._whole.add(piece.blob)
+                    for waiter in self._arriving.pop(piece.blob).waiters:
+                        waiter.callback(None)
+
+        self._disk.run(partial(self._folder.write, wanted), written)
+
+    def drop(self, blob: int, reason: str = "") -> None:
         if blob in self.on_drop:
             self.on_drop.pop(blob)()
         arrival = self._arriving.pop(blob, None)
@@ -73,4 +88,4 @@ class JobBlobs:
             self._whole.discard(blob)
             self._disk.do(partial(self._folder.delete, blob))
         for waiter in arrival.waiters if arrival else ():
-            waiter.errback(why or JobmeshError(NoBlob(self._job, blob).reason))
+            waiter.errback(JobmeshError(reason or NoBlob(self._job, blob).reason))

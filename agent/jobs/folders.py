@@ -9,14 +9,11 @@ import errno
 import fcntl
 import os
 import resource
-import shutil
-import tempfile
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.files.presence import kernel_id
 from jobmesh.protocols.files.spool import held_path, memory_file, spool_failure, temporary_file, write_at
 from jobmesh.protocols.messages.agent_messages import BlobData
@@ -38,6 +35,8 @@ class JobFolders:
         self.descriptors: set[int] = set()  # of all the nameless files
 
     def make(self) -> bytes:
+        import tempfile  # Like shutil, it would cost each agent's start 2 ms, and most commands bring nothing along.
+
         with self._lock:
             if not os.path.isdir(self._parent):
                 self._parent = _make_parent()
@@ -70,22 +69,29 @@ class BlobFolder:
     def path_of(self, blob: int) -> bytes:
         return b"%s/%d" % (self.path, blob)
 
-    def write(self, piece: BlobData) -> None:
+    def write(self, pieces: list[BlobData]) -> dict[int, str]:
+        """Returns the blobs that could not be kept, and why."""
+        faults = {}
+        for piece in pieces:
+            try:
+                self._write_piece(piece)
+            except OSError as error:
+                faults[piece.blob] = spool_failure(error, self._node)
+        return faults
+
+    def _write_piece(self, piece: BlobData) -> None:
+        self.make()
+        if piece.offset <= SMALL_BYTES < piece.offset + len(piece.data) and self._folders.can_hold_more():
+            with temporary_file() as file:
+                self._move_to(piece.blob, os.dup(file.fileno()))
+        if piece.blob in self._nameless:
+            write_at(self._nameless[piece.blob], piece.data, piece.offset)
+            return
+        descriptor = os.open(self.path_of(piece.blob), os.O_WRONLY | os.O_CREAT, 0o700)
         try:
-            self.make()
-            if piece.offset <= SMALL_BYTES < piece.offset + len(piece.data) and self._folders.can_hold_more():
-                with temporary_file() as file:
-                    self._move_to(piece.blob, os.dup(file.fileno()))
-            if piece.blob in self._nameless:
-                write_at(self._nameless[piece.blob], piece.data, piece.offset)
-            else:
-                descriptor = os.open(self.path_of(piece.blob), os.O_WRONLY | os.O_CREAT, 0o700)
-                try:
-                    write_at(descriptor, piece.data, piece.offset)
-                finally:
-                    os.close(descriptor)
-        except OSError as error:
-            raise JobmeshError(spool_failure(error, self._node)) from None
+            write_at(descriptor, piece.data, piece.offset)
+        finally:
+            os.close(descriptor)
 
     def _move_to(self, blob: int, descriptor: int) -> None:
         """Moves what has come of the blob to that nameless file, and leaves a link in its place."""
@@ -120,6 +126,8 @@ class BlobFolder:
             self._folders.close(self._nameless.pop(blob))
 
     def remove(self) -> None:
+        import shutil
+
         if self.path:
             shutil.rmtree(self.path, ignore_errors=True)
         while self._nameless:
@@ -127,6 +135,8 @@ class BlobFolder:
 
 
 def _make_parent() -> str:
+    import tempfile
+
     temporary = os.path.realpath(os.environ.get("TMPDIR") or "/tmp")
 
     def drawbacks(place: str) -> tuple[bool, bool]:
@@ -151,6 +161,8 @@ def _make_parent() -> str:
 
 def _remove_if_abandoned(folder: str) -> None:
     """As when an agent was killed together with its fork server. A new one may be about to get its lock."""
+    import shutil
+
     with suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
         try:

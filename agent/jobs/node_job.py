@@ -68,7 +68,7 @@ class NodeJob:
         self.session, self.number = family.session, family.job
         self.disk = disk_thread(reactor)
         self.folder = BlobFolder(folders, self.session.name)
-        self.blobs = JobBlobs(self.number, self.folder, self.disk, partial(supervisor.tell, self.session))
+        self.blobs = JobBlobs(reactor, self.number, self.folder, self.disk, partial(supervisor.tell, self.session))
         self.calls_in_turn: deque[Attempt] = deque()  # The first waits for a blob.
         self.on_release: list[Callable[[], object]] = []
 
@@ -81,6 +81,7 @@ class NodeJob:
         self.supervisor.tell(self.session, JobOutput(self.number, stream, data))
 
     def release(self) -> None:
+        self.blobs.stop_receiving()
         while self.on_release:
             self.on_release.pop(0)()
         if self.disk.has_had_work:

@@ -17,7 +17,7 @@ from time import monotonic
 
 from jobmesh.agent.keeper import linux, process_marks, processes
 from jobmesh.agent.keeper.frames import FrameReader, frame, take_ticket
-from jobmesh.agent.keeper.launch import Launcher, LaunchError, why_unstartable
+from jobmesh.agent.keeper.launch import Launcher, LaunchError, enter_directory, why_unstartable
 from jobmesh.agent.keeper.output_guard import LOOK_AGAIN_SECONDS, OutputGuard
 from jobmesh.agent.keeper.pipes import READ_BYTES, Pipes
 
@@ -255,7 +255,10 @@ class Keeper:
                 raise LaunchError("it was stopped before it could start", -_signal.SIGKILL)
             pipes = Pipes(self._poll, self._outbox, streams, stdin, self._overflow_folder, self._bypass)
             descriptors = {0: self._null, **pipes.far_ends, **dict(enumerate(self._passed, streams + 1))}
-            pid = self._launcher.launch(line, env, cwd, descriptors, redirects, guard.begin if guard else None)
+            enter_directory(cwd)
+            if guard is not None:
+                guard.begin()
+            pid = self._launcher.launch(line, env, descriptors, redirects)
         except Exception as error:
             failure = error if isinstance(error, LaunchError) else LaunchError(why_unstartable(error))
             if pipes is not None:

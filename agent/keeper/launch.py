@@ -1,19 +1,14 @@
 """Starts a task's first process, with nothing inherited that the task did not ask for."""
 
-from __future__ import annotations
-
 import _signal  # type: ignore[import-not-found]
 import errno
 import os
 import stat
 
 from jobmesh.agent.keeper.limits import Limits, TaskLimits
-from jobmesh.agent.keeper.shell import is_skippable, plain_words, redirected, shell_command
+from jobmesh.agent.keeper.shell import Redirected, is_skippable, plain_words, redirected, shell_command
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
-
+Line = bytes | tuple[bytes, ...] | list[bytes]  # shell text, or an argument vector
 _SIGNALS = tuple(set(_signal.valid_signals()) - {_signal.SIGKILL, _signal.SIGSTOP})
 _STRING_BYTES = 32 * os.sysconf("SC_PAGE_SIZE")  # the kernel's limit for one argument or variable, with its NUL
 _OPEN_FLAGS = {
@@ -32,6 +27,16 @@ def why_unstartable(error: object) -> str:
     if isinstance(error, OSError):
         return f"its node cannot start it: {error.strerror}" + (f": {error.filename!r}" if error.filename else "")
     return f"its node cannot make sense of it ({error!r:.200})"
+
+
+def enter_directory(cwd: bytes) -> None:
+    try:
+        os.chdir(cwd)
+    except OSError as error:
+        raise LaunchError(
+            f"cannot start in {os.fsdecode(cwd)}: {error.strerror}; "
+            "name a directory that this node has with --workdir (cwd= in Python)"
+        ) from None
 
 
 class Launcher:
@@ -53,23 +58,12 @@ class Launcher:
 
     def launch(
         self,
-        line: bytes | Sequence[bytes],
+        line: Line,
         extra_env: dict[bytes, bytes],
-        cwd: bytes,
         descriptors: dict[int, int],
-        redirects: Sequence[tuple[int, bytes, bool]],
-        prepare: Callable[[], None] | None = None,
+        redirects: list[tuple[int, bytes, bool]],
     ) -> int:
         """`descriptors` maps the task's to the keeper's, and `redirects` overrides them. Returns the pid."""
-        try:
-            os.chdir(cwd)
-        except OSError as error:
-            raise LaunchError(
-                f"cannot start in {os.fsdecode(cwd)}: {error.strerror}; "
-                "name a directory that this node has with --workdir (cwd= in Python)"
-            ) from None
-        if prepare is not None:
-            prepare()
         opened: dict[bytes, int] = {}
         try:
             for number, path, append in redirects:
@@ -82,7 +76,7 @@ class Launcher:
             for descriptor in opened.values():
                 os.close(descriptor)
 
-    def _start(self, line: bytes | Sequence[bytes], extra: dict[bytes, bytes], descriptors: dict[int, int]) -> int:
+    def _start(self, line: Line, extra: dict[bytes, bytes], descriptors: dict[int, int]) -> int:
         env = {**self._env, **extra}
         if not isinstance(line, bytes):
             argv = list(line)
@@ -92,7 +86,7 @@ class Launcher:
                     if plain := plain_words(line, env):
                         return self._spawn(plain, env, descriptors)
                     if simple := redirected(line, env):
-                        return self._spawn_redirected(*simple, env, descriptors)
+                        return self._spawn_redirected(simple, env, descriptors)
                 except OSError:
                     pass  # The shell knows what to say, and what to do with a script that has no #! line.
             argv = shell_command(self._shell, line, _STRING_BYTES - 1)
@@ -104,13 +98,8 @@ class Launcher:
         except ValueError as error:
             raise LaunchError(f"cannot run {os.fsdecode(argv[0])}: {error}") from None
 
-    def _spawn_redirected(
-        self,
-        argv: list[bytes],
-        redirections: list[tuple[bytes, bytes]],
-        env: dict[bytes, bytes],
-        descriptors: dict[int, int],
-    ) -> int:
+    def _spawn_redirected(self, simple: Redirected, env: dict[bytes, bytes], descriptors: dict[int, int]) -> int:
+        argv, redirections = simple
         # Opening a FIFO would block the keeper, and a link such as /dev/stdout would mean the keeper's own.
         if not all(_is_regular_or_missing(path) for _, path in redirections):
             raise OSError(errno.EINVAL, "it takes a shell")

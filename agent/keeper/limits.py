@@ -70,8 +70,7 @@ class TaskLimits:
             for theirs, ours in descriptors.items():
                 os.dup2(ours, theirs)
                 os.set_inheritable(theirs, True)  # which dup2 leaves undone if the two are one
-            for refusal in self._apply():
-                _say(refusal)
+            self._apply()
             for number in self._ignored:
                 _signal.signal(number, _signal.SIG_DFL)
             _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
@@ -81,8 +80,8 @@ class TaskLimits:
         finally:
             os._exit(126)
 
-    def _apply(self) -> list[str]:
-        """Returns what could not be granted."""
+    def _apply(self) -> None:
+        """Tells the task's stderr what could not be granted."""
         refusals = []
         if self._niceness is not None and (got := _set_niceness(self._niceness)) != self._niceness:
             refusals.append(f"a niceness of {got}, and not its submitter's {self._niceness}")
@@ -90,7 +89,11 @@ class TaskLimits:
             if (got := _set_limit(kind, amount)) != amount:
                 wanted = "unlimited" if amount == resource.RLIM_INFINITY else amount
                 refusals.append(f"RLIMIT_{name} at {got}, and not its submitter's {wanted}")
-        return refusals
+        for refusal in refusals:
+            try:
+                os.write(2, f"jobmesh: the job runs with {refusal}: its node's agent may grant no more\n".encode())
+            except OSError:
+                pass
 
 
 def _size(limit: int) -> float:
@@ -119,10 +122,3 @@ def _set_limit(kind: int, wanted: int) -> int:
         except (OSError, ValueError):
             pass
     return resource.getrlimit(kind)[0]
-
-
-def _say(refusal: str) -> None:
-    try:
-        os.write(2, f"jobmesh: the job runs with {refusal}: its node's agent may grant no more\n".encode())
-    except OSError:
-        pass

@@ -1,5 +1,6 @@
 """How shell text is run, and when it can do without its shell, which costs twice as much as a small program."""
 
+Redirected = tuple[list[bytes], list[tuple[bytes, bytes]]]  # an argument vector, and each operator and file
 _PLAIN = b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-./,:+@=% "
 # Keywords and builtins of bash and dash. Several are programs too, which behave differently.
 _SHELL_WORDS = frozenset(
@@ -51,8 +52,8 @@ def plain_words(line: bytes, env: dict[bytes, bytes]) -> list[bytes] | None:
     return words
 
 
-def redirected(line: bytes, env: dict[bytes, bytes]) -> tuple[list[bytes], list[tuple[bytes, bytes]]] | None:
-    """For plain words that end in `< FILE`, `> FILE` or `>> FILE`: the argument vector, and each operator and file."""
+def redirected(line: bytes, env: dict[bytes, bytes]) -> Redirected | None:
+    """For plain words that end in `< FILE`, `> FILE` or `>> FILE`."""
     redirections: list[tuple[bytes, bytes]] = []
     while len(parts := line.rsplit(b" ", 2)) == 3 and parts[1] in (b"<", b">", b">>"):
         line, operator, path = parts

@@ -62,9 +62,8 @@ class BrokerSession:
         if job == task:
             self._processes[job], self._profiles[job] = {}, profile
             self.tell_core(m.Prepare(job, 0, profile))
-        process = RemoteProcess(
-            (job, task), self._session.name, self._disk, self.tell_core, observer, self._reader.soon
-        )
+        node, on_progress = self._session.name, self._reader.soon
+        process = RemoteProcess((job, task), node, self._disk, self.tell_core, observer, on_progress)
         self._processes[job][task] = process
         self.tell_core(m.Assign(job, 0, False, [(task, 1, command.pack(), ())]))
         return process

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from contextlib import suppress
 
 from jobmesh.agent.resources import slurm_grant
 from jobmesh.protocols.errors import JobmeshError
@@ -18,24 +19,15 @@ def _cgroup_values(controller: str, name: str) -> list[list[str]]:
             if controller in controllers.split(","):
                 parts = path.split("/")
                 for depth in range(1, len(parts) + 1):
-                    try:
-                        with open("/".join(["/sys/fs/cgroup", controller, *parts[:depth], name])) as file:
-                            found.append(file.read().split())
-                    except OSError:
-                        pass
+                    limit = "/".join(["/sys/fs/cgroup", controller, *parts[:depth], name])
+                    with suppress(OSError), open(limit) as file:
+                        found.append(file.read().split())
     return found
 
 
 def usable_cpus() -> int:
-    quotas = _cgroup_values("", "cpu.max")
-    quotas += [
-        quota + period
-        for quota, period in zip(
-            _cgroup_values("cpu", "cpu.cfs_quota_us"),
-            _cgroup_values("cpu", "cpu.cfs_period_us"),
-            strict=False,
-        )
-    ]
+    version_1 = zip(_cgroup_values("cpu", "cpu.cfs_quota_us"), _cgroup_values("cpu", "cpu.cfs_period_us"), strict=False)
+    quotas = _cgroup_values("", "cpu.max") + [quota + period for quota, period in version_1]
     limits = [math.ceil(int(quota) / int(period)) for quota, period in quotas if quota.isdigit()]
     return min([len(os.sched_getaffinity(0)), *limits, *filter(None, [slurm_grant.cpus()])])
 
@@ -43,9 +35,8 @@ def usable_cpus() -> int:
 def usable_memory() -> int:
     limits = _cgroup_values("", "memory.max") + _cgroup_values("memory", "memory.limit_in_bytes")
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min(
-        [slurm_grant.memory() or installed, installed, *(int(words[0]) for words in limits if words[0].isdigit())]
-    )
+    amounts = [int(words[0]) for words in limits if words[0].isdigit()]
+    return min([installed, slurm_grant.memory() or installed, *amounts])
 
 
 def gpu_ids() -> list[str]:

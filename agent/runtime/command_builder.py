@@ -1,15 +1,13 @@
 """Turns the commands of one family into tasks for a keeper."""
 
 import os
-import shutil
 import sys
 from collections.abc import Sequence
 
 from jobmesh.agent import bundle_copy
 from jobmesh.agent.core.model import Attempt, Family, Lane
 from jobmesh.agent.jobs.node_job import NodeJob
-from jobmesh.agent.resources import gpu_limits
-from jobmesh.agent.runtime.environment import directory, lane_environment
+from jobmesh.agent.runtime.environment import confine_gpus, directory, lane_environment
 from jobmesh.protocols.messages.tasks import NOTES, STDERR, Command, blank
 
 _PYTHON_BLANK = blank("PYTHON")
@@ -37,6 +35,8 @@ class CommandBuilder:
 
     def find_programs(self) -> None:
         """It touches the disk."""
+        import shutil
+
         for name, blob in self._family.profile.programs:
             self.job.folder.add_program(name, blob)
         has_python = shutil.which(b"python", path=os.fsdecode(self._search_path))
@@ -71,7 +71,7 @@ class CommandBuilder:
         for name, value in (*self._blank_env, *command.env):
             env[name] = self._fill(value, attempt, lane)
         if command.env:
-            gpu_limits.confine(env, whole=False)
+            confine_gpus(env, whole=False)
         redirects = [(number, self._fill(path, attempt, lane), append) for number, path, append in command.redirects]
         stdin = command.live_stdin or command.stdin
         if type(stdin) is int:

@@ -4,11 +4,12 @@ import os
 from collections.abc import Mapping
 
 from jobmesh.agent.core.model import Family, Lane
-from jobmesh.agent.resources import gpu_limits
-from jobmesh.protocols.system.gpus import gpu_variable
+from jobmesh.protocols.system.gpus import GPU_VARIABLES, RESTRICTING_VARIABLES, gpu_variable
 
 EnvironmentChanges = Mapping[bytes, bytes | None]  # with None for a variable that is removed
 _THREADS, _OUR_THREADS = b"OMP_NUM_THREADS", b"JOBMESH_THREADS"
+# Only those that are set: without one, the agent has all that the host has.
+_GIVEN_GPUS = {name: os.environb[name] for name in map(os.fsencode, RESTRICTING_VARIABLES) if name in os.environb}
 
 
 def base_environment(family: Family) -> dict[bytes, bytes]:
@@ -27,7 +28,7 @@ def base_environment(family: Family) -> dict[bytes, bytes]:
 
 def task_environment(family: Family, set_up: EnvironmentChanges) -> dict[bytes, bytes]:
     env = {name: value for name, value in {**base_environment(family), **set_up}.items() if value is not None}
-    gpu_limits.confine(env, whole=True)
+    confine_gpus(env, whole=True)
     # OpenBLAS, MKL, BLIS and numexpr all fall back on this one variable, so any that the user sets wins.
     if _THREADS not in env:
         env[_THREADS] = env[_OUR_THREADS] = b"%d" % family.profile.cpus
@@ -46,3 +47,18 @@ def directory(family: Family, cwd: bytes | None = None) -> bytes:
 
 def lane_environment(lane: Lane) -> dict[bytes, bytes]:
     return {gpu_variable(os.environ).encode(): ",".join(lane.gpus).encode()} if lane.gpus else {}
+
+
+def confine_gpus(env: dict[bytes, bytes], whole: bool) -> None:
+    """No task sees a GPU that its agent was not given. `env` is its `whole` environment, or what it adds to that."""
+    for name, given in _GIVEN_GPUS.items():
+        if name in env:
+            allowed = _gpu_ids(given)
+            kept = b",".join(gpu for gpu in _gpu_ids(env[name]) if gpu in allowed)
+            env[name] = kept if kept or os.fsdecode(name) in GPU_VARIABLES else given
+        elif whole:
+            env[name] = given
+
+
+def _gpu_ids(listed: bytes) -> list[bytes]:
+    return listed.replace(b" ", b"").split(b",")

@@ -205,7 +205,7 @@ class ProcessRuntime:
             self._count_unwritten(session, len(message.data))
             job.blobs.receive(message, partial(self._count_unwritten, session, -len(message.data)))
         elif isinstance(message, NoBlob):
-            job.blobs.drop(message.blob, JobmeshError(message.reason))
+            job.blobs.drop(message.blob, message.reason)
         elif message.blob is not None:
             job.blobs.drop(message.blob)
         else:

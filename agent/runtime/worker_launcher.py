@@ -6,9 +6,7 @@ On a node that lacks the caller's directory they get a new one. What they write 
 import functools
 import importlib.util
 import os
-import shutil
 import sys
-import tempfile
 import time
 from contextlib import suppress
 
@@ -49,6 +47,8 @@ class WorkerLauncher:
         return argv, self._fallback_for(cwd) if lacks_directory else cwd
 
     def _fallback_for(self, lacking: bytes) -> bytes:
+        import tempfile
+
         if not os.path.isdir(self._fallback):
             self._lacking = lacking
             prefix = time.strftime("jobmesh-files-%Y%m%d-").encode()
@@ -71,6 +71,8 @@ class WorkerLauncher:
 def _interpreter(profile: Profile, env: dict[bytes, bytes]) -> bytes:
     """The agent's own, unless the set-up has put another of the same version first, as by activating a virtualenv."""
     if profile.setup:
+        import shutil
+
         name = b"python%d.%d" % sys.version_info[:2]
         before = os.fsdecode(dict(profile.local_env or os.environb).get(b"PATH", b""))
         found = shutil.which(name, path=os.fsdecode(env.get(b"PATH", b"")))

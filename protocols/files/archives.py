@@ -13,6 +13,7 @@ import shutil
 import stat
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import BinaryIO, NamedTuple
 
 import msgpack
@@ -208,9 +209,8 @@ class Receiver:
             for kind, *fields in self._records:
                 self._take(kind, fields)
         except OSError as error:
-            raise JobmeshError(
-                f"cannot write {describe(error, self._items[-1].destination if self._items else error.filename)}"
-            ) from None
+            path = self._items[-1].destination if self._items else error.filename
+            raise JobmeshError(f"cannot write {describe(error, path)}") from None
         except (msgpack.UnpackException, ValueError, TypeError, IndexError, AttributeError, OverflowError):
             raise JobmeshError("files came that were not asked for, or that changed on the way") from None
 
@@ -288,11 +288,9 @@ class Receiver:
         return new
 
     def discard(self) -> None:
-        try:
-            if self._file is not None:
+        if self._file is not None:
+            with suppress(OSError):  # The disk is full, and that has been reported.
                 self._file.close()
-        except OSError:
-            pass  # The disk is full, and that has been reported.
         for item in self._items:
             if item.moved:
                 continue

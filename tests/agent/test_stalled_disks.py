@@ -11,7 +11,7 @@ import pytest
 from jobmesh import Cluster
 from tests.agent.test_pb import connect, finish, shell  # noqa: F401
 from tests.support import recipes
-from tests.support.batch import submit
+from tests.support.batch import shim, states, submit
 from tests.support.namespaces import as_root
 from tests.support.processes import jobmesh, lines, missing, needs, peak_memory, wait_until
 
@@ -146,3 +146,42 @@ def test_other_tasks_go_on_while_tmpdir_and_a_working_directory_stall(mesh, prox
             assert len(flooding.result(120).stdout) == MANY_BYTES == int(counting.result(120).stdout)
             assert calling.result(60) == str(tmp_path / "mount")
         agent.stop()
+
+
+# A job's programs are not found until a signal has come for it.
+SIGNAL_FIRST = """
+import sys, threading
+if "agent" in sys.orig_argv:
+    from jobmesh.agent.runtime.command_runner import CommandBuilder, CommandRunner
+    signalled, find, signal = threading.Event(), CommandBuilder.find_programs, CommandRunner.signal
+    CommandBuilder.find_programs = lambda builder: signalled.wait() and find(builder)
+    CommandRunner.signal = lambda *arguments: signal(*arguments) or signalled.set()
+"""
+
+
+def test_a_signal_is_kept_for_a_job_that_waits_for_the_disk(mesh):
+    recipes.write("site/sitecustomize.py", SIGNAL_FIRST)
+    jobmesh("up", "-S", mesh.agent(env={**os.environ, "PYTHONPATH": os.path.abspath("site")}).url)
+    job = submit("--wrap", "exec sleep 600")
+    wait_until(lambda: states(job) == {job: "RUNNING"})
+    shim("scancel", "--batch", "--signal=USR1", job)
+    wait_until(lambda: states(job) == {job: "FAILED"})
+
+
+# Only the first worker finds no room for its folder.
+FULL_ONCE = """
+import errno, sys
+if "agent" in sys.orig_argv:
+    from jobmesh.agent.runtime.worker_launcher import WorkerLauncher
+    def fail(*arguments, find=WorkerLauncher.find_command):
+        WorkerLauncher.find_command = find
+        raise OSError(errno.ENOSPC, "no room")
+    WorkerLauncher.find_command = fail
+"""
+
+
+def test_a_worker_that_gets_no_folder_fails_its_call_and_benches_no_node(mesh):
+    recipes.write("site/sitecustomize.py", FULL_ONCE)
+    with Cluster(mesh.agent(env={**os.environ, "PYTHONPATH": os.path.abspath("site")}).url) as cluster:
+        assert "its node cannot start it: no room" in str(cluster.submit(abs, -1).exception(60))
+        assert cluster.submit(abs, -2).result(60) == 2
