@@ -20,12 +20,12 @@ from jobmesh.controller.nodes.connectors import NodeContext
 from jobmesh.controller.nodes.node_list import NodeList
 from jobmesh.controller.settings import MAX_NODES, Settings
 from jobmesh.controller.storage.store import Store, TransientStore
-from jobmesh.controller.work_thread import Failed, WorkThread
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.agent_messages import Facts
 from jobmesh.protocols.messages.client_messages import ClientGreeting, Notice
 from jobmesh.protocols.net.link import Link, Listener
 from jobmesh.protocols.net.reactors import Alarm, Reactor
+from jobmesh.protocols.system.work_thread import Failed, WorkThread
 
 if TYPE_CHECKING:
     from jobmesh.controller.dashboard import Dashboard

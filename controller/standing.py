@@ -16,13 +16,13 @@ from jobmesh.controller.nodes.connectors import Connector
 from jobmesh.controller.settings import Settings, StandingOptions, check_node_count, parse_nodes
 from jobmesh.controller.storage.database import refusing_damage
 from jobmesh.controller.storage.journal import Journal
-from jobmesh.controller.work_thread import WorkThread
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.net.addresses import listen_tcp, listen_unix, parse_listen
 from jobmesh.protocols.net.reactors import Reactor
 from jobmesh.protocols.net.sockets import Acceptor
 from jobmesh.protocols.net.transport import start_plain
 from jobmesh.protocols.system import logind
+from jobmesh.protocols.system.work_thread import WorkThread
 
 LOG_SECONDS = 5.0  # that an exit waits for the log to be written
 

@@ -11,8 +11,8 @@ from jobmesh.controller.core.core import ControllerCore
 from jobmesh.controller.core.saved_state import JobRow
 from jobmesh.controller.nodes.node_list import NodeList
 from jobmesh.controller.storage.store import Query, Store
-from jobmesh.controller.work_thread import Failed
 from jobmesh.protocols.net.reactors import Reactor
+from jobmesh.protocols.system.work_thread import Failed
 
 if TYPE_CHECKING:
     from jobmesh.controller.storage.database import Database

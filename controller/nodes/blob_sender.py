@@ -4,10 +4,10 @@ from collections import deque
 from collections.abc import Iterator
 
 from jobmesh.controller.storage.store import BlobPieces
-from jobmesh.controller.work_thread import WorkThread
 from jobmesh.protocols.messages.agent_messages import BlobData
 from jobmesh.protocols.messages.codec import Message
 from jobmesh.protocols.net.link import Link
+from jobmesh.protocols.system.work_thread import WorkThread
 
 READ_BYTES = 2**20
 

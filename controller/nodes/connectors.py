@@ -15,13 +15,13 @@ from jobmesh.controller.core.model import NodeSource
 from jobmesh.controller.nodes.local_agent import Child, start_agent, start_child
 from jobmesh.controller.settings import LOCAL_NAME, NodeSpec, Settings, count_slots
 from jobmesh.controller.storage.store import Store
-from jobmesh.controller.work_thread import NewThread
 from jobmesh.protocols.errors import JobmeshError, NoNodeReached, OnFault
 from jobmesh.protocols.net.addresses import AGENT_PORT, connect_unix, home, parse_address
 from jobmesh.protocols.net.link import Link
 from jobmesh.protocols.net.reactors import Reactor
 from jobmesh.protocols.net.redial import Redialler
 from jobmesh.protocols.net.transport import start_plain
+from jobmesh.protocols.system.work_thread import NewThread
 
 if TYPE_CHECKING:
     from jobmesh.protocols.net.credentials import Credentials

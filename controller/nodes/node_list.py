@@ -13,8 +13,8 @@ from jobmesh.controller.nodes.connectors import (
 )
 from jobmesh.controller.nodes.local_agent import Child
 from jobmesh.controller.settings import LOCAL_NAME, NodeSpec, check_node_count, count_slots
-from jobmesh.controller.work_thread import Failed
 from jobmesh.protocols.errors import JobmeshError, NotFound
+from jobmesh.protocols.system.work_thread import Failed
 
 GIVE_UP_SECONDS = 3600.0  # on a removed node that cannot be reached and holds no current attempt
 _REMOVED = "it was removed from the mesh"

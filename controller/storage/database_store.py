@@ -12,11 +12,11 @@ from jobmesh.controller.core.saved_state import SavedNode
 from jobmesh.controller.storage import database as db
 from jobmesh.controller.storage import rule_totals
 from jobmesh.controller.storage.store import Query, Store, T
-from jobmesh.controller.work_thread import Failed
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.codec import Message, pack
 from jobmesh.protocols.messages.tasks import EXITED, Result
+from jobmesh.protocols.system.work_thread import Failed
 
 _log = Logger()
 

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Protocol
 
-from jobmesh.controller.work_thread import WorkThread
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.files.spool import CHUNK_BYTES
 from jobmesh.protocols.messages.agent_messages import Output
 from jobmesh.protocols.messages.client_messages import Feed, Refused
 from jobmesh.protocols.messages.codec import Message, build, from_row, unpack
+from jobmesh.protocols.system.work_thread import WorkThread
 
 TAIL_BYTES = 2**16  # of a task's output, for the dashboard
 READ_BYTES = 2**20

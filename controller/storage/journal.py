@@ -27,7 +27,6 @@ from jobmesh.controller.storage.blob_files import BlobFiles, fingerprinted
 from jobmesh.controller.storage.database_store import DatabaseStore, edit_statements
 from jobmesh.controller.storage.feed_files import TAIL_BYTES, FeedFile, Follower, opened, read_output
 from jobmesh.controller.storage.store import BlobPieces, Query, T
-from jobmesh.controller.work_thread import Failed, NewThread
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.files.spool import write_at
 from jobmesh.protocols.messages import client_messages as c
@@ -35,6 +34,7 @@ from jobmesh.protocols.messages.agent_messages import Output
 from jobmesh.protocols.messages.codec import Message, pack, packer, to_row
 from jobmesh.protocols.messages.tasks import STDERR, Result
 from jobmesh.protocols.net.reactors import Alarm, Reactor
+from jobmesh.protocols.system.work_thread import Failed, NewThread
 
 AHEAD_BYTES = 2**20  # Room is found for this much more output than waits, so that short tasks seldom do.
 RETRY_SECONDS = 0.5

@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, TypeVar
 from jobmesh.controller.core.model import Charge, Job, Node, Recorder, Task
 from jobmesh.controller.core.saved_state import SavedJob
 from jobmesh.controller.storage.feed_files import FeedFile, Follower
-from jobmesh.controller.work_thread import Failed, NewThread
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.files.spool import MEMORY_BYTES, Spool, spool_failure
 from jobmesh.protocols.messages import client_messages as c
@@ -22,6 +21,7 @@ from jobmesh.protocols.messages.agent_messages import BlobData, NoBlob, Output
 from jobmesh.protocols.messages.codec import Message
 from jobmesh.protocols.messages.tasks import LOST, Result
 from jobmesh.protocols.net.reactors import Reactor
+from jobmesh.protocols.system.work_thread import Failed, NewThread
 
 if TYPE_CHECKING:  # A controller that keeps no history does not load SQLite.
     from jobmesh.controller.storage.database import Database

@@ -14,13 +14,13 @@ from jobmesh.controller.storage import database as db
 from jobmesh.controller.storage.database_store import DatabaseStore, edit_statements
 from jobmesh.controller.storage.feed_files import TAIL_BYTES
 from jobmesh.controller.storage.store import Query, T, TransientStore
-from jobmesh.controller.work_thread import Failed
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.agent_messages import Output
 from jobmesh.protocols.messages.codec import Message
 from jobmesh.protocols.messages.tasks import STDERR, TaskRow
 from jobmesh.protocols.net.reactors import Alarm, Reactor
+from jobmesh.protocols.system.work_thread import Failed
 
 WRITE_SECONDS = 0.25
 KEPT_OUTPUT_BYTES = 32 * 2**20

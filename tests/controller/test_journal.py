@@ -18,12 +18,12 @@ from jobmesh.controller.core.model import Job
 from jobmesh.controller.storage.blob_files import BlobFiles, fingerprinted
 from jobmesh.controller.storage.database import Database
 from jobmesh.controller.storage.journal import START_NEWS_SECONDS, Journal
-from jobmesh.controller.work_thread import WorkThread
 from jobmesh.frontend.staging import Stager
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages import requests
 from jobmesh.protocols.messages.tasks import Command, JobSpec, Profile
+from jobmesh.protocols.system.work_thread import WorkThread
 from tests.support.daemons import ask, detach
 from tests.support.namespaces import as_root
 from tests.support.processes import jobmesh, missing, start_jobmesh, wait_until

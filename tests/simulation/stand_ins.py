@@ -15,8 +15,8 @@ from jobmesh.controller.client import client
 from jobmesh.controller.core.model import Node
 from jobmesh.controller.nodes import agent_links, node_list
 from jobmesh.controller.storage import database_store, disk_room, journal
-from jobmesh.controller.work_thread import WorkThread
 from jobmesh.protocols.net import link
+from jobmesh.protocols.system.work_thread import WorkThread
 from tests.simulation.controllers import HostConnector
 from tests.simulation.keepers import Runtime
 

@@ -10,9 +10,9 @@ import jobmesh
 from jobmesh.controller.api.context import Context
 from jobmesh.controller.core.model import Node, NodeSource
 from jobmesh.controller.settings import parse_nodes
-from jobmesh.controller.work_thread import Failed
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import requests, views
+from jobmesh.protocols.system.work_thread import Failed
 
 
 async def about(context: Context, request: requests.GetAbout) -> views.About:
