@@ -18,6 +18,7 @@ from jobmesh.controller.core.model import Job
 from jobmesh.controller.storage.blob_files import BlobFiles, fingerprinted
 from jobmesh.controller.storage.database import Database
 from jobmesh.controller.storage.journal import START_NEWS_SECONDS, Journal
+from jobmesh.controller.storage.store import TransientStore
 from jobmesh.frontend.staging import Stager
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import client_messages as c
@@ -159,6 +160,14 @@ def test_a_fetch_is_answered_though_its_job_finishes_before_the_blob_is_read():
     pieces = blobs.pieces(1, 2, 0)
     blobs.let_go(1)
     assert [piece.data for piece in pieces] == [b"abc"]
+
+
+@pytest.mark.parametrize("offset", [-1, 4])
+def test_an_embedded_controller_refuses_a_fetch_from_outside_the_blob(offset):
+    store = TransientStore()
+    store.submit(1, "token", 0, c.Put(2, 0, b"abc"), print)
+    with pytest.raises(JobmeshError, match="has no byte"):
+        list(store.blob(1, 2, offset))
 
 
 def test_a_journal_from_a_later_version_is_left_alone(home):
