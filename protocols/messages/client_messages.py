@@ -150,7 +150,7 @@ class Notice(NamedTuple):
     """Something that the user should be told now, such as why tasks wait."""
 
     text: str
-    cause: Hint = ""  # UNFIT if a node has failed the job's set-up
+    cause: Hint = ""  # UNFIT or INITIALIZER_FAILED, if a node has failed the job's set-up
 
 
 # A job's events, besides `messages.Output`, `JobOutput` and `Consumed`.

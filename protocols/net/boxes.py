@@ -64,11 +64,29 @@ class Refuse(amp.Command):
 
 COMMANDS = {command.commandName: command for command in (Hello, Batch, Credit, Heartbeat, Probe, Taken, Refuse)}
 BATCH, HEARTBEAT, PROBE, TAKEN = DATA_COMMANDS = b"Batch", b"Pulse", b"Probe", b"Taken"
+_BATCH_HEAD = b"\0\x08_command\0\x05Batch\0\x04data"
 
 
 def data_box(name: bytes, data: bytes | memoryview = b"") -> tuple[bytes | memoryview, ...]:
     """In pieces, the bytes that AMP's `callRemote` would write for one of the `DATA_COMMANDS`."""
     return b"\0\x08_command\0\x05", name, b"\0\x04data", _SHORT.pack(len(data)), data, b"\0\0"
+
+
+def leading_batches(received: bytes) -> tuple[list[bytes], bytes]:
+    """The data of the whole `Batch` boxes, as `data_box` writes them, that these bytes begin with; and the rest."""
+    batches, at = [], 0
+    while received.startswith(_BATCH_HEAD, at):
+        start = at + len(_BATCH_HEAD) + _SHORT.size
+        end = start + int.from_bytes(received[start - _SHORT.size : start], "big")
+        if not received.startswith(b"\0\0", end):
+            break
+        batches.append(received[start:end])
+        at = end + 2
+    return batches, received[at:]
+
+
+def box_size(box: amp.AmpBox) -> int:
+    return sum(2 + len(key) + 2 + len(value) for key, value in box.items()) + 2
 
 
 def with_length(packed: bytes) -> tuple[bytes, bytes]:

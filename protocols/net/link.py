@@ -89,7 +89,7 @@ class Link(amp.AMP):
         self._reactor, self._role, self._greeting, self._welcome = reactor, role, greeting, welcome
         self._awaits_answer = dialling
         self._pack, self._stream = packer(), boxes.StreamReader()
-        self._bytes_since_box = 0
+        self._bytes_in_parser = 0
         self._undelivered: list[Message] = []
         self._unsent: deque[memoryview] = deque()
         self._sources: deque[Iterator[Message]] = deque()
@@ -304,10 +304,15 @@ class Link(amp.AMP):
             return
         if self.listener and not self._closing:
             self.silent_beats, self.heard_at = 0, self._reactor.seconds()
-        self._bytes_since_box += len(data)
         try:
-            super().dataReceived(data)  # type: ignore[no-untyped-call]
-            if self._bytes_since_box > MAX_BOX_BYTES:
+            if not self._bytes_in_parser:  # For these, AMP's parser would add over a tenth to a call's round trip.
+                batches, data = boxes.leading_batches(data)
+                for batch in batches:
+                    self._take(BATCH, batch)
+            if data:
+                self._bytes_in_parser += len(data)
+                super().dataReceived(data)  # type: ignore[no-untyped-call]
+            if self._bytes_in_parser > MAX_BOX_BYTES:
                 raise BadMessage("it is an oversized AMP box")
             self._deliver()
             self._grant_credit()
@@ -344,7 +349,7 @@ class Link(amp.AMP):
 
     def ampBoxReceived(self, box: amp.AmpBox) -> None:
         """AMP would answer a faulty box with a traceback in the log, and no reason for the peer."""
-        self._bytes_since_box = 0
+        self._bytes_in_parser -= boxes.box_size(box)
         if len(box.keys() & {amp.COMMAND, amp.ANSWER, amp.ERROR}) > 1:
             raise BadMessage("it is an AMP box of two kinds at once")
         name = box.get(amp.COMMAND)

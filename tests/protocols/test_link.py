@@ -3,6 +3,7 @@
 import math
 import os
 import random
+from unittest import mock
 
 import pytest
 from twisted.internet.error import ConnectionDone
@@ -85,6 +86,21 @@ def test_the_quick_way_to_send_batches_and_heartbeats_is_plain_amp():
     pair.near.link.callRemote(Batch, data=b"".join(with_length(pack(to_row(message)))))
     pair.near.link.callRemote(Heartbeat, data=b"")
     assert quick == pair.near.transport.value()
+
+
+def test_a_whole_batch_is_spared_the_parser_unless_it_is_the_inside_of_another_box():
+    pair = Pair()
+    pair.near.link.send([inner := output(10)])
+    whole = pair.near.transport.value()
+    pair.pump()
+    pair.near.link.send([first := output(10)])
+    pair.near.link.send([outer := inner._replace(data=whole)])
+    for piece in pair.near.transport.value().partition(whole):
+        pair.far.link.dataReceived(piece)
+    assert pair.far.messages == [inner, first, outer]
+    with mock.patch.object(amp.BinaryBoxProtocol, "dataReceived") as parser:
+        pair.far.link.dataReceived(whole)
+    assert pair.far.messages[3:] == [inner] and not parser.called
 
 
 def test_a_paused_reader_holds_the_sender_up_but_not_its_heartbeat():
