@@ -27,6 +27,7 @@ from jobmesh.protocols.net.addresses import (
 from jobmesh.protocols.net.link import Link
 from jobmesh.protocols.net.redial import Redialler
 from jobmesh.protocols.net.sockets import Acceptor
+from jobmesh.protocols.net.tls_layer import Protocols
 from jobmesh.protocols.quantities import parse_integer
 from jobmesh.protocols.system import logind
 from jobmesh.protocols.system.startup import restore_locale
@@ -92,7 +93,7 @@ class AgentService(Service):
         self._reactor.callWhenRunning(globalLogPublisher.addObserver, stop_at_broken_invariant)  # behind the log's own
         self._agent = agent = self._new_agent(self._reactor, ForkServerHandle())
         if self._listener is not None:
-            protocols: tls.Protocols = {tls.AMP_ALPN: agent.new_link, PB_ALPN: partial(AgentBroker, agent)}
+            protocols: Protocols = {tls.AMP_ALPN: agent.new_link, PB_ALPN: partial(AgentBroker, agent)}
             self._acceptor = tls.serve(
                 self._reactor, self._listener, self._credentials, ["client"], protocols, stop_at_fault
             )

@@ -15,7 +15,7 @@ from jobmesh.controller.nodes.node_permissions import NodePermissions
 from jobmesh.controller.nodes.orphan_reaper import OrphanReaper
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.agent_messages import Beat, Facts, Fetch, Prepare, Release, Signal, Stop, TimeLimit
-from jobmesh.protocols.messages.codec import Message
+from jobmesh.protocols.messages.codec import BadMessage, Message
 from jobmesh.protocols.messages.tasks import STOP_GRACE_SECONDS, Profile
 from jobmesh.protocols.net.link import PROTOCOL_VERSION, Link
 from jobmesh.protocols.system.signals import linux_number
@@ -148,7 +148,7 @@ class AgentLink:
         try:
             self._serve(held[:count])
             self.received(held[count:])
-        except JobmeshError as error:
+        except (BadMessage, JobmeshError) as error:
             self._link.refuse(str(error))
 
     def _serve(self, messages: list[Message]) -> None:

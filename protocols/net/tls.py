@@ -13,8 +13,7 @@ from jobmesh.protocols.net.addresses import Address
 from jobmesh.protocols.net.credentials import Credentials
 from jobmesh.protocols.net.link import Link
 from jobmesh.protocols.net.reactors import Reactor
-from jobmesh.protocols.net.tls_layer import Fault, TlsLayer, TlsTerms
-from jobmesh.protocols.net.tls_layer import Protocols as Protocols
+from jobmesh.protocols.net.tls_layer import Fault, Protocols, TlsLayer, TlsTerms
 
 AMP_ALPN = b"jobmesh-amp"
 MAX_HANDSHAKES = 1024
