@@ -14,6 +14,7 @@ import stat
 import struct
 import sys
 import time
+from contextlib import suppress
 
 UNUSED_SECONDS = 30 * 24 * 3600  # after which another version's bundle is deleted
 LIBRARIES = "lib"  # the bundle's folder for what the agent alone imports, out of the way of users' functions
@@ -45,15 +46,13 @@ def main(mark: bytes, key: str, digest: str) -> None:
 
 def _hand_over(address: str) -> socket.socket | None:
     connection = socket.socket(socket.AF_UNIX)
-    try:
+    with suppress(ConnectionError):
         connection.connect(address)
         if not is_own(connection):
             sys.exit("another user's process holds the agent's socket")
         socket.send_fds(connection, [b"D"], [0, 1])
         if connection.recv(1):
             return connection
-    except ConnectionError:
-        pass
     connection.close()
     return None
 
@@ -114,13 +113,11 @@ def _prune(cache: str) -> None:
     import fcntl
 
     for entry in os.scandir(cache):
-        try:
+        with suppress(OSError):
             if entry.is_dir() and time.time() - entry.stat().st_mtime > UNUSED_SECONDS:
                 with open(os.path.join(entry.path, _IN_USE), "ab") as lock:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 _delete(entry.path)
-        except OSError:
-            pass
 
 
 def _delete(folder: str) -> None:
@@ -164,12 +161,10 @@ def _become_agent(listener: socket.socket, folder: str) -> None:
     os.setsid()
     _silence(0, 1)
     log = os.devnull
-    try:
+    with suppress(OSError):  # A full disk, or one without locks, is no reason not to run.
         os.utime(folder)
         fcntl.flock(os.open(os.path.join(folder, _IN_USE), os.O_RDWR | os.O_CREAT, 0o600), fcntl.LOCK_SH)
         log = os.path.join(folder, "agent.log")
-    except OSError:
-        pass  # A full disk, or one without locks, is no reason not to run.
     sys.path[:0] = [folder, os.path.join(folder, LIBRARIES)]
     from jobmesh.agent import bundle_copy
     from jobmesh.agent.standalone import serve

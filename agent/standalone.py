@@ -5,6 +5,7 @@ import signal
 import socket
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -81,14 +82,12 @@ def serve(
 
     def accepted(connection: socket.socket) -> None:
         kind, descriptors = b"", list[int]()
-        try:
+        with suppress(OSError):  # If the descriptors came, their link will end by itself.
             if is_own(connection):
                 connection.settimeout(1.0)  # The byte is sent along with the connection.
                 kind, descriptors, _, _ = socket.recv_fds(connection, 1, 2)
             if kind == b"D":
                 connection.send(b"D")
-        except OSError:
-            pass  # If the descriptors came, their link will end by itself.
         if kind not in (b"L", b"D"):
             connection.close()
             return

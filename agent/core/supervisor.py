@@ -80,7 +80,7 @@ class Supervisor:
         spool = attempt.streams[number].spool
         spool.append(data)
         self._reporters[session].changed[attempt] = None
-        if spool.end - spool.start >= PAUSE_BYTES and _is_backed_up(attempt, now):
+        if len(spool) >= PAUSE_BYTES and _is_backed_up(attempt, now):
             lane.paused = True
             lane.hold(model.BACKED_UP, now)
             lane.runner.pause(True)
@@ -267,5 +267,5 @@ def _is_backed_up(attempt: Attempt, now: float) -> bool:
     """Whether its output must wait for the controller or, where no controller takes it, for the disk."""
     session, spools = attempt.family.session, [stream.spool for stream in attempt.streams.values()]
     if session.is_reporting and now < session.lease and attempt.stop_request is None:
-        return any(spool.end - spool.start >= PAUSE_BYTES for spool in spools)
+        return any(len(spool) >= PAUSE_BYTES for spool in spools)
     return any(spool.unwritten >= PAUSE_BYTES for spool in spools)
