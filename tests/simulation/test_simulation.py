@@ -45,9 +45,9 @@ def take_a_closed_link_for_death(original):
 
 def drop_output_that_was_in_flight(original):
     def resume(reporter, attempt, offsets):
-        for stream in (attempt.streams or {}).values():
+        for stream in attempt.streams.values():
             stream.spool.close()
-        attempt.streams = None
+        attempt.streams = {}
         original(reporter, attempt, offsets)
 
     return resume
