@@ -72,10 +72,10 @@ class MapChunk(Chunk[Item]):
         self._run.chunk_ended(self, "cancelled")
 
     def _deliver(self, items: list[Item], outcomes: Sequence[Outcome]) -> None:
-        unsettled = iter(items)
+        remaining = iter(items)
         for must_move, group in groupby(outcomes, self._must_move):
             alike = list(group)
-            their_items = deque(islice(unsettled, len(alike)))
+            their_items = deque(islice(remaining, len(alike)))
             if must_move:
                 self._run.take_back(_Stretch(self.start, self._header, their_items))
             else:
@@ -116,7 +116,7 @@ class MapRun:
         self, submitter: CallSubmitter, owner: object, options: TaskOptions, function: object, chunksize: int | None
     ) -> None:
         chunksize = None if chunksize is None else whole_number("chunksize", chunksize, 1)
-        self._given_size = chunksize or 1  # `buffersize` counts in this
+        self._buffer_unit = chunksize or 1  # items, in which `buffersize` counts
         self.owner, self.session, self._profiles = owner, submitter.session, submitter.profiles
         self._progress: Progress | None = None
         self._series = CallSeries(submitter.headers, submitter.packer, function)
@@ -148,8 +148,9 @@ class MapRun:
         progress: bool = False,
         executor: object = None,
     ) -> Iterator[Any]:
+        """Returns the results. The `executor` is kept alive for as long as input is left to read."""
         deadline = None if timeout is None else time.monotonic() + timeout
-        ahead = None if buffersize is None else whole_number("buffersize", buffersize, 1) * self._given_size
+        ahead = None if buffersize is None else whole_number("buffersize", buffersize, 1) * self._buffer_unit
         if progress:
             from jobmesh.frontend.progress import Progress
 

@@ -9,6 +9,7 @@ import pytest
 
 from jobmesh import CallCrashed, Cluster
 from jobmesh.cluster.chunk import MOST_CALLS, ChunkSizer
+from jobmesh.cluster.headers import MOST_USES
 from tests.support.processes import lines, wait_until
 
 
@@ -174,3 +175,8 @@ def test_chunks_grow_by_steps_and_shrink_at_once():
         sizes.append(sizer.size)
     assert sizes[0] < 20 and sizes[7:9] == [MOST_CALLS, 1] and sizes[-1] == MOST_CALLS
     assert all(later <= 2 * earlier + 16 for earlier, later in itertools.pairwise(sizes))
+
+
+def test_items_with_a_class_each_outgrow_one_header(cluster):
+    items = [type(f"Kind{number}", (), {"number": number})() for number in range(3 * MOST_USES)]
+    assert list(cluster.map(lambda item: item.number, items, chunksize=50)) == list(range(len(items)))
