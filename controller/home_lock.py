@@ -119,7 +119,7 @@ def start(folder: str, options: dict[str, object] | None) -> bool:
 def _launch(folder: str, options: dict[str, object]) -> bool:
     """False if another has taken the lock first."""
     process = subprocess.Popen(
-        [*module_command("jobmesh.controller.background"), folder, json.dumps(options)],
+        [*module_command("jobmesh.controller.standing_main"), folder, json.dumps(options)],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

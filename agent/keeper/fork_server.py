@@ -15,7 +15,7 @@ import select
 import sys
 import time
 
-from jobmesh.agent.keeper import linux, process_marks, processes
+from jobmesh.agent.keeper import linux, process_marks, process_tree
 from jobmesh.agent.keeper.keeper import Keeper
 
 LAST_WORD_SECONDS = 2.0
@@ -109,9 +109,9 @@ class ForkServer:
 
     def _kill_orphans(self) -> None:
         """A killed keeper's tree has come to us."""
-        while orphans := [pid for pid in processes.children(os.getpid()) if pid not in self._keepers]:
+        while orphans := [pid for pid in process_tree.children(os.getpid()) if pid not in self._keepers]:
             for pid in orphans:
-                processes.send_signal(pid, _signal.SIGKILL)
+                process_tree.send_signal(pid, _signal.SIGKILL)
             for pid in orphans:
                 os.waitpid(pid, 0)
 

@@ -15,10 +15,10 @@ import os
 import select
 from time import monotonic
 
-from jobmesh.agent.keeper import linux, process_marks, processes
+from jobmesh.agent.keeper import linux, process_marks, process_tree
 from jobmesh.agent.keeper.frames import FrameReader, frame, take_ticket
 from jobmesh.agent.keeper.launch import Launcher, LaunchError, enter_directory, why_unstartable
-from jobmesh.agent.keeper.output_guard import LOOK_AGAIN_SECONDS, OutputGuard
+from jobmesh.agent.keeper.output_file_guard import LOOK_AGAIN_SECONDS, OutputGuard
 from jobmesh.agent.keeper.pipes import READ_BYTES, Pipes
 
 TYPE_CHECKING = False
@@ -131,15 +131,15 @@ class Keeper:
             self._reap()
             return 0.0
         if now >= self._lease and self._suspended is None:
-            self._suspended = processes.suspend_tree()
+            self._suspended = process_tree.suspend_tree()
             if task.guard is not None:
                 task.guard.suspended()
         if now >= task.pipes.reader_waits.report_at:
             task.pipes.reader_waits.report()
         if now >= task.check_memory_at:
             task.check_memory_at = now + MEMORY_CHECK_SECONDS
-            if processes.tree_memory(exact=False) > self._memory:
-                self._kill_if_over(task, processes.tree_memory(exact=True))
+            if process_tree.tree_memory(exact=False) > self._memory:
+                self._kill_if_over(task, process_tree.tree_memory(exact=True))
                 return 0.0
         return min(
             task.kill_at,
@@ -199,7 +199,7 @@ class Keeper:
         self._lease = lease
         if self._suspended is not None and lease > monotonic():
             for pid in reversed(self._suspended):  # children first, so that no shell sees a stopped job
-                processes.send_signal(pid, _signal.SIGCONT)
+                process_tree.send_signal(pid, _signal.SIGCONT)
             self._suspended = None
             if self._task is not None and self._task.guard is not None:
                 self._task.guard.resumed()
@@ -214,15 +214,15 @@ class Keeper:
         else:
             if not task.stopped:
                 task.stopped = True
-                processes.signal_tree(_signal.SIGTERM)
+                process_tree.signal_tree(_signal.SIGTERM)
             task.kill_at = min(task.kill_at, monotonic() + grace)
 
     def _signal(self, ticket: int, number: int, below: str) -> None:
         if self._task is None:
             self._start_next()
         if self._task is not None and self._task.ticket == ticket and self._task.code is None:
-            for pid in processes.descendants_of_named(below) if below else [self._task.pid]:
-                processes.send_signal(pid, number)
+            for pid in process_tree.descendants_of_named(below) if below else [self._task.pid]:
+                process_tree.send_signal(pid, number)
 
     def _input(self, ticket: int, data: bytes) -> None:
         if self._task is None:
@@ -308,9 +308,9 @@ class Keeper:
         self._finish(task, kill=has_children and sweep)
 
     def _kill_all(self) -> None:
-        processes.signal_tree(_signal.SIGKILL)
+        process_tree.signal_tree(_signal.SIGKILL)
         while self._collect(block=True):
-            processes.signal_tree(_signal.SIGKILL)
+            process_tree.signal_tree(_signal.SIGKILL)
         self._suspended = None
 
     def _finish(self, task: RunningTask, kill: bool) -> None:

@@ -5,8 +5,8 @@ import errno
 import os
 import stat
 
-from jobmesh.agent.keeper.limits import Limits, TaskLimits
 from jobmesh.agent.keeper.shell import Redirected, is_skippable, plain_words, redirected, shell_command
+from jobmesh.agent.keeper.ulimits import Limits, TaskLimits
 
 Line = bytes | tuple[bytes, ...] | list[bytes]  # shell text, or an argument vector
 _SIGNALS = tuple(set(_signal.valid_signals()) - {_signal.SIGKILL, _signal.SIGSTOP})

@@ -11,7 +11,7 @@ The mark is a huge soft limit on file locks, which Linux does not enforce. Unlik
 import os
 import resource
 
-from jobmesh.agent.keeper import processes
+from jobmesh.agent.keeper import process_tree
 
 _RLIMIT_LOCKS = 10
 _PLACE_BITS, _TAG_BITS, _OWNER_BITS = 20, 20, 22
@@ -51,7 +51,7 @@ def mark_of(pid: int) -> int | None:
     except ProcessLookupError:
         return None
     except (OSError, AttributeError):  # It has changed its group, or this Python was built without the call.
-        limit = processes.listed_limit(pid, b"Max file locks") if processes.may_signal(pid) else 0
+        limit = process_tree.listed_limit(pid, b"Max file locks") if process_tree.may_signal(pid) else 0
     return limit if limit >> (_TAG_BITS + _OWNER_BITS) == _PLACE else None
 
 
@@ -79,7 +79,7 @@ def take_over() -> None:
 def let_go() -> None:
     """What a finished task has left in the background is the user's own, and may outlive all of ours."""
     if own := mark_of(os.getpid()):
-        for pid in processes.descendants():
+        for pid in process_tree.descendants():
             if mark_of(pid) == own:
                 try:
                     resource.prlimit(pid, _RLIMIT_LOCKS, (resource.RLIM_INFINITY,) * 2)

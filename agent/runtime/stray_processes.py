@@ -4,7 +4,7 @@ import os
 import signal
 import time
 
-from jobmesh.agent.keeper import process_marks, processes
+from jobmesh.agent.keeper import process_marks, process_tree
 from jobmesh.protocols.files.presence import kernel_id
 from jobmesh.protocols.messages.agent_messages import ProcessSnapshot
 
@@ -35,10 +35,10 @@ def end_strays() -> dict[int, int]:
         # All are stopped first: a shell would go on to its next command, or a reader take its input for whole.
         for number in (signal.SIGSTOP, signal.SIGKILL):
             for pid in fresh:
-                processes.send_signal(pid, number)
+                process_tree.send_signal(pid, number)
         _killed.update(fresh)
         deadline = time.monotonic() + EXIT_SECONDS
-        while not all(map(processes.has_ended, fresh)) and time.monotonic() < deadline:
+        while not all(map(process_tree.has_ended, fresh)) and time.monotonic() < deadline:
             time.sleep(0.001)
 
 
@@ -52,7 +52,7 @@ def _marked_processes() -> dict[int, int]:
             break
         seen |= fresh
         for pid in map(int, fresh):
-            if (mark := process_marks.mark_of(pid)) and not processes.has_ended(pid):
+            if (mark := process_marks.mark_of(pid)) and not process_tree.has_ended(pid):
                 marked[pid] = mark
     return marked
 
@@ -63,12 +63,15 @@ def _strays(marked: dict[int, int]) -> list[int]:
     strays: list[int] = []
     for mark in unowned:
         roots = [pid for pid in marked if marked[pid] == mark and pid != process_marks.owner_of(mark)]
-        tree = dict.fromkeys(pid for root in roots for pid in (root, *processes.descendants(root)))
+        tree = dict.fromkeys(pid for root in roots for pid in (root, *process_tree.descendants(root)))
         if os.getpid() not in tree:  # Or else the user goes on working in it, and has started this agent there.
-            strays += [pid for pid in tree if processes.may_signal(pid) and not processes.has_ended(pid)]
+            strays += [pid for pid in tree if process_tree.may_signal(pid) and not process_tree.has_ended(pid)]
     return strays
 
 
 def _has_owner(mark: int) -> bool:
     owner = process_marks.owner_of(mark)
-    return not processes.is_exiting(owner) and process_marks.mark_of(owner) in (mark, process_marks.without_tag(mark))
+    return not process_tree.is_exiting(owner) and process_marks.mark_of(owner) in (
+        mark,
+        process_marks.without_tag(mark),
+    )

@@ -24,7 +24,7 @@ from jobmesh.protocols.calls import ATOMS, BASE, BUFFER_HEADER_BYTES, ELASTIC, E
 from jobmesh.protocols.calls.script_state import Pickled
 
 if TYPE_CHECKING:
-    from jobmesh.agent.worker.format1 import Format1Loader
+    from jobmesh.agent.worker.format1_calls import Format1Loader
 
 # Not those of `messages.tasks` and `files.spool`, whose imports would cost each worker a tenth of its start and memory.
 INLINE_BYTES, PIECE_BYTES = 2**16, 2**18
@@ -76,9 +76,9 @@ class Worker:
         sys.modules["__main__"], sys.argv = rebuild.main, config["argv"]
         finder = ModuleFinder(f"{self._folder}/modules-{config_blob}", callers_machine)
         if version == 1:
-            from jobmesh.agent.worker import format1
+            from jobmesh.agent.worker import format1_calls
 
-            self._loader, modules = format1.Format1Loader(self._unpacker), format1.describe_modules(config)
+            self._loader, modules = format1_calls.Format1Loader(self._unpacker), format1_calls.describe_modules(config)
         else:
             self._loader, modules = FunctionLoader(self._unpacker, finder), config["modules"]
             sys.dont_write_bytecode = not config["writes_bytecode"]

@@ -21,7 +21,7 @@ from benchmarks.matrix_parts.front_ends import STDERR, STDOUT
 from benchmarks.matrix_parts.links import opened
 from benchmarks.support.usage import MIB, proportional_bytes
 from jobmesh.agent.keeper.linux import become_subreaper
-from jobmesh.agent.keeper.processes import descendants
+from jobmesh.agent.keeper.process_tree import descendants
 
 SAMPLE_SECONDS = 0.02
 SAMPLING_SHARE = 0.03  # of one CPU, except early on: the shortest run needs samples too

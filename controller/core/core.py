@@ -9,13 +9,13 @@ from functools import partial
 from typing import ParamSpec, TypeVar
 
 from jobmesh.controller.core import invariants
+from jobmesh.controller.core.job_commands import JobLifecycle
 from jobmesh.controller.core.job_conditions import JobConditions
-from jobmesh.controller.core.job_lifecycle import JobLifecycle
 from jobmesh.controller.core.model import NEVER, Job, Node, NodeSource, Notify, Recorder
 from jobmesh.controller.core.node_registry import NodeRegistry
-from jobmesh.controller.core.obstacles import Obstacles
 from jobmesh.controller.core.recovery import Recovery
 from jobmesh.controller.core.scheduler import Scheduler
+from jobmesh.controller.core.unplaceable_tasks import Obstacles
 from jobmesh.controller.core.wait_reasons import WaitReasons
 
 _Arguments = ParamSpec("_Arguments")

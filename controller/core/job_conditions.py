@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from heapq import heappop, heappush
 from itertools import count, islice
 
-from jobmesh.controller.core.job_lifecycle import JobLifecycle
+from jobmesh.controller.core.job_commands import JobLifecycle
 from jobmesh.controller.core.model import NEVER, Job, StopRequest
 from jobmesh.controller.core.scheduler import Scheduler
 from jobmesh.controller.core.task_numbers import TaskNumbers

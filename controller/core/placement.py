@@ -12,8 +12,8 @@ from math import ceil
 
 from jobmesh.controller.core.fit import could_run, is_benched
 from jobmesh.controller.core.model import ALL, NEVER, Bucket, Family, Job, Node, Task, Usage
+from jobmesh.controller.core.node_capacity import free_room, hold_back, prefetch_room
 from jobmesh.controller.core.ready_queue import Demand, ReadyQueue
-from jobmesh.controller.core.room import free_room, hold_back, prefetch_room
 from jobmesh.controller.core.states import ASSIGNED, ATTEMPT_TRANSITIONS, RUNNING, TASK_TRANSITIONS, AttemptEvent
 
 LEAST_PREFETCHED = 16  # at a time, where there is room

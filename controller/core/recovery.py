@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import groupby
 from operator import attrgetter
 
+from jobmesh.controller.core.job_commands import JobLifecycle
 from jobmesh.controller.core.job_conditions import JobConditions
-from jobmesh.controller.core.job_lifecycle import JobLifecycle
 from jobmesh.controller.core.model import AttemptHistory, Charge, Departure, Job, Node, StopRequest, Task
 from jobmesh.controller.core.node_registry import NodeRegistry
 from jobmesh.controller.core.ready_queue import LOSSES_BEFORE_RUNNING_ALONE

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from jobmesh.controller.core.benching import Benching
+from jobmesh.controller.core.failing_nodes import Benching
 from jobmesh.controller.core.model import AttemptHistory, Bucket, Charge, Job, Node, Notify, Recorder, StopRequest, Task
 from jobmesh.controller.core.placement import Placer
 from jobmesh.controller.core.ready_queue import ReadyQueue

@@ -4,8 +4,8 @@ from collections.abc import Collection
 
 from jobmesh.controller.core.job_conditions import JobConditions
 from jobmesh.controller.core.model import Family, Job, Task
-from jobmesh.controller.core.obstacles import Obstacles, trouble
 from jobmesh.controller.core.scheduler import Scheduler
+from jobmesh.controller.core.unplaceable_tasks import Obstacles, trouble
 
 
 class WaitReasons:

@@ -19,7 +19,7 @@ def start_agent(
         raise JobmeshError("tasks run only on Linux: name the nodes with -S")
     # In a session of its own, where the terminal's Ctrl-C and Ctrl-Z do not reach it.
     return subprocess.Popen(
-        [*module_command("jobmesh.agent.child"), *arguments],
+        [*module_command("jobmesh.agent.local_main"), *arguments],
         stdin=stdin,
         stdout=subprocess.DEVNULL,
         stderr=log,

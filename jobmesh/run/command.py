@@ -18,9 +18,9 @@ from jobmesh.protocols.messages import requests
 from jobmesh.protocols.messages.tasks import STDERR, STDOUT, JobSpec
 from jobmesh.run import nodes, task_profile
 from jobmesh.run.events import RunFollower
+from jobmesh.run.halt_and_timeout import MOST_FAILURES_COUNTED, HaltCounter
 from jobmesh.run.input.read_ahead import ReadAhead
 from jobmesh.run.input.rows import Values
-from jobmesh.run.limits import MOST_FAILURES_COUNTED, HaltCounter
 from jobmesh.run.options import RunOptions, parse, usage
 from jobmesh.run.output import printer, results
 from jobmesh.run.output.direct_pipes import DirectPipes

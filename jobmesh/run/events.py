@@ -13,7 +13,7 @@ from jobmesh.protocols.messages import requests
 from jobmesh.protocols.messages.agent_messages import JobOutput, Output
 from jobmesh.protocols.messages.tasks import CANCELLED, STDERR, Result
 from jobmesh.run import nodes, option_values
-from jobmesh.run.limits import HaltCounter, MedianLimit
+from jobmesh.run.halt_and_timeout import HaltCounter, MedianLimit
 from jobmesh.run.options import RunOptions
 from jobmesh.run.output.direct_pipes import DirectPipes
 from jobmesh.run.output.printer import readable

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from jobmesh.frontend.quoting import Quoter, is_outside_quotes, quote, quoters
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.tasks import blank
-from jobmesh.run.modifiers import ANY_WITH_ARGUMENTS, PLUS, USUAL, modifier
+from jobmesh.run.replacement_modifiers import ANY_WITH_ARGUMENTS, PLUS, USUAL, modifier
 
 SLOT = blank("SLOT")
 ANY_SLOT = re.compile(rb"\0SLOT:([0-9]+)\0")  # with the width that it is padded to

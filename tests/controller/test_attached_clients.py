@@ -230,7 +230,7 @@ def test_tasks_that_started_twice_are_named(front_end):
         jobmesh("up", "-S", "1/:")
     client = start_jobmesh(*command)
     agent = started(1)[0][1]
-    while b"jobmesh.agent.child" not in Path(f"/proc/{agent}/cmdline").read_bytes():
+    while b"jobmesh.agent.local_main" not in Path(f"/proc/{agent}/cmdline").read_bytes():
         agent = int(Path(f"/proc/{agent}/stat").read_text().rpartition(")")[2].split()[1])
     if is_standing:
         wait_until(lambda: ask("jobs")[0]["running"])

@@ -24,9 +24,9 @@ from _pytest.runner import runtestprotocol
 from tests.mutation.mutants import mutants_of
 from tests.simulation.scenario import simulate
 
-CONTROLLER = ["core", "model", "scheduler", "job_lifecycle", "job_conditions", "task_numbers", "obstacles"]
-CONTROLLER += ["node_registry", "leases", "agent_reports", "placement", "room", "ready_queue", "fit", "benching"]
-CONTROLLER += ["recovery", "wait_reasons"]
+CONTROLLER = ["core", "model", "scheduler", "job_commands", "job_conditions", "task_numbers", "unplaceable_tasks"]
+CONTROLLER += ["node_registry", "leases", "agent_reports", "placement", "node_capacity", "ready_queue", "fit"]
+CONTROLLER += ["failing_nodes", "recovery", "wait_reasons"]
 AGENT = ["core", "supervisor", "dispatcher", "capacity", "reporter", "model"]
 MODULES = [import_module(f"jobmesh.controller.core.{name}") for name in CONTROLLER]
 MODULES += [import_module(f"jobmesh.agent.core.{name}") for name in AGENT]

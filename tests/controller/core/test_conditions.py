@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from jobmesh.controller.core.job_commands import JobLifecycle
 from jobmesh.controller.core.job_conditions import REMEMBERED_JOBS, JobConditions
-from jobmesh.controller.core.job_lifecycle import JobLifecycle
 from jobmesh.controller.core.scheduler import Scheduler
 from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.tasks import EXITED, Condition, JobSpec, Profile, Result

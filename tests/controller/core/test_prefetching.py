@@ -2,7 +2,7 @@
 
 import pytest
 
-from jobmesh.controller.core import room
+from jobmesh.controller.core import node_capacity
 from jobmesh.protocols.messages import agent_messages as m
 from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.tasks import JobSpec
@@ -25,7 +25,7 @@ def prefetched(seconds=0.01, slots=2, round_trip=0.0, code=0, **job):
         ({}, 2 + 20),
         ({"seconds": 10}, 2),
         ({"seconds": 0.5}, 2 + 1),
-        ({"seconds": 0}, 2 + 2 * room.MOST_PREFETCHED_PER_SLOT),
+        ({"seconds": 0}, 2 + 2 * node_capacity.MOST_PREFETCHED_PER_SLOT),
         ({"round_trip": 0.1}, 2 + 60),
         ({"round_trip": 60}, 2 + 220),
         ({"cpus": 2, "slots": 4}, 2 + 20),

@@ -2,7 +2,7 @@
 
 import pytest
 
-from jobmesh.controller.core import job_lifecycle, scheduler
+from jobmesh.controller.core import job_commands, scheduler
 from jobmesh.controller.core.model import INCOMPLETE_MARK, Charge
 from jobmesh.protocols.messages import agent_messages as m
 from jobmesh.protocols.messages import client_messages as c
@@ -309,7 +309,7 @@ def test_nodes_are_told_what_they_need_keep_no_longer():
 
 def test_long_messages_are_split(monkeypatch):
     monkeypatch.setattr(scheduler, "BATCH_BYTES", 20)
-    monkeypatch.setattr(job_lifecycle, "BATCH_RESULTS", 4)
+    monkeypatch.setattr(job_commands, "BATCH_RESULTS", 4)
     mesh = Mesh()
     node = mesh.join(slots=5)
     job = mesh.submit(tasks=14, payload=bytes(10))

@@ -32,4 +32,4 @@ def test_every_module_of_the_agent_can_be_imported_from_the_bundle_alone(tmp_pat
     command = [sys.executable, "-I", "-S", "-B", "-c", IMPORT_ALL, *modules]
     missing = json.loads(subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, check=True).stdout)
     assert {name: needed for name, needed in missing.items() if needed not in NOT_OVER_SSH} == {}
-    assert not missing.keys() & {"jobmesh.agent.child", "jobmesh.agent.daemon", "jobmesh.agent.ssh_bootstrap"}
+    assert not missing.keys() & {"jobmesh.agent.local_main", "jobmesh.agent.daemon", "jobmesh.agent.ssh_bootstrap"}

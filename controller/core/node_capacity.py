@@ -1,6 +1,6 @@
 """How many tasks a node has room for: in its free slots, or prefetched behind those that run."""
 
-from jobmesh.controller.core.benching import may_prefetch
+from jobmesh.controller.core.failing_nodes import may_prefetch
 from jobmesh.controller.core.model import Bucket, Family, Node, Usage
 from jobmesh.controller.core.ready_queue import Demand
 
