@@ -1,6 +1,8 @@
 """One queue for commands and Python functions on the machines you can reach."""
 
-__version__ = "0.2.0.dev0"
+from jobmesh.protocols.release import VERSION
+
+__version__ = VERSION
 __all__ = [
     "BrokenCluster",
     "Call",
@@ -14,9 +16,6 @@ __all__ = [
     "Process",
     "RemoteError",
 ]
-
-# What a host that is reached by ssh is sent: the agent, and what the front ends' scripts import there.
-PARTS_ON_NODES = ("jobmesh/agent", "jobmesh/protocols", "jobmesh/recipes", "jobmesh/frontend/parsets")
 
 # Exports load on first use, and `typing` not at all: agents and keepers import this package too.
 TYPE_CHECKING = False

@@ -52,4 +52,4 @@ def error_context(context: str, *kinds: type[Exception]) -> Iterator[None]:
     try:
         yield
     except kinds as error:
-        raise JobmeshError(f"{context}: {error.strerror if isinstance(error, OSError) else error}") from None
+        raise JobmeshError(f"{context}: {getattr(error, 'strerror', None) or error}") from None

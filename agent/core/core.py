@@ -16,6 +16,7 @@ from jobmesh.agent.core.reporter import Reporter
 from jobmesh.agent.core.states import ATTEMPT_TRANSITIONS, CLEANING_UP, ENDED, SESSION_TRANSITIONS
 from jobmesh.agent.core.supervisor import Supervisor
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.heartbeats import HOLD_SECONDS, LEASE_MARGIN_SECONDS, STANDING_HOLD_SECONDS
 from jobmesh.protocols.messages import agent_messages as m
 from jobmesh.protocols.messages.codec import Message
 from jobmesh.protocols.messages.tasks import CANCELLED
@@ -119,7 +120,7 @@ class AgentCore:
         session.killed += [(attempt.family.job, attempt.task) for attempt in have_started]
 
     def _put_off_giving_up(self, session: ControllerSession, now: float) -> None:
-        session.give_up_at = now + (m.STANDING_HOLD_SECONDS if session.standing else m.HOLD_SECONDS)
+        session.give_up_at = now + (STANDING_HOLD_SECONDS if session.standing else HOLD_SECONDS)
         self.supervisor.wake_by(session.give_up_at)
 
     def _resume(self, session: ControllerSession, message: m.Resume, now: float) -> None:
@@ -135,7 +136,7 @@ class AgentCore:
     def _echo(self, session: ControllerSession, message: m.Echo, now: float) -> None:
         if not session.is_reporting or message.stamp < session.echoed:
             return
-        lease = message.stamp + message.patience - min(m.LEASE_MARGIN_SECONDS, message.patience / 4)
+        lease = message.stamp + message.patience - min(LEASE_MARGIN_SECONDS, message.patience / 4)
         if session.lease < now and lease <= now:
             return
         session.echoed, session.patience = message.stamp, message.patience

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from jobmesh.agent.core.states import ACTIVE, HANDING_IN, PREPARING, RECONCILING, UNLINKED
-from jobmesh.protocols.files.background_spool import BackgroundSpool
-from jobmesh.protocols.messages.agent_messages import LEAST_PATIENCE_SECONDS, BlobData, EndedRow, NoBlob, Release
+from jobmesh.protocols.heartbeats import LEAST_PATIENCE_SECONDS
+from jobmesh.protocols.messages.agent_messages import BlobData, EndedRow, NoBlob, Release
 from jobmesh.protocols.messages.codec import Message
 from jobmesh.protocols.messages.tasks import Profile
 
@@ -26,8 +26,27 @@ class Family:
         self.mean_seconds: float | None = None
 
 
+class OutputBuffer(Protocol):
+    """The bytes of a stream from `start` to `end`. No method waits, so `read` may give nothing for now."""
+
+    start: int
+    end: int
+    unwritten: int  # bytes that wait for the disk
+    fault: str  # why it can keep no more
+
+    def __len__(self) -> int: ...
+
+    def append(self, data: bytes) -> None: ...
+
+    def read(self, offset: int) -> bytes: ...
+
+    def discard(self, before: int) -> None: ...
+
+    def close(self) -> None: ...
+
+
 class Stream:
-    def __init__(self, spool: BackgroundSpool) -> None:
+    def __init__(self, spool: OutputBuffer) -> None:
         self.spool = spool  # what the controller has not yet stored
         self.sent = 0
 
@@ -177,7 +196,7 @@ class Runtime(Protocol):
 
     def runner(self, lane: Lane) -> Runner: ...
 
-    def spool(self, attempt: Attempt) -> BackgroundSpool:
+    def spool(self, attempt: Attempt) -> OutputBuffer:
         """Whenever the disk has done something for it, the runtime calls the supervisor's `spool_changed`."""
 
     def resumed(self, session: ControllerSession) -> None: ...

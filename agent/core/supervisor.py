@@ -3,7 +3,6 @@
 The runtime and the runners report here. Each fact asks for a flush of the core.
 """
 
-import os
 from collections import deque
 from collections.abc import Callable, Collection, Mapping
 
@@ -56,7 +55,7 @@ class Supervisor:
 
     def warn(self, family: model.Family, text: str) -> None:
         """Shows the text to the job's user."""
-        self.tell(family.session, JobOutput(family.job, STDERR, os.fsencode(f"jobmesh: {text}\n")))
+        self.tell(family.session, JobOutput(family.job, STDERR, f"jobmesh: {text}\n".encode(errors="surrogateescape")))
 
     def prepared(self, attempt: Attempt, failure: ForcedEnd | None = None) -> None:
         self._request_flush()

@@ -5,13 +5,12 @@ from twisted.logger import Logger
 from twisted.python.failure import Failure
 from twisted.spread import pb
 
-from jobmesh import __version__
 from jobmesh.agent.daemon import Agent
 from jobmesh.agent.pb import arguments
 from jobmesh.agent.pb.process import RemoteProcess
 from jobmesh.agent.pb.session import BrokerSession
-from jobmesh.protocols.messages.agent_messages import patience_for
-from jobmesh.protocols.net.link import HEARTBEAT_SECONDS
+from jobmesh.protocols.heartbeats import HEARTBEAT_SECONDS, patience_for
+from jobmesh.protocols.release import VERSION
 
 INTERFACE_VERSION = 1
 MAX_REFERENCES = 100_000
@@ -33,7 +32,7 @@ class Root(arguments.Checked):
             "free": self._agent.capacity.free_cpus,
             "resources": dict(facts.resources),
             "groups": list(facts.groups),
-            "version": __version__,
+            "version": VERSION,
             "interface": INTERFACE_VERSION,
         }
 

@@ -8,6 +8,7 @@ from twisted.spread import pb
 from jobmesh.agent.daemon import Agent
 from jobmesh.agent.jobs.node_job import disk_thread
 from jobmesh.agent.pb.process import RemoteProcess
+from jobmesh.protocols.heartbeats import HOLD_SECONDS
 from jobmesh.protocols.messages import agent_messages as m
 from jobmesh.protocols.messages.codec import Message
 from jobmesh.protocols.messages.tasks import Command, Profile
@@ -32,7 +33,7 @@ class BrokerSession:
         now, facts = agent.reactor.seconds(), agent.facts
         engage = m.Engage(f"pb-{os.urandom(8).hex()}", False, facts.name, facts.slots, 0, "agent")
         self._session = agent.core.engage(self, engage, now)
-        self.tell_core(m.Resume((), now, m.HOLD_SECONDS))
+        self.tell_core(m.Resume((), now, HOLD_SECONDS))
         if agent.stopping:
             agent.core.end(self._session)
 
@@ -51,7 +52,7 @@ class BrokerSession:
 
     def renew(self) -> None:
         """Its commands can move nowhere, so the lease need never suspend them."""
-        self.tell_core(m.Echo(self._agent.reactor.seconds(), m.HOLD_SECONDS))
+        self.tell_core(m.Echo(self._agent.reactor.seconds(), HOLD_SECONDS))
 
     def oldest_age(self) -> float:
         return self._agent.core.supervisor.longest_run(self._agent.reactor.seconds(), self._session)

@@ -6,13 +6,13 @@ from types import ModuleType
 
 from twisted.internet.defer import Deferred
 
-import jobmesh
 from jobmesh.controller.api.context import Context
 from jobmesh.controller.api.handlers import job_control, mesh
 from jobmesh.protocols.errors import JobmeshError, Unsupported
 from jobmesh.protocols.messages import validation
 from jobmesh.protocols.messages.codec import BadMessage
 from jobmesh.protocols.messages.requests import BY_NAME, Request
+from jobmesh.protocols.release import VERSION
 
 
 def _handlers_in(*modules: ModuleType) -> dict[type, Callable[..., Awaitable[object]]]:
@@ -46,7 +46,7 @@ def read_request(name: str, fields: Mapping[str, object]) -> Request[object]:
 
 def _unsupported(what: str) -> Unsupported:
     advice = "install the same jobmesh for both, and restart the controller"
-    return Unsupported(f"the controller (jobmesh {jobmesh.__version__}) does not know {what}: {advice}")
+    return Unsupported(f"the controller (jobmesh {VERSION}) does not know {what}: {advice}")
 
 
 def serve(context: Context, request: Request[object], respond: Callable[[object], object]) -> None:

@@ -8,7 +8,7 @@ from twisted.internet.interfaces import IDelayedCall
 from jobmesh.controller.api.edit_checks import EditCheck
 from jobmesh.controller.core.core import ControllerCore
 from jobmesh.controller.core.model import Job
-from jobmesh.protocols.messages.agent_messages import LEAST_PATIENCE_SECONDS
+from jobmesh.protocols.heartbeats import LEAST_PATIENCE_SECONDS
 from jobmesh.protocols.messages.codec import Message
 from jobmesh.protocols.messages.tasks import STOP_GRACE_SECONDS
 from jobmesh.protocols.net.reactors import Reactor

@@ -9,7 +9,7 @@ from functools import partial
 from typing import ParamSpec, TypeVar
 
 from jobmesh.controller.core import invariants
-from jobmesh.controller.core.job_commands import JobLifecycle
+from jobmesh.controller.core.job_commands import JobCommands
 from jobmesh.controller.core.job_conditions import JobConditions
 from jobmesh.controller.core.model import NEVER, Job, Node, NodeSource, Notify, Recorder
 from jobmesh.controller.core.node_registry import NodeRegistry
@@ -47,27 +47,27 @@ class ControllerCore:
 
         self._request_flush = request_flush
         self._scheduler = scheduler = Scheduler(recorder, notify)
-        self._lifecycle = lifecycle = JobLifecycle(scheduler, on_finished)
+        self._job_commands = job_commands = JobCommands(scheduler, on_finished)
         open_ended = open_ended or standing
         self._registry = registry = NodeRegistry(scheduler, identity, standing, open_ended, max_nodes, node_timeout)
-        self._conditions = conditions = JobConditions(scheduler, lifecycle)
+        self._conditions = conditions = JobConditions(scheduler, job_commands)
         self._obstacles = obstacles = Obstacles(scheduler, registry)
         wait_reasons = WaitReasons(scheduler, obstacles, conditions, registry.by_name)
-        recovery = Recovery(scheduler, lifecycle, registry, conditions)
+        recovery = Recovery(scheduler, job_commands, registry, conditions)
 
         # Commands about jobs.
-        self.open_job = command(lifecycle.open)
-        self.edit_job = command(lifecycle.edit)
-        self.cut_short = command(lifecycle.cut_short)
-        self.cancel = command(lifecycle.cancel)
-        self.drop_waiting = command(lifecycle.drop_waiting)
-        self.withdraw = command(lifecycle.withdraw)
-        self.hold = command(lifecycle.hold)
-        self.set_limits = command(lifecycle.set_limits)
-        self.signal = command(lifecycle.signal)
-        self.interrupt = command(lifecycle.interrupt)
-        self.relay_input = command(lifecycle.relay_input)
-        self.release_blob = command(lifecycle.release)
+        self.open_job = command(job_commands.open)
+        self.edit_job = command(job_commands.edit)
+        self.cut_short = command(job_commands.cut_short)
+        self.cancel = command(job_commands.cancel)
+        self.drop_waiting = command(job_commands.drop_waiting)
+        self.withdraw = command(job_commands.withdraw)
+        self.hold = command(job_commands.hold)
+        self.set_limits = command(job_commands.set_limits)
+        self.signal = command(job_commands.signal)
+        self.interrupt = command(job_commands.interrupt)
+        self.relay_input = command(job_commands.relay_input)
+        self.release_blob = command(job_commands.release)
         self.restore = command(recovery.restore)
         self.retry = command(recovery.retry)
 
@@ -92,7 +92,7 @@ class ControllerCore:
         self.announce = partial(notify, None)
         self.remember_finished = recovery.remember_finished
         self.forget_job = conditions.forget
-        self.publish_results = lifecycle.publish_results  # in place of `flush`, while the controller stops
+        self.publish_results = job_commands.publish_results  # in place of `flush`, while the controller stops
 
         # Queries.
         self.jobs: Mapping[int, Job] = scheduler.jobs  # those that have not finished
@@ -126,7 +126,7 @@ class ControllerCore:
             if not registry.reports.back_pressured:
                 placer.place(now)
             self._obstacles.check()
-            self._lifecycle.publish_results()  # which may unblock jobs that waited for these
+            self._job_commands.publish_results()  # which may unblock jobs that waited for these
             if registry.reports.back_pressured or not placer.has_work():
                 return
 

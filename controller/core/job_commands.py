@@ -12,7 +12,7 @@ from jobmesh.protocols.messages.codec import BATCH_RESULTS, Message
 from jobmesh.protocols.messages.tasks import CANCELLED, STOP_GRACE_SECONDS, JobSpec, Result
 
 
-class JobLifecycle:
+class JobCommands:
     def __init__(self, scheduler: Scheduler, on_finished: Callable[[Job], object]) -> None:
         self._scheduler, self._queue, self._recorder = scheduler, scheduler.queue, scheduler.recorder
         self._on_finished = on_finished

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from heapq import heappop, heappush
 from itertools import count, islice
 
-from jobmesh.controller.core.job_commands import JobLifecycle
+from jobmesh.controller.core.job_commands import JobCommands
 from jobmesh.controller.core.model import NEVER, Job, StopRequest
 from jobmesh.controller.core.scheduler import Scheduler
 from jobmesh.controller.core.task_numbers import TaskNumbers
@@ -41,7 +41,7 @@ class _Watch:
 
 
 class JobConditions:
-    def __init__(self, scheduler: Scheduler, jobs: JobLifecycle) -> None:
+    def __init__(self, scheduler: Scheduler, jobs: JobCommands) -> None:
         self._scheduler, self._jobs = scheduler, jobs
         self.finished: dict[int, Job] = {}  # their summaries
         self._stale: list[Job] = []  # to be forgotten at the next sweep

@@ -11,13 +11,19 @@ from collections.abc import Callable
 from math import nextafter
 
 from jobmesh.controller.core.model import NEVER, Node, Recorder
+from jobmesh.protocols.heartbeats import (
+    LEAST_PATIENCE_SECONDS,
+    MOST_PATIENCE_SECONDS,
+    STANDING_HOLD_SECONDS,
+    patience_for,
+)
 from jobmesh.protocols.messages import agent_messages as m
 
 
 class Leases:
     def __init__(self, recorder: Recorder, standing: bool, node_timeout: float | None) -> None:
         self._recorder, self._standing, self._node_timeout = recorder, standing, node_timeout
-        self.least_patience = node_timeout or m.LEAST_PATIENCE_SECONDS
+        self.least_patience = node_timeout or LEAST_PATIENCE_SECONDS
         self._unconfirmed: dict[Node, tuple[float, Callable[[], object]]] = {}  # an extension's stamp, and who waits
         self._extension_ends: dict[Node, float] = {}  # in the core's time, which does not jump
 
@@ -27,7 +33,7 @@ class Leases:
         lease = node.lease
         if lease.extended and node in self._unconfirmed:
             stamp, confirmed = self._unconfirmed[node]
-            node.peer.send_ahead(m.Echo(max(stamp, beat.stamp), m.STANDING_HOLD_SECONDS))
+            node.peer.send_ahead(m.Echo(max(stamp, beat.stamp), STANDING_HOLD_SECONDS))
             if beat.echoed >= stamp:
                 confirmed()
             return
@@ -45,9 +51,9 @@ class Leases:
 
     def _grant(self, node: Node, stamp: float, now: float) -> float:
         lease, oldest = node.lease, next(iter(node.running), None)
-        wanted = self._node_timeout or m.patience_for(now - oldest.since if oldest else 0.0)
+        wanted = self._node_timeout or patience_for(now - oldest.since if oldest else 0.0)
         # A restarted controller must wait as long as any lease may last, so none outgrows the journal.
-        bound = wanted if wanted <= m.LEAST_PATIENCE_SECONDS else min(m.MOST_PATIENCE_SECONDS, wanted * 1.25)
+        bound = wanted if wanted <= LEAST_PATIENCE_SECONDS else min(MOST_PATIENCE_SECONDS, wanted * 1.25)
         if lease.recorded_patience < min(wanted * 1.05, self._node_timeout or bound):
             self._record(node, self._node_timeout or bound)
         lease.patience = min(wanted, max(lease.stored_patience, self.least_patience))
@@ -81,7 +87,7 @@ class Leases:
                 last_stamp, _ = node.lease.grants[-1]
                 stamp = nextafter(last_stamp, NEVER)
                 self._unconfirmed[node] = stamp, confirmed
-                node.peer.send_ahead(m.Echo(stamp, m.STANDING_HOLD_SECONDS))
+                node.peer.send_ahead(m.Echo(stamp, STANDING_HOLD_SECONDS))
 
         self._mark_extended(node)
         self._recorder.node_changed(node)
@@ -97,7 +103,7 @@ class Leases:
 
     def _mark_extended(self, node: Node) -> None:
         # By the wall clock, since no other spans a restart. The margin is for the time that stopping takes.
-        node.lease.extended_until = self._recorder.wall_time() + m.STANDING_HOLD_SECONDS + m.MOST_PATIENCE_SECONDS
+        node.lease.extended_until = self._recorder.wall_time() + STANDING_HOLD_SECONDS + MOST_PATIENCE_SECONDS
         node.lease.resumed_at = NEVER
         self._extension_ends.pop(node, None)
 
@@ -119,4 +125,4 @@ class Leases:
         if node.source is not None:
             return successor.source is node.source
         # It joined, and so dials every second: from a host that its successor dials from, it would be heard.
-        return successor.facts.host == node.facts.host and now >= node.heard + m.LEAST_PATIENCE_SECONDS
+        return successor.facts.host == node.facts.host and now >= node.heard + LEAST_PATIENCE_SECONDS

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import groupby
 from operator import attrgetter
 
-from jobmesh.controller.core.job_commands import JobLifecycle
+from jobmesh.controller.core.job_commands import JobCommands
 from jobmesh.controller.core.job_conditions import JobConditions
 from jobmesh.controller.core.model import AttemptHistory, Charge, Departure, Job, Node, StopRequest, Task
 from jobmesh.controller.core.node_registry import NodeRegistry
@@ -25,7 +25,7 @@ def _by_task(saved: SavedJob) -> dict[int, list[AttemptRow]]:
 
 class Recovery:
     def __init__(
-        self, scheduler: Scheduler, jobs: JobLifecycle, registry: NodeRegistry, conditions: JobConditions
+        self, scheduler: Scheduler, jobs: JobCommands, registry: NodeRegistry, conditions: JobConditions
     ) -> None:
         self._scheduler, self._jobs, self._registry, self._conditions = scheduler, jobs, registry, conditions
 

@@ -12,7 +12,8 @@ import subprocess
 from collections.abc import Sequence
 
 from jobmesh.controller.core.model import NodeSource
-from jobmesh.protocols.messages.agent_messages import MOST_PATIENCE_SECONDS, has_orphan_reaper
+from jobmesh.protocols.heartbeats import MOST_PATIENCE_SECONDS
+from jobmesh.protocols.messages.agent_messages import has_orphan_reaper
 from jobmesh.protocols.system.startup import module_command
 
 _PROGRAM = "jobmesh.controller.orphan_reaper_main"

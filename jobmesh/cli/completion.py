@@ -1,6 +1,6 @@
 """`jobmesh completion`."""
 
-from jobmesh.cli import COMMANDS
+from jobmesh.cli.subcommands import COMMANDS
 from jobmesh.frontend.arguments import Parser
 
 # Options are read from --help when they are asked for, so the script cannot fall behind the commands.

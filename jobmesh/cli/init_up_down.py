@@ -2,7 +2,6 @@
 
 import time
 
-from jobmesh import __version__
 from jobmesh.controller.client import embed
 from jobmesh.frontend.arguments import Parser, add_node_options, announce_dashboard, open_standing
 from jobmesh.frontend.notices import say
@@ -10,6 +9,7 @@ from jobmesh.frontend.tables import print_lines
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import requests
 from jobmesh.protocols.net.addresses import home, parse_listen
+from jobmesh.protocols.release import VERSION
 
 
 def init(arguments: list[str]) -> None:
@@ -59,8 +59,8 @@ def up(arguments: list[str]) -> None:
         )
     options.controller = "home"
     with open_standing(options) as client:
-        if not started and (version := client.ask(requests.GetInfo())["version"]) != __version__:
-            say(f"the controller that is up is jobmesh {version}: `jobmesh down; jobmesh up` makes it {__version__}")
+        if not started and (version := client.ask(requests.GetInfo())["version"]) != VERSION:
+            say(f"the controller that is up is jobmesh {version}: `jobmesh down; jobmesh up` makes it {VERSION}")
         elif not started:
             say("the controller is up already")
         announce_dashboard(client, options)

@@ -1,10 +1,11 @@
-"""The `jobmesh` command. Each subcommand's module is loaded only when it is used."""
+"""Finds the subcommand and runs it. Its module is loaded only when it is used."""
 
 import gc
 import os
 import sys
 
 from jobmesh.frontend.notices import USAGE_STATUS, say
+from jobmesh.protocols.release import VERSION
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -59,7 +60,7 @@ def _dispatch(arguments: list[str]) -> int:
     if name == "help" and rest:
         name, rest = rest[0], ["--help"]
     if name == "--version" or (rest == ["--version"] and name in COMMANDS):
-        print("jobmesh", sys.modules["jobmesh"].__version__)
+        print("jobmesh", VERSION)
     elif entry := COMMANDS.get(SLURM_NAMES.get(name, name)):
         module, function, _ = entry
         gc.disable()  # Importing makes no garbage, and looking for it takes a twentieth of the start-up.

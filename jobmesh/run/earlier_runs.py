@@ -16,8 +16,9 @@ from jobmesh.controller.client import embed
 from jobmesh.frontend.notices import say
 from jobmesh.frontend.tables import duration
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.heartbeats import HOLD_SECONDS, patience_for
 from jobmesh.protocols.messages import requests
-from jobmesh.protocols.messages.agent_messages import HOLD_SECONDS, has_orphan_reaper, patience_for
+from jobmesh.protocols.messages.agent_messages import has_orphan_reaper
 from jobmesh.protocols.net.addresses import home, make_home
 from jobmesh.run.nodes import is_local
 from jobmesh.run.options import RunOptions

@@ -11,21 +11,10 @@ AttemptKey = tuple[int, int, int]  # job, task and attempt
 # job, task, attempt, outcome, code, seconds, CPU seconds, peak memory, reason, value
 EndedRow = tuple[int, int, int, Name, Annotated[int, range(-127, 256)], Seconds, Seconds, int, str, bytes]
 
-LEASE_MARGIN_SECONDS = 1.0  # attempts are suspended this long before the controller may replace them
-LEAST_PATIENCE_SECONDS = 7.0
-HOLD_SECONDS = 3600.0  # that an agent keeps the attempts of an embedded controller that has gone silent
-STANDING_HOLD_SECONDS = 24 * 3600.0  # the same for a standing one
-MOST_PATIENCE_SECONDS = 300.0
-
 
 def has_orphan_reaper(reach: str) -> bool:
     """Whether an embedded controller's orphan reaper can dial such a node, to say that the controller has died."""
     return reach in ("agent", "ssh")
-
-
-def patience_for(age: float) -> float:
-    """How long a peer may be silent before work that has run for `age` seconds is given up."""
-    return min(MOST_PATIENCE_SECONDS, max(LEAST_PATIENCE_SECONDS, age / 10))
 
 
 class ProcessSnapshot(NamedTuple):

@@ -16,6 +16,7 @@ from twisted.protocols import amp
 from twisted.python.failure import Failure
 
 from jobmesh.protocols.errors import JobmeshError, OnFault, Unsupported, reraise
+from jobmesh.protocols.heartbeats import HEARTBEAT_SECONDS
 from jobmesh.protocols.messages import validation
 from jobmesh.protocols.messages.capabilities import FIRST_VERSION, Capabilities, FieldCounts, own_field_counts
 from jobmesh.protocols.messages.codec import BadMessage, Message, Unchecked, pack, packer, to_row, unpack_untrusted
@@ -26,7 +27,6 @@ from jobmesh.protocols.net.send_window import LEAST_BYTES, SendWindow
 
 # A link speaks the newest that both sides know. So an upgraded controller adopts the tasks that older agents hold.
 OLDEST_VERSION, PROTOCOL_VERSION = 1, 2
-HEARTBEAT_SECONDS = 1.0
 SILENT_BEATS = 4  # that the dialling side lets pass before it tries a new link
 HELLO_BEATS = 10
 CREDIT_BYTES = 2**21

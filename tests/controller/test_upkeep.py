@@ -93,7 +93,7 @@ def test_an_upgrade_keeps_the_running_tasks(tmp_path):
     assert installed("up").returncode == 0
     job = detach(f"{until_exists('go')}; echo $JOBMESH_ATTEMPT", ":::", "x")
     wait_until(lambda: ask("jobs")[0]["running"])
-    source = tmp_path / "installed/jobmesh/__init__.py"
+    source = tmp_path / "installed/jobmesh/protocols/release.py"
     source.write_text(source.read_text().replace(f'"{package.__version__}"', '"99.0"'))
     assert "`jobmesh down; jobmesh up` makes it 99.0" in installed("up").stderr
     rows = json.loads(installed("nodes", "check", "--json").stdout)

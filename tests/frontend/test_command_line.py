@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import jobmesh as package
-from jobmesh.cli import COMMANDS
+from jobmesh.cli.subcommands import COMMANDS
 from tests.support.processes import BIN, ROOT, jobmesh, needs, wait_until
 from tests.support.programs import run_program
 

@@ -1,6 +1,6 @@
 """Whether the faults that were injected excuse what happened. Nothing here asks a core."""
 
-from jobmesh.protocols.messages.agent_messages import LEASE_MARGIN_SECONDS, patience_for
+from jobmesh.protocols.heartbeats import LEASE_MARGIN_SECONDS, patience_for
 
 # A link is in doubt from the last beat that got through, which may be a pulse before the fault began.
 BEAT_SECONDS = 1.5

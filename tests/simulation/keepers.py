@@ -5,6 +5,7 @@ from weakref import WeakSet
 
 from jobmesh.agent.core.model import AttemptEnd, ForcedEnd
 from jobmesh.protocols.files.background_spool import BackgroundSpool
+from jobmesh.protocols.heartbeats import MOST_PATIENCE_SECONDS
 from jobmesh.protocols.messages import agent_messages as m
 from jobmesh.protocols.messages.codec import unpack
 from jobmesh.protocols.messages.tasks import EXITED, UNFIT
@@ -75,7 +76,7 @@ class Keeper:
 
     def lease(self, until):
         self._lease = until - self.agent.clock_offset
-        self.is_lifted = self._lease > self.world.now + m.MOST_PATIENCE_SECONDS
+        self.is_lifted = self._lease > self.world.now + MOST_PATIENCE_SECONDS
         if not self.is_lifted:
             self.world.at(self._lease, self._watch_lease)
         elif self.execution:

@@ -8,10 +8,10 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import PurePath
 
-import jobmesh
+from jobmesh.protocols.release import PARTS_ON_NODES, VERSION
 
 # Workers and node scripts import these too.
-SHARED = (*jobmesh.PARTS_ON_NODES, "cloudpickle", "msgpack")
+SHARED = (*PARTS_ON_NODES, "cloudpickle", "msgpack")
 # These go in a folder that only the agent has on its path, so that they hide none of the host's own.
 # tests/controller/nodes/test_ssh_bundle.py checks that nothing is missing.
 AGENT_ONLY = (
@@ -45,7 +45,7 @@ class Bundle:
                     source = self._sources[prefix + name] = file.read()
                 digest.update(b"%s\0%d\0" % (os.fsencode(prefix + name), len(source)))
                 digest.update(source)
-        self.digest = f"{jobmesh.__version__}-{digest.hexdigest()[:24]}"
+        self.digest = f"{VERSION}-{digest.hexdigest()[:24]}"
         self.bootstrap = self._sources["jobmesh/agent/ssh_bootstrap.py"]
 
     def archive(self) -> bytes:

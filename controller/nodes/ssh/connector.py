@@ -20,7 +20,7 @@ from jobmesh.controller.nodes.connectors import Connector, NodeContext
 from jobmesh.controller.nodes.ssh.bundle import bundle
 from jobmesh.controller.nodes.ssh.command import SshCommand
 from jobmesh.controller.settings import NodeSpec
-from jobmesh.protocols.messages.agent_messages import MOST_PATIENCE_SECONDS
+from jobmesh.protocols.heartbeats import MOST_PATIENCE_SECONDS
 from jobmesh.protocols.net.link import Link
 from jobmesh.protocols.net.transport import DescriptorTransport, start_plain
 from jobmesh.protocols.system import logind

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jobmesh.controller.core.job_commands import JobLifecycle
+from jobmesh.controller.core.job_commands import JobCommands
 from jobmesh.controller.core.job_conditions import REMEMBERED_JOBS, JobConditions
 from jobmesh.controller.core.scheduler import Scheduler
 from jobmesh.protocols.messages import client_messages as c
@@ -17,7 +17,7 @@ class Queue:
 
     def __init__(self):
         self.scheduler = Scheduler(self, self._ignore)
-        self.jobs = JobLifecycle(self.scheduler, self._ignore)
+        self.jobs = JobCommands(self.scheduler, self._ignore)
         self.conditions = JobConditions(self.scheduler, self.jobs)
         self.last_id = 0
 

@@ -4,10 +4,11 @@ import pytest
 
 from jobmesh.controller.core.model import NEVER
 from jobmesh.protocols.errors import JobmeshError
+from jobmesh.protocols.heartbeats import MOST_PATIENCE_SECONDS, STANDING_HOLD_SECONDS
 from jobmesh.protocols.messages import agent_messages as m
 from tests.support.cores import Mesh
 
-EXTENSION_SECONDS = m.STANDING_HOLD_SECONDS + m.MOST_PATIENCE_SECONDS
+EXTENSION_SECONDS = STANDING_HOLD_SECONDS + MOST_PATIENCE_SECONDS
 
 
 def running_task(reach=None, standing=True):
@@ -43,9 +44,9 @@ def test_an_extension_is_stored_before_it_is_sent_and_repeated_until_a_beat_conf
     mesh.recorder.uncommitted.pop()()
     mesh.tell(node, m.Beat(2.0, 2.0, 0.0))
     first, again = node.peer.take(m.Echo)
-    assert first == again and first.stamp > 2 and first.patience == m.STANDING_HOLD_SECONDS and not confirmations
+    assert first == again and first.stamp > 2 and first.patience == STANDING_HOLD_SECONDS and not confirmations
     mesh.wait(1)
-    assert confirmations == [3] and node.peer.take(m.Echo) == [m.Echo(3, m.STANDING_HOLD_SECONDS)]
+    assert confirmations == [3] and node.peer.take(m.Echo) == [m.Echo(3, STANDING_HOLD_SECONDS)]
 
 
 def test_no_extension_is_sent_on_a_link_that_is_not_reconciled():

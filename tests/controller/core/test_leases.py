@@ -3,6 +3,7 @@
 import pytest
 
 from jobmesh.controller.core.model import Charge
+from jobmesh.protocols.heartbeats import MOST_PATIENCE_SECONDS
 from jobmesh.protocols.messages import agent_messages as m
 from jobmesh.protocols.messages.tasks import EXITED, LOST
 from tests.support.cores import Mesh, key_of, running_task
@@ -33,7 +34,7 @@ def test_no_lease_outgrows_what_the_journal_holds_and_the_journal_is_seldom_writ
     mesh.recorder.uncommitted = None
     mesh.recorder.changed_nodes.clear()
     mesh.wait(3500)
-    assert node.peer.take(m.Echo)[-1].patience == node.lease.recorded_patience == m.MOST_PATIENCE_SECONDS
+    assert node.peer.take(m.Echo)[-1].patience == node.lease.recorded_patience == MOST_PATIENCE_SECONDS
     assert 10 < len(mesh.recorder.changed_nodes) < 30
     mesh.end(task)
     mesh.wait(2)
