@@ -22,7 +22,7 @@ from jobmesh.protocols.messages.agent_messages import Dismiss, Engage, Facts
 from jobmesh.protocols.messages.codec import Message
 from jobmesh.protocols.net.link import Link, Listener
 from jobmesh.protocols.net.reactors import Alarm, Reactor
-from jobmesh.protocols.release import VERSION
+from jobmesh.protocols.release import __version__
 from jobmesh.protocols.system.startup import python_tag
 
 STOP_SECONDS = 3.0  # for handing in results before an orderly exit
@@ -125,7 +125,7 @@ class Agent:
             return _ControllerLink(self, link, last_word)
 
         lifetime = None if self._expiry is None else self._expiry - self.reactor.seconds()
-        facts = self.facts._replace(last_word=last_word, lifetime=lifetime, version=VERSION, clock=time.time())
+        facts = self.facts._replace(last_word=last_word, lifetime=lifetime, version=__version__, clock=time.time())
         return Link(self.reactor, "agent", facts, welcome, dialling=dialling, on_fault=stop_at_fault)
 
     def stop(self, stopped: Callable[[], object]) -> None:

@@ -1,8 +1,5 @@
 """One queue for commands and Python functions on the machines you can reach."""
 
-from jobmesh.protocols.release import VERSION
-
-__version__ = VERSION
 __all__ = [
     "BrokenCluster",
     "Call",
@@ -33,11 +30,13 @@ if TYPE_CHECKING:
     )
     from jobmesh.pool import Pool
     from jobmesh.protocols.errors import JobmeshError
+    from jobmesh.protocols.release import __version__ as __version__
 
 _HOMES = {
     **dict.fromkeys(__all__, "jobmesh.cluster"),
     "JobmeshError": "jobmesh.protocols.errors",
     "Pool": "jobmesh.pool",
+    "__version__": "jobmesh.protocols.release",
 }
 
 

@@ -10,7 +10,7 @@ from jobmesh.agent.pb import arguments
 from jobmesh.agent.pb.process import RemoteProcess
 from jobmesh.agent.pb.session import BrokerSession
 from jobmesh.protocols.heartbeats import HEARTBEAT_SECONDS, patience_for
-from jobmesh.protocols.release import VERSION
+from jobmesh.protocols.release import __version__
 
 INTERFACE_VERSION = 1
 MAX_REFERENCES = 100_000
@@ -32,7 +32,7 @@ class Root(arguments.Checked):
             "free": self._agent.capacity.free_cpus,
             "resources": dict(facts.resources),
             "groups": list(facts.groups),
-            "version": VERSION,
+            "version": __version__,
             "interface": INTERFACE_VERSION,
         }
 

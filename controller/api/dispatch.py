@@ -12,7 +12,7 @@ from jobmesh.protocols.errors import JobmeshError, Unsupported
 from jobmesh.protocols.messages import validation
 from jobmesh.protocols.messages.codec import BadMessage
 from jobmesh.protocols.messages.requests import BY_NAME, Request
-from jobmesh.protocols.release import VERSION
+from jobmesh.protocols.release import __version__
 
 
 def _handlers_in(*modules: ModuleType) -> dict[type, Callable[..., Awaitable[object]]]:
@@ -46,7 +46,7 @@ def read_request(name: str, fields: Mapping[str, object]) -> Request[object]:
 
 def _unsupported(what: str) -> Unsupported:
     advice = "install the same jobmesh for both, and restart the controller"
-    return Unsupported(f"the controller (jobmesh {VERSION}) does not know {what}: {advice}")
+    return Unsupported(f"the controller (jobmesh {__version__}) does not know {what}: {advice}")
 
 
 def serve(context: Context, request: Request[object], respond: Callable[[object], object]) -> None:

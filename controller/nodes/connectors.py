@@ -11,7 +11,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, TypeVar
 
 from jobmesh.controller.core.core import ControllerCore
-from jobmesh.controller.core.model import NodeSource
+from jobmesh.controller.core.model import Family, NodeSource
 from jobmesh.controller.nodes.local_agent import Child, start_agent, start_child
 from jobmesh.controller.settings import LOCAL_NAME, NodeSpec, Settings, count_slots
 from jobmesh.controller.storage.store import Store
@@ -64,10 +64,12 @@ class NodeContext:
 class Connector:
     owns_agent = True  # so that the agent has as many slots as the user asks for
 
-    def __init__(self, context: NodeContext, spec: NodeSpec, name: str = "") -> None:
+    def __init__(
+        self, context: NodeContext, spec: NodeSpec, name: str = "", shortfall: Callable[[Family], str] | None = None
+    ) -> None:
         """May block, and any thread may call it. Raises JobmeshError if the node can never be reached."""
         self.context, self.spec = context, spec
-        self.source = NodeSource(spec.spelling, spec.reach, name, spec.groups, self._count_slots)
+        self.source = NodeSource(spec.spelling, spec.reach, name, spec.groups, self._count_slots, shortfall)
         self._restarts_agent = spec.reach in ("local", "ssh")
         context.core.expect_answer(self.source, self._restarts_agent)
         self.last_cause = ""  # as a code, why its last link ended

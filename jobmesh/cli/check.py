@@ -8,7 +8,7 @@ from jobmesh.frontend.arguments import open_standing
 from jobmesh.frontend.tables import moment, print_json, print_table
 from jobmesh.protocols.messages import requests
 from jobmesh.protocols.messages.views import ControllerInfo, Installation, NodeDiagnosis
-from jobmesh.protocols.release import VERSION
+from jobmesh.protocols.release import __version__
 from jobmesh.protocols.system.startup import python_tag
 
 SETTLE_SECONDS = 60.0
@@ -70,8 +70,8 @@ def _node_row(node: NodeDiagnosis) -> _Finding:
 
 def _mismatches(row: Installation, python: str | None) -> list[str]:
     problems = []
-    if row["version"] != VERSION:
-        problems.append(f"this machine has jobmesh {VERSION}: install the same on both, and restart it")
+    if row["version"] != __version__:
+        problems.append(f"this machine has jobmesh {__version__}: install the same on both, and restart it")
     if python not in (None, python_tag()):
         problems.append(f"it can run commands, but no functions from this machine's {python_tag()}")
     if row["clock"] and abs(row["clock"]) > CLOCK_TOLERANCE_SECONDS:

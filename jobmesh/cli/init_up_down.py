@@ -9,7 +9,7 @@ from jobmesh.frontend.tables import print_lines
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import requests
 from jobmesh.protocols.net.addresses import home, parse_listen
-from jobmesh.protocols.release import VERSION
+from jobmesh.protocols.release import __version__
 
 
 def init(arguments: list[str]) -> None:
@@ -59,8 +59,8 @@ def up(arguments: list[str]) -> None:
         )
     options.controller = "home"
     with open_standing(options) as client:
-        if not started and (version := client.ask(requests.GetInfo())["version"]) != VERSION:
-            say(f"the controller that is up is jobmesh {version}: `jobmesh down; jobmesh up` makes it {VERSION}")
+        if not started and (version := client.ask(requests.GetInfo())["version"]) != __version__:
+            say(f"the controller that is up is jobmesh {version}: `jobmesh down; jobmesh up` makes it {__version__}")
         elif not started:
             say("the controller is up already")
         announce_dashboard(client, options)

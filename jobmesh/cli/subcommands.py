@@ -5,7 +5,7 @@ import os
 import sys
 
 from jobmesh.frontend.notices import USAGE_STATUS, say
-from jobmesh.protocols.release import VERSION
+from jobmesh.protocols.release import __version__
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ def _dispatch(arguments: list[str]) -> int:
     if name == "help" and rest:
         name, rest = rest[0], ["--help"]
     if name == "--version" or (rest == ["--version"] and name in COMMANDS):
-        print("jobmesh", VERSION)
+        print("jobmesh", __version__)
     elif entry := COMMANDS.get(SLURM_NAMES.get(name, name)):
         module, function, _ = entry
         gc.disable()  # Importing makes no garbage, and looking for it takes a twentieth of the start-up.

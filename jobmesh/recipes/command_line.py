@@ -14,7 +14,7 @@ from typing import NoReturn
 from jobmesh.controller.client.embed import parse_nodes
 from jobmesh.frontend import arguments
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.release import VERSION
+from jobmesh.protocols.release import __version__
 from jobmesh.recipes.config import Config
 from jobmesh.recipes.dispatch.hosts import RecipeOptions
 from jobmesh.recipes.ingredient import BoolField, Field, Flag, Ingredients
@@ -67,7 +67,7 @@ def parse(
     parser = arguments.Parser("", about, examples, conflict_handler="resolve")
     parser.usage = "%(prog)s [options] [ARGS ...]"
     parser.prog = script
-    parser.add_argument("--version", action="version", version=f"jobmesh {VERSION}", help="show jobmesh's version")
+    parser.add_argument("--version", action="version", version=f"jobmesh {__version__}", help="show jobmesh's version")
     own, common = parser.add_argument_group("inputs"), parser.add_argument_group("inputs of every recipe")
     arguments.add_node_options(parser)
     arguments.add_controller_option(parser)

@@ -8,7 +8,7 @@ from typing import NoReturn
 from twisted.python import usage
 
 from jobmesh.protocols.net.reactors import Reactor, use_monotonic_time
-from jobmesh.protocols.release import VERSION
+from jobmesh.protocols.release import __version__
 
 
 def host_reactor() -> Reactor:
@@ -33,7 +33,7 @@ class PluginOptions(usage.Options):
 
     def opt_version(self) -> NoReturn:
         """Print jobmesh's version."""
-        print("jobmesh", VERSION)
+        print("jobmesh", __version__)
         sys.exit(0)
 
     def getUsage(self, width: int | None = None) -> str:

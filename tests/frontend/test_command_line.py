@@ -138,7 +138,7 @@ def test_tasks_do_not_inherit_the_locale_that_python_chose():
 def test_a_ctrl_c_that_python_would_swallow():
     program = """
         import signal, weakref
-        from jobmesh import cli
+        from jobmesh.cli import subcommands
 
         def command(arguments):
             dying = set()
@@ -146,7 +146,7 @@ def test_a_ctrl_c_that_python_would_swallow():
             del dying
             return 0
 
-        cli.COMMANDS["jobs"] = ("__main__", "command", "")
-        cli.main()
+        subcommands.COMMANDS["jobs"] = ("__main__", "command", "")
+        subcommands.main()
     """
     run_program(program, "jobs", status=130)

@@ -4,6 +4,7 @@ from jobmesh.protocols.heartbeats import LEASE_MARGIN_SECONDS, patience_for
 
 # A link is in doubt from the last beat that got through, which may be a pulse before the fault began.
 BEAT_SECONDS = 1.5
+ROUNDING_SECONDS = 1e-6
 
 
 def _silences(outages, harmless, since, now):
@@ -63,7 +64,7 @@ def may_suspend(execution):
 
 def _in_doubt_from(execution, fault_began):
     """On a throttled link more than one beat may be on its way when a fault begins, and none of them is answered."""
-    answered = execution.agent.answered_beats[execution.lane.family.session]
+    answered = execution.agent.answered_beats[execution.lane.family.session] - ROUNDING_SECONDS
     was_throttled = any(start <= fault_began and answered <= end for start, end in execution.host.throttles)
     return min(fault_began - BEAT_SECONDS, answered if was_throttled else fault_began)
 

@@ -44,11 +44,11 @@ def requests_in(source):
 
 
 def not_run(page, sources):
-    """The page's blocks that none of these test modules asks for. A diagram or a sample of output is marked `text`."""
+    """The page's blocks that none of these test modules asks for. Diagrams and samples of output are left out."""
     asked = set()
     for request in (request for source in sources for request in requests_in(source) if request[0] == page):
         asked.update([example(*request)] if len(request) == 3 else examples(*request))
-    return [text for language, text in blocks(page) if language != "text" and text not in asked]
+    return [text for language, text in blocks(page) if language not in ("text", "mermaid") and text not in asked]
 
 
 def sources_of_tests():

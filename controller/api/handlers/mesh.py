@@ -11,12 +11,12 @@ from jobmesh.controller.core.model import Node, NodeSource
 from jobmesh.controller.settings import parse_nodes
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import requests, views
-from jobmesh.protocols.release import VERSION
+from jobmesh.protocols.release import __version__
 from jobmesh.protocols.system.work_thread import Failed
 
 
 async def about(context: Context, request: requests.GetAbout) -> views.About:
-    return {"version": VERSION, "host": os.uname().nodename, "standing": context.daemon.home is not None}
+    return {"version": __version__, "host": os.uname().nodename, "standing": context.daemon.home is not None}
 
 
 async def info(context: Context, request: requests.GetInfo) -> views.ControllerInfo:

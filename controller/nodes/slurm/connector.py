@@ -50,8 +50,7 @@ class Allocation:
 
 class SlurmConnector(Connector):
     def __init__(self, context: NodeContext, spec: NodeSpec) -> None:
-        super().__init__(context, spec)
-        self.source.shortfall = self._shortfall
+        super().__init__(context, spec, shortfall=self._shortfall)
         self._wanted = parse_allocation(spec.spelling)
         require_commands()
         self._standing = context.home is not None

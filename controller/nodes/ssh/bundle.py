@@ -8,7 +8,7 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import PurePath
 
-from jobmesh.protocols.release import PARTS_ON_NODES, VERSION
+from jobmesh.protocols.release import PARTS_ON_NODES, __version__
 
 # Workers and node scripts import these too.
 SHARED = (*PARTS_ON_NODES, "cloudpickle", "msgpack")
@@ -45,7 +45,7 @@ class Bundle:
                     source = self._sources[prefix + name] = file.read()
                 digest.update(b"%s\0%d\0" % (os.fsencode(prefix + name), len(source)))
                 digest.update(source)
-        self.digest = f"{VERSION}-{digest.hexdigest()[:24]}"
+        self.digest = f"{__version__}-{digest.hexdigest()[:24]}"
         self.bootstrap = self._sources["jobmesh/agent/ssh_bootstrap.py"]
 
     def archive(self) -> bytes:
