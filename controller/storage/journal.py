@@ -28,7 +28,7 @@ from jobmesh.controller.storage.database_store import DatabaseStore, edit_statem
 from jobmesh.controller.storage.feed_files import TAIL_BYTES, FeedFile, Follower, opened, read_output
 from jobmesh.controller.storage.store import BlobPieces, Query, T
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.files.spool import write_at
+from jobmesh.protocols.files.spool import CHUNK_BYTES, write_at
 from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.agent_messages import Output
 from jobmesh.protocols.messages.codec import Message, pack, packer, to_row
@@ -37,6 +37,7 @@ from jobmesh.protocols.net.reactors import Alarm, Reactor
 from jobmesh.protocols.system.work_thread import Failed, NewThread
 
 AHEAD_BYTES = 2**20  # Room is found for this much more output than waits, so that short tasks seldom do.
+FLOOD_AHEAD_BYTES = 2**24  # the same, while much is waiting
 RETRY_SECONDS = 0.5
 START_NEWS_SECONDS = 0.005
 _log = Logger()
@@ -293,7 +294,8 @@ class Journal(DatabaseStore):
             self._committed(group, failure)
 
         if group.waiting_output:
-            search = partial(disk_room.try_writing, self._jobs_folder, group.waiting_output + AHEAD_BYTES)
+            ahead = FLOOD_AHEAD_BYTES if group.waiting_output >= CHUNK_BYTES else AHEAD_BYTES
+            search = partial(disk_room.try_writing, self._jobs_folder, group.waiting_output + ahead)
             self._database_thread.run(search, room_found)
         else:
             self._committed(group, failure)

@@ -1,5 +1,6 @@
 """The AMP commands of a link, and the stream of messages that its `Batch` boxes carry."""
 
+import re
 import struct
 from typing import ClassVar
 
@@ -64,7 +65,7 @@ class Refuse(amp.Command):
 
 COMMANDS = {command.commandName: command for command in (Hello, Batch, Credit, Heartbeat, Probe, Taken, Refuse)}
 BATCH, HEARTBEAT, PROBE, TAKEN = DATA_COMMANDS = b"Batch", b"Pulse", b"Probe", b"Taken"
-_BATCH_HEAD = b"\0\x08_command\0\x05Batch\0\x04data"
+_DATA_HEAD = re.compile(b"\0\x08_command\0\x05(%s)\0\x04data(..)" % b"|".join(DATA_COMMANDS), re.DOTALL)
 
 
 def data_box(name: bytes, data: bytes | memoryview = b"") -> tuple[bytes | memoryview, ...]:
@@ -72,17 +73,22 @@ def data_box(name: bytes, data: bytes | memoryview = b"") -> tuple[bytes | memor
     return b"\0\x08_command\0\x05", name, b"\0\x04data", _SHORT.pack(len(data)), data, b"\0\0"
 
 
-def leading_batches(received: bytes) -> tuple[list[bytes], bytes]:
-    """The data of the whole `Batch` boxes, as `data_box` writes them, that these bytes begin with; and the rest."""
-    batches, at = [], 0
-    while received.startswith(_BATCH_HEAD, at):
-        start = at + len(_BATCH_HEAD) + _SHORT.size
-        end = start + int.from_bytes(received[start - _SHORT.size : start], "big")
+def split_data_boxes(received: bytes) -> tuple[list[tuple[bytes, bytes]], bytes, bytes]:
+    """Takes off the boxes, as `data_box` writes them, that these bytes begin with.
+
+    Returns their names and data; the start of one more such box, if the bytes end in that; and any other rest.
+    """
+    found: list[tuple[bytes, bytes]] = []
+    at = 0
+    while head := _DATA_HEAD.match(received, at):
+        end = head.end() + int.from_bytes(head[2], "big")
+        if len(received) < end + 2:
+            return found, received[at:], b""
         if not received.startswith(b"\0\0", end):
             break
-        batches.append(received[start:end])
+        found.append((head[1], received[head.end() : end]))
         at = end + 2
-    return batches, received[at:]
+    return found, b"", received[at:]
 
 
 def box_size(box: amp.AmpBox) -> int:

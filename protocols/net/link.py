@@ -90,6 +90,7 @@ class Link(amp.AMP):
         self._awaits_answer = dialling
         self._pack, self._stream = packer(), boxes.StreamReader()
         self._bytes_in_parser = 0
+        self._unfinished_box = b""
         self._undelivered: list[Message] = []
         self._unsent: deque[memoryview] = deque()
         self._sources: deque[Iterator[Message]] = deque()
@@ -306,9 +307,9 @@ class Link(amp.AMP):
             self.silent_beats, self.heard_at = 0, self._reactor.seconds()
         try:
             if not self._bytes_in_parser:  # For these, AMP's parser would add over a tenth to a call's round trip.
-                batches, data = boxes.leading_batches(data)
-                for batch in batches:
-                    self._take(BATCH, batch)
+                found, self._unfinished_box, data = boxes.split_data_boxes(self._unfinished_box + data)
+                for name, content in found:
+                    self._take(name, content)
             if data:
                 self._bytes_in_parser += len(data)
                 super().dataReceived(data)  # type: ignore[no-untyped-call]

@@ -1,5 +1,6 @@
 """Both ends of a link, joined in memory on a clock of the test's."""
 
+import itertools
 import math
 import os
 import random
@@ -17,6 +18,7 @@ from jobmesh.protocols.files.spool import MEMORY_BYTES, Spool
 from jobmesh.protocols.messages.agent_messages import Beat, Facts, Output, Report
 from jobmesh.protocols.messages.capabilities import own_field_counts
 from jobmesh.protocols.messages.codec import Decoder, pack, to_row
+from jobmesh.protocols.net import boxes
 from jobmesh.protocols.net.boxes import Batch, Credit, Heartbeat, with_length
 from jobmesh.protocols.net.link import CREDIT_BYTES, Link
 from tests.support.programs import run_program
@@ -101,6 +103,29 @@ def test_a_whole_batch_is_spared_the_parser_unless_it_is_the_inside_of_another_b
     with mock.patch.object(amp.BinaryBoxProtocol, "dataReceived") as parser:
         pair.far.link.dataReceived(whole)
     assert pair.far.messages[3:] == [inner] and not parser.called
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_data_boxes_give_what_the_parser_would_wherever_a_read_ends(seed):
+    chance = random.Random(seed)
+    sent = [output(chance.choice([1, 30, 1500])) for _ in range(8)]
+    sender = Pair().near
+    for message in sent:
+        chance.choice([sender.link.send_ahead, lambda message: sender.link.send([message])])(message)
+        if chance.random() < 0.3:
+            sender.link.callRemote(boxes.Credit, size=1)
+    written = sender.transport.value()
+    cuts = [0, *sorted(chance.sample(range(len(written)), 30)), len(written)]
+
+    def received():
+        receiver = Pair().far
+        for start, end in itertools.pairwise(cuts):
+            receiver.link.dataReceived(written[start:end])
+        return receiver.messages
+
+    with mock.patch.object(boxes, "split_data_boxes", lambda data: ([], b"", data)):
+        plain = received()
+    assert received() == plain == sent
 
 
 def test_a_paused_reader_holds_the_sender_up_but_not_its_heartbeat():
