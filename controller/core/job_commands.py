@@ -44,7 +44,9 @@ class JobCommands:
         elif isinstance(edit, c.Seal):
             self.seal(job)
         if job.sealed and isinstance(edit, c.Add | c.AddArray):  # It was on its way when the job was cancelled.
-            self.cancel(job, None, 0.0, job.reason)
+            self.drop_unexpanded(job, 0, 2**63)
+            late = [number for number, task in reversed(job.tasks.items()) if task.stop_request is None]
+            self.cancel(job, late, 0.0, job.reason)
 
     def seal(self, job: Job) -> None:
         job.sealed = True

@@ -156,6 +156,17 @@ def test_what_depends_on_a_failure_is_skipped_once_even_if_it_comes_later():
     assert job.tasks[4].node
 
 
+@pytest.mark.parametrize("late", [c.Add([(1, 0, b"", (), ())]), c.AddArray([(1, 2, 1)], 0, b"")])
+def test_tasks_that_arrive_after_their_job_was_cancelled_cost_the_running_ones_no_grace(late):
+    mesh, node, job, task = one_task(sealed=False)
+    mesh.cancel(job, None, grace=5.0, reason="enough")
+    mesh.core.edit_job(job, late)
+    mesh.flush()
+    assert node.peer.take(m.Stop) == [m.Stop([(job.id, 0)], 5.0)]
+    mesh.end(task, -15)
+    assert [finished.cancelled for finished in mesh.events(c.Finished)] == [2]
+
+
 def test_a_task_that_was_cancelled_while_it_waited_does_not_start_when_its_turn_comes():
     mesh, node, job, task = one_task(tasks=2, sealed=False, after={1: (0,)})
     mesh.cancel(job, [1])
