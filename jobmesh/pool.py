@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from jobmesh.cluster import Cluster
-from jobmesh.protocols.messages.tasks import STOP_GRACE_SECONDS
+from jobmesh.protocols.stop_grace import STOP_GRACE_SECONDS
 
 READ_AHEAD = 10_000  # unfinished calls of one `imap`, whose input may be endless
 Function = Callable[..., Any]

@@ -10,8 +10,8 @@ from jobmesh.controller.core.core import ControllerCore
 from jobmesh.controller.core.model import Job
 from jobmesh.protocols.heartbeats import LEAST_PATIENCE_SECONDS
 from jobmesh.protocols.messages.codec import Message
-from jobmesh.protocols.messages.tasks import STOP_GRACE_SECONDS
 from jobmesh.protocols.net.reactors import Reactor
+from jobmesh.protocols.stop_grace import STOP_GRACE_SECONDS
 
 ORPHAN_SECONDS = 3600.0  # after which a job whose client has gone takes no more tasks
 

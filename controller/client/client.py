@@ -26,7 +26,8 @@ from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages import requests, validation
 from jobmesh.protocols.messages.agent_messages import Input, Output
 from jobmesh.protocols.messages.codec import BadMessage, Decoder, Message, to_row
-from jobmesh.protocols.messages.tasks import OVERFLOW, STOP_GRACE_SECONDS, JobSpec, Profile, TaskRow
+from jobmesh.protocols.messages.tasks import OVERFLOW, JobSpec, Profile, TaskRow
+from jobmesh.protocols.stop_grace import STOP_GRACE_SECONDS
 
 UNREAD_BYTES = 32 * 2**20  # of events; past this the mesh is held up until the program has caught up
 UNSTORED_BYTES = 8 * 2**20

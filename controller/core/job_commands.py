@@ -9,7 +9,8 @@ from jobmesh.controller.core.task_numbers import TaskNumbers
 from jobmesh.protocols.messages import agent_messages as m
 from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages.codec import BATCH_RESULTS, Message
-from jobmesh.protocols.messages.tasks import CANCELLED, STOP_GRACE_SECONDS, JobSpec, Result
+from jobmesh.protocols.messages.tasks import CANCELLED, JobSpec, Result
+from jobmesh.protocols.stop_grace import STOP_GRACE_SECONDS
 
 
 class JobCommands:

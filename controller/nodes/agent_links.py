@@ -16,8 +16,9 @@ from jobmesh.controller.nodes.orphan_reaper import OrphanReaper
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.agent_messages import Beat, Facts, Fetch, Prepare, Release, Signal, Stop, TimeLimit
 from jobmesh.protocols.messages.codec import BadMessage, Message
-from jobmesh.protocols.messages.tasks import STOP_GRACE_SECONDS, Profile
+from jobmesh.protocols.messages.tasks import Profile
 from jobmesh.protocols.net.link import PROTOCOL_VERSION, Link
+from jobmesh.protocols.stop_grace import STOP_GRACE_SECONDS
 from jobmesh.protocols.system.signals import linux_number
 
 _log = Logger(namespace="jobmesh.controller")

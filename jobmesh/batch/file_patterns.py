@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from jobmesh.batch.option_values import appends, read
 from jobmesh.batch.options import SlurmOptions
 
+JOB_OUTPUT, ARRAY_OUTPUT = "slurm-%j.out", "slurm-%A_%a.out"  # by default
 NO_INDEX = 4294967294  # what %a is outside an array
 MOST_DIGITS = 10
 

@@ -26,8 +26,8 @@ from jobmesh.protocols.errors import JobmeshError, error_context
 from jobmesh.protocols.messages import requests
 from jobmesh.protocols.messages.tasks import Command, JobSpec, Profile
 from jobmesh.protocols.messages.views import NodeView
+from jobmesh.protocols.stop_grace import TIME_LIMIT_GRACE_SECONDS
 
-TIME_LIMIT_GRACE_SECONDS = 30.0
 QUEUED_NOTICE_SECONDS = 1.0  # after which the user is told that the job waits
 STEP_BLOB, SCRIPT_BLOB = 1, 2
 _LIMITING = {"nodelist", "exclude", "exclusive", "mem", "partition"}

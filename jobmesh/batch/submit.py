@@ -7,6 +7,7 @@ import shlex
 import threading
 
 from jobmesh.batch import records, usage
+from jobmesh.batch.file_patterns import ARRAY_OUTPUT, JOB_OUTPUT
 from jobmesh.batch.job_builder import QUEUED_NOTICE_SECONDS, SCRIPT_BLOB, JobBuilder, JobCommand
 from jobmesh.batch.job_environment import filled_on_node
 from jobmesh.batch.options import SBATCH, SlurmOptions, overlaid, sbatch_variables
@@ -30,7 +31,7 @@ def main(arguments: list[str]) -> int:
     script, name = _script(given, words)
     options = overlaid(script.options, sbatch_variables(os.environ), given)
     if not options.get("output"):
-        options["output"] = "slurm-%A_%a.out" if "array" in options else "slurm-%j.out"
+        options["output"] = ARRAY_OUTPUT if "array" in options else JOB_OUTPUT
     builder = JobBuilder(options, SBATCH, name)
     for warning in script.warnings:
         builder.tell(warning)

@@ -17,7 +17,8 @@ from jobmesh.frontend import caller
 from jobmesh.frontend.futures.options import TaskOptions, Variables, Word, paths, variables, word
 from jobmesh.frontend.futures.process import Process
 from jobmesh.protocols.errors import JobmeshError
-from jobmesh.protocols.messages.tasks import STOP_GRACE_SECONDS, Command, Profile, node_labels
+from jobmesh.protocols.messages.tasks import Command, Profile, node_labels
+from jobmesh.protocols.stop_grace import STOP_GRACE_SECONDS
 
 P = ParamSpec("P")
 T = TypeVar("T")

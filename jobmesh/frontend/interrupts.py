@@ -11,7 +11,7 @@ from jobmesh.controller.client.client import Client, JobHandle
 from jobmesh.frontend.notices import USAGE_STATUS, say
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import requests
-from jobmesh.protocols.messages.tasks import STOP_GRACE_SECONDS
+from jobmesh.protocols.stop_grace import STOP_GRACE_SECONDS
 
 GIVE_UP_SECONDS = 4.5
 HANG_UP_STATUS = 128 + signal.SIGHUP

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, Generic, TypeVar, get_arg
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import views
 from jobmesh.protocols.messages.codec import Name, Seconds, pack, unpack
-from jobmesh.protocols.messages.tasks import STOP_GRACE_SECONDS, Profile
+from jobmesh.protocols.messages.tasks import Profile
+from jobmesh.protocols.stop_grace import STOP_GRACE_SECONDS
 
 if TYPE_CHECKING:
     from typing_extensions import dataclass_transform

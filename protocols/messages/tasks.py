@@ -12,8 +12,8 @@ from typing import NamedTuple
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages.codec import BadMessage, Name, build, message, pack, unpack_untrusted
 from jobmesh.protocols.messages.staging import Staging
+from jobmesh.protocols.stop_grace import STOP_GRACE_SECONDS
 
-STOP_GRACE_SECONDS = 2.0
 MAX_ARRAY_TASKS = 10_000_000
 MAX_COMMAND_BYTES = 32 * 2**20
 INLINE_BYTES = 64 * 1024  # anything larger goes down as a blob, and comes up as a stream

@@ -4,7 +4,7 @@ from collections import Counter
 
 from jobmesh.protocols.messages import agent_messages as m
 from jobmesh.protocols.messages import client_messages as c
-from jobmesh.protocols.messages.tasks import STOP_GRACE_SECONDS
+from jobmesh.protocols.stop_grace import STOP_GRACE_SECONDS
 from tests.simulation import causes
 from tests.simulation.client_referee import ClientReferee
 from tests.simulation.keepers import ENDED, RUNNING

@@ -8,7 +8,7 @@ from jobmesh.controller.client.client import Client
 from jobmesh.frontend.arguments import open_standing
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import requests
-from jobmesh.protocols.messages.tasks import STOP_GRACE_SECONDS
+from jobmesh.protocols.stop_grace import STOP_GRACE_SECONDS
 from jobmesh.protocols.system.signals import parse_signal
 
 LONG_RUN = 1000  # tasks, past which it would hold the controller up to cancel them one by one

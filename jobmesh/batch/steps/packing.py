@@ -5,7 +5,8 @@ import os
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 # Each imports only those before it, and the last has `main`.
 _MODULES = """
-    protocols/errors protocols/quantities protocols/slurm_values protocols/system/gpus protocols/system/signals
+    protocols/errors protocols/quantities protocols/slurm_values protocols/stop_grace
+    protocols/system/gpus protocols/system/signals
     frontend/lines frontend/notices frontend/option_scanner
     batch/options batch/usage batch/option_values batch/ulimits batch/step_environment batch/file_patterns
     batch/resources batch/steps/allocation batch/steps/processes batch/steps/terminal batch/steps/srun

@@ -10,10 +10,10 @@ from functools import partial
 
 from jobmesh.frontend.lines import LineSplitter
 from jobmesh.frontend.notices import say
+from jobmesh.protocols.stop_grace import TIME_LIMIT_GRACE_SECONDS
 
 _say = partial(say, program="srun")
 _MOST_PIPED_BYTES = 2**20
-_GRACE_SECONDS = 30  # between TERM and KILL, at the time limit
 _KEEPER = b"jobmesh-keeper\n"
 IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 _PASSED_ON = {
@@ -75,7 +75,7 @@ class StepProcesses:
             elif time.monotonic() >= deadline:
                 _say("the step has reached its time limit")
                 self._signal(signal.SIGTERM if seconds else signal.SIGKILL)
-                deadline, seconds = time.monotonic() + _GRACE_SECONDS, 0
+                deadline, seconds = time.monotonic() + TIME_LIMIT_GRACE_SECONDS, 0
             got = signal.sigtimedwait({signal.SIGCHLD, *_PASSED_ON}, max(0, min(deadline - time.monotonic(), 3600)))
             if got and got.si_signo in _PASSED_ON and not _is_keeper(got.si_pid):
                 self._signal(got.si_signo)

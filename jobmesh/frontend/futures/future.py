@@ -7,7 +7,7 @@ from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING, 
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from jobmesh.frontend.futures.session import JobSession
-from jobmesh.protocols.messages.tasks import STOP_GRACE_SECONDS
+from jobmesh.protocols.stop_grace import STOP_GRACE_SECONDS
 
 T = TypeVar("T")
 _DONE = (FINISHED, CANCELLED_AND_NOTIFIED)

@@ -20,9 +20,10 @@ from jobmesh.frontend.futures.session import JobSession
 from jobmesh.protocols.calls import WORKER_VARIABLE
 from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import requests
-from jobmesh.protocols.messages.tasks import INLINE_BYTES, STOP_GRACE_SECONDS, Command, JobSpec
+from jobmesh.protocols.messages.tasks import INLINE_BYTES, Command, JobSpec
 from jobmesh.protocols.messages.views import NodeView
 from jobmesh.protocols.quantities import parse_node_timeout
+from jobmesh.protocols.stop_grace import STOP_GRACE_SECONDS
 
 SETTLE_SECONDS = 30.0
 Self = TypeVar("Self", bound="MeshJob")

@@ -20,8 +20,9 @@ from jobmesh.protocols.errors import JobmeshError
 from jobmesh.protocols.messages import client_messages as c
 from jobmesh.protocols.messages import requests
 from jobmesh.protocols.messages.agent_messages import JobOutput, Output
-from jobmesh.protocols.messages.tasks import CANCELLED, FILES, STOP_GRACE_SECONDS, UNFIT, JobSpec, Result
+from jobmesh.protocols.messages.tasks import CANCELLED, FILES, UNFIT, JobSpec, Result
 from jobmesh.protocols.messages.views import NodeView
+from jobmesh.protocols.stop_grace import STOP_GRACE_SECONDS
 
 if TYPE_CHECKING:
     from jobmesh.frontend.staging import Staged, Stager
